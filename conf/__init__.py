@@ -1,0 +1,1 @@
+"""The config tree and its typed schema."""

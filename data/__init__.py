@@ -1,0 +1,1 @@
+"""The data layer: sources -> records -> examples -> batches. It knows no model."""

@@ -1,0 +1,141 @@
+"""Micro-batches: examples as tensors, in the packed or the padded layout.
+
+Both layouts list the responses in one order, example by example, which for pairs interleaves chosen
+and rejected.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.examples import Example
+
+T = TypeVar("T")
+
+
+@dataclass
+class Batch:
+    input_ids: Tensor  # packed: [1, tokens]; padded: [responses, longest]
+    predictors: Tensor  # [scored] the place, in the flattened input, that predicts each scored token
+    targets: Tensor  # [scored] that token
+    owners: Tensor  # [scored] the response that it belongs to
+    ends: Tensor  # [responses] the place of each response's last input token
+
+    def to(self, device: torch.device) -> Self:
+        values = {item.name: getattr(self, item.name) for item in fields(self)}
+        moved = {
+            name: value.to(device, non_blocking=True)
+            for name, value in values.items()
+            if torch.is_tensor(value)
+        }
+        return replace(self, **moved)
+
+
+@dataclass
+class PackedBatch(Batch):
+    position_ids: Tensor  # [1, tokens] each response continues from its prompt's end
+    lengths: list[list[int]]  # for each example: its prompt's length, then each response's
+
+
+@dataclass
+class PaddedBatch(Batch):
+    attention_mask: Tensor  # [responses, longest]
+
+
+def pad(rows: Sequence[Sequence[int]], value: int, length: int | None = None, side: str = "right") -> Tensor:
+    """Rows as one tensor, filled to `length` or to the longest."""
+    length = max(map(len, rows)) if length is None else length
+    table = np.full((len(rows), length), value, dtype=np.int64)
+    for line, row in zip(table, rows, strict=True):
+        start = 0 if side == "right" else length - len(row)
+        line[start : start + len(row)] = row
+    return torch.from_numpy(table)
+
+
+def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
+    """Group after group. Given (chosen, rejected) pairs, this interleaves them."""
+    return [item for group in groups for item in group]
+
+
+def _scored(examples: Sequence[Example], places: list[tuple[int, int]]) -> tuple[Tensor, ...]:
+    """The shared fields, from the places of each response's last prompt token and first own token."""
+    predictors, targets, owners, ends = [], [], [], []
+    responses = flatten(example.responses for example in examples)
+    for number, (response, (last_of_prompt, start)) in enumerate(zip(responses, places, strict=True)):
+        before = np.arange(start - 1, start + len(response.ids) - 1)
+        before[0] = last_of_prompt
+        trained = slice(None) if response.mask is None else np.asarray(response.mask)
+        predictors.append(before[trained])
+        targets.append(np.asarray(response.ids)[trained])
+        owners.append(np.full(response.trained, number))
+        ends.append([start + len(response.ids) - 1])
+    return tuple(
+        torch.from_numpy(np.concatenate(parts)).long() for parts in (predictors, targets, owners, ends)
+    )
+
+
+def packed_batch(examples: Sequence[Example]) -> PackedBatch:
+    ids: list[int] = []
+    positions: list[int] = []
+    places = []
+    for example in examples:
+        ids += example.prompt
+        positions += range(len(example.prompt))
+        last_of_prompt = len(ids) - 1
+        for response in example.responses:
+            places.append((last_of_prompt, len(ids)))
+            ids += response.ids
+            positions += range(len(example.prompt), len(example.prompt) + len(response.ids))
+    lengths = [
+        [len(example.prompt), *(len(response.ids) for response in example.responses)] for example in examples
+    ]
+    predictors, targets, owners, ends = _scored(examples, places)
+    return PackedBatch(pad([ids], 0), predictors, targets, owners, ends, pad([positions], 0), lengths)
+
+
+def padded_batch(examples: Sequence[Example]) -> PaddedBatch:
+    rows = [(example.prompt, response.ids) for example in examples for response in example.responses]
+    # Padding is masked and follows the text, so any id will do.
+    ids = pad([prompt + response for prompt, response in rows], 0)
+    mask = pad([[1] * (len(prompt) + len(response)) for prompt, response in rows], 0)
+    starts = [number * ids.shape[1] + len(prompt) for number, (prompt, _) in enumerate(rows)]
+    predictors, targets, owners, ends = _scored(examples, [(start - 1, start) for start in starts])
+    return PaddedBatch(ids, predictors, targets, owners, ends, mask)
+
+
+def make_batch(examples: Sequence[Example], layout: str) -> Batch:
+    return packed_batch(examples) if layout == "packed" else padded_batch(examples)
+
+
+def batch_tokens(examples: Sequence[Example], layout: str) -> int:
+    """How many tokens the model computes for these examples as one batch."""
+    if layout == "packed":
+        return sum(example.packed_tokens for example in examples)
+    longest = max(len(example.prompt) + example.longest_response for example in examples)
+    return longest * sum(len(example.responses) for example in examples)
+
+
+def plan_micro_batches(
+    examples: Sequence[Example], layout: str, budget: int, ranks: int = 1
+) -> list[list[list[int]]]:
+    """For each rank, its micro-batches as positions in `examples`.
+
+    Longest first, each example goes to the rank with the fewest tokens, and there joins the last
+    micro-batch if that stays within the budget. One over the budget is a micro-batch of its own.
+    """
+    costs = [batch_tokens([example], layout) for example in examples]
+    plans: list[list[list[int]]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for at in sorted(range(len(examples)), key=lambda at: -costs[at]):
+        rank = loads.index(min(loads))
+        loads[rank] += costs[at]
+        plan = plans[rank]
+        if plan and batch_tokens([examples[member] for member in (*plan[-1], at)], layout) <= budget:
+            plan[-1].append(at)
+        else:
+            plan.append([at])
+    return plans

@@ -1,0 +1,28 @@
+"""The two ways in which input can be wrong: it stops the run, or one row is left out and counted."""
+
+
+class UserError(ValueError):
+    """A mistake that the user can mend. The message names the cause and the remedy."""
+
+
+class Drop(Exception):
+    """This row cannot be used. The message is the reason under which it is counted."""
+
+
+class Filtered(Drop):
+    """This row is sound, but the layout or the mode leaves it out by design."""
+
+
+class BadValue(UserError):
+    """A value of the wrong form. Whoever knows the file and the line adds them."""
+
+
+def excerpt(value: object, limit: int = 80) -> str:
+    """A user's value, short and escaped, for a message."""
+    text = repr(value[: limit + 1] if isinstance(value, str) else value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]

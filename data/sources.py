@@ -1,0 +1,188 @@
+"""What a source's path means: files, a folder, a glob, a saved dataset or a hub id."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from conf.schema import Source
+from data.errors import UserError, first_line
+from data.files import FORMATS, Row, file_format, read_file
+
+BUNDLED = "bundled:"
+_EVAL_SPLITS = ("validation", "test")
+_SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
+    ("validation", "valid", "val", "dev", "eval"), "validation"
+)
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json"}
+
+
+@dataclass(frozen=True)
+class Split:
+    """Rows that can be read again and again."""
+
+    origin: str
+    fingerprint: str  # changes whenever the rows do
+    rows: Callable[[], Iterator[Row]]
+
+
+Splits = dict[str, Callable[[], Split]]
+
+
+def open_split(source: Source, split: str, known: Collection[str] = ()) -> Split:
+    """One split of a source. A lone file or a glob serves as whichever split is asked for."""
+    return _pick(_find(source, split, known), split, source)
+
+
+def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Split | None]:
+    """A source's training rows, and its evaluation rows if it has any."""
+    splits = _find(source, source.split, known)
+    train = _pick(splits, source.split, source)
+    if source.eval_path is not None:
+        other = replace(source, path=source.eval_path)
+        splits = _find(other, source.eval_split or "test", known)
+        names = [name for name in (*_EVAL_SPLITS, *splits) if name in splits]
+        return train, _pick(splits, source.eval_split or names[0], other)
+    # A local copy of a preset's dataset may lack its evaluation split; then prompts are held out.
+    if source.eval_split and (source.eval_split in splits or not _mirror(str(source.path))):
+        return train, _pick(splits, source.eval_split, source)
+    names = [name for name in _EVAL_SPLITS if name in splits and name != source.split]
+    return train, splits[names[0]]() if names else None
+
+
+def _pick(splits: Splits, name: str, source: Source) -> Split:
+    if name not in splits:
+        raise UserError(f"{source.path} has no split {name!r}. Choose one of: {', '.join(splits)}.")
+    return splits[name]()
+
+
+def _find(source: Source, wanted: str, known: Collection[str]) -> Splits:
+    name = str(source.path)
+    path = Path(name).expanduser()
+    if name.startswith(BUNDLED):
+        path = Path(__file__).parent / name.removeprefix(BUNDLED)
+    if path.suffix.lower() == ".py":
+        raise UserError(f"{name} is a script, and scripts are never run. Export its rows to a data file.")
+
+    def of_files(files: list[Path]) -> Callable[[], Split]:
+        def rows() -> Iterator[Row]:
+            for file in files:
+                yield from read_file(file, known, source.encoding)
+
+        return lambda: Split(name, _hash_files(files), rows)
+
+    if path.is_file():
+        return {wanted: of_files([path])}
+    if path.is_dir():
+        folder = path / (source.subset or "")
+        if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
+            return _saved(folder, wanted)
+        return {split: of_files(files) for split, files in _files_by_split(folder, wanted).items()}
+    if glob.has_magic(name):
+        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+        if files := [match for match in matches if match.is_file()]:
+            return {wanted: of_files(files)}
+        raise UserError(f"No file matches {name} (looked from {Path.cwd()}). Check the pattern.")
+    if file_format(path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise UserError(f"{name} does not exist (looked from {Path.cwd()}). Check the path.")
+    return _hub(source, wanted)
+
+
+def _hash_files(files: list[Path]) -> str:
+    """By content, as an edit can keep a file's size and date."""
+    digest = xxhash.xxh3_128()
+    for file in files:
+        digest.update(f"{file.name}:{file.stat().st_size}:".encode(errors="replace"))
+        try:
+            with file.open("rb") as stream:
+                while block := stream.read(1 << 22):
+                    digest.update(block)
+        except OSError as error:
+            raise UserError(f"{file} cannot be read: {error.strerror}. Check its permissions.") from error
+    return digest.hexdigest()
+
+
+def _files_by_split(folder: Path, wanted: str) -> dict[str, list[Path]]:
+    """Files named for a split (test.csv, validation/0.parquet) form it; the others are for training."""
+    splits: dict[str, list[Path]] = {}
+    for file in sorted(folder.rglob("*")):
+        inside = file.relative_to(folder)
+        hidden = any(part.startswith(".") for part in inside.parts)
+        if file.is_file() and file_format(file) and not hidden and file.name not in _NOT_DATA:
+            words = re.split(r"[^a-z]+", str(inside).lower())
+            split = next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "train")
+            if wanted not in _SPLIT_WORDS.values() and wanted in str(inside):
+                split = wanted
+            splits.setdefault(split, []).append(file)
+    if not splits:
+        raise UserError(f"{folder} holds no data files. Put files in it that end in {', '.join(FORMATS)}.")
+    return splits
+
+
+def _of_dataset(dataset: Any, origin: str, fingerprint: Callable[[], str]) -> Callable[[], Split]:
+    def rows() -> Iterator[Row]:
+        number = 0
+        for batch in dataset.iter(batch_size=500):
+            for cells in zip(*batch.values(), strict=True):
+                number += 1
+                yield Row(dict(zip(batch, cells, strict=True)), origin, f"row {number}")
+
+    return lambda: Split(origin, fingerprint(), rows)
+
+
+def _saved(folder: Path, wanted: str) -> Splits:
+    import datasets
+
+    try:
+        saved = datasets.load_from_disk(str(folder))
+    except Exception as error:
+        raise UserError(
+            f"{folder} is not a whole saved dataset: {first_line(error)}. Save it again."
+        ) from error
+
+    def split(name: str, dataset: Any) -> Callable[[], Split]:
+        files = [Path(entry["filename"]) for entry in dataset.cache_files]
+        return _of_dataset(dataset, f"{folder} ({name})", lambda: _hash_files(files))
+
+    parts = saved if isinstance(saved, dict) else {wanted: saved}
+    return {name: split(name, dataset) for name, dataset in parts.items()}
+
+
+def _mirror(name: str) -> Path | None:
+    root = os.environ.get("PREFTUNE_DATA_ROOT")
+    return folder if root and (folder := Path(root).expanduser() / name).is_dir() else None
+
+
+def _hub(source: Source, wanted: str) -> Splits:
+    import datasets
+
+    name, mirror = str(source.path), _mirror(str(source.path))
+    options: dict[str, Any] = {"data_dir": source.subset, "revision": None if mirror else source.revision}
+    # A mirror is streamed too: the library's own cache would miss an edit that keeps a file's date.
+    streaming = source.streaming or mirror is not None
+    try:
+        builder = datasets.load_dataset_builder(str(mirror or name), **options)
+        loaded = datasets.load_dataset(str(mirror or name), streaming=streaming, **options)
+    except Exception as error:
+        subset = f" (subset {source.subset})" if source.subset else ""
+        raise UserError(
+            f"{name}{subset} is not a path here, and does not load as a dataset from {mirror or 'the hub'}: "
+            f"{first_line(error)}\nCheck the name and the network, or put a copy in $PREFTUNE_DATA_ROOT/{name}."
+        ) from error
+
+    def split(part: str) -> Callable[[], Split]:
+        # On the hub these addresses hold the commit.
+        files = [str(file) for file in builder.config.data_files[part]]
+        if mirror and all(file_format(Path(file)) for file in files):
+            paths = [Path(file) for file in files]
+            return lambda: Split(name, _hash_files(paths), lambda: (r for p in paths for r in read_file(p)))
+        return _of_dataset(
+            loaded[part], f"{name} ({part})", lambda: xxhash.xxh3_128_hexdigest(repr(files).encode())
+        )
+
+    return {str(part): split(part) for part in loaded}
