@@ -1,0 +1,1 @@
+"""Speed and memory measurements. They are not part of the wheel."""

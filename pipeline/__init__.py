@@ -1,0 +1,1 @@
+"""The stages and the tasks: the only package that knows Hydra and the run folder."""
