@@ -1,1 +1,31 @@
-"""The data layer: sources -> records -> examples -> batches. It knows no model."""
+"""The data layer: sources -> records -> examples -> batches. It knows no model.
+
+The public interfaces load on first use, so that importing a light module costs no torch or datasets.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "DataCollatorWithPaddingForDPO": "interfaces.paired",
+    "HFDataLoader": "loader",
+    "UnpairedPreferenceDataset": "interfaces.unpaired",
+    "blending_datasets": "interfaces.blending",
+    "get_batch_iterator": "interfaces.batch_iterator",
+    "get_encode_function": "interfaces.paired",
+    "get_processor": "interfaces.processors",
+    "iterative_dpo_processor": "interfaces.processors",
+    "preprocess_data": "interfaces.unpaired",
+    "preprocess_dataset": "interfaces.paired",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
