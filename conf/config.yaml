@@ -1,0 +1,15 @@
+# Every key, with its type, default and meaning, is in schema.py and in docs/config.md.
+defaults:
+  - schema  # the typed defaults
+  - _self_
+  - mode: dpo  # the objective, with its learning rate
+  - data: demo  # one preset or a list: 'data=[hh,shp]'
+  - model: smollm2  # any other model: model.path=HUB_ID_OR_FOLDER
+  - experiment: null  # a recipe over all of the above
+  - override hydra/job_logging: none  # every rank runs Hydra, so it must write no log
+  - override hydra/hydra_logging: none
+
+hydra:
+  output_subdir: null  # the run folder holds the resolved config
+  run:
+    dir: .  # the run folder is chosen once, on rank 0

@@ -1,0 +1,115 @@
+"""A mode is a view of the data, a collator, a loss and its metrics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conf.schema import Mode
+from data.collators import Counts, Step, collate, collate_kto
+from data.errors import UserError
+from data.examples import Example
+from trainers.losses import LABEL_LOSSES, PAIR_LOSSES, Scores
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What a micro-batch must know of its whole step."""
+
+    counts: Counts
+    kl: float = 0.0
+
+
+@dataclass(frozen=True)
+class Objective:
+    view: str  # what it takes from a row; see data.views
+    collate: Callable[[list[Example], int], Step]
+    loss: Callable[[Scores, Sequence[Example], Totals], Tensor]  # these examples' share of the step's loss
+    metrics: Callable[[Scores, Sequence[Example], Totals], Metrics]
+    uses_reference: bool = True
+
+
+def make_objective(mode: Mode) -> Objective:
+    return {"sft": _sft, "dpo": _dpo, "kto": _kto}[mode.name](mode)
+
+
+def _choose(mode: Mode, losses: dict[str, Any]) -> Any:
+    name = mode.loss or next(iter(losses))
+    if name not in losses:
+        raise UserError(f"mode.loss={name} is not a loss of {mode.name}. Choose one of: {', '.join(losses)}.")
+    return losses[name]
+
+
+def pair_sides(scores: Scores, examples: Sequence[Example]) -> tuple[Scores, Scores]:
+    places, start = [], 0
+    for example in examples:
+        places += [(start + chosen, start + rejected) for chosen, rejected in example.pairs]
+        start += len(example.responses)
+    sides = torch.tensor(places).to(scores.policy.device, non_blocking=True)
+    return scores[sides[:, 0]], scores[sides[:, 1]]
+
+
+def _accuracy(margins: Tensor) -> float:
+    """A tie counts half, so a policy that equals its reference scores 0.5."""
+    return ((margins.sign() + 1) / 2).mean().item()
+
+
+def _side_metrics(chosen: Scores, rejected: Scores, beta: float) -> Metrics:
+    metrics = {}
+    for name, side in (("chosen", chosen), ("rejected", rejected)):
+        if len(side.policy):
+            metrics[f"rewards/{name}"] = beta * side.log_ratio.mean().item()
+            metrics[f"logps/{name}"] = side.policy.mean().item()
+    if len(chosen.policy) and len(rejected.policy):
+        metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+    return metrics
+
+
+def _sft(mode: Mode) -> Objective:
+    _choose(mode, {"nll": None})
+
+    def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        return -scores.policy.sum() / totals.counts.tokens
+
+    def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
+        return {"logps/chosen": scores.policy.mean().item()}
+
+    return Objective("targets", collate, loss, metrics, uses_reference=False)
+
+
+def _dpo(mode: Mode) -> Objective:
+    pair_loss = _choose(mode, PAIR_LOSSES)
+
+    def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        return pair_loss(*pair_sides(scores, examples), mode).sum() / totals.counts.pairs
+
+    def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
+        chosen, rejected = pair_sides(scores, examples)
+        accuracy = _accuracy(chosen.log_ratio - rejected.log_ratio)
+        return _side_metrics(chosen, rejected, mode.beta) | {"rewards/accuracies": accuracy}
+
+    return Objective("pairs", collate, loss, metrics)
+
+
+def _kto(mode: Mode) -> Objective:
+    label_loss = _choose(mode, LABEL_LOSSES)
+
+    def labels(scores: Scores, examples: Sequence[Example]) -> Tensor:
+        return torch.tensor([example.label for example in examples]).to(scores.policy.device, non_blocking=True)
+
+    def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        desirable = labels(scores, examples)
+        weights = torch.where(desirable, mode.desirable_weight, mode.undesirable_weight)
+        return (weights * label_loss(scores, desirable, totals.kl, mode)).sum() / totals.counts.examples
+
+    def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
+        desirable, gain = labels(scores, examples), scores.log_ratio - totals.kl
+        accuracy = _accuracy(torch.where(desirable, gain, -gain))
+        sides = _side_metrics(scores[desirable], scores[~desirable], mode.beta)
+        return sides | {"rewards/accuracies": accuracy, "kl": totals.kl}
+
+    return Objective("labels", collate_kto, loss, metrics)

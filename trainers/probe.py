@@ -1,0 +1,95 @@
+"""Proof, as a model loads, that the packed layout gives the numbers of its own forward pass."""
+
+import logging
+from typing import Any
+
+import torch
+from torch import nn
+
+from data.batches import packed_batch, padded_batch
+from data.errors import UserError, first_line
+from data.examples import Example, Response
+from trainers.attention import CannotPack, Packing
+from trainers.head import Logits
+from trainers.scorer import Scorer
+
+log = logging.getLogger("preftune")
+
+# Relative, on sums over a few tokens. Leaks between examples are far larger.
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+_SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
+
+
+def choose_layout(scorer: Scorer, wanted: str, max_length: int) -> None:
+    """Put the scorer in the wanted layout. `auto` falls back to padded, and `packed` fails."""
+    if wanted == "padded":
+        return
+    try:
+        _prove_packed(scorer, max_length)
+    except CannotPack as reason:
+        scorer.use_layout("padded")
+        problem = f"{type(scorer.model).__name__} cannot use the packed layout: {reason}."
+        if wanted == "packed":
+            raise UserError(f"{problem} Set train.layout=auto or padded.") from None
+        log.warning(f"{problem} It uses the padded layout, which is slower and gives the right numbers.")
+
+
+def configured_windows(config: Any) -> list[int | None]:
+    """Each layer's attention window. A probe is too short to find a long one."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None)
+    if kinds is None:
+        if getattr(config, "attention_chunk_size", None):
+            raise CannotPack("it attends in chunks")
+        return [window or None] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise CannotPack(f"it has layers of the kind {', '.join(sorted(others))}")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def _probe_examples(vocabulary: int) -> list[Example]:
+    generator = torch.Generator().manual_seed(0)
+
+    def ids(count: int) -> list[int]:
+        return torch.randint(min(vocabulary, 1000), (count,), generator=generator).tolist()
+
+    return [Example(ids(6), [Response(ids(4)), Response(ids(3))]), Example(ids(2), [Response(ids(4))])]
+
+
+@torch.no_grad()
+def _prove_packed(scorer: Scorer, max_length: int) -> None:
+    model, config = scorer.model, scorer.model.config.get_text_config()
+    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
+        raise CannotPack("it has convolution or state-space layers, which would mix neighbouring examples")
+    if not model.is_backend_compatible():
+        raise CannotPack("its attention cannot be replaced")
+    windows = configured_windows(config)
+    examples = _probe_examples(config.vocab_size)
+    batch = packed_batch(examples).to(model.device)
+    # One config name can mean to multiply or to divide, so the model's own output decides.
+    factors = [value for name in _SCALE_KEYS if (value := getattr(config, name, None))]
+    scales = dict.fromkeys([1.0, *factors, *(1 / value for value in factors)])
+    forms = [Logits(scale, getattr(config, "final_logit_softcapping", None)) for scale in scales]
+    # The weights' own precision, without autocast, gives the sharpest comparison.
+    precision = scorer.precision
+    scorer.precision = min((p.dtype for p in model.parameters()), key=lambda dtype: dtype.itemsize)
+    tolerance = _TOLERANCE[scorer.precision]
+    try:
+        expected = scorer(padded_batch(examples).to(model.device))
+        scorer.use_layout("packed")
+        errors = {}
+        for scorer.logits in forms:
+            packing = Packing(batch.lengths)
+            errors[scorer.logits] = ((scorer(batch, packing) - expected).abs() / (1 + expected.abs())).max().item()
+    except (TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
+        raise CannotPack(f"the probe failed with {type(error).__name__}: {first_line(error)}") from error
+    finally:
+        scorer.precision = precision
+    if len(packing.windows) != len(windows):
+        raise CannotPack(f"{len(packing.windows)} of its {len(windows)} layers use replaceable attention")
+    for asked, configured in zip(packing.windows, windows, strict=True):
+        if min(asked or max_length, max_length) != min(configured or max_length, max_length):
+            raise CannotPack(f"its config gives a window of {configured}, but its attention asks for {asked}")
+    scorer.logits = min(errors, key=errors.__getitem__)
+    if not errors[scorer.logits] <= tolerance:
+        raise CannotPack(f"packed and padded scores differ by {errors[scorer.logits]:.2%} on a probe")

@@ -1,0 +1,85 @@
+"""A model and a batch in, one fp32 score for each response out."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from data.batches import Batch, PackedBatch, PaddedBatch
+from trainers import attention
+from trainers.head import Logits, token_log_probs
+
+
+class Scorer(nn.Module):
+    """A language model's score is the log-probability of the response's trained tokens.
+
+    This is the root that DDP and FSDP wrap, head included. The model stays in eval mode, which turns
+    every kind of dropout off.
+    """
+
+    def __init__(self, model: Any, precision: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.model = model.eval()
+        self.precision = precision
+        self.layout = "padded"
+        self.logits = Logits()
+        self._own_attention = model.config._attn_implementation
+
+    def use_layout(self, layout: str) -> None:
+        # A lasting switch, as checkpointed layers run again after `forward` has returned.
+        self.model.config._attn_implementation = attention.NAME if layout == "packed" else self._own_attention
+        self.layout = layout
+
+    @contextmanager
+    def plain(self) -> Iterator[Any]:
+        """The model with its own attention and in the run's precision, to generate with."""
+        layout = self.layout
+        self.use_layout("padded")
+        try:
+            with self._autocast():
+                yield self.model
+        finally:
+            self.use_layout(layout)
+
+    def forward(self, batch: Batch, packing: attention.Packing | None = None) -> Tensor:
+        with self._autocast():
+            if isinstance(batch, PackedBatch):
+                hidden = self.model.base_model(
+                    input_ids=batch.input_ids,
+                    position_ids=batch.position_ids,
+                    packing=packing or attention.Packing(batch.lengths),
+                    use_cache=False,
+                ).last_hidden_state
+                hidden = hidden[0].index_select(0, batch.predictors).to(self.precision)
+                log_probs = token_log_probs(hidden, self.model.get_output_embeddings(), batch.targets, self.logits)
+            else:
+                assert isinstance(batch, PaddedBatch)
+                output = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
+                logits = output.logits.flatten(0, 1).index_select(0, batch.predictors).float()
+                log_probs = -nn.functional.cross_entropy(logits, batch.targets, reduction="none")
+        return log_probs.new_zeros(len(batch.ends)).index_add(0, batch.owners, log_probs)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
+
+
+def blocks(model: Any) -> list[nn.Module]:
+    """The repeated layers: the units of checkpointing and of sharding."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def checkpoint_blocks(model: Any) -> None:
+    """Recompute each layer in the backward pass. transformers' own switch needs train mode, and so dropout."""
+
+    def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+
+    for block in blocks(model):
+        block.forward = partial(recomputed, block.forward)
