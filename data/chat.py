@@ -42,13 +42,10 @@ class Chat:
         self.tokenizer, self.template = tokenizer, template
 
     def render(self, turns: Turns, tools: Tools = None, *, generation: bool = False) -> str:
+        given = {name: value for name, value in (("tools", tools), ("chat_template", self.template)) if value}
         try:
             return self.tokenizer.apply_chat_template(
-                turns,
-                tools=tools,
-                chat_template=self.template,
-                add_generation_prompt=generation,
-                tokenize=False,
+                turns, add_generation_prompt=generation, tokenize=False, **given
             )
         except TemplateSyntaxError as error:
             raise UserError(
@@ -96,6 +93,15 @@ class Chat:
                 chains.append(Chain(at, at + 1, prompt, [(reply, True)]))
             seen = prompt + reply
         return chains
+
+    def exchange(self, prompt: Turns, reply: Turns) -> tuple[str, str]:
+        """The generation prompt, and all that the model must write after it."""
+        chains = self.chains(prompt + reply, len(prompt))
+        if not chains or reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
+            raise Drop("the reply is not an assistant turn")
+        if len(chains) > 1:
+            raise Drop("the template rewrites a reply of several turns")
+        return chains[0].prompt, "".join(text for text, _ in chains[0].pieces)
 
     def frame(self, turns: Turns, tools: Tools = None) -> tuple[str, str]:
         """The prompt's text before and after what its last turn says."""
@@ -162,7 +168,8 @@ def install_template(tokenizer: Any, name: str) -> None:
             tokenizer.chat_template = Path(name).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(
-                f"data.template={name} cannot be read: {first_line(error)}. Give chatml or a UTF-8 Jinja file."
+                f"data.template={name} cannot be read: {first_line(error)}. "
+                "Give chatml or a UTF-8 Jinja file."
             ) from error
     known = tokenizer.get_added_vocab()
     tokenizer.add_tokens(

@@ -13,9 +13,9 @@ from datasets import Dataset
 
 from conf.schema import Data
 from data.chat import install_template
+from data.detection import known_columns
 from data.errors import UserError
 from data.examples import Example
-from data.layouts import known_columns
 from data.mixing import fair_shares, mix
 from data.prepare import Account, Request, prepare
 from data.sources import open_source

@@ -4,6 +4,7 @@ JSON and CSV are read with the standard library, not with `datasets`, whose read
 NA, dates) and cannot name the line of a fault.
 """
 
+import ast
 import codecs
 import csv
 import gzip
@@ -11,7 +12,8 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -27,6 +29,8 @@ MAX_DEPTH = 64
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 _BLOCK = 1 << 20
 _TITLE_LINES = 20
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+_SAID = {"content", "value", "tool_calls"}
 
 
 class Row(NamedTuple):
@@ -115,11 +119,11 @@ def _check_text(text: str, where: str) -> None:
         ) from None
 
 
-def _depth(value: object) -> int:
+def depth_of(value: object) -> int:
     depth, level = 0, [value]
     while level := [item for item in level if isinstance(item, dict | list)]:
         depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]  # type: ignore[attr-defined]
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return depth
 
 
@@ -173,7 +177,7 @@ class _JsonReader:
         _check_text(text, where)
         if not isinstance(value, dict):
             raise self._error("a row must be an object with named columns")
-        if text.count("[") + text.count("{") > MAX_DEPTH and _depth(value) > MAX_DEPTH:
+        if text.count("[") + text.count("{") > MAX_DEPTH and depth_of(value) > MAX_DEPTH:
             raise UserError(too_deep)
         row = Row(value, self.origin, f"line {self.line}")
         self._advance(end)
@@ -216,6 +220,18 @@ def _find_header(lines: list[str], known: Collection[str], usual: str) -> tuple[
     return max(((n, d) for n in range(len(lines)) for d in (usual, ",", ";", "\t", "|")), key=merit)
 
 
+def _cell(text: str) -> Any:
+    """A cell is text, unless it spells a list of messages, as JSON or as pandas writes one."""
+    if _MESSAGES.match(text):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
+                items = parse(text)
+                spoken = all(item.keys() & {"role", "from"} and item.keys() & _SAID for item in items)
+                if spoken and depth_of(items) < MAX_DEPTH:
+                    return items
+    return text
+
+
 def _read_table(stream: IO[str], origin: str, known: Collection[str], usual: str) -> Iterator[Row]:
     def lines() -> Iterator[str]:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), 1):
@@ -243,9 +259,11 @@ def _read_table(stream: IO[str], origin: str, known: Collection[str], usual: str
                 if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                     raise UserError(
                         f"{origin}, line {line}: {len(cells)} cells under {width} columns: {excerpt(cells)}. "
-                        f"Give each column a cell, and put double quotes around text that holds {delimiter!r}."
+                        f"Give each column a cell, and put double quotes around text with {delimiter!r}."
                     )
-                values = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+                values = {
+                    name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name.strip()
+                }
                 yield Row(values, origin, f"line {line}")
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -266,6 +284,12 @@ def _read_columnar(path: Path, kind: str) -> Iterator[Row]:
             stream.seek(0)
             reader = pa.ipc.open_file(stream) if indexed else pa.ipc.open_stream(stream)
             batches = map(reader.get_batch, range(reader.num_record_batches)) if indexed else reader
-        rows = (values for batch in batches for values in batch.to_pylist())
-        for number, values in enumerate(rows, 1):
-            yield Row(values, str(path), f"row {number}")
+        yield from numbered((values for batch in batches for values in batch.to_pylist()), str(path))
+
+
+def numbered(rows: Iterable[dict[str, Any]], origin: str) -> Iterator[Row]:
+    """The rows of a table that has no lines."""
+    for number, values in enumerate(rows, 1):
+        row = Row(values, origin, f"row {number}")
+        _check_text(repr(values), row.where)
+        yield row

@@ -47,7 +47,8 @@ class HFDataLoader:
         self.batch_size = batch_size - batch_size % dp_world_size
         if self.batch_size != batch_size:
             warnings.warn(
-                f"batch_size={batch_size} does not divide over {dp_world_size} ranks; using {self.batch_size}.",
+                f"batch_size={batch_size} does not divide over {dp_world_size} ranks; "
+                f"using {self.batch_size}.",
                 stacklevel=2,
             )
         self.dataset, self.seed, self.shuffle, self.drop_last = dataset, seed, shuffle, drop_last

@@ -14,10 +14,10 @@ import xxhash
 from filelock import FileLock
 
 from conf.schema import Data, Source
+from data.detection import COLUMN_HELP, RowReader
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt, first_line
 from data.examples import SCHEMA, Example
 from data.files import Row
-from data.layouts import COLUMN_HELP, RowReader
 from data.records import Record, group_by_prompt
 from data.sources import Split
 from data.storage import atomic_file, make_folder
@@ -32,6 +32,7 @@ _REMEDIES = {
     "the prompt fills data.max_length": "Raise data.max_length.",
     "identical replies once cut": "Raise data.max_length.",
     "rejected by the chat template": "Try data.template=chatml.",
+    "no shared prompt": "If a column holds the prompt, name it: data.columns.prompt=NAME.",
 }
 
 
@@ -218,7 +219,8 @@ class _Preparation:
         except BadValue as error:
             columns = excerpt(list(row.values), 200)
             raise UserError(
-                f"{row.where}: the row, with the columns {columns}, {error}. Choose another mode. Or: {COLUMN_HELP}"
+                f"{row.where}: the row, with the columns {columns}, {error}. "
+                f"Choose another mode. Or: {COLUMN_HELP}"
             ) from None
         return [draft for part in viewed for draft in self.encoder.draft(part, notes)]
 

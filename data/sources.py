@@ -5,14 +5,16 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import xxhash
 
+from conf import schema
 from conf.schema import Source
 from data.errors import UserError, first_line
-from data.files import FORMATS, Row, file_format, read_file
+from data.files import FORMATS, Row, file_format, numbered, read_file
 
 BUNDLED = "bundled:"
 _EVAL_SPLITS = ("validation", "test")
@@ -29,14 +31,25 @@ class Split:
     origin: str
     fingerprint: str  # changes whenever the rows do
     rows: Callable[[], Iterator[Row]]
+    dataset: Any = None  # the same rows, where `datasets` holds them
 
 
 Splits = dict[str, Callable[[], Split]]
 
 
-def open_split(source: Source, split: str, known: Collection[str] = ()) -> Split:
-    """One split of a source. A lone file or a glob serves as whichever split is asked for."""
-    return _pick(_find(source, split, known), split, source)
+def preset(name: str) -> Source:
+    """The source that conf/data/<name>.yaml names."""
+    from omegaconf import OmegaConf
+
+    written: Any = OmegaConf.load(Path(schema.__file__).parent / "data" / f"{name}.yaml")
+    return cast(Source, OmegaConf.to_object(OmegaConf.merge(Source, written.sources[name])))
+
+
+def open_split(
+    source: Source, split: str, known: Collection[str] = (), cache_dir: str | None = None
+) -> Split:
+    """One split of a source. A lone file has only the source's own. Hub downloads go to `cache_dir`."""
+    return _pick(_find(source, source.split if _is_file(source) else split, known, cache_dir), split, source)
 
 
 def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Split | None]:
@@ -49,10 +62,15 @@ def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Spl
         names = [name for name in (*_EVAL_SPLITS, *splits) if name in splits]
         return train, _pick(splits, source.eval_split or names[0], other)
     # A local copy of a preset's dataset may lack its evaluation split; then prompts are held out.
-    if source.eval_split and (source.eval_split in splits or not _mirror(str(source.path))):
+    is_copy = _mirror(str(source.path)) or _is_file(source)
+    if source.eval_split and (source.eval_split in splits or not is_copy):
         return train, _pick(splits, source.eval_split, source)
     names = [name for name in _EVAL_SPLITS if name in splits and name != source.split]
     return train, splits[names[0]]() if names else None
+
+
+def _is_file(source: Source) -> bool:
+    return Path(str(source.path)).expanduser().is_file()
 
 
 def _pick(splits: Splits, name: str, source: Source) -> Split:
@@ -61,7 +79,7 @@ def _pick(splits: Splits, name: str, source: Source) -> Split:
     return splits[name]()
 
 
-def _find(source: Source, wanted: str, known: Collection[str]) -> Splits:
+def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | None = None) -> Splits:
     name = str(source.path)
     path = Path(name).expanduser()
     if name.startswith(BUNDLED):
@@ -70,11 +88,7 @@ def _find(source: Source, wanted: str, known: Collection[str]) -> Splits:
         raise UserError(f"{name} is a script, and scripts are never run. Export its rows to a data file.")
 
     def of_files(files: list[Path]) -> Callable[[], Split]:
-        def rows() -> Iterator[Row]:
-            for file in files:
-                yield from read_file(file, known, source.encoding)
-
-        return lambda: Split(name, _hash_files(files), rows)
+        return partial(_of_files, files, source, known)
 
     if path.is_file():
         return {wanted: of_files([path])}
@@ -82,7 +96,10 @@ def _find(source: Source, wanted: str, known: Collection[str]) -> Splits:
         folder = path / (source.subset or "")
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             return _saved(folder, wanted)
-        return {split: of_files(files) for split, files in _files_by_split(folder, wanted).items()}
+        return {
+            split: of_files(files)
+            for split, files in _files_by_split(folder, wanted, source.eval_split).items()
+        }
     if glob.has_magic(name):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if files := [match for match in matches if match.is_file()]:
@@ -90,7 +107,7 @@ def _find(source: Source, wanted: str, known: Collection[str]) -> Splits:
         raise UserError(f"No file matches {name} (looked from {Path.cwd()}). Check the pattern.")
     if file_format(path) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise UserError(f"{name} does not exist (looked from {Path.cwd()}). Check the path.")
-    return _hub(source, wanted)
+    return _hub(source, cache_dir)
 
 
 def _hash_files(files: list[Path]) -> str:
@@ -107,7 +124,15 @@ def _hash_files(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _files_by_split(folder: Path, wanted: str) -> dict[str, list[Path]]:
+def _stamp_files(files: list[Path]) -> str:
+    """Without reading them. Any write moves a file's change time, which no program can set back."""
+    stamps = [
+        (str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files
+    ]
+    return xxhash.xxh3_128_hexdigest(ascii(stamps).encode())
+
+
+def _files_by_split(folder: Path, *named: str | None) -> dict[str, list[Path]]:
     """Files named for a split (test.csv, validation/0.parquet) form it; the others are for training."""
     splits: dict[str, list[Path]] = {}
     for file in sorted(folder.rglob("*")):
@@ -116,23 +141,30 @@ def _files_by_split(folder: Path, wanted: str) -> dict[str, list[Path]]:
         if file.is_file() and file_format(file) and not hidden and file.name not in _NOT_DATA:
             words = re.split(r"[^a-z]+", str(inside).lower())
             split = next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "train")
-            if wanted not in _SPLIT_WORDS.values() and wanted in str(inside):
-                split = wanted
+            for name in named:
+                if name and name not in _SPLIT_WORDS.values() and name in str(inside):
+                    split = name
             splits.setdefault(split, []).append(file)
     if not splits:
         raise UserError(f"{folder} holds no data files. Put files in it that end in {', '.join(FORMATS)}.")
     return splits
 
 
-def _of_dataset(dataset: Any, origin: str, fingerprint: Callable[[], str]) -> Callable[[], Split]:
+def _of_files(files: list[Path], source: Source, known: Collection[str] = ()) -> Split:
     def rows() -> Iterator[Row]:
-        number = 0
-        for batch in dataset.iter(batch_size=500):
-            for cells in zip(*batch.values(), strict=True):
-                number += 1
-                yield Row(dict(zip(batch, cells, strict=True)), origin, f"row {number}")
+        for file in files:
+            yield from read_file(file, known, source.encoding)
 
-    return lambda: Split(origin, fingerprint(), rows)
+    return Split(str(source.path), _stamp_files(files) if source.streaming else _hash_files(files), rows)
+
+
+def _of_dataset(dataset: Any, origin: str, fingerprint: str) -> Split:
+    def values() -> Iterator[dict[str, Any]]:
+        for batch in dataset.with_format(None).iter(batch_size=500):
+            for cells in zip(*batch.values(), strict=True):
+                yield dict(zip(batch, cells, strict=True))
+
+    return Split(origin, fingerprint, lambda: numbered(values(), origin), dataset)
 
 
 def _saved(folder: Path, wanted: str) -> Splits:
@@ -145,12 +177,12 @@ def _saved(folder: Path, wanted: str) -> Splits:
             f"{folder} is not a whole saved dataset: {first_line(error)}. Save it again."
         ) from error
 
-    def split(name: str, dataset: Any) -> Callable[[], Split]:
+    def split(name: str, dataset: Any) -> Split:
         files = [Path(entry["filename"]) for entry in dataset.cache_files]
-        return _of_dataset(dataset, f"{folder} ({name})", lambda: _hash_files(files))
+        return _of_dataset(dataset, f"{folder} ({name})", _hash_files(files))
 
     parts = saved if isinstance(saved, dict) else {wanted: saved}
-    return {name: split(name, dataset) for name, dataset in parts.items()}
+    return {name: partial(split, name, dataset) for name, dataset in parts.items()}
 
 
 def _mirror(name: str) -> Path | None:
@@ -158,31 +190,33 @@ def _mirror(name: str) -> Path | None:
     return folder if root and (folder := Path(root).expanduser() / name).is_dir() else None
 
 
-def _hub(source: Source, wanted: str) -> Splits:
+def _hub(source: Source, cache_dir: str | None) -> Splits:
     import datasets
 
     name, mirror = str(source.path), _mirror(str(source.path))
-    options: dict[str, Any] = {"data_dir": source.subset, "revision": None if mirror else source.revision}
-    # A mirror is streamed too: the library's own cache would miss an edit that keeps a file's date.
-    streaming = source.streaming or mirror is not None
-    try:
-        builder = datasets.load_dataset_builder(str(mirror or name), **options)
-        loaded = datasets.load_dataset(str(mirror or name), streaming=streaming, **options)
-    except Exception as error:
-        subset = f" (subset {source.subset})" if source.subset else ""
-        raise UserError(
-            f"{name}{subset} is not a path here, and does not load as a dataset from {mirror or 'the hub'}: "
-            f"{first_line(error)}\nCheck the name and the network, or put a copy in $PREFTUNE_DATA_ROOT/{name}."
-        ) from error
+    revision = None if mirror else source.revision
 
-    def split(part: str) -> Callable[[], Split]:
+    def load(loader: Callable[..., Any], **options: Any) -> Any:
+        try:
+            place = str(mirror or name)
+            return loader(place, data_dir=source.subset, revision=revision, cache_dir=cache_dir, **options)
+        except Exception as error:
+            subset = f" (subset {source.subset})" if source.subset else ""
+            raise UserError(
+                f"{name}{subset} is not a path here, and does not load as a dataset from "
+                f"{mirror or 'the hub'}: {first_line(error)}\n"
+                f"Check the name and the network, or put a copy in $PREFTUNE_DATA_ROOT/{name}."
+            ) from error
+
+    def split(part: str, files: list[str]) -> Split:
+        paths = [Path(file) for file in files]
+        # The library finds a copy's files, but its reader would retype text, and its cache miss an edit.
+        if mirror and all(file_format(path) for path in paths):
+            return _of_files(paths, source)
+        dataset = load(datasets.load_dataset, split=part, streaming=source.streaming or mirror is not None)
         # On the hub these addresses hold the commit.
-        files = [str(file) for file in builder.config.data_files[part]]
-        if mirror and all(file_format(Path(file)) for file in files):
-            paths = [Path(file) for file in files]
-            return lambda: Split(name, _hash_files(paths), lambda: (r for p in paths for r in read_file(p)))
-        return _of_dataset(
-            loaded[part], f"{name} ({part})", lambda: xxhash.xxh3_128_hexdigest(repr(files).encode())
-        )
+        key = _stamp_files(paths) if mirror else xxhash.xxh3_128_hexdigest(repr(files).encode())
+        return _of_dataset(dataset, f"{name} ({part})", key)
 
-    return {str(part): split(part) for part in loaded}
+    found = load(datasets.load_dataset_builder).config.data_files
+    return {str(part): partial(split, str(part), list(map(str, files))) for part, files in found.items()}

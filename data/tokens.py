@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 import xxhash
@@ -22,7 +21,7 @@ from data.turns import (
     ASSISTANT,
     as_messages,
     as_transcript,
-    merge_speakers,
+    merge_record,
     tools_as_text,
     transcript,
     uses_tools,
@@ -54,8 +53,25 @@ def tokenize(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
 
+def tokenize_continuations(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """Ids of texts that follow other text: without the space that some tokenizers start every text with."""
+    alone, anchor, joined = tokenize(tokenizer, ["a", "\n", "\na"])
+    if joined[-len(alone) :] == alone:
+        return tokenize(tokenizer, texts)
+    anchored = tokenize(tokenizer, ["\n" + text for text in texts])
+    return [
+        ids[len(anchor) :] if ids[: len(anchor)] == anchor else tokenize(tokenizer, [text])[0]
+        for ids, text in zip(anchored, texts, strict=True)
+    ]
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    return len(commonprefix([first, second]))  # type: ignore[type-var]
+    differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differing, min(len(first), len(second)))
+
+
+def pad_token_id(tokenizer: Any) -> int:
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str:
@@ -74,7 +90,12 @@ class Encoder:
     """
 
     def __init__(self, tokenizer: Any, config: Data, keep: str = "end", reserve: int = 0) -> None:
-        self.tokenizer, self.config, self.keep, self.reserve = tokenizer, config, keep, reserve
+        if tokenizer.eos_token_id is None:
+            raise UserError(
+                "The tokenizer has no EOS token to end a reply with. "
+                "Give it one, or set data.template=chatml and data.chat=true."
+            )
+        self.tokenizer, self.config, self.keep, self.reserve = tokenizer, config, keep, max(reserve, 1)
         self.chat = Chat(tokenizer) if tokenizer.chat_template else None
         self.bos: list[int] = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self.eos: int = tokenizer.eos_token_id
@@ -103,7 +124,8 @@ class Encoder:
             if not (chat and self.chat and self.chat.renders_tools):
                 notes["rows with tools kept as text, as the template cannot render them"] += 1
                 record = tools_as_text(record)
-        turns = [merge_speakers(part) for part in (record.prompt, *record.replies)]
+        record = merge_record(record)
+        turns: list[Any] = [record.prompt, *record.replies]
         self._check_text(
             [text for part in turns for m in part for text in m.values() if isinstance(text, str)]
         )
@@ -111,21 +133,23 @@ class Encoder:
             raise Drop("the prompt ends with an assistant turn")
         if any(reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant" for reply in turns[1:]):
             raise Drop("the reply is not an assistant turn")
-        record = replace(record, prompt=turns[0], replies=turns[1:])
         drafts = self._render(record, bool(chat))
         notes["conversations split by turn, as the template rewrites earlier turns"] += len(drafts) > 1
         return drafts
 
     def encode(self, drafts: list[Draft]) -> list[Example]:
         """Tokenize drafts in one batch, at their full length."""
-        texts: list[str] = []
-        for draft in drafts:
-            anchor = self._anchor[0] if draft.chat else ""
-            texts += [draft.prompt, *(anchor + text for pieces in draft.responses for text, _ in pieces)]
-        ids = iter(tokenize(self.tokenizer, texts))
+
+        def replies(chat: bool) -> list[str]:
+            chosen = (pieces for draft in drafts if draft.chat == chat for pieces in draft.responses)
+            return [text for pieces in chosen for text, _ in pieces]
+
+        prompts = tokenize(self.tokenizer, [draft.prompt for draft in drafts])
+        plain = iter(tokenize(self.tokenizer, replies(chat=False)))
+        rendered = iter(tokenize_continuations(self.tokenizer, replies(chat=True)))
         examples = []
-        for draft in drafts:
-            prompt = next(ids) if draft.chat else self.bos + next(ids)
+        for draft, prompt in zip(drafts, prompts, strict=True):
+            prompt, ids = (prompt, rendered) if draft.chat else (self.bos + prompt, plain)
             responses = [
                 self._response(draft, pieces, [next(ids) for _ in pieces]) for pieces in draft.responses
             ]
@@ -195,23 +219,12 @@ class Encoder:
         return pieces[1:]
 
     def _response(self, draft: Draft, pieces: list[tuple[str, bool]], parts: list[list[int]]) -> Response:
-        if draft.chat and (anchor := self._anchor[1]):
-            parts = [
-                ids[len(anchor) :] if ids[: len(anchor)] == anchor else tokenize(self.tokenizer, [text])[0]
-                for ids, (text, _) in zip(parts, pieces, strict=True)
-            ]
         if not (draft.chat and self.chat and self.chat.stop_token):
             parts[-1] = [*parts[-1], self.eos]
         if len(parts) == 1:
             return Response(parts[0])
         mask = [trained for ids, (_, trained) in zip(parts, pieces, strict=True) for _ in ids]
         return Response([token for ids in parts for token in ids], mask)
-
-    @cached_property
-    def _anchor(self) -> tuple[str, list[int]]:
-        """Text to put before a reply and strip again, for tokenizers that start every text with a space."""
-        alone, anchor, joined = tokenize(self.tokenizer, ["a", "\n", "\na"])
-        return ("", []) if joined[-len(alone) :] == alone else ("\n", anchor)
 
     @cached_property
     def _control(self) -> re.Pattern[str]:

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from os.path import commonprefix
+from typing import Any
 
 from data.errors import Drop
 from data.records import Message, Record, Turns
@@ -67,8 +68,17 @@ def merge_speakers(turns: Turns) -> Turns:
     return merged
 
 
+def merge_record(record: Record) -> Record:
+    """Merge speakers throughout. An assistant turn that ends the prompt becomes the start of each reply."""
+    assert not isinstance(record.prompt, str)
+    prompt, replies = merge_speakers(record.prompt), record.replies
+    if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        prompt, replies = prompt[:-1], [prompt[-1:] + reply for reply in replies]
+    return replace(record, prompt=prompt, replies=[merge_speakers(reply) for reply in replies])
+
+
 def uses_tools(record: Record) -> bool:
-    conversations = [record.prompt, *record.replies]
+    conversations: list[Any] = [record.prompt, *record.replies]
     return bool(record.tools) or any(
         message["role"] == "tool" or "tool_calls" in message for turns in conversations for message in turns
     )

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from data.errors import BadValue, excerpt
-from data.files import Decimal
+from data.files import MAX_DEPTH, Decimal, depth_of
 from data.records import Content, Message, Turns
 
 _LABELS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
@@ -74,10 +74,16 @@ def as_tools(value: object) -> list[dict[str, Any]] | None:
 
 
 def _parsed(value: object) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
+    if not isinstance(value, str):
         return value
+    try:
+        if depth_of(parsed := json.loads(value)) <= MAX_DEPTH:
+            return parsed
+    except ValueError:
+        return value
+    except RecursionError:
+        pass
+    raise BadValue(f"{excerpt(value)} is nested more than {MAX_DEPTH} levels deep. Flatten or remove it.")
 
 
 def _as_function(item: object) -> dict[str, Any]:

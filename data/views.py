@@ -23,7 +23,8 @@ def _usable_pairs(record: Record, notes: Counter[str]) -> list[tuple[int, int]]:
             raise BadValue("has no pair of replies, which this mode needs")
         raise Filtered("no reply is better than another")
     replies = record.replies
-    filled = [pair for pair in record.pairs if not any(_blank(replies[at]) for at in pair)]
+    blank = {at for at, reply in enumerate(replies) if _blank(reply)}
+    filled = [pair for pair in record.pairs if blank.isdisjoint(pair)]
     pairs = [(chosen, rejected) for chosen, rejected in filled if replies[chosen] != replies[rejected]]
     if not pairs:
         raise Drop("identical replies" if filled else "empty reply")
@@ -44,10 +45,12 @@ def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
         notes["pairs over data.max_pairs"] += len(kept) - max_pairs
         kept = [kept[at * len(kept) // max_pairs] for at in range(max_pairs)]
     replies: list[Any] = []
-    for reply in (record.replies[at] for pair in kept for at in pair):
-        if reply not in replies:
-            replies.append(reply)
-    renumbered = [(replies.index(record.replies[a]), replies.index(record.replies[b])) for a, b in kept]
+    number = {}
+    for at in dict.fromkeys(at for pair in kept for at in pair):
+        if record.replies[at] not in replies:
+            replies.append(record.replies[at])
+        number[at] = replies.index(record.replies[at])
+    renumbered = [(number[chosen], number[rejected]) for chosen, rejected in kept]
     return [replace(record, replies=replies, pairs=renumbered, scores=None)]
 
 

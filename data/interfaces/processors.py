@@ -79,7 +79,7 @@ def conditional_sft_processor(args: Any, objs: Iterable[Sample]) -> list[dict[st
     pieces = re.split(r"(\{input\}|\{reward\})", template)
     for row, reward in zip(rows, rewards, strict=True):
         fields = {"{input}": row["input"], "{reward}": f"{reward:.2f}"}
-        row["input"] = "".join(fields.get(piece, piece) for piece in pieces)
+        row["input"] = "".join(str(fields.get(piece, piece)) for piece in pieces)
     return rows
 
 
