@@ -1,0 +1,119 @@
+"""A file as people save it gives the same examples as a clean one."""
+
+import csv
+import gzip
+import io
+import json
+
+import pyarrow as pa
+import pytest
+from datasets import Dataset, DatasetDict
+from pyarrow import parquet
+
+from conf.schema import Source
+from tests.data.samples import BEGIN, END, assistant, numbered_pairs, pair, user, write_jsonl
+
+ROWS = [pair("Café, “€5”?", 'Say "oui";\nthen go', "NA"), pair("007", "null", "2024-01-02")]
+EXPECTED = [[BEGIN + row["prompt"], row["chosen"] + END, row["rejected"] + END] for row in ROWS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(delimiter=",", header=tuple(ROWS[0]), rows=ROWS):
+    stream = io.StringIO()
+    csv.writer(stream, delimiter=delimiter, lineterminator="\n").writerows([header, *map(dict.values, rows)])
+    return stream.getvalue()
+
+
+def arrow(new_writer):
+    stream, rows = io.BytesIO(), pa.Table.from_pylist(ROWS)
+    with new_writer(stream, rows.schema) as writer:
+        writer.write_table(rows)
+    return stream.getvalue()
+
+
+FORMS = {
+    "plain.jsonl": LINES,
+    "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": LINES,
+    "UPPER.JSONL": LINES,
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.encode("utf-16"),
+    "windows.jsonl": LINES.encode("cp1252"),
+    "crlf.jsonl": LINES.replace("\n", "\r\n"),
+    "blank.jsonl": "\n" + LINES.replace("\n", "\n \n"),
+    "unended.jsonl": LINES.strip(),
+    "empty_cells.jsonl": LINES + json.dumps(pair("", "", None)),
+    "names.jsonl": LINES.replace('"prompt"', '" Prompt"'),
+    "packed.jsonl.gz": gzip.compress(LINES.encode()),
+    "plain.csv": table(),
+    "plain.tsv": table("\t"),
+    "semicolons.csv": table(";"),
+    "bom.csv": table().encode("utf-8-sig"),
+    "utf16.csv": table("\t").encode("utf-16"),
+    "windows.csv": table(";").replace("\n", "\r\n").encode("cp1252"),
+    "empty_cells.csv": table() + ",,\n\n , ,\n",
+    "title.csv": "Votes, second round\n\n" + table(),
+    "hint.csv": "sep=;\n" + table(";"),
+    "names.csv": table(header=(" PROMPT", "Chosen ", "rejected")),
+    "packed.CSV.GZ": gzip.compress(table().encode()),
+    "plain.parquet": arrow(parquet.ParquetWriter),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_text(name, texts, tmp_path):
+    content = FORMS[name]
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    assert texts(tmp_path / name) == EXPECTED
+
+
+def test_a_named_encoding_is_used(texts, tmp_path):
+    (tmp_path / "a.csv").write_bytes(table(rows=[pair("Привет")]).encode("cp1251"))
+    assert texts(Source(path=str(tmp_path / "a.csv"), encoding="cp1251"))[0][0] == BEGIN + "Привет"
+
+
+def test_json_numbers_keep_their_spelling(texts, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": 12, "chosen": 4.50, "rejected": 1e3}')
+    assert texts(tmp_path / "a.jsonl") == [[BEGIN + "12", "4.50" + END, "1e3" + END]]
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_a_tables_cells_may_hold_messages(spell, texts, tmp_path):
+    row = pair([user("Q")], [assistant("good")], '[{"value": 3}]')
+    cells = row | {"prompt": spell(row["prompt"]), "chosen": spell(row["chosen"])}
+    (tmp_path / "a.csv").write_text(table(rows=[cells]))
+    assert texts(tmp_path / "a.csv") == texts([row])
+
+
+def test_rows_that_span_the_readers_blocks_are_whole(texts, tmp_path, monkeypatch):
+    monkeypatch.setattr("data.files._BLOCK", 7)
+    for name in ("plain.jsonl", "array.json", "array.jsonl"):
+        (tmp_path / name).write_text(FORMS[name], "utf-8")
+        assert texts(tmp_path / name) == EXPECTED
+
+
+def test_saved_datasets_with_and_without_splits(corpora, texts, tmp_path):
+    rows = Dataset.from_list(ROWS)
+    rows.save_to_disk(tmp_path / "one")
+    DatasetDict(train=rows, test=rows.select([0])).save_to_disk(tmp_path / "two")
+    assert texts(tmp_path / "one") == texts(tmp_path / "two") == EXPECTED
+    assert len(corpora(tmp_path / "two")[1]) == 1
+
+
+def test_a_folder_and_a_glob_join_their_files_and_a_test_file_is_held_out(corpora, texts, tmp_path):
+    write_jsonl(tmp_path / "set" / "part1.jsonl", ROWS[:1])
+    (tmp_path / "set" / "part2.csv").write_text(table(rows=ROWS[1:]))
+    (tmp_path / "set" / "README.md").write_text("Not data.")
+    write_jsonl(tmp_path / "set" / "test.jsonl", numbered_pairs(3))
+    assert texts(tmp_path / "set") == texts(tmp_path / "set" / "part*") == EXPECTED
+    assert len(corpora(tmp_path / "set")[1]) == 3
+
+
+def test_an_evaluation_path_replaces_the_held_out_share(corpora, tmp_path):
+    train, held_out = (write_jsonl(tmp_path / f"{size}.jsonl", numbered_pairs(size)) for size in (30, 4))
+    source = Source(path=str(train), eval_path=str(held_out))
+    assert list(map(len, corpora(source, eval_fraction=0.5))) == [30, 4]
+    assert list(map(len, corpora(source, max_examples=7, max_eval_examples=2))) == [7, 2]
