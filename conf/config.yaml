@@ -5,6 +5,7 @@ defaults:
   - mode: dpo  # the objective, with its learning rate
   - data: demo  # one preset or a list: 'data=[hh,shp]'
   - model: smollm2  # any other model: model.path=HUB_ID_OR_FOLDER
+  - reward: null  # for mode=iterative and task=eval: one preset or a list
   - experiment: null  # a recipe over all of the above
   - override hydra/job_logging: none  # every rank runs Hydra, so it must write no log
   - override hydra/hydra_logging: none
@@ -13,3 +14,9 @@ hydra:
   output_subdir: null  # the run folder holds the resolved config
   run:
     dir: .  # the run folder is chosen once, on rank 0
+  sweep:
+    dir: ${sweep_root:${run_dir}}  # run_dir, or a new folder that all ranks agree on
+    subdir: .  # a job's folder is named from its overrides
+  callbacks:
+    table:
+      _target_: pipeline.sweeps.SweepTable  # ends a sweep with a table of its jobs

@@ -4,12 +4,16 @@ The YAML files beside this one are presets over these defaults. `pipeline.checks
 values, reading the `choices` and bounds that are declared here.
 """
 
+from abc import ABCMeta
 from dataclasses import dataclass, field
 from typing import Any
 
 
 def key(default: Any, **rules: Any) -> Any:
-    """A field with rules: `choices`, `least`, `most`, `above`, `below`, or the `modes` that read it."""
+    """A field with rules: `choices`, `least`, `most`, `above`, `below`, or the `modes` that read it.
+
+    A `free` key cannot alter the result, so it may change when a run goes on from a checkpoint.
+    """
     return field(default=default, metadata=rules)
 
 
@@ -38,7 +42,7 @@ class Columns:
 
 
 @dataclass
-class Source:
+class Source(metaclass=ABCMeta):  # noqa: B024
     # A file, a folder, a glob or a hub dataset id.
     path: str | None = None
     # The same for held-out rows. Null: the evaluation split of `path`, or else `data.eval_fraction`.
@@ -108,31 +112,120 @@ class Data:
 
 
 @dataclass
+class Lora:
+    # The rank of the adapters; 0 trains all weights.
+    rank: int = key(0, least=0)
+    # An adapter's output is scaled by alpha / rank. Null: twice the rank.
+    alpha: float | None = key(None, above=0)
+    # The names of the layers to adapt, such as [q_proj,v_proj]. Null: every linear layer but the head.
+    targets: list[str] | None = None
+
+
+@dataclass
 class Model:
-    # A hub id or a folder, such as an earlier run's model/. `tiny` is the built-in random model.
+    # A hub id or a folder, such as an earlier run's model/ or adapter/. `tiny` is built in.
     path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     # The model that rewards are measured against. Null: the policy as training starts.
     reference: str | None = None
     # The commit or tag of `path` on the hub.
     revision: str | None = None
     # Let the model's repository run its own Python code.
-    trust_remote_code: bool = False
+    trust_remote_code: bool = key(False, free=True)
+    # Low-rank adaptation.
+    lora: Lora = field(default_factory=Lora)
+
+
+ITERATIVE = ("iterative",)
+# The mode that trains on what each processor makes of a round's samples.
+PROCESSORS = {"iter_dpo": "dpo", "ranked": "dpo", "labels": "kto", "rs": "sft", "csft": "sft"}
 
 
 @dataclass
 class Mode:
     # Set by `mode=...`.
-    name: str = key("dpo", choices=("sft", "dpo", "kto"))
+    name: str = key("dpo", choices=("sft", "dpo", "kto", "reward", "iterative"))
     # The loss. dpo: sigmoid or ipo. Null: the mode's first.
     loss: str | None = None
     # How strongly the policy is held to the reference.
-    beta: float = key(0.1, above=0, modes=("dpo", "kto"))
+    beta: float = key(0.1, above=0, modes=("dpo", "kto", "iterative"))
     # The share of preferences assumed to be flipped, for the sigmoid loss.
     label_smoothing: float = key(0.0, least=0, below=0.5, modes=("dpo",))
     # The weight of desirable examples.
     desirable_weight: float = key(1.0, above=0, modes=("kto",))
     # The weight of undesirable examples.
     undesirable_weight: float = key(1.0, above=0, modes=("kto",))
+    # How many times to sample, score and train. `train.*` describes one round.
+    rounds: int = key(3, least=1, modes=ITERATIVE)
+    # Prompts drawn for each round.
+    prompts: int = key(32, least=1, modes=ITERATIVE)
+    # Replies sampled for each prompt.
+    samples: int = key(4, least=1, modes=ITERATIVE)
+    # What a prompt's samples become: the best and the worst, all pairs, labels, the best, or tagged targets.
+    processor: str = key("iter_dpo", choices=tuple(PROCESSORS), modes=ITERATIVE)
+    # Each round's reference: the model that the run started from, or the one that the round starts from.
+    reference: str = key("start", choices=("start", "previous"), modes=ITERATIVE)
+    # Pairs whose rewards differ by no more than this are left out.
+    min_gap: float = key(0.0, least=0, modes=("iter_dpo", "ranked"))
+    # A sample with a reward above this is desirable. Null: above the mean of its prompt's samples.
+    label_threshold: float | None = key(None, modes=("labels",))
+    # A prompt whose samples all score above this leaves later rounds. Null: none leaves.
+    mastered: float | None = key(None, modes=ITERATIVE)
+    # How a prompt is tagged with a reward, from {input} and {reward}. Null: "{input} <rm_score>: {reward} ".
+    reward_template: str | None = key(None, modes=("csft",))
+    # Standardise a round's rewards before tagging with them.
+    normalize_reward: bool = key(False, modes=("csft",))
+
+    @property
+    def trains_as(self) -> str:
+        return PROCESSORS.get(self.processor, "dpo") if self.name == "iterative" else self.name
+
+
+@dataclass
+class Sampling:
+    # The most tokens in a sampled reply.
+    max_new_tokens: int = key(64, least=1)
+    # Logits are divided by this; 0 takes the likeliest token.
+    temperature: float = key(1.0, least=0)
+    # Draw from the likeliest tokens that together hold this much probability.
+    top_p: float = key(1.0, above=0, most=1)
+    # Plain text gives a prompt of its first tokens: at least this many.
+    min_first_tokens: int = key(2, least=1)
+    # And at most this many.
+    max_first_tokens: int = key(8, least=1)
+    # Replies to each held-out prompt.
+    eval_samples: int = key(1, least=1)
+    # Rows times their longest length in one batch. It sets memory and speed.
+    batch_tokens: int = key(32768, least=1, free=True)
+
+
+@dataclass
+class Term(metaclass=ABCMeta):  # noqa: B024
+    # A sequence-classification model: a hub id or a folder, such as the model/ of `mode=reward`.
+    path: str | None = None
+    # For a model with several labels: the one whose probability is the reward.
+    label: str | None = None
+    # A Python function, as package.module:name or file.py:name.
+    function: str | None = None
+    # The column that holds the exact answer: 1 for a reply that gives it, else 0.
+    column: str | None = None
+    # This term's factor in the sum.
+    weight: float = 1.0
+
+
+@dataclass
+class Reward:
+    # The rewards to sum, by name. Presets write here; each has one of `path`, `function` and `column`.
+    terms: dict[str, Term] = field(default_factory=dict)
+    # For `reward=model`: its hub id or folder.
+    path: str | None = None
+    # For `reward=model`: the label whose probability is the reward, if it has several.
+    label: str | None = None
+    # For `reward=function`: package.module:name or file.py:name.
+    function: str | None = None
+    # Taken off for each token of a reply.
+    length_penalty: float = 0.0
+    # Taken off a reply that reached `sampling.max_new_tokens` without ending.
+    unfinished_penalty: float = 0.0
 
 
 @dataclass
@@ -140,7 +233,7 @@ class Train:
     # Examples in one optimizer step, over all ranks.
     batch_size: int = key(8, least=1)
     # Tokens in one forward pass. It sets memory and speed, never the result. Null: chosen for the device.
-    micro_tokens: int | None = key(None, least=1)
+    micro_tokens: int | None = key(None, least=1, free=True)
     # Passes over the data.
     epochs: int = key(1, least=1)
     # Train for exactly this many steps, in place of `epochs`.
@@ -158,27 +251,47 @@ class Train:
     # The precision of matrix products; trained weights stay fp32. auto: bf16 on a GPU that has it.
     precision: str = key("auto", choices=("auto", "fp32", "bf16"))
     # packed computes each prompt once; padded suits any model. auto: packed where it proves right.
-    layout: str = key("auto", choices=("auto", "packed", "padded"))
+    layout: str = key("auto", choices=("auto", "packed", "padded"), free=True)
     # Recompute activations in the backward pass, to save memory.
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool = key(False, free=True)
     # Steps between lines of metrics.jsonl.
-    log_every: int = key(1, least=1)
+    log_every: int = key(1, least=1, free=True)
     # Steps between evaluations; 0 for before and after training only.
-    eval_every: int = key(0, least=0)
+    eval_every: int = key(0, least=0, free=True)
+    # Steps between checkpoints; 0 saves only when the run is interrupted or a round ends.
+    save_every: int = key(500, least=0, free=True)
+    # How many of the latest checkpoints stay.
+    keep_checkpoints: int = key(2, least=1, free=True)
     # Held-out prompts that the model answers before and after training, for you to read.
-    show_replies: int = key(1, least=0)
+    show_replies: int = key(1, least=0, free=True)
+
+
+@dataclass
+class Wandb:
+    # Log to Weights & Biases too. Without a key or a network, online falls back to offline.
+    mode: str = key("disabled", choices=("disabled", "online", "offline"), free=True)
+    # The project to log to.
+    project: str = key("preftune", free=True)
+    # The team or user that owns it. Null: your default.
+    entity: str | None = key(None, free=True)
 
 
 @dataclass
 class Config:
     # What to do.
-    task: str = key("train", choices=("train", "inspect"))
+    task: str = key("train", choices=("train", "inspect", "eval", "export"))
     # The seed of the data order, of mixing and of new weights.
     seed: int = key(0, least=0, below=2**32)
-    # Where results go. Null: a new folder under outputs/.
-    run_dir: str | None = None
+    # Where results go; in a sweep, the root of the jobs' folders. Null: a new folder under outputs/.
+    run_dir: str | None = key(None, free=True)
     # Where tokens and reference scores are kept between runs.
-    cache_dir: str = "${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune"
+    cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", free=True)
+    # On several ranks, ddp gives each the whole model, and fsdp a shard of it.
+    parallel: str = key("ddp", choices=("ddp", "fsdp"), free=True)
+    # The metric whose last value a job returns to a sweeper. Null: eval/reward, eval/loss or train/loss.
+    metric: str | None = key(None, free=True)
+    # For `task=export`: the checkpoint's folder. Null: the last one in `run_dir`.
+    checkpoint: str | None = None
     # The objective.
     mode: Mode = field(default_factory=Mode)
     # The datasets, and how they become tokens.
@@ -187,3 +300,15 @@ class Config:
     model: Model = field(default_factory=Model)
     # The optimizer and the loop.
     train: Train = field(default_factory=Train)
+    # How replies are drawn, in iterative training and in evaluation with a reward.
+    sampling: Sampling = field(default_factory=Sampling)
+    # What scores those replies.
+    reward: Reward = field(default_factory=Reward)
+    # Weights & Biases.
+    wandb: Wandb = field(default_factory=Wandb)
+
+
+# For `+data.sources.mine.path=FILE`, OmegaConf first assigns an empty dict to `mine`, which it refuses
+# unless a dict counts as a Source. `pipeline.config` then gives the entry its type and its defaults.
+Source.register(dict)
+Term.register(dict)

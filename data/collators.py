@@ -30,6 +30,10 @@ class Step:
     # KTO only: each prompt with another example's response, scored without gradient.
     mismatched: list[Example] = field(default_factory=list)
 
+    @property
+    def scored(self) -> list[Example]:
+        return self.examples + self.mismatched
+
 
 def rotate(items: Sequence[T]) -> list[T]:
     """Each item's successor, the first following the last."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import Field, fields, is_dataclass
 from typing import Any
 
-from conf.schema import Columns, Config, Data
+from conf.schema import Columns, Config, Data, Lora
 from data.errors import UserError
 
 _BOUNDS = {
@@ -31,12 +31,14 @@ def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[A
 
 
 def check_config(config: Config) -> None:
-    problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config)]
+    problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config), *_of_sampling(config)]
     if problems:
         raise UserError("\n".join(problems))
 
 
 def _by_rule(config: Config) -> Iterator[str]:
+    mode = config.mode
+    active = [mode.name, *([mode.trains_as, mode.processor] if mode.name == "iterative" else [])]
     for name, value, item in settings(config):
         rules = item.metadata
         if value is None:
@@ -47,8 +49,9 @@ def _by_rule(config: Config) -> Iterator[str]:
             yield f"{name}={value} is not a finite number."
         elif "choices" in rules and value not in rules["choices"]:
             yield f"{name}={value} is unknown. Choose one of: {', '.join(map(str, rules['choices'])).lower()}."
-        elif "modes" in rules and config.mode.name not in rules["modes"] and value != item.default:
-            yield f"{name} has no effect with mode={config.mode.name}. Leave it out; it is for {', '.join(rules['modes'])}."
+        elif "modes" in rules and not set(active) & set(rules["modes"]) and value != item.default:
+            chosen = f"mode={mode.name}" + (f" and mode.processor={mode.processor}" if active[1:] else "")
+            yield f"{name} has no effect with {chosen}. Leave it out; it is for {', '.join(rules['modes'])}."
         else:
             for rule, (holds, words) in _BOUNDS.items():
                 if rule in rules and not holds(value, rules[rule]):
@@ -76,7 +79,47 @@ def _of_data(data: Data) -> Iterator[str]:
 
 def _of_training(config: Config) -> Iterator[str]:
     mode = config.mode
-    if mode.name == "kto" and config.train.batch_size < 2:
+    if mode.trains_as == "kto" and config.task == "train" and config.train.batch_size < 2:
         yield "KTO estimates its KL term from the batch's other examples. Set train.batch_size to 2 or more."
     if mode.label_smoothing and mode.loss not in (None, "sigmoid"):
         yield f"mode.label_smoothing has no effect with mode.loss={mode.loss}. Leave it out."
+    if not config.model.lora.rank and config.model.lora != Lora():
+        yield "model.lora.alpha and model.lora.targets have no effect without adapters. Set model.lora.rank."
+    if config.model.reference and config.task == "train" and mode.name in ("sft", "reward"):
+        yield f"mode={mode.name} uses no reference. Leave model.reference out."
+    if config.checkpoint and config.task != "export":
+        yield "checkpoint is read only by task=export. To go on with a run, repeat its command and run_dir."
+    if config.task == "export" and not (config.checkpoint or config.run_dir):
+        yield "task=export needs a checkpoint. Set run_dir=RUN for its last, or checkpoint=RUN/checkpoints/step-N."
+
+
+def _of_sampling(config: Config) -> Iterator[str]:
+    mode, sampling, reward = config.mode, config.sampling, config.reward
+    iterative = mode.name == "iterative"
+    for name, term in reward.terms.items():
+        if sum(kind is not None for kind in (term.path, term.function, term.column)) != 1:
+            key = {"model": "reward.path", "function": "reward.function"}.get(name)
+            yield f"The reward {name} needs {key or 'exactly one of path, function and column'}. Set it."
+        if term.label and not term.path:
+            yield f"reward.terms.{name}.label is for a model. Leave it out."
+    for preset, given in (("model", reward.path or reward.label), ("function", reward.function)):
+        if given and preset not in reward.terms:
+            yield f"{given} is read only by reward={preset}. Add reward={preset}."
+    if iterative and not reward.terms and config.task != "inspect":
+        yield "mode=iterative needs a reward. Set reward=model reward.path=..., or see docs/iterative.md."
+    if reward.terms and not iterative and (config.task == "train" or mode.name == "reward"):
+        yield f"A reward has no effect in mode={mode.name}. It is for mode=iterative, and for task=eval of a policy."
+    if not iterative and not reward.terms:
+        return
+    if sampling.min_first_tokens > sampling.max_first_tokens:
+        yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
+    if sampling.max_new_tokens >= config.data.max_length:
+        yield "sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length."
+    compares = mode.processor in ("iter_dpo", "ranked") or (
+        mode.processor == "labels" and mode.label_threshold is None
+    )
+    if iterative and compares and (mode.samples < 2 or sampling.temperature == 0):
+        yield (
+            f"mode.processor={mode.processor} compares a prompt's samples, so they must differ. "
+            "Set mode.samples to 2 or more, and sampling.temperature above 0."
+        )

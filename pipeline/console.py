@@ -71,7 +71,11 @@ class Bar:
             self.live.update(self._task, completed=self.done, note=note)
         elif now - self._printed >= _PLAIN_SECONDS or (note and self.done in (self._first + 1, self.total)):
             left = (now - self._started) * (self.total - self.done) / max(self.done - self._first, 1e-9)
-            parts = [f"{self.label} {self.done:.0f}/{self.total:.0f}", note, f"{timedelta(seconds=round(left))} left"]
+            parts = [
+                f"{self.label} {self.done:.0f}/{self.total:.0f}",
+                note,
+                f"{timedelta(seconds=round(left))} left",
+            ]
             say("  ".join(filter(None, parts)))
             self._printed = now
 
@@ -89,7 +93,12 @@ def progress(label: str, total: float, done: float = 0) -> Iterator[Bar]:
         _live[0].remove_task(bar._task)
     else:
         counts = TextColumn("{task.completed:.0f}/{task.total:.0f}  {task.fields[note]}", markup=False)
-        columns = (TextColumn("{task.description}", markup=False), BarColumn(20), counts, TimeRemainingColumn())
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            counts,
+            TimeRemainingColumn(),
+        )
         with Progress(*columns, console=console, transient=True, speed_estimate_period=600) as live:
             _live.append(live)
             try:

@@ -3,8 +3,7 @@
 import logging
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,8 @@ from data.loader import HFDataLoader
 from data.prepare import Request
 from pipeline.console import say
 from pipeline.model_stage import Vocabulary, load_vocabulary
+from pipeline.run import Run
 from trainers.objectives import Objective
-from trainers.ranks import Ranks
 
 log = logging.getLogger("preftune")
 
@@ -29,19 +28,60 @@ class Prepared:
     train: Corpus
     held_out: Corpus
 
-    def summary(self) -> dict[str, Any]:
-        return {"train": self.train.summary(), "eval": self.held_out.summary()}
 
-
-def prepare_data(config: Config, request: Request) -> Prepared:
+def prepare_data(run: Run, request: Request) -> Prepared:
     """Every rank calls this. On each file system one prepares, and the others find its cache."""
+    config = run.config
     vocabulary = load_vocabulary(config)
+    own_template = vocabulary.tokenizer.chat_template
     cache_dir = Path(config.cache_dir).expanduser()
     train, held_out = load_corpora(config.data, vocabulary.tokenizer, request, config.seed, cache_dir)
-    say(f"Data: {len(train):,} training and {len(held_out):,} held-out examples from {', '.join(train.accounts)}.")
+    if len(set(run.ranks.gather((train.fingerprint(), held_out.fingerprint())))) > 1:
+        raise UserError(
+            "The ranks prepared different examples. Give every machine the same data and tokenizer."
+        )
+    for side, corpus in (("training", train), ("held-out", held_out)):
+        for name, account in corpus.accounts.items():
+            run.pin(
+                f"The {side} data of data.sources.{name} ({config.data.sources[name].path})", account.digest
+            )
+    run.leave_if_finished()
+    template = vocabulary.tokenizer.chat_template
+    run.record(added_template=template if config.data.template or template != own_template else None)
+    run.record(data={"train": train.summary(), "eval": held_out.summary()})
+    say(
+        f"Data: {len(train):,} training and {len(held_out):,} held-out examples from {', '.join(train.accounts)}."
+    )
     if cut := sum(train.column("truncated")):
         log.warning(f"{cut:,} training examples are cut to data.max_length={config.data.max_length}.")
     return Prepared(vocabulary, train, held_out)
+
+
+def other_view(config: Config, data: Prepared, view: str) -> Corpus | None:
+    """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
+
+    def offers(layout: str, columns: list[str]) -> bool:
+        if layout in ("pair", "hh", "shp", "se", "ranked"):
+            return True
+        return view == "targets" and layout != "prompt"
+
+    sources = {
+        name: config.data.sources[name]
+        for name, account in data.held_out.accounts.items()
+        if account.examples and all(offers(*layout) for layout in account.layouts.items())
+    }
+    if not sources:
+        return None
+    # Only the prompts are trained on, so the state of the replies must not stop the run.
+    settings = replace(config.data, sources=sources, max_dropped=1.0)
+    cache_dir = Path(config.cache_dir).expanduser()
+    return load_corpora(settings, data.vocabulary.tokenizer, Request(view), config.seed, cache_dir)[1]
+
+
+def prompt_request(config: Config) -> Request:
+    sampling = config.sampling
+    first_tokens = (sampling.min_first_tokens, sampling.max_first_tokens)
+    return Request("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
 
 
 @dataclass
@@ -62,21 +102,25 @@ class Plan:
         """A world of one: every rank draws the same global batch."""
 
         def collate(rows: list[dict[str, Any]]) -> Step:
-            return self.objective.collate([Example.from_row(row) for row in rows], self.config.data.max_length)
+            return self.objective.collate(
+                [Example.from_row(row) for row in rows], self.config.data.max_length
+            )
 
         size, shuffle = self.config.train.batch_size, self.config.data.shuffle
         return HFDataLoader(self.table, size, self.seed, 0, 1, "", True, collate, shuffle=shuffle)
 
-    def batches(self, done: int = 0) -> Iterator[list[Example]]:
-        """What the steps after `done` will score."""
+    def examples(self) -> Iterator[Example]:
+        """All that the steps will score."""
         loader = self.loader()
-        for step in islice(iter(lambda: next(loader), None), done, self.steps):
-            yield step.examples + step.mismatched
+        for _ in range(self.steps):
+            yield from next(loader).scored
+
+    @property
+    def example_count(self) -> int:
+        return self.steps * len(self.loader().get_mock_batch().scored)
 
 
-def plan_training(config: Config, train: Corpus, objective: Objective, ranks: Ranks) -> Plan:
-    if len(set(ranks.gather(train.fingerprint()))) > 1:
-        raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
+def plan_training(config: Config, train: Corpus, objective: Objective) -> Plan:
     if len(train) < config.train.batch_size:
         raise UserError(
             f"The data give {len(train)} training examples, fewer than one batch of "

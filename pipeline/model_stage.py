@@ -1,32 +1,36 @@
 """The model stage: the tokenizer, the policy and the reference's scores."""
 
 import gc
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import set_seed
 
-from conf.schema import Config
+from conf.schema import Config, Lora
 from data.chat import stop_token_ids
 from data.errors import UserError
 from data.examples import Example
 from pipeline.console import progress
+from pipeline.folders import atomic_folder
+from trainers import adapters
 from trainers.models import ModelFiles, add_embeddings, check_context
 from trainers.passes import Passes
 from trainers.probe import choose_layout
 from trainers.ranks import Ranks
-from trainers.reference import Reference, score_reference
+from trainers.reference import Reference, cache_folder, model_fingerprint, score_reference
 from trainers.scorer import Scorer, checkpoint_blocks
+from trainers.sharding import gather_into, is_sharded, shard
 
 _MICRO_TOKENS = {"cpu": 1024, "gpu": 8192}
 
 
 @dataclass
 class Vocabulary:
-    """The tokenizer, and what it was before a chat template added to it."""
+    """The tokenizer, and what it was before this run added to it."""
 
     tokenizer: Any
     size: int
@@ -48,6 +52,7 @@ def reference_files(config: Config) -> ModelFiles:
 def load_vocabulary(config: Config) -> Vocabulary:
     """Also makes every check of the policy and the reference that needs no weights."""
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # what matters in its loading reports is checked here
     policy, reference = policy_files(config), reference_files(config)
     check_context(policy, policy.config(), config.data.max_length)
     tokenizer = policy.tokenizer()
@@ -61,7 +66,15 @@ def load_vocabulary(config: Config) -> Vocabulary:
                 f"{policy.path} ({len(tokenizer):,}), so its scores would be of other text. "
                 "Name a reference with the same tokenizer."
             )
-    return Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id)
+    vocabulary = Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id)
+    if (
+        config.mode.name == "reward"
+        and config.task != "eval"
+        and tokenizer.pad_token in (None, tokenizer.eos_token)
+    ):
+        # transformers reads a classifier at its last token that is not padding, which must be the end token.
+        tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
+    return vocabulary
 
 
 def compute_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -70,26 +83,8 @@ def compute_precision(config: Config, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if wanted == "bf16" or (wanted == "auto" and has_bf16) else torch.float32
 
 
-def load_model(config: Config, files: ModelFiles, vocabulary: Vocabulary, ranks: Ranks) -> Passes:
-    model, tokenizer = files.weights(), vocabulary.tokenizer
-    if (rows := model.get_input_embeddings().weight.shape[0]) < vocabulary.size:
-        raise UserError(
-            f"{files.path} has embeddings for {rows:,} tokens, but the vocabulary has {vocabulary.size:,}. "
-            "Save the model together with its own tokenizer."
-        )
-    if len(tokenizer) > vocabulary.size:
-        add_embeddings(model, vocabulary.size, len(tokenizer), (tokenizer.eos_token_id, vocabulary.eos))
-    scorer = Scorer(model.to(ranks.device), compute_precision(config, ranks.device))
-    choose_layout(scorer, config.train.layout, config.data.max_length)
-    if config.train.gradient_checkpointing:
-        checkpoint_blocks(model)
-    micro_tokens = config.train.micro_tokens or _MICRO_TOKENS["cpu" if ranks.device.type == "cpu" else "gpu"]
-    return Passes(scorer, ranks, micro_tokens)
-
-
-def reference_scores(config: Config, passes: Passes, batches: Iterable[Sequence[Example]], count: int) -> Reference:
-    with progress("Reference", count) as bar:
-        return score_reference(passes, batches, Path(config.cache_dir).expanduser(), bar)
+def micro_tokens(config: Config, device: torch.device) -> int:
+    return config.train.micro_tokens or _MICRO_TOKENS["cpu" if device.type == "cpu" else "gpu"]
 
 
 def free_memory() -> None:
@@ -98,16 +93,126 @@ def free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def stop_ids(model: Any, vocabulary: Vocabulary) -> list[int]:
-    """The tokenizer's and the template's stop tokens, and those that the model itself lists."""
-    own = model.generation_config.eos_token_id
-    listed = own if isinstance(own, list) else [] if own is None else [own]
-    return list(dict.fromkeys([*stop_token_ids(vocabulary.tokenizer), vocabulary.eos, *listed]))
+@dataclass
+class Recipe:
+    """How to build a model, the same way each time: from its files, or empty, to be filled later."""
+
+    config: Config
+    files: ModelFiles
+    vocabulary: Vocabulary
+    lora: Lora
+    precision: torch.dtype
+
+    def build(self, *, empty: bool = False) -> Any:
+        files, lora, tokenizer = self.files, self.lora, self.vocabulary.tokenizer
+        base, reward = files.base(), self.config.mode.name == "reward"
+        set_seed(self.config.seed)  # for a new head or new adapters
+        head: dict[str, Any] = {"pad_token_id": None} if reward else {}
+        if reward and self.config.task != "eval":
+            head["num_labels"] = 1
+        # With adapters the base is frozen, and needs no more than the compute precision.
+        dtype = self.precision if self.config.model.lora.rank else torch.float32
+        model = base.weights(dtype, "SequenceClassification" if reward else "CausalLM", empty=empty, **head)
+        known = self.vocabulary.size if base == files else len(base.tokenizer())
+        if (rows := model.get_input_embeddings().weight.shape[0]) < known:
+            raise UserError(
+                f"{base.path} has embeddings for {rows:,} tokens, but the vocabulary has {known:,}. "
+                "Save the model together with its own tokenizer."
+            )
+        new_tokens = len(tokenizer) > self.vocabulary.size
+        if base != files:
+            folder = Path(files.path).expanduser()
+            add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, self.vocabulary.eos))
+            model = adapters.load_adapter(model, folder, lora, empty=empty)
+            new_tokens = new_tokens or adapters.holds_embeddings(folder)
+        stop_like = (tokenizer.eos_token_id, self.vocabulary.eos)
+        add_embeddings(adapters.bare(model), self.vocabulary.size, len(tokenizer), stop_like)
+        if reward:
+            if not hasattr(model, "score") or model.config.num_labels != 1:
+                raise UserError(f"{files.path} is no causal model with one score. Name one for mode=reward.")
+            model.config.pad_token_id = tokenizer.pad_token_id
+        if lora.rank and base == files:
+            model = adapters.add_adapter(model, lora)
+        if lora.rank:
+            if new_tokens:
+                adapters.train_embeddings(model)
+            for weight in model.parameters():
+                weight.data = weight.data.float() if weight.requires_grad else weight.data
+        return model
 
 
-def save_model(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
-    """For plain `from_pretrained`, with the stop tokens that training taught it."""
-    stops = stop_ids(model, vocabulary)
-    model.generation_config.eos_token_id = stops if len(stops) > 1 else stops[0]
-    model.save_pretrained(folder)
-    vocabulary.tokenizer.save_pretrained(folder)
+class Model:
+    """A model on this run's ranks, ready to score."""
+
+    def __init__(self, config: Config, files: ModelFiles, vocabulary: Vocabulary, ranks: Ranks) -> None:
+        lora = config.model.lora if files == policy_files(config) else Lora()
+        self.recipe = Recipe(config, files, vocabulary, lora, compute_precision(config, ranks.device))
+        self.ranks, self.vocabulary = ranks, vocabulary
+        sharded = config.parallel == "fsdp" and ranks.size > 1
+        self._built = self.recipe.build(empty=sharded)
+        model = adapters.bare(self._built)
+        self.scorer = Scorer(model, self.recipe.precision)
+        if config.train.gradient_checkpointing:
+            checkpoint_blocks(model)
+        if sharded:
+            source = adapters.bare(self.recipe.build()) if ranks.main else None
+            if model.can_generate():
+                model.generation_config = ranks.on_main(lambda: source and source.generation_config)
+            shard(self.scorer, source, ranks)
+        else:
+            model.to(ranks.device)
+        choose_layout(self.scorer, config.train.layout, config.data.max_length)
+        self.passes = Passes(self.scorer, ranks, micro_tokens(config, ranks.device))
+
+    def fingerprint(self) -> str:
+        return self.ranks.gather(model_fingerprint(self.scorer))[0]
+
+    def as_reference(self, examples: Iterable[Example], count: int, fingerprint: str) -> Reference:
+        """Its scores for `count` examples, through the cache."""
+        folder = cache_folder(Path(self.recipe.config.cache_dir).expanduser(), fingerprint)
+        with progress("Reference", count) as bar:
+            return score_reference(self.passes, examples, folder, bar)
+
+    def stop_ids(self) -> list[int]:
+        """The tokenizer's and the template's stop tokens, and those that the model itself lists."""
+        own = self.scorer.model.generation_config.eos_token_id
+        listed = own if isinstance(own, list) else [] if own is None else [own]
+        return list(dict.fromkeys([*stop_token_ids(self.vocabulary.tokenizer), self.vocabulary.eos, *listed]))
+
+    def unsharded(self) -> Scorer:
+        """The scorer with whole weights on every rank, to sample with."""
+        if not is_sharded(self.scorer):
+            return self.scorer
+        twin = adapters.bare(self.recipe.build(empty=True))
+        gather_into(twin, self.scorer, self.ranks.device)
+        scorer = Scorer(twin, self.scorer.precision)
+        scorer.use_layout(self.scorer.layout)
+        return scorer
+
+    def save(self, folder: Path) -> None:
+        """Write model/ for plain `from_pretrained`, and adapter/ if there is one. That ends the model's use."""
+        built = self._built
+        if is_sharded(self.scorer):
+            built = self.recipe.build(empty=True) if self.ranks.main else None
+            gather_into(built and adapters.bare(built), self.scorer, torch.device("cpu"))
+        self.ranks.on_main(lambda: self._write(built, folder))
+
+    def _write(self, model: Any, folder: Path) -> None:
+        tokenizer, base = self.vocabulary.tokenizer, self.recipe.files.base()
+        self.scorer.use_layout("padded")
+        generation = None
+        if self.scorer.model.can_generate():
+            generation, stops = self.scorer.model.generation_config, self.stop_ids()
+            generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+        if self.recipe.lora.rank:
+            with atomic_folder(folder / "adapter") as scratch:
+                model = adapters.save_adapter(model, scratch, base.path, base.revision)
+                tokenizer.save_pretrained(scratch)
+        with atomic_folder(folder / "model") as scratch:
+            if generation:
+                # transformers loads some settings that it refuses to save, such as a temperature without sampling.
+                model.generation_config = transformers.GenerationConfig()
+            model.save_pretrained(scratch)
+            if generation:
+                generation.to_json_file(scratch / "generation_config.json")
+            tokenizer.save_pretrained(scratch)

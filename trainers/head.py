@@ -45,7 +45,13 @@ def _local(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
 class _TiledLogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, form: Logits, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        form: Logits,
+        training: bool,
     ) -> Tensor:
         kind, rows, vocabulary = "cpu" if hidden.is_cpu else "gpu", len(hidden), len(weight)
         width = max(TILE[kind] // rows // 64, 8) * 64

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
+from accelerate.utils import set_seed
 from torch import Tensor
 
 from conf.schema import Train
@@ -53,22 +54,24 @@ class Trainer:
         self.optimizer = make_optimizer(passes.scorer, config)
         self.done = 0  # optimizer steps
 
-    def train(self, loader: HFDataLoader, total: int) -> Iterator[Metrics]:
-        """Take steps until there have been `total`, yielding after each."""
+    def train(self, loader: HFDataLoader, total: int) -> Iterator[tuple[Metrics, Metrics]]:
+        """Take steps until there have been `total`, yielding each one's metrics and its cost."""
         self.passes.prepare_training()
         while self.done < total:
             started = time.perf_counter()
+            # Random state follows from the step, so a checkpoint restores it on any number of ranks.
+            set_seed((loader.seed + self.done) % 2**32)
             step: Step = next(loader)
             lr = learning_rate(self.config, self.done, total)
             metrics = self.step(step, lr)
-            yield metrics | {
-                "learning_rate": lr,
-                "epoch": loader.epoch + loader.batches_processed / len(loader),
+            metrics |= {"learning_rate": lr, "epoch": loader.epoch + loader.batches_processed / len(loader)}
+            cost = {
                 "examples": len(step.examples),
                 "pairs": sum(len(example.pairs) for example in step.examples),
                 "tokens": sum(example.packed_tokens for example in step.examples),
                 "seconds": time.perf_counter() - started,
             }
+            yield metrics, cost
 
     def step(self, step: Step, lr: float) -> Metrics:
         totals = Totals(Counts.of(step.examples), self._kl(step, self.passes.score(step.mismatched)))
@@ -92,9 +95,11 @@ class Trainer:
         self.done += 1
         return metrics
 
-    def evaluate(self, held_out: Step, advance: Advance | None = None, *, is_reference: bool = False) -> Outcome:
+    def evaluate(
+        self, held_out: Step, advance: Advance | None = None, *, is_reference: bool = False
+    ) -> Outcome:
         """Score all held-out examples as one step. A policy that is still the reference needs no pass."""
-        examples = [*held_out.examples, *held_out.mismatched]
+        examples = held_out.scored
         known = is_reference and self.objective.uses_reference
         policy = self.reference(examples) if known else self.passes.score(examples, advance)
         fixed = self._fixed_scores(held_out.examples)
@@ -109,6 +114,8 @@ class Trainer:
 
     def _fixed_scores(self, examples: Sequence[Example]) -> Tensor:
         """[2, responses]: the reference's scores, and the numbers of trained tokens."""
-        tokens = torch.tensor([float(response.trained) for example in examples for response in example.responses])
+        tokens = torch.tensor(
+            [float(response.trained) for example in examples for response in example.responses]
+        )
         reference = self.reference(examples) if self.objective.uses_reference else torch.zeros_like(tokens)
         return torch.stack([reference, tokens])

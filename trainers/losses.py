@@ -46,5 +46,11 @@ def kto(scores: Scores, desirable: Tensor, kl: float, mode: Mode) -> Tensor:
     return 1 - torch.sigmoid(torch.where(desirable, gain, -gain))
 
 
+def bradley_terry(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
+    """A reward model's loss (Rafailov et al., 2023, arXiv 2305.18290, eq. 2). Its scores are rewards."""
+    return -logsigmoid(chosen.policy - rejected.policy)
+
+
 PAIR_LOSSES: dict[str, PairLoss] = {"sigmoid": sigmoid, "ipo": ipo}
 LABEL_LOSSES: dict[str, LabelLoss] = {"kto": kto}
+REWARD_LOSSES: dict[str, PairLoss] = {"bradley_terry": bradley_terry}

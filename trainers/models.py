@@ -1,5 +1,6 @@
 """Loading a tokenizer, a config and weights from a hub id or a folder, with errors that a user can act on."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate import init_empty_weights
 
 from data.errors import UserError, first_line
 from trainers import tiny
@@ -21,15 +23,30 @@ class ModelFiles:
     revision: str | None = None
     trust_remote_code: bool = False
 
+    def base(self) -> "ModelFiles":
+        """Of an adapter's folder, the model that it adapts. Otherwise these files themselves."""
+        settings = Path(self.path).expanduser() / "adapter_config.json"
+        if not settings.exists():
+            return self
+        with self._explained():
+            stored = json.loads(settings.read_text())
+            path = stored["base_model_name_or_path"]
+        return ModelFiles(
+            path, f"the base model in {settings}", stored.get("revision"), self.trust_remote_code
+        )
+
     def config(self) -> Any:
-        if self.path == tiny.NAME:
+        base = self.base()
+        if base.path == tiny.NAME:
             return tiny.tiny_config()
-        with self._explained() as (path, options):
+        with base._explained() as (path, options):
             return transformers.AutoConfig.from_pretrained(path, **options)
 
     def tokenizer(self) -> Any:
         if self.path == tiny.NAME:
             return tiny.tiny_tokenizer()
+        if self.base() != self and not (Path(self.path).expanduser() / "tokenizer_config.json").exists():
+            return self.base().tokenizer()
         with self._explained() as (path, options):
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, **options)
         # Without its files, transformers makes a tokenizer that knows only special tokens.
@@ -37,34 +54,52 @@ class ModelFiles:
             raise UserError(f"{self.setting}={self.path} has no tokenizer files. Save the tokenizer into it.")
         return tokenizer
 
-    def weights(self, dtype: torch.dtype = torch.float32) -> Any:
-        if self.path == tiny.NAME:
-            return tiny.tiny_model().to(dtype)
+    def weights(
+        self, dtype: torch.dtype, kind: str = "CausalLM", *, empty: bool = False, **changes: Any
+    ) -> Any:
+        """The model as an `AutoModelFor<kind>`; if `empty`, with its weights on the meta device.
+
+        `changes` go to its config. With `num_labels` among them, the model may gain a new head.
+        """
+        auto, config = getattr(transformers, f"AutoModelFor{kind}"), self.config()
+        config.update(changes)
         # PyTorch's fused attention cannot soft-cap.
-        softcap = getattr(self.config().get_text_config(), "attn_logit_softcapping", None)
+        softcap = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+        shape = {"dtype": dtype, "attn_implementation": "eager" if softcap else None}
+        if self.path == tiny.NAME:
+            return tiny.tiny_model(auto, config).to(dtype)
         with self._explained() as (path, options):
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                path,
-                dtype=dtype,
-                use_safetensors=True,
-                output_loading_info=True,
-                attn_implementation="eager" if softcap else None,
-                **options,
+            if empty:
+                with init_empty_weights(include_buffers=False):
+                    model = auto.from_config(config, trust_remote_code=self.trust_remote_code, **shape)
+                model.tie_weights()
+                return model
+            model, found = auto.from_pretrained(
+                path, config=config, use_safetensors=True, output_loading_info=True, **shape, **options
             )
-        if missing := sorted(found["missing_keys"]):
+        new_head = "score." if "num_labels" in changes else ()
+        if missing := sorted(name for name in found["missing_keys"] if not name.startswith(new_head)):
             raise UserError(
                 f"{self.setting}={self.path} lacks {len(missing)} weights of a {type(model).__name__}, such as "
-                f"{missing[0]}, which would start at random. Name a whole causal language model."
+                f"{missing[0]}, which would start at random. Name a model that was saved as one."
             )
         return model
 
     @contextmanager
     def _explained(self) -> Iterator[tuple[str, dict[str, Any]]]:
         name, folder = f"{self.setting}={self.path}", Path(self.path).expanduser()
-        if folder.is_dir() and not (folder / "config.json").exists():
-            hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name a model's folder."
+        if folder.is_dir() and not any(
+            (folder / name).exists() for name in ("config.json", "adapter_config.json")
+        ):
+            hint = (
+                f"Did you mean {folder / 'model'}?"
+                if (folder / "model").is_dir()
+                else "Name a model's folder."
+            )
             raise UserError(f"{name} holds no config.json. {hint}")
-        if not folder.is_dir() and (folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.path)):
+        if not folder.is_dir() and (
+            folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.path)
+        ):
             raise UserError(f"{name} is not a folder (looked from {Path.cwd()}) or a hub id. Check the path.")
         try:
             yield str(folder), {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
@@ -79,11 +114,14 @@ class ModelFiles:
             raise UserError(f"{name} cannot be loaded: {first_line(error)}\n{remedy}") from error
 
 
-def check_context(files: ModelFiles, config: Any, max_length: int) -> None:
+def context_length(config: Any) -> int | None:
     text = config.get_text_config()
-    context = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    why = "its context"
-    rope = getattr(text, "rope_parameters", None) or {}
+    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+
+
+def check_context(files: ModelFiles, config: Any, max_length: int) -> None:
+    context, why = context_length(config), "its context"
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         context = rope.get("original_max_position_embeddings") or context
         why = "beyond which its positions depend on the longest sequence in the batch"
@@ -100,6 +138,8 @@ def add_embeddings(model: Any, known: int, wanted: int, stop_like: tuple[int, in
 
     `stop_like` is (new stop token, old EOS). The first is predicted like the second from the start.
     """
+    if wanted <= known:
+        return
     if wanted > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(wanted, mean_resizing=False)
     head = model.get_output_embeddings()

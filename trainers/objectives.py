@@ -11,7 +11,7 @@ from conf.schema import Mode
 from data.collators import Counts, Step, collate, collate_kto
 from data.errors import UserError
 from data.examples import Example
-from trainers.losses import LABEL_LOSSES, PAIR_LOSSES, Scores
+from trainers.losses import LABEL_LOSSES, PAIR_LOSSES, REWARD_LOSSES, PairLoss, Scores
 
 Metrics = dict[str, float]
 
@@ -34,13 +34,15 @@ class Objective:
 
 
 def make_objective(mode: Mode) -> Objective:
-    return {"sft": _sft, "dpo": _dpo, "kto": _kto}[mode.name](mode)
+    return {"sft": _sft, "dpo": _dpo, "kto": _kto, "reward": _reward}[mode.trains_as](mode)
 
 
 def _choose(mode: Mode, losses: dict[str, Any]) -> Any:
     name = mode.loss or next(iter(losses))
     if name not in losses:
-        raise UserError(f"mode.loss={name} is not a loss of {mode.name}. Choose one of: {', '.join(losses)}.")
+        raise UserError(
+            f"mode.loss={name} is not a loss of {mode.trains_as}. Choose one of: {', '.join(losses)}."
+        )
     return losses[name]
 
 
@@ -81,25 +83,35 @@ def _sft(mode: Mode) -> Objective:
     return Objective("targets", collate, loss, metrics, uses_reference=False)
 
 
-def _dpo(mode: Mode) -> Objective:
-    pair_loss = _choose(mode, PAIR_LOSSES)
-
+def _over_pairs(pair_loss: PairLoss, mode: Mode, scale: float, uses_reference: bool) -> Objective:
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
         return pair_loss(*pair_sides(scores, examples), mode).sum() / totals.counts.pairs
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
         chosen, rejected = pair_sides(scores, examples)
-        accuracy = _accuracy(chosen.log_ratio - rejected.log_ratio)
-        return _side_metrics(chosen, rejected, mode.beta) | {"rewards/accuracies": accuracy}
+        sides = _side_metrics(chosen, rejected, scale)
+        if mode.name == "reward":  # its scores are no log-probabilities
+            sides = {name: value for name, value in sides.items() if name.startswith("rewards/")}
+        return sides | {"rewards/accuracies": _accuracy(chosen.log_ratio - rejected.log_ratio)}
 
-    return Objective("pairs", collate, loss, metrics)
+    return Objective("pairs", collate, loss, metrics, uses_reference)
+
+
+def _dpo(mode: Mode) -> Objective:
+    return _over_pairs(_choose(mode, PAIR_LOSSES), mode, mode.beta, uses_reference=True)
+
+
+def _reward(mode: Mode) -> Objective:
+    return _over_pairs(_choose(mode, REWARD_LOSSES), mode, 1.0, uses_reference=False)
 
 
 def _kto(mode: Mode) -> Objective:
     label_loss = _choose(mode, LABEL_LOSSES)
 
     def labels(scores: Scores, examples: Sequence[Example]) -> Tensor:
-        return torch.tensor([example.label for example in examples]).to(scores.policy.device, non_blocking=True)
+        return torch.tensor([example.label for example in examples]).to(
+            scores.policy.device, non_blocking=True
+        )
 
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
         desirable = labels(scores, examples)

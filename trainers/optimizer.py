@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from conf.schema import Train
+from trainers.sharding import whole
 
 
 def make_optimizer(model: nn.Module, config: Train) -> torch.optim.AdamW:
@@ -27,7 +28,7 @@ def learning_rate(config: Train, done: int, total: int) -> float:
 
 
 def gradient_norm(model: nn.Module) -> Tensor:
-    return nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+    return whole(nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None]))
 
 
 def update(optimizer: torch.optim.AdamW, lr: float, norm: Tensor, max_norm: float) -> None:

@@ -13,6 +13,7 @@ from data.batches import make_batch, plan_micro_batches
 from data.examples import Example, Response
 from trainers.ranks import Ranks
 from trainers.scorer import Scorer
+from trainers.sharding import is_sharded, reshard
 
 Advance = Callable[[float], None]  # told how much more is done
 _FILLER = Example([0], [Response([0])])
@@ -32,7 +33,7 @@ class Passes:
         self._replicated: Any = None
 
     def prepare_training(self) -> None:
-        if self.ranks.size > 1 and self._replicated is None:
+        if self.ranks.size > 1 and self._replicated is None and not is_sharded(self.scorer):
             config, device = self.scorer.model.config, self.ranks.device
             self._replicated = torch.nn.parallel.DistributedDataParallel(
                 self.scorer,
@@ -52,6 +53,7 @@ class Passes:
             scores[self._places(micro)] = self._forward(self.scorer, micro)
             if advance:
                 advance(len(micro.examples) * self.ranks.size)
+        reshard(self.scorer)
         return self.ranks.sum(scores).cpu()
 
     def backward(self, examples: Sequence[Example], loss: Callable[[MicroBatch, Tensor], Tensor]) -> Tensor:
@@ -73,6 +75,8 @@ class Passes:
         for members in (plan := plans[self.ranks.rank]):
             responses = [place for at in members for place in range(starts[at], starts[at + 1])]
             yield MicroBatch([examples[at] for at in members], responses)
+        if is_sharded(self.scorer):  # each pass gathers weights from all ranks
+            at_least = max(map(len, plans))
         for _ in range(at_least - len(plan)):
             yield MicroBatch([], [])
 

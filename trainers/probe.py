@@ -12,6 +12,7 @@ from data.examples import Example, Response
 from trainers.attention import CannotPack, Packing
 from trainers.head import Logits
 from trainers.scorer import Scorer
+from trainers.sharding import reshard
 
 log = logging.getLogger("preftune")
 
@@ -80,11 +81,14 @@ def _prove_packed(scorer: Scorer, max_length: int) -> None:
         errors = {}
         for scorer.logits in forms:
             packing = Packing(batch.lengths)
-            errors[scorer.logits] = ((scorer(batch, packing) - expected).abs() / (1 + expected.abs())).max().item()
+            errors[scorer.logits] = (
+                ((scorer(batch, packing) - expected).abs() / (1 + expected.abs())).max().item()
+            )
     except (TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
         raise CannotPack(f"the probe failed with {type(error).__name__}: {first_line(error)}") from error
     finally:
         scorer.precision = precision
+        reshard(scorer)
     if len(packing.windows) != len(windows):
         raise CannotPack(f"{len(packing.windows)} of its {len(windows)} layers use replaceable attention")
     for asked, configured in zip(packing.windows, windows, strict=True):

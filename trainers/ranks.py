@@ -33,6 +33,12 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def largest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        dist.all_reduce(shared := torch.tensor(number, device=self.device), dist.ReduceOp.MAX)
+        return int(shared)
+
     def gather(self, item: T) -> list[T]:
         """Every rank's item, on every rank."""
         items = [item] * self.size
@@ -61,7 +67,9 @@ def join_ranks() -> Ranks:
     # Rank 0 may spend hours on a large dataset while the others wait. The launcher notices a dead rank.
     patience = InitProcessGroupKwargs(timeout=timedelta(hours=6))
     # The scorer applies the precision, so that jobs of one sweep can differ in it.
-    accelerator = Accelerator(cpu=not torch.accelerator.is_available(), mixed_precision="no", kwargs_handlers=[patience])
+    accelerator = Accelerator(
+        cpu=not torch.accelerator.is_available(), mixed_precision="no", kwargs_handlers=[patience]
+    )
     if (launched := int(os.environ.get("WORLD_SIZE", 1))) != accelerator.num_processes:
         raise UserError(
             f"{launched} processes were launched, but this one sees {accelerator.num_processes}. "

@@ -8,9 +8,11 @@ import json
 import logging
 import uuid
 from array import array
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +21,12 @@ import xxhash
 from filelock import FileLock
 from torch import Tensor
 
+from data.errors import UserError
 from data.examples import Example, Response
 from data.storage import atomic_file, make_folder
 from trainers.passes import Advance, Passes
 from trainers.scorer import Scorer
+from trainers.sharding import whole
 
 log = logging.getLogger("preftune")
 
@@ -43,9 +47,16 @@ def sequence_key(prompt: list[int], response: Response) -> bytes:
 def model_fingerprint(scorer: Scorer) -> str:
     """Of all that decides a score, but for the tokens. The model's path is not part of it."""
     config = {name: value for name, value in scorer.model.config.to_dict().items() if name not in _INERT}
-    digest = xxhash.xxh3_128(json.dumps([config, scorer.precision], sort_keys=True, default=str).encode())
-    for weight in scorer.model.state_dict().values():
-        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    weights = scorer.model.state_dict()
+    scales = [module.scaling for module in scorer.model.modules() if hasattr(module, "lora_B")]
+    if not any(whole(weight).any() for name, weight in weights.items() if "lora_B" in name):
+        # New adapters add nothing yet, so runs with any rank share their base model's scores.
+        weights, scales = {name: weight for name, weight in weights.items() if "lora_" not in name}, []
+    digest = xxhash.xxh3_128(
+        json.dumps([config, scorer.precision, scales], sort_keys=True, default=str).encode()
+    )
+    for weight in weights.values():
+        digest.update(whole(weight).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -55,40 +66,34 @@ class Reference:
     scored: int = 0  # sequences computed for this run
     cached: int = 0  # sequences found on disk
 
+    @property
+    def counts(self) -> dict[str, int]:
+        return {"scored": self.scored, "cached": self.cached}
+
     def __call__(self, examples: Sequence[Example]) -> Tensor:
-        keys = (sequence_key(example.prompt, response) for example in examples for response in example.responses)
+        keys = (
+            sequence_key(example.prompt, response) for example in examples for response in example.responses
+        )
         return torch.tensor([self.scores[key] for key in keys], dtype=torch.float32)
 
 
+def cache_folder(cache_dir: Path, fingerprint: str) -> Path:
+    return cache_dir / f"reference-v{FORMAT_VERSION}" / fingerprint
+
+
 def score_reference(
-    passes: Passes, batches: Iterable[Sequence[Example]], cache_dir: Path, advance: Advance
+    passes: Passes, examples: Iterable[Example], folder: Path, advance: Advance, *, stored_only: bool = False
 ) -> Reference:
-    """Score every sequence of the batches that is not on disk yet. Only rank 0 touches the files."""
+    """Score every sequence of the examples that is not in `folder` yet. Only rank 0 touches the files."""
     ranks, reference = passes.ranks, Reference()
-    folder = cache_dir / f"reference-v{FORMAT_VERSION}" / model_fingerprint(passes.scorer)
     ranks.on_main(lambda: make_folder(folder, "cache_dir"))
     # Parallel jobs of a sweep wait here for the first, and then find its scores.
-    lock: Callable[[Path], AbstractContextManager[object]] = FileLock if ranks.main else nullcontext
-    with lock(folder / "lock"):
+    with FileLock(folder / "lock") if ranks.main else nullcontext():
         stored = ranks.on_main(lambda: _read(folder))
-        waiting: dict[tuple[int, ...], dict[bytes, Response]] = {}  # by prompt, which is computed once
-        unreported = 0
-
-        def flush() -> None:
-            nonlocal unreported
-            examples = [Example(list(prompt), list(group.values())) for prompt, group in waiting.items()]
-            if examples:
-                keys = [key for group in waiting.values() for key in group]
-                weight = unreported / len(examples)
-                scores = passes.score(examples, lambda done: advance(done * weight)).tolist()
-                reference.scores.update(zip(keys, scores, strict=True))
-                reference.scored += len(keys)
-                ranks.on_main(lambda: _write(folder, keys, scores))
-            waiting.clear()
-            unreported = 0
-
-        for batch in batches:
-            for example in batch:
+        remaining = iter(examples)
+        while chunk := list(islice(remaining, _EXAMPLES_PER_FILE)):
+            missing: dict[tuple[int, ...], dict[bytes, Response]] = {}  # by prompt, which is computed once
+            for example in chunk:
                 for response in example.responses:
                     if (key := sequence_key(example.prompt, response)) in reference.scores:
                         continue
@@ -96,15 +101,26 @@ def score_reference(
                         reference.scores[key] = stored[key]
                         reference.cached += 1
                     else:
-                        waiting.setdefault(tuple(example.prompt), {})[key] = response
-            if waiting:
-                unreported += 1
-            else:
-                advance(1)
-            if len(waiting) >= _EXAMPLES_PER_FILE:
-                flush()
-        flush()
+                        missing.setdefault(tuple(example.prompt), {})[key] = response
+            if not missing:
+                advance(len(chunk))
+                continue
+            if stored_only:
+                raise UserError(
+                    f"Reference scores are missing from {folder}, and the weights that gave them are gone. "
+                    "Restore the folder, or remove this round's checkpoints to train the round again."
+                )
+            merged = [Example(list(prompt), list(group.values())) for prompt, group in missing.items()]
+            scores = passes.score(merged, partial(_scaled, advance, len(chunk) / len(merged))).tolist()
+            found = dict(zip((key for group in missing.values() for key in group), scores, strict=True))
+            reference.scores |= found
+            reference.scored += len(found)
+            ranks.on_main(partial(_write, folder, found))
     return reference
+
+
+def _scaled(advance: Advance, factor: float, amount: float) -> None:
+    advance(amount * factor)
 
 
 def _read(folder: Path) -> dict[bytes, float]:
@@ -119,8 +135,8 @@ def _read(folder: Path) -> dict[bytes, float]:
     return scores
 
 
-def _write(folder: Path, keys: list[bytes], scores: list[float]) -> None:
-    entries = np.array(list(zip(keys, scores, strict=True)), _ENTRY)
+def _write(folder: Path, scores: dict[bytes, float]) -> None:
+    entries = np.array(list(scores.items()), _ENTRY)
     content = entries[np.isfinite(entries["score"])].tobytes()
     with atomic_file(folder / f"{uuid.uuid4().hex}-{xxhash.xxh3_64_hexdigest(content)}.scores") as scratch:
         scratch.write_bytes(content)

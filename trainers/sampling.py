@@ -15,18 +15,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, TopPLogitsWarper
 
+from conf.schema import Sampling
 from data.batches import pad
 from trainers.passes import Advance
 from trainers.scorer import Scorer
 
-
-@dataclass(frozen=True)
-class Sampling:
-    samples: int  # for each prompt
-    max_new_tokens: int
-    temperature: float = 1.0  # 0 takes the likeliest token
-    top_p: float = 1.0
-    batch_tokens: int = 32768  # rows x their longest possible length
+_MOST_ROWS = 256  # each holds logits over the whole vocabulary
 
 
 @dataclass
@@ -34,39 +28,50 @@ class Sample:
     ids: list[int]  # as drawn, with the stop token if there was one
     finished: bool
 
+    def text(self, tokenizer: Any) -> str:
+        return tokenizer.decode(self.ids[:-1] if self.finished else self.ids, skip_special_tokens=True)
+
 
 class Sampler:
-    """`Sampler(...)(prompts, seeds)` is the whole interface that another generation engine would need."""
+    """`sampler(prompts, seeds, count)` is the whole interface that another generation engine would need."""
 
     def __init__(self, scorer: Scorer, settings: Sampling, stop_ids: list[int], vocabulary: int) -> None:
         self.scorer, self.settings, self.stop_ids = scorer, settings, stop_ids
         self.vocabulary = vocabulary  # a head may have spare rows that no token spells
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def __call__(
-        self, prompts: Sequence[list[int]], seeds: Sequence[Sequence[int]], advance: Advance | None = None
+        self,
+        prompts: Sequence[list[int]],
+        seeds: Sequence[Sequence[int]],
+        count: int,
+        advance: Advance | None = None,
     ) -> list[list[Sample]]:
-        count, results = self.settings.samples, {}
+        results: dict[int, list[Sample]] = {}
         # What the packing probe proved, that attention alone carries the past, makes a cache safe to rearrange.
         decode = self._decode if self.scorer.layout == "packed" else self._generate
         with self.scorer.plain() as model:
-            for members in self._batches(prompts):
+            for members in self._batches(prompts, count):
                 shape = (count, self.settings.max_new_tokens)
-                noise = np.concatenate([np.random.default_rng(seeds[at]).random(shape, "f") for at in members])
+                noise = np.concatenate(
+                    [np.random.default_rng(seeds[at]).random(shape, "f") for at in members]
+                )
                 rows = [prompts[at] for at in members]
                 ids, mask = pad(rows, 0, side="left"), pad([[1] * len(row) for row in rows], 0, side="left")
-                drawn = decode(model, *(part.to(model.device) for part in (ids, mask, torch.from_numpy(noise))))
+                drawn = decode(
+                    model, *(part.to(model.device) for part in (ids, mask, torch.from_numpy(noise)))
+                )
                 samples = [self._until_stop(row) for row in drawn.tolist()]
                 results.update({at: samples[n * count : (n + 1) * count] for n, at in enumerate(members)})
                 if advance:
                     advance(len(members))
         return [results[at] for at in range(len(prompts))]
 
-    def _batches(self, prompts: Sequence[list[int]]) -> Iterator[list[int]]:
+    def _batches(self, prompts: Sequence[list[int]], count: int) -> Iterator[list[int]]:
         order = sorted(range(len(prompts)), key=lambda at: -len(prompts[at]))
         while order:
-            tokens = self.settings.samples * (len(prompts[order[0]]) + self.settings.max_new_tokens)
-            size = max(1, min(self.settings.batch_tokens // tokens, 256 // self.settings.samples))
+            tokens = count * (len(prompts[order[0]]) + self.settings.max_new_tokens)
+            size = max(1, min(self.settings.batch_tokens // tokens, _MOST_ROWS // count))
             yield order[:size]
             order = order[size:]
 
@@ -95,7 +100,7 @@ class Sampler:
         logits = model(input_ids=ids, attention_mask=mask, position_ids=positions, **options).logits[:, -1]
         drawn = torch.zeros_like(noise, dtype=torch.long)
         live = torch.arange(len(noise), device=ids.device)  # the rows of `drawn` that go on
-        origin = live // self.settings.samples  # their rows in the cache
+        origin = live // (len(noise) // len(ids))  # their rows in the cache
         stops, logits = torch.tensor(self.stop_ids, device=ids.device), logits[origin]
         for step in range(noise.shape[1]):
             drawn[live, step] = tokens = self._draw(logits, noise[live, step])
@@ -124,7 +129,7 @@ class Sampler:
             max_new_tokens=noise.shape[1], eos_token_id=self.stop_ids, pad_token_id=self.stop_ids[0]
         )
         try:
-            ids, mask = (part.repeat_interleave(self.settings.samples, 0) for part in (ids, mask))
+            ids, mask = [part.repeat_interleave(len(noise) // len(part), 0) for part in (ids, mask)]
             return model.generate(ids, attention_mask=mask, logits_processor=[force_draw])[:, ids.shape[1] :]
         finally:
             model.generation_config = own

@@ -15,7 +15,8 @@ from trainers.head import Logits, token_log_probs
 
 
 class Scorer(nn.Module):
-    """A language model's score is the log-probability of the response's trained tokens.
+    """A language model's score is the log-probability of the response's trained tokens. A reward
+    model's is its scalar head at the response's last token.
 
     This is the root that DDP and FSDP wrap, head included. The model stays in eval mode, which turns
     every kind of dropout off.
@@ -46,25 +47,39 @@ class Scorer(nn.Module):
             self.use_layout(layout)
 
     def forward(self, batch: Batch, packing: attention.Packing | None = None) -> Tensor:
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if isinstance(batch, PackedBatch):
+            inputs |= {
+                "position_ids": batch.position_ids,
+                "packing": packing or attention.Packing(batch.lengths),
+            }
+        elif isinstance(batch, PaddedBatch):
+            inputs |= {"attention_mask": batch.attention_mask}
         with self._autocast():
+            if is_reward_model(self.model):
+                hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
+                with torch.autocast(hidden.device.type, enabled=False):
+                    head = self.model.score
+                    return head(hidden.index_select(0, batch.ends).to(head.weight.dtype))[:, 0].float()
             if isinstance(batch, PackedBatch):
-                hidden = self.model.base_model(
-                    input_ids=batch.input_ids,
-                    position_ids=batch.position_ids,
-                    packing=packing or attention.Packing(batch.lengths),
-                    use_cache=False,
-                ).last_hidden_state
-                hidden = hidden[0].index_select(0, batch.predictors).to(self.precision)
-                log_probs = token_log_probs(hidden, self.model.get_output_embeddings(), batch.targets, self.logits)
+                hidden = self.model.base_model(**inputs).last_hidden_state[0]
+                hidden = hidden.index_select(0, batch.predictors).to(self.precision)
+                log_probs = token_log_probs(
+                    hidden, self.model.get_output_embeddings(), batch.targets, self.logits
+                )
             else:
-                assert isinstance(batch, PaddedBatch)
-                output = self.model(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=False)
-                logits = output.logits.flatten(0, 1).index_select(0, batch.predictors).float()
+                logits = self.model(**inputs).logits.flatten(0, 1).index_select(0, batch.predictors).float()
                 log_probs = -nn.functional.cross_entropy(logits, batch.targets, reduction="none")
         return log_probs.new_zeros(len(batch.ends)).index_add(0, batch.owners, log_probs)
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16)
+        return torch.autocast(
+            self.model.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16
+        )
+
+
+def is_reward_model(model: Any) -> bool:
+    return isinstance(getattr(model, "score", None), nn.Module)
 
 
 def blocks(model: Any) -> list[nn.Module]:

@@ -48,9 +48,7 @@ def tiny_config() -> Any:
     )
 
 
-def tiny_model() -> Any:
-    from transformers import LlamaForCausalLM
-
+def tiny_model(auto_class: Any, config: Any) -> Any:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        return LlamaForCausalLM(tiny_config())
+        return auto_class.from_config(config)

@@ -1,0 +1,27 @@
+# @package _global_
+# The sentiment task of the DPO paper (arXiv 2305.18290), at a size for two CPU cores: continue the
+# first few tokens of a film review so that the whole reads as positive.
+defaults:
+  - override /mode: iterative
+  - override /data: imdb
+  - override /reward: sentiment
+
+model:
+  path: distilbert/distilgpt2  # the policy, and the reference
+data:
+  max_length: 64  # prompt and continuation need 32
+  max_examples: 2000  # prompts to draw from
+  max_eval_examples: 256  # held-out prompts
+sampling:
+  min_first_tokens: 2  # a prompt is a review's first 2
+  max_first_tokens: 8  # to 8 tokens
+  max_new_tokens: 24  # and is continued for 24
+  temperature: 1.0  # unbiased samples, so that the KL estimate is too
+mode:
+  rounds: 3  # of sampling and training
+  prompts: 192  # in each round
+  samples: 4  # for each prompt
+  beta: 0.2  # holds the KL down
+train:
+  lr: 5.0e-5  # a small model and few steps
+  batch_size: 8  # prompts in a step

@@ -1,0 +1,205 @@
+"""Judging a policy against its reference on held-out data: `task=eval`, and each iterative round."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, stdev
+from typing import Any
+
+from torch import Tensor
+
+from data.collators import Step
+from data.errors import UserError
+from data.prepare import Request
+from pipeline.console import progress
+from pipeline.data_stage import Prepared, held_out_step, other_view, prepare_data, prompt_request
+from pipeline.loop_stage import held_out_metrics, load_pinned, prefixed
+from pipeline.model_stage import Model, free_memory
+from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards
+from pipeline.run import Run
+from trainers.loop import Trainer
+from trainers.objectives import Metrics, Objective, make_objective
+from trainers.reference import Reference
+from trainers.rewards import Rewards
+
+log = logging.getLogger("preftune")
+
+_HELD_OUT = 1  # a stream of random numbers; training draws from 0
+
+
+@dataclass
+class HeldOut:
+    """What the held-out rows offer: labelled replies for a loss, prompts to sample from, or both."""
+
+    objective: Objective
+    step: Step = field(default_factory=lambda: Step([]))
+    sources: list[str] = field(default_factory=list)
+    prompts: list[Prompt] = field(default_factory=list)
+
+    @classmethod
+    def of_prompts(cls, run: Run, data: Prepared) -> "HeldOut":
+        """The prompts, with the same rows' pairs or labels if they have any."""
+        config = run.config
+        mode = (
+            replace(config.mode, name="dpo", loss=None)
+            if config.mode.trains_as == "sft" and config.mode.name == "iterative"
+            else config.mode
+        )
+        held_out = cls(make_objective(mode), prompts=[Prompt.from_row(row) for row in data.held_out.table])
+        if corpus := other_view(config, data, held_out.objective.view):
+            held_out.step = held_out_step(corpus, held_out.objective, config.data.max_length)
+            held_out.sources = corpus.column("source")
+        return held_out
+
+
+def wilson_interval(rate: float, count: int, z: float = 1.96) -> tuple[float, float]:
+    """The 95% score interval of a proportion (Wilson, 1927)."""
+    centre = rate + z * z / (2 * count)
+    spread = z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count * count))
+    return (centre - spread) / (1 + z * z / count), (centre + spread) / (1 + z * z / count)
+
+
+def sample_metrics(
+    ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratios: Sequence[float]
+) -> Metrics:
+    """Errors and intervals count prompts, as one prompt's samples are not independent."""
+
+    def by_prompt(values: Sequence[float]) -> list[float]:
+        groups: dict[int, list[float]] = {}
+        for rollout, value in zip(ours, values, strict=True):
+            groups.setdefault(rollout.index, []).append(value)
+        return [fmean(group) for group in groups.values()]
+
+    metrics = {}
+    for name, values in (("reward", [rollout.score for rollout in ours]), ("kl", log_ratios)):
+        means = by_prompt(values)
+        metrics[name] = fmean(means)
+        if len(means) > 1:
+            metrics[f"{name}_stderr"] = stdev(means) / math.sqrt(len(means))
+    wins = by_prompt(
+        [(a.score > b.score) + (a.score == b.score) / 2 for a, b in zip(ours, theirs, strict=True)]
+    )
+    metrics["win_rate"] = fmean(wins)
+    metrics["win_rate_low"], metrics["win_rate_high"] = wilson_interval(metrics["win_rate"], len(wins))
+    metrics["reference_reward"] = fmean(rollout.score for rollout in theirs)
+    metrics["length"] = fmean(len(rollout.reply_ids) for rollout in ours)
+    metrics["finished"] = fmean(rollout.finished for rollout in ours)
+    return metrics | {
+        f"reward/{name}": fmean(rollout.terms[name] for rollout in ours) for name in ours[0].terms
+    }
+
+
+class Judge:
+    """Holds what the reference gave on the held-out data, and measures policies against it."""
+
+    def __init__(self, run: Run, held_out: HeldOut, rewards: Rewards | None) -> None:
+        self.run, self.held_out, self.rewards = run, held_out, rewards
+        self.reference, self.baseline = Reference(), list[Rollout]()
+
+    def consult(self, reference: Model, fingerprint: str) -> None:
+        """Take the reference's scores and replies. The replies are drawn once for a run."""
+        if self.held_out.objective.uses_reference and (scored := self.held_out.step.scored):
+            self.reference = reference.as_reference(scored, len(scored), fingerprint)
+        stored = self.run.read_lines("reference_replies.jsonl")
+        self.baseline = [Rollout(**line) for line in stored]
+        if self.held_out.prompts and not (stored and self.baseline[0].reward is not None):
+            self.baseline = self._sample(reference, self.held_out.prompts, 0, "reference_replies.jsonl")
+
+    def measure(
+        self,
+        policy: Model,
+        number: int,
+        file: str,
+        *,
+        is_reference: bool,
+        prompts: list[Prompt] | None = None,
+    ) -> Metrics:
+        """Also writes the policy's replies beside the reference's. `prompts` stand in for the held-out ones."""
+        run, held_out = self.run, self.held_out
+        trainer = Trainer(policy.passes, held_out.objective, self.reference, run.config.train)
+        metrics = held_out_metrics(trainer, held_out.step, held_out.sources, is_reference)
+        if not held_out.prompts:
+            return metrics
+        ours, log_ratios = self.baseline, [0.0] * len(self.baseline)
+        if not is_reference:
+            ours = self._sample(policy, prompts or held_out.prompts, number + 1, file)
+            log_ratios = (_log_probs(policy, ours) - self._reference_log_probs(policy, ours)).tolist()
+        rows = [
+            {"prompt": b.prompt, "reference": b.reply, "policy": a.reply, "reference_reward": b.reward}
+            | {"policy_reward": a.reward, "log_ratio": log_ratio}
+            for a, b, log_ratio in zip(ours, self.baseline, log_ratios, strict=True)
+        ]
+        run.write_lines(file, rows)
+        texts = [{name: str(row[name]) for name in ("prompt", "reference", "policy")} for row in rows]
+        run.record(replies=texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies])
+        run.tracker.table(run.summary.get("steps", 0), "replies", texts[:100])
+        # KTO's own estimate gives way to the sampled KL.
+        metrics |= sample_metrics(ours, self.baseline, log_ratios)
+        source = {prompt.index: prompt.source for prompt in held_out.prompts}
+        for name in dict.fromkeys(source.values()) if len(set(source.values())) > 1 else ():
+            part = [
+                item
+                for item in zip(ours, self.baseline, log_ratios, strict=True)
+                if source[item[0].index] == name
+            ]
+            metrics |= prefixed(name, sample_metrics(*zip(*part, strict=True)))
+        return metrics
+
+    def _sample(self, model: Model, prompts: list[Prompt], stream: int, file: str) -> list[Rollout]:
+        assert self.rewards
+        rollouts = draw(self.run, model, prompts, self.run.config.sampling.eval_samples, (_HELD_OUT, stream))
+        self.run.write_lines(file, as_lines(rollouts))  # they stay if the reward fails
+        judge(self.run, self.rewards, self.held_out.prompts, rollouts)
+        self.run.write_lines(file, as_lines(rollouts))
+        return rollouts
+
+    def _reference_log_probs(self, policy: Model, ours: list[Rollout]) -> Tensor:
+        """The reference is loaded for this pass alone. It reads the prompts that its own replies had."""
+        plain = [replace(a, prompt_ids=b.prompt_ids) for a, b in zip(ours, self.baseline, strict=True)]
+        scores = _log_probs(load_pinned(self.run, policy.vocabulary, reference=True)[0], plain)
+        free_memory()
+        return scores
+
+
+def _log_probs(model: Model, rollouts: list[Rollout]) -> Tensor:
+    with progress("Scoring", len(rollouts)) as bar:
+        return model.passes.score([rollout.example() for rollout in rollouts], bar)
+
+
+def load_judged(run: Run, data: Prepared, judge: Judge) -> Model:
+    """Consult the reference, then load the policy in its place."""
+    model, fingerprint = load_pinned(run, data.vocabulary, reference=True)
+    judge.consult(model, fingerprint)
+    if run.config.model.reference is not None:
+        del model
+        free_memory()
+        model, _ = load_pinned(run, data.vocabulary)
+    run.record(layout=model.scorer.layout)
+    return model
+
+
+def evaluate(run: Run) -> None:
+    config, rewards = run.config, None
+    objective = make_objective(config.mode)
+    if config.reward.terms:
+        rewards = make_rewards(run)
+        held_out = HeldOut.of_prompts(run, data := prepare_data(run, prompt_request(config)))
+    else:
+        data = prepare_data(run, Request(objective.view))
+        step = held_out_step(data.held_out, objective, config.data.max_length)
+        held_out = HeldOut(objective, step, data.held_out.column("source"))
+    if not len(data.held_out):
+        raise UserError(
+            "There are no held-out examples. Set data.eval_path to a file, or raise data.eval_fraction."
+        )
+    alone = config.model.reference is None
+    if alone and (rewards or objective.uses_reference):
+        log.warning(
+            "model.reference is not set, so the model is compared with itself. Set it to the starting model."
+        )
+    run.start()
+    judge = Judge(run, held_out, rewards)
+    metrics = judge.measure(load_judged(run, data, judge), 0, "replies.jsonl", is_reference=alone)
+    run.log(0, prefixed("eval", metrics))
+    run.record(steps=0, eval=metrics, reference=judge.reference.counts)

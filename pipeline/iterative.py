@@ -1,0 +1,238 @@
+"""`mode=iterative`: rounds of draw, sample, score, reduce, train and evaluate.
+
+A checkpoint ends each round, and a round's samples and reference scores are kept in its folder, so a
+restart repeats no finished stage.
+"""
+
+import logging
+from dataclasses import asdict, dataclass, field, replace
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import pyarrow as pa
+from datasets import Dataset
+
+from data.errors import UserError
+from data.examples import SCHEMA
+from data.loader import HFDataLoader
+from pipeline.console import progress, say
+from pipeline.data_stage import Plan, Prepared, prepare_data, prompt_request
+from pipeline.evaluation import HeldOut, Judge, load_judged
+from pipeline.loop_stage import load_pinned, prefixed, run_steps
+from pipeline.model_stage import Model, free_memory
+from pipeline.reductions import Reduction, reduce_samples, tag_prompts
+from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards
+from pipeline.run import Run
+from trainers.checkpoints import Checkpoint
+from trainers.loop import Trainer
+from trainers.objectives import make_objective
+from trainers.reference import Reference, score_reference
+from trainers.rewards import Rewards
+
+log = logging.getLogger("preftune")
+
+_TRAINING = 0  # a stream of random numbers; evaluation draws from 1
+
+
+@dataclass
+class Progress:
+    """Where a run stands between two rounds."""
+
+    rounds: int = 0  # finished
+    steps: int = 0
+    prompts: dict[str, Any] = field(default_factory=dict)  # the prompt loader's state
+    tag: float | None = None  # conditional SFT: the reward that sampling asks for
+
+
+def train_rounds(run: Run) -> None:
+    config = run.config
+    make_objective(config.mode)  # a wrong loss or reward is refused before any weights load
+    rewards = make_rewards(run)
+    data = prepare_data(run, prompt_request(config))
+    if config.mode.processor == "csft":
+        tag_prompts([], [], config, data.vocabulary.tokenizer)
+    say(f"Reward: {', '.join(config.reward.terms)}.")
+    checkpoint = run.start()
+    referee = Judge(run, HeldOut.of_prompts(run, data), rewards)
+    policy = load_judged(run, data, referee)
+    rounds = Rounds(run, data, policy, rewards, referee)
+    if checkpoint:
+        rounds.progress = Progress(**checkpoint.state["progress"])
+        if checkpoint.state["stage"] == "sampling":
+            checkpoint.load(policy.scorer.model)
+            say(f"Going on from {checkpoint.folder}.")
+            checkpoint = None
+    else:
+        run.record(steps=0, rounds=[], reference=referee.reference.counts)
+        rounds.evaluate({"round": 0})
+    while rounds.progress.rounds < config.mode.rounds and rounds.play(checkpoint):
+        checkpoint = None
+    policy.save(run.folder)
+
+
+@dataclass
+class Rounds:
+    run: Run
+    data: Prepared
+    policy: Model
+    rewards: Rewards
+    referee: Judge
+    progress: Progress = field(default_factory=Progress)
+
+    def play(self, checkpoint: Checkpoint | None) -> bool:
+        """One round, or the rest of the one that `checkpoint` was saved in. False if no prompt is left."""
+        run, mode, number = self.run, self.run.config.mode, self.progress.rounds + 1
+        loader, prompts = self._draw_prompts()
+        if not prompts:
+            say(f"Every prompt is mastered, so the run ends after round {number - 1}.")
+            return False
+        say(
+            f"\nRound {number} of {mode.rounds}: {len(prompts):,} prompts, {mode.samples} samples each.",
+            "bold",
+        )
+        rollouts = self._sample(number, prompts)
+        groups = groupby(rollouts, key=lambda rollout: rollout.index)
+        mastered = [
+            i
+            for i, group in groups
+            if mode.mastered is not None and all(r.score > mode.mastered for r in group)
+        ]
+        for index in mastered:
+            loader.exclude_index(index)
+        entry = {
+            "round": number,
+            "prompts": len(prompts),
+            "samples": len(rollouts),
+            "mastered": len(mastered),
+        }
+        entry |= {"reward": fmean(rollout.score for rollout in rollouts)}
+        rollouts, tag = self._tagged(prompts, rollouts)
+        reduction = reduce_samples(rollouts, run.config)
+        run.write_lines(f"rounds/{number}/pairs.jsonl", reduction.lines)
+        steps = self._train(number, reduction, checkpoint)
+        self.progress = Progress(number, self.progress.steps + steps, loader.state_dict(), tag)
+        entry |= {"examples": len(reduction.examples), "steps": steps}
+        run.log(
+            self.progress.steps,
+            prefixed("round", {name: entry[name] for name in ("round", "reward", "examples")}),
+        )
+        self.evaluate(entry | {"dropped": dict(reduction.dropped), "notes": dict(+reduction.notes)})
+        state = {"stage": "sampling", "progress": asdict(self.progress)}
+        run.save(self.progress.steps, self.policy.scorer.model, None, state, f"-round-{number}")
+        return True
+
+    def evaluate(self, entry: dict[str, Any]) -> None:
+        run, number = self.run, entry["round"]
+        is_reference = number == 0 and run.config.model.reference is None
+        prompts = self._asking_for_the_best(self.referee.held_out.prompts)
+        file = f"rounds/{number}/replies.jsonl"
+        metrics = self.referee.measure(self.policy, number, file, is_reference=is_reference, prompts=prompts)
+        if metrics:
+            run.log(self.progress.steps, prefixed("eval", metrics))
+        if "reward" in metrics:
+            say(
+                f"Round {number}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats."
+            )
+        run.record(rounds=[*run.summary["rounds"], entry | {"eval": metrics}], eval=metrics)
+
+    def _draw_prompts(self) -> tuple[HFDataLoader, list[Prompt]]:
+        config, state = self.run.config, self.progress.prompts
+        excluded = set(state.get("excluded_indices", ()))
+        left = sum(index not in excluded for index in self.data.train.column("index"))
+        size = max(1, min(config.mode.prompts, left))
+        loader = HFDataLoader(
+            self.data.train.table, size, config.seed, 0, 1, "", True, shuffle=config.data.shuffle
+        )
+        if state:
+            loader.load_state_dict(state)
+            if size < config.mode.prompts:  # one batch is all that is left
+                loader.reshuffle()
+        rows: dict[int, Any] = {}
+        while left and not rows:  # a weighted mix repeats rows, and a repeat may be mastered by now
+            rows = {row["index"]: row for row in next(loader)["examples"] if row["index"] not in excluded}
+        return loader, [Prompt.from_row(row) for row in rows.values()]
+
+    def _sample(self, number: int, prompts: list[Prompt]) -> list[Rollout]:
+        run, file = self.run, f"rounds/{number}/samples.jsonl"
+        rollouts = [Rollout(**line) for line in run.read_lines(file)]
+        if {rollout.index for rollout in rollouts} != {prompt.index for prompt in prompts}:
+            asked = self._asking_for_the_best(prompts)
+            rollouts = draw(run, self.policy, asked, run.config.mode.samples, (_TRAINING, number))
+            run.write_lines(file, as_lines(rollouts))
+        if rollouts[0].reward is None:
+            try:
+                judge(run, self.rewards, prompts, rollouts)
+            except UserError as error:
+                raise UserError(f"{error}\nThe samples are kept in {run.folder / file}.") from None
+            run.write_lines(file, as_lines(rollouts))
+        shown = [{"prompt": str(r.prompt), "reply": r.reply, "reward": r.reward} for r in rollouts[:100]]
+        run.tracker.table(self.progress.steps, "samples", shown)
+        return rollouts
+
+    def _asking_for_the_best(self, prompts: list[Prompt]) -> list[Prompt]:
+        if (tag := self.progress.tag) is None:
+            return prompts
+        return tag_prompts(prompts, [tag] * len(prompts), self.run.config, self.data.vocabulary.tokenizer)[0]
+
+    def _tagged(self, prompts: list[Prompt], rollouts: list[Rollout]) -> tuple[list[Rollout], float | None]:
+        """For conditional SFT: each sample after a prompt that states its reward, and the highest one stated."""
+        config = self.run.config
+        if config.mode.processor != "csft":
+            return rollouts, None
+        by_index = {prompt.index: prompt for prompt in prompts}
+        tagged, stated = tag_prompts(
+            [by_index[rollout.index] for rollout in rollouts],
+            [rollout.score for rollout in rollouts],
+            config,
+            self.data.vocabulary.tokenizer,
+            normalize=config.mode.normalize_reward,
+        )
+        pairs = zip(rollouts, tagged, strict=True)
+        return [replace(r, prompt=prompt.record.prompt, prompt_ids=prompt.ids) for r, prompt in pairs], max(
+            stated
+        )
+
+    def _train(self, number: int, reduction: Reduction, checkpoint: Checkpoint | None) -> int:
+        run, config, count = self.run, self.run.config, len(reduction.examples)
+        reasons = ", ".join(f"{prompts:,} with {reason}" for reason, prompts in reduction.dropped.items())
+        if count < (2 if config.mode.trains_as == "kto" else 1):
+            raise UserError(
+                f"Round {number} has no usable pair or example. Of its prompts: {reasons or 'too few were drawn'}. "
+                "Raise mode.samples, mode.prompts or sampling.temperature, or use a reward that tells these replies "
+                f"apart. The samples are kept in {run.folder / 'rounds' / str(number)}."
+            )
+        if reasons:
+            say(f"Prompts left out: {reasons}.")
+        if count < config.train.batch_size:
+            log.warning(f"Round {number} has only {count} examples, so they form one smaller batch.")
+            config = replace(config, train=replace(config.train, batch_size=count))
+        table = pa.Table.from_pylist([example.to_row() for example in reduction.examples], SCHEMA)
+        table = table.append_column("index", pa.array(range(count)))
+        plan = Plan(Dataset(table), make_objective(config.mode), config, config.seed + 1000 * number)
+        reference = self._reference(number, plan, resumed=checkpoint is not None)
+        trainer = Trainer(self.policy.passes, plan.objective, reference, config.train)
+        state = {"stage": "training", "progress": asdict(self.progress)}
+        run_steps(run, trainer, plan, checkpoint, first=self.progress.steps, state=state)
+        return plan.steps
+
+    def _reference(self, number: int, plan: Plan, *, resumed: bool) -> Reference:
+        run, config = self.run, self.run.config
+        if not plan.objective.uses_reference:
+            return Reference()
+        previous = config.mode.reference == "previous" and number > 1
+        own = previous or (number == 1 and config.model.reference is None)
+        model = self.policy if own else load_pinned(run, self.data.vocabulary, reference=True)[0]
+        folder = run.folder / "rounds" / str(number) / "reference"
+        with progress("Reference", plan.example_count) as bar:
+            # The last round's weights are gone once training has begun, so then only stored scores will do.
+            reference = score_reference(
+                model.passes, plan.examples(), folder, bar, stored_only=previous and resumed
+            )
+        del model
+        free_memory()
+        if not resumed:
+            run.record(
+                reference={name: run.summary["reference"][name] + n for name, n in reference.counts.items()}
+            )
+        return reference

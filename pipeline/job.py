@@ -1,0 +1,57 @@
+"""One Hydra job: from its raw config to the metric that it returns, or to a clear error."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import DictConfig, OmegaConf
+
+from conf.schema import Config
+from pipeline import launch, sweeps
+from pipeline.config import to_config
+from pipeline.console import route_warnings, say
+
+if TYPE_CHECKING:
+    from pipeline.run import Run
+
+ConfigStore.instance().store(name="schema", node=Config)
+OmegaConf.register_new_resolver("sweep_root", sweeps.choose_root, use_cache=True, replace=True)
+
+
+def run_job(raw: DictConfig, task: Callable[["Run"], None]) -> float | None:
+    route_warnings()
+    try:
+        with launch.signals_interrupt():
+            config = to_config(raw)
+            launch.apply_launch_settings(config)
+            return _run(config, task)
+    except (Exception, launch.Interrupted) as error:
+        if isinstance(error, launch.Interrupted) or launch.is_one_of_many() or not sweeps.is_plain_sweep():
+            launch.leave(error)
+        launch.report(error)
+        sweeps.note_failure()
+        return None
+
+
+def _run(config: Config, task: Callable[["Run"], None]) -> float | None:
+    # Imported here, so that --help and a mistake in the config do not wait for torch.
+    from pipeline.export import export
+    from pipeline.model_stage import free_memory
+    from pipeline.results import chosen_metric, show_summary
+    from pipeline.run import AlreadyFinished, open_run
+    from trainers.ranks import join_ranks
+
+    free_memory()  # what the sweep's last job left
+    ranks = join_ranks()
+    if config.task == "export":
+        export(config, ranks)
+        return None
+    if sweeps.sweep_root():
+        say(f"\nJob {sweeps.describe_job()}", "bold")
+    try:
+        with open_run(config, sweeps.job_folder(config), ranks) as run:
+            task(run)
+        show_summary(run.summary, run.folder)
+    except AlreadyFinished:
+        say(f"The run in {run.folder} is finished, and is left as it is.")
+    return ranks.on_main(lambda: chosen_metric(run.folder, config.metric))

@@ -1,0 +1,207 @@
+"""The run folder: who may write to it, and its config, metrics and summary. Only rank 0 writes."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from conf.schema import Config
+from data.errors import UserError, first_line
+from data.storage import atomic_file, make_folder
+from pipeline.checks import settings
+from pipeline.config import read_config
+from pipeline.folders import new_folder
+from pipeline.launch import Interrupted
+from pipeline.tracking import Tracker
+from trainers.checkpoints import Checkpoint, Checkpoints
+from trainers.ranks import Ranks
+
+FORMAT_VERSION = 1
+_RESULTS = (
+    "metrics.jsonl",
+    "checkpoints",
+    "rounds",
+    "model",
+    "adapter",
+    "examples.jsonl",
+    "replies.jsonl",
+    "reference_replies.jsonl",
+)
+
+
+class AlreadyFinished(Exception):
+    """The folder holds this very run, finished."""
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / "summary.json"
+    try:
+        summary = json.loads(path.read_text())
+        version = summary["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} is not a run's summary: {first_line(error)}. Choose another run_dir."
+        ) from None
+    if version != FORMAT_VERSION:
+        raise UserError(f"{folder} is a run folder of format {version}. Upgrade preftune to open it.")
+    return summary
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The objects of one of our JSON Lines files. A kill may have left the last line without its end."""
+    if not path.exists():
+        return []
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1]
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}. Restore or remove it.") from None
+
+
+class Run:
+    def __init__(self, config: Config, folder: Path, ranks: Ranks, earlier: dict[str, Any] | None) -> None:
+        self.config, self.folder, self.ranks = config, folder, ranks
+        self.checkpoints = Checkpoints(folder / "checkpoints", ranks, config.train.keep_checkpoints)
+        self.earlier = earlier or {}  # the summary of the attempt that this one continues
+        self.summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "running"}
+        self.summary |= {"task": config.task, "mode": config.mode.name, "world_size": ranks.size}
+        self.summary |= {
+            "inputs": dict(self.earlier.get("inputs", {})),
+            "wandb_id": self.earlier.get("wandb_id"),
+        }
+        self.tracker = Tracker()
+        self.started = False
+        self._last_step = -1
+
+    def pin(self, name: str, fingerprint: str) -> None:
+        """Record an input, and refuse to go on if an earlier attempt saw another."""
+        if self.summary["inputs"].setdefault(name, fingerprint) != fingerprint:
+            raise UserError(
+                f"{name} changed since the run in {self.folder} began, which would alter its result. "
+                "Restore it, or choose another run_dir."
+            )
+
+    def leave_if_finished(self) -> None:
+        if self.earlier.get("status") == "finished":
+            raise AlreadyFinished
+
+    def start(self) -> Checkpoint | None:
+        """Begin to write, going back to the last whole checkpoint if there is one."""
+        self.leave_if_finished()
+        checkpoint = self.checkpoints.latest()
+        if checkpoint:
+            state = checkpoint.state
+            self.summary = state["summary"] | self.summary
+            self._last_step = state["step"]
+        self.started = True
+        if self.ranks.main:
+            with atomic_file(self.folder / "config.yaml") as scratch:
+                scratch.write_text(yaml.safe_dump(asdict(self.config), sort_keys=False), encoding="utf-8")
+            self.summary["wandb_id"] = self.tracker.start(self.config, self.folder, self.summary["wandb_id"])
+        self.record()
+        if self.ranks.main and (lines := read_lines(self.folder / "metrics.jsonl")):
+            self.write_lines("metrics.jsonl", [line for line in lines if line["step"] <= self._last_step])
+        elif self.ranks.main:
+            (self.folder / "metrics.jsonl").unlink(missing_ok=True)
+        return checkpoint
+
+    def record(self, **entries: Any) -> None:
+        """Add to summary.json."""
+        self.summary |= entries
+        if self.ranks.main and self.started:
+            with atomic_file(self.folder / "summary.json") as scratch:
+                scratch.write_text(json.dumps(self.summary, indent=1) + "\n")
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        """Add to metrics.jsonl, which holds one line for a step."""
+        if self.ranks.main:
+            path = self.folder / "metrics.jsonl"
+            if step == self._last_step and (lines := read_lines(path)) and lines[-1]["step"] == step:
+                self.write_lines(path.name, [*lines[:-1], lines[-1] | metrics])
+            else:
+                with path.open("a") as stream:
+                    stream.write(json.dumps({"step": step} | metrics) + "\n")
+            self.tracker.log(step, metrics)
+        self._last_step = step
+
+    def read_lines(self, name: str) -> list[dict[str, Any]]:
+        return self.ranks.on_main(lambda: read_lines(self.folder / name))
+
+    def write_lines(self, name: str, rows: list[dict[str, Any]]) -> None:
+        if self.ranks.main:
+            make_folder((self.folder / name).parent, "run_dir")
+            with atomic_file(self.folder / name) as scratch:
+                scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+    def save(self, step: int, model: Any, optimizer: Any, state: dict[str, Any], suffix: str = "") -> None:
+        self.checkpoints.save(
+            f"step-{step}{suffix}", model, optimizer, state | {"step": step, "summary": self.summary}
+        )
+
+
+@contextmanager
+def open_run(config: Config, folder: Path | None, ranks: Ranks) -> Iterator[Run]:
+    """Hold the folder for this run, and record how the run ends."""
+    chosen = ranks.on_main(
+        lambda: folder or new_folder(config.mode.name if config.task == "train" else config.task)
+    )
+    with ExitStack() as held:
+        run = Run(config, chosen, ranks, ranks.on_main(lambda: _claim(config, chosen, held)))
+        try:
+            yield run
+            run.record(status="finished")
+        except BaseException as error:
+            if run.started:
+                stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+                with suppress(OSError):  # a full disk must not hide the cause
+                    run.record(status="interrupted" if stopped else "failed", error=first_line(error))
+            elif folder is None and ranks.main:
+                shutil.rmtree(chosen)  # made here a moment ago, and still empty
+            raise
+        finally:
+            run.tracker.finish(run.summary)
+
+
+def _claim(config: Config, folder: Path, held: ExitStack) -> dict[str, Any] | None:
+    """Lock the folder. Returns the summary of an earlier attempt with results, if it was the same run."""
+    make_folder(folder, "run_dir")
+    try:
+        held.enter_context(FileLock(folder / ".lock", timeout=0))
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Wait for it, or choose another run_dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another run_dir.") from None
+    results = [name for name in _RESULTS if (folder / name).exists()]
+    if not (folder / "summary.json").exists():
+        if results or ((folder / "config.yaml").exists() and _changes(config, folder)):
+            found = results[0] if results else "config.yaml"
+            raise UserError(f"{folder} holds a {found} that is not this run's. Choose another run_dir.")
+        return None
+    summary = read_summary(folder)
+    if not results and summary["status"] != "finished":
+        return None
+    if changes := _changes(config, folder):
+        raise UserError(
+            f"{folder} holds a run with other settings: {'; '.join(changes[:8])}.\n"
+            "Restore them to go on with it, or choose another run_dir."
+        )
+    return summary
+
+
+def _changes(config: Config, folder: Path) -> list[str]:
+    def binding(config: Config) -> dict[str, Any]:
+        values = {name: value for name, value, item in settings(config) if not item.metadata.get("free")}
+        return {"data.sources": list(config.data.sources)} | values
+
+    before, now = binding(read_config(folder / "config.yaml")), binding(config)
+    return [
+        f"{name} was {before.get(name)}, not {now.get(name)}"
+        for name in before | now
+        if before.get(name) != now.get(name)
+    ]

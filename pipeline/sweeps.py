@@ -1,0 +1,71 @@
+"""Hydra's multirun: a root that all ranks agree on, a folder for each job, and the closing table."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from conf.schema import Config
+from pipeline.console import say, show_table
+from pipeline.folders import job_name, new_folder
+from pipeline.launch import is_one_of_many
+
+_failed_jobs: list[str] = []  # of this process's sweep
+
+
+def choose_root(run_dir: object) -> str:
+    """Hydra resolves this once for a sweep, on every rank."""
+    if run_dir is not None:
+        return str(Path(str(run_dir)).expanduser())
+    if not is_one_of_many():  # a login node that submits jobs needs no torch
+        return str(new_folder("sweep"))
+    from trainers.ranks import join_ranks
+
+    return join_ranks().on_main(lambda: str(new_folder("sweep")))
+
+
+def sweep_root() -> Path | None:
+    if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+        return Path(HydraConfig.get().runtime.output_dir)
+    return None
+
+
+def job_folder(config: Config) -> Path | None:
+    """None asks for a new folder."""
+    if root := sweep_root():
+        return root / job_name(list(HydraConfig.get().overrides.task))
+    return Path(config.run_dir).expanduser() if config.run_dir else None
+
+
+def is_plain_sweep() -> bool:
+    """Whether jobs run one after another in this process, so that one's failure can be noted and passed."""
+    if sweep_root() is None:
+        return False
+    choices = HydraConfig.get().runtime.choices
+    return choices["hydra/launcher"] == choices["hydra/sweeper"] == "basic"
+
+
+def describe_job() -> str:
+    return " ".join(HydraConfig.get().overrides.task)
+
+
+def note_failure() -> None:
+    _failed_jobs.append(describe_job())
+
+
+class SweepTable(Callback):
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _failed_jobs.clear()
+
+    def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
+        from pipeline.results import sweep_table
+
+        root = Path(config.hydra.sweep.dir)
+        show_table(f"Jobs in {root}", *sweep_table(root))
+        if _failed_jobs:
+            say(f"Failed, with the causes above: {'; '.join(_failed_jobs)}", "red")
+            sys.exit(1)

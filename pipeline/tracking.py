@@ -1,0 +1,97 @@
+"""Weights & Biases, on request. Nothing that goes wrong here blocks or ends a run."""
+
+import logging
+import os
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from conf.schema import Config
+from data.errors import first_line
+from pipeline.sweeps import sweep_root
+
+log = logging.getLogger("preftune")
+
+PATIENCE_SECONDS = 20
+
+
+class Tracker:
+    def __init__(self) -> None:
+        self._run: Any = None
+
+    def start(self, config: Config, folder: Path, run_id: str | None) -> str | None:
+        """Returns the run's id, with which a restart joins the same run."""
+        if config.wandb.mode == "disabled" or os.environ.get("WANDB_MODE") == "disabled":
+            return run_id
+        import wandb
+
+        run_id, root = run_id or uuid.uuid4().hex[:12], sweep_root()
+        mode = "offline" if os.environ.get("WANDB_MODE") == "offline" else config.wandb.mode
+
+        def begin(mode: str) -> None:
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                raise PermissionError("no API key is set; `wandb login` sets one")
+            self._run = wandb.init(
+                project=config.wandb.project,
+                entity=config.wandb.entity,
+                id=run_id,
+                resume="allow" if mode == "online" else None,
+                name=folder.name,
+                group=root.name if root else None,
+                config=asdict(config),
+                dir=str(folder),
+                mode=mode,
+                reinit="create_new",
+                settings=wandb.Settings(
+                    init_timeout=PATIENCE_SECONDS, console="off", silent=mode == "offline"
+                ),
+            )
+            # wandb drops a step below its last, and a restart repeats those after its checkpoint.
+            self._run.define_metric("*", step_metric="step")
+
+        if not self._attempt(f"start {mode}", lambda: begin(mode)) and mode == "online":
+            log.warning(f"Logging offline instead. Upload later with `wandb sync {folder}/wandb/offline-*`.")
+            self._attempt("start offline", lambda: begin("offline"))
+        return run_id
+
+    def log(self, step: int, values: dict[str, Any]) -> None:
+        if self._run and not self._attempt("log", lambda: self._run.log({"step": step} | values)):
+            self._run = None
+
+    def table(self, step: int, name: str, rows: list[dict[str, Any]]) -> None:
+        if self._run and rows:
+            import wandb
+
+            def send() -> None:
+                table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
+                self._run.log({"step": step, name: table})
+
+            self._attempt("log a table", send)
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        run, self._run = self._run, None
+        if run is None:
+            return
+
+        def end() -> None:
+            run.summary["status"] = summary["status"]
+            run.finish(exit_code=int(summary["status"] != "finished"))
+
+        # `finish` waits for the network without a limit.
+        thread = threading.Thread(target=self._attempt, args=("finish", end), daemon=True)
+        thread.start()
+        thread.join(3 * PATIENCE_SECONDS)
+        if thread.is_alive():
+            log.warning("wandb has not finished its upload. `wandb sync` sends the rest from the run folder.")
+
+    @staticmethod
+    def _attempt(what: str, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except Exception as error:
+            log.warning(f"wandb could not {what}: {first_line(error)}. metrics.jsonl has every metric.")
+            return False
+        return True

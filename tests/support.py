@@ -1,0 +1,116 @@
+"""Running the product as a user does, and small data to run it on."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from hydra import compose, initialize_config_module
+from safetensors.torch import load_file
+
+import train
+from pipeline.config import to_config
+from pipeline.run import open_run, read_lines
+from trainers.ranks import join_ranks
+
+ROOT = Path(__file__).parent.parent
+WORDS = ["red", "fox", "river", "stone", "quiet", "lamp", "seven", "north", "glass", "under", "maple"]
+
+
+def configure(*overrides):
+    with initialize_config_module("conf", version_base="1.3"):
+        return to_config(compose("config", list(overrides)))
+
+
+@dataclass
+class Result:
+    folder: Path
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    def lines(self, name="metrics.jsonl"):
+        return read_lines(self.folder / name)
+
+    def curve(self, name="train/loss"):
+        return [line[name] for line in self.lines() if name in line]
+
+    def weights(self):
+        return load_file(self.folder / "model" / "model.safetensors")
+
+
+def run_in_process(folder, *overrides):
+    config = configure(f"run_dir={folder}", *overrides)
+    with open_run(config, folder, join_ranks()) as run:
+        train.run_task(run)
+    return Result(folder)
+
+
+def phrase(seed, words):
+    return " ".join(WORDS[(seed * 7 + at * (seed % 5 + 1)) % len(WORDS)] for at in range(words))
+
+
+def pair_rows(count):
+    """Of uneven lengths, so that micro-batches and ranks are unevenly filled."""
+    return [
+        {
+            "prompt": f"{at}. {phrase(at, 1 + at * 5 % 13)}?",
+            "chosen": f" Yes, {phrase(at + 1, 1 + at % 4)}.",
+            "rejected": f" No, {phrase(at + 2, 1 + at * 3 % 7)}.",
+        }
+        for at in range(count)
+    ]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def plain_log_prob(model, prompt, response, mask=None):
+    """The oracle: one sequence alone through the model's own forward pass."""
+    ids = torch.tensor([prompt + response], device=model.device)
+    log_probs = model(input_ids=ids).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+    picked = log_probs[range(len(response)), response]
+    return picked.sum() if mask is None else picked[torch.tensor(mask)].sum()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def command(*arguments, ranks=1, launcher=(), script=ROOT / "train.py"):
+    if ranks == 1:
+        return [sys.executable, str(script), *arguments]
+    launcher = launcher or ["--num_machines", "1", "--main_process_port", str(free_port())]
+    return [
+        *(sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", str(ranks)),
+        *("--mixed_precision", "no", "--dynamo_backend", "no", "--main_process_ip", "127.0.0.1", *launcher),
+        *(str(script), *arguments),
+    ]
+
+
+def environment(**extra):
+    """For subprocesses: on the CPU, on loopback, and without the hub."""
+    cpu = {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    return os.environ | cpu | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "COLUMNS": "200"} | extra
+
+
+def launch(cwd, *arguments, ranks=1, check=True, script=ROOT / "train.py", **env):
+    done = subprocess.run(
+        command(*arguments, ranks=ranks, script=script),
+        cwd=cwd,
+        env=environment(XDG_CACHE_HOME=str(cwd / "cache"), **env),
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done

@@ -1,0 +1,156 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data.batches import batch_tokens, make_batch, packed_batch, plan_micro_batches
+from data.errors import UserError
+from data.examples import Example, Response
+from tests.support import plain_log_prob
+from tests.trainers.architectures import PACKABLE, UNPACKABLE, VOCABULARY, build
+from trainers import head
+from trainers.probe import choose_layout
+from trainers.scorer import Scorer, checkpoint_blocks
+
+
+def examples():
+    generator = torch.Generator().manual_seed(1)
+
+    def ids(count):
+        return torch.randint(3, VOCABULARY, (count,), generator=generator).tolist()
+
+    masked = Response(ids(7), [True, True, False, False, True, False, True])
+    return [
+        Example(ids(11), [Response(ids(9)), Response(ids(3)), Response(ids(1))]),
+        Example(ids(1), [masked]),
+        Example(ids(3), [Response(ids(2)), Response(ids(14))]),
+    ]
+
+
+@st.composite
+def any_examples(draw):
+    ids = st.lists(st.integers(0, VOCABULARY - 1), min_size=1, max_size=9)
+    one = st.builds(Example, ids, st.lists(st.builds(Response, ids), min_size=1, max_size=3))
+    return draw(st.lists(one, min_size=1, max_size=6))
+
+
+def plain_scores(model, batch):
+    return torch.stack([plain_log_prob(model, e.prompt, r.ids, r.mask) for e in batch for r in e.responses])
+
+
+def gradients(model, scores):
+    weights = torch.linspace(-1, 2, len(scores))
+    return torch.autograd.grad((scores * weights).sum(), list(model.parameters()))
+
+
+def assert_equals_plain_pass(model, wanted, layout, prepare=lambda model: None):
+    expected = plain_scores(model, examples())
+    expected_gradients = gradients(model, expected)
+    prepare(model)
+    scorer = Scorer(model)
+    choose_layout(scorer, wanted, 64)
+    assert scorer.layout == layout
+    scores = scorer(make_batch(examples(), layout))
+    torch.testing.assert_close(scores, expected, rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(gradients(model, scores), expected_gradients, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+@pytest.mark.parametrize("family", PACKABLE)
+def test_scores_and_gradients_equal_a_plain_forward_pass(family, layout):
+    assert_equals_plain_pass(build(family), layout, layout)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"])
+def test_the_test_models_windows_change_their_scores(family):
+    narrow, wide = (plain_scores(build(family, sliding_window=size), examples()) for size in (5, 64))
+    assert (narrow - wide).abs().max() > 0.01
+
+
+@pytest.mark.parametrize("family", UNPACKABLE)
+def test_a_model_that_cannot_be_packed_falls_back_and_is_right(family, caplog):
+    assert_equals_plain_pass(build(family), "auto", "padded")
+    assert "cannot use the packed layout" in caplog.text
+    with pytest.raises(UserError, match=r"train\.layout=auto or padded"):
+        choose_layout(Scorer(build(family)), "packed", 64)
+
+
+def test_a_long_window_that_attention_does_not_ask_for_is_not_packed(caplog):
+    model = build("llama")
+    model.config.sliding_window = 40  # beyond the probe's reach
+    choose_layout(scorer := Scorer(model), "auto", 64)
+    assert scorer.layout == "padded"
+    assert "window of 40" in caplog.text
+    choose_layout(scorer, "auto", 40)
+    assert scorer.layout == "packed"
+
+
+def test_logits_that_the_model_changes_in_an_unknown_way_are_not_packed(caplog):
+    model = build("llama")
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 1.05)
+    assert_equals_plain_pass(model, "auto", "padded")
+    assert "scores differ" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma2"])
+def test_gradient_checkpointing_changes_nothing_but_runs_layers_twice(family):
+    model, calls = build(family), []
+
+    def prepare(model):
+        checkpoint_blocks(model)
+        mlp = next(module for name, module in model.named_modules() if name.endswith("0.mlp"))
+        mlp.register_forward_pre_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+
+    assert_equals_plain_pass(model, "packed", "packed", prepare)
+    assert calls.count(True) == 2
+
+
+@pytest.mark.parametrize("kept", [0, 20_000, 10**9])
+@pytest.mark.parametrize("family", ["phi", "cohere", "gemma2"])
+def test_the_head_is_right_whichever_tiles_it_keeps(family, kept, monkeypatch):
+    monkeypatch.setitem(head.TILE, "cpu", 1)
+    monkeypatch.setitem(head.KEPT, "cpu", kept)
+    assert_equals_plain_pass(build(family), "packed", "packed")
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_bf16_scores_are_summed_in_fp32(layout):
+    model = build("llama")
+    long = [Example([5, 6], [Response(list(range(3, 603)))])]
+    expected = plain_scores(model, long)
+    scorer = Scorer(model, torch.bfloat16)
+    choose_layout(scorer, layout, 1024)
+    score = scorer(make_batch(long, layout))
+    assert score.dtype == torch.float32
+    assert 0 < abs(score - expected) < 1  # bf16 numbers of this size, about 4,000, lie 16 or 32 apart
+
+
+PLAIN, PACKED = build("mistral"), Scorer(build("mistral"))
+choose_layout(PACKED, "packed", 64)
+
+
+@given(any_examples())
+def test_a_score_does_not_depend_on_its_neighbours(batch):
+    with torch.no_grad():
+        torch.testing.assert_close(
+            PACKED(packed_batch(batch)), plain_scores(PLAIN, batch), rtol=1e-5, atol=1e-5
+        )
+
+
+def test_a_packed_batch_holds_each_prompt_once():
+    batch = packed_batch([Example([7, 8], [Response([1, 2]), Response([3])]), Example([9], [Response([4])])])
+    assert batch.input_ids.tolist() == [[7, 8, 1, 2, 3, 9, 4]]
+    assert batch.position_ids.tolist() == [[0, 1, 2, 3, 2, 0, 1]]
+    assert batch.predictors.tolist() == [1, 2, 1, 5]
+    assert batch.targets.tolist() == [1, 2, 3, 4]
+
+
+@given(any_examples(), st.sampled_from(["packed", "padded"]), st.integers(1, 80), st.integers(1, 4))
+def test_micro_batches_hold_each_example_once_and_keep_to_the_budget(batch, layout, budget, ranks):
+    plans = plan_micro_batches(batch, layout, budget, ranks)
+    assert sorted(at for plan in plans for micro in plan for at in micro) == list(range(len(batch)))
+    for micro in (micro for plan in plans for micro in plan):
+        assert len(micro) == 1 or make_batch([batch[at] for at in micro], layout).input_ids.numel() <= budget
+    costs = [batch_tokens([example], layout) for example in batch]
+    loads = [sum(costs[at] for micro in plan for at in micro) for plan in plans]
+    assert max(loads) - min(loads) <= max(costs)

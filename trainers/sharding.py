@@ -1,0 +1,70 @@
+"""FSDP2: a model's weights, gradients and optimizer state, divided between the ranks.
+
+Weights travel in the precision in which they are held, so the numbers are those of one process.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+
+from trainers.ranks import Ranks
+from trainers.scorer import Scorer, blocks
+
+
+def is_sharded(scorer: Scorer) -> bool:
+    return isinstance(scorer, FSDPModule)
+
+
+def reshard(scorer: Scorer) -> None:
+    """After a forward pass that no backward pass follows, the root still holds its weights whole."""
+    if isinstance(scorer, FSDPModule):
+        scorer.reshard()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must call this for a sharded tensor."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+@torch.no_grad()
+def shard(scorer: Scorer, source: nn.Module | None, ranks: Ranks) -> None:
+    """Shard a scorer whose weights are empty, and fill it from `source`, which rank 0 alone holds."""
+    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    for block in blocks(scorer.model):
+        fully_shard(block, mesh=mesh)
+    fully_shard(scorer, mesh=mesh)
+    scorer.to_empty(device=ranks.device)
+    for name, weight in scorer.model.named_parameters():
+        assert isinstance(weight, DTensor)
+        if source is None:
+            full = torch.empty(weight.shape, dtype=weight.dtype, device=ranks.device)
+        else:
+            full = source.get_parameter(name).detach().to(ranks.device)
+        weight.copy_(distribute_tensor(full, mesh, weight.placements))
+    for name, buffer in scorer.model.named_buffers():
+        if source is not None:
+            buffer.copy_(source.get_buffer(name))
+        dist.broadcast(buffer, 0)
+
+
+@torch.no_grad()
+def gather_into(empty: nn.Module | None, scorer: Scorer, device: torch.device) -> None:
+    """Fill an empty twin of the scorer's model with its whole weights. A rank that needs none passes None."""
+    gathered: dict[int, Any] = {}  # by the sharded weight, so that tied weights stay tied
+    for name, weight in scorer.model.named_parameters(remove_duplicate=False):
+        if id(weight) not in gathered:
+            full = whole(weight)
+            gathered[id(weight)] = (
+                None if empty is None else nn.Parameter(full.to(device), weight.requires_grad)
+            )
+        if empty is not None:
+            owner, _, leaf = name.rpartition(".")
+            setattr(empty.get_submodule(owner), leaf, gathered[id(weight)])
+    if empty is not None:
+        empty.to(device)
+        for name, buffer in scorer.model.named_buffers():
+            empty.get_buffer(name).copy_(buffer)
