@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import Template, TemplateError, TemplateSyntaxError
 
 from data.errors import Drop, UserError, excerpt, first_line
 from data.records import Message, Turns
@@ -23,6 +23,22 @@ Tools = list[dict[str, Any]] | None
 _MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?INST\]")
 _SENTINEL = "SENTINELxTEXT"
 _QUESTION = [turn("user", "Why?")]
+
+
+@cache
+def _compiled(source: str) -> Template:
+    """In the sandbox, and with the filters, that transformers gives a template."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template = _compile_jinja_template(source).environment.from_string(source)
+    template.globals = dict(template.globals)  # each rendering copies them, which is slow for a ChainMap
+    return template
+
+
+def _render_directly(source: str, variables: dict[str, Any], turns: Turns, generation: bool) -> str:
+    return _compiled(source).render(
+        variables, messages=turns, tools=None, documents=None, add_generation_prompt=generation
+    )
 
 
 @dataclass
@@ -42,11 +58,10 @@ class Chat:
         self.tokenizer, self.template = tokenizer, template
 
     def render(self, turns: Turns, tools: Tools = None, *, generation: bool = False) -> str:
-        given = {name: value for name, value in (("tools", tools), ("chat_template", self.template)) if value}
         try:
-            return self.tokenizer.apply_chat_template(
-                turns, add_generation_prompt=generation, tokenize=False, **given
-            )
+            if self._direct and not tools and all(len(message) == 2 for message in turns):
+                return _render_directly(*self._direct, turns, generation)
+            return self._apply(turns, tools, generation)
         except TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message}. "
@@ -54,6 +69,30 @@ class Chat:
             ) from None
         except (TemplateError, TypeError) as error:
             raise Drop("rejected by the chat template") from error
+
+    def _apply(self, turns: Turns, tools: Tools, generation: bool) -> str:
+        given = {name: value for name, value in (("tools", tools), ("chat_template", self.template)) if value}
+        return self.tokenizer.apply_chat_template(
+            turns, add_generation_prompt=generation, tokenize=False, **given
+        )
+
+    @cached_property
+    def _direct(self) -> tuple[str, dict[str, Any]] | None:
+        """The template's source and variables, if they render plain turns just as the tokenizer does.
+
+        `apply_chat_template` spends more time copying and checking its input than rendering it, and
+        rendering is most of what preparing data costs.
+        """
+        probe = [*_QUESTION, turn("assistant", " So. "), *_QUESTION]
+        try:
+            direct = self.tokenizer.get_chat_template(self.template), dict(self.tokenizer.special_tokens_map)
+            same = all(
+                _render_directly(*direct, turns, generation) == self._apply(turns, None, generation)
+                for turns, generation in ((probe, True), (probe[:2], False))
+            )
+        except Exception:  # whatever it is, the tokenizer's own way will report it
+            return None
+        return direct if same else None
 
     def reply(self, context: Turns, prompt: str, message: Message, tools: Tools = None) -> str:
         """What the model must write after `prompt`, the generation prompt of `context`."""

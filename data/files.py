@@ -253,6 +253,8 @@ def _read_table(stream: IO[str], origin: str, known: Collection[str], usual: str
         if twice := [name for name in names if names.count(name) > 1]:
             raise UserError(f"{origin}, line {line}: two columns are named {excerpt(twice[0])}. Rename one.")
         width = max((at + 1 for at, name in enumerate(header) if name.strip()), default=0)
+        if width > 1 and all(name.startswith(" ") for name in header[1:width]):
+            log.warning(f"{origin}: a space follows each {delimiter!r} of the header. In a cell, it is text.")
         line = skipped + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -75,6 +75,12 @@ def test_a_named_encoding_is_used(texts, tmp_path):
     assert texts(Source(path=str(tmp_path / "a.csv"), encoding="cp1251"))[0][0] == BEGIN + "Привет"
 
 
+def test_a_space_after_the_separator_stays_in_the_text_with_a_warning(texts, tmp_path, caplog):
+    (tmp_path / "a.csv").write_text("prompt, chosen, rejected\nQ, good, bad\n")
+    assert texts(tmp_path / "a.csv") == [[BEGIN + "Q", " good" + END, " bad" + END]]
+    assert "a space follows each ','" in caplog.text
+
+
 def test_json_numbers_keep_their_spelling(texts, tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": 12, "chosen": 4.50, "rejected": 1e3}')
     assert texts(tmp_path / "a.jsonl") == [[BEGIN + "12", "4.50" + END, "1e3" + END]]

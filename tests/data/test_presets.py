@@ -66,6 +66,11 @@ def test_imdb_is_plain_text_with_real_line_breaks(mirror, texts):
     assert texts(preset("imdb"), "targets") == [[BEGIN, "Fine.\n\nGo." + END]]
 
 
+def test_a_copy_in_a_format_that_only_the_library_reads_still_loads(mirror, texts):
+    mirror("stanfordnlp/imdb", [], "train.txt").write_text("Fine.\n")
+    assert texts(preset("imdb"), "targets") == [[BEGIN, "Fine." + END]]
+
+
 def test_a_subset_is_one_folder_and_none_is_all(mirror, load):
     mirror(HH, [hh_row("A")], "helpful-base/train.jsonl")
     mirror(HH, [hh_row("B"), hh_row("C")], "harmless-base/train.jsonl")

@@ -3,7 +3,7 @@ import json
 import pytest
 from transformers import AutoTokenizer
 
-from data.chat import stop_token_ids
+from data.chat import Chat, stop_token_ids
 from data.errors import UserError
 from tests.data.samples import (
     BEGIN,
@@ -40,6 +40,14 @@ def test_a_base_model_gains_chatml_and_a_saved_copy_stops(load, tmp_path, caplog
     assert saved.decode(example.prompt) == "<s><|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
     assert saved.apply_chat_template([user("Q")], add_generation_prompt=True)["input_ids"] == example.prompt
     assert example.responses[0].ids.count(saved.eos_token_id) == 1
+
+
+def test_plain_turns_skip_the_tokenizers_overhead_unless_it_renders_in_its_own_way(tokenizer, monkeypatch):
+    chat, expected = Chat(tokenizer), tokenizer.apply_chat_template([user("Q")], tokenize=False)
+    chat.render([user("First")])
+    monkeypatch.setattr(type(tokenizer), "apply_chat_template", lambda *args, **options: "its own")
+    assert chat.render([user("Q")]) == expected
+    assert Chat(tokenizer).render([user("Q")]) == "its own"
 
 
 def test_a_template_file_brings_its_own_markers(texts, tmp_path):

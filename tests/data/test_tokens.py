@@ -155,14 +155,14 @@ def test_a_prompt_that_fills_the_length_is_trimmed_and_counted(tokenizer, load):
 
 @on_chat
 def test_a_chat_prompt_that_fills_the_length_keeps_its_frame(tokenizer, load):
-    short = generation_ids(tokenizer, [user("end")])
+    short = generation_ids(tokenizer, [user("zzz")])
     length = len(short) + 40
-    corpus = load([chat_pair([user("word " * 200 + "end")])], max_length=length)
+    corpus = load([chat_pair([user("word " * 200 + "zzz")])], max_length=length)
     (example,) = corpus.examples()
     assert len(example.prompt) + example.longest_response == length
-    before, _, after = tokenizer.decode(short).rpartition("end")
+    before, _, after = tokenizer.decode(short).rpartition("zzz")
     text = tokenizer.decode(example.prompt)
-    assert text.startswith(before) and text.endswith("word end" + after)
+    assert text.startswith(before) and text.endswith("word zzz" + after)
     assert all(stop_id(tokenizer) in response.ids for response in example.responses)
     assert corpus.summary()["truncated"] == 1
 
