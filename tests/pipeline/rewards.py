@@ -1,0 +1,43 @@
+"""Rewards that tests name by file."""
+
+import os
+import random
+
+
+def letters(prompts, replies):
+    """Tells nearly any two random replies apart."""
+    return [sum(map(ord, reply)) % 997 / 997 for reply in replies]
+
+
+def noisy(prompts, replies):
+    return [random.random() for _ in replies]
+
+
+def easy_rows_score_high(prompts, replies, easy):
+    return [10 * is_easy + value for is_easy, value in zip(easy, letters(prompts, replies), strict=True)]
+
+
+def constant(prompts, replies):
+    return [1.0] * len(replies)
+
+
+def raises(prompts, replies):
+    return [1 / 0]
+
+
+def too_few(prompts, replies):
+    return [1.0]
+
+
+def not_finite(prompts, replies):
+    return [float("nan")] * len(replies)
+
+
+def not_numbers(prompts, replies):
+    return replies
+
+
+def fails_on_rank_one(prompts, replies):
+    if os.environ["RANK"] == "1":
+        raise RuntimeError("the judge is away")
+    return letters(prompts, replies)
