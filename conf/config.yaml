@@ -20,3 +20,19 @@ hydra:
   callbacks:
     table:
       _target_: pipeline.sweeps.SweepTable  # ends a sweep with a table of its jobs
+  help:
+    # What --help prints
+    template: |
+      preftune trains a language model on preferences.
+
+        python train.py                                  the demo: DPO on bundled data
+        python train.py mode=dpo data=hh model=qwen
+        python train.py mode=kto data=local data.path=votes.csv model.path=outputs/sft/model
+        python train.py task=inspect data=local data.path=votes.csv mode=kto
+        python train.py experiment=imdb_sentiment        iterative DPO
+        python train.py -m mode.beta=0.05,0.1,0.5        a sweep
+        accelerate launch --multi_gpu train.py mode=dpo data=hh parallel=fsdp
+
+      Presets, as group=name:
+      $APP_CONFIG_GROUPS
+      Set any key as key=value. --cfg job prints them all, and docs/config.md explains each.

@@ -115,9 +115,7 @@ def _of_sampling(config: Config) -> Iterator[str]:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
     if sampling.max_new_tokens >= config.data.max_length:
         yield "sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length."
-    compares = mode.processor in ("iter_dpo", "ranked") or (
-        mode.processor == "labels" and mode.label_threshold is None
-    )
+    compares = mode.processor in ("iter_dpo", "ranked") or (mode.processor == "labels" and mode.label_threshold is None)
     if iterative and compares and (mode.samples < 2 or sampling.temperature == 0):
         yield (
             f"mode.processor={mode.processor} compares a prompt's samples, so they must differ. "

@@ -36,9 +36,7 @@ def read_config(path: Path) -> Config:
     try:
         return _typed(yaml.safe_load(path.read_text(encoding="utf-8")))
     except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(
-            f"{path} is not a run's config: {first_line(error)}. Choose another run_dir."
-        ) from None
+        raise UserError(f"{path} is not a run's config: {first_line(error)}. Choose another run_dir.") from None
 
 
 def _typed(values: Any) -> Config:

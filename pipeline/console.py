@@ -63,7 +63,7 @@ class Bar:
         self.live, self.label, self.total, self.done, self._first = live, label, total, done, done
         self._started = self._printed = time.monotonic()
         if live:
-            self._task = live.add_task(label, total=total, completed=done, note="")
+            self._task = live.add_task(label, total=total, completed=int(done), note="")
 
     def __call__(self, amount: float = 1, note: str = "") -> None:
         self.done, now = min(self.done + amount, self.total), time.monotonic()

@@ -37,21 +37,15 @@ def prepare_data(run: Run, request: Request) -> Prepared:
     cache_dir = Path(config.cache_dir).expanduser()
     train, held_out = load_corpora(config.data, vocabulary.tokenizer, request, config.seed, cache_dir)
     if len(set(run.ranks.gather((train.fingerprint(), held_out.fingerprint())))) > 1:
-        raise UserError(
-            "The ranks prepared different examples. Give every machine the same data and tokenizer."
-        )
+        raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
     for side, corpus in (("training", train), ("held-out", held_out)):
         for name, account in corpus.accounts.items():
-            run.pin(
-                f"The {side} data of data.sources.{name} ({config.data.sources[name].path})", account.digest
-            )
+            run.pin(f"The {side} data of data.sources.{name} ({config.data.sources[name].path})", account.digest)
     run.leave_if_finished()
     template = vocabulary.tokenizer.chat_template
     run.record(added_template=template if config.data.template or template != own_template else None)
     run.record(data={"train": train.summary(), "eval": held_out.summary()})
-    say(
-        f"Data: {len(train):,} training and {len(held_out):,} held-out examples from {', '.join(train.accounts)}."
-    )
+    say(f"Data: {len(train):,} training and {len(held_out):,} held-out examples from {', '.join(train.accounts)}.")
     if cut := sum(train.column("truncated")):
         log.warning(f"{cut:,} training examples are cut to data.max_length={config.data.max_length}.")
     return Prepared(vocabulary, train, held_out)
@@ -102,9 +96,7 @@ class Plan:
         """A world of one: every rank draws the same global batch."""
 
         def collate(rows: list[dict[str, Any]]) -> Step:
-            return self.objective.collate(
-                [Example.from_row(row) for row in rows], self.config.data.max_length
-            )
+            return self.objective.collate([Example.from_row(row) for row in rows], self.config.data.max_length)
 
         size, shuffle = self.config.train.batch_size, self.config.data.shuffle
         return HFDataLoader(self.table, size, self.seed, 0, 1, "", True, collate, shuffle=shuffle)

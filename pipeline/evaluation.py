@@ -59,9 +59,7 @@ def wilson_interval(rate: float, count: int, z: float = 1.96) -> tuple[float, fl
     return (centre - spread) / (1 + z * z / count), (centre + spread) / (1 + z * z / count)
 
 
-def sample_metrics(
-    ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratios: Sequence[float]
-) -> Metrics:
+def sample_metrics(ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratios: Sequence[float]) -> Metrics:
     """Errors and intervals count prompts, as one prompt's samples are not independent."""
 
     def by_prompt(values: Sequence[float]) -> list[float]:
@@ -76,17 +74,13 @@ def sample_metrics(
         metrics[name] = fmean(means)
         if len(means) > 1:
             metrics[f"{name}_stderr"] = stdev(means) / math.sqrt(len(means))
-    wins = by_prompt(
-        [(a.score > b.score) + (a.score == b.score) / 2 for a, b in zip(ours, theirs, strict=True)]
-    )
+    wins = by_prompt([(a.score > b.score) + (a.score == b.score) / 2 for a, b in zip(ours, theirs, strict=True)])
     metrics["win_rate"] = fmean(wins)
     metrics["win_rate_low"], metrics["win_rate_high"] = wilson_interval(metrics["win_rate"], len(wins))
     metrics["reference_reward"] = fmean(rollout.score for rollout in theirs)
     metrics["length"] = fmean(len(rollout.reply_ids) for rollout in ours)
     metrics["finished"] = fmean(rollout.finished for rollout in ours)
-    return metrics | {
-        f"reward/{name}": fmean(rollout.terms[name] for rollout in ours) for name in ours[0].terms
-    }
+    return metrics | {f"reward/{name}": fmean(rollout.terms[name] for rollout in ours) for name in ours[0].terms}
 
 
 class Judge:
@@ -137,11 +131,7 @@ class Judge:
         metrics |= sample_metrics(ours, self.baseline, log_ratios)
         source = {prompt.index: prompt.source for prompt in held_out.prompts}
         for name in dict.fromkeys(source.values()) if len(set(source.values())) > 1 else ():
-            part = [
-                item
-                for item in zip(ours, self.baseline, log_ratios, strict=True)
-                if source[item[0].index] == name
-            ]
+            part = [item for item in zip(ours, self.baseline, log_ratios, strict=True) if source[item[0].index] == name]
             metrics |= prefixed(name, sample_metrics(*zip(*part, strict=True)))
         return metrics
 
@@ -189,14 +179,10 @@ def evaluate(run: Run) -> None:
         step = held_out_step(data.held_out, objective, config.data.max_length)
         held_out = HeldOut(objective, step, data.held_out.column("source"))
     if not len(data.held_out):
-        raise UserError(
-            "There are no held-out examples. Set data.eval_path to a file, or raise data.eval_fraction."
-        )
+        raise UserError("There are no held-out examples. Set data.eval_path to a file, or raise data.eval_fraction.")
     alone = config.model.reference is None
     if alone and (rewards or objective.uses_reference):
-        log.warning(
-            "model.reference is not set, so the model is compared with itself. Set it to the starting model."
-        )
+        log.warning("model.reference is not set, so the model is compared with itself. Set it to the starting model.")
     run.start()
     judge = Judge(run, held_out, rewards)
     metrics = judge.measure(load_judged(run, data, judge), 0, "replies.jsonl", is_reference=alone)

@@ -25,9 +25,7 @@ def export(request: Config, ranks: Ranks) -> None:
         destination = Path(request.run_dir).expanduser()
     for name in ("model", "adapter"):
         if ranks.on_main((destination / name).exists):
-            raise UserError(
-                f"{destination / name} exists already. Move it, or set checkpoint and another run_dir."
-            )
+            raise UserError(f"{destination / name} exists already. Move it, or set checkpoint and another run_dir.")
     config.parallel, config.train.layout = request.parallel, "padded"
     vocabulary = load_vocabulary(config)
     if template := checkpoint.state["summary"]["added_template"]:
@@ -44,13 +42,9 @@ def _find(request: Config, ranks: Ranks) -> Checkpoint:
     if request.checkpoint:
         checkpoint = Checkpoint(Path(request.checkpoint).expanduser())
         if damage := checkpoint.damage(ranks):
-            raise UserError(
-                f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N."
-            )
+            raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
         return checkpoint
     folder = Path(str(request.run_dir)).expanduser() / "checkpoints"
     if not (latest := Checkpoints(folder, ranks, keep=1).latest(set_aside=False)):
-        raise UserError(
-            f"{folder} holds no whole checkpoint. Name a run that has reached train.save_every steps."
-        )
+        raise UserError(f"{folder} holds no whole checkpoint. Name a run that has reached train.save_every steps.")
     return latest

@@ -24,9 +24,7 @@ _WRITTEN, _SHOWN, _BINS = 100, 3, 8
 def inspect(run: Run) -> None:
     config = run.config
     iterative = config.mode.name == "iterative"
-    data = prepare_data(
-        run, prompt_request(config) if iterative else Request(make_objective(config.mode).view)
-    )
+    data = prepare_data(run, prompt_request(config) if iterative else Request(make_objective(config.mode).view))
     run.start()
     tokenizer, first = data.vocabulary.tokenizer, data.train.examples(_WRITTEN)
     run.write_lines("examples.jsonl", [_line(example, tokenizer) for example in first])
@@ -66,13 +64,9 @@ class _Tally:
         self.prompt_lengths.append(len(example.prompt))
         self.response_lengths += lengths
         self.prompts.add(prompt := hash(tuple(example.prompt)))
-        self.distinct.add(
-            hash((prompt, example.label, *(tuple(response.ids) for response in example.responses)))
-        )
+        self.distinct.add(hash((prompt, example.label, *(tuple(response.ids) for response in example.responses))))
         self.counts["pairs"] += len(example.pairs)
-        self.counts["chosen_longer"] += sum(
-            lengths[chosen] > lengths[rejected] for chosen, rejected in example.pairs
-        )
+        self.counts["chosen_longer"] += sum(lengths[chosen] > lengths[rejected] for chosen, rejected in example.pairs)
         self.counts["desirable"] += example.label is True
         self.counts["undesirable"] += example.label is False
         self.counts["trained_tokens"] += sum(response.trained for response in example.responses)
@@ -101,17 +95,12 @@ def _histogram(lengths: list[int]) -> list[dict[str, int]]:
     least = min(lengths)
     width = (max(lengths) - least) // _BINS + 1
     counts = np.bincount((np.array(lengths) - least) // width).tolist()
-    return [
-        {"from": least + at * width, "to": least + (at + 1) * width - 1, "count": n}
-        for at, n in enumerate(counts)
-    ]
+    return [{"from": least + at * width, "to": least + (at + 1) * width - 1, "count": n} for at, n in enumerate(counts)]
 
 
 def _show_sources(data: dict[str, Any]) -> None:
     for name, source in data["train"]["sources"].items():
-        layouts = "; ".join(
-            f"{layout} (from {', '.join(columns)})" for layout, columns in source["layouts"].items()
-        )
+        layouts = "; ".join(f"{layout} (from {', '.join(columns)})" for layout, columns in source["layouts"].items())
         unread = f" Not read: {', '.join(source['unread_columns'])}." if source["unread_columns"] else ""
         say(f"Layout of {name}: {layouts}.{unread}")
     sides = [data["train"], data["eval"]]
@@ -133,19 +122,14 @@ def _show_figures(figures: dict[str, Any]) -> None:
             say(f"\n{name.capitalize()} lengths, in tokens", "bold")
             tallest = max(item["count"] for item in bins)
             for item in bins:
-                say(
-                    f"{item['from']:>6}-{item['to']:<6}{item['count']:>8,} {'#' * round(40 * item['count'] / tallest)}"
-                )
+                say(f"{item['from']:>6}-{item['to']:<6}{item['count']:>8,} {'#' * round(40 * item['count'] / tallest)}")
     say("")
     if labelled := figures["desirable"] + figures["undesirable"]:
         share = figures["desirable"] / labelled
-        say(
-            f"Classes: {figures['desirable']:,} desirable ({share:.0%}), {figures['undesirable']:,} undesirable."
-        )
+        say(f"Classes: {figures['desirable']:,} desirable ({share:.0%}), {figures['undesirable']:,} undesirable.")
     if figures["pairs"]:
-        say(
-            f"The chosen reply is the longer in {figures['chosen_longer'] / figures['pairs']:.0%} of {figures['pairs']:,} pairs."
-        )
+        longer = figures["chosen_longer"] / figures["pairs"]
+        say(f"The chosen reply is the longer in {longer:.0%} of {figures['pairs']:,} pairs.")
     say(f"Duplicate examples: {figures['duplicates']:,}.")
     say(f"Prompts shared by train and eval: {figures['prompts_shared_with_eval']:,}.")
     if padded := figures["padded_tokens"]:

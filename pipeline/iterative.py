@@ -94,13 +94,11 @@ class Rounds:
         rollouts = self._sample(number, prompts)
         groups = groupby(rollouts, key=lambda rollout: rollout.index)
         mastered = [
-            i
-            for i, group in groups
-            if mode.mastered is not None and all(r.score > mode.mastered for r in group)
+            i for i, group in groups if mode.mastered is not None and all(r.score > mode.mastered for r in group)
         ]
         for index in mastered:
             loader.exclude_index(index)
-        entry = {
+        entry: dict[str, Any] = {
             "round": number,
             "prompts": len(prompts),
             "samples": len(rollouts),
@@ -131,9 +129,7 @@ class Rounds:
         if metrics:
             run.log(self.progress.steps, prefixed("eval", metrics))
         if "reward" in metrics:
-            say(
-                f"Round {number}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats."
-            )
+            say(f"Round {number}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats.")
         run.record(rounds=[*run.summary["rounds"], entry | {"eval": metrics}], eval=metrics)
 
     def _draw_prompts(self) -> tuple[HFDataLoader, list[Prompt]]:
@@ -141,9 +137,7 @@ class Rounds:
         excluded = set(state.get("excluded_indices", ()))
         left = sum(index not in excluded for index in self.data.train.column("index"))
         size = max(1, min(config.mode.prompts, left))
-        loader = HFDataLoader(
-            self.data.train.table, size, config.seed, 0, 1, "", True, shuffle=config.data.shuffle
-        )
+        loader = HFDataLoader(self.data.train.table, size, config.seed, 0, 1, "", True, shuffle=config.data.shuffle)
         if state:
             loader.load_state_dict(state)
             if size < config.mode.prompts:  # one batch is all that is left
@@ -189,9 +183,7 @@ class Rounds:
             normalize=config.mode.normalize_reward,
         )
         pairs = zip(rollouts, tagged, strict=True)
-        return [replace(r, prompt=prompt.record.prompt, prompt_ids=prompt.ids) for r, prompt in pairs], max(
-            stated
-        )
+        return [replace(r, prompt=prompt.record.prompt, prompt_ids=prompt.ids) for r, prompt in pairs], max(stated)
 
     def _train(self, number: int, reduction: Reduction, checkpoint: Checkpoint | None) -> int:
         run, config, count = self.run, self.run.config, len(reduction.examples)
@@ -226,13 +218,9 @@ class Rounds:
         folder = run.folder / "rounds" / str(number) / "reference"
         with progress("Reference", plan.example_count) as bar:
             # The last round's weights are gone once training has begun, so then only stored scores will do.
-            reference = score_reference(
-                model.passes, plan.examples(), folder, bar, stored_only=previous and resumed
-            )
+            reference = score_reference(model.passes, plan.examples(), folder, bar, stored_only=previous and resumed)
         del model
         free_memory()
         if not resumed:
-            run.record(
-                reference={name: run.summary["reference"][name] + n for name, n in reference.counts.items()}
-            )
+            run.record(reference={name: run.summary["reference"][name] + n for name, n in reference.counts.items()})
         return reference

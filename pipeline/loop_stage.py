@@ -47,9 +47,7 @@ def load_models(run: Run, vocabulary: Vocabulary, plan: Plan, held_out: Step) ->
     return model, reference
 
 
-def train(
-    run: Run, policy: Model, reference: Reference, plan: Plan, held_out: Step, sources: list[str]
-) -> None:
+def train(run: Run, policy: Model, reference: Reference, plan: Plan, held_out: Step, sources: list[str]) -> None:
     """Train on a fixed dataset, evaluating before, during and after."""
     config = run.config
     trainer = Trainer(policy.passes, plan.objective, reference, config.train)
@@ -74,9 +72,7 @@ def train(
     policy.save(run.folder)
 
 
-def held_out_metrics(
-    trainer: Trainer, held_out: Step, sources: list[str], is_reference: bool = False
-) -> Metrics:
+def held_out_metrics(trainer: Trainer, held_out: Step, sources: list[str], is_reference: bool = False) -> Metrics:
     """Over all held-out examples and, in a mix, over each source's."""
     if not held_out.examples:
         return {}
@@ -97,9 +93,7 @@ def greedy_replies(run: Run, policy: Model, held_out: Step) -> list[str]:
         return []
     room = min(config.sampling.max_new_tokens, config.data.max_length - max(map(len, prompts)))
     settings = replace(config.sampling, temperature=0, max_new_tokens=room)
-    drawn = Sampler(policy.scorer, settings, policy.stop_ids(), len(tokenizer))(
-        prompts, [[0]] * len(prompts), 1
-    )
+    drawn = Sampler(policy.scorer, settings, policy.stop_ids(), len(tokenizer))(prompts, [[0]] * len(prompts), 1)
     return [sample.text(tokenizer) for (sample,) in drawn]
 
 
@@ -124,9 +118,7 @@ def run_steps(
         for metrics, cost in trainer.train(loader, plan.steps):
             step, last = first + trainer.done, trainer.done == plan.steps
             work.update(cost)
-            speed = {
-                f"{unit}_per_second": work[unit] / work["seconds"] for unit in ("examples", "pairs", "tokens")
-            }
+            speed = {f"{unit}_per_second": work[unit] / work["seconds"] for unit in ("examples", "pairs", "tokens")}
             run.summary |= {"steps": step, "work": dict(work), "speed": speed}
             bar(note=f"loss {metrics['loss']:.4f}  {speed['tokens_per_second']:,.0f} tokens/s")
             line = prefixed("train", metrics) if last or step % config.log_every == 0 else {}
@@ -138,9 +130,7 @@ def run_steps(
             if stop or (config.save_every and step % config.save_every == 0):
                 run.save(step, model, trainer.optimizer, (state or {}) | {"loader": loader.state_dict()})
             if stop:
-                say(
-                    f"Saved step {step}. To go on, repeat the command with run_dir={run.config.run_dir or run.folder}."
-                )
+                say(f"Saved step {step}. To go on, repeat the command with run_dir={run.config.run_dir or run.folder}.")
                 raise Interrupted(stop)
     if signals:
         raise Interrupted(signals[0])

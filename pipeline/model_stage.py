@@ -67,11 +67,7 @@ def load_vocabulary(config: Config) -> Vocabulary:
                 "Name a reference with the same tokenizer."
             )
     vocabulary = Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id)
-    if (
-        config.mode.name == "reward"
-        and config.task != "eval"
-        and tokenizer.pad_token in (None, tokenizer.eos_token)
-    ):
+    if config.mode.name == "reward" and config.task != "eval" and tokenizer.pad_token in (None, tokenizer.eos_token):
         # transformers reads a classifier at its last token that is not padding, which must be the end token.
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
     return vocabulary
@@ -137,7 +133,9 @@ class Recipe:
             if new_tokens:
                 adapters.train_embeddings(model)
             for weight in model.parameters():
-                weight.data = weight.data.float() if weight.requires_grad else weight.data
+                # Trained embeddings make the residual stream fp32, which the norms must then match.
+                if weight.requires_grad or (new_tokens and weight.ndim == 1):
+                    weight.data = weight.data.float()
         return model
 
 

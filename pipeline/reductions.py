@@ -39,9 +39,7 @@ class Reduction:
 def _objects(samples: list[Rollout]) -> list[dict[str, Any]]:
     """For a processor. A sample's `output` is the place of the first sample with the same ids."""
     ids = [sample.reply_ids for sample in samples]
-    return [
-        {"input": "", "output": ids.index(sample.reply_ids), "reward": sample.reward} for sample in samples
-    ]
+    return [{"input": "", "output": ids.index(sample.reply_ids), "reward": sample.reward} for sample in samples]
 
 
 def _require_preference(samples: list[Rollout], gap: float) -> None:
@@ -120,9 +118,7 @@ def tag_prompts(
     def said(record: Record) -> str:
         return record.prompt if isinstance(record.prompt, str) else record.prompt[-1]["content"]
 
-    objects = [
-        {"input": said(p.record), "output": "", "reward": r} for p, r in zip(prompts, rewards, strict=True)
-    ]
+    objects = [{"input": said(p.record), "output": "", "reward": r} for p, r in zip(prompts, rewards, strict=True)]
     rows = get_processor("csft")(replace(config.mode, normalize_reward=normalize), objects)
     settings = replace(config.data, overlong="truncate", control_tokens="keep")
     encoder = Encoder(tokenizer, settings, reserve=config.sampling.max_new_tokens)

@@ -21,9 +21,7 @@ def chosen_metric(folder: Path, name: str | None) -> float | None:
     if name is None:
         return next((metrics[name] for name in _HEADLINE if name in metrics), None)
     if name not in metrics:
-        raise UserError(
-            f"The run in {folder} is saved, but has no metric={name}. Choose from: {', '.join(metrics)}."
-        )
+        raise UserError(f"The run in {folder} is saved, but has no metric={name}. Choose from: {', '.join(metrics)}.")
     return metrics[name]
 
 
@@ -54,13 +52,9 @@ def show_summary(summary: dict[str, Any], folder: Path) -> None:
             [entry["round"], entry.get("examples"), entry.get("reward"), *map(entry["eval"].get, columns)]
             for entry in rounds
         ]
-        show_table(
-            "Rounds", ["round", "examples", "sampled reward", *(f"held-out {name}" for name in columns)], rows
-        )
+        show_table("Rounds", ["round", "examples", "sampled reward", *(f"held-out {name}" for name in columns)], rows)
     elif before:
-        show_table(
-            "Held out", ["", "before", "after"], [[name, before.get(name), after[name]] for name in after]
-        )
+        show_table("Held out", ["", "before", "after"], [[name, before.get(name), after[name]] for name in after])
     elif after:
         show_table("Held out", ["", "value"], after.items())
     for reply in summary.get("replies", []):

@@ -27,9 +27,7 @@ class Prompt:
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Prompt":
         context = json.loads(row["context"])
-        return cls(
-            row["index"], row["prompt_ids"], Record(**context["record"]), context["columns"], row["source"]
-        )
+        return cls(row["index"], row["prompt_ids"], Record(**context["record"]), context["columns"], row["source"])
 
 
 @dataclass
@@ -63,9 +61,7 @@ def make_rewards(run: Run) -> Rewards:
     return Rewards(config.reward, device, compute_precision(config, device), config.model.trust_remote_code)
 
 
-def draw(
-    run: Run, model: Model, prompts: Sequence[Prompt], count: int, stream: Sequence[int]
-) -> list[Rollout]:
+def draw(run: Run, model: Model, prompts: Sequence[Prompt], count: int, stream: Sequence[int]) -> list[Rollout]:
     """`count` samples for each prompt, in order, on every rank. `stream` keeps one draw apart from another."""
     ranks, tokenizer = run.ranks, model.vocabulary.tokenizer
     sampler = Sampler(model.unsharded(), run.config.sampling, model.stop_ids(), len(tokenizer))
@@ -93,8 +89,7 @@ def judge(run: Run, rewards: Rewards, prompts: Sequence[Prompt], rollouts: Seque
     owner = {index: at % ranks.size for at, index in enumerate(by_index)}
     mine = [rollout for rollout in rollouts if owner[rollout.index] == ranks.rank]
     replies = [
-        Reply(by_index[r.index].record, by_index[r.index].columns, r.reply, len(r.reply_ids), r.finished)
-        for r in mine
+        Reply(by_index[r.index].record, by_index[r.index].columns, r.reply, len(r.reply_ids), r.finished) for r in mine
     ]
     # A reward that draws random numbers repeats itself after a restart.
     set_seed(hash((run.config.seed, *(token for rollout in mine for token in rollout.reply_ids))) % 2**32)

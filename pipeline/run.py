@@ -45,9 +45,7 @@ def read_summary(folder: Path) -> dict[str, Any]:
         summary = json.loads(path.read_text())
         version = summary["format_version"]
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UserError(
-            f"{path} is not a run's summary: {first_line(error)}. Choose another run_dir."
-        ) from None
+        raise UserError(f"{path} is not a run's summary: {first_line(error)}. Choose another run_dir.") from None
     if version != FORMAT_VERSION:
         raise UserError(f"{folder} is a run folder of format {version}. Upgrade preftune to open it.")
     return summary
@@ -140,17 +138,13 @@ class Run:
                 scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
     def save(self, step: int, model: Any, optimizer: Any, state: dict[str, Any], suffix: str = "") -> None:
-        self.checkpoints.save(
-            f"step-{step}{suffix}", model, optimizer, state | {"step": step, "summary": self.summary}
-        )
+        self.checkpoints.save(f"step-{step}{suffix}", model, optimizer, state | {"step": step, "summary": self.summary})
 
 
 @contextmanager
 def open_run(config: Config, folder: Path | None, ranks: Ranks) -> Iterator[Run]:
     """Hold the folder for this run, and record how the run ends."""
-    chosen = ranks.on_main(
-        lambda: folder or new_folder(config.mode.name if config.task == "train" else config.task)
-    )
+    chosen = ranks.on_main(lambda: folder or new_folder(config.mode.name if config.task == "train" else config.task))
     with ExitStack() as held:
         run = Run(config, chosen, ranks, ranks.on_main(lambda: _claim(config, chosen, held)))
         try:

@@ -31,7 +31,7 @@ class Tracker:
         run_id, root = run_id or uuid.uuid4().hex[:12], sweep_root()
         mode = "offline" if os.environ.get("WANDB_MODE") == "offline" else config.wandb.mode
 
-        def begin(mode: str) -> None:
+        def begin(mode: Any) -> None:
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 raise PermissionError("no API key is set; `wandb login` sets one")
             self._run = wandb.init(
@@ -45,9 +45,7 @@ class Tracker:
                 dir=str(folder),
                 mode=mode,
                 reinit="create_new",
-                settings=wandb.Settings(
-                    init_timeout=PATIENCE_SECONDS, console="off", silent=mode == "offline"
-                ),
+                settings=wandb.Settings(init_timeout=PATIENCE_SECONDS, console="off", silent=mode == "offline"),
             )
             # wandb drops a step below its last, and a restart repeats those after its checkpoint.
             self._run.define_metric("*", step_metric="step")

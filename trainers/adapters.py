@@ -31,20 +31,14 @@ def add_adapter(model: Any, lora: Lora) -> Any:
     for target in lora.targets or []:
         if not any(name == target or name.endswith("." + target) for name in layers):
             leaves = {name.rpartition(".")[2] for name, weight in _layers_with_matrices(model)}
-            raise UserError(
-                f"model.lora.targets: the model has no layer {target}. Choose from {sorted(leaves)}."
-            )
+            raise UserError(f"model.lora.targets: the model has no layer {target}. Choose from {sorted(leaves)}.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself for GPT-2's layers
         return peft.get_peft_model(model, settings)
 
 
 def _layers_with_matrices(model: Any) -> list[tuple[str, Any]]:
-    return [
-        (name.removesuffix(".weight"), weight)
-        for name, weight in model.named_parameters()
-        if weight.ndim == 2
-    ]
+    return [(name.removesuffix(".weight"), weight) for name, weight in model.named_parameters() if weight.ndim == 2]
 
 
 def load_adapter(model: Any, folder: Path, lora: Lora, *, empty: bool = False) -> Any:
@@ -52,9 +46,7 @@ def load_adapter(model: Any, folder: Path, lora: Lora, *, empty: bool = False) -
     import peft
 
     if not (folder / _WEIGHTS).exists():
-        raise UserError(
-            f"{folder} holds no {_WEIGHTS}, and pickled weights are not loaded. Save it as safetensors."
-        )
+        raise UserError(f"{folder} holds no {_WEIGHTS}, and pickled weights are not loaded. Save it as safetensors.")
     settings = peft.PeftConfig.from_pretrained(str(folder))
     same = getattr(settings, "r", None) == lora.rank and lora.alpha in (
         None,
@@ -98,9 +90,7 @@ def save_adapter(adapted: Any, folder: Path, base_path: str, revision: str | Non
     base = Path(base_path).expanduser()
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else base_path
     settings.revision = revision
-    embeddings = any(
-        weight.requires_grad for weight in adapted.get_input_embeddings().parameters(recurse=False)
-    )
+    embeddings = any(weight.requires_grad for weight in adapted.get_input_embeddings().parameters(recurse=False))
     adapted.save_pretrained(str(folder), save_embedding_layers=embeddings)
     # Merged in fp32, as small changes would round away in bf16.
     return adapted.to("cpu", torch.float32).merge_and_unload()

@@ -61,14 +61,10 @@ def packed_attention(
         queries, keys = q.shape[2], k.shape[2]
         window = sliding_window if sliding_window and sliding_window < keys else None
         if softcap is not None:
-            logits = softcap * torch.tanh(q @ k.mT * (scale / softcap)) + packing.mask(
-                queries, keys, window, q
-            )
+            logits = softcap * torch.tanh(q @ k.mT * (scale / softcap)) + packing.mask(queries, keys, window, q)
             return logits.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
         mask = None if queries == keys and window is None else packing.mask(queries, keys, window, q)
-        return scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
-        )
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=grouped)
 
     # Only the CPU kernel takes grouped keys together with a mask.
     grouped = query.shape[1] != key.shape[1] and query.device.type == "cpu" and softcap is None

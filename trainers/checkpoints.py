@@ -86,16 +86,12 @@ class Checkpoints:
         for folder in self.ranks.on_main(self._saved)[::-1]:
             if not (damage := Checkpoint(folder).damage(self.ranks)):
                 return Checkpoint(folder)
-            log.warning(
-                f"The checkpoint {folder} is damaged ({damage}). Falling back to what came before it."
-            )
+            log.warning(f"The checkpoint {folder} is damaged ({damage}). Falling back to what came before it.")
             if set_aside and self.ranks.main:
                 folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}"))
         return None
 
-    def save(
-        self, name: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, state: dict[str, Any]
-    ) -> None:
+    def save(self, name: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, state: dict[str, Any]) -> None:
         """`name` starts with step-N, and sorts after the names before it."""
         ranks, scratch = self.ranks, self.folder / ".saving"
         ranks.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
@@ -153,7 +149,7 @@ def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[
 
 def _digest(path: Path) -> str:
     with path.open("rb") as stream:
-        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
 
 
 def _write(path: Path, content: dict[str, Any]) -> None:
@@ -170,9 +166,7 @@ class _PlainDataUnpickler(pickle.Unpickler):
         if module.startswith("pathlib") and name.endswith("PosixPath"):
             return Path
         if f"{module}.{name}" not in _INDEX_CLASSES:
-            raise UserError(
-                f"A checkpoint's index names {module}.{name}, which is not loaded. Use another checkpoint."
-            )
+            raise UserError(f"A checkpoint's index names {module}.{name}, which is not loaded. Use another checkpoint.")
         return super().find_class(module, name)
 
 

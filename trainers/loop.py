@@ -95,9 +95,7 @@ class Trainer:
         self.done += 1
         return metrics
 
-    def evaluate(
-        self, held_out: Step, advance: Advance | None = None, *, is_reference: bool = False
-    ) -> Outcome:
+    def evaluate(self, held_out: Step, advance: Advance | None = None, *, is_reference: bool = False) -> Outcome:
         """Score all held-out examples as one step. A policy that is still the reference needs no pass."""
         examples = held_out.scored
         known = is_reference and self.objective.uses_reference
@@ -114,8 +112,6 @@ class Trainer:
 
     def _fixed_scores(self, examples: Sequence[Example]) -> Tensor:
         """[2, responses]: the reference's scores, and the numbers of trained tokens."""
-        tokens = torch.tensor(
-            [float(response.trained) for example in examples for response in example.responses]
-        )
+        tokens = torch.tensor([float(response.trained) for example in examples for response in example.responses])
         reference = self.reference(examples) if self.objective.uses_reference else torch.zeros_like(tokens)
         return torch.stack([reference, tokens])

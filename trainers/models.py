@@ -31,9 +31,7 @@ class ModelFiles:
         with self._explained():
             stored = json.loads(settings.read_text())
             path = stored["base_model_name_or_path"]
-        return ModelFiles(
-            path, f"the base model in {settings}", stored.get("revision"), self.trust_remote_code
-        )
+        return ModelFiles(path, f"the base model in {settings}", stored.get("revision"), self.trust_remote_code)
 
     def config(self) -> Any:
         base = self.base()
@@ -54,9 +52,7 @@ class ModelFiles:
             raise UserError(f"{self.setting}={self.path} has no tokenizer files. Save the tokenizer into it.")
         return tokenizer
 
-    def weights(
-        self, dtype: torch.dtype, kind: str = "CausalLM", *, empty: bool = False, **changes: Any
-    ) -> Any:
+    def weights(self, dtype: torch.dtype, kind: str = "CausalLM", *, empty: bool = False, **changes: Any) -> Any:
         """The model as an `AutoModelFor<kind>`; if `empty`, with its weights on the meta device.
 
         `changes` go to its config. With `num_labels` among them, the model may gain a new head.
@@ -88,18 +84,10 @@ class ModelFiles:
     @contextmanager
     def _explained(self) -> Iterator[tuple[str, dict[str, Any]]]:
         name, folder = f"{self.setting}={self.path}", Path(self.path).expanduser()
-        if folder.is_dir() and not any(
-            (folder / name).exists() for name in ("config.json", "adapter_config.json")
-        ):
-            hint = (
-                f"Did you mean {folder / 'model'}?"
-                if (folder / "model").is_dir()
-                else "Name a model's folder."
-            )
+        if folder.is_dir() and not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+            hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name a model's folder."
             raise UserError(f"{name} holds no config.json. {hint}")
-        if not folder.is_dir() and (
-            folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.path)
-        ):
+        if not folder.is_dir() and (folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", self.path)):
             raise UserError(f"{name} is not a folder (looked from {Path.cwd()}) or a hub id. Check the path.")
         try:
             yield str(folder), {"revision": self.revision, "trust_remote_code": self.trust_remote_code}

@@ -40,9 +40,7 @@ def make_objective(mode: Mode) -> Objective:
 def _choose(mode: Mode, losses: dict[str, Any]) -> Any:
     name = mode.loss or next(iter(losses))
     if name not in losses:
-        raise UserError(
-            f"mode.loss={name} is not a loss of {mode.trains_as}. Choose one of: {', '.join(losses)}."
-        )
+        raise UserError(f"mode.loss={name} is not a loss of {mode.trains_as}. Choose one of: {', '.join(losses)}.")
     return losses[name]
 
 
@@ -109,9 +107,7 @@ def _kto(mode: Mode) -> Objective:
     label_loss = _choose(mode, LABEL_LOSSES)
 
     def labels(scores: Scores, examples: Sequence[Example]) -> Tensor:
-        return torch.tensor([example.label for example in examples]).to(
-            scores.policy.device, non_blocking=True
-        )
+        return torch.tensor([example.label for example in examples]).to(scores.policy.device, non_blocking=True)
 
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
         desirable = labels(scores, examples)

@@ -14,17 +14,13 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
     """From package.module:function, package.module.function or file.py:function."""
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
-        raise UserError(
-            f"{setting}={name} names no function. Write package.module:function or file.py:function."
-        )
+        raise UserError(f"{setting}={name} names no function. Write package.module:function or file.py:function.")
     # The console script leaves the working folder out. It goes last, so that a data/ there hides nothing.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
         if source.endswith(".py"):
-            spec = importlib.util.spec_from_file_location(
-                f"_user_{Path(source).stem}", Path(source).expanduser()
-            )
+            spec = importlib.util.spec_from_file_location(f"_user_{Path(source).stem}", Path(source).expanduser())
             assert spec and spec.loader
             module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(module)

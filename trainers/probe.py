@@ -12,7 +12,7 @@ from data.examples import Example, Response
 from trainers.attention import CannotPack, Packing
 from trainers.head import Logits
 from trainers.scorer import Scorer
-from trainers.sharding import reshard
+from trainers.sharding import is_sharded, reshard
 
 log = logging.getLogger("preftune")
 
@@ -73,7 +73,8 @@ def _prove_packed(scorer: Scorer, max_length: int) -> None:
     forms = [Logits(scale, getattr(config, "final_logit_softcapping", None)) for scale in scales]
     # The weights' own precision, without autocast, gives the sharpest comparison.
     precision = scorer.precision
-    scorer.precision = min((p.dtype for p in model.parameters()), key=lambda dtype: dtype.itemsize)
+    if not is_sharded(scorer):
+        scorer.precision = min((p.dtype for p in model.parameters()), key=lambda dtype: dtype.itemsize)
     tolerance = _TOLERANCE[scorer.precision]
     try:
         expected = scorer(padded_batch(examples).to(model.device))
@@ -81,9 +82,7 @@ def _prove_packed(scorer: Scorer, max_length: int) -> None:
         errors = {}
         for scorer.logits in forms:
             packing = Packing(batch.lengths)
-            errors[scorer.logits] = (
-                ((scorer(batch, packing) - expected).abs() / (1 + expected.abs())).max().item()
-            )
+            errors[scorer.logits] = ((scorer(batch, packing) - expected).abs() / (1 + expected.abs())).max().item()
     except (TypeError, ValueError, AttributeError, IndexError, KeyError) as error:
         raise CannotPack(f"the probe failed with {type(error).__name__}: {first_line(error)}") from error
     finally:

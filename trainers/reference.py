@@ -52,9 +52,7 @@ def model_fingerprint(scorer: Scorer) -> str:
     if not any(whole(weight).any() for name, weight in weights.items() if "lora_B" in name):
         # New adapters add nothing yet, so runs with any rank share their base model's scores.
         weights, scales = {name: weight for name, weight in weights.items() if "lora_" not in name}, []
-    digest = xxhash.xxh3_128(
-        json.dumps([config, scorer.precision, scales], sort_keys=True, default=str).encode()
-    )
+    digest = xxhash.xxh3_128(json.dumps([config, scorer.precision, scales], sort_keys=True, default=str).encode())
     for weight in weights.values():
         digest.update(whole(weight).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
@@ -71,9 +69,7 @@ class Reference:
         return {"scored": self.scored, "cached": self.cached}
 
     def __call__(self, examples: Sequence[Example]) -> Tensor:
-        keys = (
-            sequence_key(example.prompt, response) for example in examples for response in example.responses
-        )
+        keys = (sequence_key(example.prompt, response) for example in examples for response in example.responses)
         return torch.tensor([self.scores[key] for key in keys], dtype=torch.float32)
 
 

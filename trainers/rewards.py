@@ -68,18 +68,14 @@ def _column(replies: Sequence[Reply], name: str, remedy: str) -> list[Any]:
     for reply in replies:
         if reply.columns.get(name) is None:
             found = excerpt(list(reply.columns), 200)
-            raise UserError(
-                f"the row of {excerpt(reply.record.prompt)} has no {name!r}, only {found}. {remedy}"
-            )
+            raise UserError(f"the row of {excerpt(reply.record.prompt)} has no {name!r}, only {found}. {remedy}")
     return [reply.columns[name] for reply in replies]
 
 
 def _exact(column: str) -> Scoring:
     def score(replies: Sequence[Reply]) -> list[float]:
         answers = _column(replies, column, "Give every row its answer, or set the term's column.")
-        return [
-            float(is_exact(reply.text, str(answer))) for reply, answer in zip(replies, answers, strict=True)
-        ]
+        return [float(is_exact(reply.text, str(answer))) for reply, answer in zip(replies, answers, strict=True)]
 
     return score
 
@@ -97,9 +93,7 @@ def _function(function: Callable[..., Any]) -> Scoring:
         columns = {name: [reply.columns.get(name) for reply in replies] for name in wanted}
         for name in (parameter.name for parameter in named if parameter.default is parameter.empty):
             columns[name] = _column(replies, name, "Add the column, or give the parameter a default.")
-        return function(
-            [reply.record.prompt for reply in replies], [reply.text for reply in replies], **columns
-        )
+        return function([reply.record.prompt for reply in replies], [reply.text for reply in replies], **columns)
 
     return score
 
@@ -107,21 +101,15 @@ def _function(function: Callable[..., Any]) -> Scoring:
 class Classifier:
     """A sequence-classification model, which reads text through its own tokenizer and template."""
 
-    def __init__(
-        self, files: ModelFiles, label: str | None, device: torch.device, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, files: ModelFiles, label: str | None, device: torch.device, dtype: torch.dtype) -> None:
         self.files, self.device, self.dtype = files, device, dtype
         config, self.tokenizer = files.config(), files.tokenizer()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
         choices = ", ".join(config.id2label.values())
-        if not any(
-            "SequenceClassification" in name for name in config.architectures or ["SequenceClassification"]
-        ):
+        if not any("SequenceClassification" in name for name in config.architectures or ["SequenceClassification"]):
             raise UserError(f"{files.setting}={files.path} is no classifier. Train one with mode=reward.")
         if (label is None and len(labels) > 1) or (label is not None and label.casefold() not in labels):
-            raise UserError(
-                f"{files.setting}={files.path} has the labels {choices}. Set its `label` to one of them."
-            )
+            raise UserError(f"{files.setting}={files.path} has the labels {choices}. Set its `label` to one of them.")
         self.label = None if label is None else labels[label.casefold()]
         self.independent_labels = len(labels) == 1 or config.problem_type == "multi_label_classification"
         self.context = min(context_length(config) or 4096, self.tokenizer.model_max_length)
@@ -142,11 +130,7 @@ class Classifier:
                     pad([rows[at] for at in members], padding or 0),
                     pad([[1] * len(rows[at]) for at in members], 0),
                 )
-                logits = (
-                    model(input_ids=ids.to(self.device), attention_mask=mask.to(self.device))
-                    .logits.float()
-                    .cpu()
-                )
+                logits = model(input_ids=ids.to(self.device), attention_mask=mask.to(self.device)).logits.float().cpu()
                 if self.label is not None:
                     logits = logits.sigmoid() if self.independent_labels else logits.softmax(1)
                 scores[members] = logits[:, self.label or 0]
@@ -162,9 +146,7 @@ class Classifier:
             replace(
                 reply.record,
                 whole=False,
-                replies=[
-                    reply.text if isinstance(reply.record.prompt, str) else [turn("assistant", reply.text)]
-                ],
+                replies=[reply.text if isinstance(reply.record.prompt, str) else [turn("assistant", reply.text)]],
             )
             for reply in replies
         ]
@@ -182,31 +164,23 @@ class Classifier:
                 texts.append(prompt + reply.text)
             elif self.tokenizer.chat_template:
                 texts.append(
-                    self.tokenizer.apply_chat_template(
-                        [*prompt, turn("assistant", reply.text)], tokenize=False
-                    )
+                    self.tokenizer.apply_chat_template([*prompt, turn("assistant", reply.text)], tokenize=False)
                 )
             else:
                 texts.append(f"{transcript(prompt)}{ASSISTANT} {reply.text.removeprefix(' ')}")
         self.tokenizer.truncation_side = "left"
-        self._report_cut(
-            sum(len(row) > self.context for row in self.tokenizer(texts, verbose=False).input_ids)
-        )
+        self._report_cut(sum(len(row) > self.context for row in self.tokenizer(texts, verbose=False).input_ids))
         return self.tokenizer(texts, truncation=True, max_length=self.context).input_ids
 
     def _report_cut(self, count: int) -> None:
         if count:
-            log.warning(
-                f"{count:,} samples are cut to the {self.context} tokens that {self.files.path} reads."
-            )
+            log.warning(f"{count:,} samples are cut to the {self.context} tokens that {self.files.path} reads.")
 
 
 class Rewards:
     """The configured terms. Making it checks them, and loads no weights."""
 
-    def __init__(
-        self, config: Reward, device: torch.device, dtype: torch.dtype, trust_remote_code: bool
-    ) -> None:
+    def __init__(self, config: Reward, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> None:
         def scoring(name: str, term: Term) -> Scoring:
             if term.path:
                 files = ModelFiles(term.path, f"reward.terms.{name}.path", None, trust_remote_code)
@@ -243,15 +217,11 @@ class Rewards:
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{place.filename}, line {place.lineno}"
-            raise failure(
-                f"raised {type(error).__name__} ({where}): {first_line(error)}. Mend it."
-            ) from error
+            raise failure(f"raised {type(error).__name__} ({where}): {first_line(error)}. Mend it.") from error
         try:
             values = [float(value) for value in ([None] if isinstance(returned, str | dict) else returned)]  # type: ignore[arg-type]
         except (TypeError, ValueError):
-            raise failure(
-                f"returned {excerpt(returned)}. Return a list with one number for each reply."
-            ) from None
+            raise failure(f"returned {excerpt(returned)}. Return a list with one number for each reply.") from None
         if len(values) != len(replies):
             raise failure(f"returned {len(values)} values for {len(replies)} replies. Return one for each.")
         for value, reply in zip(values, replies, strict=True):

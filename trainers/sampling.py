@@ -53,14 +53,10 @@ class Sampler:
         with self.scorer.plain() as model:
             for members in self._batches(prompts, count):
                 shape = (count, self.settings.max_new_tokens)
-                noise = np.concatenate(
-                    [np.random.default_rng(seeds[at]).random(shape, "f") for at in members]
-                )
+                noise = np.concatenate([np.random.default_rng(seeds[at]).random(shape, "f") for at in members])
                 rows = [prompts[at] for at in members]
                 ids, mask = pad(rows, 0, side="left"), pad([[1] * len(row) for row in rows], 0, side="left")
-                drawn = decode(
-                    model, *(part.to(model.device) for part in (ids, mask, torch.from_numpy(noise)))
-                )
+                drawn = decode(model, *(part.to(model.device) for part in (ids, mask, torch.from_numpy(noise))))
                 samples = [self._until_stop(row) for row in drawn.tolist()]
                 results.update({at: samples[n * count : (n + 1) * count] for n, at in enumerate(members)})
                 if advance:

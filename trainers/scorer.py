@@ -41,7 +41,7 @@ class Scorer(nn.Module):
         layout = self.layout
         self.use_layout("padded")
         try:
-            with self._autocast():
+            with self._autocast(keep_casts=True):
                 yield self.model
         finally:
             self.use_layout(layout)
@@ -64,18 +64,15 @@ class Scorer(nn.Module):
             if isinstance(batch, PackedBatch):
                 hidden = self.model.base_model(**inputs).last_hidden_state[0]
                 hidden = hidden.index_select(0, batch.predictors).to(self.precision)
-                log_probs = token_log_probs(
-                    hidden, self.model.get_output_embeddings(), batch.targets, self.logits
-                )
+                log_probs = token_log_probs(hidden, self.model.get_output_embeddings(), batch.targets, self.logits)
             else:
                 logits = self.model(**inputs).logits.flatten(0, 1).index_select(0, batch.predictors).float()
                 log_probs = -nn.functional.cross_entropy(logits, batch.targets, reduction="none")
         return log_probs.new_zeros(len(batch.ends)).index_add(0, batch.owners, log_probs)
 
-    def _autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self.model.device.type, torch.bfloat16, enabled=self.precision == torch.bfloat16
-        )
+    def _autocast(self, keep_casts: bool = False) -> torch.autocast:
+        enabled = self.precision == torch.bfloat16
+        return torch.autocast(self.model.device.type, torch.bfloat16, enabled, cache_enabled=keep_casts)
 
 
 def is_reward_model(model: Any) -> bool:

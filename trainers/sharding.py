@@ -1,6 +1,7 @@
 """FSDP2: a model's weights, gradients and optimizer state, divided between the ranks.
 
-Weights travel in the precision in which they are held, so the numbers are those of one process.
+A layer's matrices are gathered in the compute precision, to which one process would cast them too.
+Norms, embeddings and gradients travel in fp32, so the numbers are those of one process.
 """
 
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
 
 from trainers.ranks import Ranks
@@ -34,8 +35,13 @@ def whole(tensor: Tensor) -> Tensor:
 def shard(scorer: Scorer, source: nn.Module | None, ranks: Ranks) -> None:
     """Shard a scorer whose weights are empty, and fill it from `source`, which rank 0 alone holds."""
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    # Left to autocast, the cast copies would be whole on every rank until the backward pass.
+    cast = MixedPrecisionPolicy(scorer.precision, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in blocks(scorer.model):
-        fully_shard(block, mesh=mesh)
+        for layer in block.modules() if scorer.precision != torch.float32 else ():
+            if {weight.ndim for weight in layer.parameters()} == {1} and not any(layer.children()):
+                fully_shard(layer, mesh=mesh)
+        fully_shard(block, mesh=mesh, mp_policy=cast)
     fully_shard(scorer, mesh=mesh)
     scorer.to_empty(device=ranks.device)
     for name, weight in scorer.model.named_parameters():
@@ -58,9 +64,7 @@ def gather_into(empty: nn.Module | None, scorer: Scorer, device: torch.device) -
     for name, weight in scorer.model.named_parameters(remove_duplicate=False):
         if id(weight) not in gathered:
             full = whole(weight)
-            gathered[id(weight)] = (
-                None if empty is None else nn.Parameter(full.to(device), weight.requires_grad)
-            )
+            gathered[id(weight)] = None if empty is None else nn.Parameter(full.to(device), weight.requires_grad)
         if empty is not None:
             owner, _, leaf = name.rpartition(".")
             setattr(empty.get_submodule(owner), leaf, gathered[id(weight)])

@@ -78,9 +78,7 @@ def _wrap(core, bos, eos, others, template):
     if bos:
         first = [(bos, core.token_to_id(bos))]
         core.post_processor = processors.TemplateProcessing(single=[bos, "$A"], special_tokens=first)
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token=bos, eos_token=eos, chat_template=template
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token=bos, eos_token=eos, chat_template=template)
 
 
 def byte_tokenizer(bos=None, eos="</s>", others=(), template=None):

@@ -83,9 +83,7 @@ def test_html_keeps_the_text_of_inline_code_links_and_lists(mirror, batches):
         "<pre><code>if a:\n    b\n</code></pre>"
     )
     mirror(SE, [row])
-    assert batches("se")[0]["prompt"] == [
-        asked("Is a < b true?\n\none\n\ntwo\n\n<code>if a:\n    b\n</code>")
-    ]
+    assert batches("se")[0]["prompt"] == [asked("Is a < b true?\n\none\n\ntwo\n\n<code>if a:\n    b\n</code>")]
 
 
 def test_the_se_test_split_is_the_first_hundredth_of_a_fixed_shuffle(mirror, batches):

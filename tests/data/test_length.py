@@ -25,9 +25,7 @@ def whole_and_fitted(record, keep="end", **settings):
 @given(words, st.lists(words, min_size=1, max_size=3), st.integers(2, 30), st.integers(1, 50), sides)
 def test_the_prompt_gives_way_to_its_floor_and_then_each_response_is_cut(prompt, replies, floor, spare, keep):
     length = floor + spare
-    whole, fitted = whole_and_fitted(
-        Record(prompt, replies), keep, max_length=length, max_prompt_length=floor
-    )
+    whole, fitted = whole_and_fitted(Record(prompt, replies), keep, max_length=length, max_prompt_length=floor)
     size = len(whole.prompt)
     while size > floor and size + whole.longest_response > length:
         size -= 1
@@ -43,12 +41,8 @@ def test_a_shortened_conversation_fits_and_keeps_its_frame(past, question, reply
     record = Record([system("S"), *turns, user(question)], [[assistant(reply)]])
     whole, fitted = whole_and_fitted(record, max_length=length)
     assert len(fitted.prompt) + fitted.longest_response <= length
-    assert (
-        fitted.prompt[:5] == whole.prompt[:5] and fitted.prompt[5:] == whole.prompt[5 - len(fitted.prompt) :]
-    )
-    assert fitted.longest_response > 0 and fitted.responses == [
-        whole.responses[0].cut(fitted.longest_response)
-    ]
+    assert fitted.prompt[:5] == whole.prompt[:5] and fitted.prompt[5:] == whole.prompt[5 - len(fitted.prompt) :]
+    assert fitted.longest_response > 0 and fitted.responses == [whole.responses[0].cut(fitted.longest_response)]
 
 
 @given(st.integers(0, 30), st.integers(0, 30), sides)

@@ -27,9 +27,7 @@ def indices(batches):
 exclusions = st.sets(st.integers(0, 29).map(lambda at: 100 + 3 * at), max_size=10)
 
 
-@given(
-    st.integers(1, 30), st.integers(1, 4), st.integers(1, 4), st.integers(0, 99), st.booleans(), exclusions
-)
+@given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 4), st.integers(0, 99), st.booleans(), exclusions)
 def test_an_epoch_gives_each_row_once_over_all_ranks(size, world, share, seed, drop_last, excluded):
     step = world * share
     ranks = [loader(size, step, rank, world, seed, drop_last=drop_last) for rank in range(world)]
@@ -64,9 +62,7 @@ def play(subject, script):
 
 @given(actions, actions, st.integers(0, 1), st.booleans(), st.booleans())
 def test_a_resumed_loader_goes_on_exactly_from_any_point(before, after, rank, automatic, drop_last):
-    original, resumed = (
-        loader(14, 4, rank, 2, automatic_reshuffle=automatic, drop_last=drop_last) for _ in range(2)
-    )
+    original, resumed = (loader(14, 4, rank, 2, automatic_reshuffle=automatic, drop_last=drop_last) for _ in range(2))
     play(original, before)
     resumed.load_state_dict(json.loads(json.dumps(original.state_dict())))
     after = [*after, *["next"] * 6]

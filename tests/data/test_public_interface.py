@@ -22,8 +22,7 @@ SIGNATURES = {
     "DataCollatorWithPaddingForDPO": "(tokenizer, max_length=None, return_tensors='pt')",
     "preprocess_data": "(data, input_template=None, input_key=None, output_key=None, label_key=None, "
     "apply_chat_template=None)",
-    "UnpairedPreferenceDataset": "(dataset, tokenizer, max_length, strategy, input_template=None, "
-    "num_processors=8)",
+    "UnpairedPreferenceDataset": "(dataset, tokenizer, max_length, strategy, input_template=None, num_processors=8)",
     "blending_datasets": "(datasets, probabilities=None, strategy=None, seed=42, max_count=100000000.0, "
     "stopping_strategy='all_exhausted', dataset_split='train')",
     "iterative_dpo_processor": "(args, objs)",
@@ -60,9 +59,7 @@ def test_the_package_exports_these_names_and_no_others():
 def test_errors_and_processors_import_without_torch_or_datasets():
     code = "import sys, data.errors; from data import get_processor; print(*sys.modules)"
     root = Path(data.__file__).parent.parent
-    loaded = subprocess.run(
-        [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True
-    )
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True)
     assert "data.interfaces.processors" in loaded.stdout.split()
     assert not {"torch", "datasets"} & set(loaded.stdout.split())
 

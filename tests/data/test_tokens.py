@@ -49,9 +49,7 @@ def stop_id(tokenizer):
     return stop_token_ids(tokenizer)[-1]
 
 
-@pytest.mark.parametrize(
-    ("tokenizer", "stop"), [(name, f[2]) for name, f in FAMILIES.items()], indirect=["tokenizer"]
-)
+@pytest.mark.parametrize(("tokenizer", "stop"), [(name, f[2]) for name, f in FAMILIES.items()], indirect=["tokenizer"])
 def test_the_stop_tokens_are_eos_and_the_templates_own(tokenizer, stop):
     assert set(tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer))) == {tokenizer.eos_token, stop}
 
@@ -73,9 +71,7 @@ def test_a_chat_has_at_most_one_bos_and_one_trained_end_token(tokenizer, load):
         assert example.prompt[0] == tokenizer.bos_token_id not in example.prompt[1:]
     for response in example.responses:
         assert [
-            token
-            for token in response.ids
-            if token in tokenizer.all_special_ids or token == stop_id(tokenizer)
+            token for token in response.ids if token in tokenizer.all_special_ids or token == stop_id(tokenizer)
         ] == [stop_id(tokenizer)]
         assert response.mask is None
 

@@ -51,9 +51,7 @@ def test_a_space_that_merges_into_the_reply_is_not_counted_as_prompt():
     tokenizer = byte_tokenizer()
     dataset = make([("A", "46", 1), ("B", "x", 0)], tokenizer, template="{}: ")
     ids, _, _, lengths = dataset.collate_fn(list(dataset))
-    rests = [
-        tokenizer.decode(row[at:], skip_special_tokens=True) for row, at in zip(ids, lengths, strict=True)
-    ]
+    rests = [tokenizer.decode(row[at:], skip_special_tokens=True) for row, at in zip(ids, lengths, strict=True)]
     assert rests == [" 46 ", "x ", "x ", " 46 "]
 
 

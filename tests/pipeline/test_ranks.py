@@ -61,6 +61,7 @@ class Bench:
                 "data.template=chatml",
                 "train.layout=padded",
             ],
+            "bf16": [f"model.path={folder / 'tied'}", "train.precision=bf16", "mode=sft"],
             "iterative": ITERATIVE,
             "saved": ["train.save_every=2", "train.epochs=2", "train.keep_checkpoints=9"],
         }
@@ -131,10 +132,12 @@ def test_a_sharded_save_gives_the_same_logits_through_plain_from_pretrained(two,
 
 
 @pytest.mark.parametrize("parallel", PARALLEL)
-def test_adapters_on_a_bf16_base_train_on_two_ranks(two, parallel):
-    assert two.result("lora_bf16", 2, parallel).curve() == pytest.approx(
-        two.result("lora_bf16").curve(), rel=1e-2
-    )
+@pytest.mark.parametrize("name", ["bf16", "lora_bf16"])
+def test_two_ranks_follow_one_in_bf16_to_its_rounding(two, name, parallel):
+    result, expected = two.result(name, 2, parallel), two.result(name)
+    assert result.summary["layout"] == "packed"
+    assert result.curve()[0] == pytest.approx(expected.curve()[0], rel=1e-4)
+    assert result.curve("train/grad_norm") == pytest.approx(expected.curve("train/grad_norm"), rel=2**-7)
 
 
 @pytest.mark.parametrize("parallel", PARALLEL)
@@ -149,9 +152,7 @@ def test_an_iterative_run_finishes_on_two_ranks(two, parallel):
 def test_saved_on_two_sharded_ranks_and_continued_on_one_it_matches_to_rounding(two):
     whole = two.result("saved", 2, "fsdp")
     folder = Path(
-        shutil.copytree(
-            whole.folder, two.folder / "continued", ignore=shutil.ignore_patterns("model", "step-6")
-        )
+        shutil.copytree(whole.folder, two.folder / "continued", ignore=shutil.ignore_patterns("model", "step-6"))
     )
     (folder / "summary.json").write_text(json.dumps(whole.summary | {"status": "running"}))
     continued = run_in_process(folder, *two.overrides("saved", 1, "ddp"))
@@ -194,9 +195,7 @@ def test_a_sweep_on_two_ranks_leaves_three_folders_three_wandb_runs_and_scores_o
 
 def test_when_one_rank_fails_in_a_sweep_all_end_with_the_cause(bench, tmp_path):
     failing = [*ITERATIVE[:-1], ITERATIVE[-1].replace(":letters", ":fails_on_rank_one")]
-    done = launch(
-        tmp_path, "-m", *bench.usual, *failing, "mode.beta=0.1,0.2", "run_dir=sweep", ranks=2, check=False
-    )
+    done = launch(tmp_path, "-m", *bench.usual, *failing, "mode.beta=0.1,0.2", "run_dir=sweep", ranks=2, check=False)
     assert done.returncode != 0
     assert "[rank 1] Error: The reward function raised RuntimeError" in done.stderr
     assert "the judge is away" in done.stderr

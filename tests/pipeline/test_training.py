@@ -46,9 +46,7 @@ def plain_loop(loss_of, steps, max_norm=1.0, decay=0.0):
 
 
 def both_curves(result):
-    return [
-        value for pair in zip(result.curve(), result.curve("train/grad_norm"), strict=True) for value in pair
-    ]
+    return [value for pair in zip(result.curve(), result.curve("train/grad_norm"), strict=True) for value in pair]
 
 
 IN_ORDER = ("data.shuffle=false", "train.schedule=constant", "train.epochs=4")
@@ -68,10 +66,7 @@ def test_dpo_follows_a_plain_loop_with_a_live_reference(run, max_norm, decay):
 
 
 def test_kto_follows_a_plain_loop_with_its_kl_taken_over_the_whole_step(run):
-    rows = [
-        {"prompt": r["prompt"], "completion": r["chosen"], "label": at != 1}
-        for at, r in enumerate(pair_rows(3))
-    ]
+    rows = [{"prompt": r["prompt"], "completion": r["chosen"], "label": at != 1} for at, r in enumerate(pair_rows(3))]
 
     def loss(policy, ratio):
         mismatched = [ratio(rows[at]["prompt"], rows[(at + 1) % 3]["completion"]) for at in range(3)]
@@ -113,9 +108,7 @@ def test_micro_batch_size_layout_and_checkpointing_do_not_change_the_curve(run, 
 @pytest.mark.parametrize(("mode", "expected"), [("dpo", math.log(2)), ("kto", 0.5)])
 def test_first_step_rewards_are_zero_with_dropout_in_the_config(run, mode, expected, tmp_path):
     folder = saved(build("gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5), tmp_path / "dropout")
-    result = run(
-        f"mode={mode}", f"model.path={folder}", "train.max_steps=1", "train.gradient_checkpointing=true"
-    )
+    result = run(f"mode={mode}", f"model.path={folder}", "train.max_steps=1", "train.gradient_checkpointing=true")
     assert result.curve() == pytest.approx([expected], abs=1e-5)
     assert result.curve("train/rewards/chosen") == pytest.approx([0], abs=1e-4)
 
@@ -132,9 +125,7 @@ def test_a_saved_model_of_another_family_trains_and_replies(run, family, pairs, 
     result = run(f"model.path={saved(model, tmp_path / family)}", *settings, "sampling.max_new_tokens=4")
     row = pair_rows(1)[0]
     assert result.summary["layout"] == {"mamba": "padded", "gemma2": "packed"}[family]
-    assert result.curve("eval/logps/chosen")[0] == pytest.approx(
-        log_prob(model, row["prompt"], row["chosen"]).item()
-    )
+    assert result.curve("eval/logps/chosen")[0] == pytest.approx(log_prob(model, row["prompt"], row["chosen"]).item())
     assert result.summary["replies"][0].keys() == {"prompt", "before", "after"}
 
 
@@ -176,9 +167,7 @@ def test_kto_data_sorted_by_label_is_mixed_anew_each_epoch(run, monkeypatch):
     rows = [{"prompt": f"{at}?", "completion": "ok", "label": at < 16} for at in range(32)]
     run("mode=kto", "train.epochs=2", "train.batch_size=16", rows=rows)
     assert all({example.label for example in batch} == {True, False} for batch in batches)
-    first, second = (
-        [tuple(e.prompt) for batch in epoch for e in batch] for epoch in (batches[:2], batches[2:])
-    )
+    first, second = ([tuple(e.prompt) for batch in epoch for e in batch] for epoch in (batches[:2], batches[2:]))
     assert first != second
     assert len(set(first)) == 32
     assert set(first) == set(second)
@@ -218,8 +207,7 @@ def test_one_runs_model_is_the_next_ones_policy_and_reference(run):
     assert run(f"model.path={model}").curve()[0] == pytest.approx(math.log(2), abs=1e-5)
     rows, trained = pair_rows(8), AutoModelForCausalLM.from_pretrained(model)
     ratios = [
-        log_prob(trained, r["prompt"], r["chosen"]) - log_prob(tiny_model(), r["prompt"], r["chosen"])
-        for r in rows
+        log_prob(trained, r["prompt"], r["chosen"]) - log_prob(tiny_model(), r["prompt"], r["chosen"]) for r in rows
     ]
     result = run(f"model.path={model}", "model.reference=tiny", rows=rows)
     assert result.curve("train/rewards/chosen") == pytest.approx([0.1 * sum(ratios).item() / 8], rel=1e-4)
@@ -258,10 +246,7 @@ class TestReferenceCache:
         run(path)
         assert run(path, "train.precision=bf16").summary["reference"]["cached"] == 0
         assert (
-            run(path, rows=[row | {"chosen": " Fine."} for row in pair_rows(16)]).summary["reference"][
-                "scored"
-            ]
-            == 16
+            run(path, rows=[row | {"chosen": " Fine."} for row in pair_rows(16)]).summary["reference"]["scored"] == 16
         )
         assert 0 < run(path, "data.max_length=64").summary["reference"]["scored"] < 32
         model.config.rms_norm_eps = 1e-3

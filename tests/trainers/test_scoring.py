@@ -132,9 +132,7 @@ choose_layout(PACKED, "packed", 64)
 @given(any_examples())
 def test_a_score_does_not_depend_on_its_neighbours(batch):
     with torch.no_grad():
-        torch.testing.assert_close(
-            PACKED(packed_batch(batch)), plain_scores(PLAIN, batch), rtol=1e-5, atol=1e-5
-        )
+        torch.testing.assert_close(PACKED(packed_batch(batch)), plain_scores(PLAIN, batch), rtol=1e-5, atol=1e-5)
 
 
 def test_a_packed_batch_holds_each_prompt_once():

@@ -1,0 +1,61 @@
+"""Writes config.md from the schema's fields and comments: python -m docs.make_config."""
+
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from conf import schema
+
+PAGE = Path(__file__).with_name("config.md")
+_HEADER = """# Config reference
+
+Set a key as `key=value`, and a preset as `group=name`. These are the schema's defaults; presets in
+`conf/` change some, and `python train.py --cfg job` shows the result. A key marked * cannot alter the
+result, and may change when a run goes on from a checkpoint. `python -m docs.make_config` writes this page
+from [conf/schema.py](../conf/schema.py).
+"""
+_SECTIONS = {
+    "": schema.Config,
+    "mode.": schema.Mode,
+    "data.": schema.Data,
+    "data.sources.NAME.": schema.Source,
+    "data.columns.": schema.Columns,
+    "model.": schema.Model,
+    "model.lora.": schema.Lora,
+    "train.": schema.Train,
+    "sampling.": schema.Sampling,
+    "reward.": schema.Reward,
+    "reward.terms.NAME.": schema.Term,
+    "wandb.": schema.Wandb,
+}
+
+
+def _rows(prefix: str, section: Any) -> Iterator[str]:
+    """Raises KeyError for a key without a comment."""
+    found = re.findall(r"^    # (.+)\n    (\w+): (.+?) =", inspect.getsource(section), re.MULTILINE)
+    comments = {name: (comment, kind) for comment, name, kind in found}
+    for item in fields(section):
+        (comment, kind), default, rules = comments[item.name], getattr(section(), item.name), item.metadata
+        if is_dataclass(default):
+            continue
+        kind = ", ".join(json.dumps(choice).strip('"') for choice in rules.get("choices", ())) or kind
+        comment += f" For: {', '.join(rules['modes'])}." if "modes" in rules else ""
+        shown = default if isinstance(default, str) else json.dumps(default)
+        cells = [f"`{prefix}{item.name}`" + " *" * rules.get("free", False), kind.removesuffix(" | None"), f"`{shown}`"]
+        yield f"| {' | '.join(cells)} | {comment.replace('<', '&lt;')} |"
+
+
+def render() -> str:
+    parts = [_HEADER]
+    for prefix, section in _SECTIONS.items():
+        table = ["| Key | Values | Default | Meaning |", "|---|---|---|---|", *_rows(prefix, section)]
+        parts.append(f"## {prefix.rstrip('.') or 'Top level'}\n\n" + "\n".join(table) + "\n")
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

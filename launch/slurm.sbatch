@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# From the checkout: sbatch launch/slurm.sbatch mode=dpo data=hh model=llama parallel=fsdp
+#SBATCH --job-name=preftune
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --time=04:00:00
+#SBATCH --requeue
+#SBATCH --signal=TERM@120
+set -euo pipefail
+
+first_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)"
+export first_node
+
+# A requeued job keeps its id, and so its folder, and goes on from its last checkpoint.
+# The inner script is quoted so that each node reads its own SLURM_NODEID.
+srun --kill-on-bad-exit bash -c '
+  exec .venv/bin/accelerate launch --config_file launch/many_nodes.yaml \
+    --num_machines "$SLURM_NNODES" --num_processes "$((SLURM_NNODES * SLURM_GPUS_ON_NODE))" \
+    --machine_rank "$SLURM_NODEID" --main_process_ip "$first_node" \
+    train.py "run_dir=outputs/slurm-$SLURM_JOB_ID" "$@"
+' preftune "$@"

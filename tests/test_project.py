@@ -1,0 +1,67 @@
+"""The project as it ships: its configs, its imports and its wheel."""
+
+import ast
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from accelerate.commands.config.config_args import load_config_from_file
+
+from docs import make_config
+from tests.support import ROOT, Result, configure, environment, pair_rows, write_rows
+
+PRESETS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
+NEEDS = {
+    "data=local": ["data.path=rows.jsonl"],
+    "reward=model": ["reward.path=a/b"],
+    "reward=function": ["reward.function=a:b"],
+}
+LAYERS = ["conf", "data", "trainers", "pipeline"]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_every_shipped_preset_composes_and_takes_effect(preset):
+    group, name = preset.split("=")
+    config = configure(preset, *NEEDS.get(preset, []), *(["mode=iterative"] if group == "reward" else []))
+    named = {"data": config.data.sources, "reward": config.reward.terms, "mode": [config.mode.name]}
+    assert list(named[group]) == [name] if group in named else config != configure() or name == "smollm2"
+
+
+def test_the_config_reference_is_the_schemas_and_every_key_has_a_comment():
+    assert make_config.PAGE.read_text() == make_config.render(), "run: python -m docs.make_config"
+
+
+@pytest.mark.parametrize("name", ["one_node", "many_nodes"])
+def test_accelerate_reads_the_launch_configs(name):
+    config = load_config_from_file(str(ROOT / "launch" / f"{name}.yaml"))
+    assert (config.distributed_type.value, config.mixed_precision) == ("MULTI_GPU", "no")
+
+
+@pytest.mark.parametrize("package", LAYERS[:-1])
+def test_imports_go_one_way(package):
+    forbidden = {*LAYERS[LAYERS.index(package) + 1 :], "train", "hydra"}
+    for path in (ROOT / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
+            assert not {name.partition(".")[0] for name in names} & forbidden, path
+
+
+def test_the_installed_wheel_trains_in_a_folder_with_its_own_data_and_conf(tmp_path):
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    scripts, (wheel,) = tmp_path / "env" / "bin", tmp_path.glob("*.whl")
+    subprocess.run([*pip, "--python", scripts / "python", "install", "--no-deps", "--no-index", wheel], check=True)
+    for name in ("data", "conf"):
+        (tmp_path / "work" / name).mkdir(parents=True)
+        (tmp_path / "work" / name / "__init__.py").write_text("raise RuntimeError('the wrong package')")
+    (tmp_path / "work" / "conf" / "config.yaml").write_text("not: ours")
+    write_rows(tmp_path / "work" / "data" / "mine.jsonl", pair_rows(8))
+    # The dependencies are borrowed from this environment. Its link to the checkout is not followed that way.
+    env = environment(PYTHONPATH=sysconfig.get_path("purelib"), XDG_CACHE_HOME=str(tmp_path))
+    arguments = ["model=tiny", "+data.sources.mine.path=data/mine.jsonl", "run_dir=run", "train.max_steps=2"]
+    subprocess.run([scripts / "preftune", *arguments], cwd=tmp_path / "work", env=env, check=True)
+    summary = Result(tmp_path / "work" / "run").summary
+    assert (summary["status"], list(summary["data"]["train"]["sources"])) == ("finished", ["demo", "mine"])

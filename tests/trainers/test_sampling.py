@@ -1,0 +1,79 @@
+from collections import Counter
+
+import pytest
+import torch
+
+from conf.schema import Sampling
+from tests.trainers.architectures import VOCABULARY, build
+from trainers.probe import choose_layout
+from trainers.sampling import Sampler
+from trainers.scorer import Scorer
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12], [20], [30, 31, 32]]
+SEEDS = [[0], [1], [2]]
+MANY_STOPS = list(range(100, 200))
+
+
+def sampler(model, layout="auto", stops=(2,), **settings):
+    choose_layout(scorer := Scorer(model), layout, 64)
+    return Sampler(scorer, Sampling(**{"max_new_tokens": 10} | settings), list(stops), VOCABULARY)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "mistral", "gemma2", "bloom", "mamba"])
+def test_greedy_replies_are_those_of_plain_forward_passes(family):
+    model, expected = build(family), []
+    for prompt in PROMPTS:
+        ids = list(prompt)
+        while len(ids) < len(prompt) + 10 and (ids == prompt or ids[-1] not in MANY_STOPS):
+            ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
+        expected.append([ids[len(prompt) :]] * 2)
+    drawn = sampler(model, stops=MANY_STOPS, temperature=0)(PROMPTS, SEEDS, 2)
+    assert [[sample.ids for sample in samples] for samples in drawn] == expected
+
+
+@pytest.mark.parametrize("family", ["gpt2", "mistral"])
+def test_samples_depend_on_the_seed_and_not_on_batching_or_the_engine(family):
+    def draw(*arguments, seeds=SEEDS, **settings):
+        return sampler(build(family), *arguments, stops=MANY_STOPS, **settings)(PROMPTS, seeds, 4)
+
+    assert draw() == draw(batch_tokens=1) == draw("padded") != draw(seeds=[[3], [4], [5]])
+    assert len({len(sample.ids) for samples in draw() for sample in samples}) > 3
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.3, 1.0), (0.3, 0.5)])
+def test_tokens_are_drawn_with_the_models_probabilities(temperature, top_p):
+    model = build("llama")
+    wanted = (model(torch.tensor([[5]])).logits[0, -1] / temperature).softmax(0).detach()
+    ranked, order = wanted.sort(descending=True)
+    wanted[order[ranked.cumsum(0) - ranked >= top_p]] = 0
+    wanted /= wanted.sum()
+    (samples,) = sampler(model, max_new_tokens=1, temperature=temperature, top_p=top_p)([[5]], [[0]], 8000)
+    counts = Counter(sample.ids[0] for sample in samples)
+    seen = torch.tensor([counts[token] / 8000 for token in range(VOCABULARY)])
+    assert not seen[wanted == 0].any()
+    assert (seen - wanted)[order].cumsum(0).abs().max() < 0.022  # Kolmogorov's bound at 0.1%
+
+
+@pytest.mark.parametrize("layout", ["packed", "padded"])
+def test_the_models_own_generation_settings_are_not_used(layout):
+    model = build("llama")
+    model.generation_config.update(do_sample=True, top_k=1, repetition_penalty=5.0, min_new_tokens=9, num_beams=2)
+    plain = sampler(build("llama"), layout, MANY_STOPS)(PROMPTS, SEEDS, 2)
+    assert sampler(model, layout, MANY_STOPS)(PROMPTS, SEEDS, 2) == plain
+    assert model.generation_config.top_k == 1
+
+
+def test_a_prompt_is_computed_once_and_a_finished_row_no_more():
+    model, tokens = build("llama"), []
+    draw = sampler(model, stops=MANY_STOPS)
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
+    (samples,) = draw(PROMPTS[:1], SEEDS[:1], 6)
+    assert sum(tokens) == len(PROMPTS[0]) + sum(len(sample.ids) - 1 for sample in samples) < 8 + 6 * 9
+
+
+def test_only_the_reply_decides_whether_it_ended():
+    (samples,) = sampler(build("llama"), stops=MANY_STOPS, max_new_tokens=4)([[5, 100, 100, 6]], [[0]], 20)
+    assert {sample.finished for sample in samples} == {True, False}
+    for sample in samples:
+        stops = [token in MANY_STOPS for token in sample.ids]
+        assert stops == ([False] * (len(stops) - 1) + [True] if sample.finished else [False] * 4)
