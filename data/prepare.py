@@ -22,7 +22,7 @@ from data.records import Record, group_by_prompt
 from data.sources import Split
 from data.storage import atomic_file, make_folder
 from data.tokens import Draft, Encoder
-from data.views import apply_view
+from data.views import VIEWS, apply_view, offered
 
 FORMAT_VERSION = 1
 _CHUNK = 1000
@@ -60,6 +60,7 @@ class Account:
     notes: Counter[str] = field(default_factory=Counter)  # changes short of losing a row
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
     unread_columns: list[str] = field(default_factory=list)
+    offers: list[str] = field(default_factory=list)  # of pairs, labels and targets, what every record read can serve
     digest: str = ""  # of the examples
 
     def drop(self, reason: Drop, where: str, rows: int = 1) -> None:
@@ -158,6 +159,7 @@ class _Preparation:
         self.split, self.request, self.encoder = split, request, encoder
         self.reader = RowReader(source.layout, source.columns)
         self.account = Account()
+        self.offers: set[str] | None = None
 
     def chunks(self) -> Iterator[list[dict[str, Any]]]:
         account, limit, records = self.account, self.request.limit, self._records()
@@ -170,6 +172,7 @@ class _Preparation:
                 account.examples += len(rows)
                 yield rows
         account.layouts, account.unread_columns = self.reader.found, sorted(self.reader.unread)
+        account.offers = [view for view in VIEWS if view in (self.offers or ())]
 
     def _records(self) -> Iterator[tuple[Row, Record]]:
         account, grouped = self.account, []
@@ -183,6 +186,7 @@ class _Preparation:
                     account.rows += 1
                     account.drop(reason, row.where)
                 continue
+            self.offers = offered(record) if self.offers is None else self.offers & offered(record)
             if (_prompt_hash(record) < self.request.fraction * 2**64) != self.request.held_out:
                 continue
             account.rows += 1

@@ -17,10 +17,16 @@ def _blank(content: Any) -> bool:
     return not any(message["content"].strip() or "tool_calls" in message for message in content)
 
 
+def offered(record: Record) -> set[str]:
+    """The views that a record can serve by its kind, whatever the state of its text."""
+    if record.pairs or record.scores is not None:
+        return {"pairs", "labels", "targets"}
+    views = {"targets"} if record.replies or record.whole else set()
+    return views if record.label is None else views | {"labels"}
+
+
 def _usable_pairs(record: Record, notes: Counter[str]) -> list[tuple[int, int]]:
     if not record.pairs:
-        if record.scores is None:
-            raise BadValue("has no pair of replies, which this mode needs")
         raise Filtered("no reply is better than another")
     replies = record.replies
     blank = {at for at, reply in enumerate(replies) if _blank(reply)}
@@ -58,8 +64,6 @@ def labels(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
     """A labelled reply as it is. Of pairs, the replies that only win and those that only lose."""
     if record.label is not None:
         return [_single(record, 0, record.label)]
-    if not record.pairs and record.scores is None:
-        raise BadValue("has neither a label nor a pair of replies, one of which KTO needs")
     (merged,) = pairs(record, notes, len(record.pairs))
     winners, losers = (set(side) for side in zip(*merged.pairs, strict=True))
     notes["replies left out for both winning and losing"] += len(winners & losers)
@@ -73,8 +77,6 @@ def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
     if record.label is False:
         raise Filtered("undesirable reply")
     if not record.whole:
-        if not record.replies and record.scores is None:
-            raise BadValue("has no reply, which SFT needs")
         return [_single(record, record.target)]
     if isinstance(record.prompt, str):
         return [replace(record, prompt="", replies=[record.prompt])]
@@ -96,9 +98,16 @@ def prompts(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
 
 
 VIEWS: dict[str, View] = {"pairs": pairs, "labels": labels, "targets": targets, "prompts": prompts}
+_LACKS = {
+    "pairs": "has no pair of replies, which this mode needs",
+    "labels": "has neither a label nor a pair of replies, one of which KTO needs",
+    "targets": "has no reply, which SFT needs",
+}
 
 
 def apply_view(view: str, record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
+    if view in _LACKS and view not in offered(record):
+        raise BadValue(_LACKS[view])
     records = VIEWS[view](record, notes, max_pairs)
     if _blank(record.prompt):
         raise Drop("empty prompt")

@@ -122,3 +122,17 @@ def test_every_public_sample_loads_with_each_row_accounted_for(shared, load):
         summary = load(file, "targets" if "sft" in file.name or "ultrachat" in file.name else view).summary()
         assert summary["rows"] == summary["examples"] + sum(summary["dropped"].values()) == rows, file.name
         assert summary["examples"] >= 0.95 * rows, file.name
+
+
+@pytest.mark.parametrize(
+    ("rows", "offers"),
+    [
+        ([pair()], ["pairs", "labels", "targets"]),
+        ([{"prompt": "Q", "completion": "A", "label": 0}], ["labels", "targets"]),
+        ([{"instruction": "Q", "output": ["a", "b"]}, {"instruction": "Q", "output": "a"}], ["targets"]),
+        ([{"text": "Once."}], ["targets"]),
+        ([{"prompt": "Q"}], []),
+    ],
+)
+def test_an_account_says_which_views_every_row_offers(rows, offers, load):
+    assert load(rows, "prompts").accounts["mine"].offers == offers
