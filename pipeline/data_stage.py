@@ -53,17 +53,8 @@ def prepare_data(run: Run, request: Request) -> Prepared:
 
 def other_view(config: Config, data: Prepared, view: str) -> Corpus | None:
     """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
-
-    def offers(layout: str, columns: list[str]) -> bool:
-        if layout in ("pair", "hh", "shp", "se", "ranked"):
-            return True
-        return view == "targets" and layout != "prompt"
-
-    sources = {
-        name: config.data.sources[name]
-        for name, account in data.held_out.accounts.items()
-        if account.examples and all(offers(*layout) for layout in account.layouts.items())
-    }
+    accounts = data.held_out.accounts
+    sources = {name: config.data.sources[name] for name in accounts if view in accounts[name].offers}
     if not sources:
         return None
     # Only the prompts are trained on, so the state of the replies must not stop the run.

@@ -37,11 +37,18 @@ def sweep_table(root: Path) -> tuple[list[str], list[list[Any]]]:
         [*(config.metric or "" for config in configs), *_HEADLINE, "eval/rewards/accuracies", "eval/kl"]
     )
     shown = [name for name in wanted if any(name in job for job in metrics)]
-    rows = [
+    rows: list[list[Any]] = [
         [*(str(job.get(name)) for name in swept), read_summary(folder)["status"], *map(found.get, shown)]
         for folder, job, found in zip(folders, values, metrics, strict=True)
     ]
-    return [*swept, "status", *shown], rows
+    return [*swept, "status", *shown], sorted(rows, key=lambda row: list(map(_by_value, row[: len(swept)])))
+
+
+def _by_value(text: str) -> tuple[float, str]:
+    try:
+        return float(text), ""
+    except ValueError:
+        return 0.0, text
 
 
 def show_summary(summary: dict[str, Any], folder: Path) -> None:

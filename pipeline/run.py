@@ -163,7 +163,7 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks) -> Iterator[Run]
 
 
 def _claim(config: Config, folder: Path, held: ExitStack) -> dict[str, Any] | None:
-    """Lock the folder. Returns the summary of an earlier attempt with results, if it was the same run."""
+    """Lock the folder. Returns what binds this run of an earlier attempt's summary."""
     make_folder(folder, "run_dir")
     try:
         held.enter_context(FileLock(folder / ".lock", timeout=0))
@@ -178,9 +178,10 @@ def _claim(config: Config, folder: Path, held: ExitStack) -> dict[str, Any] | No
             raise UserError(f"{folder} holds a {found} that is not this run's. Choose another run_dir.")
         return None
     summary = read_summary(folder)
-    if not results and summary["status"] != "finished":
-        return None
-    if changes := _changes(config, folder):
+    changes = _changes(config, folder)
+    if not results and summary["status"] != "finished":  # nothing is lost by starting afresh
+        return None if changes else {"wandb_id": summary.get("wandb_id")}
+    if changes:
         raise UserError(
             f"{folder} holds a run with other settings: {'; '.join(changes[:8])}.\n"
             "Restore them to go on with it, or choose another run_dir."

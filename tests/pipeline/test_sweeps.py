@@ -28,8 +28,8 @@ def test_a_sweep_passes_a_failed_job_and_can_be_run_again(tmp_path):
     table = [line.split() for line in first.stdout.rpartition("Jobs in")[2].splitlines()[1:5]]
     assert [row[:2] for row in table] == [
         ["train.lr", "status"],
-        ["0.001", "finished"],
         ["0.0001", "finished"],
+        ["0.001", "finished"],
         ["1e+30", "failed"],
     ]
     assert launch(tmp_path, *arguments, check=False).stdout.count("is finished, and is left as it is") == 2
