@@ -35,9 +35,7 @@ class HFDataLoader:
         shuffle: bool = True,
     ) -> None:
         if "index" not in dataset.column_names:
-            raise ValueError(
-                "The dataset needs an 'index' column: dataset.add_column('index', range(len(dataset)))."
-            )
+            raise ValueError("The dataset needs an 'index' column: dataset.add_column('index', range(len(dataset))).")
         if not 0 <= dp_rank < dp_world_size:
             raise ValueError(f"dp_rank={dp_rank} must be from 0 to dp_world_size - 1 = {dp_world_size - 1}.")
         if batch_size < dp_world_size:
@@ -47,8 +45,7 @@ class HFDataLoader:
         self.batch_size = batch_size - batch_size % dp_world_size
         if self.batch_size != batch_size:
             warnings.warn(
-                f"batch_size={batch_size} does not divide over {dp_world_size} ranks; "
-                f"using {self.batch_size}.",
+                f"batch_size={batch_size} does not divide over {dp_world_size} ranks; using {self.batch_size}.",
                 stacklevel=2,
             )
         self.dataset, self.seed, self.shuffle, self.drop_last = dataset, seed, shuffle, drop_last
@@ -74,9 +71,7 @@ class HFDataLoader:
             if not self.automatic_reshuffle:
                 raise StopIteration
             if not len(self):
-                raise RuntimeError(
-                    f"{len(self._order)} rows are left, too few for a batch of {self.batch_size}."
-                )
+                raise RuntimeError(f"{len(self._order)} rows are left, too few for a batch of {self.batch_size}.")
         return self._take()
 
     def reshuffle(self, epoch: int | None = None) -> None:

@@ -13,9 +13,7 @@ def make_folder(path: Path, setting: str) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(
-            f"Cannot create {path}: {error.strerror}. Set {setting} to a writable folder."
-        ) from error
+        raise UserError(f"Cannot create {path}: {error.strerror}. Set {setting} to a writable folder.") from error
     return path
 
 

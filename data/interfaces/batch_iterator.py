@@ -62,9 +62,7 @@ def get_batch_iterator(
         raise UserError(f"{batch_size=} must be at least 1.")
 
     def batches() -> Iterator[dict[str, Any]]:
-        groups = flatten(
-            _load(name, split, tokenizer.eos_token, sft_mode, silent, cache_dir) for name in names
-        )
+        groups = flatten(_load(name, split, tokenizer.eos_token, sft_mode, silent, cache_dir) for name in names)
         if (total := sum(map(len, groups))) < batch_size:
             fault = f"{names} has {total} usable examples, too few for {batch_size=}. Lower it, or add data."
             if n_epochs is None:
@@ -81,9 +79,7 @@ def get_batch_iterator(
     return islice(batches(), None if n_examples is None else int(-(-n_examples // batch_size)))
 
 
-def _load(
-    name: str, split: str, eos: str, sft: bool, silent: bool, cache_dir: str | None
-) -> list[list[_Item]]:
+def _load(name: str, split: str, eos: str, sft: bool, silent: bool, cache_dir: str | None) -> list[list[_Item]]:
     """The examples of each prompt."""
     source = preset(name)
     reader, records = RowReader(source.layout), []

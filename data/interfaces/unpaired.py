@@ -53,9 +53,7 @@ def preprocess_data(
     try:
         if not context:
             raise Drop("empty prompt")
-        return *Chat(SimpleNamespace(apply_chat_template=apply_chat_template)).exchange(context, reply), int(
-            label
-        )
+        return *Chat(SimpleNamespace(apply_chat_template=apply_chat_template)).exchange(context, reply), int(label)
     except Drop as reason:
         raise _Unusable(str(reason)) from reason.__cause__
 
