@@ -16,11 +16,12 @@ from data.chat import Chat, adds_bos
 from data.errors import Drop, UserError
 from data.examples import Example, Response
 from data.records import Record, Turns
-from data.truncation import cut_prompt, cut_responses, prompt_allowance
+from data.truncation import cut_prompt, cut_responses, prompt_allowance, without_equal_pairs
 from data.turns import (
     ASSISTANT,
     as_messages,
     as_transcript,
+    is_question,
     merge_record,
     tools_as_text,
     transcript,
@@ -46,9 +47,7 @@ def tokenize(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """Ids without any added token, in one batch."""
     if not texts:
         return []
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) and not (
-        backend.truncation or backend.padding
-    ):
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) and not (backend.truncation or backend.padding):
         return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
     return tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -126,9 +125,7 @@ class Encoder:
                 record = tools_as_text(record)
         record = merge_record(record)
         turns: list[Any] = [record.prompt, *record.replies]
-        self._check_text(
-            [text for part in turns for m in part for text in m.values() if isinstance(text, str)]
-        )
+        self._check_text([text for part in turns for m in part for text in m.values() if isinstance(text, str)])
         if turns[0][-1]["role"] == "assistant":
             raise Drop("the prompt ends with an assistant turn")
         if any(reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant" for reply in turns[1:]):
@@ -150,9 +147,7 @@ class Encoder:
         examples = []
         for draft, prompt in zip(drafts, prompts, strict=True):
             prompt, ids = (prompt, rendered) if draft.chat else (self.bos + prompt, plain)
-            responses = [
-                self._response(draft, pieces, [next(ids) for _ in pieces]) for pieces in draft.responses
-            ]
+            responses = [self._response(draft, pieces, [next(ids) for _ in pieces]) for pieces in draft.responses]
             if not prompt and responses:  # a document without BOS: nothing predicts its first token
                 prompt, responses = responses[0].ids[:1], [Response(responses[0].ids[1:])]
             examples.append(Example(prompt, responses, draft.record.pairs, draft.record.label))
@@ -174,10 +169,7 @@ class Encoder:
             prompt = cut_prompt(example.prompt, length, self.keep, *self._frame(draft, example.prompt))
             example = replace(example, prompt=prompt)
         example = cut_responses(example, self.config.max_length)
-        pairs = [(a, b) for a, b in example.pairs if example.responses[a] != example.responses[b]]
-        if example.pairs and not pairs:
-            raise Drop("identical replies once cut")
-        return replace(example, pairs=pairs, truncated=True)
+        return replace(without_equal_pairs(example), truncated=True)
 
     def _fits(self, example: Example) -> bool:
         return len(example.prompt) + max(example.longest_response, self.reserve) <= self.config.max_length
@@ -189,9 +181,7 @@ class Encoder:
             responses = [self._transcript_pieces(reply) for reply in record.replies]
             return [Draft(record, str(as_transcript(record).prompt), responses, chat=False)]
         prompt = self.chat.render(turns, record.tools, generation=True)
-        chains = [
-            self.chat.chains(turns + reply, len(turns), record.tools, prompt) for reply in record.replies
-        ]
+        chains = [self.chat.chains(turns + reply, len(turns), record.tools, prompt) for reply in record.replies]
         if all(len(links) == 1 for links in chains):
             return [Draft(record, prompt, [links[0].pieces for links in chains], chat=True)]
         if record.pairs or record.label is not None:
@@ -199,9 +189,7 @@ class Encoder:
         turns = turns + record.replies[0]
         return [
             Draft(
-                replace(
-                    record, prompt=turns[: link.start], replies=[turns[link.start : link.end]], whole=False
-                ),
+                replace(record, prompt=turns[: link.start], replies=[turns[link.start : link.end]], whole=False),
                 link.prompt,
                 [link.pieces],
                 chat=True,
@@ -248,7 +236,7 @@ class Encoder:
         assert not isinstance(record.prompt, str)
         turns = record.prompt + (record.replies[0] if record.whole and record.replies else [])
         system = turns[:1] if turns[0]["role"] == "system" else []
-        starts = [at for at, message in enumerate(turns) if message["role"] == "user" and at > len(system)]
+        starts = [at for at, message in enumerate(turns) if is_question(message) and at > len(system)]
         tried = {0: (draft, example)}
 
         def without(count: int) -> tuple[Draft, Example]:

@@ -35,3 +35,15 @@ def cut_responses(example: Example, max_length: int) -> Example:
     if room < 1:
         raise Drop("the prompt fills data.max_length")
     return replace(example, responses=[response.cut(room) for response in example.responses])
+
+
+def without_equal_pairs(example: Example) -> Example:
+    """Leave out the pairs that a cut made equal, and the responses that are then in no pair."""
+    pairs = [(a, b) for a, b in example.pairs if example.responses[a] != example.responses[b]]
+    if len(pairs) == len(example.pairs):
+        return example
+    if not pairs:
+        raise Drop("identical replies once cut")
+    number = {at: new for new, at in enumerate(dict.fromkeys(at for pair in pairs for at in pair))}
+    responses = [example.responses[at] for at in number]
+    return replace(example, responses=responses, pairs=[(number[a], number[b]) for a, b in pairs])

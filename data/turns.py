@@ -10,11 +10,17 @@ from data.errors import Drop
 from data.records import Message, Record, Turns
 
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
+_TOOL_RESULT = "Tool result: "
 _MARKER = re.compile(r"(?:^\n?|\n\n)(Human|Assistant):")
 
 
 def turn(role: str, content: str) -> Message:
     return {"role": role, "content": content}
+
+
+def is_question(message: Message) -> bool:
+    """A user's turn, and not a tool's result that was written as one."""
+    return message["role"] == "user" and not message["content"].startswith(_TOOL_RESULT)
 
 
 def is_transcript(text: str) -> bool:
@@ -92,7 +98,7 @@ def tools_as_text(record: Record) -> Record:
 
     def plain(message: Message) -> Message:
         if message["role"] == "tool":
-            return turn("user", "Tool result: " + message["content"])
+            return turn("user", _TOOL_RESULT + message["content"])
         calls = ["Tool call: " + call for call in dump(message.get("tool_calls", []))]
         return turn(message["role"], "\n".join(filter(None, [message["content"], *calls])))
 

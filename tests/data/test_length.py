@@ -67,3 +67,16 @@ def test_what_cannot_be_shortened_is_dropped_and_counted(load):
     rows = [*numbered_pairs(3), same_start, pair() | {"system": "s" * 50}]
     dropped = load(rows, max_length=32).summary()["dropped"]
     assert dropped == {"identical replies once cut": 1, "the prompt fills data.max_length": 1}
+
+
+def test_a_reply_whose_only_pair_is_cut_away_is_left_out(load):
+    row = {"prompt": "Q", "responses": ["x" * 50 + "a", "x" * 50 + "b", "y"], "scores": [2, 1, 1]}
+    (example,) = load([row], max_length=32).examples()
+    assert (example.pairs, [len(response.ids) for response in example.responses]) == ([(0, 1)], [30, 2])
+
+
+def test_a_tool_result_kept_as_text_does_not_replace_the_question(texts):
+    call = assistant("") | {"tool_calls": [{"name": "f", "arguments": "{}"}]}
+    turns = [user("Why?"), call, {"role": "tool", "content": "r" * 200}, assistant("So.")]
+    ((prompt, response),) = texts([{"messages": turns}], "targets", max_length=200)
+    assert "Why?" in prompt and response.startswith("Tool call: ")
