@@ -6,7 +6,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError
+from jinja2 import Template, TemplateSyntaxError
 
 from data.errors import Drop, UserError, excerpt, first_line
 from data.records import Message, Turns
@@ -67,14 +67,12 @@ class Chat:
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message}. "
                 "Mend it, or set data.template=chatml."
             ) from None
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             raise Drop("rejected by the chat template") from error
 
     def _apply(self, turns: Turns, tools: Tools, generation: bool) -> str:
         given = {name: value for name, value in (("tools", tools), ("chat_template", self.template)) if value}
-        return self.tokenizer.apply_chat_template(
-            turns, add_generation_prompt=generation, tokenize=False, **given
-        )
+        return self.tokenizer.apply_chat_template(turns, add_generation_prompt=generation, tokenize=False, **given)
 
     @cached_property
     def _direct(self) -> tuple[str, dict[str, Any]] | None:
@@ -169,9 +167,7 @@ class Chat:
     @cached_property
     def stop_token(self) -> str | None:
         """The token with which the template ends a reply."""
-        found = [
-            token for token in self.tokenizer.get_added_vocab() if token.strip() and token in self.closing
-        ]
+        found = [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in self.closing]
         return min(found, key=lambda token: (self.closing.index(token), -len(token)), default=None)
 
     @property
@@ -205,15 +201,12 @@ def install_template(tokenizer: Any, name: str) -> None:
     else:
         try:
             tokenizer.chat_template = Path(name).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
+        except (OSError, UnicodeError, RuntimeError) as error:
             raise UserError(
-                f"data.template={name} cannot be read: {first_line(error)}. "
-                "Give chatml or a UTF-8 Jinja file."
+                f"data.template={name} cannot be read: {first_line(error)}. Give chatml or a UTF-8 Jinja file."
             ) from error
     known = tokenizer.get_added_vocab()
-    tokenizer.add_tokens(
-        [token for token in Chat(tokenizer).markers if token not in known], special_tokens=True
-    )
+    tokenizer.add_tokens([token for token in Chat(tokenizer).markers if token not in known], special_tokens=True)
     if stop := Chat(tokenizer).stop_token:
         tokenizer.eos_token = stop
 

@@ -14,10 +14,10 @@ from datasets import Dataset
 from conf.schema import Data
 from data.chat import install_template
 from data.detection import known_columns
-from data.errors import UserError
+from data.errors import UserError, excerpt
 from data.examples import Example
 from data.mixing import fair_shares, mix
-from data.prepare import Account, Request, prepare
+from data.prepare import Account, Request, check_losses, prepare
 from data.sources import open_source
 from data.tokens import Encoder, NeedsTemplate, tokenizer_fingerprint
 
@@ -65,24 +65,21 @@ class Corpus:
                     "notes": dict(account.notes),
                     "layouts": account.layouts,
                     "unread_columns": account.unread_columns,
+                    "files": account.files,
                 }
                 for name, account in self.accounts.items()
             },
         }
 
 
-def load_corpora(
-    config: Data, tokenizer: Any, request: Request, seed: int, cache_dir: Path
-) -> tuple[Corpus, Corpus]:
+def load_corpora(config: Data, tokenizer: Any, request: Request, seed: int, cache_dir: Path) -> tuple[Corpus, Corpus]:
     """The training and the evaluation examples. The tokenizer gains a chat template if they need one."""
     if config.template:
         install_template(tokenizer, config.template)
     try:
         train, held_out = _prepare_sources(config, tokenizer, request, cache_dir)
     except NeedsTemplate:
-        log.warning(
-            "The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another."
-        )
+        log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
         install_template(tokenizer, "chatml")
         train, held_out = _prepare_sources(config, tokenizer, request, cache_dir)
     weights = [source.weight for source in config.sources.values() if source.weight]
@@ -93,9 +90,7 @@ def load_corpora(
     )
 
 
-def _prepare_sources(
-    config: Data, tokenizer: Any, request: Request, cache_dir: Path
-) -> tuple[Prepared, Prepared]:
+def _prepare_sources(config: Data, tokenizer: Any, request: Request, cache_dir: Path) -> tuple[Prepared, Prepared]:
     train: Prepared = {}
     held_out: Prepared = {}
     key = tokenizer_fingerprint(tokenizer)
@@ -106,18 +101,24 @@ def _prepare_sources(
         fraction = config.eval_fraction if eval_rows is None and limit != 0 else 0.0
         wanted = replace(request, limit=config.max_examples, fraction=fraction)
         train[name] = prepare(rows, source, wanted, encoder, key, cache_dir)
-        if not (account := train[name][1]).examples:
-            raise UserError(
-                f"{rows.origin} gives no training examples from {account.rows} rows. "
-                + (f"Left out: {account.losses()}. " if account.dropped else "")
-                + ("Add rows, or lower data.eval_fraction." if fraction else "Add rows.")
-            )
         if fraction and limit is None and config.max_examples:
             # Held-out prompts stay in proportion, so that a limit spares the pass over the whole source.
             limit = math.ceil(config.max_examples * fraction / (1 - fraction))
         if limit != 0 and (eval_rows or fraction):
             wanted = replace(wanted, limit=limit, held_out=eval_rows is None)
             held_out[name] = prepare(eval_rows or rows, source, wanted, encoder, key, cache_dir)
+        parts = [side[name][1] for side in (train, held_out) if name in side]
+        check_losses(parts[:1] if eval_rows else parts, rows, config)
+        if eval_rows:
+            check_losses(parts[1:], eval_rows, config)
+        if not (account := train[name][1]).examples:
+            raise UserError(
+                f"{rows.origin} gives no training examples from {account.rows} rows. "
+                + (f"Left out: {account.losses()}. " if account.dropped else "")
+                + ("Add rows, or lower data.eval_fraction." if fraction else "Add rows.")
+            )
+        if unread := sorted({column for part in parts for column in part.unread_columns}):
+            log.warning(f"{name}: columns that are not read: {excerpt(unread, 300)}.")
     for side, prepared in (("training", train), ("evaluation", held_out)):
         for name, (_, account) in prepared.items():
             if account.dropped:
@@ -132,9 +133,7 @@ def _combine(
     prepared: Prepared, limit: int | None, probabilities: list[float] | None, seed: int, stopping: str
 ) -> Corpus:
     accounts = {name: account for name, (_, account) in prepared.items()}
-    parts = {
-        name: Dataset.from_file(str(path)) for name, (path, account) in prepared.items() if account.examples
-    }
+    parts = {name: Dataset.from_file(str(path)) for name, (path, account) in prepared.items() if account.examples}
     if not parts:
         return Corpus(Dataset.from_dict({"index": []}), accounts)
     sizes = [len(part) for part in parts.values()]
@@ -144,9 +143,7 @@ def _combine(
     # Row numbers are mixed, not rows, so that the tokens stay in their memory-mapped files.
     shares = sizes if probabilities else fair_shares(sizes, limit)
     starts = np.cumsum([0, *sizes[:-1]])
-    numbers = [
-        Dataset.from_dict({"index": start + np.arange(n)}) for start, n in zip(starts, shares, strict=True)
-    ]
+    numbers = [Dataset.from_dict({"index": start + np.arange(n)}) for start, n in zip(starts, shares, strict=True)]
     order = mix(numbers, probabilities, seed, stopping).with_format("numpy")[:limit]["index"]
     if not np.array_equal(order, np.arange(len(table))):
         table = table.select(order, keep_in_memory=True, new_fingerprint="mixed")

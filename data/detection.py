@@ -5,10 +5,13 @@ from dataclasses import asdict
 from conf.schema import Columns
 from data.errors import BadValue, UserError, excerpt
 from data.files import Row, column_name
-from data.layouts import LAYOUTS, PROMPT_COLUMNS, Cells
+from data.layouts import LAYOUTS, lists_replies
+from data.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells
 from data.records import Record
+from data.unread import check_no_prompt, check_no_scores
 
 MAX_TURNS = 1000
+ABSENT = "none"  # in a column map: no column has this meaning
 # Other names of the standard columns, tried in this order when the standard one is absent.
 _ALIASES = {
     "input": ("query",),
@@ -16,7 +19,7 @@ _ALIASES = {
     "label": ("tag", "kto_tag"),
     "messages": ("conversations", "conversation"),
     "responses": ("completions", "replies"),
-    "scores": ("rewards",),
+    "scores": ("rewards", "score", "reward"),
 }
 COLUMN_HELP = (
     "Use prompt/chosen/rejected, prompt/completion, prompt/completion/label or messages, "
@@ -28,7 +31,7 @@ def known_columns(columns: Columns) -> set[str]:
     """Every name that marks a line of a table as its header."""
     names = {name for layout in LAYOUTS.values() for name in (*layout.needs, *layout.optional)}
     names.update(alias for aliases in _ALIASES.values() for alias in aliases)
-    return names | {column_name(theirs) for theirs in asdict(columns).values() if theirs}
+    return names | {column_name(theirs) for theirs in asdict(columns).values() if theirs and theirs != ABSENT}
 
 
 class RowReader:
@@ -38,10 +41,14 @@ class RowReader:
         if layout is not None and layout not in LAYOUTS:
             raise UserError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
         self._fixed = layout
-        self._mapped = {ours: theirs for ours, theirs in asdict(columns or Columns()).items() if theirs}
+        given = asdict(columns or Columns())
+        self._absent = {ours for ours, theirs in given.items() if theirs == ABSENT}
+        self._mapped = {ours: theirs for ours, theirs in given.items() if theirs and theirs != ABSENT}
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
         self._by_file: dict[str, str] = {}
         self._prompted: dict[str, bool] = {}  # whether each file's first row has a prompt column
+        self._context: dict[str, Cells] = {}  # the context columns of each file's first row, empty
+        self._unread: dict[tuple[str, tuple[str, ...]], list[str]] = {}  # for a layout and a row's columns
         self.found: dict[str, list[str]] = {}  # each layout seen, with the columns that it read
         self.unread: set[str] = set()
 
@@ -52,7 +59,7 @@ class RowReader:
     def read(self, row: Row) -> Record:
         """Raises Drop for an unusable row, and UserError, with the place, for a malformed one."""
         try:
-            names = self._standard_names(tuple(row.values))
+            names = self._standard_names(columns := tuple(row.values))
             cells = {ours: row.values[theirs] for ours, theirs in names.items()}
             name = self._by_file.get(row.origin) or self._detect(row, names)
             prompted = not cells.keys().isdisjoint(PROMPT_COLUMNS)
@@ -61,9 +68,13 @@ class RowReader:
             if not LAYOUTS[name].fits(cells) or (lost and isinstance(cells.get("chosen"), str)):
                 raise BadValue(
                     f"the row has the columns {excerpt(list(row.values), 200)}, but the file's layout "
-                    f"reads {', '.join(self.found[name])}. Give every row the same columns."
+                    f"reads {', '.join(self.found.get(name, ()))}. Give every row the same columns."
                 )
-            record = LAYOUTS[name].read(cells)
+            if (name, columns) not in self._unread:
+                self._note_columns(name, columns, names, cells)
+            if unread := self._unread[name, columns]:
+                self._check_unread(name, cells, {column: row.values[column] for column in unread})
+            record = LAYOUTS[name].read(self._context[row.origin] | cells)
             if not isinstance(record.prompt, str):
                 turns = len(record.prompt) + max(map(len, record.replies), default=0)
                 if turns > MAX_TURNS:
@@ -87,15 +98,19 @@ class RowReader:
             for ours, theirs in self._mapped.items():
                 if column_name(theirs) not in names:
                     raise BadValue(
-                        f"there is no column {theirs!r} among {excerpt(columns, 200)}. "
-                        f"Correct columns.{ours}."
+                        f"there is no column {theirs!r} among {excerpt(columns, 200)}. Correct columns.{ours}."
                     )
             mapped = {ours: names[column_name(theirs)] for ours, theirs in self._mapped.items()}
             names = {ours: name for ours, name in names.items() if name not in mapped.values()} | mapped
             for ours, aliases in _ALIASES.items():
                 if ours not in names and (alias := next((a for a in aliases if a in names), None)):
                     names[ours] = names.pop(alias)
-            self._names[columns] = names
+            if "instruction" in names and "input" not in names and "context" in names:
+                names["input"] = names.pop("context")  # Dolly's name for it
+            ignored = set(self._absent)
+            if named := mapped.keys() & PROMPT_COLUMNS:  # the user's choice comes before any other prompt
+                ignored |= set(PROMPT_COLUMNS) - named - ({"input"} if "prompt" in named else set())
+            self._names[columns] = {ours: theirs for ours, theirs in names.items() if ours not in ignored}
         return self._names[columns]
 
     def _detect(self, row: Row, names: dict[str, str]) -> str:
@@ -108,9 +123,19 @@ class RowReader:
             wanted = f"the layout {self._fixed}" if self._fixed else "a known layout"
             raise BadValue(f"the columns {excerpt(list(row.values), 200)} do not fit {wanted}. {COLUMN_HELP}")
         name = self._by_file[row.origin] = min(fitting, key=misses)
-        used = [
-            theirs for ours, theirs in names.items() if ours in LAYOUTS[name].needs + LAYOUTS[name].optional
-        ]
-        self.found.setdefault(name, used)
-        self.unread.update(set(row.values) - set(used))
+        self._context[row.origin] = dict.fromkeys(names.keys() & CONTEXT_COLUMNS)
         return name
+
+    def _note_columns(self, layout: str, columns: tuple[str, ...], names: dict[str, str], cells: Cells) -> None:
+        read = LAYOUTS[layout].columns_read(cells)
+        used = [theirs for ours, theirs in names.items() if ours in read]
+        self.found[layout] = list(dict.fromkeys(self.found.get(layout, []) + used))
+        self._unread[layout, columns] = [column for column in columns if column not in used]
+        self.unread.update(self._unread[layout, columns])
+
+    def _check_unread(self, layout: str, cells: Cells, unread: Cells) -> None:
+        if layout == "pair" and "prompt" not in self._absent and cells.keys().isdisjoint(PROMPT_COLUMNS):
+            check_no_prompt(cells["chosen"], unread)
+        listed = layout == "ranked" or (layout == "completion" and lists_replies(cells["completion"]))
+        if listed and "scores" not in self._absent and "scores" not in cells:
+            check_no_scores(unread)

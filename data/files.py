@@ -5,7 +5,6 @@ NA, dates) and cannot name the line of a fault.
 """
 
 import ast
-import codecs
 import csv
 import gzip
 import json
@@ -20,17 +19,24 @@ from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
-from data.errors import UserError, excerpt, first_line
+from data.errors import BadValue, UserError, excerpt, first_line
 
 log = logging.getLogger("preftune")
 
 MAX_ROW_CHARS = 16_000_000
 MAX_DEPTH = 64
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
+TABLES = (".csv", ".tsv")
 _BLOCK = 1 << 20
 _TITLE_LINES = 20
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
-_SAID = {"content", "value", "tool_calls"}
+SAID = {"content", "value", "tool_calls", "function_call"}  # a message has one of these
+_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|from|value)["']""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
+# A quoted string, or else a place where NumPy prints no comma between two objects.
+_STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|\}\s+(?=\{)""")
+_UNDECODED = re.compile(r"[\udc80-\udcff]")
+# In Windows-1252, ß or Ü before a quote or an ellipsis is valid UTF-8 for one letter of N'Ko or Syriac.
+_ACCIDENT = re.compile(r"(?<=[A-Za-z])[\u0700-\u07ff](?![\u0700-\u07ff])")
 
 
 class Row(NamedTuple):
@@ -76,7 +82,9 @@ def read_file(path: Path, known: Collection[str] = (), encoding: str | None = No
         encoding = encoding or _encoding(path)
         # Undecodable bytes become lone surrogates, so that the readers can name their line.
         with _open(path, "rt", encoding=encoding, errors="surrogateescape") as stream:
-            if kind in (".csv", ".tsv"):
+            if stream.read(1) != "\ufeff":  # a named encoding leaves the BOM in
+                stream.seek(0)
+            if kind in TABLES:
                 yield from _read_table(stream, str(path), known, "\t" if kind == ".tsv" else ",")
             else:
                 yield from _JsonReader(stream, str(path))
@@ -99,9 +107,10 @@ def _encoding(path: Path) -> str:
             return marked
         while block and block.isascii():
             block = stream.read(_BLOCK)
-        text = codecs.decode(block + stream.read(4), "utf-8", "ignore")
-    # Any sound multi-byte character marks UTF-8, so a damaged UTF-8 file is an error, not mojibake.
-    if not block or not text.isascii():
+        text = (block + stream.readline(MAX_ROW_CHARS)).decode("utf-8", "surrogateescape")
+    # The majority decides, so a damaged UTF-8 file is an error, and a chance valid pair is not UTF-8.
+    invalid = len(_UNDECODED.findall(text)) + len(_ACCIDENT.findall(text))
+    if 2 * invalid <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
     log.warning(f"{path} is not UTF-8 and is read as Windows-1252. If that is wrong, set its `encoding`.")
     return "cp1252"
@@ -170,9 +179,7 @@ class _JsonReader:
                         continue
                 lines_on = self.text.count("\n", self.at, fault)
                 seen = f", seen on line {self.line + lines_on}" if lines_on else ""
-                raise self._error(
-                    getattr(error, "msg", first_line(error)).removesuffix(" at") + seen
-                ) from None
+                raise self._error(getattr(error, "msg", first_line(error)).removesuffix(" at") + seen) from None
         text = self.text[self.at : end]
         _check_text(text, where)
         if not isinstance(value, dict):
@@ -220,15 +227,26 @@ def _find_header(lines: list[str], known: Collection[str], usual: str) -> tuple[
     return max(((n, d) for n in range(len(lines)) for d in (usual, ",", ";", "\t", "|")), key=merit)
 
 
+def _from_python(text: str) -> Any:
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "},", text.strip()))
+
+
 def _cell(text: str) -> Any:
-    """A cell is text, unless it spells a list of messages, as JSON or as pandas writes one."""
-    if _MESSAGES.match(text):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
-                items = parse(text)
-                spoken = all(item.keys() & {"role", "from"} and item.keys() & _SAID for item in items)
-                if spoken and depth_of(items) < MAX_DEPTH:
-                    return items
+    """A cell is text, unless it spells messages, as JSON or as pandas and `datasets` write them."""
+    if not (start := _MESSAGES.match(text)) or not (start[1] or _SPEAKER.search(text)):
+        return text
+    for parse in (json.loads, _from_python):
+        with suppress(ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError):
+            value = parse(text)
+            items = value if start[1] else [value]
+            spoken = all(item.keys() & {"role", "from"} and item.keys() & SAID for item in items)
+            if spoken and depth_of(items) < MAX_DEPTH:
+                return items
+    if _SPEAKER.search(text):
+        raise BadValue(
+            f"the cell {excerpt(text)} looks like messages, but cannot be read as such. "
+            "Write it as JSON, or save the rows as JSON Lines, where a string is always text."
+        )
     return text
 
 
@@ -259,15 +277,21 @@ def _read_table(stream: IO[str], origin: str, known: Collection[str], usual: str
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+                    if set(names).isdisjoint(known) and width < len(cells):
+                        raise UserError(
+                            f"{origin}, line {line}: {excerpt(cells, 200)} stands under {excerpt(header)}, and "
+                            "neither has a known column. Name the columns, as in data.columns.chosen=NAME; "
+                            "a title above them is then skipped."
+                        )
                     raise UserError(
                         f"{origin}, line {line}: {len(cells)} cells under {width} columns: {excerpt(cells)}. "
                         f"Give each column a cell, and put double quotes around text with {delimiter!r}."
                     )
-                values = {
-                    name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name.strip()
-                }
+                values = {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name.strip()}
                 yield Row(values, origin, f"line {line}")
             line = skipped + reader.line_num + 1
+    except BadValue as error:
+        raise UserError(f"{origin}, line {line}: {error}") from None
     except csv.Error as error:
         raise UserError(
             f"{origin}, line {line}: not a valid table row ({error}). "

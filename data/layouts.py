@@ -8,56 +8,35 @@ from typing import Any
 
 from data.errors import BadValue, Drop, Filtered, excerpt
 from data.html import html_to_text
-from data.records import Content, Record, Turns, pairs_by_score
+from data.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, in_context, prompt_columns, prompted, split_reply
+from data.records import Content, Record, pairs_by_score
 from data.turns import is_transcript, merge_speakers, split_transcripts, turn
-from data.values import as_content, as_label, as_list, as_number, as_text, as_tools, as_turns
+from data.values import as_content, as_label, as_list, as_number, as_text, as_turns
 
-Cells = dict[str, Any]
 MAX_REPLIES = 1000
 
-PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "messages")
-_BESIDE_PROMPT = (*PROMPT_COLUMNS, "system", "history", "tools")
-
-
-def _prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
-    """A record from the row's prompt columns and these replies."""
-    column = next(name for name in PROMPT_COLUMNS if name in cells)
-    prompt = as_turns(cells[column]) if column == "messages" else as_content(cells[column])
-    instruction = column in ("instruction", "question") and isinstance(prompt, str)
-    if isinstance(prompt, str) and column != "input":
-        prompt = join_input(prompt, cells.get("input"))
-    earlier = _history(cells.get("history"))
-    adaptable = all(isinstance(part, str) for part in (prompt, *replies))
-    if adaptable and not (instruction or earlier or as_text(cells.get("system")) or cells.get("tools")):
-        return Record(prompt, replies, **known)
-    turns = earlier + ([turn("user", prompt)] if isinstance(prompt, str) else prompt)
-    replies = [[turn("assistant", reply)] if isinstance(reply, str) else reply for reply in replies]
-    replies = [reply[len(turns) :] if reply[: len(turns)] == turns else reply for reply in replies]
-    return _in_context(cells, turns, replies, adaptable=adaptable, **known)
-
-
-def _in_context(cells: Cells, prompt: Turns, replies: list[Any], **known: Any) -> Record:
-    if (system := as_text(cells.get("system"))).strip() and prompt[:1] != [turn("system", system)]:
-        prompt = [turn("system", system), *prompt]
-    return Record(prompt, replies, tools=as_tools(cells.get("tools")), **known)
-
-
-def join_input(instruction: str, extra: object) -> str:
-    """Alpaca's `input` follows its instruction after a blank line."""
-    return "\n\n".join(filter(None, (instruction, as_text(extra))))
-
-
-def _history(value: object) -> Turns:
-    turns = []
-    for exchange in as_list(value):
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise BadValue(f"history holds {excerpt(exchange)}. Write each entry as [question, answer].")
-        turns += [turn("user", as_text(exchange[0])), turn("assistant", as_text(exchange[1]))]
-    return turns
+_BESIDE_PROMPT = (*PROMPT_COLUMNS, *CONTEXT_COLUMNS)
+_SCORE_KEYS = ("score", "reward")
+# Up to the last character of Chinese or Japanese, which put no spaces between words.
+_UNSPACED = re.compile(r".*[\u3000-\u30ff\u3400-\u9fff\uff00-\uffef]", re.DOTALL)
 
 
 def _label(cells: Cells) -> bool | None:
-    return as_label(cells["label"]) if "label" in cells else None
+    try:
+        return as_label(cells["label"]) if "label" in cells else None
+    except BadValue as error:
+        raise BadValue(f"{error} If the column holds no labels, set data.columns.label=none.") from None
+
+
+def _hold_their_prompt(cells: Cells, chosen: Content, rejected: Content) -> bool:
+    """Whether the sides are whole conversations, and no column of messages says where their replies start."""
+    if isinstance(chosen, str) or isinstance(rejected, str) or not chosen or not rejected:
+        return False
+    given = next((cells[name] for name in PROMPT_COLUMNS if cells.get(name) is not None), None)
+    if given is None:
+        return True
+    whole = chosen[0]["role"] != "assistant" and rejected[0]["role"] != "assistant"
+    return whole and (not isinstance(given, list) or not given or as_turns(given[-1:])[0]["role"] == "assistant")
 
 
 def pair(cells: Cells) -> Record:
@@ -65,16 +44,13 @@ def pair(cells: Cells) -> Record:
     chosen, rejected = as_content(cells["chosen"]), as_content(cells["rejected"])
     if not chosen or not rejected:
         raise Drop("empty reply")
-    column = next((name for name in PROMPT_COLUMNS if name in cells and cells[name] is not None), None)
-    if isinstance(chosen, list) and isinstance(rejected, list):
-        whole = chosen[0]["role"] != "assistant" and rejected[0]["role"] != "assistant"
-        if column is None or (whole and not isinstance(cells[column], list)):
-            chosen, rejected = merge_speakers(chosen), merge_speakers(rejected)
-            if chosen[:-1] != rejected[:-1]:
-                raise Drop("sides differ before the last turn")
-            return _in_context(cells, chosen[:-1], [chosen[-1:], rejected[-1:]], pairs=[(0, 1)])
+    if isinstance(chosen, list) and isinstance(rejected, list) and _hold_their_prompt(cells, chosen, rejected):
+        chosen, rejected = merge_speakers(chosen), merge_speakers(rejected)
+        if chosen[:-1] != rejected[:-1]:
+            raise Drop("sides differ before the last turn")
+        return in_context(cells, chosen[:-1], [chosen[-1:], rejected[-1:]], pairs=[(0, 1)])
     if cells.keys() & PROMPT_COLUMNS:
-        return _prompted(cells, [chosen, rejected], pairs=[(0, 1)])
+        return prompted(cells, [chosen, rejected], pairs=[(0, 1)])
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         raise BadValue("one side is text and the other is messages. Write both in one form.")
     if is_transcript(chosen):
@@ -82,14 +58,18 @@ def pair(cells: Cells) -> Record:
     # Back to the start of a word, whose leading space belongs to the reply.
     shared = commonprefix([chosen + " ", rejected + " "])
     at = len(shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)].rstrip(" "))
+    if unspaced := _UNSPACED.match(shared, at):
+        at = unspaced.end()
     if at == 0:
         raise Drop("no shared prompt")
-    return Record(chosen[:at], [chosen[at:], rejected[at:]], [(0, 1)])
+    return prompted(cells | {"prompt": chosen[:at]}, [chosen[at:], rejected[at:]], pairs=[(0, 1)])
 
 
 def hh(cells: Cells) -> Record:
     """Two Human/Assistant transcripts that differ in their last reply."""
     prompt, *replies = split_transcripts(as_text(cells["chosen"]), as_text(cells["rejected"]))
+    if context := {name: cells[name] for name in CONTEXT_COLUMNS if name in cells}:
+        return prompted(context | {"prompt": prompt}, [*replies], pairs=[(0, 1)])
     return Record(prompt, replies, [(0, 1)], adaptable=True)
 
 
@@ -104,9 +84,7 @@ def shp(cells: Cells) -> Record:
     if max(scores) <= 0 or max(scores) < 2 * min(scores):
         raise Filtered("scores too close")
     answers = [as_text(cells["human_ref_a"]), as_text(cells["human_ref_b"])]
-    return _scored(
-        as_text(cells["history"]), answers, scores, [(0, 1) if as_label(cells["labels"]) else (1, 0)]
-    )
+    return _scored(as_text(cells["history"]), answers, scores, [(0, 1) if as_label(cells["labels"]) else (1, 0)])
 
 
 def se(cells: Cells) -> Record:
@@ -128,36 +106,44 @@ def _reply_list(value: object) -> list[Any]:
 def ranked(cells: Cells) -> Record:
     """A list of replies: best first, or with scores beside or inside them."""
     replies, given = _reply_list(cells["responses"]), as_list(cells.get("scores"))
-    if replies and all(isinstance(reply, dict) and "score" in reply for reply in replies):
-        given = [reply["score"] for reply in replies]
-        replies = [next((r[k] for k in ("text", "response", "content") if k in r), r) for r in replies]
+    objects = [reply for reply in replies if isinstance(reply, dict)]
+    key = next((key for key in _SCORE_KEYS if objects and all(key in reply for reply in objects)), None)
+    if key and len(objects) == len(replies):
+        given = [reply[key] for reply in objects]
+        replies = [next((r[k] for k in ("text", "response", "content") if k in r), r) for r in objects]
+    elif not given:
+        numbers = {name for reply in objects for name, value in reply.items() if isinstance(value, int | float)}
+        if unread := sorted(numbers - {"content", "value", "id", "index"}):
+            raise BadValue(
+                f"a reply has a number under {excerpt(unread[0])}, which may be its score. Give every reply a "
+                "`score`, higher for the better, or remove the number if the list is best first."
+            )
     if (given or "scores" in cells) and len(given) != len(replies):
         raise BadValue(f"{len(replies)} replies have {len(given)} scores. Give each reply one score.")
     scores = [as_number(score) for score in given or range(len(replies), 0, -1)]
     contents = [as_content(reply) for reply in replies]
-    return _prompted(cells, contents, pairs=pairs_by_score(scores), scores=scores)
+    return prompted(cells, contents, pairs=pairs_by_score(scores), scores=scores)
+
+
+def lists_replies(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], str)
 
 
 def completion(cells: Cells) -> Record:
     """A prompt with one reply, and perhaps its label. Alpaca's `output` may be a ranked list."""
-    reply = cells["completion"]
-    if isinstance(reply, list) and reply and isinstance(reply[0], str):
+    if lists_replies(reply := cells["completion"]):
         return ranked(cells | {"responses": reply})
-    return _prompted(cells, [as_content(reply)], label=_label(cells))
+    return prompted(cells, [as_content(reply)], label=_label(cells))
 
 
 def conversation(cells: Cells) -> Record:
     """A whole conversation, and perhaps a label for its last turn."""
-    turns = as_turns(cells["messages"])
-    end = len(turns)
-    while end and turns[end - 1]["role"] == "assistant":
-        end -= 1
-    replies = [turns[end:]] if turns[end:] else []
-    return _in_context(cells, turns[:end], replies, label=_label(cells), whole=True)
+    prompt, reply = split_reply(as_turns(cells["messages"]))
+    return in_context(cells, prompt, [reply] if reply else [], label=_label(cells), whole=True)
 
 
 def prompt_only(cells: Cells) -> Record:
-    return _prompted(cells, [])
+    return prompted(cells, [])
 
 
 def text(cells: Cells) -> Record:
@@ -182,15 +168,22 @@ class Layout:
         has_prompt = any(name in columns for name in PROMPT_COLUMNS)
         return all(name in columns for name in self.needs) and (has_prompt or not self.prompted)
 
+    def columns_read(self, cells: Cells) -> set[str]:
+        """The columns of this row that reach its record."""
+        read = cells.keys() & {*self.needs, *self.optional}
+        if self.read is pair and _hold_their_prompt(cells, as_content(cells["chosen"]), as_content(cells["rejected"])):
+            return read - {*PROMPT_COLUMNS, "history"}
+        if self.read is completion:
+            read.discard("label" if lists_replies(cells["completion"]) else "scores")
+        return read - (set(prompt_columns(cells)[1]) - set(self.needs))
+
 
 # Detection takes the first that fits.
 LAYOUTS = {
-    "shp": Layout(
-        shp, ("history", "human_ref_a", "human_ref_b", "score_a", "score_b", "labels"), grouped=True
-    ),
+    "shp": Layout(shp, ("history", "human_ref_a", "human_ref_b", "score_a", "score_b", "labels"), grouped=True),
     "se": Layout(se, ("question", "answers")),
     "pair": Layout(pair, ("chosen", "rejected"), _BESIDE_PROMPT),
-    "hh": Layout(hh, ("chosen", "rejected")),
+    "hh": Layout(hh, ("chosen", "rejected"), CONTEXT_COLUMNS),
     "ranked": Layout(ranked, ("responses",), (*_BESIDE_PROMPT, "scores"), prompted=True),
     "completion": Layout(completion, ("completion",), (*_BESIDE_PROMPT, "label", "scores"), prompted=True),
     "conversation": Layout(conversation, ("messages",), ("system", "tools", "label")),

@@ -1,6 +1,7 @@
 """One split of one source as a cached Arrow file of examples, with an account of every row."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
@@ -17,15 +18,21 @@ from conf.schema import Data, Source
 from data.detection import COLUMN_HELP, RowReader
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt, first_line
 from data.examples import SCHEMA, Example
-from data.files import Row
+from data.files import TABLES, Row, file_format
 from data.records import Record, group_by_prompt
 from data.sources import Split
 from data.storage import atomic_file, make_folder
 from data.tokens import Draft, Encoder
+from data.values import is_blank
 from data.views import VIEWS, apply_view, offered
 
 FORMAT_VERSION = 1
 _CHUNK = 1000
+_SAMPLE = 1000  # so many rows must be read before a part of a source speaks for the whole
+_LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
+_LIST_AS_TEXT = (
+    "replies spell a list and are trained as that text; if they are ranked replies, set data.columns.responses=NAME"
+)
 _REMEDIES = {
     "control token in the text": "If they are meant, set data.control_tokens=keep.",
     "longer than data.max_length": "Raise data.max_length, or set data.overlong=truncate.",
@@ -61,6 +68,8 @@ class Account:
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
     unread_columns: list[str] = field(default_factory=list)
     offers: list[str] = field(default_factory=list)  # of pairs, labels and targets, what every record read can serve
+    files: list[str] = field(default_factory=list)  # the data files that hold the rows
+    stopped_early: bool = False  # by a limit on the examples
     digest: str = ""  # of the examples
 
     def drop(self, reason: Drop, where: str, rows: int = 1) -> None:
@@ -97,7 +106,7 @@ def prepare(
     with FileLock(table.with_suffix(".lock")):
         if (account := _cached(table)) is None:
             account = _write(_Preparation(split, source, request, encoder), table)
-    _check_losses(account, split, config)
+    account.files = list(map(str, split.files))
     return table, account
 
 
@@ -133,12 +142,21 @@ def _write(preparation: "_Preparation", table: Path) -> Account:
     return account
 
 
-def _check_losses(account: Account, split: Split, config: Data) -> None:
-    lost = account.dropped.total() - account.by_design
-    if lost > config.max_dropped * (account.rows - account.by_design):
-        remedy = _REMEDIES.get(account.dropped.most_common(1)[0][0], "Check the rows and their columns.")
+def check_losses(parts: list[Account], split: Split, config: Data) -> None:
+    """Stop if too much of a split is unusable. Its training and held-out parts are judged together."""
+    whole = Account()
+    for part in parts:
+        whole.rows += part.rows
+        whole.by_design += part.by_design
+        whole.dropped += part.dropped
+        whole.first_dropped = part.first_dropped | whole.first_dropped
+    if whole.rows < _SAMPLE and any(part.stopped_early for part in parts):
+        return
+    lost = whole.dropped.total() - whole.by_design
+    if lost > config.max_dropped * (whole.rows - whole.by_design):
+        remedy = _REMEDIES.get(whole.dropped.most_common(1)[0][0], "Check the rows and their columns.")
         raise UserError(
-            f"{split.origin}: {lost:,} of {account.rows:,} rows are unusable: {account.losses()}.\n"
+            f"{split.origin}: {lost:,} of {whole.rows:,} rows are unusable: {whole.losses()}.\n"
             f"{remedy} To go on with the rest, raise data.max_dropped."
         )
 
@@ -150,6 +168,12 @@ def _prompt_hash(record: Record) -> int:
         said = [message["content"] for message in prompt if message["role"] != "system"]
         prompt = "\n".join(said[:1] if record.whole else said)
     return xxhash.xxh3_64_intdigest(prompt.encode(errors="replace"))
+
+
+def _spells_a_list(row: Row, reply: Any) -> bool:
+    """Only a table leaves it open whether a list or its spelling is meant."""
+    text = reply if isinstance(reply, str) else reply[0]["content"] if reply else ""
+    return bool(_LIST_OF_TEXTS.fullmatch(text)) and file_format(Path(row.origin)) in TABLES
 
 
 class _Preparation:
@@ -171,13 +195,15 @@ class _Preparation:
             if rows := self._encode(chunk):
                 account.examples += len(rows)
                 yield rows
-        account.layouts, account.unread_columns = self.reader.found, sorted(self.reader.unread)
+        account.stopped_early = limit is not None and account.examples >= limit
+        account.layouts = self.reader.found
+        account.unread_columns = sorted(self.reader.unread.difference(*self.reader.found.values()))
         account.offers = [view for view in VIEWS if view in (self.offers or ())]
 
     def _records(self) -> Iterator[tuple[Row, Record]]:
         account, grouped = self.account, []
         for row in self.split.rows():
-            if not any(value not in (None, "") for value in row.values.values()):
+            if all(map(is_blank, row.values.values())):
                 continue  # a row of empty cells is a blank line
             try:
                 record = self.reader.read(row)
@@ -190,6 +216,8 @@ class _Preparation:
             if (_prompt_hash(record) < self.request.fraction * 2**64) != self.request.held_out:
                 continue
             account.rows += 1
+            if len(record.replies) == 1 and self.request.view != "prompts" and _spells_a_list(row, record.replies[0]):
+                account.notes[_LIST_AS_TEXT] += 1
             if self.reader.grouped:
                 grouped.append((row._replace(values={}), record))
             else:
@@ -223,9 +251,14 @@ class _Preparation:
         except BadValue as error:
             columns = excerpt(list(row.values), 200)
             raise UserError(
-                f"{row.where}: the row, with the columns {columns}, {error}. "
-                f"Choose another mode. Or: {COLUMN_HELP}"
+                f"{row.where}: the row, with the columns {columns}, {error}. Choose another mode. Or: {COLUMN_HELP}"
             ) from None
+        replies = (reply for part in viewed for reply in part.replies if not isinstance(reply, str))
+        if any("weight" in message for reply in replies for message in reply):
+            raise UserError(
+                f"{row.where}: an assistant turn with weight 0 would be trained, as weights are not supported. "
+                "Remove it, or give the turns before the wanted reply as `prompt` and that reply as `completion`."
+            )
         return [draft for part in viewed for draft in self.encoder.draft(part, notes)]
 
     def _finish(self, row: Row, draft: Draft, example: Example) -> dict[str, Any]:

@@ -13,15 +13,12 @@ import xxhash
 
 from conf import schema
 from conf.schema import Source
-from data.errors import UserError, first_line
-from data.files import FORMATS, Row, file_format, numbered, read_file
+from data.errors import UserError, excerpt, first_line
+from data.files import Row, file_format, numbered, read_file
+from data.folders import files_by_split, warn_of_surprises
 
 BUNDLED = "bundled:"
 _EVAL_SPLITS = ("validation", "test")
-_SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
-    ("validation", "valid", "val", "dev", "eval"), "validation"
-)
-_NOT_DATA = {"dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,7 @@ class Split:
     fingerprint: str  # changes whenever the rows do
     rows: Callable[[], Iterator[Row]]
     dataset: Any = None  # the same rows, where `datasets` holds them
+    files: tuple[Path, ...] = ()  # where the rows are read from data files
 
 
 Splits = dict[str, Callable[[], Split]]
@@ -45,22 +43,32 @@ def preset(name: str) -> Source:
     return cast(Source, OmegaConf.to_object(OmegaConf.merge(Source, written.sources[name])))
 
 
-def open_split(
-    source: Source, split: str, known: Collection[str] = (), cache_dir: str | None = None
-) -> Split:
+def open_split(source: Source, split: str, known: Collection[str] = (), cache_dir: str | None = None) -> Split:
     """One split of a source. A lone file has only the source's own. Hub downloads go to `cache_dir`."""
     return _pick(_find(source, source.split if _is_file(source) else split, known, cache_dir), split, source)
 
 
 def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Split | None]:
     """A source's training rows, and its evaluation rows if it has any."""
+    train, held_out = _open_both(source, known)
+    if train.files and not _is_file(source) and not _mirror(str(source.path)):
+        path = _local(str(source.path))
+        folder = path / (source.subset or "") if path.is_dir() else None
+        warn_of_surprises(train.origin, folder, train.files, held_out.files if held_out else ())
+    return train, held_out
+
+
+def _open_both(source: Source, known: Collection[str]) -> tuple[Split, Split | None]:
     splits = _find(source, source.split, known)
     train = _pick(splits, source.split, source)
     if source.eval_path is not None:
         other = replace(source, path=source.eval_path)
         splits = _find(other, source.eval_split or "test", known)
         names = [name for name in (*_EVAL_SPLITS, *splits) if name in splits]
-        return train, _pick(splits, source.eval_split or names[0], other)
+        held_out = _pick(splits, source.eval_split or names[0], other)
+        taken = {file.resolve() for file in held_out.files}
+        rest = [file for file in train.files if file.resolve() not in taken]
+        return _of_files(rest, source, known) if 0 < len(rest) < len(train.files) else train, held_out
     # A local copy of a preset's dataset may lack its evaluation split; then prompts are held out.
     is_copy = _mirror(str(source.path)) or _is_file(source)
     if source.eval_split and (source.eval_split in splits or not is_copy):
@@ -69,8 +77,21 @@ def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Spl
     return train, splits[names[0]]() if names else None
 
 
+def _local(name: str) -> Path:
+    """The path that a name would be on this machine."""
+    if name.startswith(BUNDLED):
+        return Path(__file__).parent / name.removeprefix(BUNDLED)
+    try:
+        path = Path(name).expanduser()
+        path.exists()  # raises for a name that the system cannot look up
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or first_line(error).rstrip(".")
+        raise UserError(f"{excerpt(name, 200)} is not a usable path: {reason}. Check the path.") from error
+    return path
+
+
 def _is_file(source: Source) -> bool:
-    return Path(str(source.path)).expanduser().is_file()
+    return _local(str(source.path)).is_file()
 
 
 def _pick(splits: Splits, name: str, source: Source) -> Split:
@@ -81,9 +102,7 @@ def _pick(splits: Splits, name: str, source: Source) -> Split:
 
 def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | None = None) -> Splits:
     name = str(source.path)
-    path = Path(name).expanduser()
-    if name.startswith(BUNDLED):
-        path = Path(__file__).parent / name.removeprefix(BUNDLED)
+    path = _local(name)
     if path.suffix.lower() == ".py":
         raise UserError(f"{name} is a script, and scripts are never run. Export its rows to a data file.")
 
@@ -93,13 +112,10 @@ def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | 
     if path.is_file():
         return {wanted: of_files([path])}
     if path.is_dir():
-        folder = path / (source.subset or "")
+        folder = _local(str(path / (source.subset or "")))
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             return _saved(folder, wanted)
-        return {
-            split: of_files(files)
-            for split, files in _files_by_split(folder, wanted, source.eval_split).items()
-        }
+        return {split: of_files(files) for split, files in files_by_split(folder, wanted, source.eval_split).items()}
     if glob.has_magic(name):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if files := [match for match in matches if match.is_file()]:
@@ -126,28 +142,8 @@ def _hash_files(files: list[Path]) -> str:
 
 def _stamp_files(files: list[Path]) -> str:
     """Without reading them. Any write moves a file's change time, which no program can set back."""
-    stamps = [
-        (str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files
-    ]
+    stamps = [(str(file), (stat := file.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file in files]
     return xxhash.xxh3_128_hexdigest(ascii(stamps).encode())
-
-
-def _files_by_split(folder: Path, *named: str | None) -> dict[str, list[Path]]:
-    """Files named for a split (test.csv, validation/0.parquet) form it; the others are for training."""
-    splits: dict[str, list[Path]] = {}
-    for file in sorted(folder.rglob("*")):
-        inside = file.relative_to(folder)
-        hidden = any(part.startswith(".") for part in inside.parts)
-        if file.is_file() and file_format(file) and not hidden and file.name not in _NOT_DATA:
-            words = re.split(r"[^a-z]+", str(inside).lower())
-            split = next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "train")
-            for name in named:
-                if name and name not in _SPLIT_WORDS.values() and name in str(inside):
-                    split = name
-            splits.setdefault(split, []).append(file)
-    if not splits:
-        raise UserError(f"{folder} holds no data files. Put files in it that end in {', '.join(FORMATS)}.")
-    return splits
 
 
 def _of_files(files: list[Path], source: Source, known: Collection[str] = ()) -> Split:
@@ -155,7 +151,8 @@ def _of_files(files: list[Path], source: Source, known: Collection[str] = ()) ->
         for file in files:
             yield from read_file(file, known, source.encoding)
 
-    return Split(str(source.path), _stamp_files(files) if source.streaming else _hash_files(files), rows)
+    fingerprint = _stamp_files(files) if source.streaming else _hash_files(files)
+    return Split(str(source.path), fingerprint, rows, files=tuple(files))
 
 
 def _of_dataset(dataset: Any, origin: str, fingerprint: str) -> Split:
@@ -173,9 +170,7 @@ def _saved(folder: Path, wanted: str) -> Splits:
     try:
         saved = datasets.load_from_disk(str(folder))
     except Exception as error:
-        raise UserError(
-            f"{folder} is not a whole saved dataset: {first_line(error)}. Save it again."
-        ) from error
+        raise UserError(f"{folder} is not a whole saved dataset: {first_line(error)}. Save it again.") from error
 
     def split(name: str, dataset: Any) -> Split:
         files = [Path(entry["filename"]) for entry in dataset.cache_files]

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from data.errors import BadValue, excerpt
-from data.files import MAX_DEPTH, Decimal, depth_of
+from data.files import MAX_DEPTH, SAID, Decimal, depth_of
 from data.records import Content, Message, Turns
 
 _LABELS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
@@ -24,10 +24,15 @@ _ROLES = {
 }
 
 
+def is_blank(value: object) -> bool:
+    """An empty cell. NaN is how pandas writes one."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
 def as_text(value: object) -> str:
     if isinstance(value, str):
         return value
-    if value is None or value != value:  # NaN is how pandas writes an empty cell
+    if is_blank(value):
         return ""
     if isinstance(value, Decimal):
         return value.spelling
@@ -54,7 +59,7 @@ def as_number(value: Any) -> float:
 
 def as_list(value: object) -> list[Any]:
     """A list, which a table's cell holds as JSON."""
-    if value is None or value == "":
+    if is_blank(value):
         return []
     if isinstance(parsed := _parsed(value), list):
         return parsed
@@ -98,14 +103,14 @@ def _as_function(item: object) -> dict[str, Any]:
 
 
 def _as_message(item: object) -> Message:
-    if not isinstance(item, dict) or not item.keys() & {"content", "value", "tool_calls"}:
-        raise BadValue(
-            f"expected a message, found {excerpt(item)}. Write role and content, or from and value."
-        )
+    if not isinstance(item, dict) or not item.keys() & SAID:
+        raise BadValue(f"expected a message, found {excerpt(item)}. Write role and content, or from and value.")
     speaker = str(item.get("role") or item.get("from")).strip().lower()
     if speaker not in _ROLES:
         raise BadValue(f"unknown role {excerpt(speaker)}. Use system, user, assistant or tool.")
     content, calls = item.get("content", item.get("value")), item.get("tool_calls")
+    if not calls and item.get("function_call"):
+        calls = [item["function_call"]]
     if speaker == "function_call":
         calls, content = _parsed(content), ""
         calls = calls if isinstance(calls, list) else [calls]
@@ -119,4 +124,6 @@ def _as_message(item: object) -> Message:
     for name in ("name", "tool_call_id", "reasoning_content", "thinking"):
         if item.get(name):
             message[name] = as_text(item[name])
+    if item.get("weight") == 0 and message["role"] == "assistant":
+        message["weight"] = 0
     return message

@@ -87,9 +87,7 @@ def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
     if not spoken or any(_blank([turns[at]]) for at in spoken):
         raise Drop("empty reply")
     notes["turns left out after the last reply"] += len(turns) - spoken[-1] - 1
-    return [
-        replace(record, prompt=turns[: spoken[0]], replies=[turns[spoken[0] : spoken[-1] + 1]], label=None)
-    ]
+    return [replace(record, prompt=turns[: spoken[0]], replies=[turns[spoken[0] : spoken[-1] + 1]], label=None)]
 
 
 def prompts(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,9 @@ from datasets import Dataset
 from conf.schema import Columns, Source
 from data.detection import known_columns
 from data.errors import UserError, first_line
-from data.files import file_format
-from data.layouts import PROMPT_COLUMNS
+from data.files import TABLES, file_format
 from data.mixing import mix
+from data.prompts import PROMPT_COLUMNS
 from data.sources import open_split
 
 _TEXT_COLUMNS = {*PROMPT_COLUMNS, "system", "output", "completion", "response", "chosen", "rejected", "text"}
@@ -58,14 +59,14 @@ def _shares(probabilities: str, sources: int) -> list[float]:
 
 
 def _load(name: str, split: str, limit: int | None, texts: set[str]) -> Any:
-    path, _, subset = (name, "", "") if Path(name).exists() else name.partition("@")
+    path, _, subset = (name, "", "") if os.path.exists(name) else name.partition("@")  # noqa: PTH110
     source = Source(path=path.strip(), subset=subset.strip() or None)
     found = open_split(source, split, known_columns(Columns()) | texts)
     if isinstance(found.dataset, Dataset):
         return found.dataset if limit is None else found.dataset.select(range(min(limit, len(found.dataset))))
     if not (rows := list(islice(found.rows(), limit))):
         raise UserError(f"{name} gives no rows. Add some, raise max_count, or leave it out.")
-    is_table = all(file_format(Path(origin)) in (".csv", ".tsv") for origin in {row.origin for row in rows})
+    is_table = all(file_format(Path(origin)) in TABLES for origin in {row.origin for row in rows})
     columns = {}
     for column in dict.fromkeys(column for row in rows for column in row.values):
         cells = [row.values.get(column) for row in rows]

@@ -9,7 +9,7 @@ from data.batches import flatten, pad
 from data.chat import CHATML, Chat
 from data.errors import Drop, UserError, excerpt, first_line
 from data.interfaces import report_skips
-from data.layouts import join_input
+from data.prompts import join_input
 from data.tokens import pad_token_id, tokenize, tokenize_continuations
 from data.turns import turn
 from data.values import as_text

@@ -118,3 +118,38 @@ def test_losing_most_rows_is_an_error_with_a_remedy_also_from_the_cache(load, tm
 def test_an_unrecognised_prompt_column_points_to_the_column_map(load):
     with pytest.raises(UserError, match=r"data\.columns\.prompt=NAME"):
         load([{"ask": "Q", "chosen": "good", "rejected": "bad"}])
+
+
+@pytest.mark.parametrize("path", ["~nouser/a.csv", "x" * 300 + ".csv"], ids=["home", "long"])
+def test_a_path_that_cannot_be_looked_up_is_named(path, load):
+    with pytest.raises(UserError, match=f"{path[:9]}.*not a usable path"):
+        load(path)
+
+
+def test_whatever_a_template_raises_rejects_the_row(load, tmp_path):
+    file = tmp_path / "a.jinja"
+    file.write_text("{% for m in messages %}{{ m.content }}{% set _ = 1 // m.content|length %}{% endfor %}")
+    rows = [pair([user("Q")]), pair([user(""), assistant("A"), user("Q")])]
+    assert load(rows, template=str(file)).summary()["dropped"] == {"rejected by the chat template": 1}
+
+
+def test_held_out_prompts_are_judged_with_the_rest_of_their_source(corpora, tokenizer):
+    rows = numbered_pairs(40)
+    held = [tokenizer.decode(ids[1:]) for ids in corpora(rows, eval_fraction=0.1)[1].column("prompt_ids")]
+    rows = [row | {"rejected": "good"} if row["prompt"] in held else row for row in rows]
+    train, held_out = corpora(rows, eval_fraction=0.1)
+    assert (len(train), held_out.summary()["dropped"]) == (40 - len(held), {"identical replies": len(held)})
+
+
+def test_an_evaluation_file_is_judged_alone(corpora, tmp_path):
+    good = write_jsonl(tmp_path / "a.jsonl", numbered_pairs(9))
+    bad = write_jsonl(tmp_path / "b.jsonl", [pair("Q", "a", "a")])
+    with pytest.raises(UserError, match=r"b\.jsonl: 1 of 1 rows are unusable"):
+        corpora(Source(path=str(good), eval_path=str(bad)))
+
+
+def test_a_source_that_a_limit_cuts_short_is_judged_only_on_a_large_sample(load):
+    bad = [pair("Q", "a", "a")]
+    assert len(load(bad * 3 + numbered_pairs(100), max_examples=2)) == 2
+    with pytest.raises(UserError, match="1,000 of 1,002 rows are unusable"):
+        load(bad * 1000 + numbered_pairs(100), max_examples=2)

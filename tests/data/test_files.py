@@ -10,7 +10,8 @@ import pytest
 from datasets import Dataset, DatasetDict
 from pyarrow import parquet
 
-from conf.schema import Source
+from conf.schema import Columns, Source
+from data.errors import UserError
 from tests.data.samples import BEGIN, END, assistant, numbered_pairs, pair, user, write_jsonl
 
 ROWS = [pair("Café, “€5”?", 'Say "oui";\nthen go', "NA"), pair("007", "null", "2024-01-02")]
@@ -123,3 +124,82 @@ def test_an_evaluation_path_replaces_the_held_out_share(corpora, tmp_path):
     source = Source(path=str(train), eval_path=str(held_out))
     assert list(map(len, corpora(source, eval_fraction=0.5))) == [30, 4]
     assert list(map(len, corpora(source, max_examples=7, max_eval_examples=2))) == [7, 2]
+
+
+def test_messages_are_read_as_datasets_writes_them_to_a_table(texts, tmp_path):
+    rows = [pair("Q", [user("Q} {'"), assistant("good " * 30)], [user("Q} {'"), assistant("bad")])]
+    rows += [pair("Q", [user("Q"), assistant("a")], [user("Q"), assistant("b")])]
+    Dataset.from_list(rows).to_csv(tmp_path / "a.csv")
+    assert texts(tmp_path / "a.csv") == texts(rows)
+
+
+def test_a_cell_may_hold_one_message(texts, tmp_path):
+    (tmp_path / "a.csv").write_text(table(rows=[pair("Q", repr(assistant("good")), repr(assistant("bad")))]))
+    assert texts(tmp_path / "a.csv") == texts([pair([user("Q")])])
+
+
+def test_a_cell_of_broken_messages_stops_the_run(texts, tmp_path):
+    (tmp_path / "a.csv").write_text(table(rows=[pair(repr([user("Q")])[:-3])]))
+    with pytest.raises(UserError, match=r"a\.csv, line 2.*looks like messages.*JSON"):
+        texts(tmp_path / "a.csv")
+
+
+def test_a_reply_cell_that_spells_a_list_warns_and_can_be_mapped(texts, tmp_path, caplog):
+    (file := tmp_path / "a.csv").write_text('prompt,output\nQ,"[""good"",""bad""]"\n')
+    assert texts(file, "targets") == [[BEGIN + "Q", '["good","bad"]' + END]]
+    assert "data.columns.responses=NAME" in caplog.text
+    assert texts(Source(path=str(file), columns=Columns(responses="output"))) == texts([pair()])
+
+
+@pytest.mark.parametrize(
+    ("prompts", "encoding"),
+    [(["Größe", "„Gruß“"], "cp1252"), (["Ça, thé", "CAFÉ\xa0?"], "cp1252"), (["Gruß…"], "cp1252"), (["Gruß"], "utf-8")],
+)
+def test_a_chance_utf8_sequence_does_not_decide_the_encoding(prompts, encoding, texts, tmp_path):
+    rows = [pair(prompt) for prompt in prompts]
+    (tmp_path / "a.csv").write_bytes(table(rows=rows).encode(encoding))
+    assert texts(tmp_path / "a.csv") == texts(rows)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_named_encoding_skips_the_bom(encoding, texts, tmp_path):
+    (tmp_path / "a.csv").write_bytes(("\ufeff" + table()).encode(encoding))
+    assert texts(Source(path=str(tmp_path / "a.csv"), encoding=encoding)) == EXPECTED
+
+
+def test_a_title_above_unknown_columns_points_to_the_column_map(texts, tmp_path):
+    (file := tmp_path / "a.csv").write_text("My votes\nask,won,lost\nQ,good,bad\n")
+    with pytest.raises(UserError, match=r"line 2.*'ask', 'won', 'lost'.*data\.columns"):
+        texts(file)
+    assert texts(Source(path=str(file), columns=Columns(prompt="ask", chosen="won", rejected="lost"))) == texts(
+        [pair()]
+    )
+
+
+@pytest.mark.parametrize(
+    ("trained", "held", "warns"),
+    [
+        (["dev_tools", "general", "unit_test_questions"], [], True),
+        (["ab_test_train", "extra"], [], True),
+        (["hh_train"], ["hh_test"], False),
+        (["data/train-00000-of-00001"], ["data/test-00000-of-00001"], False),
+        (["train/0"], ["dev/0"], False),
+    ],
+)
+def test_only_a_splits_own_name_holds_a_file_out(trained, held, warns, corpora, tmp_path, caplog):
+    files = [[str(write_jsonl(tmp_path / "set" / f"{name}.jsonl", ROWS)) for name in side] for side in (trained, held)]
+    assert [[f for a in side.accounts.values() for f in a.files] for side in corpora(tmp_path / "set")] == files
+    assert ("Trained on: " in caplog.text) == warns
+
+
+def test_a_folders_unused_files_are_named(load, tmp_path, caplog):
+    files = [write_jsonl(tmp_path / "set" / name, ROWS) for name in ("a.jsonl", "val.jsonl", "b.xlsx", "test.jsonl")]
+    assert len(load(tmp_path / "set")) == 2
+    assert "Trained on: {}. Held out: {}. Not used: {}, {}.".format(*files) in caplog.text
+
+
+@pytest.mark.parametrize("path", ["set", "set/*.jsonl"])
+def test_an_evaluation_file_among_the_training_files_is_not_trained_on(path, corpora, tmp_path):
+    write_jsonl(tmp_path / "set" / "a.jsonl", numbered_pairs(5))
+    held_out = write_jsonl(tmp_path / "set" / "holdout.jsonl", ROWS)
+    assert list(map(len, corpora(Source(path=str(tmp_path / path), eval_path=str(held_out))))) == [5, 2]
