@@ -12,6 +12,7 @@ from rich.text import Text
 from data.batches import batch_tokens
 from data.corpus import Corpus
 from data.examples import Example
+from data.folders import list_files
 from data.prepare import Request
 from pipeline.console import console, printable, say, show_table
 from pipeline.data_stage import prepare_data, prompt_request
@@ -82,7 +83,7 @@ def measure(train: Corpus, held_out: Corpus, batch_size: int) -> dict[str, Any]:
             tally.add(example)
     shared = {hash(tuple(example.prompt)) for example in _examples(held_out)} & tally.prompts
     return dict(tally.counts) | {
-        "duplicates": len(train) - len(tally.distinct),
+        "duplicates": len(set(train.column("index"))) - len(tally.distinct),  # a mix's repeats share an index
         "prompts_shared_with_eval": len(shared),
         "prompt_lengths": _histogram(tally.prompt_lengths),
         "response_lengths": _histogram(tally.response_lengths),
@@ -103,6 +104,9 @@ def _show_sources(data: dict[str, Any]) -> None:
         layouts = "; ".join(f"{layout} (from {', '.join(columns)})" for layout, columns in source["layouts"].items())
         unread = f" Not read: {', '.join(source['unread_columns'])}." if source["unread_columns"] else ""
         say(f"Layout of {name}: {layouts}.{unread}")
+        for side in ("train", "eval"):
+            if files := data[side]["sources"].get(name, {}).get("files"):
+                say(f"Files of {name} for {side}: {list_files(files)}.")
     sides = [data["train"], data["eval"]]
     names = {"rows": "rows read", "examples": "examples kept", "truncated": "examples cut"}
     names |= {

@@ -56,3 +56,19 @@ def test_each_public_sample_trains_with_only_its_mode_and_path(run, shared, name
     summary = run(f"mode={LAYOUT_FILES[name]}", "data=local", f"data.path={folder / name}", "train.max_steps=1").summary
     assert (summary["status"], summary["steps"]) == ("finished", 1)
     assert summary["data"]["train"]["examples"] >= 0.85 * summary["data"]["train"]["rows"]
+
+
+def test_a_mixs_repeats_are_not_duplicates_and_its_files_are_shown(run, tmp_path, capsys):
+    rows = [{"prompt": f"Q{at}", "chosen": "a", "rejected": "b"} for at in range(22)]
+    small = write_rows(tmp_path / "small.jsonl", rows[20:])
+    mix = [f"+data.sources.b.path={small}", "+data.sources.b.weight=1", "data.sources.local.weight=1"]
+    summary = run("task=inspect", *mix, rows=rows[:20]).summary
+    assert summary["data"]["train"]["repeated"] > 0
+    assert summary["inspect"]["duplicates"] == 0
+    assert "Files of b for train" in capsys.readouterr().out
+
+
+def test_inspect_shows_a_list_of_replies_that_a_cut_leaves_as_one_pair(run, capsys):
+    row = {"prompt": "Q", "responses": ["x" * 50 + "a", "y", "x" * 50 + "b"], "scores": [2, 1, 1]}
+    run("task=inspect", "data.max_length=32", rows=[row])
+    assert "rejected: ⟦y<|end|>⟧" in capsys.readouterr().out
