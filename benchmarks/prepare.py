@@ -52,9 +52,7 @@ def synthetic_pairs() -> Iterator[Pair]:
         return turn(role, " ".join(rng.choices(words, cum_weights=weights, k=size)).capitalize() + ".")
 
     while True:
-        past = [
-            message for _ in range(rng.randrange(4)) for message in (say("user", 9), say("assistant", 32))
-        ]
+        past = [message for _ in range(rng.randrange(4)) for message in (say("user", 9), say("assistant", 32))]
         sides = {side: [say("assistant", 32)] for side in ("chosen", "rejected")}
         yield {"prompt": [*past, say("user", 9)], **sides}
 

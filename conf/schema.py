@@ -61,7 +61,7 @@ class Source(metaclass=ABCMeta):  # noqa: B024
     encoding: str | None = None
     # How rows are read. Null: detected from the columns.
     layout: str | None = None
-    # Your names for the standard columns.
+    # Your names for the standard columns; `none` says that no column has that meaning.
     columns: Columns = field(default_factory=Columns)
     # The part of an overlong prompt that stays.
     keep: str = key("end", choices=("end", "start"))
@@ -163,11 +163,11 @@ class Mode:
     # What a prompt's samples become: the best and the worst, all pairs, labels, the best, or tagged targets.
     processor: str = key("iter_dpo", choices=tuple(PROCESSORS), modes=ITERATIVE)
     # Each round's reference: the model that the run started from, or the one that the round starts from.
-    reference: str = key("start", choices=("start", "previous"), modes=ITERATIVE)
+    reference: str = key("start", choices=("start", "previous"), modes=("iter_dpo", "ranked", "labels"))
     # Pairs whose rewards differ by no more than this are left out.
     min_gap: float = key(0.0, least=0, modes=("iter_dpo", "ranked"))
-    # A sample with a reward above this is desirable. Null: above the mean of its prompt's samples.
-    label_threshold: float | None = key(None, modes=("labels",))
+    # Only a sample with a reward above this is desirable. Null: one that beats its prompt's mean.
+    threshold: float | None = key(None, modes=("labels", "rs"))
     # A prompt whose samples all score above this leaves later rounds. Null: none leaves.
     mastered: float | None = key(None, modes=ITERATIVE)
     # How a prompt is tagged with a reward, from {input} and {reward}. Null: "{input} <rm_score>: {reward} ".

@@ -27,11 +27,7 @@ class Batch:
 
     def to(self, device: torch.device) -> Self:
         values = {item.name: getattr(self, item.name) for item in fields(self)}
-        moved = {
-            name: value.to(device, non_blocking=True)
-            for name, value in values.items()
-            if torch.is_tensor(value)
-        }
+        moved = {name: value.to(device, non_blocking=True) for name, value in values.items() if torch.is_tensor(value)}
         return replace(self, **moved)
 
 
@@ -73,9 +69,7 @@ def _scored(examples: Sequence[Example], places: list[tuple[int, int]]) -> tuple
         targets.append(np.asarray(response.ids)[trained])
         owners.append(np.full(response.trained, number))
         ends.append([start + len(response.ids) - 1])
-    return tuple(
-        torch.from_numpy(np.concatenate(parts)).long() for parts in (predictors, targets, owners, ends)
-    )
+    return tuple(torch.from_numpy(np.concatenate(parts)).long() for parts in (predictors, targets, owners, ends))
 
 
 def packed_batch(examples: Sequence[Example]) -> PackedBatch:
@@ -90,9 +84,7 @@ def packed_batch(examples: Sequence[Example]) -> PackedBatch:
             places.append((last_of_prompt, len(ids)))
             ids += response.ids
             positions += range(len(example.prompt), len(example.prompt) + len(response.ids))
-    lengths = [
-        [len(example.prompt), *(len(response.ids) for response in example.responses)] for example in examples
-    ]
+    lengths = [[len(example.prompt), *(len(response.ids) for response in example.responses)] for example in examples]
     predictors, targets, owners, ends = _scored(examples, places)
     return PackedBatch(pad([ids], 0), predictors, targets, owners, ends, pad([positions], 0), lengths)
 
@@ -119,9 +111,7 @@ def batch_tokens(examples: Sequence[Example], layout: str) -> int:
     return longest * sum(len(example.responses) for example in examples)
 
 
-def plan_micro_batches(
-    examples: Sequence[Example], layout: str, budget: int, ranks: int = 1
-) -> list[list[list[int]]]:
+def plan_micro_batches(examples: Sequence[Example], layout: str, budget: int, ranks: int = 1) -> list[list[list[int]]]:
     """For each rank, its micro-batches as positions in `examples`.
 
     Longest first, each example goes to the rank with the fewest tokens, and there joins the last

@@ -164,12 +164,17 @@ class Encoder:
         if not isinstance(draft.record.prompt, str):
             draft, example = self._drop_oldest_turns(draft, example)
         longest = max(example.longest_response, self.reserve)
-        length = prompt_allowance(longest, self.config.max_length, self.config.prompt_floor)
+        length = prompt_allowance(longest, self.config.max_length, self._floor)
         if len(example.prompt) > length:
             prompt = cut_prompt(example.prompt, length, self.keep, *self._frame(draft, example.prompt))
             example = replace(example, prompt=prompt)
-        example = cut_responses(example, self.config.max_length)
+        example = cut_responses(example, self.config.max_length - max(0, self.reserve - 1))
         return replace(without_equal_pairs(example), truncated=True)
+
+    @property
+    def _floor(self) -> int:
+        """A reply that is yet to be sampled cannot be cut, so the prompt gives way further for it."""
+        return min(self.config.prompt_floor, self.config.max_length - self.reserve)
 
     def _fits(self, example: Example) -> bool:
         return len(example.prompt) + max(example.longest_response, self.reserve) <= self.config.max_length
@@ -252,7 +257,7 @@ class Encoder:
 
         def enough(count: int) -> bool:
             shorter = without(count)[1]
-            at_floor = len(turns) == len(record.prompt) and len(shorter.prompt) <= self.config.prompt_floor
+            at_floor = len(turns) == len(record.prompt) and len(shorter.prompt) <= self._floor
             return at_floor or self._fits(shorter)
 
         return without(bisect_left(range(len(starts)), True, key=enough))

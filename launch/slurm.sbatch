@@ -7,13 +7,15 @@
 #SBATCH --cpus-per-task=32
 #SBATCH --time=04:00:00
 #SBATCH --requeue
-#SBATCH --signal=TERM@120
+#SBATCH --signal=TERM@300
 set -euo pipefail
 
 first_node="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)"
 export first_node
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280  # how long the launcher lets the ranks save
 
-# A requeued job keeps its id, and so its folder, and goes on from its last checkpoint.
+# A pre-empted job is requeued with its id, and so goes on in its folder. After the time limit,
+# submit again with run_dir=outputs/slurm-ID added.
 # The inner script is quoted so that each node reads its own SLURM_NODEID.
 srun --kill-on-bad-exit bash -c '
   exec .venv/bin/accelerate launch --config_file launch/many_nodes.yaml \

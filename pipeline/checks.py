@@ -15,6 +15,8 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
+# Those of the greedy replies that are shown, and those that get a more exact message.
+_READ_WITHOUT_A_REWARD = ("max_new_tokens", "batch_tokens", "path", "label", "function")
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
@@ -28,6 +30,17 @@ def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[A
                 yield from settings(part, f"{name}.{key}.")
         else:
             yield name, value, item
+
+
+def differences(one: Config, other: Config, *, free_too: bool = False) -> list[str]:
+    """The settings in which two configs differ: by default, only those that could alter a result."""
+
+    def values(config: Config) -> dict[str, Any]:
+        leaves = {name: value for name, value, item in settings(config) if free_too or not item.metadata.get("free")}
+        return {"data.sources": list(config.data.sources)} | leaves
+
+    was, now = values(one), values(other)
+    return [f"{name} was {was.get(name)}, not {now.get(name)}" for name in was | now if was.get(name) != now.get(name)]
 
 
 def check_config(config: Config) -> None:
@@ -109,13 +122,18 @@ def _of_sampling(config: Config) -> Iterator[str]:
         yield "mode=iterative needs a reward. Set reward=model reward.path=..., or see docs/iterative.md."
     if reward.terms and not iterative and (config.task == "train" or mode.name == "reward"):
         yield f"A reward has no effect in mode={mode.name}. It is for mode=iterative, and for task=eval of a policy."
+    if iterative and config.train.eval_every:
+        yield "train.eval_every has no effect with mode=iterative, which evaluates after each round. Leave it out."
     if not iterative and not reward.terms:
+        for name, value, item in (*settings(sampling, "sampling."), *settings(reward, "reward.")):
+            if value not in (item.default, {}) and item.name not in _READ_WITHOUT_A_REWARD:
+                yield f"{name} has no effect without a reward. Leave it out, or set reward=..."
         return
     if sampling.min_first_tokens > sampling.max_first_tokens:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
     if sampling.max_new_tokens >= config.data.max_length:
         yield "sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length."
-    compares = mode.processor in ("iter_dpo", "ranked") or (mode.processor == "labels" and mode.label_threshold is None)
+    compares = mode.processor != "csft" and mode.threshold is None
     if iterative and compares and (mode.samples < 2 or sampling.temperature == 0):
         yield (
             f"mode.processor={mode.processor} compares a prompt's samples, so they must differ. "

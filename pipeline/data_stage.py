@@ -38,9 +38,12 @@ def prepare_data(run: Run, request: Request) -> Prepared:
     train, held_out = load_corpora(config.data, vocabulary.tokenizer, request, config.seed, cache_dir)
     if len(set(run.ranks.gather((train.fingerprint(), held_out.fingerprint())))) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
-    for side, corpus in (("training", train), ("held-out", held_out)):
+    for side, corpus, words in (("train", train, "training"), ("eval", held_out, "held-out")):
         for name, account in corpus.accounts.items():
-            run.pin(f"The {side} data of data.sources.{name} ({config.data.sources[name].path})", account.digest)
+            source = f"data.sources.{name}"
+            run.pin(
+                f"{source}.{side}", account.digest, f"The {words} data of {source} ({config.data.sources[name].path})"
+            )
     run.leave_if_finished()
     template = vocabulary.tokenizer.chat_template
     run.record(added_template=template if config.data.template or template != own_template else None)
@@ -78,6 +81,18 @@ class Plan:
     config: Config
     seed: int
 
+    def __post_init__(self) -> None:
+        if self.config.train.warmup_steps >= self.steps:
+            log.warning(f"Over {self.steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
+        labels = self.table.select_columns("label").with_format("arrow")[:]["label"]
+        if self.objective.view == "labels" and len(labels.unique()) < 2:
+            log.warning("Every training example has the same label. KTO learns best from both kinds.")
+
+    @property
+    def left_over(self) -> int:
+        """The examples of an epoch's last, partial batch, which it leaves out."""
+        return len(self.table) % self.config.train.batch_size
+
     @property
     def steps(self) -> int:
         train = self.config.train
@@ -109,12 +124,7 @@ def plan_training(config: Config, train: Corpus, objective: Objective) -> Plan:
             f"The data give {len(train)} training examples, fewer than one batch of "
             f"train.batch_size={config.train.batch_size}. Lower that, or data.eval_fraction, or add rows."
         )
-    plan = Plan(train.table, objective, config, config.seed)
-    if config.train.warmup_steps >= plan.steps:
-        log.warning(f"The run has {plan.steps} steps, so its warm-up never reaches train.lr.")
-    if objective.view == "labels" and len(set(train.column("label"))) < 2:
-        log.warning("Every training example has the same label. KTO learns best from both kinds.")
-    return plan
+    return Plan(train.table, objective, config, config.seed)
 
 
 def held_out_step(held_out: Corpus, objective: Objective, max_length: int) -> Step:

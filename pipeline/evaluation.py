@@ -13,11 +13,11 @@ from data.errors import UserError
 from data.prepare import Request
 from pipeline.console import progress
 from pipeline.data_stage import Prepared, held_out_step, other_view, prepare_data, prompt_request
-from pipeline.loop_stage import held_out_metrics, load_pinned, prefixed
+from pipeline.loop_stage import greedy_replies, held_out_metrics, load_pinned, prefixed
 from pipeline.model_stage import Model, free_memory
 from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards
 from pipeline.run import Run
-from trainers.loop import Trainer
+from trainers.loop import Trainer, require_finite
 from trainers.objectives import Metrics, Objective, make_objective
 from trainers.reference import Reference
 from trainers.rewards import Rewards
@@ -89,15 +89,24 @@ class Judge:
     def __init__(self, run: Run, held_out: HeldOut, rewards: Rewards | None) -> None:
         self.run, self.held_out, self.rewards = run, held_out, rewards
         self.reference, self.baseline = Reference(), list[Rollout]()
+        self._greedy: list[tuple[str, str]] = []  # the reference's replies, where there is no reward to sample for
 
     def consult(self, reference: Model, fingerprint: str) -> None:
         """Take the reference's scores and replies. The replies are drawn once for a run."""
         if self.held_out.objective.uses_reference and (scored := self.held_out.step.scored):
             self.reference = reference.as_reference(scored, len(scored), fingerprint)
-        stored = self.run.read_lines("reference_replies.jsonl")
-        self.baseline = [Rollout(**line) for line in stored]
-        if self.held_out.prompts and not (stored and self.baseline[0].reward is not None):
-            self.baseline = self._sample(reference, self.held_out.prompts, 0, "reference_replies.jsonl")
+        if not self.held_out.prompts:
+            self._greedy = greedy_replies(self.run, reference, self.held_out.step)
+            return
+        file = "reference_replies.jsonl"
+        self.baseline = [Rollout(**line) for line in self.run.read_lines(file)]
+        self.baseline = self.baseline or self._draw(reference, self.held_out.prompts, 0)
+        earlier = [rollout.reward for rollout in self.baseline]
+        self._score(self.baseline, file)  # anew in a restart, as the reward may have been mended
+        if any(
+            old is not None and abs(old - new.score) > 1e-3 for old, new in zip(earlier, self.baseline, strict=True)
+        ):
+            log.warning("The reward now scores the same replies differently. Finished rounds keep their old figures.")
 
     def measure(
         self,
@@ -113,11 +122,19 @@ class Judge:
         trainer = Trainer(policy.passes, held_out.objective, self.reference, run.config.train)
         metrics = held_out_metrics(trainer, held_out.step, held_out.sources, is_reference)
         if not held_out.prompts:
+            replies = zip(
+                self._greedy, self._greedy if is_reference else greedy_replies(run, policy, held_out.step), strict=True
+            )
+            texts = [{"prompt": prompt, "reference": theirs, "policy": own} for (prompt, theirs), (_, own) in replies]
+            run.write_lines(file, texts)
+            run.record(replies=texts)
             return metrics
         ours, log_ratios = self.baseline, [0.0] * len(self.baseline)
         if not is_reference:
-            ours = self._sample(policy, prompts or held_out.prompts, number + 1, file)
+            ours = self._draw(policy, prompts or held_out.prompts, number + 1)
+            self._score(ours, file)
             log_ratios = (_log_probs(policy, ours) - self._reference_log_probs(policy, ours)).tolist()
+            require_finite(log_ratios)
         rows = [
             {"prompt": b.prompt, "reference": b.reply, "policy": a.reply, "reference_reward": b.reward}
             | {"policy_reward": a.reward, "log_ratio": log_ratio}
@@ -135,13 +152,14 @@ class Judge:
             metrics |= prefixed(name, sample_metrics(*zip(*part, strict=True)))
         return metrics
 
-    def _sample(self, model: Model, prompts: list[Prompt], stream: int, file: str) -> list[Rollout]:
+    def _draw(self, model: Model, prompts: list[Prompt], stream: int) -> list[Rollout]:
+        return draw(self.run, model, prompts, self.run.config.sampling.eval_samples, (_HELD_OUT, stream))
+
+    def _score(self, rollouts: list[Rollout], file: str) -> None:
         assert self.rewards
-        rollouts = draw(self.run, model, prompts, self.run.config.sampling.eval_samples, (_HELD_OUT, stream))
         self.run.write_lines(file, as_lines(rollouts))  # they stay if the reward fails
         judge(self.run, self.rewards, self.held_out.prompts, rollouts)
         self.run.write_lines(file, as_lines(rollouts))
-        return rollouts
 
     def _reference_log_probs(self, policy: Model, ours: list[Rollout]) -> Tensor:
         """The reference is loaded for this pass alone. It reads the prompts that its own replies had."""

@@ -27,12 +27,16 @@ def export(request: Config, ranks: Ranks) -> None:
         if ranks.on_main((destination / name).exists):
             raise UserError(f"{destination / name} exists already. Move it, or set checkpoint and another run_dir.")
     config.parallel, config.train.layout = request.parallel, "padded"
+    inputs = checkpoint.state["summary"]["inputs"]
+    config.train.precision = inputs["train.precision"]
     vocabulary = load_vocabulary(config)
     if template := checkpoint.state["summary"]["added_template"]:
         with TemporaryDirectory() as scratch:
             (file := Path(scratch) / "template.jinja").write_text(template, encoding="utf-8")
             install_template(vocabulary.tokenizer, str(file))
     model = Model(config, policy_files(config), vocabulary, ranks)
+    if config.model.lora.rank and model.fingerprint() != inputs["model.path"]:
+        raise UserError(f"{config.model.path} is no longer the model that these adapters were trained on. Restore it.")
     checkpoint.load(model.scorer.model)
     model.save(destination)
     say(f"Exported {checkpoint.folder} to {destination / 'model'}")

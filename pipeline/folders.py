@@ -20,7 +20,7 @@ def new_folder(label: str) -> Path:
 
 def job_name(overrides: Sequence[str]) -> str:
     """A job's overrides as one safe folder name, the same in any order and in every rerun."""
-    text = ",".join(sorted(item for item in overrides if item.lstrip("+").partition("=")[0] != "run_dir"))
+    text = ",".join(sorted(overrides))
     safe = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", text)
     if safe == text and len(text) <= 120:
         return text or "default"

@@ -19,10 +19,10 @@ from data.loader import HFDataLoader
 from pipeline.console import progress, say
 from pipeline.data_stage import Plan, Prepared, prepare_data, prompt_request
 from pipeline.evaluation import HeldOut, Judge, load_judged
-from pipeline.loop_stage import load_pinned, prefixed, run_steps
+from pipeline.loop_stage import load_pinned, prefixed, run_steps, signals_held
 from pipeline.model_stage import Model, free_memory
 from pipeline.reductions import Reduction, reduce_samples, tag_prompts
-from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards
+from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards, pin_rewards
 from pipeline.run import Run
 from trainers.checkpoints import Checkpoint
 from trainers.loop import Trainer
@@ -53,15 +53,21 @@ def train_rounds(run: Run) -> None:
     if config.mode.processor == "csft":
         tag_prompts([], [], config, data.vocabulary.tokenizer)
     say(f"Reward: {', '.join(config.reward.terms)}.")
+    pin_rewards(run, rewards)
     checkpoint = run.start()
     referee = Judge(run, HeldOut.of_prompts(run, data), rewards)
     policy = load_judged(run, data, referee)
     rounds = Rounds(run, data, policy, rewards, referee)
     if checkpoint:
         rounds.progress = Progress(**checkpoint.state["progress"])
-        if checkpoint.state["stage"] == "sampling":
+        if checkpoint.state["stage"] == "evaluation":
             checkpoint.load(policy.scorer.model)
             say(f"Going on from {checkpoint.folder}.")
+            if evaluated := run.earlier.get("rounds", [])[rounds.progress.rounds :][:1]:
+                replies = run.earlier.get("replies", [])
+                run.record(rounds=run.summary["rounds"] + evaluated, eval=evaluated[0]["eval"], replies=replies)
+            else:
+                rounds.evaluate(checkpoint.state["round"])
             checkpoint = None
     else:
         run.record(steps=0, rounds=[], reference=referee.reference.counts)
@@ -91,7 +97,7 @@ class Rounds:
             f"\nRound {number} of {mode.rounds}: {len(prompts):,} prompts, {mode.samples} samples each.",
             "bold",
         )
-        rollouts = self._sample(number, prompts)
+        rollouts = self._sample(number, prompts, scored=checkpoint is not None)
         groups = groupby(rollouts, key=lambda rollout: rollout.index)
         mastered = [
             i for i, group in groups if mode.mastered is not None and all(r.score > mode.mastered for r in group)
@@ -108,16 +114,19 @@ class Rounds:
         rollouts, tag = self._tagged(prompts, rollouts)
         reduction = reduce_samples(rollouts, run.config)
         run.write_lines(f"rounds/{number}/pairs.jsonl", reduction.lines)
-        steps = self._train(number, reduction, checkpoint)
-        self.progress = Progress(number, self.progress.steps + steps, loader.state_dict(), tag)
-        entry |= {"examples": len(reduction.examples), "steps": steps}
-        run.log(
-            self.progress.steps,
-            prefixed("round", {name: entry[name] for name in ("round", "reward", "examples")}),
-        )
-        self.evaluate(entry | {"dropped": dict(reduction.dropped), "notes": dict(+reduction.notes)})
-        state = {"stage": "sampling", "progress": asdict(self.progress)}
-        run.save(self.progress.steps, self.policy.scorer.model, None, state, f"-round-{number}")
+        nothing_to_learn = not reduction.examples and len(mastered) == len(prompts)
+        training = None if nothing_to_learn else self._prepare(number, reduction, resumed=checkpoint is not None)
+        entry |= {"examples": len(reduction.examples), "steps": training[1].steps if training else 0}
+        entry |= {"dropped": dict(reduction.dropped), "notes": dict(+reduction.notes)}
+        with signals_held(run) as stop_signal:
+            if training:
+                state = {"stage": "training", "progress": asdict(self.progress)}
+                run_steps(run, *training, checkpoint, stop_signal, first=self.progress.steps, state=state)
+            self.progress = Progress(number, step := self.progress.steps + entry["steps"], loader.state_dict(), tag)
+            run.log(step, prefixed("round", {name: entry[name] for name in ("round", "reward", "examples")}))
+            state = {"stage": "evaluation", "progress": asdict(self.progress), "round": entry}
+            run.save(step, self.policy.scorer.model, None, state, f"-round-{number}")
+        self.evaluate(entry)
         return True
 
     def evaluate(self, entry: dict[str, Any]) -> None:
@@ -126,8 +135,7 @@ class Rounds:
         prompts = self._asking_for_the_best(self.referee.held_out.prompts)
         file = f"rounds/{number}/replies.jsonl"
         metrics = self.referee.measure(self.policy, number, file, is_reference=is_reference, prompts=prompts)
-        if metrics:
-            run.log(self.progress.steps, prefixed("eval", metrics))
+        run.log(self.progress.steps, prefixed("eval", metrics))
         if "reward" in metrics:
             say(f"Round {number}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats.")
         run.record(rounds=[*run.summary["rounds"], entry | {"eval": metrics}], eval=metrics)
@@ -147,14 +155,15 @@ class Rounds:
             rows = {row["index"]: row for row in next(loader)["examples"] if row["index"] not in excluded}
         return loader, [Prompt.from_row(row) for row in rows.values()]
 
-    def _sample(self, number: int, prompts: list[Prompt]) -> list[Rollout]:
+    def _sample(self, number: int, prompts: list[Prompt], *, scored: bool) -> list[Rollout]:
+        """Stored samples are scored anew, as the reward may have been mended, unless training on them has begun."""
         run, file = self.run, f"rounds/{number}/samples.jsonl"
         rollouts = [Rollout(**line) for line in run.read_lines(file)]
         if {rollout.index for rollout in rollouts} != {prompt.index for prompt in prompts}:
             asked = self._asking_for_the_best(prompts)
             rollouts = draw(run, self.policy, asked, run.config.mode.samples, (_TRAINING, number))
             run.write_lines(file, as_lines(rollouts))
-        if rollouts[0].reward is None:
+        if not scored or rollouts[0].reward is None:
             try:
                 judge(run, self.rewards, prompts, rollouts)
             except UserError as error:
@@ -185,7 +194,7 @@ class Rounds:
         pairs = zip(rollouts, tagged, strict=True)
         return [replace(r, prompt=prompt.record.prompt, prompt_ids=prompt.ids) for r, prompt in pairs], max(stated)
 
-    def _train(self, number: int, reduction: Reduction, checkpoint: Checkpoint | None) -> int:
+    def _prepare(self, number: int, reduction: Reduction, *, resumed: bool) -> tuple[Trainer, Plan]:
         run, config, count = self.run, self.run.config, len(reduction.examples)
         reasons = ", ".join(f"{prompts:,} with {reason}" for reason, prompts in reduction.dropped.items())
         if count < (2 if config.mode.trains_as == "kto" else 1):
@@ -202,11 +211,9 @@ class Rounds:
         table = pa.Table.from_pylist([example.to_row() for example in reduction.examples], SCHEMA)
         table = table.append_column("index", pa.array(range(count)))
         plan = Plan(Dataset(table), make_objective(config.mode), config, config.seed + 1000 * number)
-        reference = self._reference(number, plan, resumed=checkpoint is not None)
-        trainer = Trainer(self.policy.passes, plan.objective, reference, config.train)
-        state = {"stage": "training", "progress": asdict(self.progress)}
-        run_steps(run, trainer, plan, checkpoint, first=self.progress.steps, state=state)
-        return plan.steps
+        reduction.notes["examples in each epoch's last, partial batch, which is left out"] += plan.left_over
+        reference = self._reference(number, plan, resumed=resumed)
+        return Trainer(self.policy.passes, plan.objective, reference, config.train), plan
 
     def _reference(self, number: int, plan: Plan, *, resumed: bool) -> Reference:
         run, config = self.run, self.run.config

@@ -1,13 +1,16 @@
 """One Hydra job: from its raw config to the metric that it returns, or to a clear error."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from conf.schema import Config
+from data.errors import UserError
 from pipeline import launch, sweeps
+from pipeline.checks import differences
 from pipeline.config import to_config
 from pipeline.console import route_warnings, say
 
@@ -43,6 +46,12 @@ def _run(config: Config, task: Callable[["Run"], None]) -> float | None:
 
     free_memory()  # what the sweep's last job left
     ranks = join_ranks()
+    first, *others = ranks.gather(replace(config, cache_dir=""))
+    if unlike := [change for other in others for change in differences(first, other, free_too=True)]:
+        raise UserError(
+            f"The ranks were given different settings: {unlike[0]}. Give every machine the same command. "
+            "A sweeper that draws its values needs one seed, as in hydra.sweeper.sampler.seed=0."
+        )
     if config.task == "export":
         export(config, ranks)
         return None

@@ -124,6 +124,9 @@ def leave(error: BaseException) -> NoReturn:
     report(error)
     code = error.exit_code if isinstance(error, Interrupted) else 1
     if is_one_of_many():
+        from trainers.failures import post_failure
+
+        post_failure(printable(cause_of(error) or repr(error)))
         # In a sweep Hydra would move this rank on to the next job, and a clean exit can wait on the others.
         sys.stdout.flush()
         sys.stderr.flush()

@@ -1,7 +1,8 @@
 """The loop stage: around each step, validate, log, save, and leave if a signal asks."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -13,7 +14,7 @@ from pipeline.launch import Interrupted, signals_deferred
 from pipeline.model_stage import Model, Vocabulary, free_memory, policy_files, reference_files
 from pipeline.run import Run
 from trainers.checkpoints import Checkpoint
-from trainers.loop import Trainer
+from trainers.loop import Trainer, require_finite
 from trainers.objectives import Metrics
 from trainers.reference import Reference
 from trainers.sampling import Sampler
@@ -28,8 +29,8 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
     """The policy or the reference, with its fingerprint. A restart must find the same model."""
     files = (reference_files if reference else policy_files)(run.config)
     model = Model(run.config, files, vocabulary, run.ranks)
-    run.pin("The precision behind train.precision", str(model.scorer.precision))
-    run.pin(f"The model at {files.setting}={files.path}", fingerprint := model.fingerprint())
+    run.pin("train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use")
+    run.pin(files.setting, fingerprint := model.fingerprint(), f"The model at {files.setting}={files.path}")
     return model, fingerprint
 
 
@@ -59,17 +60,30 @@ def train(run: Run, policy: Model, reference: Reference, plan: Plan, held_out: S
         return metrics
 
     if not (checkpoint := run.start()):
-        if before := validate(is_reference=config.model.reference is None):
-            run.log(0, prefixed("eval", before))
-        prompts = [example.prompt for example in held_out.examples[: config.train.show_replies]]
-        texts = [policy.vocabulary.tokenizer.decode(prompt) for prompt in prompts]
-        replies = zip(texts, greedy_replies(run, policy, held_out), strict=False)
+        before = validate(is_reference=config.model.reference is None)
+        run.log(0, prefixed("eval", before))
+        replies = greedy_replies(run, policy, held_out)
         run.record(eval_before=before, replies=[{"prompt": text, "before": reply} for text, reply in replies])
-    run_steps(run, trainer, plan, checkpoint, validate)
-    for entry, reply in zip(run.summary["replies"], greedy_replies(run, policy, held_out), strict=False):
-        entry["after"] = reply
-    run.tracker.table(trainer.done, "replies", run.summary["replies"])
-    policy.save(run.folder)
+    with signals_held(run) as stop_signal:
+        run_steps(run, trainer, plan, checkpoint, stop_signal, validate)
+        for entry, (_, reply) in zip(run.summary["replies"], greedy_replies(run, policy, held_out), strict=False):
+            entry["after"] = reply
+        run.tracker.table(trainer.done, "replies", run.summary["replies"])
+        policy.save(run.folder)
+        run.record(status="finished")
+
+
+@contextmanager
+def signals_held(run: Run) -> Iterator[Callable[[], int]]:
+    """A signal waits for the block's end. The block can ask whether any rank has had one, and save first."""
+    with signals_deferred() as received:
+
+        def stop_signal() -> int:
+            return run.ranks.largest(max(received, default=0))
+
+        yield stop_signal
+        if number := stop_signal():
+            raise Interrupted(number)
 
 
 def held_out_metrics(trainer: Trainer, held_out: Step, sources: list[str], is_reference: bool = False) -> Metrics:
@@ -79,14 +93,15 @@ def held_out_metrics(trainer: Trainer, held_out: Step, sources: list[str], is_re
     with progress("Evaluation", len(held_out.scored)) as bar:
         outcome = trainer.evaluate(held_out, bar, is_reference=is_reference)
     metrics = outcome.metrics(trainer.objective)
+    require_finite(metrics.values())
     for name in dict.fromkeys(sources) if len(set(sources)) > 1 else ():
         part = outcome.select([source == name for source in sources])
         metrics |= prefixed(name, part.metrics(trainer.objective))
     return metrics
 
 
-def greedy_replies(run: Run, policy: Model, held_out: Step) -> list[str]:
-    """To the first held-out prompts. A sharded model may not fit one device, so it gives none."""
+def greedy_replies(run: Run, policy: Model, held_out: Step) -> list[tuple[str, str]]:
+    """The first held-out prompts, each with a reply. A sharded model may not fit one device, so it gives none."""
     config, tokenizer = run.config, policy.vocabulary.tokenizer
     prompts = [example.prompt for example in held_out.examples[: config.train.show_replies]]
     if not prompts or config.mode.name == "reward" or is_sharded(policy.scorer):
@@ -94,7 +109,7 @@ def greedy_replies(run: Run, policy: Model, held_out: Step) -> list[str]:
     room = min(config.sampling.max_new_tokens, config.data.max_length - max(map(len, prompts)))
     settings = replace(config.sampling, temperature=0, max_new_tokens=room)
     drawn = Sampler(policy.scorer, settings, policy.stop_ids(), len(tokenizer))(prompts, [[0]] * len(prompts), 1)
-    return [sample.text(tokenizer) for (sample,) in drawn]
+    return [(tokenizer.decode(ids), sample.text(tokenizer)) for ids, (sample,) in zip(prompts, drawn, strict=True)]
 
 
 def run_steps(
@@ -102,35 +117,40 @@ def run_steps(
     trainer: Trainer,
     plan: Plan,
     checkpoint: Checkpoint | None,
+    stop_signal: Callable[[], int],
     validate: Callable[[], Metrics] | None = None,
     first: int = 0,
     state: dict[str, Any] | None = None,
 ) -> None:
     """Take the plan's steps, numbered on from `first`. Checkpoints hold `state` beside the loop's own."""
     config, loader, model = run.config.train, plan.loader(), trainer.passes.scorer.model
+
+    def due(every: int) -> bool:
+        return every > 0 and (first + trainer.done) % every == 0
+
+    def validate_if_due() -> None:
+        if validate and (trainer.done == plan.steps or due(config.eval_every)):
+            run.log(first + trainer.done, prefixed("eval", validate()))
+
     if checkpoint:
         checkpoint.load(model, trainer.optimizer)
         loader.load_state_dict(checkpoint.state["loader"])
         trainer.done = checkpoint.state["step"] - first
         say(f"Going on from {checkpoint.folder}.")
+        validate_if_due()  # a step is saved before it is evaluated, so that a signal need not wait for that
     work = Counter(run.summary.get("work", {}))
-    with progress("Step", first + plan.steps, first + trainer.done) as bar, signals_deferred() as signals:
+    with progress("Step", first + plan.steps, first + trainer.done) as bar:
         for metrics, cost in trainer.train(loader, plan.steps):
-            step, last = first + trainer.done, trainer.done == plan.steps
+            step = first + trainer.done
             work.update(cost)
             speed = {f"{unit}_per_second": work[unit] / work["seconds"] for unit in ("examples", "pairs", "tokens")}
             run.summary |= {"steps": step, "work": dict(work), "speed": speed}
             bar(note=f"loss {metrics['loss']:.4f}  {speed['tokens_per_second']:,.0f} tokens/s")
-            line = prefixed("train", metrics) if last or step % config.log_every == 0 else {}
-            if validate and (last or (config.eval_every and step % config.eval_every == 0)):
-                line |= prefixed("eval", validate())
-            if line:
-                run.log(step, line)
-            stop = run.ranks.largest(max(signals, default=0))
-            if stop or (config.save_every and step % config.save_every == 0):
+            if trainer.done == plan.steps or due(config.log_every):
+                run.log(step, prefixed("train", metrics))
+            if (stop := stop_signal()) or due(config.save_every):
                 run.save(step, model, trainer.optimizer, (state or {}) | {"loader": loader.state_dict()})
             if stop:
                 say(f"Saved step {step}. To go on, repeat the command with run_dir={run.config.run_dir or run.folder}.")
                 raise Interrupted(stop)
-    if signals:
-        raise Interrupted(signals[0])
+            validate_if_due()

@@ -22,6 +22,7 @@ from trainers.passes import Passes
 from trainers.probe import choose_layout
 from trainers.ranks import Ranks
 from trainers.reference import Reference, cache_folder, model_fingerprint, score_reference
+from trainers.rewards import CHAT_SETTING
 from trainers.scorer import Scorer, checkpoint_blocks
 from trainers.sharding import gather_into, is_sharded, shard
 
@@ -60,7 +61,10 @@ def load_vocabulary(config: Config) -> Vocabulary:
         raise UserError(f"The tokenizer of {policy.path} has no end token. Name a causal language model.")
     if reference != policy:
         check_context(reference, reference.config(), config.data.max_length)
-        if (theirs := reference.tokenizer().get_vocab()) != tokenizer.get_vocab():
+        theirs = reference.tokenizer().get_vocab()
+        # A base model may lack the markers that a chat template added later. It gains them as the policy did.
+        added = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special and n >= len(theirs)}
+        if theirs != {token: number for token, number in tokenizer.get_vocab().items() if number not in added}:
             raise UserError(
                 f"model.reference={reference.path} has another vocabulary ({len(theirs):,} tokens) than "
                 f"{policy.path} ({len(tokenizer):,}), so its scores would be of other text. "
@@ -126,7 +130,7 @@ class Recipe:
         if reward:
             if not hasattr(model, "score") or model.config.num_labels != 1:
                 raise UserError(f"{files.path} is no causal model with one score. Name one for mode=reward.")
-            model.config.pad_token_id = tokenizer.pad_token_id
+            model.config.update({"pad_token_id": tokenizer.pad_token_id, CHAT_SETTING: self.config.data.chat})
         if lora.rank and base == files:
             model = adapters.add_adapter(model, lora)
         if lora.rank:
@@ -143,7 +147,10 @@ class Model:
     """A model on this run's ranks, ready to score."""
 
     def __init__(self, config: Config, files: ModelFiles, vocabulary: Vocabulary, ranks: Ranks) -> None:
-        lora = config.model.lora if files == policy_files(config) else Lora()
+        lora = config.model.lora
+        if files != policy_files(config):
+            own = files.tokenizer()
+            lora, vocabulary = Lora(), Vocabulary(vocabulary.tokenizer, len(own), own.eos_token_id)
         self.recipe = Recipe(config, files, vocabulary, lora, compute_precision(config, ranks.device))
         self.ranks, self.vocabulary = ranks, vocabulary
         sharded = config.parallel == "fsdp" and ranks.size > 1
@@ -163,7 +170,9 @@ class Model:
         self.passes = Passes(self.scorer, ranks, micro_tokens(config, ranks.device))
 
     def fingerprint(self) -> str:
-        return self.ranks.gather(model_fingerprint(self.scorer))[0]
+        """Of the model as it was loaded, so it must be taken before any training."""
+        files = self.recipe.files
+        return self.ranks.gather(model_fingerprint(self.scorer, new_adapters=files.base() == files))[0]
 
     def as_reference(self, examples: Iterable[Example], count: int, fingerprint: str) -> Reference:
         """Its scores for `count` examples, through the cache."""

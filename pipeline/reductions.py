@@ -67,7 +67,7 @@ def _all_pairs(samples: list[Rollout], config: Config, into: Reduction) -> None:
 
 
 def _labels(samples: list[Rollout], config: Config, into: Reduction) -> None:
-    threshold = config.mode.label_threshold
+    threshold = config.mode.threshold
     if threshold is None:
         _require_preference(samples, 0)
         threshold = fmean(sample.score for sample in samples)
@@ -77,6 +77,10 @@ def _labels(samples: list[Rollout], config: Config, into: Reduction) -> None:
 
 def _best(samples: list[Rollout], config: Config, into: Reduction) -> None:
     (best,) = get_processor("rs")(config.mode, _objects(samples))
+    if config.mode.threshold is None:
+        _require_preference(samples, 0)
+    elif best["reward"] <= config.mode.threshold:
+        raise Drop("no reward above mode.threshold")
     into.add_single(replace(samples[best["output"]], reward=best["reward"]))
 
 

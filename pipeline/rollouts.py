@@ -12,7 +12,7 @@ from data.records import Record
 from pipeline.console import progress
 from pipeline.model_stage import Model, compute_precision
 from pipeline.run import Run
-from trainers.rewards import Reply, Rewards
+from trainers.rewards import Classifier, Reply, Rewards
 from trainers.sampling import Sampler
 
 
@@ -61,6 +61,13 @@ def make_rewards(run: Run) -> Rewards:
     return Rewards(config.reward, device, compute_precision(config, device), config.model.trust_remote_code)
 
 
+def pin_rewards(run: Run, rewards: Rewards) -> None:
+    """A restart must find the same reward models. A function may change, as it may need mending."""
+    for term in rewards.terms.values():
+        if isinstance(term, Classifier):
+            run.pin(term.files.setting, term.fingerprint(), f"The model at {term.files.setting}={term.files.path}")
+
+
 def draw(run: Run, model: Model, prompts: Sequence[Prompt], count: int, stream: Sequence[int]) -> list[Rollout]:
     """`count` samples for each prompt, in order, on every rank. `stream` keeps one draw apart from another."""
     ranks, tokenizer = run.ranks, model.vocabulary.tokenizer
@@ -69,18 +76,13 @@ def draw(run: Run, model: Model, prompts: Sequence[Prompt], count: int, stream: 
     with progress("Sampling", len(mine)) as bar:
         seeds = [[run.config.seed, *stream, at] for at, _ in mine]
         shares = ranks.gather(sampler([prompt.ids for _, prompt in mine], seeds, count, bar))
-    return [
-        Rollout(
-            prompt.index,
-            prompt.record.prompt,
-            sample.text(tokenizer),
-            prompt.ids,
-            sample.ids,
-            sample.finished,
-        )
-        for at, prompt in enumerate(prompts)
-        for sample in shares[at % ranks.size][at // ranks.size]
-    ]
+    rollouts = []
+    for at, prompt in enumerate(prompts):
+        said = prompt.record.prompt
+        for sample in shares[at % ranks.size][at // ranks.size]:
+            text = sample.text(tokenizer, prompt.ids if isinstance(said, str) else ())
+            rollouts.append(Rollout(prompt.index, said, text, prompt.ids, sample.ids, sample.finished))
+    return rollouts
 
 
 def judge(run: Run, rewards: Rewards, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> None:

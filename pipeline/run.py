@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from filelock import FileLock, Timeout
 from conf.schema import Config
 from data.errors import UserError, first_line
 from data.storage import atomic_file, make_folder
-from pipeline.checks import settings
+from pipeline.checks import differences
 from pipeline.config import read_config
 from pipeline.folders import new_folder
 from pipeline.launch import Interrupted
@@ -23,6 +24,7 @@ from trainers.checkpoints import Checkpoint, Checkpoints
 from trainers.ranks import Ranks
 
 FORMAT_VERSION = 1
+_NETWORK_DELAY_SECONDS = 65  # NFS may remember for a minute that a file was missing
 _RESULTS = (
     "metrics.jsonl",
     "checkpoints",
@@ -77,9 +79,9 @@ class Run:
         self.started = False
         self._last_step = -1
 
-    def pin(self, name: str, fingerprint: str) -> None:
+    def pin(self, key: str, fingerprint: str, name: str) -> None:
         """Record an input, and refuse to go on if an earlier attempt saw another."""
-        if self.summary["inputs"].setdefault(name, fingerprint) != fingerprint:
+        if self.summary["inputs"].setdefault(key, fingerprint) != fingerprint:
             raise UserError(
                 f"{name} changed since the run in {self.folder} began, which would alter its result. "
                 "Restore it, or choose another run_dir."
@@ -118,6 +120,8 @@ class Run:
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Add to metrics.jsonl, which holds one line for a step."""
+        if not metrics:
+            return
         if self.ranks.main:
             path = self.folder / "metrics.jsonl"
             if step == self._last_step and (lines := read_lines(path)) and lines[-1]["step"] == step:
@@ -148,9 +152,12 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks) -> Iterator[Run]
     with ExitStack() as held:
         run = Run(config, chosen, ranks, ranks.on_main(lambda: _claim(config, chosen, held)))
         try:
+            _require_shared(chosen, ranks)
             yield run
             run.record(status="finished")
         except BaseException as error:
+            if run.summary["status"] == "finished":  # a signal came while the model was saved
+                raise
             if run.started:
                 stopped = isinstance(error, Interrupted | KeyboardInterrupt)
                 with suppress(OSError):  # a full disk must not hide the cause
@@ -190,13 +197,13 @@ def _claim(config: Config, folder: Path, held: ExitStack) -> dict[str, Any] | No
 
 
 def _changes(config: Config, folder: Path) -> list[str]:
-    def binding(config: Config) -> dict[str, Any]:
-        values = {name: value for name, value, item in settings(config) if not item.metadata.get("free")}
-        return {"data.sources": list(config.data.sources)} | values
+    return differences(read_config(folder / "config.yaml"), config)
 
-    before, now = binding(read_config(folder / "config.yaml")), binding(config)
-    return [
-        f"{name} was {before.get(name)}, not {now.get(name)}"
-        for name in before | now
-        if before.get(name) != now.get(name)
-    ]
+
+def _require_shared(folder: Path, ranks: Ranks) -> None:
+    """Otherwise a rank would take the checkpoints that it cannot see for damaged ones."""
+    deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
+    while not (seen := (folder / ".lock").exists()) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    if not all(sightings := ranks.gather(seen)):
+        raise UserError(f"Rank {sightings.index(False)} does not see {folder}. Put run_dir on a shared file system.")

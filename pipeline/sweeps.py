@@ -1,19 +1,23 @@
 """Hydra's multirun: a root that all ranks agree on, a folder for each job, and the closing table."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from conf.schema import Config
+from pipeline.checks import settings
 from pipeline.console import say, show_table
 from pipeline.folders import job_name, new_folder
 from pipeline.launch import is_one_of_many
 
+_UNSWEPT = "PREFTUNE_UNSWEPT_KEYS"  # in the environment, which submitted jobs inherit
 _failed_jobs: list[str] = []  # of this process's sweep
 
 
@@ -37,7 +41,11 @@ def sweep_root() -> Path | None:
 def job_folder(config: Config) -> Path | None:
     """None asks for a new folder."""
     if root := sweep_root():
-        return root / job_name(list(HydraConfig.get().overrides.task))
+        # A key that cannot alter results names a job only if it is swept, so that a rerun may change it.
+        free = {name for name, _, item in settings(config) if item.metadata.get("free")}
+        unnamed = free.intersection(os.environ.get(_UNSWEPT, "").split()) | {"run_dir"}
+        overrides = HydraConfig.get().overrides.task
+        return root / job_name([item for item in overrides if item.lstrip("+").partition("=")[0] not in unnamed])
     return Path(config.run_dir).expanduser() if config.run_dir else None
 
 
@@ -60,6 +68,8 @@ def note_failure() -> None:
 class SweepTable(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _failed_jobs.clear()
+        overrides = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
+        os.environ[_UNSWEPT] = " ".join(item.key_or_group for item in overrides if not item.is_sweep_override())
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         from pipeline.results import sweep_table

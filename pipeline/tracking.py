@@ -28,10 +28,10 @@ class Tracker:
             return run_id
         import wandb
 
-        run_id, root = run_id or uuid.uuid4().hex[:12], sweep_root()
+        identity, root = run_id or uuid.uuid4().hex[:12], sweep_root()
         mode = "offline" if os.environ.get("WANDB_MODE") == "offline" else config.wandb.mode
 
-        def begin(mode: Any) -> None:
+        def begin(mode: Any, run_id: str) -> None:
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 raise PermissionError("no API key is set; `wandb login` sets one")
             self._run = wandb.init(
@@ -50,10 +50,11 @@ class Tracker:
             # wandb drops a step below its last, and a restart repeats those after its checkpoint.
             self._run.define_metric("*", step_metric="step")
 
-        if not self._attempt(f"start {mode}", lambda: begin(mode)) and mode == "online":
+        if not self._attempt(f"start {mode}", lambda: begin(mode, identity)) and mode == "online":
             log.warning(f"Logging offline instead. Upload later with `wandb sync {folder}/wandb/offline-*`.")
-            self._attempt("start offline", lambda: begin("offline"))
-        return run_id
+            # wandb keeps an id for itself once a start has failed.
+            self._attempt("start offline", lambda: begin("offline", f"{identity}-offline"))
+        return identity
 
     def log(self, step: int, values: dict[str, Any]) -> None:
         if self._run and not self._attempt("log", lambda: self._run.log({"step": step} | values)):

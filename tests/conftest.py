@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 def isolated(monkeypatch):
     monkeypatch.delenv("PREFTUNE_DATA_ROOT", raising=False)
     monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
 
 
 @pytest.fixture(scope="session")

@@ -100,7 +100,12 @@ def command(*arguments, ranks=1, launcher=(), script=ROOT / "train.py"):
 def environment(**extra):
     """For subprocesses: on the CPU, on loopback, and without the hub."""
     cpu = {"ACCELERATE_USE_CPU": "1", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    return os.environ | cpu | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "COLUMNS": "200"} | extra
+    return (
+        os.environ
+        | cpu
+        | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "COLUMNS": "200", "WANDB_ERROR_REPORTING": "false"}
+        | extra
+    )
 
 
 def launch(cwd, *arguments, ranks=1, check=True, script=ROOT / "train.py", **env):

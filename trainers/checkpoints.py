@@ -8,6 +8,7 @@ import hashlib
 import json
 import logging
 import pickle
+import re
 import shutil
 import uuid
 import warnings
@@ -47,8 +48,10 @@ class Checkpoint:
             version, files = manifest["format_version"], sorted(manifest["files"].items())
             mine = files[ranks.rank :: ranks.size]
             faults = [f"{name} has changed" for name, digest in mine if _digest(self.folder / name) != digest]
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
             version, faults = FORMAT_VERSION, [first_line(error)]
+        except OSError as error:  # the disk or the network is at fault, and the checkpoint may be whole
+            raise UserError(f"{self.folder} cannot be read: {first_line(error)}. Mend that and try again.") from None
         if version != FORMAT_VERSION:
             raise UserError(f"{self.folder} is in checkpoint format {version}. Upgrade preftune to read it.")
         return next((fault for found in ranks.gather(faults) for fault in found), None)
@@ -92,7 +95,7 @@ class Checkpoints:
         return None
 
     def save(self, name: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, state: dict[str, Any]) -> None:
-        """`name` starts with step-N, and sorts after the names before it."""
+        """`name` is step-N, or step-N-round-M for the end of a round."""
         ranks, scratch = self.ranks, self.folder / ".saving"
         ranks.on_main(lambda: shutil.rmtree(scratch, ignore_errors=True))
         try:
@@ -129,8 +132,8 @@ class Checkpoints:
         )
 
     def _saved(self) -> list[Path]:
-        found = [path for path in self.folder.glob("step-*") if path.name.split("-")[1].isdigit()]
-        return sorted(found, key=lambda path: (int(path.name.split("-")[1]), path.name))
+        found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
+        return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
 
 
 def _trained(model: nn.Module) -> dict[str, Tensor]:

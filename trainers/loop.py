@@ -6,7 +6,7 @@ counts of the whole step, so the gradient does not depend on how the work was sp
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +27,11 @@ from trainers.reference import Reference
 
 class Diverged(UserError):
     """A loss or a gradient is not finite."""
+
+
+def require_finite(values: Iterable[float]) -> None:
+    if not all(map(math.isfinite, values)):
+        raise Diverged("The evaluation gave numbers that are not finite, so the model is broken. Lower train.lr.")
 
 
 @dataclass

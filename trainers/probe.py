@@ -11,7 +11,7 @@ from data.errors import UserError, first_line
 from data.examples import Example, Response
 from trainers.attention import CannotPack, Packing
 from trainers.head import Logits
-from trainers.scorer import Scorer
+from trainers.scorer import Scorer, is_reward_model
 from trainers.sharding import is_sharded, reshard
 
 log = logging.getLogger("preftune")
@@ -23,16 +23,34 @@ _SCALE_KEYS = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_mu
 
 def choose_layout(scorer: Scorer, wanted: str, max_length: int) -> None:
     """Put the scorer in the wanted layout. `auto` falls back to padded, and `packed` fails."""
-    if wanted == "padded":
-        return
-    try:
-        _prove_packed(scorer, max_length)
-    except CannotPack as reason:
-        scorer.use_layout("padded")
-        problem = f"{type(scorer.model).__name__} cannot use the packed layout: {reason}."
-        if wanted == "packed":
-            raise UserError(f"{problem} Set train.layout=auto or padded.") from None
+    problem = None
+    if wanted != "padded":
+        try:
+            return _prove_packed(scorer, max_length)
+        except CannotPack as reason:
+            problem = f"{type(scorer.model).__name__} cannot use the packed layout: {reason}."
+    scorer.use_layout("padded")
+    _prove_causal(scorer)
+    if wanted == "packed":
+        raise UserError(f"{problem} Set train.layout=auto or padded.")
+    if problem:
         log.warning(f"{problem} It uses the padded layout, which is slower and gives the right numbers.")
+
+
+@torch.no_grad()
+def _prove_causal(scorer: Scorer) -> None:
+    """A model that can see the token that it predicts would learn nothing."""
+    if is_reward_model(scorer.model):
+        return
+    first_only = [True] + [False] * 5
+    example = Example([5, 6], [Response([7, *range(start, start + 5)], first_only) for start in (8, 13)])
+    one, other = scorer(padded_batch([example]).to(scorer.model.device)).tolist()
+    reshard(scorer)
+    if abs(one - other) > _TOLERANCE[scorer.precision] * (1 + abs(one)):
+        raise UserError(
+            f"{type(scorer.model).__name__} is not causal here: its predictions depend on later tokens. "
+            "Name a causal language model."
+        )
 
 
 def configured_windows(config: Any) -> list[int | None]:
@@ -64,6 +82,8 @@ def _prove_packed(scorer: Scorer, max_length: int) -> None:
         raise CannotPack("it has convolution or state-space layers, which would mix neighbouring examples")
     if not model.is_backend_compatible():
         raise CannotPack("its attention cannot be replaced")
+    if not is_reward_model(model) and not isinstance(model.get_output_embeddings(), nn.Linear):
+        raise CannotPack("its head is not a plain linear layer")
     windows = configured_windows(config)
     examples = _probe_examples(config.vocab_size)
     batch = packed_batch(examples).to(model.device)

@@ -13,6 +13,7 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import Tensor
 
 from data.errors import UserError
+from trainers.failures import watch_for_failures
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Ranks:
 @cache
 def join_ranks() -> Ranks:
     """Join the other processes, once: the jobs of a sweep share one process group."""
-    # Rank 0 may spend hours on a large dataset while the others wait. The launcher notices a dead rank.
+    # Rank 0 may spend hours on a large dataset while the others wait.
     patience = InitProcessGroupKwargs(timeout=timedelta(hours=6))
     # The scorer applies the precision, so that jobs of one sweep can differ in it.
     accelerator = Accelerator(
@@ -75,4 +76,6 @@ def join_ranks() -> Ranks:
             f"{launched} processes were launched, but this one sees {accelerator.num_processes}. "
             "Launch with one of the configs in docs/scaling.md."
         )
+    if launched > 1:
+        watch_for_failures()
     return Ranks(accelerator, accelerator.process_index, accelerator.num_processes, accelerator.device)

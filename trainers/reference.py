@@ -44,16 +44,20 @@ def sequence_key(prompt: list[int], response: Response) -> bytes:
     return xxhash.xxh3_128_digest(ids.tobytes() + scored)
 
 
-def model_fingerprint(scorer: Scorer) -> str:
+def model_fingerprint(scorer: Scorer, *, new_adapters: bool) -> str:
     """Of all that decides a score, but for the tokens. The model's path is not part of it."""
     config = {name: value for name, value in scorer.model.config.to_dict().items() if name not in _INERT}
     weights = scorer.model.state_dict()
     scales = [module.scaling for module in scorer.model.modules() if hasattr(module, "lora_B")]
-    if not any(whole(weight).any() for name, weight in weights.items() if "lora_B" in name):
+    if new_adapters:
         # New adapters add nothing yet, so runs with any rank share their base model's scores.
         weights, scales = {name: weight for name, weight in weights.items() if "lora_" not in name}, []
-    digest = xxhash.xxh3_128(json.dumps([config, scorer.precision, scales], sort_keys=True, default=str).encode())
-    for weight in weights.values():
+    return digest_weights(weights.values(), [config, scorer.precision, scales])
+
+
+def digest_weights(weights: Iterable[Tensor], settings: object = None) -> str:
+    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    for weight in weights:
         digest.update(whole(weight).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 

@@ -9,9 +9,10 @@ import math
 import re
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,12 +26,15 @@ from data.tokens import Encoder
 from data.turns import ASSISTANT, transcript, turn
 from trainers.models import ModelFiles, context_length
 from trainers.plugins import import_function
+from trainers.reference import digest_weights
 from trainers.scorer import is_reward_model
 
 log = logging.getLogger("preftune")
 
-_NUMBER = re.compile(r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?")
+# The text's last number, unless it is part of a fraction, a power or a LaTeX command.
+_LAST_NUMBER = re.compile(r"(?<![\w./{^])(?<!\d,)(-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+))(?![/}^])\D*$")
 _BATCH_TOKENS = 4096
+CHAT_SETTING = "preftune_chat"  # in a reward model's config: the `data.chat` that it was trained with
 
 
 @dataclass
@@ -52,6 +56,7 @@ def brevity(prompts: list[Any], replies: list[str]) -> list[float]:
 
 def final_answer(text: str) -> str:
     """What the last \\boxed{...} holds, or what follows the last ####, or else all of the text."""
+    text = re.sub(r"\\?\$", "", text).replace("{,}", ",").replace("−", "-")
     boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text)
     return " ".join((boxed[-1] if boxed else text.rpartition("####")[2]).split()).removesuffix(".").casefold()
 
@@ -59,8 +64,9 @@ def final_answer(text: str) -> str:
 def is_exact(reply: str, answer: str) -> bool:
     """A number is compared by value with the reply's last number."""
     given, wanted = final_answer(reply), final_answer(answer)
-    if _NUMBER.fullmatch(wanted) and (numbers := _NUMBER.findall(given)):
-        return Decimal(numbers[-1].replace(",", "")) == Decimal(wanted.replace(",", ""))
+    expected, found = _LAST_NUMBER.match(wanted), _LAST_NUMBER.search(given)
+    if expected and expected[1] == wanted and found:
+        return Decimal(found[1].replace(",", "")) == Decimal(wanted.replace(",", ""))
     return given == wanted
 
 
@@ -113,11 +119,25 @@ class Classifier:
         self.label = None if label is None else labels[label.casefold()]
         self.independent_labels = len(labels) == 1 or config.problem_type == "multi_label_classification"
         self.context = min(context_length(config) or 4096, self.tokenizer.model_max_length)
-        self._model: Any = None
+        # A model from mode=reward says how its prompts were rendered.
+        self.chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
+
+    @cached_property
+    def _model(self) -> Any:
+        """Scores come from an fp32 head, as bf16 would make many of them tie."""
+        model = self.files.weights(torch.float32, "SequenceClassification")
+        if is_reward_model(model):
+            for weight in model.base_model.parameters():
+                weight.data = weight.data.to(self.dtype)
+            model.score.register_forward_pre_hook(lambda head, inputs: inputs[0].float())
+        return model
+
+    def fingerprint(self) -> str:
+        return digest_weights(self._model.state_dict().values())
 
     @torch.no_grad()
     def __call__(self, replies: Sequence[Reply]) -> list[float]:
-        self._model = model = self._model or self.files.weights(self.dtype, "SequenceClassification")
+        model = self._model
         rows = self._as_trained(replies) if is_reward_model(model) else self._as_document(replies)
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))
@@ -140,8 +160,7 @@ class Classifier:
 
     def _as_trained(self, replies: Sequence[Reply]) -> list[list[int]]:
         """For a causal model: the tokens that `mode=reward` would make of the same text."""
-        chat = "auto" if self.tokenizer.chat_template else False
-        encoder = Encoder(self.tokenizer, Data(max_length=self.context, chat=chat, control_tokens="keep"))
+        encoder = Encoder(self.tokenizer, Data(max_length=self.context, chat=self.chat, control_tokens="keep"))
         records = [
             replace(
                 reply.record,
@@ -210,6 +229,7 @@ class Rewards:
 
         try:
             returned = self.terms[name](replies)
+            returned = list(returned) if isinstance(returned, Iterator) else returned
         except (UserError, Drop) as error:
             raise failure(f"failed: {error}") from None
         except (MemoryError, torch.OutOfMemoryError):

@@ -28,8 +28,11 @@ class Sample:
     ids: list[int]  # as drawn, with the stop token if there was one
     finished: bool
 
-    def text(self, tokenizer: Any) -> str:
-        return tokenizer.decode(self.ids[:-1] if self.finished else self.ids, skip_special_tokens=True)
+    def text(self, tokenizer: Any, continues: Sequence[int] = ()) -> str:
+        """Decoded after the text that it `continues`, as some tokenizers drop the space that starts a text."""
+        context, ids = list(continues[-4:]), self.ids[:-1] if self.finished else self.ids
+        before, joined, alone = tokenizer.batch_decode([context, context + ids, ids], skip_special_tokens=True)
+        return joined[len(before) :] if joined.startswith(before) else alone
 
 
 class Sampler:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import time
 
 
 def letters(prompts, replies):
@@ -22,7 +23,7 @@ def constant(prompts, replies):
 
 
 def raises(prompts, replies):
-    return [1 / 0]
+    return (1 / 0 for _ in replies)
 
 
 def too_few(prompts, replies):
@@ -40,4 +41,10 @@ def not_numbers(prompts, replies):
 def fails_on_rank_one(prompts, replies):
     if os.environ["RANK"] == "1":
         raise RuntimeError("the judge is away")
+    time.sleep(float(os.environ.get("BUSY_SECONDS", 0)))
     return letters(prompts, replies)
+
+
+def mended(prompts, replies):
+    """Its behaviour is set from outside, as if its file were edited."""
+    return [float(os.environ["REWARD_SCALE"]) * value for value in letters(prompts, replies)]

@@ -55,3 +55,15 @@ def test_adapters_that_cannot_be_made_are_refused(run):
         run(LORA, "model.lora.targets=[q_proj,query]")
     with pytest.raises(UserError, match="adapter of rank 4"):
         run("model.lora.rank=8", f"model.path={run(LORA).folder / 'adapter'}")
+
+
+def test_an_adapter_on_the_head_is_trained(run):
+    result = run("mode=sft", LORA, "model.lora.targets=[lm_head]")
+    assert result.summary["layout"] == "padded"
+    assert not result.weights()["lm_head.weight"].equal(tiny_model().lm_head.weight)
+
+
+def test_a_trained_adapter_on_the_embeddings_does_not_take_its_bases_reference_scores(run):
+    settings = (LORA, "model.lora.targets=[embed_tokens]", "train.lr=1e-2")
+    adapter = run(*settings).folder / "adapter"
+    assert run(*settings, f"model.path={adapter}").curve()[0] == pytest.approx(math.log(2), abs=1e-5)

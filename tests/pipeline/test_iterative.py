@@ -87,7 +87,7 @@ def test_mastered_prompts_leave_later_rounds(run):
     result = run(*SMALL, *reward("easy_rows_score_high"), *settings, rows=rows)
     asked = [sorted(group[0]["index"] for group in groups(result, number)) for number in (1, 2, 3)]
     assert asked == [list(range(8)), [3, 4, 5, 6, 7], [3, 4, 5, 6, 7]]
-    ended = run(*SMALL, *reward("easy_rows_score_high"), *settings, rows=rows[:3]).summary
+    ended = run(*SMALL, *reward("constant"), *settings, "mode.mastered=0.5", rows=rows).summary
     assert (ended["status"], len(ended["rounds"])) == ("finished", 2)
 
 
@@ -96,7 +96,7 @@ def test_plain_text_gives_its_first_tokens(run):
     result = run(*SMALL, *reward(), "mode.prompts=12", "sampling.max_first_tokens=5", rows=rows)
     prompts = {(group[0]["index"], group[0]["prompt"]) for group in groups(result)}
     assert all(rows[index]["text"].startswith(prompt) for index, prompt in prompts)
-    assert 1 < len(lengths := {len(prompt) for _, prompt in prompts})
+    assert len(lengths := {len(prompt) for _, prompt in prompts}) > 1
     assert lengths <= {2, 3, 4, 5}
 
 
@@ -189,3 +189,45 @@ def test_eval_without_held_out_rows_is_refused(run):
 
 def test_the_win_rates_interval_matches_a_value_worked_out_by_hand():
     assert wilson_interval(0.8, 10) == pytest.approx((0.4902, 0.9433), abs=1e-4)
+
+
+def test_a_mended_reward_scores_the_kept_samples_and_the_references_again(run, pairs, monkeypatch, tmp_path):
+    settings = (*SMALL, *reward("mended"), f"data.eval_path={pairs}", "data.max_eval_examples=4")
+    monkeypatch.setenv("REWARD_SCALE", "0")
+    with pytest.raises(UserError, match="no usable pair"):
+        run(*settings, folder="mended")
+    monkeypatch.setenv("REWARD_SCALE", "100")
+    assert run(*settings, folder="mended").lines() == run(*settings).lines()
+
+
+@pytest.mark.parametrize("threshold", ["null", "1"])
+def test_rejection_sampling_does_not_imitate_the_best_of_bad_samples(run, threshold):
+    with pytest.raises(UserError, match="no usable pair or example"):
+        run(*SMALL, *reward("constant"), "mode.processor=rs", f"mode.threshold={threshold}")
+
+
+def test_a_reward_model_reads_prompts_as_it_was_trained_to(run):
+    folder = run("mode=reward", "data.chat=true").folder / "model"
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+    sample = run(*SMALL, "reward=model", f"reward.path={folder}").lines("rounds/1/samples.jsonl")[0]
+    text = f"<|user|>{sample['prompt']}<|end|><|assistant|>{sample['reply']}<|end|>"
+    assert sample["reward"] == pytest.approx(model(**TOKENIZER(text, return_tensors="pt")).logits.item(), abs=1e-4)
+
+
+def test_a_prompt_leaves_room_for_its_sample(run):
+    rows = [{"prompt": f"{at} " + "long " * 30} for at in range(4)]
+    result = run(*SMALL, *reward(), "data.max_length=64", "sampling.max_new_tokens=48", "mode.rounds=1", rows=rows)
+    assert {len(sample["prompt_ids"]) for sample in result.lines("rounds/1/samples.jsonl")} == {16}
+
+
+def test_eval_takes_a_base_model_that_lacks_the_templates_tokens_as_the_reference(run, pairs):
+    folder = run("mode=sft", "data.chat=true", "data.template=chatml", "train.lr=0").folder / "model"
+    models = (f"model.path={folder}", "model.reference=tiny", f"data.eval_path={pairs}", "data.chat=true")
+    result = run("task=eval", *models, "train.show_replies=2", "sampling.max_new_tokens=4")
+    assert result.summary["eval"]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
+    assert [line["policy"] == line["reference"] for line in result.lines("replies.jsonl")] == [True, True]
+
+
+def test_a_last_step_that_breaks_the_model_does_not_end_as_finished(run, pairs):
+    with pytest.raises(UserError, match="not finite"):
+        run("train.lr=1e30", "train.max_steps=1", f"data.eval_path={pairs}")

@@ -38,6 +38,8 @@ def no_weights(monkeypatch):
         ("mode=iterative mode.samples=1", "2 or more"),
         ("mode=iterative mode.processor=rs mode.min_gap=1", "no effect"),
         ("mode=iterative reward=model", r"needs reward\.path"),
+        ("sampling.temperature=0.5", "no effect without a reward"),
+        ("mode=iterative train.eval_every=5", "evaluates after each round"),
         ("reward=brevity", "no effect in mode=dpo"),
     ],
 )

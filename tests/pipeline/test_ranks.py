@@ -10,6 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.pipeline.test_training import saved, tiny_model
 from tests.support import (
     Result,
     command,
@@ -21,7 +22,6 @@ from tests.support import (
     write_rows,
 )
 from tests.trainers.architectures import build
-from trainers.tiny import tiny_tokenizer
 
 # Each launch serves many tests, so they stay on one worker.
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -30,6 +30,7 @@ MODES = ["sft", "dpo", "kto", "reward"]
 PARALLEL = ["ddp", "fsdp"]
 ITERATIVE = ["mode=iterative", "mode.rounds=2", "mode.prompts=5", "sampling.max_new_tokens=6"]
 ITERATIVE += ["reward=function", f"reward.function={Path(__file__).parent / 'rewards.py'}:letters"]
+FAILING = [*ITERATIVE[:-1], ITERATIVE[-1].replace(":letters", ":fails_on_rank_one")]
 
 
 class Bench:
@@ -41,9 +42,15 @@ class Bench:
             write_rows(folder / "train.jsonl", rows[:15]),
             write_rows(folder / "eval.jsonl", rows[15:]),
         )
-        build("gpt2").save_pretrained(folder / "tied")
-        tiny_tokenizer().save_pretrained(folder / "tied")
-        self.usual = ["model=tiny", "data=local", f"data.path={train}", f"data.eval_path={held_out}"]
+        saved(build("gpt2"), folder / "tied")
+        # From a folder, as only there do sharded ranks start from an empty model.
+        saved(tiny_model(), folder / "llama")
+        self.usual = [
+            f"model.path={folder / 'llama'}",
+            "data=local",
+            f"data.path={train}",
+            f"data.eval_path={held_out}",
+        ]
         self.usual += [
             "train.lr=1e-3",
             "train.batch_size=5",
@@ -61,7 +68,12 @@ class Bench:
                 "data.template=chatml",
                 "train.layout=padded",
             ],
-            "bf16": [f"model.path={folder / 'tied'}", "train.precision=bf16", "mode=sft"],
+            "bf16": [
+                f"model.path={folder / 'tied'}",
+                "train.precision=bf16",
+                "mode=sft",
+                "train.gradient_checkpointing=true",
+            ],
             "iterative": ITERATIVE,
             "saved": ["train.save_every=2", "train.epochs=2", "train.keep_checkpoints=9"],
         }
@@ -161,21 +173,39 @@ def test_saved_on_two_sharded_ranks_and_continued_on_one_it_matches_to_rounding(
     torch.testing.assert_close(continued.weights(), whole.weights(), rtol=1e-4, atol=2e-5)
 
 
-def test_two_launches_joined_as_two_machines_train_together_in_one_folder(bench, tmp_path):
+def two_machines(folder, first, second, **env):
+    """The exit code and the error output of each."""
     shared = ["--num_machines", "2", "--main_process_port", str(free_port()), "--machine_rank"]
+    options = {"cwd": folder, "env": environment(**env), "stderr": subprocess.PIPE, "text": True}
     machines = [
-        subprocess.Popen(
-            command(*bench.overrides("dpo", "machines", "fsdp"), ranks=2, launcher=[*shared, str(number)]),
-            cwd=tmp_path,
-            env=environment(),
-        )
-        for number in range(2)
+        subprocess.Popen(command(*arguments, ranks=2, launcher=[*shared, str(number)]), **options)
+        for number, arguments in enumerate((first, second))
     ]
     try:
-        assert [machine.wait(300) for machine in machines] == [0, 0]
+        errors = [machine.communicate(timeout=300)[1] for machine in machines]
     finally:
         for machine in machines:
             machine.terminate()
+    return [machine.returncode for machine in machines], errors
+
+
+def test_a_failure_on_one_machine_ends_a_busy_rank_on_another(bench, tmp_path):
+    arguments = [*bench.usual, *FAILING, f"cache_dir={tmp_path}"]
+    codes, errors = two_machines(tmp_path, arguments, arguments, BUSY_SECONDS="3600")
+    assert all(codes)
+    assert all("the judge is away" in output for output in errors)
+
+
+def test_machines_with_different_settings_are_refused(bench, tmp_path):
+    codes, errors = two_machines(tmp_path, bench.usual, [*bench.usual, "train.lr=0.5"])
+    assert all(codes)
+    assert "train.lr was 0.001, not 0.5" in errors[0]
+
+
+def test_two_launches_joined_as_two_machines_train_together_in_one_folder(bench, tmp_path):
+    arguments = bench.overrides("dpo", "machines", "fsdp")
+    codes, errors = two_machines(tmp_path, arguments, arguments)
+    assert codes == [0, 0], errors
     (folder,) = (tmp_path / "outputs").iterdir()
     assert_same_run(Result(folder), bench.result("dpo"), 2)
 
@@ -194,8 +224,7 @@ def test_a_sweep_on_two_ranks_leaves_three_folders_three_wandb_runs_and_scores_o
 
 
 def test_when_one_rank_fails_in_a_sweep_all_end_with_the_cause(bench, tmp_path):
-    failing = [*ITERATIVE[:-1], ITERATIVE[-1].replace(":letters", ":fails_on_rank_one")]
-    done = launch(tmp_path, "-m", *bench.usual, *failing, "mode.beta=0.1,0.2", "run_dir=sweep", ranks=2, check=False)
+    done = launch(tmp_path, "-m", *bench.usual, *FAILING, "mode.beta=0.1,0.2", "run_dir=sweep", ranks=2, check=False)
     assert done.returncode != 0
     assert "[rank 1] Error: The reward function raised RuntimeError" in done.stderr
     assert "the judge is away" in done.stderr

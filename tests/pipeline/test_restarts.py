@@ -17,6 +17,7 @@ from torch.distributed.checkpoint import filesystem
 from data.errors import UserError
 from pipeline.export import export
 from pipeline.launch import Interrupted, cause_of
+from pipeline.model_stage import Model
 from pipeline.run import AlreadyFinished
 from tests.support import Result, command, configure, environment, launch, pair_rows, write_rows
 from trainers.checkpoints import Checkpoint
@@ -208,3 +209,29 @@ def test_running_out_of_memory_names_the_settings_that_help():
     for error in (raised.value, torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")):
         assert "train.micro_tokens" in cause_of(error)
     assert cause_of(KeyError("a fault of the program")) is None
+
+
+def test_a_signal_while_the_model_is_saved_lets_the_run_finish(run, monkeypatch, tmp_path):
+    save = Model.save
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Model, "save", lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or save(*arguments))
+        run(folder="late")
+    assert Result(tmp_path / "late").summary["status"] == "finished"
+    assert_identical(Result(tmp_path / "late"), run())
+
+
+def test_a_changed_reward_model_is_refused(run, stop_at):
+    first, second = (run("mode=reward", f"seed={seed}").folder / "model" for seed in (0, 1))
+    settings = (*ITERATIVE, "reward=model", f"reward.path={first}")
+    stop_at(5, *settings)
+    (second / "model.safetensors").replace(first / "model.safetensors")
+    with pytest.raises(UserError, match=r"The model at reward\.terms\.model\.path=.* changed"):
+        run(*settings, folder="stopped")
+
+
+def test_adapters_are_not_exported_onto_another_base(run):
+    base = run("mode=sft").folder / "model"
+    folder = run(f"model.path={base}", "model.lora.rank=2", "train.save_every=2").folder
+    (run().folder / "model" / "model.safetensors").replace(base / "model.safetensors")
+    with pytest.raises(UserError, match="no longer the model"):
+        export(configure("task=export", f"run_dir={folder}"), join_ranks())

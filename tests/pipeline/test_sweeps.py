@@ -1,4 +1,5 @@
 import json
+import socket
 import sys
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ from data.errors import UserError
 from pipeline.folders import job_name, new_folder
 from pipeline.launch import apply_launch_settings
 from pipeline.results import chosen_metric
-from tests.support import Result, configure, launch
+from tests.support import ROOT, Result, configure, launch
 from trainers.loop import Trainer
 
 QUICK = ("model=tiny", "train.max_steps=2", "data.max_eval_examples=2", "train.show_replies=0")
@@ -32,7 +33,12 @@ def test_a_sweep_passes_a_failed_job_and_can_be_run_again(tmp_path):
         ["0.001", "finished"],
         ["1e+30", "failed"],
     ]
-    assert launch(tmp_path, *arguments, check=False).stdout.count("is finished, and is left as it is") == 2
+    assert (
+        launch(tmp_path, *arguments, "train.micro_tokens=60", check=False).stdout.count(
+            "is finished, and is left as it is"
+        )
+        == 2
+    )
 
 
 def test_parallel_submitit_jobs_share_the_caches(tmp_path):
@@ -57,7 +63,7 @@ def test_an_unknown_metric_lists_the_known_ones(run):
 
 def test_folder_names_are_safe_distinct_and_repeatable():
     assert new_folder("dpo") != new_folder("dpo")
-    assert job_name(["mode.beta=0.1", "run_dir=a/b", "data=hh"]) == "data=hh,mode.beta=0.1"
+    assert job_name(["mode.beta=0.1", "data=hh"]) == "data=hh,mode.beta=0.1"
     names = {job_name([f"data.path={path}"]) for path in ("../a/b", "../a_b", "x" * 500, "x" * 501)}
     assert len(names) == 4
     assert all("/" not in name and len(name) < 130 for name in names)
@@ -131,3 +137,18 @@ class TestWandb:
         assert run("wandb.mode=online").summary["status"] == "finished"
         assert [tracked.options["mode"] for tracked in wandb.runs] == ["offline"]
         assert "wandb sync" in caplog.text
+
+
+def test_real_wandb_falls_back_to_offline_when_its_server_does_not_answer(tmp_path):
+    (script := tmp_path / "impatient.py").write_text(
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom pipeline import tracking\n"
+        "tracking.PATIENCE_SECONDS = 3\ntrain.main()\n"
+    )
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": "a" * 40}
+        done = launch(
+            tmp_path, *QUICK, "wandb.mode=online", "run_dir=run", script=script, WANDB_MODE="online", **server
+        )
+    assert "Logging offline instead" in done.stdout
+    assert "could not start offline" not in done.stdout
+    assert len(list((tmp_path / "run" / "wandb").glob("offline-run-*"))) == 1

@@ -2,11 +2,12 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers import LlamaTokenizer
 
 from conf.schema import Sampling
 from tests.trainers.architectures import VOCABULARY, build
 from trainers.probe import choose_layout
-from trainers.sampling import Sampler
+from trainers.sampling import Sample, Sampler
 from trainers.scorer import Scorer
 
 PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12], [20], [30, 31, 32]]
@@ -77,3 +78,9 @@ def test_only_the_reply_decides_whether_it_ended():
     for sample in samples:
         stops = [token in MANY_STOPS for token in sample.ids]
         assert stops == ([False] * (len(stops) - 1) + [True] if sample.finished else [False] * 4)
+
+
+def test_a_continuation_keeps_the_space_that_starts_it():
+    vocabulary = {token: at for at, token in enumerate(["<unk>", "<s>", "</s>", "▁It", "▁was", "▁great"])}
+    tokenizer = LlamaTokenizer(vocab=vocabulary, merges=[])
+    assert Sample([4, 5, 2], finished=True).text(tokenizer, continues=[1, 3]) == " was great"

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, RobertaConfig
 
 from data.batches import batch_tokens, make_batch, packed_batch, plan_micro_batches
 from data.errors import UserError
@@ -152,3 +153,12 @@ def test_micro_batches_hold_each_example_once_and_keep_to_the_budget(batch, layo
     costs = [batch_tokens([example], layout) for example in batch]
     loads = [sum(costs[at] for micro in plan for at in micro) for plan in plans]
     assert max(loads) - min(loads) <= max(costs)
+
+
+@pytest.mark.parametrize("layout", ["auto", "padded"])
+def test_a_model_that_sees_later_tokens_is_refused(layout):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(RobertaConfig(vocab_size=VOCABULARY, initializer_range=0.2, **sizes))
+    with pytest.raises(UserError, match="is not causal"):
+        choose_layout(Scorer(model), layout, 64)
