@@ -18,10 +18,11 @@ sampling:
   max_new_tokens: 24  # and is continued for 24
   temperature: 1.0  # unbiased samples, so that the KL estimate is too
 mode:
-  rounds: 3  # of sampling and training
-  prompts: 192  # in each round
+  rounds: 4  # of sampling and training
+  prompts: 144  # in each round
   samples: 4  # for each prompt
-  beta: 0.2  # holds the KL down
+  processor: ranked  # all six pairs, so that every sample is learned from
+  beta: 0.15  # holds the KL down
 train:
-  lr: 5.0e-5  # a small model and few steps
+  lr: 2.25e-5  # a higher rate spends its KL on noise
   batch_size: 8  # prompts in a step

@@ -46,7 +46,10 @@ def wait_until(condition, pid):
 
 
 def changed(path):
-    return path.stat().st_mtime_ns if path.exists() else 0
+    try:
+        return path.stat().st_mtime_ns
+    except FileNotFoundError:
+        return 0
 
 
 def main(kills, steps, folder, overrides):
@@ -59,7 +62,7 @@ def main(kills, steps, folder, overrides):
         else:
             wait_until(lambda: changed(metrics) > begun and metrics.read_text().count("\n") >= step, pid)  # noqa: B023
             if number % 2:
-                wait_until(lambda: next(saving.glob("*.distcp"), None) and changed(saving) > begun, pid)  # noqa: B023
+                wait_until(lambda: changed(saving / "__0_0.distcp") > begun, pid)  # noqa: B023
             time.sleep(chance.uniform(0, 0.003 if number % 2 else 0.03))
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL
