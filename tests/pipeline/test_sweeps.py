@@ -1,4 +1,3 @@
-import json
 import socket
 import sys
 from types import SimpleNamespace
@@ -118,7 +117,8 @@ class TestWandb:
         result = run("wandb.mode=online", f"data.eval_path={pairs}", "train.show_replies=2")
         (tracked,) = wandb.runs
         assert (tracked.options["config"]["mode"]["beta"], tracked.exit_code) == (0.1, 0)
-        assert json.loads(json.dumps(tracked.logged[:-1])) == result.lines()
+        before, first, second, after = tracked.logged[:-1]
+        assert [before, first, second | after] == result.lines()
         assert len(tracked.logged[-1]["replies"]["data"]) == 2
 
     def test_a_crash_is_marked_failed_and_a_restart_joins_the_same_run(self, run, wandb, monkeypatch):
