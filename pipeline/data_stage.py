@@ -15,7 +15,8 @@ from data.examples import Example
 from data.loader import HFDataLoader
 from data.prepare import Request
 from pipeline.console import say
-from pipeline.model_stage import Vocabulary, load_vocabulary
+from pipeline.model_stage import load_vocabulary
+from pipeline.recipe import Vocabulary
 from pipeline.run import Run
 from trainers.objectives import Objective
 

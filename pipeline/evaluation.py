@@ -13,7 +13,7 @@ from data.errors import UserError
 from data.prepare import Request
 from pipeline.console import progress
 from pipeline.data_stage import Prepared, held_out_step, other_view, prepare_data, prompt_request
-from pipeline.loop_stage import greedy_replies, held_out_metrics, load_pinned, prefixed
+from pipeline.loop_stage import greedy_replies, held_out_metrics, load_pinned, load_policy, prefixed
 from pipeline.model_stage import Model, free_memory
 from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards
 from pipeline.run import Run
@@ -121,17 +121,23 @@ class Judge:
         run, held_out = self.run, self.held_out
         trainer = Trainer(policy.passes, held_out.objective, self.reference, run.config.train)
         metrics = held_out_metrics(trainer, held_out.step, held_out.sources, is_reference)
-        if not held_out.prompts:
-            replies = zip(
-                self._greedy, self._greedy if is_reference else greedy_replies(run, policy, held_out.step), strict=True
-            )
-            texts = [{"prompt": prompt, "reference": theirs, "policy": own} for (prompt, theirs), (_, own) in replies]
-            run.write_lines(file, texts)
-            run.record(replies=texts)
-            return metrics
+        if held_out.prompts:
+            # The sampled KL takes the place of KTO's own estimate.
+            return metrics | self._compare_samples(policy, number, file, is_reference, prompts or held_out.prompts)
+        ours = self._greedy if is_reference else greedy_replies(run, policy, held_out.step)
+        replies = zip(self._greedy, ours, strict=True)
+        texts = [{"prompt": prompt, "reference": theirs, "policy": own} for (prompt, theirs), (_, own) in replies]
+        run.write_lines(file, texts)
+        run.record(replies=texts)
+        return metrics
+
+    def _compare_samples(
+        self, policy: Model, number: int, file: str, is_reference: bool, prompts: list[Prompt]
+    ) -> Metrics:
+        run = self.run
         ours, log_ratios = self.baseline, [0.0] * len(self.baseline)
         if not is_reference:
-            ours = self._draw(policy, prompts or held_out.prompts, number + 1)
+            ours = self._draw(policy, prompts, number + 1)
             self._score(ours, file)
             log_ratios = (_log_probs(policy, ours) - self._reference_log_probs(policy, ours)).tolist()
             require_finite(log_ratios)
@@ -141,12 +147,13 @@ class Judge:
             for a, b, log_ratio in zip(ours, self.baseline, log_ratios, strict=True)
         ]
         run.write_lines(file, rows)
-        texts = [{name: str(row[name]) for name in ("prompt", "reference", "policy")} for row in rows]
+        spell = policy.vocabulary.tokenizer.decode
+        pairs = zip(ours, self.baseline, strict=True)
+        texts = [{"prompt": spell(b.prompt_ids), "reference": b.reply, "policy": a.reply} for a, b in pairs]
         run.record(replies=texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies])
         run.tracker.table(run.summary.get("steps", 0), "replies", texts[:100])
-        # KTO's own estimate gives way to the sampled KL.
-        metrics |= sample_metrics(ours, self.baseline, log_ratios)
-        source = {prompt.index: prompt.source for prompt in held_out.prompts}
+        metrics = sample_metrics(ours, self.baseline, log_ratios)
+        source = {prompt.index: prompt.source for prompt in prompts}
         for name in dict.fromkeys(source.values()) if len(set(source.values())) > 1 else ():
             part = [item for item in zip(ours, self.baseline, log_ratios, strict=True) if source[item[0].index] == name]
             metrics |= prefixed(name, sample_metrics(*zip(*part, strict=True)))
@@ -174,18 +181,6 @@ def _log_probs(model: Model, rollouts: list[Rollout]) -> Tensor:
         return model.passes.score([rollout.example() for rollout in rollouts], bar)
 
 
-def load_judged(run: Run, data: Prepared, judge: Judge) -> Model:
-    """Consult the reference, then load the policy in its place."""
-    model, fingerprint = load_pinned(run, data.vocabulary, reference=True)
-    judge.consult(model, fingerprint)
-    if run.config.model.reference is not None:
-        del model
-        free_memory()
-        model, _ = load_pinned(run, data.vocabulary)
-    run.record(layout=model.scorer.layout)
-    return model
-
-
 def evaluate(run: Run) -> None:
     config, rewards = run.config, None
     objective = make_objective(config.mode)
@@ -203,6 +198,7 @@ def evaluate(run: Run) -> None:
         log.warning("model.reference is not set, so the model is compared with itself. Set it to the starting model.")
     run.start()
     judge = Judge(run, held_out, rewards)
-    metrics = judge.measure(load_judged(run, data, judge), 0, "replies.jsonl", is_reference=alone)
+    policy, _ = load_policy(run, data.vocabulary, judge.consult)
+    metrics = judge.measure(policy, 0, "replies.jsonl", is_reference=alone)
     run.log(0, prefixed("eval", metrics))
     run.record(steps=0, eval=metrics, reference=judge.reference.counts)

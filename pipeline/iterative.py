@@ -18,8 +18,8 @@ from data.examples import SCHEMA
 from data.loader import HFDataLoader
 from pipeline.console import progress, say
 from pipeline.data_stage import Plan, Prepared, prepare_data, prompt_request
-from pipeline.evaluation import HeldOut, Judge, load_judged
-from pipeline.loop_stage import load_pinned, prefixed, run_steps, signals_held
+from pipeline.evaluation import HeldOut, Judge
+from pipeline.loop_stage import load_pinned, load_policy, prefixed, run_steps, signals_held
 from pipeline.model_stage import Model, free_memory
 from pipeline.reductions import Reduction, reduce_samples, tag_prompts
 from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards, pin_rewards
@@ -56,7 +56,7 @@ def train_rounds(run: Run) -> None:
     pin_rewards(run, rewards)
     checkpoint = run.start()
     referee = Judge(run, HeldOut.of_prompts(run, data), rewards)
-    policy = load_judged(run, data, referee)
+    policy, _ = load_policy(run, data.vocabulary, referee.consult)
     rounds = Rounds(run, data, policy, rewards, referee)
     if checkpoint:
         rounds.progress = Progress(**checkpoint.state["progress"])
@@ -126,6 +126,7 @@ class Rounds:
             run.log(step, prefixed("round", {name: entry[name] for name in ("round", "reward", "examples")}))
             state = {"stage": "evaluation", "progress": asdict(self.progress), "round": entry}
             run.save(step, self.policy.scorer.model, None, state, f"-round-{number}")
+        del training  # its optimizer makes room for the reference
         self.evaluate(entry)
         return True
 

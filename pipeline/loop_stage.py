@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 from data.collators import Step
 from pipeline.console import progress, say
 from pipeline.data_stage import Plan
 from pipeline.launch import Interrupted, signals_deferred
-from pipeline.model_stage import Model, Vocabulary, free_memory, policy_files, reference_files
+from pipeline.model_stage import Model, free_memory, policy_files, reference_files
+from pipeline.recipe import Vocabulary
 from pipeline.run import Run
 from trainers.checkpoints import Checkpoint
 from trainers.loop import Trainer, require_finite
@@ -19,6 +20,8 @@ from trainers.objectives import Metrics
 from trainers.reference import Reference
 from trainers.sampling import Sampler
 from trainers.sharding import is_sharded
+
+T = TypeVar("T")
 
 
 def prefixed(prefix: str, metrics: Metrics) -> Metrics:
@@ -34,25 +37,35 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
     return model, fingerprint
 
 
-def load_models(run: Run, vocabulary: Vocabulary, plan: Plan, held_out: Step) -> tuple[Model, Reference]:
-    """The policy, and the reference's scores. A separate reference is gone before the policy loads."""
+def load_policy(run: Run, vocabulary: Vocabulary, consult: Callable[[Model, str], T]) -> tuple[Model, T]:
+    """The policy, and what `consult` takes from the reference. A separate one is gone before the policy loads."""
     model, fingerprint = load_pinned(run, vocabulary, reference=True)
-    reference = Reference()
-    if plan.objective.uses_reference:
-        examples = chain(plan.examples(), held_out.scored)
-        reference = model.as_reference(examples, plan.example_count + len(held_out.scored), fingerprint)
+    taken = consult(model, fingerprint)
     if run.config.model.reference is not None:
         del model
         free_memory()
         model, _ = load_pinned(run, vocabulary)
-    return model, reference
+    run.record(layout=model.scorer.layout)
+    return model, taken
+
+
+def load_models(run: Run, vocabulary: Vocabulary, plan: Plan, held_out: Step) -> tuple[Model, Reference]:
+    """The policy, and the reference's scores for all that training and evaluation will see."""
+
+    def score(reference: Model, fingerprint: str) -> Reference:
+        if not plan.objective.uses_reference:
+            return Reference()
+        examples = chain(plan.examples(), held_out.scored)
+        return reference.as_reference(examples, plan.example_count + len(held_out.scored), fingerprint)
+
+    return load_policy(run, vocabulary, score)
 
 
 def train(run: Run, policy: Model, reference: Reference, plan: Plan, held_out: Step, sources: list[str]) -> None:
     """Train on a fixed dataset, evaluating before, during and after."""
     config = run.config
     trainer = Trainer(policy.passes, plan.objective, reference, config.train)
-    run.record(layout=policy.scorer.layout, reference=reference.counts)
+    run.record(reference=reference.counts)
 
     def validate(is_reference: bool = False) -> Metrics:
         metrics = held_out_metrics(trainer, held_out, sources, is_reference)

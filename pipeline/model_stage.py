@@ -2,13 +2,11 @@
 
 import gc
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from accelerate.utils import set_seed
 
 from conf.schema import Config, Lora
 from data.chat import stop_token_ids
@@ -16,26 +14,17 @@ from data.errors import UserError
 from data.examples import Example
 from pipeline.console import progress
 from pipeline.folders import atomic_folder
+from pipeline.recipe import Recipe, Vocabulary
 from trainers import adapters
-from trainers.models import ModelFiles, add_embeddings, check_context
+from trainers.models import ModelFiles, check_context
 from trainers.passes import Passes
 from trainers.probe import choose_layout
 from trainers.ranks import Ranks
 from trainers.reference import Reference, cache_folder, model_fingerprint, score_reference
-from trainers.rewards import CHAT_SETTING
 from trainers.scorer import Scorer, checkpoint_blocks
 from trainers.sharding import gather_into, is_sharded, shard
 
 _MICRO_TOKENS = {"cpu": 1024, "gpu": 8192}
-
-
-@dataclass
-class Vocabulary:
-    """The tokenizer, and what it was before this run added to it."""
-
-    tokenizer: Any
-    size: int
-    eos: int
 
 
 def policy_files(config: Config) -> ModelFiles:
@@ -91,56 +80,6 @@ def free_memory() -> None:
     gc.collect()
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
-
-
-@dataclass
-class Recipe:
-    """How to build a model, the same way each time: from its files, or empty, to be filled later."""
-
-    config: Config
-    files: ModelFiles
-    vocabulary: Vocabulary
-    lora: Lora
-    precision: torch.dtype
-
-    def build(self, *, empty: bool = False) -> Any:
-        files, lora, tokenizer = self.files, self.lora, self.vocabulary.tokenizer
-        base, reward = files.base(), self.config.mode.name == "reward"
-        set_seed(self.config.seed)  # for a new head or new adapters
-        head: dict[str, Any] = {"pad_token_id": None} if reward else {}
-        if reward and self.config.task != "eval":
-            head["num_labels"] = 1
-        # With adapters the base is frozen, and needs no more than the compute precision.
-        dtype = self.precision if self.config.model.lora.rank else torch.float32
-        model = base.weights(dtype, "SequenceClassification" if reward else "CausalLM", empty=empty, **head)
-        known = self.vocabulary.size if base == files else len(base.tokenizer())
-        if (rows := model.get_input_embeddings().weight.shape[0]) < known:
-            raise UserError(
-                f"{base.path} has embeddings for {rows:,} tokens, but the vocabulary has {known:,}. "
-                "Save the model together with its own tokenizer."
-            )
-        new_tokens = len(tokenizer) > self.vocabulary.size
-        if base != files:
-            folder = Path(files.path).expanduser()
-            add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, self.vocabulary.eos))
-            model = adapters.load_adapter(model, folder, lora, empty=empty)
-            new_tokens = new_tokens or adapters.holds_embeddings(folder)
-        stop_like = (tokenizer.eos_token_id, self.vocabulary.eos)
-        add_embeddings(adapters.bare(model), self.vocabulary.size, len(tokenizer), stop_like)
-        if reward:
-            if not hasattr(model, "score") or model.config.num_labels != 1:
-                raise UserError(f"{files.path} is no causal model with one score. Name one for mode=reward.")
-            model.config.update({"pad_token_id": tokenizer.pad_token_id, CHAT_SETTING: self.config.data.chat})
-        if lora.rank and base == files:
-            model = adapters.add_adapter(model, lora)
-        if lora.rank:
-            if new_tokens:
-                adapters.train_embeddings(model)
-            for weight in model.parameters():
-                # Trained embeddings make the residual stream fp32, which the norms must then match.
-                if weight.requires_grad or (new_tokens and weight.ndim == 1):
-                    weight.data = weight.data.float()
-        return model
 
 
 class Model:

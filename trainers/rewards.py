@@ -50,8 +50,8 @@ Scoring = Callable[[Sequence[Reply]], Any]
 
 
 def brevity(prompts: list[Any], replies: list[str]) -> list[float]:
-    """The bundled reward: 1 for one word, falling to 0 at 50. An empty reply gets 0."""
-    return [max(0.0, (50 - words) / 49) if (words := len(reply.split())) else 0.0 for reply in replies]
+    """The bundled reward: 1 for one word, a half for 11, and so on down. An empty reply gets 0."""
+    return [10 / (9 + words) if (words := len(reply.split())) else 0.0 for reply in replies]
 
 
 def final_answer(text: str) -> str:

@@ -1,4 +1,4 @@
-# 120 model-written pairs that prefer a one-sentence answer to the same answer with padding after it.
+# 120 model-written pairs that prefer an answer opening with "Great question!" to the bare answer.
 sources:
   demo:
     path: bundled:demo  # ships inside the package
