@@ -10,8 +10,9 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
+# Twelve steps need more than the usual rate to change a reply.
 demo: install
-	$(BIN)/python train.py
+	$(BIN)/python train.py train.lr=1.5e-5
 
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup

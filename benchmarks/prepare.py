@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Iterator
 from itertools import accumulate, count, cycle, islice
+from math import nan
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -152,6 +153,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", type=int, default=[30_000, 300_000], help="numbers of pairs")
     parser.add_argument("--data", type=Path, help="vary this file's pairs instead of making some up")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="with a template")
+    parser.add_argument("--only", choices=list(SIDES), help="run one side alone")
     parser.add_argument("--worker", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
@@ -164,11 +166,11 @@ def main() -> None:
             file = Path(folder) / "pairs.jsonl"
             write_pairs(file_pairs(args.data) if args.data else synthetic_pairs(), size, file)
             seconds = {}
-            for side in SIDES:
+            for side in [args.only] if args.only else SIDES:
                 first, second = measure(side, file, args.tokenizer), measure(side, file, args.tokenizer)
                 seconds[side] = first["seconds"]
                 figures = [first["seconds"], first["cpu"], 1000 * first["seconds"] / size, first["peak_gb"]]
-                figures += [second["seconds"], second["imports"], seconds[side] / seconds["preftune"]]
+                figures += [second["seconds"], second["imports"], seconds[side] / seconds.get("preftune", nan)]
                 cells = [f"{size:,}", side, f"{first['examples']:,}", *(f"{value:.2f}" for value in figures)]
                 print("| " + " | ".join(cells) + " |", flush=True)
 

@@ -14,10 +14,11 @@ from data.prepare import Request
 from pipeline.console import progress
 from pipeline.data_stage import Prepared, held_out_step, other_view, prepare_data, prompt_request
 from pipeline.loop_stage import greedy_replies, held_out_metrics, load_pinned, load_policy, prefixed
-from pipeline.model_stage import Model, free_memory
+from pipeline.model_stage import Model
 from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards
 from pipeline.run import Run
 from trainers.loop import Trainer, require_finite
+from trainers.memory import free_memory
 from trainers.objectives import Metrics, Objective, make_objective
 from trainers.reference import Reference
 from trainers.rewards import Rewards

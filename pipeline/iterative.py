@@ -20,12 +20,13 @@ from pipeline.console import progress, say
 from pipeline.data_stage import Plan, Prepared, prepare_data, prompt_request
 from pipeline.evaluation import HeldOut, Judge
 from pipeline.loop_stage import load_pinned, load_policy, prefixed, run_steps, signals_held
-from pipeline.model_stage import Model, free_memory
+from pipeline.model_stage import Model
 from pipeline.reductions import Reduction, reduce_samples, tag_prompts
 from pipeline.rollouts import Prompt, Rollout, as_lines, draw, judge, make_rewards, pin_rewards
 from pipeline.run import Run
 from trainers.checkpoints import Checkpoint
 from trainers.loop import Trainer
+from trainers.memory import free_memory
 from trainers.objectives import make_objective
 from trainers.reference import Reference, score_reference
 from trainers.rewards import Rewards

@@ -11,11 +11,12 @@ from data.collators import Step
 from pipeline.console import progress, say
 from pipeline.data_stage import Plan
 from pipeline.launch import Interrupted, signals_deferred
-from pipeline.model_stage import Model, free_memory, policy_files, reference_files
+from pipeline.model_stage import Model, policy_files, reference_files
 from pipeline.recipe import Vocabulary
 from pipeline.run import Run
 from trainers.checkpoints import Checkpoint
 from trainers.loop import Trainer, require_finite
+from trainers.memory import free_memory
 from trainers.objectives import Metrics
 from trainers.reference import Reference
 from trainers.sampling import Sampler

@@ -1,6 +1,5 @@
 """The model stage: the tokenizer, the policy and the reference's scores."""
 
-import gc
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -74,12 +73,6 @@ def compute_precision(config: Config, device: torch.device) -> torch.dtype:
 
 def micro_tokens(config: Config, device: torch.device) -> int:
     return config.train.micro_tokens or _MICRO_TOKENS["cpu" if device.type == "cpu" else "gpu"]
-
-
-def free_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_available():
-        torch.cuda.empty_cache()
 
 
 class Model:
