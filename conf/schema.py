@@ -157,7 +157,7 @@ class Mode:
     # How many times to sample, score and train. `train.*` describes one round.
     rounds: int = key(3, least=1, modes=ITERATIVE)
     # Prompts drawn for each round.
-    prompts: int = key(32, least=1, modes=ITERATIVE)
+    prompts: int = key(16, least=1, modes=ITERATIVE)
     # Replies sampled for each prompt.
     samples: int = key(4, least=1, modes=ITERATIVE)
     # What a prompt's samples become: the best and the worst, all pairs, labels, the best, or tagged targets.
