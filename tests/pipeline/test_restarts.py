@@ -15,14 +15,15 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import filesystem
 
 from data.errors import UserError
+from pipeline.config import read_config
 from pipeline.export import export
 from pipeline.launch import Interrupted, cause_of
 from pipeline.model_stage import Model
-from pipeline.run import AlreadyFinished
+from pipeline.run import AlreadyFinished, open_run
 from tests.support import Result, command, configure, environment, launch, pair_rows, write_rows
 from trainers.checkpoints import Checkpoint
 from trainers.loop import Trainer
-from trainers.ranks import join_ranks
+from trainers.ranks import Ranks, join_ranks
 
 HERE = Path(__file__).parent
 SAVING = ("train.batch_size=4", "train.epochs=3", "train.save_every=3")
@@ -235,3 +236,14 @@ def test_adapters_are_not_exported_onto_another_base(run):
     (run().folder / "model" / "model.safetensors").replace(base / "model.safetensors")
     with pytest.raises(UserError, match="no longer the model"):
         export(configure("task=export", f"run_dir={folder}"), join_ranks())
+
+
+def test_a_folder_that_another_rank_cannot_see_is_refused_untouched(stop_at, monkeypatch):
+    before = snapshot(folder := stop_at(5, *SAVING).folder)
+    monkeypatch.setattr(Ranks, "gather", lambda self, seen: [seen, False])
+    with (
+        pytest.raises(UserError, match="Rank 1 does not see"),
+        open_run(read_config(folder / "config.yaml"), folder, join_ranks()) as run,
+    ):
+        run.start()
+    assert snapshot(folder) == before
