@@ -16,7 +16,7 @@ from data.batching.batches import packed_batch, to_device
 from tests.pipeline.stages.test_training import saved
 from tests.support import pair_rows, plain_log_prob
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.kernels.test_fused import made
+from tests.trainers.layers.test_fusing import made
 from tests.trainers.models.test_published import assert_scores_as_trained, held_out
 from tests.trainers.models.test_quantization import rounded
 from tests.trainers.scoring.test_fast_paths import kernel_as_documented
@@ -29,7 +29,8 @@ from trainers.kernels.varlen import VarlenAttention
 from trainers.runtime.memory import free_memory
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring import loaded
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block, use_gpu_kernels
+from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
+from trainers.scoring.gpu_paths import use_gpu_kernels
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 from trainers.training.loop import Trainer

@@ -15,13 +15,14 @@ from benchmarks.counts.fake_gpu import GPU, FakeGpu, place
 from benchmarks.counts.tally import Tally
 from conf.schema import Lora, Mode, Train
 from data.examples import Example, Response
-from trainers.kernels import layers, rotary
+from trainers.kernels import rotary
+from trainers.layers import faster
 from trainers.models import adapters
 from trainers.models.quantization import quantized_layers
 from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, QuantizedLinear
 from trainers.objectives.objectives import make_objective
 from trainers.runtime.ranks import Ranks
-from trainers.scoring import fast_paths
+from trainers.scoring import fast_paths, gpu_paths
 from trainers.scoring.executor import Executor
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -84,13 +85,13 @@ def load(model: PreTrainedModel, *, fused: bool = True, layout: str = "packed") 
         stack.callback(logging.getLogger("preftune").removeHandler, refusal)
         if not fused:
             rotary.FUSED.clear()
-            stack.enter_context(patch.object(fast_paths, "fuse_layers"))
-            stack.enter_context(patch.object(layers, "leave_casts_to_autocast"))
+            stack.enter_context(patch.object(gpu_paths, "fuse_layers"))
+            stack.enter_context(patch.object(faster, "leave_casts_to_autocast"))
         fast_paths.speed_up_layers(model, GPU, torch.bfloat16)
         choose_packing(scorer := Scorer(model, torch.bfloat16), layout, _LONGEST)
         if scorer.packed:
             fast_paths.trim_last_block(scorer)
-        fast_paths.use_gpu_kernels(scorer)
+        gpu_paths.use_gpu_kernels(scorer)
     return scorer
 
 

@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from trainers.fitting.checkpointing import feed_forward
-from trainers.kernels.layers import faster_forward, fused_forward
 from trainers.kernels.mixers import owns_convolution
+from trainers.layers.faster import faster_forward
+from trainers.layers.fusing import fused_forward
 from trainers.models.adapters import bare
 from trainers.models.builder import ModelBuilder
 from trainers.models.quantization import NONE, bytes_per_weight, quantized_layers

@@ -18,7 +18,8 @@ from trainers.runtime.memory import free_memory
 from trainers.runtime.ranks import Ranks
 from trainers.runtime.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.scoring.budget import fitted_executor
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block, use_gpu_kernels
+from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
+from trainers.scoring.gpu_paths import use_gpu_kernels
 from trainers.scoring.precision import MOST_ERROR, bf16_error
 from trainers.scoring.probe import choose_packing, require_balance
 from trainers.scoring.reference import model_fingerprint

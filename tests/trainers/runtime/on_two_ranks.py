@@ -13,7 +13,7 @@ from conf.schema import Sampling
 from data.batching.batches import packed_batch
 from tests.support import configure
 from tests.trainers.architectures import build
-from tests.trainers.kernels.test_fused import in_bf16, made
+from tests.trainers.layers.test_fusing import in_bf16, made
 from tests.trainers.scoring.test_scoring import examples
 from trainers.fitting.checkpointing import checkpoint_blocks
 from trainers.kernels import fused
@@ -25,7 +25,8 @@ from trainers.runtime.ranks import join_ranks
 from trainers.runtime.sharding import scatter_into, shard, whole
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.executor import Executor
-from trainers.scoring.fast_paths import fuse_layers, speed_up_layers
+from trainers.scoring.fast_paths import speed_up_layers
+from trainers.scoring.gpu_paths import fuse_layers
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer

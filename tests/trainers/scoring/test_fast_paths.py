@@ -13,8 +13,9 @@ from tests.trainers.architectures import build
 from tests.trainers.scoring.test_scoring import assert_equals_plain_pass, examples, gradients, plain_scores
 from trainers.kernels import hand_off, head, varlen
 from trainers.kernels.attention import SegmentAttention
-from trainers.scoring import fast_paths
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block, use_gpu_kernels
+from trainers.scoring import gpu_paths
+from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
+from trainers.scoring.gpu_paths import use_gpu_kernels
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
@@ -23,8 +24,8 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def without_fused_layers(monkeypatch):
-    """They are tested in tests/trainers/kernels/test_fused.py."""
-    monkeypatch.setattr(fast_paths, "fuse_layers", lambda scorer: None)
+    """They are tested in tests/trainers/layers/test_fusing.py."""
+    monkeypatch.setattr(gpu_paths, "fuse_layers", lambda scorer: None)
 
 
 def packed(model, precision=torch.float32):
@@ -63,7 +64,7 @@ def kernel_as_documented(query, key, value, query_bounds, key_bounds, most_q, mo
 
 @pytest.fixture
 def eager_head(monkeypatch):
-    monkeypatch.setattr(fast_paths, "fused_kernels", head.Kernels)
+    monkeypatch.setattr(gpu_paths, "fused_kernels", head.Kernels)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "qwen3"])  # the second has grouped keys, and a window in one layer
@@ -99,7 +100,7 @@ def test_a_kernel_that_fails_or_is_wrong_is_not_used(kernel, warning, monkeypatc
 def test_the_fused_head_is_right_and_is_not_compiled_again_for_other_shapes(monkeypatch):
     graphs = []
     kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(fast_paths, "fused_kernels", lambda: kernels)
+    monkeypatch.setattr(gpu_paths, "fused_kernels", lambda: kernels)
     monkeypatch.setitem(head.TILE, "cpu", 1)
     use_gpu_kernels(scorer := packed(model := build("gemma2")))
     assert scorer.kernels is kernels and len(graphs) == 2
@@ -114,7 +115,7 @@ def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeyp
     torch.compiler.reset()
     graphs = []
     kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(fast_paths, "fused_kernels", lambda: kernels)
+    monkeypatch.setattr(gpu_paths, "fused_kernels", lambda: kernels)
     use_gpu_kernels(scorer := packed(build("llama"), torch.bfloat16))
     for rows in (examples(), [Example([0], [Response([0])])]):
         scorer(packed_batch(rows)).sum().backward()
@@ -125,7 +126,7 @@ def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeyp
 
 def test_a_fused_head_that_is_wrong_is_not_used(monkeypatch, caplog):
     wrong = head.Kernels(log_total=lambda raw, transform: raw.amax(1))
-    monkeypatch.setattr(fast_paths, "fused_kernels", lambda: wrong)
+    monkeypatch.setattr(gpu_paths, "fused_kernels", lambda: wrong)
     use_gpu_kernels(scorer := packed(build("llama")))
     assert scorer.kernels == head.Kernels()
     assert "The fused head is not used: it differs" in caplog.text

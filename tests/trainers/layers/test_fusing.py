@@ -14,9 +14,11 @@ from data.examples import Example, Response
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, build
 from tests.trainers.scoring.test_scoring import examples, plain_scores
 from trainers.fitting.checkpointing import Checkpointing, checkpoint_blocks
-from trainers.kernels import fused, layers, rotary
+from trainers.kernels import fused, rotary
+from trainers.layers.fusing import fused_forward
 from trainers.models import adapters
-from trainers.scoring.fast_paths import fuse_layers, speed_up_layers, trim_last_block
+from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
+from trainers.scoring.gpu_paths import fuse_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
@@ -198,7 +200,7 @@ def test_a_block_that_only_has_the_name_of_a_known_one_stays_as_it_is(caplog):
 
 def test_dora_is_left_to_peft():
     model = get_peft_model(build("llama"), LoraConfig(target_modules=["q_proj"], use_dora=True)).get_base_model()
-    assert layers.fused_forward(model.model.layers[0].self_attn.q_proj, narrows=True) is None
+    assert fused_forward(model.model.layers[0].self_attn.q_proj, narrows=True) is None
 
 
 def test_outside_autocast_a_fused_model_computes_in_fp32():

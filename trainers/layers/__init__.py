@@ -1,0 +1,1 @@
+"""Other forms of a model's layers, which compute the same function."""

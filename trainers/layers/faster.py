@@ -1,0 +1,140 @@
+"""Faster forms of the layers that transformers spells out as many small steps. Each computes the same function."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainers.kernels.head import without_autocast
+from trainers.kernels.linear import product, weight_gradient
+
+Forward = Callable[..., Tensor]
+SWIGLU = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "SmolLM3MLP")
+FROM_ZERO = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm", "Qwen3NextRMSNorm")  # these multiply by 1 + weight
+GATED = ("Qwen3_5RMSNormGated", "Qwen3_5MoeRMSNormGated", "Qwen3NextRMSNormGated")
+
+
+def faster_forward(layer: Any, device: torch.device) -> Forward | None:
+    """A faster `forward` for the layer, if any. It is chosen by name alone, so it must be proved before use."""
+    name = type(layer).__name__
+    if name in ("NewGELUActivation", "FastGELUActivation"):
+        return _gelu
+    if name.endswith("RMSNorm") and hasattr(layer, "variance_epsilon") and "Gated" not in name:
+        return _rms_norm if [name for name, _ in layer.named_parameters()] == ["weight"] else None
+    if name in FROM_ZERO:
+        return _rms_norm_from_zero
+    if name in GATED and device.type == "cpu":
+        return gated_rms_norm
+    if name in SWIGLU and device.type == "cpu" and layer.config.hidden_act == "silu":
+        return _swiglu if type(layer.down_proj) is nn.Linear and layer.down_proj.bias is None else None
+    return None
+
+
+def use_forward(layer: nn.Module, forward: Forward) -> None:
+    layer.forward = partial(forward, layer)
+
+
+def _gelu(layer: Any, hidden: Tensor) -> Tensor:
+    return nn.functional.gelu(hidden, approximate="tanh")
+
+
+def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
+    if hidden.dtype != layer.weight.dtype:
+        return type(layer).forward(layer, hidden)
+    return _normalized(hidden, layer.weight, layer.variance_epsilon)
+
+
+def _rms_norm_from_zero(layer: Any, hidden: Tensor) -> Tensor:
+    if not hidden.dtype == layer.weight.dtype == torch.float32:  # bf16 would round 1 + weight
+        return type(layer).forward(layer, hidden)
+    return _normalized(hidden, 1 + layer.weight, layer.eps)
+
+
+def _normalized(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    if hidden.is_cpu and hidden.dtype == torch.float32:
+        return _RMSNorm.apply(hidden, weight, epsilon)
+    with without_autocast(hidden):  # which would make it fp32 in a bf16 model
+        return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+def gated_rms_norm(layer: Any, hidden: Tensor, gate: Tensor) -> Tensor:
+    if not hidden.dtype == gate.dtype == layer.weight.dtype == torch.float32:
+        return type(layer).forward(layer, hidden, gate)
+    return _GatedRMSNorm.apply(hidden, gate, layer.weight, layer.variance_epsilon)
+
+
+def _inverse_root_mean_square(hidden: Tensor, epsilon: float) -> Tensor:
+    norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+    return norm.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
+
+
+def _rms_norm_gradients(upstream: Tensor, hidden: Tensor, weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the input and of the weight."""
+    both = upstream * hidden
+    along = (both @ weight)[..., None].mul_(factor.square()).div_(-len(weight))
+    return (upstream * weight).addcmul_(hidden, along).mul_(factor), factor.flatten() @ both.flatten(0, -2)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """RMSNorm that keeps no copy of the input and makes half the passes. PyTorch fuses it for GPUs only."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        factor = _inverse_root_mean_square(hidden, epsilon)
+        ctx.save_for_backward(hidden, weight, factor)
+        return (hidden * factor).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
+        return *_rms_norm_gradients(upstream, *ctx.saved_tensors), None
+
+
+class _GatedRMSNorm(torch.autograd.Function):
+    """RMSNorm times silu(gate), keeping only its two inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        factor = _inverse_root_mean_square(hidden, epsilon)
+        ctx.save_for_backward(hidden, gate, weight, factor)
+        return nn.functional.silu(gate).mul_(hidden).mul_(factor).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        hidden, gate, weight, factor = ctx.saved_tensors
+        to_gate = torch.ops.aten.silu_backward((upstream * hidden).mul_(factor).mul_(weight), gate)
+        to_hidden, to_weight = _rms_norm_gradients(nn.functional.silu(gate).mul_(upstream), hidden, weight, factor)
+        return to_hidden, to_gate, to_weight, None
+
+
+def _swiglu(layer: Any, hidden: Tensor) -> Tensor:
+    # A bf16 weight is widened, for the check in fp32, only as its own layer is called.
+    if torch.is_autocast_enabled("cpu") or hidden.dtype != layer.down_proj.weight.dtype:
+        return type(layer).forward(layer, hidden)
+    return _GatedProjection.apply(layer.gate_proj(hidden), layer.up_proj(hidden), layer.down_proj.weight)
+
+
+class _GatedProjection(torch.autograd.Function):
+    """(silu(gate) * up) @ weight.T, keeping two wide tensors for the backward pass where autograd keeps four."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return product(nn.functional.silu(gate).mul_(up), weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up, weight = ctx.saved_tensors
+        active = nn.functional.silu(gate)
+        to_weight = weight_gradient(weight, upstream, active * up) if ctx.needs_input_grad[2] else None
+        to_product = product(upstream, weight)
+        to_up = active.mul_(to_product)
+        return torch.ops.aten.silu_backward(to_product.mul_(up), gate), to_up, to_weight
+
+
+def leave_casts_to_autocast(model: nn.Module) -> None:
+    """Stop peft from widening each adapter's input to its weights' type, from which autocast would narrow it again."""
+    for layer in model.modules():
+        if hasattr(layer, "cast_input_dtype_enabled"):
+            layer.cast_input_dtype_enabled = False  # type: ignore[assignment]
