@@ -5,7 +5,7 @@ defaults:
   - mode: dpo  # the objective, with its learning rate
   - data: demo  # one preset or a list: 'data=[hh,shp]'
   - model: smollm2  # any other model: model.path=HUB_ID_OR_FOLDER
-  - reward: null  # for mode=iterative and task=eval: one preset or a list
+  - reward: null  # for grpo, iterative and task=eval: one preset or a list
   - experiment: null  # a recipe over all of the above
   - override hydra/job_logging: none  # every rank runs Hydra, so it must write no log
   - override hydra/hydra_logging: none

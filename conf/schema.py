@@ -168,7 +168,7 @@ class Model:
     lora: Lora = field(default_factory=Lora)
 
 
-ITERATIVE = ("iterative",)
+ITERATIVE, GRPO = ("iterative",), ("grpo",)
 # The mode that trains on what each processor makes of a round's samples.
 PROCESSORS = {"iter_dpo": "dpo", "ranked": "dpo", "labels": "kto", "rs": "sft", "csft": "sft"}
 
@@ -176,11 +176,11 @@ PROCESSORS = {"iter_dpo": "dpo", "ranked": "dpo", "labels": "kto", "rs": "sft", 
 @dataclass
 class Mode:
     # Set by `mode=...`.
-    name: str = key("dpo", choices=("sft", "dpo", "kto", "reward", "iterative"))
+    name: str = key("dpo", choices=("sft", "dpo", "kto", "reward", "iterative", "grpo"))
     # One of those in docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's first.
     loss: str | None = None
-    # How strongly the policy is held to the reference.
-    beta: float = key(0.1, above=0, modes=("dpo", "kto", "iterative"))
+    # How strongly the policy is held to the reference. `mode=grpo` sets 0, and then trains without one.
+    beta: float = key(0.1, least=0, modes=("dpo", "kto", "iterative", "grpo"))
     # The share of preferences assumed to be flipped.
     label_smoothing: float = key(0.0, least=0, below=0.5, modes=("dpo",), losses=("sigmoid", "robust", "simpo"))
     # The margin that the chosen reply's reward should lead by.
@@ -203,8 +203,8 @@ class Mode:
     rounds: int = key(3, least=1, modes=ITERATIVE)
     # Prompts drawn for each round.
     prompts: int = key(16, least=1, modes=ITERATIVE)
-    # Replies sampled for each prompt.
-    samples: int = key(4, least=1, modes=ITERATIVE)
+    # Replies sampled for each prompt. `mode=grpo` sets 8.
+    samples: int = key(4, least=1, modes=ITERATIVE + GRPO)
     # What a prompt's samples become: the best and the worst, all pairs, labels, the best, or tagged targets.
     processor: str = key("iter_dpo", choices=tuple(PROCESSORS), modes=ITERATIVE)
     # Each round's reference: the model that the run started from, or the one that the round starts from.
@@ -219,6 +219,25 @@ class Mode:
     reward_template: str | None = key(None, modes=("csft",))
     # Standardise a round's rewards before tagging with them.
     normalize_reward: bool = key(False, modes=("csft",))
+    # Optimizer steps on each batch of samples.
+    updates: int = key(1, least=1, modes=GRPO)
+    # A sample's probability may fall by this share of what it was when drawn, before its gradient is cut off.
+    clip: float = key(0.2, least=0, most=1, modes=GRPO, losses=("grpo", "dr_grpo", "gspo", "rloo"))
+    # And it may rise by this share. Null: `clip`, or 4 for cispo, whose weight it bounds.
+    clip_high: float | None = key(None, least=0, modes=GRPO)
+    # Divide advantages by their group's deviation. Null: yes, except for dr_grpo and rloo.
+    scale_advantages: bool | None = key(None, modes=GRPO)
+    # What happens to a reply that reached `sampling.max_new_tokens`. A dropped one still counts in its group's mean.
+    unfinished: str = key("train", choices=("train", "drop"), modes=GRPO)
+    # The KL term: estimated from the drawn token, or summed over the vocabulary at each token, which has no noise.
+    kl: str = key("sampled", choices=("sampled", "exact"), modes=GRPO)
+    # With `sampling.engine=vllm`: the most that a token's weight may be raised because the server found it less likely.
+    importance_cap: float = key(3.0, least=1, modes=GRPO)
+
+    @property
+    def is_online(self) -> bool:
+        """Whether it trains on its own samples."""
+        return self.name in ITERATIVE + GRPO
 
     @property
     def trains_as(self) -> str:
@@ -247,6 +266,12 @@ class Sampling:
     eval_samples: int = key(1, least=1)
     # Tokens whose keys and values are held at once. It sets memory and speed.
     batch_tokens: int = key(32768, least=1, free=True)
+    # What draws the replies: this process, or a vLLM server.
+    engine: str = key("builtin", choices=("builtin", "vllm"))
+    # The vLLM server's address.
+    url: str | None = key(None, free=True)
+    # For `mode=grpo` on vLLM: sample the next batch while this one trains, from weights that are one batch older.
+    ahead: bool = False
 
 
 @dataclass
@@ -281,7 +306,7 @@ class Reward:
 
 @dataclass
 class Train:
-    # Examples in one optimizer step, over all ranks.
+    # Examples in one optimizer step, over all ranks. For `mode=grpo`, prompts.
     batch_size: int = key(8, least=1)
     # Tokens in one forward pass. It sets memory and speed, never the result. Null: chosen for the device.
     micro_tokens: int | None = key(None, least=1, free=True)
@@ -365,7 +390,7 @@ class Config:
     model: Model = field(default_factory=Model)
     # The optimizer and the loop.
     train: Train = field(default_factory=Train)
-    # How replies are drawn, in iterative training and in evaluation with a reward.
+    # How replies are drawn, in online training and in evaluation with a reward.
     sampling: Sampling = field(default_factory=Sampling)
     # What scores those replies.
     reward: Reward = field(default_factory=Reward)

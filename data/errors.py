@@ -5,6 +5,10 @@ class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
 
+class ServerLost(UserError):
+    """A server that the run needs does not answer. All ranks raise it together, so that the run can save first."""
+
+
 class Drop(Exception):
     """This row cannot be used. The message is the reason under which it is counted."""
 

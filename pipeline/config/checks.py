@@ -23,6 +23,7 @@ _READ_WITHOUT_A_REWARD = ("max_new_tokens", "batch_tokens", "path", "label", "fu
 def check_config(config: Config) -> None:
     """Raise one UserError that lists every impossible setting."""
     problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config), *_of_sampling(config)]
+    problems += _of_groups(config) if config.mode.name == "grpo" else []
     if problems:
         raise UserError("\n".join(problems))
 
@@ -38,7 +39,7 @@ def _suits_mode(item: Field[Any], mode: Mode) -> bool:
 
 
 def _loss(mode: Mode) -> str:
-    return mode.loss or "sigmoid"  # only DPO's losses have keys of their own
+    return mode.loss or ("grpo" if mode.name == "grpo" else "sigmoid")  # no other mode's losses have keys of their own
 
 
 def _by_rule(config: Config) -> Iterator[str]:
@@ -87,6 +88,8 @@ def _of_data(data: Data) -> Iterator[str]:
 
 def _of_training(config: Config) -> Iterator[str]:
     mode = config.mode
+    if mode.beta == 0 and mode.name != "grpo":
+        yield f"mode.beta={mode.beta} is impossible: it must be above 0."
     if mode.options and not mode.has_own_loss:
         yield "mode.options is read only by a loss of your own. Leave it out, or set mode.loss=file.py:function."
     if not config.model.lora.rank and config.model.lora != Lora():
@@ -119,13 +122,13 @@ def _of_sampling(config: Config) -> Iterator[str]:
     for preset, given in (("model", reward.path or reward.label), ("function", reward.function)):
         if given and preset not in reward.terms:
             yield f"{given} is read only by reward={preset}. Add reward={preset}."
-    if iterative and not reward.terms and config.task != "inspect":
-        yield "mode=iterative needs a reward. Set reward=model reward.path=..., or see docs/iterative.md."
-    if reward.terms and not iterative and (config.task == "train" or mode.name == "reward"):
-        yield f"A reward has no effect in mode={mode.name}. It is for mode=iterative, and for task=eval of a policy."
+    if mode.is_online and not reward.terms and config.task != "inspect":
+        yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
+    if reward.terms and not mode.is_online and (config.task == "train" or mode.name == "reward"):
+        yield f"A reward has no effect in mode={mode.name}. It is for mode=grpo, mode=iterative, and for task=eval of a policy."
     if iterative and config.train.eval_every:
         yield "train.eval_every has no effect with mode=iterative, which evaluates after each round. Leave it out."
-    if not iterative and not reward.terms:
+    if not mode.is_online and not reward.terms:
         for name, value, item in (*settings(sampling, "sampling."), *settings(reward, "reward.")):
             if value not in (item.default, {}) and item.name not in _READ_WITHOUT_A_REWARD:
                 yield f"{name} has no effect without a reward. Leave it out, or set reward=..."
@@ -140,3 +143,16 @@ def _of_sampling(config: Config) -> Iterator[str]:
             f"mode.processor={mode.processor} compares a prompt's samples, so they must differ. "
             "Set mode.samples to 2 or more, and sampling.temperature above 0."
         )
+
+
+def _of_groups(config: Config) -> Iterator[str]:
+    mode, sampling = config.mode, config.sampling
+    if config.task in ("train", "plan") and (mode.samples < 2 or sampling.temperature == 0):
+        yield (
+            "mode=grpo compares a prompt's samples, so they must differ. "
+            "Set mode.samples to 2 or more, and sampling.temperature above 0."
+        )
+    if mode.kl != "sampled" and not mode.beta:
+        yield f"mode.kl={mode.kl} has no effect with mode.beta=0. Set mode.beta above 0, or leave mode.kl out."
+    if mode.importance_cap != Mode.importance_cap and sampling.engine == "builtin":
+        yield "mode.importance_cap has no effect with the built-in sampler, which needs no correction. Leave it out."

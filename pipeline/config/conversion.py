@@ -28,7 +28,7 @@ def to_config(raw: DictConfig) -> Config:
         local.columns = replace(local.columns, **named)
         if config.task == "eval":  # nothing is trained, so the held-out rows are enough
             local.path = local.path or local.eval_path
-    if config.mode.name == "iterative" and not config.reward.terms and list(config.data.sources) == ["demo"]:
+    if config.mode.is_online and not config.reward.terms and list(config.data.sources) == ["demo"]:
         config.reward.terms["brevity"] = Term(function="trainers.rewards:brevity")
     with suppress(OmegaConfBaseException):  # 1 and yes are true, as for any other switch
         config.train.gradient_checkpointing = BooleanNode(config.train.gradient_checkpointing) == True  # noqa: E712

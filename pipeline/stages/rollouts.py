@@ -1,7 +1,7 @@
 """Prompts, the replies drawn for them and their rewards, with the work shared between the ranks."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +47,10 @@ class Rollout:
     finished: bool
     reward: float | None = None
     terms: dict[str, float] = field(default_factory=dict)
+    log_probs: list[float] = field(default_factory=list, compare=False)  # the sampler's, which are not stored
+
+    def line(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "log_probs"}
 
     @property
     def score(self) -> float:
@@ -60,7 +64,7 @@ class Rollout:
 def rollout_of(prompt: Prompt, sample: Sample, tokenizer: Tokenizer) -> Rollout:
     said = prompt.record.prompt
     text = sample.text(tokenizer, prompt.ids if isinstance(said, str) else ())
-    return Rollout(prompt.index, said, text, prompt.ids, sample.ids, sample.finished)
+    return Rollout(prompt.index, said, text, prompt.ids, sample.ids, sample.finished, log_probs=sample.log_probs)
 
 
 def make_rewards(run: Run, rendering: Rendering) -> Rewards:
@@ -91,6 +95,14 @@ def sample_rollouts(
         for at, prompt in enumerate(prompts)
         for sample in shares[at % ranks.size][at // ranks.size]
     ]
+
+
+def start_rollouts(
+    run: Run, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int]
+) -> Callable[[], list[Rollout]]:
+    """Begin `sample_rollouts` with the model's present weights. The function that it returns waits for the samples."""
+    rollouts = sample_rollouts(run, model, prompts, count, stream)
+    return lambda: rollouts
 
 
 def score_rollouts(run: Run, rewards: Rewards, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> None:

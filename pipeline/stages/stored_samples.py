@@ -3,7 +3,6 @@
 import json
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 import xxhash
@@ -21,7 +20,7 @@ _parse = TypeAdapter(Rollout).validate_python
 
 
 def write_samples(run: Run, file: str, rollouts: Sequence[Rollout]) -> None:
-    lines = map(asdict, rollouts)
+    lines = map(Rollout.line, rollouts)
     run.write_lines(file, [line | {_CHECKSUM: _checksum(at, line)} for at, line in enumerate(lines)])
 
 
@@ -53,7 +52,7 @@ def _verified(at: int, line: Any, prompt: Prompt, tokenizer: Tokenizer) -> Rollo
         whole = checksum == _checksum(at, line)
     else:  # the first release wrote none, but a reply's text vouches for its ids
         spelled = rollout_of(prompt, Sample(rollout.reply_ids, rollout.finished), tokenizer).reply
-        whole = line.keys() == vars(rollout).keys() and rollout.reply == spelled
+        whole = line.keys() == rollout.line().keys() and rollout.reply == spelled
     if not whole or (rollout.index, rollout.prompt_ids) != (prompt.index, prompt.ids):
         raise ValueError(f"line {at + 1} is not the sample that was written")
     return rollout

@@ -32,6 +32,7 @@ class Continuation:
     noise: np.ndarray  # [most tokens] the random numbers that it is drawn with
     ids: list[int] = field(default_factory=list)
     ended: bool = False
+    log_probs: list[float] = field(default_factory=list)
 
 
 @dataclass

@@ -6,7 +6,7 @@ model's generation config.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -32,6 +32,7 @@ _STATE_TOKENS = 512  # a reply's recurrent states count as the keys and values o
 class Sample:
     ids: list[int]  # as drawn, with the stop token if there was one
     finished: bool
+    log_probs: list[float] = field(default_factory=list)  # of each id as the sampler saw it, at its temperature
 
     def text(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> str:
         """The reply, decoded after the text that it `continues`, as some tokenizers drop a text's first space."""
@@ -84,35 +85,42 @@ class BuiltinSampler:
             for group in self._decode(groups) if self._continuous else self._generate(groups):
                 if on_progress:
                     on_progress(len(group.replies) / count)
-        return [[Sample(reply.ids, reply.ids[-1] in self.stop_ids) for reply in own] for own in replies]
+        return [[Sample(r.ids, r.ids[-1] in self.stop_ids, r.log_probs) for r in own] for own in replies]
 
     def _room(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of so many tokens each, go on at once."""
         tokens += self._state_tokens * len(group.replies)
         return max(1, min(self.settings.batch_tokens // tokens, _MOST_ROWS // len(group.replies)))
 
-    def _append(self, reply: Continuation, token: int) -> None:
+    def _append(self, reply: Continuation, token: int, log_prob: float) -> None:
         if not reply.ended:
             reply.ids.append(token)
+            reply.log_probs.append(log_prob)
             reply.ended = token in self.stop_ids or len(reply.ids) == len(reply.noise)
 
-    def _draw(self, logits: Tensor, noise: Tensor) -> Tensor:
-        """One token for each row, by inverting the cumulative distribution at `noise`."""
-        logits = logits[:, : self.vocabulary].float()
-        if self.settings.temperature == 0:
-            return logits.argmax(1)
-        logits = logits / self.settings.temperature
-        if self.settings.top_p < 1:
-            logits = TopPLogitsWarper(self.settings.top_p)(None, logits)
-        cumulative = logits.softmax(1).cumsum_(1)
-        drawn = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
-        return drawn[:, 0].clamp_(max=logits.shape[1] - 1)
+    def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """One token for each row, by inverting the cumulative distribution at `noise`, and its log-probability.
+
+        That is over the whole vocabulary, whatever `top_p`. A greedy token's is at a temperature of 1.
+        """
+        temperature, logits = self.settings.temperature, logits[:, : self.vocabulary].float()
+        logits = logits if temperature in (0, 1) else logits / temperature
+        probabilities = logits.softmax(1)
+        if temperature == 0:
+            drawn = logits.argmax(1, keepdim=True)
+        else:
+            top_p = self.settings.top_p
+            cumulative = (probabilities if top_p == 1 else TopPLogitsWarper(top_p)(None, logits).softmax(1)).cumsum(1)
+            drawn = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
+            drawn.clamp_(max=logits.shape[1] - 1)
+        return drawn[:, 0], probabilities.gather(1, drawn)[:, 0].log()
 
     def _decode(self, groups: list[Group]) -> Iterator[Group]:
         def extend(logits: Tensor, replies: list[Continuation]) -> None:
             noise = torch.from_numpy(np.array([reply.noise[len(reply.ids)] for reply in replies]))
-            for reply, token in zip(replies, self._draw(logits, to_device(noise, logits.device)).tolist(), strict=True):
-                self._append(reply, token)
+            drawn = torch.stack(self._draw(logits, to_device(noise, logits.device)), 1)  # fp32 holds any id
+            for reply, (token, log_prob) in zip(replies, drawn.tolist(), strict=True):
+                self._append(reply, int(token), log_prob)
 
         while groups:  # once the prompts are half as long, a new cache takes twice as many
             slots = self._room(groups[0], longest := groups[0].most_tokens)
@@ -130,17 +138,19 @@ class BuiltinSampler:
             replies = [reply for group in batch for reply in group.replies]
             drawn = self._generate_rows([group.prompt for group in batch for _ in group.replies], replies)
             for reply, tokens in zip(replies, drawn.tolist(), strict=True):
-                for token in tokens:
-                    self._append(reply, token)
+                for token, log_prob in tokens:
+                    self._append(reply, int(token), log_prob)
             yield from batch
 
     def _generate_rows(self, prompts: list[list[int]], replies: list[Continuation]) -> Tensor:
-        noise = torch.from_numpy(np.stack([reply.noise for reply in replies]))
+        """[replies, tokens, 2]: each token and its log-probability, also beyond a reply's end."""
+        noise, drawn = torch.from_numpy(np.stack([reply.noise for reply in replies])), list[Tensor]()
         parts = (pad(prompts, 0, side="left"), pad_mask(prompts, side="left"), noise)
         ids, mask, noise = (to_device(part, self.scorer.model.device) for part in parts)
 
         def force_draw(so_far: Tensor, logits: Tensor) -> Tensor:
-            tokens = self._draw(logits, noise[:, so_far.shape[1] - ids.shape[1]])
+            tokens, log_probs = self._draw(logits, noise[:, so_far.shape[1] - ids.shape[1]])
+            drawn.append(torch.stack([tokens, log_probs], 1))
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
         with self.scorer.plain() as model:
@@ -149,6 +159,7 @@ class BuiltinSampler:
                 max_new_tokens=noise.shape[1], eos_token_id=self.stop_ids, pad_token_id=self.stop_ids[0]
             )
             try:
-                return model.generate(ids, attention_mask=mask, logits_processor=[force_draw])[:, ids.shape[1] :]
+                model.generate(ids, attention_mask=mask, logits_processor=[force_draw])
+                return torch.stack(drawn, 1)
             finally:
                 model.generation_config = own
