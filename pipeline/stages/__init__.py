@@ -1,1 +1,1 @@
-"""The parts that tasks are made of: data, model, loop and rollouts."""
+"""The parts that tasks are made of: data, model and loop."""

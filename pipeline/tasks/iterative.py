@@ -18,15 +18,16 @@ from pipeline.process.console import progress, say
 from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState, RoundState, parse_state
 from pipeline.runs.summary import RoundSummary
+from pipeline.sampled.evaluator import Evaluator, HeldOutData, began_in_first_release, prepare_sampling
+from pipeline.sampled.grading import score_rollouts
+from pipeline.sampled.reductions import Reduction, reduce_samples
+from pipeline.sampled.rollouts import Prompt, Rollout, sample_rollouts
+from pipeline.sampled.round_files import RoundFiles, samples_file
+from pipeline.sampled.stored_samples import write_samples
 from pipeline.stages.held_out import prefixed
 from pipeline.stages.loop_stage import run_steps, signals_held
 from pipeline.stages.model_stage import Reference, load_policy, reference_counts, save_policy
 from pipeline.stages.plan import Plan, checked_objective, weigh_classes
-from pipeline.stages.reductions import Reduction, reduce_samples
-from pipeline.stages.rollouts import Prompt, Rollout, sample_rollouts, score_rollouts
-from pipeline.stages.round_files import RoundFiles, samples_file
-from pipeline.stages.stored_samples import write_samples
-from pipeline.tasks.evaluation import Evaluator, HeldOutData, began_in_first_release, prepare_sampling
 from trainers.objectives.objectives import make_objective
 from trainers.rewards.rewards import Rewards
 from trainers.runtime.memory import free_memory

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from data.errors import UserError
-from pipeline.stages.sample_metrics import wilson_interval
+from pipeline.sampled.sample_metrics import wilson_interval
 from tests.conf.test_sampling_keys import greedy
 from tests.pipeline.stages.test_training import TOKENIZER, log_prob, tiny_model
 from tests.support import REWARDS, Result, pair_rows, plain_log_prob
@@ -177,7 +177,7 @@ def test_the_bundled_data_and_reward_need_no_setting_and_every_round_is_evaluate
 def test_eval_measures_any_model_against_a_reference(run, pairs, monkeypatch):
     folder = run("train.epochs=3").folder / "model"
     policy, reference, drawn = AutoModelForCausalLM.from_pretrained(folder), tiny_model(), []
-    monkeypatch.setattr("pipeline.tasks.evaluation.write_samples", lambda run, file, rollouts: drawn.append(rollouts))
+    monkeypatch.setattr("pipeline.sampled.evaluator.write_samples", lambda run, file, rollouts: drawn.append(rollouts))
     models = (f"model.path={folder}", "model.reference=tiny", "data.path=null", f"data.eval_path={pairs}")
     result = run("task=eval", *models, *reward(), "sampling.max_new_tokens=8")
     theirs, ours = drawn[0], drawn[-1]

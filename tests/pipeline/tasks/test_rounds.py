@@ -116,7 +116,7 @@ def test_a_damaged_file_is_made_again_from_the_weights_that_gave_it(run, stop_at
 def test_any_damage_to_stored_samples_is_noticed(run, held_out, tmp_path, caplog, monkeypatch, how):
     settings = ("task=eval", *held_out, *reward(), "sampling.max_new_tokens=4")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("pipeline.tasks.evaluation.sample_metrics", lambda *_: 1 / 0)
+        patch.setattr("pipeline.sampled.evaluator.sample_metrics", lambda *_: 1 / 0)
         run(*settings, folder="stopped")
     whole = (path := tmp_path / "stopped" / "reference_replies.jsonl").read_bytes()
     damage(path, how)

@@ -13,7 +13,7 @@ from data.examples import Example, Response
 from data.interfaces.processors import get_processor
 from data.records import Record, pairs_by_score
 from data.tokens import views
-from pipeline.stages.rollouts import Rollout
+from pipeline.sampled.rollouts import Rollout
 
 
 @dataclass

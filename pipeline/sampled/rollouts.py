@@ -1,22 +1,15 @@
-"""Prompts, the replies drawn for them and their rewards, with the work shared between the ranks."""
+"""Prompts and the replies drawn for them, with the work shared between the ranks."""
 
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from accelerate.utils import set_seed
-
-from data.corpus.rendering import Rendering
 from data.examples import Example, Response
 from data.records import Content, Record
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress
 from pipeline.runs.run import Run
-from trainers.models.builder import compute_precision
-from trainers.rewards.classifier import Classifier
-from trainers.rewards.rewards import Rewards
-from trainers.rewards.terms import Reply
 from trainers.sampling.sampler import BuiltinSampler, Sample, Sampler
 from trainers.scoring.loaded import LoadedModel
 
@@ -67,18 +60,6 @@ def rollout_of(prompt: Prompt, sample: Sample, tokenizer: Tokenizer) -> Rollout:
     return Rollout(prompt.index, said, text, prompt.ids, sample.ids, sample.finished, log_probs=sample.log_probs)
 
 
-def make_rewards(run: Run, rendering: Rendering) -> Rewards:
-    config, device = run.config, run.ranks.device
-    return Rewards(config.reward, rendering, device, compute_precision(config, device), config.model.trust_remote_code)
-
-
-def pin_rewards(run: Run, rewards: Rewards) -> None:
-    """Record the reward models, which a restart must find again. A function may change, as it may need mending."""
-    for term in rewards.terms.values():
-        if isinstance(term, Classifier):
-            run.pin(term.files.setting, term.fingerprint(), f"The model at {term.files.setting}={term.files.path}")
-
-
 def sample_rollouts(
     run: Run, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int]
 ) -> list[Rollout]:
@@ -103,19 +84,3 @@ def start_rollouts(
     """Begin `sample_rollouts` with the model's present weights. The function that it returns waits for the samples."""
     rollouts = sample_rollouts(run, model, prompts, count, stream)
     return lambda: rollouts
-
-
-def score_rollouts(run: Run, rewards: Rewards, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> None:
-    """Fill in the rollouts' rewards. A prompt's samples go to the reward together."""
-    ranks, by_index = run.ranks, {prompt.index: prompt for prompt in prompts}
-    owner = {index: at % ranks.size for at, index in enumerate(by_index)}
-    mine = [rollout for rollout in rollouts if owner[rollout.index] == ranks.rank]
-    replies = [
-        Reply(by_index[r.index].record, by_index[r.index].columns, r.reply, len(r.reply_ids), r.finished) for r in mine
-    ]
-    # A reward that draws random numbers repeats itself after a restart.
-    set_seed(hash((run.config.seed, *(token for rollout in mine for token in rollout.reply_ids))) % 2**32)
-    scored = rewards(replies)
-    shares = [iter(share) for share in ranks.gather(scored)]
-    for rollout in rollouts:
-        rollout.reward, rollout.terms = next(shares[owner[rollout.index]])

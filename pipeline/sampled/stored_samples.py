@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from data.tokens.tokenizer import Tokenizer
 from pipeline.runs.run import Run
-from pipeline.stages.rollouts import Prompt, Rollout, rollout_of
+from pipeline.sampled.rollouts import Prompt, Rollout, rollout_of
 from trainers.sampling.sampler import Sample
 
 log = logging.getLogger("preftune")

@@ -7,10 +7,10 @@ from typing import Any
 from data.batching.loader import GlobalLoader
 from pipeline.runs.run import Run
 from pipeline.runs.state import RoundState, parse_state
+from pipeline.sampled.rollouts import Prompt, Rollout
+from pipeline.sampled.stored_samples import read_samples
+from pipeline.sampled.tagging import Tagger
 from pipeline.stages.data_stage import RunData
-from pipeline.stages.rollouts import Prompt, Rollout
-from pipeline.stages.stored_samples import read_samples
-from pipeline.stages.tagging import Tagger
 from trainers.scoring.reference import is_whole
 from trainers.training.checkpoints import Checkpoint
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
-from pipeline.stages.rollouts import Rollout
+from pipeline.sampled.rollouts import Rollout
 from trainers.objectives.objectives import Metrics
 
 

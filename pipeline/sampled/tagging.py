@@ -9,7 +9,7 @@ from conf.schema import Config
 from data.corpus.rendering import Rendering
 from data.interfaces.processors import get_processor
 from data.records import Record
-from pipeline.stages.rollouts import Prompt
+from pipeline.sampled.rollouts import Prompt
 
 
 class Tagger:

@@ -1,7 +1,7 @@
 import pytest
 
-from pipeline.stages.rollouts import Rollout
-from pipeline.stages.sample_metrics import sample_metrics
+from pipeline.sampled.rollouts import Rollout
+from pipeline.sampled.sample_metrics import sample_metrics
 
 
 def scored(*rewards):
