@@ -2,6 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest
 PYTEST := pytest --numprocesses 2 --dist loadgroup
+# With cached bytecode, as the tests start many processes.
+TESTING := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE=
+# pip or uv. uv is several times quicker, but of pip's settings it is given only find-links.
+INSTALLER ?= pip
 BARE := .venv-bare
 # The folder that `make gpu` takes its packages from, and the GPU machine's Python and torch.version.cuda.
 WHEELS ?= wheels
@@ -14,7 +18,13 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+ifeq ($(INSTALLER),uv)
+	$(BIN)/pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python .venv --constraint constraints.txt --editable '.[dev]' \
+		$$($(BIN)/pip config list | sed -n "s/.*\.find-links='\(.*\)'/--find-links \1/p")
+else
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+endif
 	touch $@
 
 # Twelve steps need more than the usual rate to change a reply.
@@ -23,14 +33,14 @@ demo: install
 
 # Options go in ARGS, as in: make test ARGS="tests/data -x"
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) -m 'not slow' $(ARGS)
+	$(TESTING) $(BIN)/$(PYTEST) -m 'not slow' $(ARGS)
 
 test-all: install
-	OMP_NUM_THREADS=1 $(BIN)/$(PYTEST) $(ARGS)
+	$(TESTING) $(BIN)/$(PYTEST) $(ARGS)
 	$(MAKE) test-oldest
 
 test-oldest: $(OLDEST)/installed
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/$(PYTEST) -m 'not slow' $(ARGS)
+	$(TESTING) $(OLDEST)/bin/$(PYTEST) -m 'not slow' $(ARGS)
 
 # PYTHON must be the oldest that pyproject.toml allows, as old releases have no wheels for newer ones.
 $(OLDEST)/installed: pyproject.toml constraints.txt tests/harness/oldest.py | .venv/installed
