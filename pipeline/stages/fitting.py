@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from conf.schema import Config, Lora
+from data.corpus.corpus import Corpus
 from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.runs.run import Run
@@ -38,6 +39,7 @@ class Demand:
     steps: int
     tokens: int  # of all steps, with each prompt once
     draw: Draw | None
+    held_out: Draw | None = None  # the samples of an evaluation
 
     @classmethod
     def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> "Demand":
@@ -53,21 +55,38 @@ class Demand:
         return cls.of_steps(plan.config, data.vocabulary, plan.lengths(), plan.steps, shown)
 
     @classmethod
-    def of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
         """From the lengths of all prompts. Every reply is taken to reach `sampling.max_new_tokens`."""
+        return (cls._of_groups if config.mode.name == "grpo" else cls._of_rounds)(config, vocabulary, prompts)
+
+    @classmethod
+    def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+        mode, train = config.mode, config.train
+        steps = train.max_steps or train.epochs * max(1, len(prompts) // train.batch_size) * mode.updates
+        lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, mode.samples)
+        tokens = round(steps * train.batch_size * lengths.tokens().mean())
+        return cls(vocabulary, lengths, steps, tokens, Draw(train.batch_size, mode.samples, int(prompts.max())))
+
+    @classmethod
+    def _of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
         mode, train, reply = config.mode, config.train, config.sampling.max_new_tokens
         replies = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
         drawn = min(mode.prompts, len(prompts))
         examples = drawn * (mode.samples if mode.processor in ("labels", "csft") else 1)
         steps = mode.rounds * (train.max_steps or train.epochs * math.ceil(examples / train.batch_size))
-        lengths = replace(Lengths.alike(0, reply, replies, len(prompts)), prompts=prompts)
+        lengths = Lengths.of_groups(prompts, reply, replies)
         tokens = round(steps * min(train.batch_size, examples) * lengths.tokens().mean())
         return cls(vocabulary, lengths, steps, tokens, Draw(drawn, mode.samples, int(prompts.max())))
 
     @classmethod
     def of_prompts(cls, config: Config, data: RunData) -> "Demand":
-        prompts = lengths_of(data.train.table, np.arange(len(data.train))).prompts
-        return cls.of_rounds(config, data.vocabulary, prompts)
+        def prompt_lengths(corpus: Corpus) -> np.ndarray:
+            return lengths_of(corpus.table, np.arange(len(corpus))).prompts
+
+        demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
+        if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):
+            demand.held_out = Draw(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
+        return demand
 
 
 @dataclass
@@ -83,12 +102,14 @@ class Sizer:
     def __call__(self, config: Config) -> Workload:
         policy, demand = self._shape(config, policy_files(config), config.model.lora), self.demand
         reference = 0.0
-        if config.model.reference or (config.mode.name == "iterative" and not config.model.lora.rank):
+        if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
         rewards = [term.path for term in config.reward.terms.values() if term.path]
         reward = sum(self._classifier_bytes(config, path) for path in rewards)
-        draw = None if config.parallel == "fsdp" and config.mode.name != "iterative" else demand.draw  # it shows none
-        return Workload(config, policy, self.device, demand.lengths, demand.steps, draw, reference, reward)
+        # A sharded run on a fixed dataset shows no replies.
+        samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
+        draws = [draw for draw in (demand.draw, demand.held_out) if draw and samples_here]
+        return Workload(config, policy, self.device, demand.lengths, demand.steps, draws, reference, reward)
 
     def _precision(self, config: Config) -> torch.dtype:
         if self.like is None:

@@ -26,8 +26,8 @@ _WRITTEN, _SHOWN, _BINS = 100, 3, 8
 
 def inspect(run: Run) -> None:
     config = run.config
-    iterative = config.mode.name == "iterative"
-    data = prepare_data(run, prompt_request(config) if iterative else Request(make_objective(config.mode).view))
+    mode = config.mode
+    data = prepare_data(run, prompt_request(config) if mode.is_online else Request(make_objective(mode).view))
     run.start()
     tokenizer, first = data.vocabulary.tokenizer, data.train.examples(_WRITTEN)
     run.write_lines("examples.jsonl", [_line(example, tokenizer) for example in first])

@@ -62,7 +62,7 @@ def _demand(run: Run) -> tuple[Demand, str | None]:
         cause = first_line(error) if files.file("tokenizer_config.json") else f"{files.path} has no tokenizer."
         length = f"data.max_length={config.data.max_length}"
         return demand, f"{cause} So the plan assumes that each row gives one example, and that {examples} {length}."
-    if config.mode.name == "iterative":
+    if config.mode.is_online:
         return Demand.of_prompts(config, prepare_data(run, prompt_request(config))), None
     data = prepare_data(run, Request(objective.view))
     return Demand.of_plan(plan_training(run, data.train), data), None
@@ -70,9 +70,10 @@ def _demand(run: Run) -> tuple[Demand, str | None]:
 
 def _longest_possible(config: Config, replies: int) -> tuple[Demand, str]:
     train, data, vocabulary = config.train, config.data, _stand_in_vocabulary(config)
-    if config.mode.name == "iterative":
-        prompts = np.full(config.mode.prompts, data.max_length - config.sampling.max_new_tokens)
-        return Demand.of_rounds(config, vocabulary, prompts), "each prompt and its sample fill"
+    if config.mode.is_online:
+        count = config.mode.prompts if config.mode.name == "iterative" else _training_rows(config)
+        prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
+        return Demand.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
     steps = train.max_steps or train.epochs * max(1, _training_rows(config) // train.batch_size)
     lengths = Lengths.at_most(data, replies, train.batch_size * min(steps, 1024))
     demand = Demand.of_steps(config, vocabulary, lengths, steps, data.prompt_floor)
@@ -126,7 +127,7 @@ def _show(workload: Workload, demand: Demand, split: Split, estimate: Estimate) 
     rows = [[name, *(size and f"{size / 1e9:,.2f}" for size in row)] for name, row in sizes.items()]
     show_table(f"Memory in GB{', on each rank' if workload.device.ranks > 1 else ''}", ["", *phases], rows)
     say(f"\n{model.weights:,} weights, and {sum(model.trained):,} to train.")
-    at_most = "At most " if workload.config.mode.name == "iterative" else ""
+    at_most = "At most " if workload.config.mode.is_online else ""
     largest = int(workload.lengths.tokens().max())
     say(f"{at_most}{demand.steps:,} steps, with {demand.tokens:,} tokens in all. The largest example has {largest:,}.")
     say(f"Steps use micro-batches of {split.micro_tokens:,} tokens and {split.checkpointing}.")

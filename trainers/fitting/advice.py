@@ -62,7 +62,7 @@ def _keeping_the_result(workload: Workload) -> Changes:
         changes["train.layout"] = "auto"
     if config.train.gradient_checkpointing is False:
         changes["train.gradient_checkpointing"] = "auto"
-    if workload.draw and config.sampling.batch_tokens > _FEWEST_SAMPLED:
+    if workload.draws and config.sampling.batch_tokens > _FEWEST_SAMPLED:
         changes["sampling.batch_tokens"] = _FEWEST_SAMPLED
     if workload.device.ranks > 1 and config.parallel == "ddp" and not workload.model.quantized:
         changes["parallel"] = "fsdp"
@@ -73,7 +73,7 @@ def _changing_the_result(workload: Workload) -> Iterator[Changes]:
     config, device, methods = workload.config, workload.device, list(_methods(workload))
     yield from methods
     length = config.data.max_length
-    least = max(_SHORTEST, 2 * config.sampling.max_new_tokens if config.mode.name == "iterative" else 0)
+    least = max(_SHORTEST, 2 * config.sampling.max_new_tokens if config.mode.is_online else 0)
     while config.data.overlong == "truncate" and (length := length // 2) >= least:
         prompt = {"data.max_prompt_length": length // 2} if (config.data.max_prompt_length or 0) >= length else {}
         yield from (method | {"data.max_length": length} | prompt for method in methods)

@@ -1,6 +1,7 @@
 """The peak memory of a run, by phase and by part. docs/memory.md gives the terms, and how near they come."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from conf.schema import Config
@@ -24,6 +25,10 @@ _LASTING = ("weights", "gradients", "optimizer", "reference", "reward model", "f
 _FP32 = 4
 _PIECE_BYTES = 24  # that the smaller optimizers hold for each element of the piece that they are updating
 MOST_ROWS = 256  # that the sampler draws for at once
+
+
+def _total(parts: Parts) -> float:
+    return sum(parts.values())
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,7 @@ class Workload:
     device: Device
     lengths: Lengths
     steps: int
-    draw: Draw | None = None
+    draws: Sequence[Draw] = ()
     reference: float = 0  # the bytes of a reference that is loaded by itself
     reward: float = 0  # and of the reward models
 
@@ -86,18 +91,18 @@ class Workload:
 
     def estimate(self, split: Split) -> Estimate:
         """Every phase of the run."""
-        iterative = self.config.mode.name == "iterative"
-        phases = {"loading": self._loading(), "scoring": self._scoring(split), "steps": self._steps(split)}
-        # Between rounds a reference stands beside the policy. Otherwise it is gone before the policy loads.
-        beside = self.reference if iterative else max(0, self.reference - self.model.weight_bytes)
+        standing = self._between_steps
+        phases = {"loading": self._loading(), "scoring": self._scoring(split) | standing, "steps": self._steps(split)}
+        # To judge samples, a reference stands beside the policy. Otherwise it is gone before the policy loads.
+        beside = self.reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
         phases["scoring"]["reference"] = self._part(beside)
-        if self.draw:
-            phases["sampling"] = self._sampling(self.draw)
+        if self.draws:
+            phases["sampling"] = max(map(self._sampling, self.draws), key=_total) | standing
         if self.device.kind == "cpu":
             phases["saving"] = self._saving()
             phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         elif self.reward:
-            phases["rewards"] = {"weights": self._weights, "reward model": self.reward}
+            phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | standing
         host = max(self.offloaded(split) * self.device.neighbours, self._saved, self._to_save)
         return Estimate({name: self._with_overhead(parts) for name, parts in phases.items()}, host + self.reward)
 
@@ -118,7 +123,7 @@ class Workload:
         weights = self._part(model.trained_bytes + model.frozen_bytes * (not mapped))
         # Sampled replies may be short. Of other examples, half of the longest sequence counts.
         tokens = min((lengths.prompts + lengths.longest).max(), self.config.data.max_length) / 2
-        longest = Load(0 if self.config.mode.name == "iterative" else tokens, 0, 0, 0, 0)
+        longest = Load(0 if self.config.mode.is_online else tokens, 0, 0, 0, 0)
         kept = self._pass(Split(1, checkpointing), longest).least()
         return weights + max(self._part(model.trained_bytes) + self._optimizer, kept)
 
@@ -132,6 +137,19 @@ class Workload:
     @property
     def _optimizer(self) -> float:
         return self._part(sum(moment_bytes(self.config.train.optimizer, size) for size in self.model.trained))
+
+    @property
+    def _kept_reference(self) -> float:
+        """The reference that a KL term needs at every step. Unless its size is given, it has the policy's."""
+        mode, model = self.config.mode, self.config.model
+        is_kept = mode.name == "grpo" and mode.beta and (model.reference or not model.lora.rank)
+        return self._part(self.reference or self.model.weight_bytes) if is_kept else 0
+
+    @property
+    def _between_steps(self) -> Parts:
+        """What stays beside the weights while a run samples and evaluates. A round's optimizer is gone by then."""
+        is_one_loop = self.config.mode.name == "grpo"
+        return {"optimizer": self._optimizer, "reference": self._kept_reference} if is_one_loop else {}
 
     @property
     def _saved(self) -> float:
@@ -160,7 +178,12 @@ class Workload:
         return self.lengths.largest_step(self.config.train.batch_size, self.model.packed) / self.device.ranks
 
     def _step_load(self, split: Split) -> Load:
-        return self.lengths.load(min(split.micro_tokens, self._share()), self.model.packed)
+        return self._examples(split).load(min(split.micro_tokens, self._share()), self.model.packed)
+
+    def _examples(self, split: Split) -> Lengths:
+        """What micro-batches are made of. Only a group of samples can be divided, as each has a loss of its own."""
+        is_divided = self.config.mode.name == "grpo"
+        return self.lengths.divided(split.micro_tokens, self.model.packed) if is_divided else self.lengths
 
     def _gathered(self, *, training: bool) -> float:
         """Whole weights for a moment: under FSDP the embeddings and two blocks, or else a block in another type."""
@@ -184,7 +207,7 @@ class Workload:
 
     def _scoring(self, split: Split) -> Parts:
         packed = self.model.packed
-        load = self.lengths.load(min(split.micro_tokens, self.lengths.tokens(packed).sum()), packed)
+        load = self._examples(split).load(min(split.micro_tokens, self.lengths.tokens(packed).sum()), packed)
         return {"weights": self._weights, "copies": self._gathered(training=False)} | self._pass(split, load).scoring()
 
     def _steps(self, split: Split) -> Parts:
@@ -196,6 +219,7 @@ class Workload:
         piece = _PIECE_BYTES * PIECE["cpu" if self.device.kind == "cpu" else "gpu"]
         piece *= self.config.train.optimizer != "adamw"
         update = {"weights": self._weights, "gradients": gradients + buckets, "optimizer": self._optimizer}
+        update["reference"] = self._kept_reference
         backward = update | {"copies": self._gathered(training=True)} | passing
         if self.steps == 1:  # the moments are made in the first update
             backward["optimizer"] = 0
@@ -203,7 +227,7 @@ class Workload:
             # In a step's only micro-batch, each block's gradient takes the place of its activations.
             of_blocks = gradients - model.trained_embedding_weights * model.held
             backward["activations"] = max(0, passing["activations"] - of_blocks)
-        return max(backward, update | {"copies": piece}, key=lambda parts: sum(parts.values()))
+        return max(backward, update | {"copies": piece}, key=_total)
 
     def _sampling(self, draw: Draw) -> Parts:
         model, sampling = self.model, self.config.sampling

@@ -32,6 +32,11 @@ class Lengths:
         return cls(*(np.full(examples, value) for value in (prompt, reply * count, reply, count)))
 
     @classmethod
+    def of_groups(cls, prompts: np.ndarray, reply: int, count: int) -> "Lengths":
+        """Prompts of these lengths, each with `count` replies of one length."""
+        return replace(cls.alike(0, reply, count, len(prompts)), prompts=prompts)
+
+    @classmethod
     def at_most(cls, data: Data, count: int, examples: int) -> "Lengths":
         """The most that `data.max_length` allows: a prompt of one token, so that the replies share nothing."""
         return cls.alike(1, data.max_length - 1, count, examples)
@@ -41,6 +46,15 @@ class Lengths:
         prompts = np.minimum(self.prompts, np.maximum(data.prompt_floor, data.max_length - self.longest))
         longest = np.minimum(self.longest, data.max_length - prompts)
         return replace(self, prompts=prompts, longest=longest, replies=np.minimum(self.replies, longest * self.counts))
+
+    def divided(self, budget: float, packed: bool) -> "Lengths":
+        """The largest part of each group, where its replies may go to several micro-batches."""
+        if packed:  # a part may always hold as many tokens of replies as it has of the prompt
+            fitting = np.maximum(budget - self.prompts, self.prompts) // np.maximum(self.longest, 1)
+        else:
+            fitting = budget // (self.prompts + self.longest)
+        counts = np.clip(fitting, 1, self.counts).astype(np.int64)
+        return replace(self, counts=counts, replies=np.minimum(self.replies, counts * self.longest))
 
     def tokens(self, packed: bool = True) -> np.ndarray:
         return self.prompts + self.replies if packed else self.counts * (self.prompts + self.longest)
