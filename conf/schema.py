@@ -378,7 +378,7 @@ class Config:
     cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", free=True)
     # On several ranks, ddp gives each the whole model, and fsdp a shard of it.
     parallel: str = key("ddp", choices=("ddp", "fsdp"), free=True)
-    # The metric whose last value a job returns to a sweeper. Null: eval/reward, eval/loss or train/loss.
+    # The metric whose last value a job returns to a sweeper. Null: eval/reward, eval/loss, train/reward or train/loss.
     metric: str | None = key(None, free=True)
     # For `task=export`: the checkpoint's folder. Null: the last one in `run_dir`.
     checkpoint: str | None = None

@@ -33,7 +33,7 @@ def model_card(config: Config, summary: Summary) -> str:
         "tags": ["preftune", mode.name],
     }
     sections: tuple[str, ...] = ("seed", "mode.", "train.", *_DATA)
-    if mode.name == "iterative":
+    if mode.is_online:
         sections += ("sampling.", "reward.")
     if config.model.lora.rank:
         sections += ("model.lora.",)

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from data.tokens.drafts import CHAT_REMEDY, WITHOUT_TEMPLATE
+from pipeline.reporting.evaluations import evaluations
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import ReferenceCounts, SplitSummary
+
+_FIRST_BETA = 0.1  # to advise for a run that has no KL term
 
 
 @dataclass(frozen=True)
@@ -19,13 +22,14 @@ class Diagnosis:
 
 def diagnose(run: StoredRun) -> list[Diagnosis]:
     of_training = (both_falling, length_alone, held_out_rising, mostly_cut, unbalanced, kl_running_away)
-    checks = (without_template, *(of_training if run.config.task == "train" else ()))
+    of_grpo = (entropy_collapsing, rewards_alike, replies_growing) if run.config.mode.name == "grpo" else ()
+    checks = (without_template, *((*of_grpo, *of_training) if run.config.task == "train" else ()))
     return [diagnosis for check in checks for diagnosis in check(run)]
 
 
-def _in_rounds(run: StoredRun) -> bool:
+def _is_online(run: StoredRun) -> bool:
     """Whether the run trains on its own samples, about which the dataset's held-out replies say little."""
-    return run.config.mode.name == "iterative"
+    return run.config.mode.is_online
 
 
 def _has_reference(run: StoredRun) -> bool:
@@ -38,13 +42,32 @@ def _recent(run: StoredRun, name: str) -> float | None:
     return fmean(values[-math.ceil(len(values) / 4) :]) if values else None
 
 
+def _early(run: StoredRun, name: str) -> float | None:
+    """A metric's mean over the first tenth of the logged steps."""
+    values = [value for _, value in run.curve(name)]
+    return fmean(values[: math.ceil(len(values) / 10)]) if values else None
+
+
+def _continues_text(run: StoredRun) -> bool:
+    """Whether the prompts are the beginnings of documents, which are not meant to end within the limit."""
+    sources = run.summary.data.train.sources.values() if run.summary.data else ()
+    return bool(sources) and {name for source in sources for name in source.layouts} <= {"text", "review"}
+
+
+def _closer_to_the_start(run: StoredRun) -> str:
+    """The advice for a policy that moves too far."""
+    mode = run.config.mode
+    higher = f"mode.beta={2 * mode.beta or _FIRST_BETA:g}, or " if mode.name == "grpo" or _has_reference(run) else ""
+    return f"Try {higher}train.lr={run.config.train.lr / 2:g}."
+
+
 def _before_and_after(run: StoredRun, side: str) -> tuple[float, float] | None:
     """A side's mean log-probability before and after training.
 
     It is taken on the held-out data, or else on the latest batches, the reference standing for before.
     """
     curve = run.curve(f"eval/logps/{side}")
-    if len(curve) > 1 and not _in_rounds(run):
+    if len(curve) > 1 and not _is_online(run):
         return curve[0][1], curve[-1][1]
     now, reward = _recent(run, f"train/logps/{side}"), _recent(run, f"train/rewards/{side}")
     if now is None or reward is None or not _has_reference(run):
@@ -78,7 +101,7 @@ def both_falling(run: StoredRun) -> Iterator[Diagnosis]:
 
 def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
     groups, before = run.summary.by_length or {}, run.summary.by_length_before
-    if len(groups) < 2 or _in_rounds(run):
+    if len(groups) < 2 or _is_online(run):
         return
     (weak_name, weak), (strong_name, strong) = sorted(groups.items(), key=lambda item: item[1].accuracy)
     gap = strong.accuracy - weak.accuracy
@@ -100,7 +123,7 @@ def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
 
 def held_out_rising(run: StoredRun) -> Iterator[Diagnosis]:
     curve = run.curve("eval/loss")
-    if len(curve) < 2 or _in_rounds(run):
+    if len(curve) < 2 or _is_online(run):
         return
     step, lowest = min(curve, key=lambda point: point[1])
     last = curve[-1][1]
@@ -124,12 +147,13 @@ def mostly_cut(run: StoredRun) -> Iterator[Diagnosis]:
             "model never sees how it ends.",
             f"Try data.max_length={2 * config.data.max_length}, if the model's context allows it.",
         )
-    layouts = {name for source in data.sources.values() for name in source.layouts}
-    continues_text = layouts <= {"text", "review"}  # a document is not meant to end within the limit
-    if run.rounds and not continues_text and (ended := run.rounds[-1].eval["finished"]) < 0.5:
+    samples, cut = "recent", _recent(run, "train/completions/clipped_ratio") or 0
+    if run.rounds:
+        samples, cut = "held-out", 1 - run.rounds[-1].eval["finished"]
+    if cut > 0.5 and not _continues_text(run) and not any(replies_growing(run)):
         yield Diagnosis(
             "Most sampled replies are cut",
-            f"{1 - ended:.0%} of the held-out samples reach sampling.max_new_tokens without ending, so the reward "
+            f"{cut:.0%} of the {samples} samples reach sampling.max_new_tokens without ending, so the reward "
             "judges unfinished text.",
             f"Try sampling.max_new_tokens={2 * config.sampling.max_new_tokens}, with room for it in data.max_length, "
             "or set reward.unfinished_penalty.",
@@ -151,19 +175,68 @@ def unbalanced(run: StoredRun) -> Iterator[Diagnosis]:
 
 
 def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
-    mode, seen = run.config.mode, None
-    if len(run.rounds) > 1:
-        earlier, last = (entry.eval for entry in run.rounds[-2:])
+    mode, seen, found = run.config.mode, None, evaluations(run)
+    if len(found) > 1:
+        (since, earlier), (_, last) = list(found.items())[-2:]
+        when = "In the last round" if run.rounds else f"Since step {since:,}"
         gain = last["reward"] - earlier["reward"]
         if last["kl"] > max(10, last["length"]):
             seen = f"The held-out KL is {last['kl']:.1f} nats on replies of {last['length']:.0f} tokens."
         elif last["kl"] > max(10, 1.5 * earlier["kl"]) and gain <= last.get("reward_stderr", 0):
             seen = (
-                f"In the last round the held-out KL went from {earlier['kl']:.1f} to {last['kl']:.1f} nats, while "
+                f"{when} the held-out KL went from {earlier['kl']:.1f} to {last['kl']:.1f} nats, while "
                 f"the reward moved by {gain:+.3f}."
             )
-    elif (kl := _recent(run, "train/kl")) and mode.beta * kl > 1:
+    elif mode.trains_as == "kto" and (kl := _recent(run, "train/kl")) and mode.beta * kl > 1:
         seen = f"KTO's estimate has reached {kl:.1f} nats: the policy raises replies that belong to other prompts."
     if seen:
-        higher = f"mode.beta={2 * mode.beta:g}, or " if _has_reference(run) else ""
-        yield Diagnosis("The KL is running away", seen, f"Try {higher}train.lr={run.config.train.lr / 2:g}.")
+        yield Diagnosis("The KL is running away", seen, _closer_to_the_start(run))
+
+
+def entropy_collapsing(run: StoredRun) -> Iterator[Diagnosis]:
+    early, recent = _early(run, "train/entropy"), _recent(run, "train/entropy")
+    if early and recent is not None and recent < early / 5:
+        yield Diagnosis(
+            "The entropy has collapsed",
+            f"It fell from {early:.2f} to {recent:.2f} nats a token, so the policy hardly tries other replies. That "
+            "does no harm if it has found the best ones.",
+            _closer_to_the_start(run),
+        )
+
+
+def rewards_alike(run: StoredRun) -> Iterator[Diagnosis]:
+    name, config = "train/frac_reward_zero_std", run.config
+    if (recent := _recent(run, name) or 0) < 0.9:
+        return
+    seen = f"In {recent:.0%} of the recent groups every sample has the same reward, and such a group teaches nothing."
+    if (early := _early(run, name) or 0) >= 0.75:
+        yield Diagnosis(
+            "The rewards hardly ever differ",
+            seen,
+            f"Read some replies in samples.jsonl. If a better one is only rare, try mode.samples="
+            f"{4 * config.mode.samples}. If none is better, give partial credit in the reward, or begin with mode=sft.",
+        )
+        return
+    step = max(step for step, share in run.curve(name) if share < 0.75)
+    yield Diagnosis(
+        "The rewards no longer differ",
+        f"{seen} At first it was {early:.0%}.",
+        f"If the prompts are mastered, add harder ones, or stop at train.max_steps={step}. If not, the policy has "
+        f"settled too soon. {_closer_to_the_start(run)}",
+    )
+
+
+def replies_growing(run: StoredRun) -> Iterator[Diagnosis]:
+    name, config = "train/completions/clipped_ratio", run.config
+    early, recent = _early(run, name) or 0, _recent(run, name) or 0
+    if recent > 0.5 and recent - early >= 0.25 and not _continues_text(run):
+        # Enough to put a reply behind the others of its group, whatever the reward's scale.
+        spread = max((value for _, value in run.curve("train/reward_std")), default=0)
+        penalty = float(f"{2 * config.reward.unfinished_penalty + 3 * spread:.2g}") or 1
+        yield Diagnosis(
+            "The replies are growing to the limit",
+            f"At first {early:.0%} of the samples reached sampling.max_new_tokens without ending, and now "
+            f"{recent:.0%} do.",
+            f"If length alone earns reward, try reward.unfinished_penalty={penalty:g}. If the task needs the room, "
+            f"try sampling.max_new_tokens={2 * config.sampling.max_new_tokens}, with room for it in data.max_length.",
+        )

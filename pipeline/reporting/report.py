@@ -12,6 +12,7 @@ from data.storage import write_text
 from pipeline.process.console import say
 from pipeline.reporting.charts import charts, colour
 from pipeline.reporting.diagnoses import diagnose
+from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
 from pipeline.reporting.results import data_table, held_out_table, in_order, sweep_table, swept_settings
 from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep
@@ -78,10 +79,10 @@ def _job(run: StoredRun, swept: dict[str, str], shade: str) -> dict[str, Any]:
 
 
 def _replies(run: StoredRun) -> list[dict[str, str]]:
-    """The replies to show: those of the closing summary, or some of the last round's."""
+    """The replies to show: those of the closing summary, or some of the last evaluation's samples."""
     shown = run.summary.replies or []
-    if run.rounds:
-        lines = read_lines(run.folder / "rounds" / str(run.rounds[-1].round) / "replies.jsonl")
+    folder = run.folder / "rounds" / str(run.rounds[-1].round) if run.rounds else run.folder
+    if evaluations(run) and (lines := read_lines(folder / "replies.jsonl")):
         chosen = lines[:: run.config.sampling.eval_samples][: max(len(shown), _MOST_REPLIES)]
         shown = [line | {"prompt": _prompt_text(line["prompt"])} for line in chosen]
     names = {"before": "before", "after": "after", "reference": "before", "policy": "after", "prompt": "prompt"}

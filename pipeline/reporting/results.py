@@ -13,6 +13,7 @@ from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Summary
 
 _HEADLINE = ("eval/reward", "eval/loss", "train/loss")
+_HEADLINE_OF_GRPO = ("eval/reward", "train/reward")  # its loss stays near 0, however well it learns
 
 
 @dataclass
@@ -25,11 +26,15 @@ class Table:
         show_table(self.title, self.header, self.rows)
 
 
+def _headline(run: StoredRun) -> tuple[str, ...]:
+    return _HEADLINE_OF_GRPO if run.config.mode.name == "grpo" else _HEADLINE
+
+
 def chosen_metric(run: StoredRun, name: str | None) -> float | None:
     """The last value of the metric `name`, or without a name, of the first headline metric that the run has."""
     metrics = run.last_metrics
     if name is None:
-        return next((metrics[name] for name in _HEADLINE if name in metrics), None)
+        return next((metrics[name] for name in _headline(run) if name in metrics), None)
     if name not in metrics:
         raise UserError(
             f"The run in {run.folder} is saved, but has no metric={name}. Choose from: {', '.join(metrics)}."
@@ -84,7 +89,8 @@ def in_order(runs: Sequence[StoredRun]) -> list[StoredRun]:
 def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     """A row for each job: the settings that differ between jobs, its status and its main metrics."""
     swept, metrics = swept_settings(runs), [run.last_metrics for run in runs]
-    wanted = [*(run.config.metric or "" for run in runs), *_HEADLINE, "eval/rewards/accuracies", "eval/kl"]
+    headlines = [name for run in runs for name in _headline(run)]
+    wanted = [*(run.config.metric or "" for run in runs), *headlines, "eval/rewards/accuracies", "eval/kl"]
     shown = [name for name in dict.fromkeys(wanted) if any(name in job for job in metrics)]
     rows: list[list[Any]] = [
         [*job.values(), run.summary.status, *map(found.get, shown)]
