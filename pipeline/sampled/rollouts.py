@@ -40,10 +40,12 @@ class Rollout:
     finished: bool
     reward: float | None = None
     terms: dict[str, float] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)  # what the reward functions gave to `log_extra`
     log_probs: list[float] = field(default_factory=list, compare=False)  # the sampler's, which are not stored
 
     def line(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "log_probs"}
+        left_out = ("log_probs",) if self.extra else ("log_probs", "extra")  # the first release's lines have none
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @property
     def score(self) -> float:
