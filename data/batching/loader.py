@@ -12,6 +12,8 @@ from datasets import Dataset
 
 def read_column(dataset: Dataset, name: str) -> pa.ChunkedArray:
     """One column as an Arrow array, read without touching the others."""
+    if dataset._indices is None:  # its rows are as they are stored, which spares two deep copies of its features
+        return dataset.data.column(name)
     return dataset.select_columns(name).with_format("arrow")[:][name]
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
@@ -182,18 +183,31 @@ def _combine(
 ) -> Corpus:
     """Join or mix the prepared sources into one corpus of at most `limit` examples."""
     accounts = {name: account for name, (_, account) in prepared.items()}
-    parts = {name: Dataset.from_file(str(path)) for name, (path, account) in prepared.items() if account.examples}
+    parts = {name: _mapped(path) for name, (path, account) in prepared.items() if account.examples}
     if not parts:
-        return Corpus(Dataset.from_dict({"index": []}), accounts)
+        return Corpus(_dataset(pa.table({"index": []})), accounts)
     sizes = [len(part) for part in parts.values()]
-    table = mix(list(parts.values()), None, seed, stopping)
-    table = table.add_column("index", np.arange(len(table)), new_fingerprint="indexed")
-    table = table.add_column("source", np.repeat(list(parts), sizes), new_fingerprint="sourced")
+    joined = pa.concat_tables(parts.values())
+    joined = joined.append_column("index", pa.array(np.arange(len(joined))))
+    table = _dataset(joined.append_column("source", pa.array(np.repeat(list(parts), sizes))))
     # Row numbers are mixed, not rows, so that the tokens stay in their memory-mapped files.
     shares = sizes if probabilities else fair_shares(sizes, limit)
     starts = np.cumsum([0, *sizes[:-1]])
-    numbers = [Dataset.from_dict({"index": start + np.arange(n)}) for start, n in zip(starts, shares, strict=True)]
-    order = mix(numbers, probabilities, seed, stopping).with_format("numpy")[:limit]["index"]
+    numbers = [start + np.arange(share) for start, share in zip(starts, shares, strict=True)]
+    if probabilities:
+        mixed = mix([_dataset(pa.table({"index": own})) for own in numbers], probabilities, seed, stopping)
+        order = mixed.with_format("numpy")[:limit]["index"]
+    else:
+        order = np.concatenate(numbers)
     if not np.array_equal(order, np.arange(len(table))):
         table = table.select(order, keep_in_memory=True, new_fingerprint="mixed")
     return Corpus(table, accounts)
+
+
+def _mapped(path: Path) -> pa.Table:
+    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
+
+
+def _dataset(table: pa.Table) -> Dataset:
+    """The table as a Dataset, without a copy. With no fingerprint, `datasets` would pickle and hash it to make one."""
+    return Dataset(table, fingerprint="combined")
