@@ -31,8 +31,15 @@ def pytest_configure(config):
         config.addinivalue_line("markers", "xdist_group: tests that share a process when there are several")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """A run collects garbage several times, and would walk all that earlier tests have imported and cached."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_collection_finish():
-    gc.freeze()  # a run collects garbage several times, and would walk all that the tests import
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -21,13 +21,16 @@ LIBRARIES = [
     "peft",
     "plotly.graph_objects",
     "plotly.offline",
-    "pydantic",
+    "pydantic.type_adapter",
     "pytest",  # multiprocessing runs the parent's main script again in each fork
     "rich.progress",
+    "torch._dynamo.repro.after_dynamo",  # this and the next are most of the import of bitsandbytes, which peft makes
+    "torch._inductor.compile_fx",
     "torch.distributed.checkpoint.state_dict",
     "torch.distributed.fsdp",
     "torch.distributed.run",
     "torch.nn.attention.varlen",
+    "transformers.conversion_mapping",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
@@ -82,5 +85,7 @@ if "PREFTUNE_TEST_FORK_SERVER" in os.environ:
     for name in LIBRARIES:
         importlib.import_module(name)
     sys.modules.pop("accelerate.commands.launch")  # runpy warns of a module that is imported already
+    # The first call, which is part of loading any model, compiles patterns for about a second.
+    sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
     gc.freeze()  # or each fork's first collection would copy all that was imported
     gc.enable()
