@@ -268,8 +268,14 @@ class Sampling:
     batch_tokens: int = key(32768, least=1, free=True)
     # What draws the replies: this process, or a vLLM server.
     engine: str = key("builtin", choices=("builtin", "vllm"))
-    # The vLLM server's address.
+    # The vLLM server's address, such as http://127.0.0.1:8000.
     url: str | None = key(None, free=True)
+    # Where weights are written for the server, which must see it at the same path. Null: in `run_dir`.
+    folder: str | None = key(None, free=True)
+    # Seconds for which a busy, sleeping or restarting server is tried again.
+    patience: float = key(180.0, above=0, free=True)
+    # Send the server whole weights with the LoRA adapter merged in, for a model that vLLM cannot adapt.
+    merge_lora: bool = key(False, free=True)
     # For `mode=grpo` on vLLM: sample the next batch while this one trains, from weights that are one batch older.
     ahead: bool = False
 

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterator
 from dataclasses import Field
 from typing import Any
+from urllib.parse import urlsplit
 
 from conf.schema import Columns, Config, Data, Lora, Mode
 from data.errors import UserError
@@ -18,6 +19,8 @@ _BOUNDS = {
 }
 # Those of the greedy replies that are shown, and those that get a more exact message.
 _READ_WITHOUT_A_REWARD = ("max_new_tokens", "batch_tokens", "path", "label", "function")
+_READ_BY_VLLM = ("url", "folder", "patience", "merge_lora", "ahead")
+_LEAST_VLLM_TEMPERATURE = 0.01
 
 
 def check_config(config: Config) -> None:
@@ -133,6 +136,7 @@ def _of_sampling(config: Config) -> Iterator[str]:
             if value not in (item.default, {}) and item.name not in _READ_WITHOUT_A_REWARD:
                 yield f"{name} has no effect without a reward. Leave it out, or set reward=..."
         return
+    yield from _of_engine(config)
     if sampling.min_first_tokens > sampling.max_first_tokens:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
     if sampling.max_new_tokens >= config.data.max_length:
@@ -143,6 +147,41 @@ def _of_sampling(config: Config) -> Iterator[str]:
             f"mode.processor={mode.processor} compares a prompt's samples, so they must differ. "
             "Set mode.samples to 2 or more, and sampling.temperature above 0."
         )
+
+
+def _of_engine(config: Config) -> Iterator[str]:
+    sampling, learns = config.sampling, config.mode.name == "grpo" and config.task in ("train", "plan")
+    if sampling.engine != "vllm":
+        for name, value, item in settings(sampling, "sampling."):
+            if item.name in _READ_BY_VLLM and value != item.default:
+                yield f"{name} has no effect with the built-in sampler. Leave it out, or set sampling.engine=vllm."
+        return
+    if not _is_address(sampling.url or ""):
+        yield (
+            "sampling.engine=vllm needs the server's address, as in sampling.url=http://127.0.0.1:8000. "
+            "A key for it goes in the environment variable VLLM_API_KEY."
+        )
+    if sampling.ahead and config.mode.name != "grpo":
+        yield f"sampling.ahead has no effect with mode={config.mode.name}. Leave it out; it is for grpo."
+    if sampling.merge_lora and not config.model.lora.rank:
+        yield "sampling.merge_lora has no effect without adapters. Leave it out, or set model.lora.rank."
+    if 0 < sampling.temperature < _LEAST_VLLM_TEMPERATURE:
+        yield f"vLLM would raise sampling.temperature to {_LEAST_VLLM_TEMPERATURE}. Set it to that or more, or to 0."
+    if learns and sampling.top_p < 1:
+        yield (
+            "With sampling.top_p below 1, vLLM's log-probabilities are over the nucleus, which would bias mode=grpo. "
+            "Leave sampling.top_p out, or set sampling.engine=builtin."
+        )
+
+
+def _is_address(url: str) -> bool:
+    """Whether it names an HTTP server, and holds nothing that might be a secret, as it is stored with the run."""
+    try:
+        parts = urlsplit(url)
+        named = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return named and url.isprintable() and set(url).isdisjoint("@?# ")
 
 
 def _of_groups(config: Config) -> Iterator[str]:

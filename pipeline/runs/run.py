@@ -77,6 +77,7 @@ class Run:
             date=before.date or self.ranks.gather(date.today().isoformat())[0],
         )
         self.started = False
+        self.at_end = ExitStack()  # what a stage must close, however the run ends
         self._superseded = earlier.superseded
         self._may_change = set() if earlier.binds else set(before.inputs)  # pins that no saved work depends on
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
@@ -228,7 +229,7 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
             _require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():
                 write_text(chosen / BEGAN, run.today.isoformat())
-            with exits_refused():
+            with exits_refused(), run.at_end:
                 yield run
             run.end("finished")
         except BaseException as error:

@@ -8,6 +8,7 @@ from torch import Tensor
 from conf.schema import Mode
 from pipeline.process.console import progress, say
 from pipeline.runs.run import Run
+from pipeline.sampled.engine import prepare_engine
 from pipeline.sampled.grading import make_rewards, pin_rewards, score_rollouts
 from pipeline.sampled.rollouts import Prompt, Rollout, sample_rollouts
 from pipeline.sampled.sample_metrics import sample_metrics
@@ -187,6 +188,7 @@ def prepare_sampling(run: Run) -> tuple[RunData, Rewards]:
     vocabulary = load_vocabulary(run.config)
     rewards = make_rewards(run, rendering_of(run, vocabulary))
     data = prepare_data(run, prompt_request(run.config), vocabulary)
+    prepare_engine(run, data)
     if run.config.task == "train":  # before the first weights load, which are the reward model's
         require_fit(run, Demand.of_prompts(run.config, data))
     pin_rewards(run, rewards)

@@ -10,6 +10,7 @@ from data.records import Content, Record
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress
 from pipeline.runs.run import Run
+from pipeline.sampled.engine import server_for
 from trainers.sampling.sampler import BuiltinSampler, Sample, Sampler
 from trainers.scoring.loaded import LoadedModel
 
@@ -66,23 +67,37 @@ def sample_rollouts(
     run: Run, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int]
 ) -> list[Rollout]:
     """`count` samples for each prompt, in order, on every rank. `stream` keeps one draw apart from another."""
-    ranks, tokenizer = run.ranks, model.vocabulary.tokenizer
-    sampler: Sampler = BuiltinSampler(model.unsharded(), run.config.sampling, model.stop_ids(), len(tokenizer))
-    mine = list(enumerate(prompts))[ranks.rank :: ranks.size]
-    with progress("Sampling", len(mine)) as bar:
-        seeds = [[run.config.seed, *stream, at] for at, _ in mine]
-        drawn = sampler.sample([prompt.ids for _, prompt in mine], count, seeds, bar)
-        shares = ranks.gather(drawn)
-    return [
-        rollout_of(prompt, sample, tokenizer)
-        for at, prompt in enumerate(prompts)
-        for sample in shares[at % ranks.size][at // ranks.size]
-    ]
+    ranks, tokenizer, server = run.ranks, model.vocabulary.tokenizer, server_for(run, model)
+    sampler: Sampler = server or BuiltinSampler(model.scorer, run.config.sampling, model.stop_ids(), len(tokenizer))
+    sampler.sync(model)
+    ids, seeds = [prompt.ids for prompt in prompts], _seeds(run, prompts, stream)
+    mine = slice(None) if server else slice(ranks.rank, None, ranks.size)
+    with progress("Sampling", len(ids[mine])) as bar:
+        drawn = sampler.sample(ids[mine], count, seeds[mine], bar)
+        if not server:
+            shares = ranks.gather(drawn)
+            drawn = [shares[at % ranks.size][at // ranks.size] for at in range(len(prompts))]
+    return _rollouts(prompts, drawn, tokenizer)
 
 
 def start_rollouts(
     run: Run, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int]
 ) -> Callable[[], list[Rollout]]:
-    """Begin `sample_rollouts` with the model's present weights. The function that it returns waits for the samples."""
-    rollouts = sample_rollouts(run, model, prompts, count, stream)
-    return lambda: rollouts
+    """Begin `sample_rollouts` with the model's present weights. The function that it returns waits for the samples.
+
+    All ranks must call both. Only a server draws in the background, so that the model may train meanwhile.
+    """
+    if not (server := server_for(run, model)):
+        rollouts = sample_rollouts(run, model, prompts, count, stream)
+        return lambda: rollouts
+    server.sync(model)
+    wait = server.start([prompt.ids for prompt in prompts], count, _seeds(run, prompts, stream))
+    return lambda: _rollouts(prompts, wait(), model.vocabulary.tokenizer)
+
+
+def _seeds(run: Run, prompts: Sequence[Prompt], stream: Sequence[int]) -> list[list[int]]:
+    return [[run.config.seed, *stream, at] for at in range(len(prompts))]
+
+
+def _rollouts(prompts: Sequence[Prompt], drawn: list[list[Sample]], tokenizer: Tokenizer) -> list[Rollout]:
+    return [rollout_of(prompt, sample, tokenizer) for prompt, own in zip(prompts, drawn, strict=True) for sample in own]

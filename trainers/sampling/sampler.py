@@ -21,6 +21,7 @@ from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import language_model
 from trainers.sampling.decoding import Continuation, Group, batches_continuously, decode
 from trainers.scoring.executor import OnProgress
+from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.scorer import Scorer
 
 _MOST_ROWS = 256  # each holds logits over the whole vocabulary
@@ -42,7 +43,10 @@ class Sample:
 
 
 class Sampler(Protocol):
-    """The seam at which another generation engine would join."""
+    """A generation engine: the built-in one, or a vLLM server."""
+
+    def sync(self, policy: LoadedModel) -> None:
+        """Sample from this model, with the weights that it has now. All ranks must call this."""
 
     def sample(
         self,
@@ -60,8 +64,10 @@ class BuiltinSampler:
     def __init__(self, scorer: Scorer, settings: Sampling, stop_ids: list[int], vocabulary: int) -> None:
         self.scorer, self.settings, self.stop_ids = scorer, settings, stop_ids
         self.vocabulary = vocabulary  # a head may have spare rows that no token spells
-        self._continuous = batches_continuously(scorer)
         self._state_tokens = _STATE_TOKENS if any(map(owns_convolution, language_model(scorer.model).modules())) else 0
+
+    def sync(self, policy: LoadedModel) -> None:
+        self.scorer, self.stop_ids = policy.unsharded(), policy.stop_ids()
 
     @torch.no_grad()
     def sample(
@@ -81,8 +87,9 @@ class BuiltinSampler:
             for start in range(0, count, _MOST_REPLIES)
         ]
         groups.sort(key=lambda group: -group.most_tokens)  # neighbours of like length waste the least
+        draw = self._decode if batches_continuously(self.scorer) else self._generate
         with self.scorer.autocast(keep_casts=True):
-            for group in self._decode(groups) if self._continuous else self._generate(groups):
+            for group in draw(groups):
                 if on_progress:
                     on_progress(len(group.replies) / count)
         return [[Sample(r.ids, r.ids[-1] in self.stop_ids, r.log_probs) for r in own] for own in replies]

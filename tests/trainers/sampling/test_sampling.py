@@ -151,7 +151,7 @@ def test_the_cache_and_the_cast_weights_are_freed_as_sampling_ends_without_a_col
 
     choose_packing(scorer := Scorer(build(family), torch.bfloat16), "packed", 64)
     drawing, made = BuiltinSampler(scorer, Sampling(max_new_tokens=2), [2], VOCABULARY), []
-    assert scorer.continuous
+    assert decoding.batches_continuously(scorer)
     gc.disable()
     try:
         with Made():

@@ -1,0 +1,167 @@
+"""Sampling on a server that works, and on one that is busy, sleeps, restarts, dies or holds the wrong weights."""
+
+import threading
+from concurrent.futures import CancelledError
+from itertools import count, pairwise
+
+import pytest
+
+from data.errors import ServerLost
+from pipeline.sampled.engine import server_for
+from tests.trainers.sampling.served import ASKED_TO_STOP, on, opened, opinionated_model, plain_model, saved
+from tests.trainers.sampling.stand_in import DROP
+from trainers.sampling import vllm
+
+LORA = "model.lora.rank=4"
+SAMPLES = 2  # to a prompt, by which a batch's requests differ from the probe's
+
+
+def at_request(number, server, act):
+    """Make the server do something once, at the nth request of a batch. What that returns is its answer."""
+    seen = count(1)
+    server.before = lambda route, body: act() if body.get("n") == SAMPLES and next(seen) == number else None
+
+
+def held_back(server):
+    """Make the server hold the requests of the first batch, and return what lets them go on."""
+    release = threading.Event()
+
+    def hold(route, body):
+        if body.get("n") == SAMPLES:
+            release.wait(20)
+
+    server.before = hold
+    return release
+
+
+def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are_tempered(serve, tmp_path):
+    server = serve(saved(opinionated_model(), tmp_path / "opinionated"))
+    with opened(
+        tmp_path, *on(server), f"model.path={saved(plain_model(), tmp_path / 'plain')}", "sampling.temperature=0.7"
+    ) as session:
+        rollouts = session.sample(16)
+        assert session.error(rollouts) < 1e-4
+    assert any(token in ASKED_TO_STOP for rollout in rollouts for token in rollout.reply_ids[:-1])
+    assert all(r.finished == (r.reply_ids[-1] == 2) and (r.finished or len(r.reply_ids) == 4) for r in rollouts)
+    seeds = sorted(body["seed"] for body in server.bodies("completions") if body["stop_token_ids"])
+    assert len(seeds) == 4 and min(later - earlier for earlier, later in pairwise(seeds)) >= 16
+
+
+@pytest.mark.parametrize(("settings", "newer"), [((), True), ((LORA,), True), ((), False)])
+def test_a_server_that_is_busy_sleeps_or_restarts_gives_the_same_samples(settings, newer, serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm, "_GLANCE", 0.05)
+    server = serve(newer=newer)
+
+    def sleep():
+        server.answer("sleep", {})
+
+    aborted = {"choices": [{"index": at, "token_ids": [], "finish_reason": "abort"} for at in range(SAMPLES)]}
+    mishaps = [lambda: 503, lambda: aborted, sleep, server.restart, lambda: server.restart() or DROP]
+    with opened(tmp_path, *on(server), "sampling.max_new_tokens=2", *settings) as session:
+        session.update()
+        expected = session.sample()
+        assert session.error(expected) < 1e-4
+        for mishap in mishaps:
+            at_request(3, server, mishap)
+            rollouts = session.sample()
+            assert rollouts == expected and session.error(rollouts) < 1e-4
+
+
+def test_a_batch_in_flight_is_of_the_weights_it_began_with_through_a_restart_and_an_evaluation(serve, tmp_path):
+    server = serve()
+    with opened(tmp_path, *on(server)) as session:
+        session.update()
+        expected, release = session.sample(), held_back(server)
+        wait = session.start()
+        session.update()
+        server.restart()
+        threading.Timer(0.1, release.set).start()
+        assert session.error(session.sample(3)) < 1e-4
+        drawn = wait()
+        assert [r.log_probs for r in drawn] == [r.log_probs for r in expected] and session.error(drawn) > 0.1
+        assert len(list((session.run.folder / ".vllm").iterdir())) == 1
+
+
+def test_a_run_that_fails_with_a_batch_in_flight_leaves_nothing_behind(serve, tmp_path):
+    server = serve()
+    release = held_back(server)
+    with pytest.raises(ZeroDivisionError), opened(tmp_path, *on(server), LORA) as session:
+        wait = session.start()
+        assert server.adapters
+        raise ZeroDivisionError
+    assert not server.adapters and not (tmp_path / "run" / ".vllm").exists()
+    with pytest.raises(CancelledError):
+        wait()
+    release.set()
+
+
+def test_a_server_that_stays_busy_silent_or_dead_is_given_up_with_its_command(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm, "_GLANCE", 0.05)
+    monkeypatch.setattr(vllm, "_TOKEN_SECONDS", 0.0)
+    server = serve()
+    with opened(tmp_path, *on(server)) as session:
+        session.sample()
+        server_for(session.run, session.policy)._client.patience = 0.3
+        for route, cause in (("reset_prefix_cache", "busy for 0.3 s"), ("completions", "has finished no reply")):
+            server.before = lambda asked, body, route=route: 429 if asked == route else None
+            with pytest.raises(ServerLost, match=cause):
+                session.sample()
+        server.stop()
+        with pytest.raises(ServerLost, match=rf"(?s)does not answer.*vllm serve {server.path} --host 127\.0\.0\.1"):
+            session.sample()
+
+
+@pytest.mark.parametrize(
+    ("ignored", "dtype", "size"),
+    [("collective_rpc", "bfloat16", 1e-4), ("reset_prefix_cache", "float32", 0.02)],
+)
+def test_stale_weights_are_noticed_even_below_the_noise_of_bf16(ignored, dtype, size, serve, tmp_path):
+    server = serve(dtype=dtype)
+    with opened(tmp_path, *on(server)) as session:
+        for _ in range(2):
+            assert session.error(session.sample()) < 0.1
+            session.update(size)
+        server.before = lambda route, body: {"success": True} if route == ignored else None
+        with pytest.raises(ServerLost, match="holds stale weights"):
+            session.sample()
+
+
+def test_another_base_under_the_adapter_is_noticed(serve, base, tmp_path):
+    server = serve(saved(plain_model(seed=1), tmp_path / "other"))
+    with (
+        opened(tmp_path, *on(server), f"model.path={base}", LORA) as session,
+        pytest.raises(ServerLost, match="holds another model"),
+    ):
+        session.sample()
+
+
+def test_raw_log_probabilities_are_noticed_on_a_server_that_does_not_tell_its_settings(serve, tmp_path):
+    server = serve(processed=False, newer=False)
+    with (
+        opened(tmp_path, *on(server), "sampling.temperature=0.7") as session,
+        pytest.raises(ServerLost, match=r"(?s)nats from.*--logprobs-mode"),
+    ):
+        session.sample()
+
+
+def test_a_server_that_goes_its_own_way_is_stopped_and_left_alive(serve, tmp_path):
+    server = serve()
+    cut_short = {"choices": [{"index": at, "token_ids": [9], "finish_reason": "length"} for at in range(SAMPLES)]}
+    with opened(tmp_path, *on(server)) as session:
+        for act, cause in (
+            (lambda: cut_short, "rules of its own"),
+            (lambda: {"choices": [{"text": "no ids"}]}, "not vLLM's"),
+            (lambda: setattr(server, "label", "theirs"), "another client"),
+        ):
+            at_request(1, server, act)
+            with pytest.raises(ServerLost, match=cause):
+                session.sample()
+
+        def unshared(route, body):
+            if route == "collective_rpc":
+                body["kwargs"]["weights_path"] = body["kwargs"]["weights_path"].replace(".vllm", "elsewhere")
+
+        server.before = unshared
+        with pytest.raises(ServerLost, match=r"set sampling\.folder"):
+            session.sample()
+    assert server.model is not None

@@ -1,0 +1,141 @@
+"""Writing a model that is in training as files that vLLM loads: its adapter, or whole weights.
+
+The model itself is only read. Every rank must call a writer, as the weights may be sharded, and rank 0 writes.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from data.errors import ServerLost, first_line
+from data.storage import is_write_failure
+from trainers.models import adapters
+from trainers.models.leftovers import copy_stored_names
+from trainers.models.merging import Rounding, merged
+from trainers.models.quantized_linear import QuantizedLinear
+from trainers.models.structure import routers
+from trainers.runtime.sharding import is_sharded, whole
+from trainers.scoring.loaded import LoadedModel
+
+_twins: WeakKeyDictionary[LoadedModel, PreTrainedModel] = WeakKeyDictionary()
+
+
+def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
+    return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
+
+
+def why_merged(model: PreTrainedModel) -> str | None:
+    """Why a model's adapter cannot be sent by itself, if it cannot. The model may be empty."""
+    settings, layers = model.peft_config["default"], adapted_layers(model)
+    if any(weight.requires_grad and ".lora_" not in name for name, weight in model.named_parameters()):
+        return "embeddings or other whole layers train beside it"
+    odd = any(getattr(layer, "lora_variant", True) for layer in layers.values())
+    if odd or settings.lora_bias or settings.init_lora_weights not in (True, False, "gaussian"):
+        return "it is no plain LoRA"
+    apart = {model.get_output_embeddings(), *routers(model)}
+    for name, layer in layers.items():
+        if not isinstance(layer.base_layer, nn.Linear) or layer in apart or ".experts." in name:
+            return f"{name} is no plain projection"
+    return None
+
+
+def write_adapter(model: LoadedModel, folder: Path) -> None:
+    bare = model.scorer.model
+    tensors = {
+        f"base_model.model.{name.replace('.default.', '.')}": whole(weight.detach())
+        for name, weight in bare.named_parameters()
+        if ".lora_" in name
+    }
+
+    def write() -> None:
+        bare.peft_config["default"].save_pretrained(str(folder))
+        _save(tensors, folder / "adapter_model.safetensors")
+
+    _write_on_main(model, folder, write)
+
+
+def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_adapter: bool) -> None:
+    """Write all weights, with matrices in `dtype`. An adapter is merged into them, or else left out."""
+    bare = model.scorer.model
+    adapted = bool(adapted_layers(bare))
+    tensors = _gathered(model, None if adapted else dtype)
+
+    def write() -> None:
+        plain, held = bare, tensors
+        if adapted:
+            twin = _empty_twin(model)
+            adapters.bare(twin).load_state_dict(tensors, assign=True)
+            tensors.clear()  # so that merging frees each matrix that it replaces
+            plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
+            copy_stored_names(bare, plain)
+            held = plain.state_dict(keep_vars=True)
+        once = {id(tensor): name for name, tensor in reversed(held.items())}  # a tied head goes as the embeddings
+        stored = {name: _narrowed(held[name].detach(), dtype) for name in once.values()}
+        plain.config.to_json_file(folder / "config.json")
+        _save(revert_weight_conversion(plain, stored), folder / "model.safetensors")
+
+    _write_on_main(model, folder, write)
+
+
+def _empty_twin(model: LoadedModel) -> PreTrainedModel:
+    """A copy of one that is built once, as building asks the hub, gives warnings and resets the random numbers."""
+    if model not in _twins:
+        _twins[model] = model.builder.build(empty=True)
+    return deepcopy(_twins[model])
+
+
+def _gathered(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """The model's state on rank 0's CPU, as new parameters, with quantized matrices expanded. Tied ones stay tied."""
+    bare, main = model.scorer.model, model.ranks.main
+    if not main and not is_sharded(model.scorer):
+        return {}
+    quantized = {name: layer for name, layer in bare.named_modules() if isinstance(layer, QuantizedLinear)}
+    tensors: dict[str, Tensor] = {}
+    copies: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        return nn.Parameter(tensor.cpu(), requires_grad=False)
+
+    for name, tensor in bare.state_dict(keep_vars=True).items():
+        owner, _, leaf = name.rpartition(".")
+        if owner not in quantized or leaf == "bias":
+            if id(tensor) not in copies:
+                full = whole(_narrowed(tensor.detach(), dtype))
+                copies[id(tensor)] = copy(full) if main else tensor
+            tensors[name] = copies[id(tensor)]
+    return tensors | {
+        f"{name}.weight": copy(layer.plain().get_parameter("weight")) for name, layer in quantized.items()
+    }
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype == torch.bfloat16 and tensor.ndim > 1 and tensor.is_floating_point() else tensor
+
+
+def _save(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private, and the server may be another user's
+
+
+def _write_on_main(model: LoadedModel, folder: Path, write: Callable[[], None]) -> None:
+    def checked() -> None:
+        try:
+            folder.mkdir(parents=True)
+            write()
+        except Exception as error:
+            if not is_write_failure(error):
+                raise
+            raise ServerLost(
+                f"The weights for the vLLM server could not be written to {folder}: {first_line(error)}. "
+                "Free some disk space, or set sampling.folder to another folder."
+            ) from error
+
+    model.ranks.on_main(checked)
