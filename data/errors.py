@@ -5,8 +5,12 @@ class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
 
 
-class ServerLost(UserError):
-    """A server that the run needs does not answer. All ranks raise it together, so that the run can save first."""
+class Halted(UserError):
+    """The run cannot go on. All ranks raise it together, so that the run can save first."""
+
+
+class ServerLost(Halted):
+    """A server that the run needs does not answer."""
 
 
 class Drop(Exception):

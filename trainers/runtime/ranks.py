@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, InitProcessGroupKwargs
 from torch import Tensor
 
-from data.errors import ServerLost, UserError
+from data.errors import Halted, UserError
 from trainers.runtime.failures import watch_for_failures
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Ranks:
             try:
                 outcome = [work()]
             except UserError as error:
-                outcome = [(ServerLost if isinstance(error, ServerLost) else UserError)(str(error))]
+                outcome = [(type(error) if isinstance(error, Halted) else UserError)(str(error))]
         if self.size > 1:
             dist.broadcast_object_list(outcome)
         if isinstance(outcome[0], UserError):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from data.errors import ServerLost, first_line
+from data.errors import Halted, first_line
 from data.storage import is_write_failure
 from trainers.models import adapters
 from trainers.models.leftovers import copy_stored_names
@@ -133,7 +133,7 @@ def _write_on_main(model: LoadedModel, folder: Path, write: Callable[[], None]) 
         except Exception as error:
             if not is_write_failure(error):
                 raise
-            raise ServerLost(
+            raise Halted(
                 f"The weights for the vLLM server could not be written to {folder}: {first_line(error)}. "
                 "Free some disk space, or set sampling.folder to another folder."
             ) from error

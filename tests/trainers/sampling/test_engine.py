@@ -20,6 +20,7 @@ def held_out(tmp_path):
     return f"data.eval_path={write_rows(tmp_path / 'held-out.jsonl', [{'prompt': 'Five'}, {'prompt': 'Six, then'}])}"
 
 
+@pytest.mark.slow
 def test_rounds_on_the_server_train_on_what_the_builtin_sampler_would_draw(run, serve, held_out):
     server, greedy = serve(), ("sampling.temperature=0", "mode.processor=rs", "mode.threshold=-1", "train.lr=0.01")
     settings = (*ROUNDS, *SMALL, *greedy, held_out)

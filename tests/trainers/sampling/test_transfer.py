@@ -23,6 +23,7 @@ CASES = {
     "experts, LoRA": (lambda: build("mixtral"), LORA, 2),
     "multimodal": (lambda: build("mistral3"), (), 2),
 }
+QUICK = ("tied, LoRA", "merged on request", "quantized", "multimodal")
 
 
 def draws_as_the_policy(session):
@@ -36,7 +37,9 @@ def draws_as_the_policy(session):
         assert all(after[name].data_ptr() == at and torch.equal(after[name], was) for name, (at, was) in before.items())
 
 
-@pytest.mark.parametrize("case", list(CASES))
+@pytest.mark.parametrize(
+    "case", [case if case in QUICK else pytest.param(case, marks=pytest.mark.slow) for case in CASES]
+)
 def test_the_server_is_given_what_the_policy_computes_with(case, serve, tmp_path):
     model, settings, reloads = CASES[case]
     server = serve(saved(model(), tmp_path / "model"))
@@ -46,6 +49,7 @@ def test_the_server_is_given_what_the_policy_computes_with(case, serve, tmp_path
     assert len(server.bodies("load_lora_adapter")) == (2 if reloads < 2 else 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "reloads"), [({}, 0), ({"use_dora": True}, 2)])
 def test_a_run_that_starts_from_an_adapter_is_served_on_its_base(kind, reloads, serve, base, tmp_path, capsys):
     server, settings = serve(), LoraConfig(r=4, target_modules=["v_proj"], init_lora_weights=False, **kind)
@@ -57,6 +61,7 @@ def test_a_run_that_starts_from_an_adapter_is_served_on_its_base(kind, reloads, 
     assert len(server.bodies("collective_rpc")) == reloads
 
 
+@pytest.mark.slow
 def test_added_tokens_are_sent_in_spare_rows_and_refused_without_any(serve, tmp_path):
     chatml = (*LORA, "data.chat=true", "data.template=chatml")
     with (
@@ -85,6 +90,7 @@ def test_a_model_that_was_published_quantized_is_refused(serve, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_an_adapter_gets_its_base_back_after_a_run_that_replaced_the_weights(serve, tmp_path):
     server = serve()
     for name, settings in (("whole", ()), ("adapter", LORA)):

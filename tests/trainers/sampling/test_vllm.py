@@ -13,6 +13,7 @@ from tests.trainers.sampling.stand_in import DROP
 from trainers.sampling import vllm
 
 LORA = "model.lora.rank=4"
+SLOW = pytest.mark.slow
 SAMPLES = 2  # to a prompt, by which a batch's requests differ from the probe's
 
 
@@ -47,7 +48,9 @@ def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are
     assert len(seeds) == 4 and min(later - earlier for earlier, later in pairwise(seeds)) >= 16
 
 
-@pytest.mark.parametrize(("settings", "newer"), [((), True), ((LORA,), True), ((), False)])
+@pytest.mark.parametrize(
+    ("settings", "newer"), [((), True), pytest.param((LORA,), True, marks=SLOW), pytest.param((), False, marks=SLOW)]
+)
 def test_a_server_that_is_busy_sleeps_or_restarts_gives_the_same_samples(settings, newer, serve, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm, "_GLANCE", 0.05)
     server = serve(newer=newer)
