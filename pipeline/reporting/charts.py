@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
-from pipeline.reporting.evaluations import evaluations
+from pipeline.reporting.evaluations import reward_curve
 from pipeline.runs.stored import StoredRun
 
 Chart = dict[str, Any]
@@ -107,7 +107,7 @@ def _traces(run: StoredRun, name: str, held_out: str | None, label: str, shade: 
 def _reward_by_kl(runs: Sequence[StoredRun]) -> Iterator[dict[str, Any]]:
     """A line for each run, with some of its points labelled by their round or step. The last always is."""
     for at, run in enumerate(runs):
-        if found := evaluations(run):
+        if found := reward_curve(run):
             figures, labelled = found.values(), list(found)[:: -math.ceil(len(found) / _MOST_LABELS)]
             trace: dict[str, Any] = {"name": _job_name(runs, at), "line": {"color": colour(at)}}
             for axis, name in (("x", "kl"), ("y", "reward")):

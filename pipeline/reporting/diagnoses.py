@@ -179,7 +179,7 @@ def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
     if len(found) > 1:
         (since, earlier), (_, last) = list(found.items())[-2:]
         when = "In the last round" if run.rounds else f"Since step {since:,}"
-        gain = last["reward"] - earlier["reward"]
+        gain = last.get("reward", math.nan) - earlier.get("reward", math.nan)
         if last["kl"] > max(10, last["length"]):
             seen = f"The held-out KL is {last['kl']:.1f} nats on replies of {last['length']:.0f} tokens."
         elif last["kl"] > max(10, 1.5 * earlier["kl"]) and gain <= last.get("reward_stderr", 0):

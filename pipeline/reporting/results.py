@@ -34,7 +34,7 @@ def chosen_metric(run: StoredRun, name: str | None) -> float | None:
     """The last value of the metric `name`, or without a name, of the first headline metric that the run has."""
     metrics = run.last_metrics
     if name is None:
-        return next((metrics[name] for name in _headline(run) if name in metrics), None)
+        return next((metrics.get(name) for name in _headline(run) if run.curve(name)), None)
     if name not in metrics:
         raise UserError(
             f"The run in {run.folder} is saved, but has no metric={name}. Choose from: {', '.join(metrics)}."
@@ -105,14 +105,15 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
 def held_out_table(summary: Summary) -> Table | None:
     before, after = summary.eval_before or {}, summary.eval or {}
     if rounds := summary.rounds:
-        columns = [name for name in ("reward", "kl", "length", "win_rate") if name in rounds[-1].eval]
+        columns = [name for name in ("reward", "kl", "length", "win_rate") if any(name in r.eval for r in rounds)]
         rows = [[entry.round, entry.examples, entry.reward, *map(entry.eval.get, columns)] for entry in rounds]
         return Table("Rounds", ["round", "examples", "sampled reward", *(f"held-out {name}" for name in columns)], rows)
     if before and summary.eval_step == 0:
         return Table("Held out", ["", "before training"], [list(item) for item in before.items()])
     if before:
         last = f"after step {summary.eval_step:,}" if summary.eval_step else "after"
-        return Table("Held out", ["", "before", last], [[name, before.get(name), after[name]] for name in after])
+        rows = [[name, before.get(name), after.get(name)] for name in before | after]
+        return Table("Held out", ["", "before", last], rows)
     return Table("Held out", ["", "value"], [list(item) for item in after.items()]) if after else None
 
 

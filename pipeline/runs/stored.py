@@ -67,12 +67,15 @@ class StoredRun:
 
     @property
     def last_metrics(self) -> dict[str, float]:
-        return {name: value for line in self.lines for name, value in line.items()}
+        """Each metric's last value. A held-out one that the last evaluation lacks is left out, as it is stale."""
+        found = {name: (line["step"], value) for line in self.lines for name, value in line.items()}
+        last = max((step for name, (step, _) in found.items() if name.startswith("eval/")), default=0)
+        return {name: value for name, (step, value) in found.items() if step == last or not name.startswith("eval/")}
 
     @property
     def rounds(self) -> list[RoundSummary]:
-        """The rounds that were measured with a reward."""
-        return [entry for entry in self.summary.rounds or [] if "reward" in entry.eval]
+        """The rounds that were measured on held-out samples."""
+        return [entry for entry in self.summary.rounds or [] if "kl" in entry.eval]
 
 
 def job_folders(root: Path) -> list[Path]:
