@@ -60,16 +60,19 @@ def test_a_run_with_no_held_out_reward_has_a_report_and_is_refused_by_the_plot(m
     write_report(run.folder)
     assert diagnose(run) == [] and "Held-out reward against KL" not in [chart["title"] for chart in charts([run])]
     with pytest.raises(UserError, match="has no held-out reward"):
-        plot_rounds.plot({"mine": [run.folder]})
+        plot_rounds.mean_curve([run.folder])
 
 
 def test_the_plot_has_a_line_for_rounds_and_one_through_the_means_of_grpos_seeds(tmp_path):
     rounds = stored(tmp_path / "rounds", "iterative", [0.0, 3.0, 7.0], [0.4, 0.8, 0.9]).folder
     seeds = [stored(tmp_path / f"seed={at}", "grpo", [0.0, 2.0 + at], [0.5, 0.5 + at / 4]).folder for at in range(3)]
-    (axes,) = plot_rounds.plot({"DPO": [rounds], "GRPO": seeds}).axes
+    picture = str(tmp_path / "plot.png")
+    plot_rounds.main([picture, f"DPO={rounds}", f"GRPO={seeds[0]}"])
+    plot_rounds.main([picture, *(f"GRPO={folder}" for folder in seeds)])  # replaces one line, and keeps the other
+    (axes,) = plot_rounds.plot(plot_rounds.read_points(tmp_path / "plot.csv")).axes
     assert {bars.get_label(): bars.lines[0].get_xydata().tolist() for bars in axes.containers} == {
         "DPO": [[0, 0.4], [3, 0.8], [7, 0.9]],
-        "GRPO, mean of 3 runs": [[0, 0.5], [3, 0.75]],
+        "GRPO": [[0, 0.5], [3, 0.75]],
     }
     with pytest.raises(SystemExit, match="not evaluated at the same steps"):
-        plot_rounds.main([str(tmp_path / "plot.png"), f"All={rounds}", f"All={seeds[0]}"])
+        plot_rounds.main([picture, f"All={rounds}", f"All={seeds[0]}"])
