@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainers.kernels.embeddings import standing_gradient
 from trainers.kernels.head import without_autocast
+from trainers.kernels.linear import weight_gradient
 
 NARROW = torch.bfloat16
 
@@ -145,17 +145,6 @@ class Gate(torch.autograd.Function):
         return to_gate.view(upstream.shape), to_up.view(upstream.shape), None
 
 
-def _weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor | None:
-    """scale * left' @ right, written in the weight's own type; or nothing, once that is added to its gradient."""
-    standing = None if weight.dtype == NARROW else standing_gradient(weight)  # a sum in bf16 needs its own rounding
-    total, beta = (weight.new_empty(weight.shape), 0) if standing is None else (standing, 1)
-    if total.is_cuda and total.dtype != left.dtype:
-        torch.addmm(total, left.T, right, out_dtype=total.dtype, beta=beta, alpha=scale, out=total)
-    else:
-        total.addmm_(left.T.to(total.dtype), right.to(total.dtype), beta=beta, alpha=scale)
-    return total if standing is None else None
-
-
 @contextmanager
 def read_in_turn(hidden: Any) -> Iterator[None]:
     """A block in which each `linear` of this tensor hands it to the next, so their gradients add up in one tensor."""
@@ -192,7 +181,7 @@ class _Linear(torch.autograd.Function):
         elif needs[0]:
             to_hidden = (rows @ narrow).view(hidden.shape)
         to_bias = rows.sum(0, dtype=torch.float32) if needs[2] else None
-        return to_hidden, _weight_gradient(weight, rows, _rows(hidden)), to_bias
+        return to_hidden, weight_gradient(weight, rows, _rows(hidden)), to_bias
 
 
 def adapted(hidden: Tensor, base: nn.Module, down: Tensor, up: Tensor, scale: float) -> Tensor:
@@ -220,7 +209,7 @@ class _Down(torch.autograd.Function):
     def backward(ctx: Any, from_base: Tensor | None, to_low: Tensor) -> tuple[Tensor | None, Tensor | None]:
         rows, weight, narrow = ctx.saved_tensors
         to_rows = None if from_base is None else from_base.addmm_(to_low, narrow)
-        return to_rows, _weight_gradient(weight, to_low, rows) if ctx.needs_input_grad[1] else None
+        return to_rows, weight_gradient(weight, to_low, rows) if ctx.needs_input_grad[1] else None
 
 
 class _Up(torch.autograd.Function):
@@ -237,5 +226,5 @@ class _Up(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         low, weight, narrow = ctx.saved_tensors
         to_low = torch.empty_like(low).addmm_(upstream, narrow, beta=0, alpha=ctx.scale)
-        to_weight = _weight_gradient(weight, upstream, low, ctx.scale) if ctx.needs_input_grad[2] else None
+        to_weight = weight_gradient(weight, upstream, low, ctx.scale) if ctx.needs_input_grad[2] else None
         return upstream, to_low, to_weight, None

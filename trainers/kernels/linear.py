@@ -1,8 +1,8 @@
-"""Matrix products and linear layers for a CPU.
+"""Matrix products and the gradients of weights, and linear layers for a CPU.
 
-Products go to the faster of PyTorch's two matrix libraries. And from a step's second micro-batch on, autograd would
-write each weight's new gradient and then read it again to add it. Here it is added while it is still in the cache, so
-that small micro-batches, which need less memory, cost little more.
+A CPU's products go to the faster of PyTorch's two matrix libraries. And from a step's second micro-batch on, autograd
+would write each weight's new gradient and then read it again to add it. Here it is added while it is still in the
+cache, so that small micro-batches, which need less memory, cost little more.
 """
 
 from functools import cache, partial
@@ -40,17 +40,22 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(left, right.T, bias)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
     """Add a product to a total, so that small ones are not lost: unrounded to fp32, and stochastically to bf16."""
     if total.dtype == torch.bfloat16:
-        add_product(wide := total.float(), left, right)
+        add_product(wide := total.float(), left, right, scale)
         round_into(total, wide)
     elif _suits_onednn(left, right):
-        total.add_(product(left, right))
-    elif total.is_cuda and total.dtype != left.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        total.add_(product(left, right), alpha=scale)
     else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+        _multiply_into(total, left, right, scale, adds=True)
+
+
+def _multiply_into(total: Tensor, left: Tensor, right: Tensor, scale: float, *, adds: bool) -> Tensor:
+    """Write or add scale * left @ right, summed in the total's type. A GPU does that without wider factors."""
+    if total.is_cuda and total.dtype != left.dtype:
+        return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), alpha=scale, out=total)
+    return total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(adds), alpha=scale)
 
 
 def speed_up_linear(layer: nn.Module) -> None:
@@ -59,13 +64,15 @@ def speed_up_linear(layer: nn.Module) -> None:
         layer.forward = partial(_forward, layer)
 
 
-def weight_gradient(weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
-    """left' @ right over all tokens, for autograd; or nothing, once that is added to the weight's gradient."""
+def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor | None:
+    """scale * left' @ right over all tokens, in the weight's type; or nothing, once that is added to its gradient."""
     left, right, standing = left.flatten(0, -2).T, right.flatten(0, -2), standing_gradient(weight)
-    if standing is None:
+    if standing is not None and standing.dtype != torch.bfloat16:  # whose sums are rounded as autograd hands them on
+        add_product(standing, left, right, scale)
+        return None
+    if scale == 1 and _suits_onednn(left, right):
         return product(left, right)
-    add_product(standing, left, right)
-    return None
+    return _multiply_into(weight.new_empty(weight.shape), left, right, scale, adds=False)
 
 
 def _forward(layer: Any, hidden: Tensor) -> Tensor:

@@ -109,8 +109,7 @@ class _GatedRMSNorm(torch.autograd.Function):
 
 
 def _swiglu(layer: Any, hidden: Tensor) -> Tensor:
-    # A bf16 weight is widened, for the check in fp32, only as its own layer is called.
-    if torch.is_autocast_enabled("cpu") or hidden.dtype != layer.down_proj.weight.dtype:
+    if torch.is_autocast_enabled("cpu"):
         return type(layer).forward(layer, hidden)
     return _GatedProjection.apply(layer.gate_proj(hidden), layer.up_proj(hidden), layer.down_proj.weight)
 

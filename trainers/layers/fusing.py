@@ -60,7 +60,7 @@ def _epsilon(norm: Any) -> float | None:
 
 
 def _add_and_norm(layer: Any, hidden: Tensor, added: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    offset = float(type(layer).__name__.removeprefix("FSDP") in FROM_ZERO + _GEMMA_FROM_ZERO)
+    offset = float(own_class(layer).__name__ in FROM_ZERO + _GEMMA_FROM_ZERO)
     return fused.AddAndNorm.apply(hidden, added, layer.weight, offset, _epsilon(layer), dtype)
 
 

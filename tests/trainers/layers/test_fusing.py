@@ -11,12 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from conf.schema import Lora
 from data.batching.batches import make_batch, packed_batch
 from data.examples import Example, Response
+from tests.pipeline.stages.test_training import saved
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, build
 from tests.trainers.scoring.test_scoring import examples, plain_scores
 from trainers.fitting.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.kernels import fused, rotary
 from trainers.layers.fusing import fused_forward
+from trainers.layers.widening import widen_layers
 from trainers.models import adapters
+from trainers.models.files import ModelFiles
+from trainers.models.quantized_linear import QuantizedLinear, make_plain
 from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
 from trainers.scoring.gpu_paths import fuse_layers
 from trainers.scoring.probe import choose_packing
@@ -34,8 +38,16 @@ def steps_run(monkeypatch):
     return names
 
 
+def with_adapters(model):
+    """They are not zero, as new ones are."""
+    model = adapters.bare(adapters.add_adapter(model, Lora(rank=4, alpha=6))).eval()
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data = torch.randn(weight.shape, generator=torch.Generator().manual_seed(weight.numel())) / 10
+    return model
+
+
 def made(family, weights="fp32"):
-    """A model whose weights bf16 holds exactly, and its twin in fp32. Adapters are not zero, as new ones are."""
+    """A model whose weights bf16 holds exactly, and its twin in fp32."""
 
     def one(dtype):
         # With both of its two experts chosen, no rounding can send a token to another.
@@ -43,11 +55,7 @@ def made(family, weights="fp32"):
         model = build(family, **both)
         for weight in model.parameters():
             weight.data = weight.data.bfloat16().to(dtype)
-        if weights == "lora":
-            model = adapters.bare(adapters.add_adapter(model, Lora(rank=4, alpha=6))).eval()
-            for weight in (weight for weight in model.parameters() if weight.requires_grad):
-                weight.data = torch.randn(weight.shape, generator=torch.Generator().manual_seed(weight.numel())) / 10
-        return model
+        return with_adapters(model) if weights == "lora" else model
 
     return one(torch.float32 if weights == "fp32" else BF16), one(torch.float32)
 
@@ -55,6 +63,7 @@ def made(family, weights="fp32"):
 def in_bf16(model, layout="packed", fuse=True):
     speed_up_layers(model, CPU, BF16)
     choose_packing(scorer := Scorer(model, BF16), layout, 64)
+    widen_layers(model)  # as a run's check of bf16 does
     if scorer.packed:
         trim_last_block(scorer)
     if fuse:
@@ -132,6 +141,29 @@ def test_fused_layers_can_be_checkpointed_and_tiled(weights):
     assert_near_plain_pass(scorer, plain, weights=weights)
 
 
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_fused_layers_on_a_quantized_base_give_a_plain_passs_scores_and_gradients(kind, tmp_path, monkeypatch, caplog):
+    files = ModelFiles(str(saved(build("qwen3").bfloat16(), tmp_path / "source")), "model.path")
+
+    def one(plain=False):
+        model = files.weights(BF16, quantized=kind)
+        if plain:
+            make_plain(model)
+        return with_adapters(model.float() if plain else model)
+
+    usual, scorer, bases = errors(in_bf16(one(), fuse=False), one(plain=True)), in_bf16(one()), set()
+    adapted = fused.adapted
+    monkeypatch.setattr(fused, "adapted", lambda hidden, base, *rest: bases.add(base) or adapted(hidden, base, *rest))
+    found = errors(scorer, one(plain=True))
+    assert len(found) == 1 + 2 * 14 and found[0] < 2e-3
+    assert found.median() < 1.5 * usual.median() and found.max() < 2 * usual.max()
+    assert len(bases) == 14 and all(isinstance(base, QuantizedLinear) for base in bases)
+    assert "The fused" not in caplog.text
+    checkpoint_blocks(scorer.model).setting = Checkpointing(blocks=True, tile=9)
+    scorer.zero_grad()
+    assert errors(scorer, one(plain=True)).max() < 2 * usual.max()
+
+
 def assert_same_function(ours, theirs, *shapes):
     """In fp32, where a wrong term cannot hide in the rounding."""
     torch.manual_seed(0)
@@ -167,7 +199,7 @@ def doubled(function, at=None):
     return wrong
 
 
-def never_added_to(weight, *factors, right=fused._weight_gradient):
+def never_added_to(weight, *factors, right=fused.weight_gradient):
     return right(weight, *factors) if weight.grad is None else None
 
 
@@ -176,8 +208,8 @@ def never_added_to(weight, *factors, right=fused._weight_gradient):
     [
         (fused, "_norm_to_weight", doubled(fused._norm_to_weight), "fp32", "Qwen3RMSNorm"),
         (fused, "_gate_to_inputs", doubled(fused._gate_to_inputs, 1), "fp32", "Qwen3MLP"),
-        (fused, "_weight_gradient", never_added_to, "fp32", "Linear"),
-        (fused, "_weight_gradient", never_added_to, "lora", "LoRA layer"),
+        (fused, "weight_gradient", never_added_to, "fp32", "Linear"),
+        (fused, "weight_gradient", never_added_to, "lora", "LoRA layer"),
         (rotary, "_rotated", lambda *args, right=rotary._rotated: right(*args[:4], False), "fp32", "rotary embedding"),
         (fused, "_variant", None, "fp32", "Qwen3RMSNorm"),  # as when there is no compiler
     ],

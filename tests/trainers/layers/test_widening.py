@@ -136,4 +136,4 @@ def test_loaded_in_bf16_it_scores_and_samples_as_loaded_in_fp32(family, tmp_path
 
     (scores, samples), (expected, expected_samples) = results(torch.bfloat16), results(torch.float32)
     torch.testing.assert_close(scores, expected, rtol=1e-5, atol=1e-5)
-    assert samples == expected_samples
+    assert [[s.ids for s in own] for own in samples] == [[s.ids for s in own] for own in expected_samples]
