@@ -11,7 +11,6 @@ from pipeline.runs.inputs import rebuild
 from pipeline.runs.state import parse_state
 from pipeline.runs.stored import require_known_format
 from trainers.models.files import policy_files
-from trainers.models.quantization import NONE
 from trainers.runtime.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints
 
@@ -29,8 +28,7 @@ def export(request: Config, ranks: Ranks) -> None:
     for name in ("model", "adapter"):
         if ranks.on_main((destination / name).exists):
             raise UserError(f"{destination / name} exists already. Move it, or set checkpoint and another run_dir.")
-    if policy_files(config).base().held_kind(NONE) == NONE:  # a quantized one is held in another form under fsdp
-        config.parallel = request.parallel
+    config.parallel = request.parallel
     config.model.save_dtype = request.model.save_dtype
     model = rebuild(config, summary, policy_files(config), ranks)
     if config.model.lora.rank and model.fingerprint() != summary.inputs["model.path"]:

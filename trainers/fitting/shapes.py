@@ -18,8 +18,8 @@ from trainers.layers.faster import faster_forward
 from trainers.layers.fusing import fused_forward
 from trainers.models.adapters import bare
 from trainers.models.builder import ModelBuilder
-from trainers.models.quantization import NONE, bytes_per_weight, quantized_layers
-from trainers.models.quantized_linear import QuantizedLinear, weight_count
+from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers
+from trainers.models.quantized_linear import is_quantized, weight_count
 from trainers.models.structure import blocks, is_reward_model
 
 log = logging.getLogger("preftune")
@@ -95,7 +95,7 @@ class ModelShape:
             embedding_weights=sum(weight.numel() for weight in outside),
             trained_embedding_weights=sum(weight.numel() for weight in outside if weight.requires_grad),
             largest_matrix=max(sizes, default=0),
-            quantized=quantized != NONE or any(isinstance(layer, QuantizedLinear) for layer in model.modules()),
+            quantized=quantized != NONE or is_quantized(model),
             written_out=sinks or bool(getattr(text, "attn_logit_softcapping", None)),
             tiled_head=isinstance(model.get_output_embeddings(), nn.Linear),
         )
@@ -106,8 +106,9 @@ class ModelShape:
         with torch.device("meta"), no_init_weights(), _without_warnings():  # loading gives them
             model = bare(builder.build(empty=True))
         stored = builder.files.config().dtype
+        expanded = builder.config.parallel == "fsdp" and builder.held_kind in BITSANDBYTES  # to be sharded
         return replace(
-            cls.of(model, builder.precision, device, builder.held_kind),
+            cls.of(model, builder.precision, device, NONE if expanded else builder.held_kind),
             stored=stored.itemsize if isinstance(stored, torch.dtype) else None,
         )
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from conf.schema import Lora
 from data.errors import UserError, first_line
 from trainers.models.merging import merged
-from trainers.models.quantization import NONE
+from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
 from trainers.models.targets import choose_targets
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _WEIGHTS = "adapter_model.safetensors"
-_BASE = "base_quantization.json"
+_BASE, _BASE_VERSION = "base_quantization.json", 1
 
 
 def bare(model: PreTrainedModel) -> PreTrainedModel:
@@ -142,14 +142,21 @@ def save_adapter(adapted: "PeftModel", folder: Path, base_path: str, revision: s
     embeddings = adapted.get_input_embeddings().weight.requires_grad
     adapted.save_pretrained(str(folder), save_embedding_layers=embeddings)
     if quantized != NONE:
-        (folder / _BASE).write_text(json.dumps({"format_version": 1, "quantization": quantized}))
+        (folder / _BASE).write_text(json.dumps({"format_version": _BASE_VERSION, "quantization": quantized}))
 
 
 def base_quantization(folder: Path) -> str:
     """What the base of a saved adapter was quantized to while it was trained."""
     if not (file := folder / _BASE).exists():
         return NONE
+    damaged = UserError(f"{file} is damaged. Remove it, and set the run's model.quantization yourself.")
     try:
-        return json.loads(file.read_text())["quantization"]
+        stored = json.loads(file.read_text())
+        version, kind = stored["format_version"], stored.get("quantization")
     except (ValueError, LookupError, TypeError) as error:
-        raise UserError(f"{file} is damaged. Remove it, and set the run's model.quantization yourself.") from error
+        raise damaged from error
+    if version != _BASE_VERSION:
+        raise UserError(f"{file} has format version {version}, which this preftune cannot read. Update preftune.")
+    if kind not in BITSANDBYTES:
+        raise damaged
+    return kind

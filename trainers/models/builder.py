@@ -1,6 +1,7 @@
 """How a model is built: its head, its new tokens and its adapters."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from transformers import PreTrainedModel
 from conf.schema import Config, Lora
 from data.errors import UserError
 from trainers.models import adapters
-from trainers.models.files import ModelFiles, policy_files
-from trainers.models.quantization import NONE
-from trainers.models.quantized_linear import make_plain
+from trainers.models.files import ModelFiles, policy_files, trains_policy
+from trainers.models.quantization import BITSANDBYTES, NONE, is_foreign
+from trainers.models.quantized_linear import is_quantized, make_plain
 from trainers.models.structure import is_multimodal, is_reward_model, language_model
 from trainers.models.vocabulary import Vocabulary, add_embeddings
 
@@ -48,7 +49,7 @@ class ModelBuilder:
     precision: torch.dtype
     version: int = BUILD_VERSION
 
-    @property
+    @cached_property
     def quantized(self) -> str:
         """What the base is quantized to as it loads. An adapter needs the base that it was trained on."""
         wanted = self.config.model.quantization
@@ -62,12 +63,19 @@ class ModelBuilder:
             wanted = wanted if own == NONE else own
         return wanted
 
-    @property
+    @cached_property
     def held_kind(self) -> str:
-        """The form in which the built model holds its matrices. To be trained or sharded, they are expanded."""
-        config, loaded = self.config, self.files.base().held_kind(self.quantized)
-        trains_all = config.task in ("train", "plan") and not config.model.lora.rank
-        return NONE if trains_all or config.parallel == "fsdp" else loaded
+        """The form in which the built model holds its matrices. Where all weights train, they are expanded."""
+        loaded = self.files.base().loaded_kind(self.quantized)
+        trains_all = trains_policy(self.config) and not self.config.model.lora.rank
+        return NONE if trains_all and loaded in BITSANDBYTES else loaded
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        """The type that weights load in. A frozen base needs no more than the compute precision."""
+        if self.config.model.lora.rank or self.held_kind in BITSANDBYTES:
+            return self.precision
+        return torch.float32 if is_foreign(self.held_kind) else trained_dtype(self.config)
 
     def build(self, *, empty: bool = False, device: torch.device | None = None) -> PreTrainedModel:
         files, lora, tokenizer = self.files, self.lora, self.vocabulary.tokenizer
@@ -76,17 +84,14 @@ class ModelBuilder:
         head: dict[str, Any] = {"pad_token_id": None} if reward else {}
         if reward and (self.config.task != "eval" or base != files):
             head["num_labels"] = 1
-        # A frozen base needs no more than the compute precision.
-        stays_quantized = self.held_kind != NONE
-        dtype = self.precision if self.config.model.lora.rank or stays_quantized else trained_dtype(self.config)
-        merges = base != files and not (lora.rank or stays_quantized)
+        merges = base != files and not lora.rank and self.held_kind == NONE
         if merges:  # on the CPU, as a GPU would round otherwise and so change the model's fingerprint
             device = None
         kind, text_only = "SequenceClassification" if reward else "CausalLM", self.version == 1
         model = base.weights(
-            dtype, kind, empty=empty, text_only=text_only, quantized=self.quantized, device=device, **head
+            self._dtype, kind, empty=empty, text_only=text_only, quantized=self.quantized, device=device, **head
         )
-        if not stays_quantized and not empty and base.held_kind(self.quantized) != NONE:
+        if self.held_kind == NONE and is_quantized(model):
             make_plain(model)
             model.requires_grad_()
         known = self.vocabulary.size if base == files else len(base.tokenizer())
@@ -109,7 +114,7 @@ class ModelBuilder:
             model.config.update({"pad_token_id": tokenizer.pad_token_id, CHAT_SETTING: self.config.data.chat})
             if self.version > 1:
                 model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        if lora.rank and base == files:
+        if lora.rank and base == files and not is_foreign(self.held_kind):  # which only scores
             model = adapters.add_adapter(model, lora, targets_by_peft=self.version == 1)
         if lora.rank:
             if new_tokens:

@@ -25,6 +25,7 @@ from trainers.models.structure import is_multimodal
 from trainers.runtime.memory import is_out_of_memory
 
 _SCORE_HEAD = "preftune_score_head"
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -99,16 +100,16 @@ class ModelFiles:
         loader = getattr(transformers, f"AutoModelFor{'CausalLM' if attach else kind}")
         if attach or not (scores or text_only):
             loader = _published_class(config) or loader
-        held, published = self.held_kind(quantized), quantization.published_kind(config)
+        loaded, published = self.loaded_kind(quantized), quantization.published_kind(config)
         if empty:
             model = self._empty(loader, config, dtype)
         else:
             options: dict[str, Any] = {"device_map": {"": device or "cpu"}}
-            if published == quantization.NONE != held:
+            if published == quantization.NONE != loaded:
                 like = self._empty(loader, deepcopy(config), dtype)
-                options["quantization_config"] = quantization.loading_settings(like, held, dtype)
+                options["quantization_config"] = quantization.loading_settings(like, loaded, dtype)
             model = self._load(loader, config, dtype, options, new_head="num_labels" in changes)
-            if held != quantization.NONE:
+            if loaded in quantization.BITSANDBYTES:
                 quantization.adopt(model, dtype)
             if published != quantization.NONE:  # saving would reverse them, and quantize again
                 model._weight_conversions = None
@@ -116,9 +117,10 @@ class ModelFiles:
             self._attach_score_head(model, empty)
         return model
 
-    def held_kind(self, wanted: str) -> str:
-        """The form in which the matrices are held when `model.quantization` is `wanted`: none, nf4, fp4 or int8."""
-        return quantization.held_kind(f"{self.setting}={self.path}", self.config(), wanted)
+    def loaded_kind(self, wanted: str, *, trains: bool = False) -> str:
+        """The form in which the matrices load when `model.quantization` is `wanted`, such as none, nf4 or gptq."""
+        published = quantization.published_kind(self.config())
+        return quantization.resolve_kind(f"{self.setting}={self.path}", published, wanted, trains=trains)
 
     def _empty(self, loader: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
         if self.path == tiny.NAME:
@@ -170,6 +172,15 @@ class ModelFiles:
         with self._explained(), safe_open(self.tensor_files()[name], "pt") as stored:
             return stored.get_tensor(name)
 
+    def stored_dtype(self) -> torch.dtype | None:
+        """The one floating type of the stored weights, if they have one. A hub model's are downloaded."""
+        found = set()
+        for file in set(self.tensor_files().values()):
+            with self._explained(), safe_open(self.file(file.name) or file, "pt") as stored:
+                found |= {stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118
+        found.discard("I64")  # of positions
+        return _FLOATS.get(found.pop()) if len(found) == 1 else None
+
     def file(self, name: str) -> Path | None:
         """One of the model's files, if it has it. A hub model's is downloaded."""
         with self._explained() as (path, _):
@@ -206,6 +217,8 @@ class ModelFiles:
             remedy = "Check the name and the network; a gated model needs `hf auth login`."
             if "trust_remote_code" in str(error):
                 remedy = "If you trust its code, set model.trust_remote_code=true."
+            elif isinstance(error, ImportError):
+                remedy = "Install the library that it needs."
             elif folder.is_dir() or "safetensors" in str(error):
                 remedy = "It must be a whole model in safetensors files; pickled weights are not loaded."
             raise UserError(f"{name} cannot be loaded: {first_line(error)}\n{remedy}") from error
@@ -269,3 +282,8 @@ def reference_files(config: Config) -> ModelFiles:
     if model.reference is None:
         return policy_files(config)
     return ModelFiles(model.reference, "model.reference", None, model.trust_remote_code)
+
+
+def trains_policy(config: Config) -> bool:
+    """Whether the task trains, or plans to."""
+    return config.task in ("train", "plan")

@@ -1,18 +1,21 @@
 """Loading a model in 4 or 8 bits: quantized as it is read, or as it was published.
 
 transformers and bitsandbytes do that a matrix at a time. The result is made an ordinary model of `QuantizedLinear`s.
+A checkpoint in another library's format, such as GPTQ, keeps that library's layers, which can only score.
 """
 
+import importlib
 import logging
-from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-from data.errors import UserError
+from data.errors import UserError, first_line
 from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, make_plain
 from trainers.models.structure import language_model
 from trainers.models.targets import candidates
@@ -20,8 +23,8 @@ from trainers.models.targets import candidates
 log = logging.getLogger("preftune")
 
 NONE = "none"
-# Their kernels have no backward pass, so transformers expands them as they load. gpt-oss is published in mxfp4.
-_EXPANDED = ("mxfp4", "fp8")
+BITSANDBYTES = ("nf4", "fp4", "int8")
+_COMPRESSED = "compressed-tensors"
 _FOUR_BITS = 1 / 2 + 1 / 64 + 4 / (64 * 256)  # with a byte for each block of 64, and four for each 256 blocks
 
 
@@ -45,26 +48,46 @@ def published_kind(config: PreTrainedConfig) -> str:
     return "int8" if stored.get("load_in_8bit") else stored.get("quant_method", "a format without a name")
 
 
-def held_kind(name: str, config: PreTrainedConfig, wanted: str) -> str:
-    """The form in which a model loads when `wanted` is asked for. It refuses what cannot load so."""
-    published = published_kind(config)
+def is_foreign(kind: str) -> bool:
+    """Whether a model that has loaded in this form has another library's layers."""
+    return kind not in (NONE, *BITSANDBYTES)
+
+
+def _is_expanded(published: str) -> bool:
+    """Whether transformers expands it as it loads, as its kernels have no backward pass. gpt-oss is in mxfp4."""
+    if published == _COMPRESSED:  # earlier versions leave the library's wrappers on every layer
+        return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+    return published in ("mxfp4", "fp8")
+
+
+def resolve_kind(name: str, published: str, wanted: str, *, trains: bool) -> str:
+    """The form in which a checkpoint loads when `wanted` is asked for. It refuses what cannot load or train so."""
+    kind = wanted if published == NONE or _is_expanded(published) else published
+    if kind == _COMPRESSED and trains:
+        raise UserError(f"Training {name} from {kind} needs transformers 5.27. Run pip install -U transformers.")
     remedy = f"Name the model that it was made from, with model.quantization={'nf4' if wanted == NONE else wanted}"
-    if published not in (NONE, "nf4", "fp4", "int8", *_EXPANDED):
-        raise UserError(
-            f"{name} is quantized in {published}, which preftune cannot train or merge adapters into. "
-            f"{remedy} and model.lora.rank=16."
-        )
+    if is_foreign(kind) and (trains or kind not in AUTO_QUANTIZER_MAPPING):
+        why = "preftune cannot train or merge adapters into" if trains else "transformers cannot load"
+        raise UserError(f"{name} is quantized in {kind}, which {why}. {remedy} and model.lora.rank=16.")
     if NONE not in (published, wanted) and published != wanted:
         raise UserError(f"{name} is quantized in {published} already. {remedy}, or leave model.quantization out.")
-    kind = wanted if published in (NONE, *_EXPANDED) else published
-    if kind != NONE and not find_spec("bitsandbytes"):
-        raise UserError(f"Loading {name} in {kind} needs bitsandbytes. Run: pip install bitsandbytes")
+    if kind in BITSANDBYTES:
+        require_bitsandbytes(f"Loading {name} in {kind}")
     return kind
 
 
+def require_bitsandbytes(purpose: str) -> None:
+    try:
+        importlib.import_module("bitsandbytes")
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs bitsandbytes: {first_line(error)}. Run pip install '.[memory]' in preftune's folder."
+        ) from None
+
+
 def prepare_config(config: PreTrainedConfig, *, empty: bool) -> None:
-    """Make a quantized checkpoint's config load as `held_kind` says, or build an empty model of plain layers."""
-    if published_kind(config) in _EXPANDED:
+    """Make a quantized checkpoint's config load as `resolve_kind` says, or build an empty model of plain layers."""
+    if _is_expanded(published_kind(config)):
         config.quantization_config["dequantize"] = True
     if empty and hasattr(config, "quantization_config"):
         del config.quantization_config

@@ -57,7 +57,8 @@ class Linear8Bit(QuantizedLinear):
     """Each row is integers up to 127, which stands for the row's largest magnitude."""
 
     def __init__(self, loaded: Any, dtype: torch.dtype) -> None:
-        super().__init__(loaded, loaded.weight.SCB[:, None].float() / 127, dtype)
+        # A GPU and a CPU would round a quotient differently, and so give one model two fingerprints.
+        super().__init__(loaded, loaded.weight.SCB[:, None].float() * (1 / 127), dtype)
 
     def expanded(self) -> Tensor:
         return torch.mul(self.codes, self.scales, out=torch.empty_like(self.codes, dtype=self.dtype))
@@ -102,6 +103,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return product(upstream, ctx.layer.expanded().to(upstream.dtype)), None
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(layer, QuantizedLinear) for layer in model.modules())
 
 
 def make_plain(part: nn.Module, keep: frozenset[nn.Module] = frozenset()) -> None:

@@ -11,7 +11,7 @@ from conf.schema import Config
 from data.errors import UserError
 from data.tokens.endings import stop_token_ids
 from data.tokens.tokenizer import Tokenizer
-from trainers.models.files import check_context, policy_files, reference_files
+from trainers.models.files import check_context, policy_files, reference_files, trains_policy
 from trainers.models.structure import is_reward_model, name_of
 from trainers.runtime.sharding import whole
 
@@ -37,7 +37,7 @@ def load_vocabulary(config: Config) -> Vocabulary:
     policy, reference = policy_files(config), reference_files(config)
     check_context(policy, policy.config(), config.data.max_length)
     for files in (policy, reference) if config.task != "inspect" else ():
-        files.base().held_kind(config.model.quantization)
+        files.base().loaded_kind(config.model.quantization, trains=files == policy and trains_policy(config))
     tokenizer = policy.tokenizer()
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {policy.path} has no end token. Name a causal language model.")

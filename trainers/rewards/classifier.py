@@ -18,6 +18,7 @@ from data.errors import UserError
 from data.examples import Example, Response
 from data.layouts.turns import ASSISTANT, transcript, turn
 from data.tokens.template import Template
+from trainers.models import tiny
 from trainers.models.builder import CHAT_SETTING
 from trainers.models.files import ModelFiles, context_length, has_score_head
 from trainers.models.structure import body, is_reward_model
@@ -28,6 +29,7 @@ from trainers.scoring.scorer import Scorer
 log = logging.getLogger("preftune")
 
 _BATCH_TOKENS = 4096
+_KIND = "SequenceClassification"
 
 
 class Classifier:
@@ -66,15 +68,34 @@ class Classifier:
         )
 
     @cached_property
+    def _is_causal(self) -> bool:
+        return is_reward_model(self.files.base().weights(self.dtype, _KIND, empty=True))
+
+    @cached_property
+    def _narrow(self) -> torch.dtype | None:
+        """The 16-bit type of its files, if it computes in fp32. It is held so, and widened only while it scores."""
+        files = self.files
+        if (self._is_causal and self.dtype != torch.float32) or files.base() != files or files.path == tiny.NAME:
+            return None
+        try:
+            stored = files.stored_dtype()
+        except UserError:  # loading says what is wrong, or finds the hub's conversion to safetensors
+            return None
+        if stored is None or stored == torch.float32:
+            return None
+        # A buffer that is computed, such as a table of sines, would be rounded.
+        return None if any(b.dtype == stored for b in files.weights(stored, _KIND, empty=True).buffers()) else stored
+
+    @cached_property
     def _model(self) -> PreTrainedModel:
-        """The model, on the CPU. A causal one has an fp32 head, as bf16 would make many scores tie."""
-        kind = "SequenceClassification"
-        if not is_reward_model(self.files.base().weights(self.dtype, kind, empty=True)):
-            return self.files.weights(torch.float32, kind)
+        """The model, on the CPU. An encoder computes in fp32, and a causal one's head, as bf16 would tie scores."""
+        if self._narrow or not self._is_causal:
+            return self.files.weights(self._narrow or torch.float32, _KIND)
         is_adapter = self.files.base() != self.files  # whose head may be in either of two files
-        model = self.files.weights(torch.float32 if is_adapter else self.dtype, kind)
+        model = self.files.weights(torch.float32 if is_adapter else self.dtype, _KIND)
         for weight in body(model).parameters():
-            weight.data = weight.data.to(self.dtype)
+            if weight.dtype == torch.float32:  # not a quantized one
+                weight.data = weight.data.to(self.dtype)
         if not is_adapter:
             stored = {name: self.files.tensor(f"score.{name}") for name in model.score.state_dict()}
             model.score.float().load_state_dict(stored)
@@ -82,7 +103,27 @@ class Classifier:
         return model
 
     def fingerprint(self) -> str:
-        return digest_weights(self._model.state_dict().values())
+        return digest_weights(map(self._as_computed, self._model.state_dict().values()))
+
+    def _as_computed(self, weight: Tensor) -> Tensor:
+        return weight.float() if weight.dtype == self._narrow else weight
+
+    @contextmanager
+    def _on_device(self) -> Iterator[None]:
+        """Lend the model to the device, whose memory training needs back.
+
+        It returns to the tensors that it had. Those that are mapped from its files are shared by a machine's ranks.
+        """
+        held = {weight: weight.data for weight in self._model.parameters()}
+        try:
+            self._model.to(self.device)
+            for weight in held:
+                weight.data = self._as_computed(weight.data)
+            yield
+        finally:
+            for weight, data in held.items():
+                weight.data = data
+            self._model.to("cpu")  # its buffers, which hold a quantized model's matrices
 
     @torch.no_grad()
     def __call__(self, replies: Sequence[Reply]) -> list[float]:
@@ -91,7 +132,7 @@ class Classifier:
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))
         examples = [Example([], [Response(row)]) for row in rows]
-        with _on_device(model, self.device):
+        with self._on_device():
             # Without a padding token, transformers finds the end of only a lone row.
             for members in plan_micro_batches(examples, False, 1 if padding is None else _BATCH_TOKENS)[0]:
                 logits = self._logits([rows[at] for at in members], padding or 0).float().cpu()
@@ -143,18 +184,3 @@ class Classifier:
     def _report_cut(self, count: int) -> None:
         if count:
             log.warning(f"{count:,} samples are cut to the {self.context} tokens that {self.files.path} reads.")
-
-
-@contextmanager
-def _on_device(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
-    """Lend the model to a device, whose memory training needs back.
-
-    It returns to the tensors that it had. Those that are mapped from its files are shared by a machine's ranks.
-    """
-    held = {weight: weight.data for weight in model.parameters()}
-    try:
-        model.to(device)
-        yield
-    finally:
-        for weight, data in held.items():
-            weight.data = data

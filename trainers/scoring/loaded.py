@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 
 from conf.schema import Config, Lora
 from data.tokens.endings import stop_token_ids
@@ -11,6 +12,8 @@ from trainers.models import adapters
 from trainers.models.builder import ModelBuilder, compute_precision, saved_dtype, trained_dtype
 from trainers.models.files import ModelFiles, policy_files
 from trainers.models.leftovers import copy_stored_names
+from trainers.models.quantization import is_foreign
+from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
 from trainers.models.structure import blocks
 from trainers.models.vocabulary import Vocabulary, warn_of_untrained_stops
@@ -72,7 +75,7 @@ class LoadedModel:
     def _load(self) -> None:
         """Build the model on the ranks, and choose its layout."""
         config, ranks = self.builder.config, self.ranks
-        sharded = config.parallel == "fsdp" and ranks.size > 1
+        sharded = config.parallel == "fsdp" and ranks.size > 1 and not is_foreign(self.builder.held_kind)
         self._built = self.builder.build(empty=sharded, device=ranks.device)
         model = adapters.bare(self._built)
         speed_up_layers(model, ranks.device, self.builder.precision)
@@ -85,6 +88,8 @@ class LoadedModel:
 
     def _check_precision(self, may_change: bool) -> None:
         """Where bf16 changes the scores too much, load again in fp32, or else warn."""
+        if is_foreign(self.builder.held_kind):  # its library's kernels may not compute in fp32
+            return
         error = max(self.ranks.gather(bf16_error(self.scorer, self.vocabulary.tokenizer)))
         if error <= MOST_ERROR:
             return
@@ -99,8 +104,12 @@ class LoadedModel:
         self._load()
 
     def _fill_shards(self) -> None:
+        """Shard the model that one process would hold, and take that one's fingerprint. Shards are never quantized."""
         model, ranks = self.scorer.model, self.ranks
         source = adapters.bare(self.builder.build()) if ranks.main else None
+        self._source_fingerprint = ranks.on_main(lambda: source and self._fingerprint_of(source))
+        if source:
+            make_plain(source)
         if model.can_generate():
             model.generation_config = ranks.on_main(lambda: source and source.generation_config)
         copy_stored_names(source, model)
@@ -109,8 +118,13 @@ class LoadedModel:
 
     def fingerprint(self) -> str:
         """A hash of the model as it was loaded, so it must be taken before any training."""
+        if is_sharded(self.scorer):
+            return self._source_fingerprint
+        return self.ranks.gather(self._fingerprint_of(self.scorer.model))[0]
+
+    def _fingerprint_of(self, model: PreTrainedModel) -> str:
         files = self.builder.files
-        return self.ranks.gather(model_fingerprint(self.scorer, new_adapters=files.base() == files))[0]
+        return model_fingerprint(model, self.builder.precision, new_adapters=files.base() == files)
 
     def stop_ids(self) -> list[int]:
         """The tokenizer's and the template's stop tokens, and those that the model itself lists."""

@@ -19,14 +19,13 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from data.errors import UserError
 from data.examples import Example, Response
 from data.locks import exclusive
 from data.storage import atomic_write, make_folder
-from trainers.runtime.sharding import whole
 from trainers.scoring.executor import Executor, OnProgress
-from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")
 
@@ -45,21 +44,21 @@ def sequence_key(prompt: list[int], response: Response) -> bytes:
     return xxhash.xxh3_128_digest(ids.tobytes() + scored)
 
 
-def model_fingerprint(scorer: Scorer, *, new_adapters: bool) -> str:
+def model_fingerprint(model: PreTrainedModel, precision: torch.dtype, *, new_adapters: bool) -> str:
     """A hash of all that decides a score, but for the tokens. The model's path is not part of it."""
-    config = {name: value for name, value in scorer.model.config.to_dict().items() if name not in _INERT}
-    weights = scorer.model.state_dict()
-    scales = [module.scaling for module in scorer.model.modules() if hasattr(module, "lora_B")]
+    config = {name: value for name, value in model.config.to_dict().items() if name not in _INERT}
+    weights = model.state_dict()
+    scales = [module.scaling for module in model.modules() if hasattr(module, "lora_B")]
     if new_adapters:
         # New adapters add nothing yet, so runs with any rank share their base model's scores.
         weights, scales = {name: weight for name, weight in weights.items() if "lora_" not in name}, []
-    return digest_weights(weights.values(), [config, scorer.precision, scales])
+    return digest_weights(weights.values(), [config, precision, scales])
 
 
 def digest_weights(weights: Iterable[Tensor], settings: object = None) -> str:
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
     for weight in weights:
-        digest.update(whole(weight).cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -1,6 +1,5 @@
 """The optimizer, its schedule, gradient clipping and the guard against a step that is not finite."""
 
-import importlib
 import math
 from functools import partial
 from typing import Any
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from conf.schema import Train
-from data.errors import UserError, first_line
+from data.errors import UserError
+from trainers.models.quantization import require_bitsandbytes
 from trainers.runtime.rounding import pieces
 from trainers.runtime.sharding import whole
 from trainers.training.adamw import AdamW8bit, AdamWBf16
@@ -27,13 +27,7 @@ def require_optimizer(config: Train, device: torch.device) -> None:
         return
     if device.type == "mps":
         raise UserError("train.optimizer=adamw_8bit has no kernel for a Mac's GPU. Set train.optimizer=adamw_bf16.")
-    try:
-        importlib.import_module("bitsandbytes")
-    except ImportError as error:
-        raise UserError(
-            f"train.optimizer=adamw_8bit needs bitsandbytes: {first_line(error)}. Run pip install '.[memory]' in "
-            "preftune's folder, or set train.optimizer=adamw_bf16."
-        ) from None
+    require_bitsandbytes("train.optimizer=adamw_8bit, unlike adamw_bf16,")
 
 
 def make_optimizer(model: nn.Module, config: Train) -> torch.optim.Optimizer:

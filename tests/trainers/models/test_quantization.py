@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import sys
 
 import bitsandbytes as bnb
 import pytest
@@ -18,6 +19,7 @@ from tests.support import REWARDS, configure
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, assert_scores_as_trained, held_out, tensors
 from trainers.models import quantization
+from trainers.models.adapters import base_quantization
 from trainers.models.files import ModelFiles
 from trainers.models.quantized_linear import QuantizedLinear, weight_count
 from trainers.rewards.classifier import Classifier
@@ -146,6 +148,21 @@ def test_an_adapter_brings_its_quantized_base_with_it(source, run, pairs):
         run(adapter, LORA, "model.quantization=int8")
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format_version": 2, "quantization": "nf4"}', "format version 2.*Update preftune"),
+        ('{"format_version": 1, "quantization": "nf5"}', "is damaged"),
+        ('{"quantization": "nf4"}', "is damaged"),
+        ("[]", "is damaged"),
+    ],
+)
+def test_an_adapters_note_of_its_base_is_read_only_in_a_known_form(content, message, tmp_path):
+    (tmp_path / "base_quantization.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        base_quantization(tmp_path)
+
+
 def test_a_named_reference_is_quantized_too(source, run):
     result = run(f"model.path={source}", f"model.reference={source}", "model.quantization=nf4", LORA, *QUICK)
     assert result.curve()[0] == pytest.approx(math.log(2), abs=1e-6)
@@ -201,6 +218,7 @@ def test_a_checkpoint_in_fp8_is_expanded(source, run, pairs):
     ("stored", "wanted", "message"),
     [
         ({"quant_method": "gptq", "bits": 4}, "none", "quantized in gptq.*model.quantization=nf4"),
+        ({"quant_method": "awq", "bits": 4}, "nf4", "quantized in awq, which preftune cannot train"),
         ({"bits": 4, "group_size": 64}, "none", "quantized in a format without a name"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "nf4", "in int8 already.*leave model.quantization"),
     ],
@@ -217,8 +235,8 @@ def test_quantization_needs_adapters_replicas_and_its_library(run, monkeypatch):
         configure("model.quantization=nf4")
     with pytest.raises(UserError, match="parallel=fsdp cannot shard weights in int8"):
         configure("model.quantization=int8", LORA, "parallel=fsdp")
-    monkeypatch.setattr(quantization, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match="pip install bitsandbytes"):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(UserError, match=r"in nf4 needs bitsandbytes.*pip install '\.\[memory\]'"):
         run("model.quantization=nf4", LORA)
 
 

@@ -24,6 +24,7 @@ from tests.support import (
     write_rows,
 )
 from tests.trainers.architectures import build
+from tests.trainers.models.test_quantization import published
 
 # Each launch serves many tests, so they stay on one worker.
 pytestmark = pytest.mark.xdist_group("ranks")
@@ -55,6 +56,7 @@ class Bench:
         ]
         # From a folder, as only there do sharded ranks start from an empty model.
         saved(tiny_model(), folder / "llama")
+        published(folder / "llama", folder / "4-bit", load_in_4bit=True)
         self.usual = [
             f"model.path={folder / 'llama'}",
             "data=local",
@@ -72,6 +74,7 @@ class Bench:
             "few": ["mode=kto", "train.batch_size=2", "train.max_steps=4"],
             "lora": ["model.lora.rank=2", "train.gradient_checkpointing=true"],
             "qlora": ["model.lora.rank=2", "model.quantization=nf4"],
+            "published": [f"model.path={folder / '4-bit'}", "model.lora.rank=2", "train.max_steps=2"],
             "lora_bf16": ["model.lora.rank=2", "train.precision=bf16", "mode=sft"],
             "tied": [
                 f"model.path={folder / 'tied'}",
@@ -139,6 +142,13 @@ def assert_same_run(result, expected, ranks):
 @pytest.mark.parametrize("name", [*MODES, "few", "lora", "tied", "hybrid", "hybrid_lora"])
 def test_two_ranks_follow_one(two, name, parallel):
     assert_same_run(two.result(name, 2, parallel), two.result(name), 2)
+
+
+@pytest.mark.parametrize("parallel", PARALLEL)
+def test_a_published_4_bit_base_has_one_fingerprint_however_it_is_held(two, parallel):
+    result, expected = two.result("published", 2, parallel), two.result("published")
+    assert_same_run(result, expected, 2)
+    assert result.summary["inputs"]["model.path"] == expected.summary["inputs"]["model.path"]
 
 
 def test_two_quantized_replicas_follow_one(two):

@@ -1,0 +1,31 @@
+"""A reward model is held in the host as it is stored, and computes as before in fp32."""
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, BertConfig
+
+from tests.pipeline.stages.test_training import TOKENIZER, saved
+from tests.trainers.architectures import build
+from tests.trainers.rewards.test_rewards import reply
+from trainers.models.files import ModelFiles
+from trainers.rewards.classifier import Classifier
+
+
+@pytest.mark.parametrize(
+    ("family", "stored", "precision"),
+    [
+        ("bert", torch.bfloat16, torch.bfloat16),
+        ("bert", torch.float16, torch.float32),
+        ("llama", torch.bfloat16, torch.float32),
+    ],
+)
+def test_a_model_in_16_bits_has_no_fp32_copy_between_its_uses(family, stored, precision, tmp_path):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.5}
+    config = BertConfig(vocab_size=len(TOKENIZER), **sizes) if family == "bert" else build(family).config
+    config.num_labels = 1
+    model = AutoModelForSequenceClassification.from_config(config)
+    folders = saved(model.to(stored), tmp_path / "narrow"), saved(model.float(), tmp_path / "wide")
+    narrow, wide = (Classifier(ModelFiles(str(path), ""), None, torch.device("cpu"), precision) for path in folders)
+    assert narrow([reply("Say", " hello")]) == pytest.approx(wide([reply("Say", " hello")]), rel=1e-6)
+    assert {weight.dtype for weight in narrow._model.parameters()} == {stored}
+    assert narrow.fingerprint() == wide.fingerprint()
