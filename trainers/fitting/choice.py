@@ -9,7 +9,7 @@ from trainers.fitting.estimate import Estimate, Split, Workload
 CPU_TOKENS = (768, 384, 192)  # matrix products are hardly faster with more
 GPU_TOKENS = (8192, 4096, 2048, 1024)
 _LAST_RESORT = (512, 256, 128)  # so few leave a GPU idle, which costs more than checkpointing does
-_FILLED = 0.9  # of the memory, where a slower split would leave more
+_SPARE = 0.1  # of the memory, for the estimate's error
 _ALIKE = 1.02
 
 
@@ -35,14 +35,18 @@ def splits(config: Config, device: str) -> Iterator[Split]:
 
 
 def choose(workload: Workload, estimate: Callable[[Split], Estimate]) -> Split:
-    """The fastest split that leaves some room, or else the fastest of those that need the least."""
+    """The fastest split that leaves a tenth of the memory, or half of what the smallest split leaves if that is less.
+
+    If none fits, it is the fastest of those that need the least.
+    """
     device, peaks = workload.device, {}
     for split in splits(workload.config, device.kind):
         found = estimate(split)
         if device.host is None or found.host <= device.host or not split.checkpointing.offload:
-            if found.peak <= _FILLED * device.memory:
-                return split
             peaks[split] = found.peak
+            if found.peak <= (1 - 2 * _SPARE) * device.memory:  # a smaller one would change nothing
+                break
     least = min(peaks.values())
-    enough = min(_ALIKE * least, device.memory) if least <= device.memory else _ALIKE * least
+    room = device.memory - least
+    enough = device.memory - min(_SPARE * device.memory, room / 2) if room >= 0 else _ALIKE * least
     return next(split for split, peak in peaks.items() if peak <= enough)
