@@ -1,4 +1,4 @@
-"""What each optimizer gains in held-out loss, and in how much memory: python -m benchmarks.optimizers --data FILE.
+"""What each optimizer gains in held-out loss, and in how much memory: python -m benchmarks.optimizers.
 
 Each run is a whole process, from its imports to its saved model, on the same rows in the same order. With
 --micro-batches it measures instead the error of a gradient that is summed in bf16.
@@ -27,8 +27,8 @@ from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
 OPTIMIZERS = ("adamw", "adamw_8bit", "adamw_bf16")
-# DPO, then SFT, whose loss a few rows can lower, at DPO's rate for a large model, where rounding matters most.
-CASES = ("dpo:5e-6", "sft:5e-7")
+CASES = ("dpo:5e-7",)  # the rate for a large model, at which rounding matters most
+DEMO = Path(__file__).parents[1] / "data" / "demo" / "train.jsonl"
 MICRO_TOKENS = 128
 
 
@@ -79,12 +79,12 @@ def gradient_error(files: ModelFiles, examples: Sequence[Example]) -> tuple[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, nargs="+", required=True, help="files of pairs")
+    parser.add_argument("--data", type=Path, nargs="+", default=[DEMO], help="files of pairs")
     parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--cases", nargs="+", default=CASES, help="each a mode and a rate")
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--held-out", type=int, default=24, help="pairs")
+    parser.add_argument("--held-out", type=int, default=16, help="pairs")
     parser.add_argument("--max-length", type=int, default=96, help="longer rows are passed over")
     parser.add_argument("--micro-batches", type=int, help="measure a gradient's sum over so many instead")
     args = parser.parse_args()
