@@ -288,15 +288,23 @@ class Term(metaclass=ABCMeta):  # noqa: B024
     label: str | None = None
     # A Python function, as package.module:name or file.py:name.
     function: str | None = None
-    # The column that holds the exact answer: 1 for a reply that gives it, else 0.
+    # The column that holds the answer: 1 for a reply that gives it, else 0.
     column: str | None = None
+    # How a reply is compared with that answer: as text or a plain number, or as mathematics, by math-verify.
+    equality: str = key("exact", choices=("exact", "math"))
+    # A judge: the address of an OpenAI-compatible server.
+    url: str | None = key(None, free=True)
+    # The judge's name on that server.
+    model: str | None = None
+    # What the judge grades by: the text, or a file that holds it.
+    rubric: str | None = None
     # This term's factor in the sum.
     weight: float = 1.0
 
 
 @dataclass
 class Reward:
-    # The rewards to sum, by name. Presets write here; each has one of `path`, `function` and `column`.
+    # The rewards to sum, by name. Presets write here; each has one of `path`, `function`, `column` and `url`.
     terms: dict[str, Term] = field(default_factory=dict)
     # For `reward=model`: its hub id or folder.
     path: str | None = None
@@ -304,10 +312,22 @@ class Reward:
     label: str | None = None
     # For `reward=function`: package.module:name or file.py:name.
     function: str | None = None
+    # For `reward=judge`: the address of an OpenAI-compatible server, which usually ends in /v1.
+    url: str | None = key(None, free=True)
+    # For `reward=judge`: the judge's name on that server.
+    model: str | None = None
+    # For `reward=judge`: what it grades by, as text or as a file that holds it.
+    rubric: str | None = None
+    # The most questions that each rank has open with a judge at once.
+    concurrency: int = key(16, least=1, free=True)
     # Taken off for each token of a reply.
     length_penalty: float = 0.0
     # Taken off a reply that reached `sampling.max_new_tokens` without ending.
     unfinished_penalty: float = 0.0
+
+    def prefix(self, judge: str) -> str:
+        """How the keys that set this judge begin."""
+        return "reward." if judge == "judge" else f"reward.terms.{judge}."
 
 
 @dataclass

@@ -16,6 +16,7 @@ NEEDS = {
     "data=local": ["data.path=rows.jsonl"],
     "reward=model": ["reward.path=a/b"],
     "reward=function": ["reward.function=a:b"],
+    "reward=judge": ["reward.url=http://127.0.0.1:1/v1", "reward.model=a", "reward.rubric=b"],
 }
 
 

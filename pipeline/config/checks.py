@@ -2,12 +2,13 @@
 
 import math
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import Field
 from typing import Any
 from urllib.parse import urlsplit
 
-from conf.schema import Columns, Config, Data, Lora, Mode
+from conf.schema import Columns, Config, Data, Lora, Mode, Reward, Term
 from data.errors import UserError
 from pipeline.config.settings import settings
 
@@ -17,15 +18,22 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
+_KEYS_OF_PRESETS = {"model": ("path", "label"), "function": ("function",), "judge": ("url", "model", "rubric")}
 # Those of the greedy replies that are shown, and those that get a more exact message.
-_READ_WITHOUT_A_REWARD = ("max_new_tokens", "batch_tokens", "path", "label", "function")
+_READ_WITHOUT_A_REWARD = (
+    "sampling.max_new_tokens",
+    "sampling.batch_tokens",
+    "reward.concurrency",
+    *(f"reward.{name}" for names in _KEYS_OF_PRESETS.values() for name in names),
+)
 _READ_BY_VLLM = ("url", "folder", "patience", "merge_lora", "ahead")
 _LEAST_VLLM_TEMPERATURE = 0.01
 
 
 def check_config(config: Config) -> None:
     """Raise one UserError that lists every impossible setting."""
-    problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config), *_of_sampling(config)]
+    problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config)]
+    problems += [*_of_rewards(config.reward), *_of_sampling(config)]
     problems += _of_groups(config) if config.mode.name == "grpo" else []
     if problems:
         raise UserError("\n".join(problems))
@@ -113,27 +121,51 @@ def _of_training(config: Config) -> Iterator[str]:
         yield "task=report needs a folder. Set run_dir to a run's folder or a sweep's root."
 
 
+def _of_rewards(reward: Reward) -> Iterator[str]:
+    for name, term in reward.terms.items():
+        if sum(kind is not None for kind in (term.path, term.function, term.column, term.url)) != 1:
+            key = {"model": "reward.path", "function": "reward.function", "judge": "reward.url"}.get(name)
+            yield f"The reward {name} needs {key or 'exactly one of path, function, column and url'}. Set it."
+        if term.label and not term.path:
+            yield f"reward.terms.{name}.label is for a model. Leave it out."
+        if term.equality != Term.equality and not term.column:
+            yield f"reward.terms.{name}.equality is for a column of answers. Leave it out."
+        if term.url or (name == "judge" and not (term.path or term.function or term.column)):
+            yield from _of_judge(term, reward.prefix(name))
+        elif term.model or term.rubric:
+            yield f"reward.terms.{name}.model and .rubric are for a judge. Leave them out, or set its url."
+    for preset, names in _KEYS_OF_PRESETS.items():
+        if preset not in reward.terms:
+            given = (name for name in names if getattr(reward, name))
+            yield from (f"reward.{name} is read only by reward={preset}. Add reward={preset}." for name in given)
+    if reward.concurrency != Reward.concurrency and not any(term.url for term in reward.terms.values()):
+        yield "reward.concurrency has no effect without a judge. Leave it out."
+
+
+def _of_judge(term: Term, prefix: str) -> Iterator[str]:
+    if not term.model:
+        yield f"A judge needs {prefix}model. Set it to the model's name on the server."
+    if not term.rubric:
+        yield f"A judge needs {prefix}rubric. Set it to a file that says what makes a reply good."
+    if term.url and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+])(:\d{1,5})?(/[^\s@?#]*)?", term.url):
+        yield (  # it is not quoted, as it may hold a secret
+            f"{prefix}url is not a plain address. Write it as http://HOST:PORT/v1 or https://HOST/v1, "
+            "and put any key in OPENAI_API_KEY, as the config is saved."
+        )
+
+
 def _of_sampling(config: Config) -> Iterator[str]:
     mode, sampling, reward = config.mode, config.sampling, config.reward
     iterative = mode.name == "iterative"
-    for name, term in reward.terms.items():
-        if sum(kind is not None for kind in (term.path, term.function, term.column)) != 1:
-            key = {"model": "reward.path", "function": "reward.function"}.get(name)
-            yield f"The reward {name} needs {key or 'exactly one of path, function and column'}. Set it."
-        if term.label and not term.path:
-            yield f"reward.terms.{name}.label is for a model. Leave it out."
-    for preset, given in (("model", reward.path or reward.label), ("function", reward.function)):
-        if given and preset not in reward.terms:
-            yield f"{given} is read only by reward={preset}. Add reward={preset}."
     if mode.is_online and not reward.terms and config.task != "inspect":
         yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
     if reward.terms and not mode.is_online and (config.task == "train" or mode.name == "reward"):
-        yield f"A reward has no effect in mode={mode.name}. It is for mode=grpo, mode=iterative, and for task=eval of a policy."
+        yield f"A reward has no effect in mode={mode.name}. It is for grpo, iterative, and task=eval of a policy."
     if iterative and config.train.eval_every:
         yield "train.eval_every has no effect with mode=iterative, which evaluates after each round. Leave it out."
     if not mode.is_online and not reward.terms:
         for name, value, item in (*settings(sampling, "sampling."), *settings(reward, "reward.")):
-            if value not in (item.default, {}) and item.name not in _READ_WITHOUT_A_REWARD:
+            if value not in (item.default, {}) and name not in _READ_WITHOUT_A_REWARD:
                 yield f"{name} has no effect without a reward. Leave it out, or set reward=..."
         return
     yield from _of_engine(config)

@@ -60,6 +60,14 @@ class ReferenceCounts:
 
 
 @dataclass
+class TermCounts:
+    """The samples that one term of the reward was given: those for training, or in `task=eval` all."""
+
+    scored: int = 0
+    skipped: dict[str, int] = field(default_factory=dict)  # by reason
+
+
+@dataclass
 class LengthGroup:
     """The held-out pairs whose chosen reply is the longer, or the shorter."""
 
@@ -133,6 +141,8 @@ class Summary:
     layout: str | None = None  # packed or padded
     adapted: dict[str, int] | None = None  # how many matrices of each name have an adapter
     reference: ReferenceCounts | None = None
+    rewards: dict[str, TermCounts] | None = None
+    logged: Metrics | None = None  # by the reward functions, in the last round
     steps: int | None = None
     work: Work | None = None
     speed: Speed | None = None

@@ -1,17 +1,20 @@
 """Measuring a policy against its reference on held-out data: for `task=eval`, and while a run samples."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from torch import Tensor
 
 from conf.schema import Mode
+from data.errors import UserError
 from pipeline.process.console import progress, say
 from pipeline.runs.run import Run
 from pipeline.sampled.engine import prepare_engine
-from pipeline.sampled.grading import make_rewards, pin_rewards, score_rollouts
+from pipeline.sampled.grading import compare_rollouts, make_rewards, pin_rewards, score_rollouts, why_unscored
 from pipeline.sampled.rollouts import Prompt, Rollout, sample_rollouts
-from pipeline.sampled.sample_metrics import sample_metrics
+from pipeline.sampled.sample_metrics import comparison_metrics, sample_metrics
 from pipeline.sampled.stored_samples import read_samples, write_samples
 from pipeline.stages.data_stage import RunData, other_view, prepare_data, prompt_request, rendering_of
 from pipeline.stages.fitting import Demand, require_fit
@@ -26,6 +29,8 @@ from trainers.scoring.reference import ReferenceScores
 from trainers.training.loop import Trainer, require_finite
 
 log = logging.getLogger("preftune")
+
+T = TypeVar("T")
 
 _SAMPLED_PROMPTS = 256  # unless a key says otherwise
 _HELD_OUT = 1  # a stream of random numbers; training draws from 0
@@ -78,6 +83,7 @@ class Evaluator:
         self.run, self.held_out, self.rewards = run, held_out, rewards
         self.reference = ReferenceScores()
         self.baseline: list[Rollout] = []  # the reference's samples
+        self._logged: Metrics = {}  # by the reward functions, as they scored those
         self._greedy: list[tuple[str, str]] = []  # the reference's replies, where there is no reward to sample for
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
@@ -93,11 +99,17 @@ class Evaluator:
         if not self.baseline:
             self.baseline = self._draw(reference, self.held_out.prompts, 0)
         earlier = [rollout.reward for rollout in self.baseline]
-        self._score(self.baseline, file)  # anew in a restart, as the reward may have been mended
-        if any(
-            old is not None and abs(old - new.score) > 1e-3 for old, new in zip(earlier, self.baseline, strict=True)
-        ):
+        self._logged = self._score(self.baseline, file, 0)  # anew in a restart, as the reward may have been mended
+        now = [rollout.reward for rollout in self.baseline]
+        if set(earlier) != {None} and any(map(_differ, earlier, now)):
             log.warning("The reward now scores the same replies differently. Finished rounds keep their old figures.")
+        if set(now) == {None} and self.run.config.task == "eval":
+            raise UserError(
+                f"None of the reference's replies has a reward ({why_unscored(self.run)}). "
+                "Use a reward that applies to the held-out rows."
+            )
+        if set(now) == {None}:
+            self.run.warn("The reward applies to none of the reference's held-out replies, so there is no win rate.")
 
     def measure(
         self,
@@ -119,7 +131,9 @@ class Evaluator:
         if held_out.prompts:
             # The sampled KL takes the place of KTO's own estimate.
             asked = prompts or held_out.prompts
-            return metrics | self._compare_samples(policy, reference, number, file, is_reference, asked)
+            sampled, logged = self._compare_samples(policy, reference, number, file, is_reference, asked)
+            metrics |= sampled
+            return metrics | {name: value for name, value in logged.items() if name not in metrics}
         ours = self._greedy if is_reference else greedy_replies(run, policy, held_out.labelled.step)
         replies = zip(self._greedy, ours, strict=True)
         texts = [{"prompt": prompt, "reference": theirs, "policy": own} for (prompt, theirs), (_, own) in replies]
@@ -135,18 +149,23 @@ class Evaluator:
         file: str,
         is_reference: bool,
         prompts: list[Prompt],
-    ) -> Metrics:
+    ) -> tuple[Metrics, Metrics]:
+        """The metrics of the policy's samples, and what the reward functions logged of them."""
         run = self.run
-        ours, log_ratios = self.baseline, [0.0] * len(self.baseline)
+        ours, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
         if not is_reference:
             ours = self._draw(policy, prompts, number + 1)
-            self._score(ours, file)
+            logged = self._score(ours, file, run.summary.steps or 0)
             log_ratios = (_log_probs(policy, ours) - self._reference_log_probs(reference, ours)).tolist()
             require_finite(log_ratios)
+        judges = self.rewards.judges if self.rewards and run.config.task == "eval" else {}
+        verdicts = {name: compare_rollouts(run, judge, ours, self.baseline) for name, judge in judges.items()}
         rows = [
             {"prompt": b.prompt, "reference": b.reply, "policy": a.reply, "reference_reward": b.reward}
             | {"policy_reward": a.reward, "log_ratio": log_ratio}
-            for a, b, log_ratio in zip(ours, self.baseline, log_ratios, strict=True)
+            | ({"verdicts": {name: results[at] for name, results in verdicts.items()}} if verdicts else {})
+            | ({"extra": a.extra} if a.extra else {})
+            for at, (a, b, log_ratio) in enumerate(zip(ours, self.baseline, log_ratios, strict=True))
         ]
         run.write_lines(file, rows)
         spell = policy.vocabulary.tokenizer.decode
@@ -154,28 +173,42 @@ class Evaluator:
         texts = [{"prompt": spell(b.prompt_ids), "reference": b.reply, "policy": a.reply} for a, b in pairs]
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
         run.tracker.table(run.summary.steps or 0, "replies", texts[:100])
-        metrics = sample_metrics(ours, self.baseline, log_ratios)
+
+        def figures(places: Sequence[int]) -> Metrics:
+            def part(items: Sequence[T]) -> list[T]:
+                return [items[at] for at in places]
+
+            metrics = sample_metrics(part(ours), part(self.baseline), part(log_ratios))
+            for name, results in verdicts.items():
+                metrics |= prefixed(name, comparison_metrics(part(ours), part(results)))
+            return metrics
+
+        metrics = figures(range(len(ours)))
         source = {prompt.index: prompt.source for prompt in prompts}
         if len(set(source.values())) > 1:
-            compared = list(zip(ours, self.baseline, log_ratios, strict=True))
             for name in dict.fromkeys(source.values()):
-                part = [item for item in compared if source[item[0].index] == name]
-                metrics |= prefixed(name, sample_metrics(*zip(*part, strict=True)))
-        return metrics
+                metrics |= prefixed(name, figures([at for at, r in enumerate(ours) if source[r.index] == name]))
+        return metrics, logged
 
     def _draw(self, model: LoadedModel, prompts: list[Prompt], stream: int) -> list[Rollout]:
         return sample_rollouts(self.run, model, prompts, self.run.config.sampling.eval_samples, (_HELD_OUT, stream))
 
-    def _score(self, rollouts: list[Rollout], file: str) -> None:
+    def _score(self, rollouts: list[Rollout], file: str, step: int) -> Metrics:
         assert self.rewards
         write_samples(self.run, file, rollouts)  # they stay if the reward fails
-        score_rollouts(self.run, self.rewards, self.held_out.prompts, rollouts)
+        counted = self.run.config.task == "eval"  # a restart of training repeats some evaluations, and not others
+        logged = score_rollouts(self.run, self.rewards, self.held_out.prompts, rollouts, step=step, counted=counted)
         write_samples(self.run, file, rollouts)
+        return logged
 
     def _reference_log_probs(self, reference: Reference, ours: list[Rollout]) -> Tensor:
         """The reference's scores of the policy's replies, after its own prompts."""
         plain = [replace(a, prompt_ids=b.prompt_ids) for a, b in zip(ours, self.baseline, strict=True)]
         return reference.use(lambda model: _log_probs(model, plain))
+
+
+def _differ(old: float | None, new: float | None) -> bool:
+    return old != new if old is None or new is None else abs(old - new) > 1e-3
 
 
 def _log_probs(model: LoadedModel, rollouts: list[Rollout]) -> Tensor:

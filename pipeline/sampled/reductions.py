@@ -46,6 +46,8 @@ def _for_processor(samples: list[Rollout]) -> list[dict[str, Any]]:
 
 def _require_preference(samples: list[Rollout], gap: float) -> None:
     """Drop a prompt unless its best and worst samples differ, and by more than `gap` in reward."""
+    if len(samples) < 2:
+        raise Drop("only one reward")
     best, worst = (pick(samples, key=lambda sample: sample.score) for pick in (max, min))
     if best.score - worst.score <= gap:
         raise Drop("rewards within mode.min_gap" if gap else "equal rewards")
@@ -105,11 +107,15 @@ def reduce_samples(rollouts: Sequence[Rollout], config: Config) -> Reduction:
     """Make training examples of scored samples, as `mode.processor` says.
 
     Samples are grouped by their row, as two rows with one prompt may have different answers.
+    Those without a reward are left out.
     """
     reduction = Reduction()
-    for _, samples in groupby(rollouts, key=lambda rollout: rollout.index):
+    reduction.notes["samples without a reward"] = sum(rollout.reward is None for rollout in rollouts)
+    for _, group in groupby(rollouts, key=lambda rollout: rollout.index):
         try:
-            _REDUCERS[config.mode.processor](list(samples), config, reduction)
+            if not (samples := [sample for sample in group if sample.reward is not None]):
+                raise Drop("no reward")
+            _REDUCERS[config.mode.processor](samples, config, reduction)
         except Drop as reason:
             reduction.dropped[str(reason)] += 1
     return reduction

@@ -63,7 +63,7 @@ class RoundFiles:
             return None
         state, number = saved.progress, saved.progress.rounds + 1
         rollouts = self.samples(number, self.as_asked(self.draw_prompts(state)[1], state))
-        if not rollouts or any(rollout.reward is None for rollout in rollouts):
+        if all(rollout.reward is None for rollout in rollouts):  # a round that trained had a reward for some
             return f"its {samples_file(number)} is not whole"
         scored_by_lost_weights = self.run.config.mode.reference == "previous" and number > 1
         if scored_by_lost_weights and not self.run.ranks.on_main(lambda: is_whole(self.scores_folder(number))):

@@ -1,7 +1,10 @@
-"""The statistics of a policy's samples beside the reference's: reward, KL and win rate, with their errors."""
+"""The statistics of a policy's samples beside the reference's: reward, KL and win rate, with their errors.
+
+Errors and intervals count prompts, as one prompt's samples are not independent.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 
 from pipeline.sampled.rollouts import Rollout
@@ -18,27 +21,53 @@ def wilson_interval(rate: float, count: int, z: float = 1.96) -> tuple[float, fl
 def sample_metrics(ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratios: Sequence[float]) -> Metrics:
     """The reward, KL, win rate and length of the policy's samples (`ours`) beside the reference's (`theirs`).
 
-    Errors and intervals count prompts, as one prompt's samples are not independent.
+    A sample without a reward is left out of the figures that need one, and a figure of no samples is left out.
     """
-
-    def by_prompt(values: Sequence[float]) -> list[float]:
-        groups: dict[int, list[float]] = {}
-        for rollout, value in zip(ours, values, strict=True):
-            groups.setdefault(rollout.index, []).append(value)
-        return [fmean(group) for group in groups.values()]
-
     metrics = {}
-    for name, values in (("reward", [rollout.score for rollout in ours]), ("kl", log_ratios)):
-        means = by_prompt(values)
-        metrics[name] = fmean(means)
+    for name, values in (("reward", [rollout.reward for rollout in ours]), ("kl", log_ratios)):
+        if means := _by_prompt(ours, values):
+            metrics[name] = fmean(means)
         if len(means) > 1:
             metrics[f"{name}_stderr"] = stdev(means) / math.sqrt(len(means))
-    wins = by_prompt(
-        [0.5 if a.score == b.score else float(a.score > b.score) for a, b in zip(ours, theirs, strict=True)]
-    )
-    metrics["win_rate"] = fmean(wins)
-    metrics["win_rate_low"], metrics["win_rate_high"] = wilson_interval(metrics["win_rate"], len(wins))
-    metrics["reference_reward"] = fmean(rollout.score for rollout in theirs)
+    metrics |= _win_rate(ours, [_result(a.reward, b.reward) for a, b in zip(ours, theirs, strict=True)])
+    if means := _by_prompt(theirs, [rollout.reward for rollout in theirs]):
+        metrics["reference_reward"] = fmean(means)
     metrics["length"] = fmean(len(rollout.reply_ids) for rollout in ours)
     metrics["finished"] = fmean(rollout.finished for rollout in ours)
-    return metrics | {f"reward/{name}": fmean(rollout.terms[name] for rollout in ours) for name in ours[0].terms}
+    if unscored := fmean(rollout.reward is None for rollout in ours):
+        metrics["unscored"] = unscored
+    for name in dict.fromkeys(name for rollout in ours for name in rollout.terms):
+        metrics[f"reward/{name}"] = fmean(rollout.terms[name] for rollout in ours if name in rollout.terms)
+        if skipped := fmean(name not in rollout.terms for rollout in ours):
+            metrics[f"unscored/{name}"] = skipped
+    return metrics
+
+
+def comparison_metrics(ours: Sequence[Rollout], results: Sequence[tuple[float, float] | None]) -> Metrics:
+    """A judge's win rate, from each sample's result in both orders, and how often the two orders disagree."""
+    metrics = _win_rate(ours, [fmean(result) if result else None for result in results])
+    if read := [result for result in results if result]:
+        metrics["orders_disagree"] = fmean(first != second for first, second in read)
+    return metrics | {"unreadable": fmean(result is None for result in results)}
+
+
+def _result(ours: float | None, theirs: float | None) -> float | None:
+    if ours is None or theirs is None:
+        return None
+    return 0.5 if ours == theirs else float(ours > theirs)
+
+
+def _win_rate(ours: Sequence[Rollout], results: Sequence[float | None]) -> Metrics:
+    if not (wins := _by_prompt(ours, results)):
+        return {}
+    low, high = wilson_interval(fmean(wins), len(wins))
+    return {"win_rate": fmean(wins), "win_rate_low": low, "win_rate_high": high}
+
+
+def _by_prompt(rollouts: Sequence[Rollout], values: Iterable[float | None]) -> list[float]:
+    """Each prompt's mean of the values that there are."""
+    groups: dict[int, list[float]] = {}
+    for rollout, value in zip(rollouts, values, strict=True):
+        if value is not None:
+            groups.setdefault(rollout.index, []).append(value)
+    return [fmean(group) for group in groups.values()]

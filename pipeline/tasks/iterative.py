@@ -6,7 +6,6 @@ restart repeats no finished stage. If they are damaged, it goes back to weights 
 
 import logging
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from statistics import fmean
 
 import pyarrow as pa
@@ -19,7 +18,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState, RoundState, parse_state
 from pipeline.runs.summary import RoundSummary
 from pipeline.sampled.evaluator import Evaluator, HeldOutData, began_in_first_release, prepare_sampling
-from pipeline.sampled.grading import score_rollouts
+from pipeline.sampled.grading import score_rollouts, why_unscored
 from pipeline.sampled.reductions import Reduction, reduce_samples
 from pipeline.sampled.rollouts import Prompt, Rollout, sample_rollouts
 from pipeline.sampled.round_files import RoundFiles, samples_file
@@ -47,6 +46,7 @@ def train_rounds(run: Run) -> None:
     checked_objective(config)  # a wrong loss or reward is refused before any weights load
     require_optimizer(config.train, run.ranks.device)
     data, rewards = prepare_sampling(run)
+    rewards.max_steps = config.train.max_steps and config.train.max_steps * config.mode.rounds
     files = RoundFiles(run, data)
     say(f"Reward: {', '.join(config.reward.terms)}.")
     checkpoint = run.start(files.lacks)
@@ -117,11 +117,11 @@ class Rounds:
         rollouts = self._sample(number, prompts, scored=checkpoint is not None)
         mastered = []
         if mode.mastered is not None:
-            groups = groupby(rollouts, key=lambda rollout: rollout.index)
-            mastered = [index for index, group in groups if all(rollout.score > mode.mastered for rollout in group)]
+            unmastered = {r.index for r in rollouts if r.reward is None or r.reward <= mode.mastered}
+            mastered = [prompt.index for prompt in prompts if prompt.index not in unmastered]
         for index in mastered:
             loader.exclude_index(index)
-        reward = fmean(rollout.score for rollout in rollouts)
+        reward = fmean(rollout.reward for rollout in rollouts if rollout.reward is not None)
         rollouts, tag = self._tagged(prompts, rollouts)
         reduction = reduce_samples(rollouts, run.config)
         run.write_lines(f"rounds/{number}/pairs.jsonl", reduction.lines)
@@ -135,8 +135,9 @@ class Rounds:
             if training:
                 run_steps(run, *training, checkpoint, stop_signal, rounds=self.state)
             step = self.state.steps + steps
+            figures = (run.summary.logged or {}) | {"round": number, "reward": reward, "examples": examples}
             self.state = RoundState(number, step, loader.state_dict(), tag)
-            run.log(step, prefixed("round", {"round": number, "reward": reward, "examples": examples}), more=True)
+            run.log(step, prefixed("round", figures), more=True)
             saved = CheckpointState(step, run.summary, stage="evaluation", progress=self.state, round=entry)
             run.save(saved, self.policy.scorer.model, None)
         del training  # its optimizer makes room for the reference
@@ -173,23 +174,37 @@ class Rounds:
             rollouts = sample_rollouts(run, self.policy, asked, run.config.mode.samples, (_TRAINING, number))
             write_samples(run, file, rollouts)
         if not scored:
+            kept = f"The samples are kept in {run.folder / file}."
             try:
-                score_rollouts(run, self.rewards, prompts, rollouts)
+                logged = score_rollouts(run, self.rewards, prompts, rollouts)
             except UserError as error:
-                raise UserError(f"{error}\nThe samples are kept in {run.folder / file}.") from None
+                raise type(error)(f"{error}\n{kept}") from None
             write_samples(run, file, rollouts)
+            if all(rollout.reward is None for rollout in rollouts):
+                raise self._dead_end(
+                    f"No sample of round {number} has a reward ({why_unscored(run)}). "
+                    f"Raise mode.prompts, or use a reward that applies to these rows. {kept}"
+                )
+            run.summary.logged = logged or None  # a checkpoint inside the round keeps them
         shown = [{"prompt": str(r.prompt), "reply": r.reply, "reward": r.reward} for r in rollouts[:100]]
         run.tracker.table(self.state.steps, "samples", shown)
         return rollouts
+
+    def _dead_end(self, reason: str) -> Exception:
+        """Why a round cannot train. Once there is something to lose, that is the run's end and no failure."""
+        return (NothingToLearn if self.state.steps else UserError)(reason)
 
     def _tagged(self, prompts: list[Prompt], rollouts: list[Rollout]) -> tuple[list[Rollout], float | None]:
         """For conditional SFT, the samples with each one's reward written into its prompt, and the highest written."""
         if not (tagger := self.files.tagger):
             return rollouts, None
-        by_index, stated = {prompt.index: prompt for prompt in prompts}, tagger.stated([r.score for r in rollouts])
-        tagged = [tagger.tag(by_index[r.index], reward) for r, reward in zip(rollouts, stated, strict=True)]
-        pairs = zip(rollouts, tagged, strict=True)
-        return [replace(r, prompt=prompt.record.prompt, prompt_ids=prompt.ids) for r, prompt in pairs], max(stated)
+        by_index, tagged = {prompt.index: prompt for prompt in prompts}, list(rollouts)
+        scored = [at for at, rollout in enumerate(rollouts) if rollout.reward is not None]
+        stated = tagger.stated([rollouts[at].score for at in scored])
+        for at, reward in zip(scored, stated, strict=True):
+            prompt = tagger.tag(by_index[rollouts[at].index], reward)
+            tagged[at] = replace(rollouts[at], prompt=prompt.record.prompt, prompt_ids=prompt.ids)
+        return tagged, max(stated)
 
     def _prepare(self, number: int, reduction: Reduction, *, resumed: bool) -> tuple[Trainer, Plan]:
         """The trainer and the plan for a round's examples."""
@@ -197,8 +212,7 @@ class Rounds:
         reasons = ", ".join(f"{prompts:,} with {reason}" for reason, prompts in reduction.dropped.items())
         least_batch = make_objective(config.mode).least_batch
         if count < least_batch:
-            # Once there is something to lose, this is the run's end and no failure.
-            raise (NothingToLearn if self.state.steps else UserError)(
+            raise self._dead_end(
                 f"Round {number} has no usable pair or example. Of its prompts: {reasons or 'too few were drawn'}. "
                 "Raise mode.samples, mode.prompts or sampling.temperature, or use a reward that tells these replies "
                 f"apart. The samples are kept in {run.folder / 'rounds' / str(number)}."

@@ -18,7 +18,10 @@ from tests.conf.guards import GUARDS, files_with
 from tests.support import launch
 
 # These only hand their value on to a source or a term, as the config is built.
-_HANDED_ON = ("data.path", "data.eval_path", "data.columns.", "reward.path", "reward.label", "reward.function")
+_HANDED_ON = (
+    *("data.path", "data.eval_path", "data.columns."),
+    *(f"reward.{name}" for name in ("path", "label", "function", "url", "model", "rubric")),
+)
 
 
 def _reset(section, name, *rest):

@@ -17,6 +17,7 @@ from data.corpus.rendering import Rendering
 from data.errors import UserError
 from data.examples import Example, Response
 from data.layouts.turns import ASSISTANT, transcript, turn
+from data.tokens.encoder import Encoder
 from data.tokens.template import Template
 from trainers.models import tiny
 from trainers.models.builder import CHAT_SETTING
@@ -47,6 +48,7 @@ class Classifier:
         rendering: Rendering | None = None,
     ) -> None:
         self.files, self.device, self.dtype = files, device, dtype
+        self._has_cut = False
         config, self.tokenizer = files.config(), files.tokenizer()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
         choices = ", ".join(config.id2label.values())
@@ -102,6 +104,10 @@ class Classifier:
         model.score.register_forward_pre_hook(lambda head, inputs: inputs[0].float())
         return model
 
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return self.rendering.encoder()
+
     def fingerprint(self) -> str:
         return digest_weights(map(self._as_computed, self._model.state_dict().values()))
 
@@ -151,7 +157,7 @@ class Classifier:
 
     def _as_trained(self, replies: Sequence[Reply]) -> list[list[int]]:
         """The rows for a causal model: the tokens that `mode=reward` would make of the same text."""
-        encoder = self.rendering.encoder()
+        encoder = self._encoder
         records = [
             replace(
                 reply.record,
@@ -182,5 +188,7 @@ class Classifier:
         return self.tokenizer(texts, truncation=True, max_length=self.context).input_ids
 
     def _report_cut(self, count: int) -> None:
-        if count:
-            log.warning(f"{count:,} samples are cut to the {self.context} tokens that {self.files.path} reads.")
+        if count and not self._has_cut:
+            cut = f"{count:,} samples are cut to the {self.context} tokens that {self.files.path} reads"
+            log.warning(f"{cut}, and later ones may be.")
+            self._has_cut = True

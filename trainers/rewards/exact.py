@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from trainers.rewards.terms import Reply, RewardTerm, column_of
+from trainers.rewards.terms import Reply, RewardTerm, answers_of
 
 # The text's last number, unless it is part of a fraction, a power or a LaTeX command.
 _LAST_NUMBER = re.compile(r"(?<![\w./{^])(?<!\d,)(-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+))(?![/}^])\D*$")
@@ -28,7 +28,7 @@ def is_exact(reply: str, answer: str) -> bool:
 
 def exact_term(column: str) -> RewardTerm:
     def score(replies: Sequence[Reply]) -> list[float]:
-        answers = column_of(replies, column, "Give every row its answer, or set the term's column.")
+        answers = answers_of(replies, column)
         return [float(is_exact(reply.text, str(answer))) for reply, answer in zip(replies, answers, strict=True)]
 
     return score

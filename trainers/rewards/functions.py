@@ -1,12 +1,23 @@
-"""Rewards that are Python functions: a user's own, and the bundled one."""
+"""Rewards that are Python functions: a user's own, written for preftune or for TRL, and the bundled one."""
 
 import inspect
-from collections.abc import Callable, Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
+from dataclasses import dataclass
 from typing import Any
 
+from data.errors import first_line
+from data.layouts.turns import turn
 from data.records import Content
-from trainers.rewards.terms import Reply, RewardTerm, column_of
+from trainers.rewards.completions import TextOrMessages
+from trainers.rewards.terms import Reply, column_of
+
+log = logging.getLogger("preftune")
+
+_OF_THE_REPLY = {"completions", "completion_ids"}
+_OF_THE_RUN = {"trainer_state", "log_metric", "log_extra"}
 
 
 def brevity(prompts: list[Content], replies: list[str]) -> list[float]:
@@ -15,24 +26,125 @@ def brevity(prompts: list[Content], replies: list[str]) -> list[float]:
     return [10 / (9 + words) if words else 0.0 for words in word_counts]
 
 
-def function_term(function: Callable[..., Any]) -> RewardTerm:
-    """A term that calls `function` with prompts, replies, and as keywords the columns that it names or `**` takes.
+@dataclass(frozen=True)
+class TrainerState:
+    """How far the run is, under the names of transformers' class. None stands for what is not known."""
+
+    global_step: int = 0
+    max_steps: int | None = None
+    epoch: float | None = None
+    is_world_process_zero: bool = True
+
+
+class Hooks:
+    """What functions are told of the run while they score a batch, and what they log."""
+
+    def __init__(self) -> None:
+        self.begin(TrainerState())
+
+    def begin(self, state: TrainerState) -> None:
+        self.trainer_state = state
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extra: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extra[str(column)].extend(values)
+
+
+class FunctionTerm:
+    """Calls a function as its signature asks: with (prompts, replies) in their places, or with TRL's keywords.
 
     Each reply comes with copies of its own, so whatever the function does to one reaches nothing else.
     """
-    parameters = list(inspect.signature(function).parameters.values())
-    taken = {parameter.name for parameter in parameters[:2]}
-    named = [p for p in parameters[2:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    takes_all = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
-    def score(replies: Sequence[Reply]) -> Any:
-        present = dict.fromkeys(name for reply in replies for name in reply.columns if name not in taken)
-        wanted = [name for name in present if takes_all or name in {parameter.name for parameter in named}]
-        columns = {name: [reply.columns.get(name) for reply in replies] for name in wanted}
-        for name in (parameter.name for parameter in named if parameter.default is parameter.empty):
-            columns[name] = column_of(replies, name, "Add the column, or give the parameter a default.")
-        prompts = [deepcopy(reply.record.prompt) for reply in replies]
-        copies = {name: list(map(deepcopy, values)) for name, values in columns.items()}
-        return function(prompts, [reply.text for reply in replies], **copies)
+    def __init__(self, function: Callable[..., Any], hooks: Hooks) -> None:
+        self.function, self.hooks = function, hooks
+        parameters = list(inspect.signature(function).parameters.values())
+        kinds = {p.kind for p in parameters}
+        self.takes_all = inspect.Parameter.VAR_KEYWORD in kinds
+        self.takes_more_places = inspect.Parameter.VAR_POSITIONAL in kinds
+        self.places = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:2]
+        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self.named = {p.name for p in named}
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        self._took_keywords: bool | None = None  # for a signature that suits both forms, the one that has worked
+        self._absent: set[str] = set()  # columns that have been warned of
 
-    return score
+    def __call__(self, replies: Sequence[Reply]) -> Any:
+        columns = {name for reply in replies for name in reply.columns}
+        if self._is_for_trl(columns):
+            return self._by_keyword(replies)
+        if self.takes_all and self.places[1:] in ([], ["completions"]):
+            return self._either_way(replies)
+        for name in set(self.required) - {*self.places, "completion_ids", *_OF_THE_RUN}:
+            column_of(replies, name, "Add the column, or give the parameter a default.")
+        return self._by_place(replies, [reply.text for reply in replies], self.named)
+
+    def _is_for_trl(self, columns: set[str]) -> bool:
+        """Whether the signature rules out that its first two parameters are the prompts and the replies' texts."""
+        first, second = (*self.places, "", "")[:2]
+        if not second and not self.takes_more_places:
+            return self.takes_all or not self.named.isdisjoint(_OF_THE_REPLY)
+        if second == "completions":
+            names_more = (self.named & {"completion_ids", *_OF_THE_RUN}) - columns
+            return bool(names_more) or self.is_async or (self.takes_all and first in columns - {"prompts"})
+        return first in _OF_THE_REPLY or second == "completion_ids" or "completions" in set(self.required) - columns
+
+    def _either_way(self, replies: Sequence[Reply]) -> Any:
+        """Call a function that may be written for either. It gets text, unless its first call objects to the type."""
+        if self._took_keywords:
+            return self._by_keyword(replies)
+        texts = [r.text if isinstance(r.record.prompt, str) else TextOrMessages(r.text) for r in replies]
+        offered = {"completion_ids", *_OF_THE_RUN} if "completions" in self.places else set()
+        try:
+            values = self._by_place(replies, texts, offered)
+            values = list(values) if isinstance(values, Iterator) else values
+        except (TypeError, AssertionError) as refusal:
+            if self._took_keywords is False:
+                raise
+            self.hooks.extra.clear()
+            try:
+                values = self._by_keyword(replies)
+            except Exception as error:
+                error.add_note(f"Given strings, it raised {type(refusal).__name__}: {first_line(refusal)}.")
+                raise
+            self._took_keywords = True
+        else:
+            self._took_keywords = False
+        return values
+
+    def _by_place(self, replies: Sequence[Reply], texts: list[str], offered: set[str]) -> Any:
+        """The call as (prompts, replies, ...), with the `offered` of TRL's keywords unless a column has the name."""
+        columns = self._columns(replies, set(self.places))
+        present = {name for reply in replies for name in reply.columns}
+        more = {name: value for name, value in self._more(replies).items() if name in offered - present}
+        return self.function([deepcopy(reply.record.prompt) for reply in replies], texts, **columns | more)
+
+    def _by_keyword(self, replies: Sequence[Reply]) -> Any:
+        """The call that TRL's GRPOTrainer makes, less the keywords that the function does not take."""
+        given = self._more(replies) | {
+            "prompts": [deepcopy(reply.record.prompt) for reply in replies],
+            "completions": [
+                r.text if isinstance(r.record.prompt, str) else [turn("assistant", r.text)] for r in replies
+            ],
+        }
+        taken = {name: value for name, value in given.items() if self.takes_all or name in self.named}
+        return self.function(**self._columns(replies, set(given)) | taken)
+
+    def _more(self, replies: Sequence[Reply]) -> dict[str, Any]:
+        ids = [list(reply.ids) for reply in replies]
+        return {"completion_ids": ids} | {name: getattr(self.hooks, name) for name in sorted(_OF_THE_RUN)}
+
+    def _columns(self, replies: Sequence[Reply], taken: set[str]) -> dict[str, list[Any]]:
+        """The columns that the function names or `**` takes, with None for a row that lacks one."""
+        present = dict.fromkeys(name for reply in replies for name in reply.columns)
+        absent = set(self.required) - {*present, *taken, "completion_ids", *_OF_THE_RUN}
+        for name in sorted(absent - self._absent):
+            log.warning(f"A reward takes the column {name!r}, and gets None: these rows have only {list(present)}.")
+        self._absent |= absent
+        wanted = [name for name in (*present, *absent) if name not in taken and (self.takes_all or name in self.named)]
+        return {name: [deepcopy(reply.columns.get(name)) for reply in replies] for name in wanted}

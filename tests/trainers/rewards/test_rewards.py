@@ -20,12 +20,12 @@ from trainers.rewards.terms import Reply
 
 def rewards(**term):
     rendering = Rendering(tiny.tiny_tokenizer(), Data())
-    made = Rewards(Reward({"only": Term(**term)}), rendering, torch.device("cpu"), torch.float32, False)
-    return lambda *replies: [total for total, _ in made(replies)]
+    made = Rewards(Reward({"only": Term(**term)}), rendering, torch.device("cpu"), torch.float32, False, None)
+    return lambda *replies: [grade.reward for grade in made(replies)[0]]
 
 
 def reply(prompt, text, **columns):
-    return Reply(Record(prompt), columns, text, 1, True)
+    return Reply(Record(prompt), columns, text, [0], True)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_classifiers_template_gets_the_runs_date_and_options_under_the_rows(tm
     classifier = Classifier(ModelFiles(str(tmp_path), ""), None, torch.device("cpu"), torch.float32, rendering)
     expected = model(**tokenizer("1999 calm high Hi Hello", return_tensors="pt")).logits.item()
     record = Record([turn("user", "Hi")], options={"tone": "high"})
-    assert classifier([Reply(record, {}, "Hello", 1, True)]) == pytest.approx([expected], abs=1e-5)
+    assert classifier([Reply(record, {}, "Hello", [0], True)]) == pytest.approx([expected], abs=1e-5)
 
 
 def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_reply(tmp_path, caplog):

@@ -1,0 +1,33 @@
+"""Rewards and replies, without a run."""
+
+from unittest.mock import patch
+
+import torch
+
+from conf.schema import Reward, Term
+from data.layouts.turns import turn
+from data.records import Record
+from trainers.rewards.rewards import Rewards
+from trainers.rewards.terms import Reply
+
+CHAT = [turn("user", "Q")]
+
+
+def rewards_of(config, cache=None):
+    return Rewards(config, None, torch.device("cpu"), torch.float32, False, cache)
+
+
+def of_functions(*functions, **settings):
+    """The terms are named a, b and c, and weigh 1, 10 and 100."""
+    named = dict(zip("abc", functions, strict=False))
+    terms = {name: Term(function=name, weight=10**at) for at, name in enumerate(named)}
+    with patch("trainers.rewards.rewards.import_function", lambda name, setting: named[name]):
+        return rewards_of(Reward(terms, **settings))
+
+
+def reply(text, prompt=CHAT, ids=(1, 2), **columns):
+    return Reply(Record(prompt), columns, text, list(ids), True)
+
+
+def totals(rewards, *replies):
+    return [grade.reward for grade in rewards(replies)[0]]
