@@ -61,6 +61,13 @@ def test_a_preset_reads_its_datasets_columns_and_splits(name, mirror, corpora, t
     assert corpora(preset(name), view)[1].summary()["rows"] == 2 * (len(splits) - 1)
 
 
+def test_gsm8ks_worked_answers_serve_for_sft(mirror, texts):
+    for split in ("train", "test"):
+        row = {"question": "Q" if split == "train" else "Held out", "answer": "2*36=72\n#### 72"}
+        mirror("openai/gsm8k", [row], f"main/{split}-00000-of-00001.parquet")
+    assert texts(preset("gsm8k"), "targets") == [[ASKED, "2*36=72\n#### 72" + END]]
+
+
 def test_imdb_is_plain_text_with_real_line_breaks(mirror, texts):
     mirror("stanfordnlp/imdb", [{"text": "Fine.<br /><br />Go.", "label": 1}])
     assert texts(preset("imdb"), "targets") == [[BEGIN, "Fine.\n\nGo." + END]]

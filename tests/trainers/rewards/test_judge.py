@@ -168,7 +168,7 @@ def test_a_key_that_the_server_echoes_reaches_no_error_log_or_file(
     server, judged, monkeypatch, tmp_path, caplog, status
 ):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    caplog.set_level("INFO")
+    caplog.set_level("DEBUG")
     echo = f"You sent {'x' * 280} Bearer {KEY}, or {KEY[:10]}***{KEY[-8:]}."
     server.key, server.answer = KEY, lambda case: echo + "\nScore: 3" if status == 200 else error(status, echo)
     try:
