@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 
 def run_task(run: "Run") -> None:
     # Imported here, so that --help does not wait for torch.
-    from pipeline.tasks import evaluation, inspection, iterative, planning, training
+    from pipeline.tasks import evaluation, inspection, iterative, online, planning, training
 
-    train = iterative.train_rounds if run.config.mode.name == "iterative" else training.train
+    train = {"iterative": iterative.train_rounds, "grpo": online.train_online}.get(run.config.mode.name, training.train)
     tasks = {"train": train, "eval": evaluation.evaluate, "inspect": inspection.inspect, "plan": planning.plan}
     tasks[run.config.task](run)
 

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from pipeline.process.launch import Interrupted
 from tests.support import Result, pair_rows, run_in_process, write_rows
 from trainers.runtime.memory import keep_freed_memory, prepare_process
+from trainers.training.group_loop import GroupTrainer
 from trainers.training.loop import Trainer
 
 # As a job does. Without them the tests with real models spend much of their time on page faults.
@@ -86,7 +87,8 @@ def stop_at(run, monkeypatch, tmp_path):
     """Runs in the folder "stopped" until its nth step, in which it gets a signal or crashes."""
 
     def start(count, *overrides, number=None, **options):
-        step, calls = Trainer.queue, []
+        kind = GroupTrainer if "mode=grpo" in overrides else Trainer
+        step, calls = kind.queue, []
 
         def stopping(self, batch, lr):
             calls.append(None)
@@ -97,7 +99,7 @@ def stop_at(run, monkeypatch, tmp_path):
             return step(self, batch, lr)
 
         with monkeypatch.context() as patch, pytest.raises(Interrupted if number else ZeroDivisionError):
-            patch.setattr(Trainer, "queue", stopping)
+            patch.setattr(kind, "queue", stopping)
             run(*overrides, folder="stopped", **options)
         return Result(tmp_path / "stopped")
 

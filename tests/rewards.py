@@ -71,3 +71,8 @@ def tires(prompts, replies, calls=[]):  # noqa: B006
 
 def exits(prompts, replies):
     sys.exit()
+
+
+def by_ids(completion_ids, **_):
+    """It does not apply to some replies."""
+    return [None if sum(ids) % 7 == 0 else sum(ids) % 11 / 11 for ids in completion_ids]

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from conf.schema import Sampling
 from data.batching.batches import packed_batch, to_device
 from tests.pipeline.stages.test_training import saved
+from tests.pipeline.tasks import test_online
 from tests.support import pair_rows, plain_log_prob
 from tests.trainers.architectures import VOCABULARY, build
 from tests.trainers.layers.test_fusing import made
@@ -178,6 +179,15 @@ def test_a_whole_run_in_bf16_follows_the_padded_one_in_fp32(mode, run, caplog):
     ours = run(*usual, "train.precision=bf16", "train.micro_tokens=200", rows=rows)
     assert_same_curves(ours, run(*usual, "train.layout=padded", rows=rows), rel=0.02)
     assert "is not used" not in caplog.text and ours.summary["layout"] == "packed"
+
+
+@pytest.mark.parametrize("kl", ["sampled", "exact"])
+def test_a_grpo_step_in_bf16_is_a_plain_loops_in_fp32(kl, run, caplog):
+    ours = run(*test_online.GRPO, "mode.beta=0.1", f"mode.kl={kl}", "train.max_steps=1", "train.precision=bf16")
+    (expected,) = test_online.plain_loop(ours, beta=0.1, exact=kl == "exact")
+    for name in ("grad_norm", "entropy"):
+        assert ours.curve(f"train/{name}") == pytest.approx([expected[name]], rel=0.02)
+    assert "is not used" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])

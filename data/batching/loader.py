@@ -163,5 +163,9 @@ class GlobalLoader(HFDataLoader):
     ) -> None:
         super().__init__(dataset, batch_size, seed, 0, 1, "", True, collator, drop_last=drop_last, shuffle=shuffle)
 
+    @property
+    def epochs(self) -> float:
+        return self.epoch + self.batches_processed / len(self)
+
     def _in_batch(self, batch: int) -> np.ndarray:
         return self._order[batch * self.batch_size : (batch + 1) * self.batch_size]

@@ -28,6 +28,7 @@ _RESULTS = (
     "rounds",
     *_MODELS,
     "examples.jsonl",
+    "samples.jsonl",
     "replies.jsonl",
     "reference_replies.jsonl",
     HELD_OUT,

@@ -13,7 +13,7 @@ from pipeline.process.console import progress, say
 from pipeline.runs.run import Run
 from pipeline.sampled.engine import prepare_engine
 from pipeline.sampled.grading import compare_rollouts, make_rewards, pin_rewards, score_rollouts, why_unscored
-from pipeline.sampled.rollouts import Prompt, Rollout, sample_rollouts
+from pipeline.sampled.rollouts import HELD_OUT, Prompt, Rollout, sample_rollouts
 from pipeline.sampled.sample_metrics import comparison_metrics, sample_metrics
 from pipeline.sampled.stored_samples import read_samples, write_samples
 from pipeline.stages.data_stage import RunData, other_view, prepare_data, prompt_request, rendering_of
@@ -33,7 +33,6 @@ log = logging.getLogger("preftune")
 T = TypeVar("T")
 
 _SAMPLED_PROMPTS = 256  # unless a key says otherwise
-_HELD_OUT = 1  # a stream of random numbers; training draws from 0
 
 
 @dataclass
@@ -191,7 +190,7 @@ class Evaluator:
         return metrics, logged
 
     def _draw(self, model: LoadedModel, prompts: list[Prompt], stream: int) -> list[Rollout]:
-        return sample_rollouts(self.run, model, prompts, self.run.config.sampling.eval_samples, (_HELD_OUT, stream))
+        return sample_rollouts(self.run, model, prompts, self.run.config.sampling.eval_samples, (HELD_OUT, stream))
 
     def _score(self, rollouts: list[Rollout], file: str, step: int) -> Metrics:
         assert self.rewards

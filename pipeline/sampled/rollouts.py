@@ -14,6 +14,8 @@ from pipeline.sampled.engine import server_for
 from trainers.sampling.sampler import BuiltinSampler, Sample, Sampler
 from trainers.scoring.loaded import LoadedModel
 
+TRAINING, HELD_OUT = 0, 1  # the streams of random numbers
+
 
 @dataclass
 class Prompt:

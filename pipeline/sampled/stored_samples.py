@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,8 +21,35 @@ _parse = TypeAdapter(Rollout).validate_python
 
 
 def write_samples(run: Run, file: str, rollouts: Sequence[Rollout]) -> None:
-    lines = map(Rollout.line, rollouts)
-    run.write_lines(file, [line | {_CHECKSUM: _checksum(at, line)} for at, line in enumerate(lines)])
+    run.write_lines(file, _lines(rollouts))
+
+
+class SampleLog:
+    """samples.jsonl of `mode=grpo`, which grows by each batch. Its `size` is known on rank 0 alone."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.path, self.size = run, run.folder / "samples.jsonl", 0
+
+    def append(self, step: int, rollouts: Sequence[Rollout]) -> None:
+        if self.run.ranks.main:
+            with self.path.open("ab") as stream:
+                stream.write("".join(json.dumps({"step": step} | line) + "\n" for line in _lines(rollouts)).encode())
+                self.size = stream.tell()
+
+    def go_back(self, size: int) -> None:
+        """Cut the file to the size that a checkpoint knew."""
+        if not self.run.ranks.main:
+            return
+        self.path.touch()
+        if self.path.stat().st_size < size:
+            self.run.warn(f"{self.path.name} has lost some samples of earlier steps. The training is not affected.")
+            size = self.path.read_bytes().rfind(b"\n") + 1
+        os.truncate(self.path, size)
+        self.size = size
+
+
+def _lines(rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
+    return [line | {_CHECKSUM: _checksum(at, line)} for at, line in enumerate(map(Rollout.line, rollouts))]
 
 
 def read_samples(run: Run, file: str, prompts: Sequence[Prompt], count: int, tokenizer: Tokenizer) -> list[Rollout]:

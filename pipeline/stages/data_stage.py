@@ -1,6 +1,7 @@
 """The data stage: sources -> examples -> tokens. It loads no weights."""
 
 import logging
+import math
 from dataclasses import dataclass
 
 from conf.schema import Config
@@ -90,5 +91,5 @@ def _trial(config: Config) -> Trial | None:
     if config.task == "train" and mode.name == "iterative":
         return Trial(mode.rounds * mode.prompts, config.data)
     if config.task == "train" and train.max_steps:
-        return Trial(train.max_steps * train.batch_size, config.data)
+        return Trial(math.ceil(train.max_steps / mode.updates) * train.batch_size, config.data)
     return None

@@ -14,7 +14,7 @@ from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Memory
 from pipeline.stages.data_stage import RunData
-from pipeline.stages.plan import Plan, lengths_of
+from pipeline.stages.plan import Plan, Schedule, lengths_of, require_batch
 from trainers.fitting.advice import advise
 from trainers.fitting.choice import checkpointings, choose, splits
 from trainers.fitting.devices import Device, gigabytes, this_device
@@ -83,6 +83,8 @@ class Demand:
         def prompt_lengths(corpus: Corpus) -> np.ndarray:
             return lengths_of(corpus.table, np.arange(len(corpus))).prompts
 
+        if config.mode.name == "grpo":
+            require_batch(config, len(data.train))
         demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
         if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):
             demand.held_out = Draw(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
@@ -180,7 +182,7 @@ def host_warning(device: Device, needed: float) -> str | None:
     )
 
 
-def fit_steps(run: Run, executor: Executor, plan: Plan) -> None:
+def fit_steps(run: Run, executor: Executor, plan: Schedule) -> None:
     """Choose the micro-batch and the checkpointing for a plan's steps, and say so if memory has decided them."""
     estimate = fit_to_steps(executor, plan.config, plan.lengths(), plan.steps)
     split = executor.split

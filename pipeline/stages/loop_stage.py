@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from data.batching.collators import Step
+from data.errors import Halted
 from pipeline.process.console import progress, say
 from pipeline.process.launch import Interrupted, signals_deferred
 from pipeline.runs.run import Run
@@ -14,13 +16,13 @@ from pipeline.runs.state import CheckpointState, RoundState, parse_state
 from pipeline.runs.summary import Speed, Work
 from pipeline.stages.fitting import fit_steps, note_split
 from pipeline.stages.held_out import prefixed
-from pipeline.stages.plan import Plan
+from pipeline.stages.plan import Schedule
 from trainers.objectives.objectives import Metrics
 from trainers.runtime.sharding import is_sharded
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.checkpoints import Checkpoint
-from trainers.training.loop import StepCost, Trainer
+from trainers.training.loop import Loop, StepCost
 
 
 @contextmanager
@@ -51,8 +53,8 @@ def greedy_replies(run: Run, policy: LoadedModel, held_out: Step) -> list[tuple[
 
 def run_steps(
     run: Run,
-    trainer: Trainer,
-    plan: Plan,
+    trainer: Loop[Any, Any, Any],
+    plan: Schedule,
     checkpoint: Checkpoint | None,
     stop_signal: Callable[[], int],
     validate: Callable[[], Metrics] | None = None,
@@ -60,7 +62,7 @@ def run_steps(
 ) -> None:
     """Take the plan's steps. In an iterative run they are numbered on from those of the finished `rounds`."""
     config, loader, model = run.config.train, plan.loader(), trainer.executor.scorer.model
-    first = rounds.steps if rounds else 0
+    first, saved = rounds.steps if rounds else 0, 0
 
     def due(every: int) -> bool:
         return every > 0 and (first + trainer.done) % every == 0
@@ -71,29 +73,44 @@ def run_steps(
         elif trainer.done < plan.steps:  # a round's last line waits for the round's own metrics
             run.flush_metrics()
 
+    def save() -> None:
+        nonlocal saved
+        step, stage, saved = first + trainer.done, "training" if rounds else None, trainer.done
+        run.save(CheckpointState(step, run.summary, trainer.loader_state, stage, rounds), model, trainer.optimizer)
+
+    @contextmanager
+    def saved_if_halted() -> Iterator[None]:
+        try:
+            yield
+        except Halted:
+            if trainer.done > saved:
+                save()
+                say(f"Saved step {first + saved}.")
+            raise
+
     fit_steps(run, trainer.executor, plan)
     if checkpoint:
         state = parse_state(checkpoint.state)
         checkpoint.load(model, trainer.optimizer)
         loader.load_state_dict(state.loader)
-        trainer.done = state.step - first
+        trainer.done = saved = state.step - first
         say(f"Going on from {checkpoint.folder}.")
         end_step()  # a step is saved before it is evaluated, so that a signal need not wait for that
     every = config.save_every
     saves = (first + plan.steps) // every - (first + trainer.done) // every if every else 0
     run.require_room(model, saves, with_optimizer=True)
-    with progress("Step", first + plan.steps, first + trainer.done) as bar:
+    with progress("Step", first + plan.steps, first + trainer.done) as bar, saved_if_halted():
         for metrics, cost in trainer.train(loader, plan.steps):
             step = first + trainer.done
             speed = _count_step(run, step, cost)
             note_split(run, trainer.executor)
-            bar(note=f"loss {metrics['loss']:.4f}  {speed.tokens_per_second:,.0f} tokens/s")
+            shown = "reward" if "reward" in metrics else "loss"
+            bar(note=f"{shown} {metrics[shown]:.4f}  {speed.tokens_per_second:,.0f} tokens/s")
             if trainer.done == plan.steps or due(config.log_every):
                 run.log(step, prefixed("train", metrics), more=True)
             stop = stop_signal()
             if stop or due(config.save_every):
-                state = CheckpointState(step, run.summary, trainer.loader_state, "training" if rounds else None, rounds)
-                run.save(state, model, trainer.optimizer)
+                save()
             if stop:
                 say(f"Saved step {step}. {run.how_to_go_on}")
                 raise Interrupted(stop)

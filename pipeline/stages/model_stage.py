@@ -55,21 +55,27 @@ class Reference:
     """The reference of a policy that is already loaded. Make it before the policy is trained or restored.
 
     Where adapters train on the reference itself, that is the policy with their first values. Any other reference is
-    loaded for each use, so that it takes no memory in between.
+    loaded for each use, so that it takes no memory in between, unless it is to be kept.
     """
 
-    def __init__(self, run: Run, policy: LoadedModel) -> None:
+    def __init__(self, run: Run, policy: LoadedModel, *, keep: bool = False) -> None:
         self.run, self.policy, model = run, policy, run.config.model
         shares_base = model.lora.rank and model.reference is None and run.config.task == "train"
         self._start = TrainedWeights(policy.scorer.model) if shares_base else None
+        self._kept = self._load() if keep and not shares_base else None
 
     def use(self, work: Callable[[LoadedModel], T]) -> T:
         if self._start:
             with self._start.restored():
                 return work(self.policy)
-        result = work(load_pinned(self.run, self.policy.vocabulary, reference=True)[0])
+        if self._kept:
+            return work(self._kept)
+        result = work(self._load())
         free_memory()
         return result
+
+    def _load(self) -> LoadedModel:
+        return load_pinned(self.run, self.policy.vocabulary, reference=True)[0]
 
 
 def load_models(run: Run, vocabulary: Vocabulary, plan: Plan, held_out: Step) -> tuple[LoadedModel, ReferenceScores]:

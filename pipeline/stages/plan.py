@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow.compute as pc
@@ -20,6 +20,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.summary import Labels
 from trainers.fitting.lengths import Lengths
 from trainers.objectives.objectives import Objective, make_objective
+from trainers.training.loop import Source
 
 log = logging.getLogger("preftune")
 
@@ -40,6 +41,33 @@ def checked_objective(config: Config) -> Objective:
     return objective
 
 
+class Schedule(Protocol):
+    """What the loop must know of its steps."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    def lengths(self) -> Lengths: ...
+
+    def loader(self) -> Source[Any]: ...
+
+
+def warn_of_long_warm_up(schedule: Schedule) -> None:
+    if schedule.config.train.warmup_steps >= schedule.steps:
+        log.warning(f"Over {schedule.steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
+
+
+def require_batch(config: Config, count: int) -> None:
+    if count < config.train.batch_size:
+        raise UserError(
+            f"The data give {count} training examples, fewer than one batch of "
+            f"train.batch_size={config.train.batch_size}. Lower that, or data.eval_fraction, or add rows."
+        )
+
+
 @dataclass
 class Plan:
     """The steps that a table of examples gives."""
@@ -51,8 +79,7 @@ class Plan:
     drop_last: bool = True  # whether an epoch leaves out the examples that form only a partial batch
 
     def __post_init__(self) -> None:
-        if self.config.train.warmup_steps >= self.steps:
-            log.warning(f"Over {self.steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
+        warn_of_long_warm_up(self)
 
     @property
     def left_over(self) -> int:
@@ -119,9 +146,5 @@ def weigh_classes(run: Run, table: Dataset) -> Objective:
 
 def plan_training(run: Run, train: Corpus) -> Plan:
     config = run.config
-    if len(train) < config.train.batch_size:
-        raise UserError(
-            f"The data give {len(train)} training examples, fewer than one batch of "
-            f"train.batch_size={config.train.batch_size}. Lower that, or data.eval_fraction, or add rows."
-        )
+    require_batch(config, len(train))
     return Plan(train.table, weigh_classes(run, train.table), config, config.seed)

@@ -20,7 +20,7 @@ from pipeline.runs.summary import RoundSummary
 from pipeline.sampled.evaluator import Evaluator, HeldOutData, began_in_first_release, prepare_sampling
 from pipeline.sampled.grading import score_rollouts, why_unscored
 from pipeline.sampled.reductions import Reduction, reduce_samples
-from pipeline.sampled.rollouts import Prompt, Rollout, sample_rollouts
+from pipeline.sampled.rollouts import TRAINING, Prompt, Rollout, sample_rollouts
 from pipeline.sampled.round_files import RoundFiles, samples_file
 from pipeline.sampled.stored_samples import write_samples
 from pipeline.stages.held_out import prefixed
@@ -37,8 +37,6 @@ from trainers.training.loop import Trainer
 from trainers.training.optimizer import require_optimizer
 
 log = logging.getLogger("preftune")
-
-_TRAINING = 0  # a stream of random numbers; evaluation draws from 1
 
 
 def train_rounds(run: Run) -> None:
@@ -171,7 +169,7 @@ class Rounds:
         asked = self.files.as_asked(prompts, self.state)
         rollouts = self.files.samples(number, asked)
         if not rollouts:
-            rollouts = sample_rollouts(run, self.policy, asked, run.config.mode.samples, (_TRAINING, number))
+            rollouts = sample_rollouts(run, self.policy, asked, run.config.mode.samples, (TRAINING, number))
             write_samples(run, file, rollouts)
         if not scored:
             kept = f"The samples are kept in {run.folder / file}."

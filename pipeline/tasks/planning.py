@@ -24,6 +24,7 @@ from trainers.fitting.lengths import Lengths
 from trainers.models.files import check_context, policy_files
 from trainers.models.tiny import tiny_tokenizer
 from trainers.models.vocabulary import Vocabulary
+from trainers.objectives.groups import GroupLoss
 
 
 def plan(run: Run) -> None:
@@ -52,19 +53,23 @@ def plan(run: Run) -> None:
 
 def _demand(run: Run) -> tuple[Demand, str | None]:
     """What the data ask, and what had to be assumed of them."""
-    config, objective = run.config, checked_objective(run.config)
+    config, view = run.config, "prompts"
+    if config.mode.name == "grpo":
+        GroupLoss.of(config)  # which refuses a wrong loss
+    else:
+        view = checked_objective(config).view
     files = policy_files(config)
     check_context(files, files.config(), config.data.max_length)
     try:
         files.tokenizer()
     except UserError as error:
-        demand, examples = _longest_possible(config, 2 if objective.view == "pairs" else 1)
+        demand, examples = _longest_possible(config, 2 if view == "pairs" else 1)
         cause = first_line(error) if files.file("tokenizer_config.json") else f"{files.path} has no tokenizer."
         length = f"data.max_length={config.data.max_length}"
         return demand, f"{cause} So the plan assumes that each row gives one example, and that {examples} {length}."
     if config.mode.is_online:
         return Demand.of_prompts(config, prepare_data(run, prompt_request(config))), None
-    data = prepare_data(run, Request(objective.view))
+    data = prepare_data(run, Request(view))
     return Demand.of_plan(plan_training(run, data.train), data), None
 
 

@@ -6,7 +6,7 @@ the backward pass; the tiles beyond that are computed again. Logits are fp32 in 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -32,9 +32,34 @@ class LogitTransform:
         logits = raw if self.scale == 1 else raw * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
+    def at(self, temperature: float) -> "LogitTransform":
+        """The transform that also divides the logits by a temperature."""
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+
+    def back(self, slope: Tensor, logits: Tensor) -> Tensor:
+        """Take a slope through the cap, in place. The caller applies the scale, to fewer numbers."""
+        return slope if self.softcap is None else slope.mul_(1 - (logits / self.softcap).square())
+
+
+@dataclass(frozen=True)
+class OtherHead:
+    """What gives another model's logits at the same places. It gets no gradient."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+
+    def logits(self, tile: slice) -> Tensor:
+        return self.transform.of(_raw(self.hidden, self.weight, self.bias, tile))
+
 
 def _log_total(raw: Tensor, transform: LogitTransform) -> Tensor:
     return transform.of(raw).logsumexp(1)
+
+
+def _onehot(raw: Tensor, columns: Tensor) -> Tensor:
+    return (torch.arange(raw.shape[1], device=raw.device, dtype=columns.dtype) == columns[:, None]).float()
 
 
 def _to_raw(
@@ -42,9 +67,44 @@ def _to_raw(
 ) -> Tensor:
     """d log p(target) / d logits = onehot(target) - softmax, taken back to the head's output."""
     logits = transform.of(raw)
-    onehot = torch.arange(raw.shape[1], device=raw.device, dtype=columns.dtype) == columns[:, None]
-    slope = (logits - normalizer[:, None]).exp_().sub_(onehot.float()).mul_(upstream[:, None] * -transform.scale)
-    return (slope if transform.softcap is None else slope.mul_(1 - (logits / transform.softcap).square())).to(dtype)
+    slope = (logits - normalizer[:, None]).exp_().sub_(_onehot(raw, columns)).mul_(upstream[:, None] * -transform.scale)
+    return transform.back(slope, logits).to(dtype)
+
+
+def _spread(raw: Tensor, transform: LogitTransform, other: Tensor | None) -> Tensor:
+    """[4, rows] of a tile by itself: its log total, its entropy, the other's log total, and the KL from the other."""
+    logits = transform.of(raw)
+    top = logits.amax(1, keepdim=True)
+    shifted = logits - top
+    weights = shifted.exp()
+    total = weights.sum(1)
+    log_total, entropy = top[:, 0] + total.log(), total.log() - shifted.mul_(weights).sum(1) / total
+    if other is None:
+        return torch.stack([log_total, entropy, log_total, torch.zeros_like(total)])
+    other_total = other.logsumexp(1)
+    kl = (logits - other).sub_((log_total - other_total)[:, None]).mul_(weights).sum(1) / total
+    return torch.stack([log_total, entropy, other_total, kl])
+
+
+def _joined(spreads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The whole vocabulary's `_spread`, from those of its tiles, by the chain rules of entropy and KL."""
+    totals, entropies, other_totals, kls = torch.stack(spreads, 1)
+    shares, other_shares = totals.log_softmax(0), other_totals.log_softmax(0)
+    entropy, kl = ((shares.exp() * part).sum(0) for part in (entropies - shares, kls + shares - other_shares))
+    return totals.logsumexp(0), entropy, other_totals.logsumexp(0), kl
+
+
+def _to_raw_with_kl(
+    raw: Tensor, transform: LogitTransform, columns: Tensor, other: Tensor, known: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """`_to_raw`, and d KL / d logits = softmax * (log p - log q - KL).
+
+    `known` has four rows: the normalizer, what turns the logits' difference into that bracket, and the two upstreams.
+    """
+    normalizer, offset, to_log_prob, to_kl = known[:, :, None]
+    logits, to_log_prob, to_kl = transform.of(raw), to_log_prob * transform.scale, to_kl * transform.scale
+    slope = (logits - other).sub_(offset).mul_(to_kl).sub_(to_log_prob).mul_((logits - normalizer).exp_())
+    return transform.back(slope.addcmul_(_onehot(raw, columns), to_log_prob), logits).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -53,23 +113,31 @@ class Kernels:
 
     log_total: Callable[..., Tensor] = _log_total
     to_raw: Callable[..., Tensor] = _to_raw
+    spread: Callable[..., Tensor] = _spread
+    to_raw_with_kl: Callable[..., Tensor] = _to_raw_with_kl
+
+
+def _fused(step: Callable[..., Tensor], backend: Any) -> Callable[..., Tensor]:
+    compiled = torch.compile(step, dynamic=True, backend=backend)
+
+    def call(raw: Tensor, *others: Any) -> Tensor:
+        # A size of 1, or another state of autocast, would be compiled anew.
+        with without_autocast(raw):
+            return (step if 1 in raw.shape else compiled)(raw, *others)
+
+    return call
 
 
 @cache
 def fused_kernels(backend: Any = "inductor") -> Kernels:
-    """Compiled kernels, each of which reads its tile once and serves tiles of any shape."""
+    """Compiled kernels for `token_log_probs`, each of which reads its tile once and serves tiles of any shape."""
+    return Kernels(_fused(_log_total, backend), _fused(_to_raw, backend))
 
-    def fused(step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        compiled = torch.compile(step, dynamic=True, backend=backend)
 
-        def call(raw: Tensor, *others: Any) -> Tensor:
-            # A size of 1, or another state of autocast, would be compiled anew.
-            with without_autocast(raw):
-                return (step if 1 in raw.shape else compiled)(raw, *others)
-
-        return call
-
-    return Kernels(fused(_log_total), fused(_to_raw))
+@cache
+def with_fused_spread(kernels: Kernels, backend: Any = "inductor") -> Kernels:
+    """These kernels, with compiled ones for what `token_spreads` adds."""
+    return replace(kernels, spread=_fused(_spread, backend), to_raw_with_kl=_fused(_to_raw_with_kl, backend))
 
 
 def without_autocast(like: Tensor) -> torch.autocast:
@@ -78,10 +146,19 @@ def without_autocast(like: Tensor) -> torch.autocast:
 
 def token_log_probs(hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, kernels: Kernels) -> Tensor:
     """log p(target), fp32, for each row of `hidden`. The matrix products run in `hidden`'s type."""
+    return _tiled(hidden, head, targets, transform, kernels, False, None)
+
+
+def token_spreads(
+    hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, kernels: Kernels, other: OtherHead | None
+) -> Tensor:
+    """[3, rows]: `token_log_probs`, the entropy, which passes no gradient, and the KL from `other`, or else 0."""
+    return _tiled(hidden, head, targets, transform, kernels, True, other)
+
+
+def _tiled(hidden: Tensor, head: Any, *others: Any) -> Tensor:
     with without_autocast(hidden):
-        return _TiledLogProbs.apply(
-            hidden, head.weight, head.bias, targets, transform, kernels, torch.is_grad_enabled()
-        )
+        return _TiledLogProbs.apply(hidden, head.weight, head.bias, *others, torch.is_grad_enabled())
 
 
 def _raw(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
@@ -119,40 +196,52 @@ class _TiledLogProbs(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         kernels: Kernels,
+        with_spread: bool,
+        other: OtherHead | None,
         training: bool,
     ) -> Tensor:
         kind, rows, vocabulary = "cpu" if hidden.is_cpu else "gpu", len(hidden), len(weight)
         width = max(TILE[kind] // rows // 64, 8) * 64
         ctx.tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
-        ctx.kept, ctx.transform, ctx.kernels = {}, transform, kernels
-        picked, totals = hidden.new_zeros(rows, dtype=torch.float32), []
+        ctx.kept, ctx.transform, ctx.kernels, ctx.other = {}, transform, kernels, other
+        ctx.weight = weight  # itself: a hook on saved tensors would hand back an alias, without its standing gradient
+        picked, parts = hidden.new_zeros(rows, dtype=torch.float32), []
         for tile in ctx.tiles:
-            raw = _raw(hidden, weight, bias, tile)
+            raw, theirs = _raw(hidden, weight, bias, tile), other.logits(tile) if other else None
             columns = (targets - tile.start).clamp_(0, raw.shape[1] - 1)
             picked = torch.where(columns + tile.start == targets, raw.gather(1, columns[:, None])[:, 0], picked)
-            totals.append(kernels.log_total(raw, transform))
-            if training and rows * tile.stop * raw.element_size() <= KEPT[kind]:
-                ctx.kept[tile.start] = raw
-        normalizer = torch.stack(totals).logsumexp(0)
-        ctx.save_for_backward(hidden, bias, targets, normalizer)
-        ctx.weight = weight  # itself: a hook on saved tensors would hand back an alias, without its standing gradient
-        return transform.of(picked) - normalizer
+            parts.append(kernels.spread(raw, transform, theirs) if with_spread else kernels.log_total(raw, transform))
+            if training and rows * tile.stop * raw.element_size() * (2 if other else 1) <= KEPT[kind]:
+                ctx.kept[tile.start] = raw, theirs
+        if not with_spread:
+            normalizer = torch.stack(parts).logsumexp(0)
+            ctx.save_for_backward(hidden, bias, targets, normalizer, None)
+            return transform.of(picked) - normalizer
+        normalizer, entropy, other_normalizer, kl = _joined(parts)
+        ctx.save_for_backward(hidden, bias, targets, normalizer, normalizer - other_normalizer + kl)
+        return torch.stack([transform.of(picked) - normalizer, entropy, kl])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, bias, targets, normalizer), weight = ctx.saved_tensors, ctx.weight
+        (hidden, bias, targets, normalizer, offset), weight, other = ctx.saved_tensors, ctx.weight, ctx.other
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = standing = standing_gradient(weight)
         if standing is None and ctx.needs_input_grad[1]:
             to_weight = torch.zeros_like(weight)
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        targets, upstream = targets.int(), upstream.contiguous()
+        targets, to_log_prob = targets.int(), (upstream if offset is None else upstream[0]).contiguous()
+        known = torch.stack([normalizer, offset, to_log_prob, upstream[2]]) if other else None
         for tile in ctx.tiles:
-            raw = ctx.kept.pop(tile.start) if tile.start in ctx.kept else _raw(hidden, weight, bias, tile)
-            to_raw = ctx.kernels.to_raw(raw, ctx.transform, targets - tile.start, normalizer, upstream, hidden.dtype)
+            kept = ctx.kept.pop(tile.start, None)
+            raw, theirs = kept or (_raw(hidden, weight, bias, tile), other.logits(tile) if other else None)
+            given = (raw, ctx.transform, targets - tile.start)
+            if other:
+                to_raw = ctx.kernels.to_raw_with_kl(*given, theirs, known, hidden.dtype)
+            else:
+                to_raw = ctx.kernels.to_raw(*given, normalizer, to_log_prob, hidden.dtype)
             add_product(to_hidden, to_raw, weight[tile].to(hidden.dtype))
             if to_weight is not None:
                 add_product(to_weight[tile], to_raw.T, hidden)
             if to_bias is not None:
                 to_bias[tile] = to_raw.sum(0, dtype=torch.float32)
-        return to_hidden.to(hidden.dtype), to_weight if standing is None else None, to_bias, None, None, None, None
+        return to_hidden.to(hidden.dtype), to_weight if standing is None else None, to_bias, *[None] * 6

@@ -22,7 +22,7 @@ from trainers.runtime.ranks import Ranks
 from trainers.runtime.sharding import is_sharded, reshard
 from trainers.scoring.fast_paths import Results, proves
 from trainers.scoring.probe import probe_examples
-from trainers.scoring.scorer import Scorer
+from trainers.scoring.scorer import Reading, Scorer
 
 log = logging.getLogger("preftune")
 
@@ -34,8 +34,9 @@ _FILLER = Example([0], [Response([0])])
 @dataclass
 class MicroBatch:
     examples: list[Example]  # none in a filler, which only keeps a rank in step with the others
-    responses: Tensor  # where its scores belong among those of all the examples
+    places: Tensor  # where its scores belong among those of all the examples
     batch: Batch
+    read: Reading | None = None
 
 
 @dataclass
@@ -43,8 +44,8 @@ class Share:
     """This rank's part of some examples, on its device."""
 
     micro_batches: Iterable[MicroBatch]
-    responses: int  # of all the examples
-    with_balance: bool = False  # its scores have a second row, as in `Scorer.forward`
+    shape: tuple[int, ...]  # of all the examples' scores. The last dimension counts responses, or their tokens.
+    with_balance: bool = False  # as in `Scorer.forward`
 
     def built(self) -> "Share":
         return replace(self, micro_batches=list(self.micro_batches))
@@ -133,54 +134,72 @@ class Executor:
 
     def share(self, examples: Sequence[Example], *, training: bool = False, with_balance: bool = False) -> Share:
         """This rank's micro-batches, built as they are needed. In training, every rank gets one at least."""
-        micro_batches = self._micro_batches(
-            examples, int(training), whole=with_balance or is_reward_model(self.scorer.model)
-        )
-        return Share(micro_batches, sum(len(example.responses) for example in examples), with_balance)
+        whole, responses = with_balance or is_reward_model(self.scorer.model), [len(e.responses) for e in examples]
+        shape = (2, sum(responses)) if with_balance else (sum(responses),)
+        return Share(self.micro_batches(examples, responses, int(training), whole), shape, with_balance)
 
     @torch.no_grad()
     def forward(self, share: Share, on_progress: OnProgress | None = None) -> Tensor:
-        """Every response's score, on every rank's device."""
-        scores = torch.zeros(share.responses, device=self.ranks.device)
-        if not share.responses:
+        """All the examples' scores, on every rank's device."""
+        scores = torch.zeros(share.shape, device=self.ranks.device)
+        if not scores.numel():
             return scores
         for micro in share.micro_batches:
             self._begun.append(micro.examples)
-            scores[micro.responses] = self.scorer(micro.batch)[: len(micro.responses)]
+            scores[..., micro.places] = self.scorer(micro.batch, read=micro.read)[..., : len(micro.places)]
             if on_progress:
                 on_progress(len(micro.examples) * self.ranks.size)
         reshard(self.scorer)
         return self.ranks.sum(scores)
 
+    @torch.no_grad()
+    def read_each(self, micro_batches: Iterable[MicroBatch], scorer: Scorer, read: Reading) -> list[Tensor]:
+        """What another scorer, or this one with other weights, gives for each of this rank's micro-batches."""
+        results = []
+        for micro in micro_batches:
+            self._begun.append(micro.examples)
+            is_alike = scorer.packed == self.scorer.packed
+            results.append(scorer(micro.batch if is_alike else self._batch(micro.examples, scorer.packed), read=read))
+        reshard(scorer)
+        return results
+
     def backward(self, share: Share, loss: Callable[[MicroBatch, Tensor], Tensor]) -> Tensor:
         """Add the gradient of the micro-batches' summed losses to the weights. Returns scores as `forward` does."""
-        shape = (2, share.responses) if share.with_balance else (share.responses,)
-        scores, micro_batches = torch.zeros(shape, device=self.ranks.device), list(share.micro_batches)
+        scores, micro_batches = torch.zeros(share.shape, device=self.ranks.device), list(share.micro_batches)
         if not is_sharded(self.scorer):
             stand_gradients(self.scorer.model)
         for micro in micro_batches:
             self._begun.append(micro.examples)
             with self._reducing(micro is micro_batches[-1]):
-                policy = (self._replicated or self.scorer)(micro.batch, with_balance=share.with_balance)
-                policy = policy[..., : len(micro.responses)]
+                policy = (self._replicated or self.scorer)(
+                    micro.batch, with_balance=share.with_balance, read=micro.read
+                )
+                policy = policy[..., : len(micro.places)]
                 part = loss(micro, policy) if micro.examples else policy.sum()
                 # The ranks' gradients are averaged, and each loss is already a share of the whole.
                 self.ranks.accelerator.backward(part * self.ranks.size)
-            scores[..., micro.responses] = policy.detach()
+            scores[..., micro.places] = policy.detach()
         return self.ranks.sum(scores)
 
-    def _micro_batches(self, examples: Sequence[Example], at_least: int, whole: bool) -> Iterator[MicroBatch]:
-        packed, device = self.scorer.packed, self.ranks.device
+    def micro_batches(
+        self, examples: Sequence[Example], sizes: Sequence[int], at_least: int, whole: bool
+    ) -> Iterator[MicroBatch]:
+        """This rank's micro-batches. `sizes` says how many scores each example has."""
+        packed = self.scorer.packed
         plans = plan_micro_batches(examples, packed, self.micro_tokens, self.ranks.size)
-        starts = list(accumulate((len(example.responses) for example in examples), initial=0))
+        starts = list(accumulate(sizes, initial=0))
         if is_sharded(self.scorer):  # each pass gathers weights from all ranks
-            at_least = max(map(len, plans))
+            at_least = max(at_least, *map(len, plans))
         plan = plans[self.ranks.rank]
         for members in plan + [[]] * (at_least - len(plan)):
             own = [examples[at] for at in members]
-            responses = [place for at in members for place in range(starts[at], starts[at + 1])]
-            places = to_device(torch.tensor(responses, dtype=torch.long), device)
-            yield MicroBatch(own, places, make_batch(own or [_FILLER], packed, whole).to(device))
+            places = torch.tensor(
+                [place for at in members for place in range(starts[at], starts[at + 1])], dtype=torch.long
+            )
+            yield MicroBatch(own, to_device(places, self.ranks.device), self._batch(own, packed, whole))
+
+    def _batch(self, examples: list[Example], packed: bool, whole: bool = False) -> Batch:
+        return make_batch(examples or [_FILLER], packed, whole).to(self.ranks.device)
 
     def _reducing(self, last: bool) -> AbstractContextManager[None]:
         """A block in which replicas keep their gradients to themselves, unless it is the step's last."""

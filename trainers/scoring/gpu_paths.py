@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from data.batching.batches import PackedBatch, make_batch
 from trainers.kernels import rotary
 from trainers.kernels.attention import SegmentAttention
-from trainers.kernels.head import Kernels, fused_kernels
+from trainers.kernels.head import Kernels, fused_kernels, with_fused_spread
 from trainers.kernels.packing import Packing, packed_as
 from trainers.kernels.varlen import VarlenAttention, suits_kernel
 from trainers.layers import fusing
@@ -36,6 +36,14 @@ def use_gpu_kernels(scorer: Scorer) -> None:
         scorer.kernels = fused_kernels()
 
 
+def use_spread_kernels(scorer: Scorer, temperature: float, *, with_kl: bool) -> None:
+    """Also fuse what `mode=grpo` takes from the head: the entropy, and perhaps the exact KL."""
+    fused = with_fused_spread(scorer.kernels)
+    compare = partial(_compare_spread, scorer, fused, temperature, with_kl)
+    if scorer.logits and proves("The fused entropy", scorer.precision, compare):
+        scorer.kernels = fused
+
+
 def _compare_attention(scorer: Scorer) -> Results:
     forest, results = trial_forest(150), list[tuple[Tensor, Tensor]]()  # some segments span several of its blocks
     for spec, sizes in dict.fromkeys((call.spec, call.sizes) for call in scorer.attention_calls):
@@ -48,12 +56,18 @@ def _compare_attention(scorer: Scorer) -> Results:
     return results
 
 
-def _compare_head(scorer: Scorer) -> Results:
-    # The compiler chooses its kernels for the first shape that it sees, so on a GPU this one is lifelike.
-    device, transform = scorer.model.device, scorer.logits
+def _trial_tile(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """A head's output, its targets and their upstream gradient.
+
+    The compiler chooses its kernels for the first shape that it sees, so on a GPU this one is lifelike.
+    """
     rows, width = (5, 64) if device.type == "cpu" else (1000, 32768)
     raw, upstream = random_tensors(device, (rows, width), (rows,))
-    raw, columns = 4 * raw, torch.arange(rows, device=device, dtype=torch.int32) - 1
+    return 4 * raw, torch.arange(rows, device=device, dtype=torch.int32) - 1, upstream
+
+
+def _compare_head(scorer: Scorer) -> Results:
+    (raw, columns, upstream), transform = _trial_tile(scorer.model.device), scorer.logits
 
     @torch.no_grad()
     def results(kernels: Kernels) -> list[Tensor]:
@@ -61,6 +75,31 @@ def _compare_head(scorer: Scorer) -> Results:
         return [normalizer.exp(), kernels.to_raw(raw, transform, columns, normalizer, upstream, scorer.precision)]
 
     return list(zip(results(fused_kernels()), results(Kernels()), strict=True))
+
+
+@torch.no_grad()
+def _compare_spread(scorer: Scorer, fused: Kernels, temperature: float, with_kl: bool) -> Results:
+    assert scorer.logits
+    (raw, columns, upstream), transform = _trial_tile(scorer.model.device), scorer.logits.at(temperature)
+    other = transform.of(raw + raw.flip(1) / 4) if with_kl else None
+
+    def results(kernels: Kernels) -> list[Tensor]:
+        normalizer, entropy, other_normalizer, kl = kernels.spread(raw, transform, other)
+        if other is None:
+            return [
+                normalizer,
+                entropy,
+                kernels.to_raw(raw, transform, columns, normalizer, upstream, scorer.precision),
+            ]
+        known = torch.stack([normalizer, normalizer - other_normalizer + kl, upstream, upstream.flip(0)])
+        return [
+            normalizer,
+            entropy,
+            kl,
+            kernels.to_raw_with_kl(raw, transform, columns, other, known, scorer.precision),
+        ]
+
+    return list(zip(results(fused), results(Kernels()), strict=True))
 
 
 def fuse_layers(scorer: Scorer) -> None:

@@ -22,7 +22,7 @@ from trainers.runtime.ranks import Ranks
 from trainers.runtime.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.scoring.budget import fitted_executor
 from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
-from trainers.scoring.gpu_paths import use_gpu_kernels
+from trainers.scoring.gpu_paths import use_gpu_kernels, use_spread_kernels
 from trainers.scoring.precision import MOST_ERROR, bf16_error
 from trainers.scoring.probe import choose_packing, require_balance
 from trainers.scoring.reference import model_fingerprint
@@ -70,6 +70,8 @@ class LoadedModel:
             trim_last_block(self.scorer)
         if ranks.device.type == "cuda":
             use_gpu_kernels(self.scorer)
+            if config.task == "train" and config.mode.name == "grpo":
+                use_spread_kernels(self.scorer, config.sampling.temperature, with_kl=config.mode.kl == "exact")
         self.executor = fitted_executor(self.scorer, config, ranks, trains=trains)
 
     def _load(self) -> None:

@@ -1,6 +1,6 @@
 """A model and a batch in, one fp32 score for each response out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -16,6 +16,9 @@ from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
 from trainers.layers.widening import dropping_copies, widen_layers, widened
 from trainers.models.structure import body, is_reward_model, language_model, name_of
 from trainers.scoring.balance import balance_losses, recorded_routing
+
+# Takes something else than each response's score from a pass, with a last dimension for the batch's scored tokens.
+Reading = Callable[["Scorer", Batch], Tensor]
 
 
 class Scorer(nn.Module):
@@ -77,36 +80,40 @@ class Scorer(nn.Module):
         needed = batch.needed if trim and self.trims else None
         return Packing(batch.forest, batch.position_ids[0], self.attention(batch.forest), needed)
 
-    def forward(self, batch: Batch, packing: Packing | None = None, *, with_balance: bool = False) -> Tensor:
-        """[responses] scores. `with_balance` gives [2, responses]: those, and each sequence's load-balancing loss."""
+    def forward(
+        self, batch: Batch, packing: Packing | None = None, *, with_balance: bool = False, read: Reading | None = None
+    ) -> Tensor:
+        """[responses] scores, or what `read` gives. `with_balance` adds a row: each sequence's load-balancing loss."""
         if isinstance(batch, PackedBatch):
             packing = packing or self.packing_of(batch, trim=not with_balance)
         saving = dropping_copies(self.model) if self.precision == torch.float32 else nullcontext()
-        with self.autocast(), saving, packed_as(packing):
-            if not with_balance:
-                return self._scores(batch)
-            with recorded_routing(self.model) as records:
-                scores = self._scores(batch)
-        return torch.stack([scores, balance_losses(records, batch.paths, self.model.config.get_text_config())])
+        recording = recorded_routing(self.model) if with_balance else nullcontext([])
+        with self.autocast(), saving, packed_as(packing), recording as records:
+            scores = read(self, batch) if read else self._scores(batch)
+        if not with_balance:
+            return scores
+        balances = balance_losses(records, batch.paths, self.model.config.get_text_config())
+        return torch.vstack([scores, balances[batch.owners] if read else balances])
+
+    def final_states(self, batch: Batch, places: Tensor) -> Tensor:
+        """The body's output at some places of a batch. Call it within `forward`, as `all_logits` too."""
+        return self.body(**_inputs(batch)).last_hidden_state.flatten(0, 1).index_select(0, places)
+
+    def all_logits(self, batch: Batch) -> Tensor:
+        """[scored, vocabulary] from the model's own head."""
+        return self.model(**_inputs(batch)).logits.flatten(0, 1).index_select(0, batch.predictors).float()
 
     def _scores(self, batch: Batch) -> Tensor:
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-        if isinstance(batch, PackedBatch):
-            inputs["position_ids"] = batch.position_ids
-        elif isinstance(batch, PaddedBatch):
-            inputs["attention_mask"] = batch.attention_mask
         if is_reward_model(self.model):
-            hidden = self.body(**inputs).last_hidden_state.flatten(0, 1)
+            hidden = self.final_states(batch, batch.ends)
             with without_autocast(hidden), widened(list(self.model.score.modules())):
-                return self.model.score(hidden.index_select(0, batch.ends).float())[:, 0]
+                return self.model.score(hidden.float())[:, 0]
         if self.logits:
-            hidden = self.body(**inputs).last_hidden_state.flatten(0, 1)
-            hidden = hidden.index_select(0, batch.predictors).to(self.precision)
+            hidden = self.final_states(batch, batch.predictors).to(self.precision)
             head = self.model.get_output_embeddings()
             log_probs = token_log_probs(hidden, head, batch.targets, self.logits, self.kernels)
         else:
-            logits = self.model(**inputs).logits.flatten(0, 1).index_select(0, batch.predictors).float()
-            log_probs = -nn.functional.cross_entropy(logits, batch.targets, reduction="none")
+            log_probs = -nn.functional.cross_entropy(self.all_logits(batch), batch.targets, reduction="none")
         return log_probs.new_zeros(len(batch.ends)).index_add(0, batch.owners, log_probs)
 
     def next_logits(self, ids: Tensor, packing: Packing, predictors: Tensor) -> Tensor:
@@ -125,3 +132,12 @@ class Scorer(nn.Module):
         if self.precision == torch.float32:
             return nullcontext()
         return torch.autocast(self.model.device.type, self.precision, cache_enabled=keep_casts)
+
+
+def _inputs(batch: Batch) -> dict[str, Any]:
+    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+    if isinstance(batch, PackedBatch):
+        inputs["position_ids"] = batch.position_ids
+    elif isinstance(batch, PaddedBatch):
+        inputs["attention_mask"] = batch.attention_mask
+    return inputs

@@ -8,10 +8,11 @@ that runs out of memory before its update is repeated in smaller parts.
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from accelerate.utils import set_seed
@@ -20,7 +21,6 @@ from torch import Tensor
 from conf.schema import Train
 from data.batching.batches import to_device
 from data.batching.collators import Counts, Step
-from data.batching.loader import HFDataLoader
 from data.errors import UserError, first_line
 from data.examples import Example
 from trainers.objectives.losses import Scores
@@ -29,6 +29,11 @@ from trainers.runtime.memory import is_out_of_memory
 from trainers.scoring.executor import Executor, MicroBatch, OnProgress, Share
 from trainers.scoring.reference import ReferenceScores
 from trainers.training.optimizer import gradient_norm, learning_rate, make_optimizer, update
+
+S = TypeVar("S")  # a step's data
+P = TypeVar("P")  # those, prepared for the device
+Q = TypeVar("Q")  # its queued results
+S_co = TypeVar("S_co", covariant=True)
 
 
 def require_finite(values: Iterable[float]) -> None:
@@ -70,7 +75,6 @@ class PreparedStep:
     fixed: Tensor  # [2, responses] the reference's scores, and the numbers of trained tokens
     mismatched: Share
     mismatched_reference: Tensor
-    micro_tokens: int  # the budget that its shares were made for
 
 
 @dataclass
@@ -92,76 +96,79 @@ class StepCost:
     seconds: float
 
 
-class Trainer:
-    def __init__(self, executor: Executor, objective: Objective, reference: ReferenceScores, config: Train) -> None:
-        self.executor, self.objective, self.reference, self.config = executor, objective, reference, config
+class Source(Protocol[S_co]):
+    """Gives each step's data, the same on every rank."""
+
+    seed: int
+
+    @property
+    def epochs(self) -> float:
+        """How much of the data it has given."""
+
+    def __next__(self) -> S_co: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
+
+class Loop(ABC, Generic[S, P, Q]):
+    """The optimizer and its steps. A subclass says how a step is prepared, queued and read."""
+
+    looks_ahead = True  # whether the next step's data can be drawn before this one has ended
+
+    def __init__(self, executor: Executor, config: Train) -> None:
+        self.executor, self.config = executor, config
         self.optimizer = make_optimizer(executor.scorer, config)
         self.done = 0  # optimizer steps
-        self.loader_state: dict[str, Any] = {}  # after those steps. The loader itself is one step ahead.
+        self.loader_state: dict[str, Any] = {}  # after those steps. The loader itself may be one step ahead.
 
-    def train(self, loader: HFDataLoader, total: int) -> Iterator[tuple[Metrics, StepCost]]:
+    @abstractmethod
+    def prepare(self, step: S) -> P: ...
+
+    @abstractmethod
+    def queue(self, prepared: P, lr: float) -> Q:
+        """Queue the passes and, last of all, `_update`."""
+
+    @abstractmethod
+    def read(self, queued: Q) -> Metrics:
+        """The step's metrics, with `loss` and `grad_norm`."""
+
+    @abstractmethod
+    def examples(self, step: S) -> Sequence[Example]:
+        """Those that count as the step's work."""
+
+    def train(self, loader: Source[S], total: int) -> Iterator[tuple[Metrics, StepCost]]:
         """Take steps until there have been `total`, yielding each one's metrics and its cost."""
         self.executor.prepare_training()
-        following: tuple[Step, PreparedStep | None] | None = None
+        following: tuple[S, dict[int, P]] | None = None
         while self.done < total:
             started = time.perf_counter()
-            step, prepared = following or (next(loader), None)
-            self.loader_state, epoch = loader.state_dict(), loader.epoch + loader.batches_processed / len(loader)
-            lr = learning_rate(self.config, self.done, total)
+            step, prepared = following or (next(loader), {})
+            lr, epoch, state = learning_rate(self.config, self.done, total), loader.epochs, None
             queued = self.executor.within_memory(partial(self._attempt, step, prepared, loader.seed, lr))
-            following = self._ahead(next(loader)) if self.done + 1 < total else None
-            metrics = self.read(queued) | {"learning_rate": lr, "epoch": epoch}
-            self.done += 1
-            examples = step.examples
+            if self.looks_ahead and self.done + 1 < total:
+                state, following = loader.state_dict(), self._ahead(next(loader))
+            metrics = self._finite(self.read(queued)) | {"learning_rate": lr, "epoch": epoch}
+            self.done, self.loader_state = self.done + 1, state or loader.state_dict()
+            examples = self.examples(step)
             pairs, tokens = sum(len(e.pairs) for e in examples), sum(e.packed_tokens for e in examples)
             yield metrics, StepCost(len(examples), pairs, tokens, time.perf_counter() - started)
 
-    def _attempt(self, step: Step, prepared: PreparedStep | None, seed: int, lr: float) -> QueuedStep:
+    def _attempt(self, step: S, prepared: dict[int, P], seed: int, lr: float) -> Q:
         """Queue a step from its beginning. It is prepared again if the micro-batch has shrunk since."""
         # Random state follows from the step, so a checkpoint restores it on any number of ranks.
         set_seed((seed + self.done) % 2**32)
-        is_current = prepared is not None and prepared.micro_tokens == self.executor.micro_tokens
-        return self.queue(prepared if prepared and is_current else self.prepare(step), lr)
+        return self.queue(prepared.get(self.executor.micro_tokens) or self.prepare(step), lr)
 
-    def _ahead(self, step: Step) -> tuple[Step, PreparedStep | None]:
-        """The next step, prepared unless there is no room for that yet."""
+    def _ahead(self, step: S) -> tuple[S, dict[int, P]]:
+        """The next step, and its prepared form by the micro-batch's size, unless there is no room for that yet."""
         try:
-            return step, self.prepare(step)
+            return step, {self.executor.micro_tokens: self.prepare(step)}
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-            return step, None
-
-    def prepare(self, step: Step) -> PreparedStep:
-        executor, device = self.executor, self.executor.ranks.device
-        share, mismatched = (
-            executor.share(step.examples, training=True, with_balance=self.objective.router_weight > 0).built(),
-            executor.share(step.mismatched).built(),
-        )
-        fixed = to_device(self._fixed_scores(step.examples), device)
-        reference = to_device(self.reference(step.mismatched), device)
-        return PreparedStep(step, share, fixed, mismatched, reference, executor.micro_tokens)
-
-    def queue(self, prepared: PreparedStep, lr: float) -> QueuedStep:
-        kl = _kl(self.executor.forward(prepared.mismatched), prepared.mismatched_reference)
-        totals = Totals(Counts.of(prepared.step.examples), kl)
-        with_balance = prepared.share.with_balance
-
-        def loss_of(scores: Tensor, fixed: Tensor, examples: Sequence[Example]) -> Tensor:
-            if not with_balance:
-                return self.objective.loss(Scores(scores, *fixed), examples, totals)
-            own = self.objective.loss(Scores(scores[0], *fixed), examples, totals)
-            return own + self.objective.router_weight * router_loss(scores[1], examples, totals)
-
-        def share_of_loss(micro: MicroBatch, scores: Tensor) -> Tensor:
-            return loss_of(scores, prepared.fixed[:, micro.responses], micro.examples)
-
-        examples, scores = prepared.step.examples, self.executor.backward(prepared.share, share_of_loss)
-        norm, loss = gradient_norm(self.executor.scorer), loss_of(scores, prepared.fixed, examples)
-        policy, balance = (scores[0], router_loss(scores[1], examples, totals)) if with_balance else (scores, None)
-        queued = QueuedStep(examples, torch.cat([policy[None], prepared.fixed]), kl, norm, balance)
-        self._update(lr, loss, norm)  # last, as all before it can be repeated
-        return queued
+            return step, {}
 
     def _update(self, lr: float, loss: Tensor, norm: Tensor) -> None:
         try:
@@ -176,12 +183,7 @@ class Trainer:
                 "need less."
             ) from error
 
-    def read(self, queued: QueuedStep) -> Metrics:
-        metrics = StepScores(queued.examples, Scores(*queued.scores.cpu()), queued.kl.cpu()).metrics(self.objective)
-        if queued.balance is not None:
-            metrics["router_loss"] = queued.balance.item()
-            metrics["loss"] += self.objective.router_weight * metrics["router_loss"]
-        metrics["grad_norm"] = queued.norm.item()
+    def _finite(self, metrics: Metrics) -> Metrics:
         if not all(map(math.isfinite, metrics.values())):
             raise UserError(
                 f"Step {self.done + 1} gave a loss of {metrics['loss']:.4g} and a gradient norm of "
@@ -189,6 +191,55 @@ class Trainer:
                 "update. Lower train.lr, or set train.precision=fp32; on the first step, check the weights."
             )
         return metrics
+
+
+class Trainer(Loop[Step, PreparedStep, QueuedStep]):
+    """Steps on examples whose replies are given, with a loss on each response's score."""
+
+    def __init__(self, executor: Executor, objective: Objective, reference: ReferenceScores, config: Train) -> None:
+        super().__init__(executor, config)
+        self.objective, self.reference = objective, reference
+
+    def examples(self, step: Step) -> Sequence[Example]:
+        return step.examples
+
+    def prepare(self, step: Step) -> PreparedStep:
+        executor, device = self.executor, self.executor.ranks.device
+        share, mismatched = (
+            executor.share(step.examples, training=True, with_balance=self.objective.router_weight > 0).built(),
+            executor.share(step.mismatched).built(),
+        )
+        fixed = to_device(self._fixed_scores(step.examples), device)
+        reference = to_device(self.reference(step.mismatched), device)
+        return PreparedStep(step, share, fixed, mismatched, reference)
+
+    def queue(self, prepared: PreparedStep, lr: float) -> QueuedStep:
+        kl = _kl(self.executor.forward(prepared.mismatched), prepared.mismatched_reference)
+        totals = Totals(Counts.of(prepared.step.examples), kl)
+        with_balance = prepared.share.with_balance
+
+        def loss_of(scores: Tensor, fixed: Tensor, examples: Sequence[Example]) -> Tensor:
+            if not with_balance:
+                return self.objective.loss(Scores(scores, *fixed), examples, totals)
+            own = self.objective.loss(Scores(scores[0], *fixed), examples, totals)
+            return own + self.objective.router_weight * router_loss(scores[1], examples, totals)
+
+        def share_of_loss(micro: MicroBatch, scores: Tensor) -> Tensor:
+            return loss_of(scores, prepared.fixed[:, micro.places], micro.examples)
+
+        examples, scores = prepared.step.examples, self.executor.backward(prepared.share, share_of_loss)
+        norm, loss = gradient_norm(self.executor.scorer), loss_of(scores, prepared.fixed, examples)
+        policy, balance = (scores[0], router_loss(scores[1], examples, totals)) if with_balance else (scores, None)
+        queued = QueuedStep(examples, torch.cat([policy[None], prepared.fixed]), kl, norm, balance)
+        self._update(lr, loss, norm)  # last, as all before it can be repeated
+        return queued
+
+    def read(self, queued: QueuedStep) -> Metrics:
+        metrics = StepScores(queued.examples, Scores(*queued.scores.cpu()), queued.kl.cpu()).metrics(self.objective)
+        if queued.balance is not None:
+            metrics["router_loss"] = queued.balance.item()
+            metrics["loss"] += self.objective.router_weight * metrics["router_loss"]
+        return metrics | {"grad_norm": queued.norm.item()}
 
     def evaluate(
         self, held_out: Step, on_progress: OnProgress | None = None, *, is_reference: bool = False

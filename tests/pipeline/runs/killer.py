@@ -19,6 +19,7 @@ import transformers.models.llama.modeling_llama  # noqa: F401
 import pipeline.tasks.export
 import pipeline.tasks.inspection
 import pipeline.tasks.iterative
+import pipeline.tasks.online
 import pipeline.tasks.training
 import train
 

@@ -38,12 +38,17 @@ def saved_steps(result):
     return sorted(path.name for path in (result.folder / "checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("kind", ["kto", pytest.param("iterative", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "kind", ["kto", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("iterative", "grpo"))]
+)
 def test_a_run_killed_at_20_random_moments_ends_as_one_left_alone(kind, tmp_path, pairs):
     settings = ["model=tiny", "data=local", f"data.path={pairs}", f"data.eval_path={pairs}", "data.max_eval_examples=3"]
     settings += ["train.lr=1e-3", "train.save_every=2", "sampling.max_new_tokens=5"]
     if kind == "kto":
         settings += ["mode=kto", "train.max_steps=60", "train.eval_every=7", "train.warmup_steps=5"]
+    elif kind == "grpo":  # with three updates, most checkpoints fall within a batch
+        settings += ["mode=grpo", "reward=function", f"reward.function={REWARDS}:noisy", "train.batch_size=2"]
+        settings += ["train.max_steps=60", "train.eval_every=7", "mode.updates=3", "mode.beta=0.1", "mode.samples=3"]
     else:
         settings += [*ITERATIVE, f"reward.function={REWARDS}:noisy", "mode.reference=previous"]
         settings += ["mode.rounds=10", "train.max_steps=6", "mode.mastered=0.6"]
@@ -59,6 +64,7 @@ def test_a_run_killed_at_20_random_moments_ends_as_one_left_alone(kind, tmp_path
     assert [line["step"] for line in killed.lines()] == list(range(61))
     assert_identical(killed, alone)
     assert killed.summary.get("rounds") == alone.summary.get("rounds")
+    assert kind != "grpo" or killed.lines("samples.jsonl") == alone.lines("samples.jsonl")
 
 
 @pytest.mark.parametrize("extra", [(), ("model.lora.rank=2",), ("mode=reward",)])

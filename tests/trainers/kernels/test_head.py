@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from trainers.kernels import head
@@ -14,3 +15,28 @@ def test_in_bf16_the_heads_gradient_is_rounded_once_however_many_tiles_there_are
         return leaf.grad
 
     assert (gradient(1) != gradient(1 << 20)).float().mean() < 0.02
+
+
+@pytest.mark.parametrize("kept", [0, 1 << 28])
+@pytest.mark.parametrize("softcap", [None, 3.0])
+@pytest.mark.parametrize("with_kl", [False, True])
+def test_entropy_and_kl_by_tiles_are_those_of_the_whole_distributions(with_kl, softcap, kept, monkeypatch):
+    monkeypatch.setitem(head.TILE, "cpu", 1)
+    monkeypatch.setitem(head.KEPT, "cpu", kept)
+    torch.manual_seed(0)
+    ours, theirs, targets = torch.nn.Linear(8, 1300), torch.nn.Linear(6, 1300), torch.tensor([0, 511, 512, 1299])
+    hidden, other_hidden, upstream = (3 * torch.randn(4, 8)).requires_grad_(), 3 * torch.randn(4, 6), torch.randn(3, 4)
+    upstream[1] = 0
+
+    def plain(layer, states):
+        logits = 1.5 * layer(states).double()
+        return ((softcap * torch.tanh(logits / softcap) if softcap else logits) / 0.7).log_softmax(1)
+
+    p, q = plain(ours, hidden), plain(theirs, other_hidden).detach()
+    expected = torch.stack([p[range(4), targets], -(p.exp() * p).sum(1), (p.exp() * (p - q)).sum(1) * with_kl]).float()
+    transform = head.LogitTransform(1.5, softcap).at(0.7)
+    other = head.OtherHead(other_hidden, theirs.weight, theirs.bias, transform) if with_kl else None
+    found = head.token_spreads(hidden, ours, targets, transform, head.Kernels(), other)
+    torch.testing.assert_close(found, expected)
+    leaves = [hidden, *ours.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(side, leaves, upstream) for side in (found, expected)))

@@ -163,3 +163,15 @@ def test_the_last_feed_forward_layer_sees_only_scored_places_unless_others_matte
     scorer.model.model.norm.register_forward_hook(lambda module, inputs, output: output + output.roll(1, 1))
     trim_last_block(scorer)
     assert not scorer.trims
+
+
+@pytest.mark.parametrize("with_kl", [False, True])
+def test_the_fused_entropy_and_kl_are_used_only_if_they_are_right(with_kl, monkeypatch, caplog):
+    graphs, scorer = [], packed(build("gemma2"))
+    right = head.with_fused_spread(head.Kernels(), lambda graph, inputs: graphs.append(graph) or graph.forward)
+    wrong = replace(right, spread=lambda raw, transform, other: right.spread(1.1 * raw, transform, other))
+    for kernels, expected in ((wrong, head.Kernels()), (right, right)):
+        monkeypatch.setattr(gpu_paths, "with_fused_spread", lambda _, kernels=kernels: kernels)
+        gpu_paths.use_spread_kernels(scorer, 0.7, with_kl=with_kl)
+        assert scorer.kernels == expected
+    assert len(graphs) == 1 + with_kl and caplog.text.count("The fused entropy is not used: it differs") == 1

@@ -1,0 +1,31 @@
+# @package _global_
+# The task and model of imdb_sentiment, learned online, for the most reward at a small KL.
+defaults:
+  - override /mode: grpo
+  - override /data: imdb
+  - override /reward: sentiment
+  - override /model: distilgpt2
+
+model:
+  lora:
+    rank: 4  # few weights gather little noise, and the reference needs no second model
+data:
+  max_length: 64  # prompt and continuation need 32
+  max_examples: 2000  # prompts to draw from
+  max_eval_examples: 512  # held-out prompts
+sampling:
+  min_first_tokens: 2  # a prompt is a review's first 2
+  max_first_tokens: 8  # to 8 tokens
+  max_new_tokens: 24  # and is continued for 24
+  temperature: 1.0  # unbiased samples, so that the KL estimate is too
+mode:
+  loss: dr_grpo  # sees how much better a reply is, and makes beta the price of a nat
+  kl: exact  # no noise from the penalty
+  beta: 0.04  # of reward for each nat
+  samples: 8  # for each prompt
+train:
+  lr: 1.0e-3  # for adapters
+  schedule: linear  # the last steps average the noise away
+  batch_size: 4  # prompts in a step
+  max_steps: 100  # of 32 samples
+  eval_every: 50  # steps

@@ -1,0 +1,85 @@
+"""Scores for each token of groups of samples, at the temperature at which they were drawn."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from data.batching.batches import Batch, batch_tokens
+from data.errors import UserError
+from data.examples import Example, Response
+from trainers.kernels.head import OtherHead, token_spreads
+from trainers.runtime.sharding import whole
+from trainers.scoring.executor import Executor, Share
+from trainers.scoring.scorer import Scorer
+
+
+def token_share(
+    executor: Executor, groups: Sequence[Example], temperature: float, *, training: bool, with_balance: bool = False
+) -> Share:
+    """This rank's part of some groups. Its scores are [3, tokens], as from `token_spreads`, in the replies' order."""
+    packed, read = executor.scorer.packed, partial(_token_scores, temperature=temperature)
+    for_each_rank = sum(batch_tokens([group], packed) for group in groups) // executor.ranks.size + 1
+    parts = [part for group in groups for part in _divided(group, min(executor.micro_tokens, for_each_rank), packed)]
+    sizes = [sum(reply.trained for reply in part.responses) for part in parts]
+    micro_batches = executor.micro_batches(parts, sizes, int(training), with_balance)
+    return Share([replace(m, read=read) for m in micro_batches], (3 + with_balance, sum(sizes)), with_balance)
+
+
+def reply_log_probs(executor: Executor, groups: Sequence[Example], temperature: float) -> Tensor:
+    """[tokens] without gradient, on every rank's CPU."""
+
+    def score() -> Tensor:
+        return executor.forward(token_share(executor, groups, temperature, training=False))[0].cpu()
+
+    return executor.within_memory(score)
+
+
+def against(share: Share, executor: Executor, reference: Scorer, temperature: float) -> Share:
+    """The share, with the exact KL from a reference in its scores. It holds the reference's final states."""
+    policy = executor.scorer
+    head = reference.model.get_output_embeddings()
+    if not policy.logits or not reference.logits or head.weight.shape[0] != _vocabulary(policy):
+        raise UserError(
+            "mode.kl=exact needs a policy and a reference whose heads are plain linear layers of one size, without "
+            "adapters. Leave mode.kl out."
+        )
+
+    def fixed(weight: Tensor) -> Tensor:
+        is_swapped = reference is policy and weight.requires_grad
+        return whole(weight.detach().clone() if is_swapped else weight.detach())
+
+    rest = (fixed(head.weight), None if head.bias is None else fixed(head.bias), reference.logits.at(temperature))
+    states = executor.read_each(share.micro_batches, reference, _predicting_states)
+    reads = [partial(_token_scores, temperature=temperature, other=OtherHead(own, *rest)) for own in states]
+    return replace(share, micro_batches=[replace(m, read=r) for m, r in zip(share.micro_batches, reads, strict=True)])
+
+
+def _vocabulary(scorer: Scorer) -> int:
+    return scorer.model.get_output_embeddings().weight.shape[0]
+
+
+def _divided(group: Example, budget: int, packed: bool) -> Iterator[Example]:
+    """A group in parts that keep to the budget. Packed, a part may hold as many tokens of replies as of its prompt."""
+    limit, part = max(budget, 2 * len(group.prompt)) if packed else budget, list[Response]()
+    for reply in group.responses:
+        if part and batch_tokens([Example(group.prompt, [*part, reply])], packed) > limit:
+            yield Example(group.prompt, part)
+            part = []
+        part.append(reply)
+    yield Example(group.prompt, part)
+
+
+def _predicting_states(scorer: Scorer, batch: Batch) -> Tensor:
+    return scorer.final_states(batch, batch.predictors).to(scorer.precision)
+
+
+def _token_scores(scorer: Scorer, batch: Batch, temperature: float, other: OtherHead | None = None) -> Tensor:
+    if scorer.logits:
+        head, transform = scorer.model.get_output_embeddings(), scorer.logits.at(temperature)
+        return token_spreads(_predicting_states(scorer, batch), head, batch.targets, transform, scorer.kernels, other)
+    log_probs = (scorer.all_logits(batch) / temperature).log_softmax(1)
+    entropy = torch.special.entr(log_probs.detach().exp()).sum(1)
+    return torch.stack([log_probs.gather(1, batch.targets[:, None])[:, 0], entropy, torch.zeros_like(entropy)])
