@@ -8,7 +8,7 @@ from typing import TypeVar
 from accelerate.utils import set_seed
 
 from data.corpus.rendering import Rendering
-from data.errors import ServerLost
+from data.errors import Halted, UserError
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
 from pipeline.sampled.rollouts import Prompt, Rollout
@@ -94,15 +94,19 @@ def why_unscored(run: Run) -> str:
 
 
 def _from_every_rank(run: Run, work: Callable[[], T]) -> list[T]:
-    """Every rank's result of the work. If one has lost its server, all raise that."""
-    outcome: T | ServerLost
+    """Every rank's result of the work. If one is halted, as by a lost server, all raise that."""
+    outcome: T | Halted
     try:
         outcome = work()
-    except ServerLost as error:
-        outcome = ServerLost(str(error))
+    except Halted as error:
+        outcome = type(error)(str(error))
+    except UserError as error:
+        if run.ranks.size > 1:  # the others may be waiting inside the user's function, and so never get here
+            raise
+        raise Halted(str(error)) from error.__cause__
     results = []
     for share in run.ranks.gather(outcome):
-        if isinstance(share, ServerLost):
+        if isinstance(share, Halted):
             raise share
         results.append(share)
     return results

@@ -13,7 +13,7 @@ import torch
 
 from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
-from data.errors import Drop, ServerLost, UserError, excerpt, first_line
+from data.errors import Drop, Halted, UserError, excerpt, first_line
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
 from trainers.rewards.equality import MathEquality
@@ -126,7 +126,7 @@ def _blamed(name: str) -> Iterator[None]:
     """Turn what a term raises into an error that names it."""
     try:
         yield
-    except (ServerLost, MemoryError, torch.OutOfMemoryError):
+    except (Halted, MemoryError, torch.OutOfMemoryError):
         raise
     except (UserError, Drop) as error:
         raise UserError(f"The reward {name} failed: {error}") from None

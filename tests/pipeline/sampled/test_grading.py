@@ -60,6 +60,7 @@ def test_samples_without_a_reward_are_counted_and_not_trained(run, caplog, proce
     assert warning.startswith("The reward idle has applied to no sample") and warning in caplog.text
 
 
+@pytest.mark.slow
 def test_a_restart_takes_stored_samples_without_a_reward_for_whole_and_counts_nothing_twice(
     run, stop_at, tmp_path, caplog
 ):
@@ -123,6 +124,7 @@ def test_a_judge_grades_each_round_and_a_repeated_run_asks_nothing_again(run, se
     assert key not in "".join(capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_a_wrong_judge_is_refused_before_weights_load_and_a_lost_one_leaves_a_run_to_go_on(
     run, server, tmp_path, monkeypatch
 ):
@@ -142,7 +144,7 @@ def test_a_wrong_judge_is_refused_before_weights_load_and_a_lost_one_leaves_a_ru
     assert run(*settings, folder="a").summary["rewards"] == {"judge": {"scored": 32, "skipped": {}}}
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("biased", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_task_eval_has_the_judge_compare_the_policy_with_the_reference_in_both_orders(run, server, pairs, biased):
     server.answer = lambda case: "Winner: A" if biased and "A" in case else by_marks(case)
     models = ("model.reference=tiny", f"data.eval_path={pairs}", "data.max_eval_examples=6")
