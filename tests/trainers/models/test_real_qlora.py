@@ -4,9 +4,10 @@ import math
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM
 
 from tests.data.samples import SMOL
@@ -17,7 +18,8 @@ from tests.trainers.models.test_published import assert_scores_as_trained, held_
 @pytest.mark.hub
 @pytest.mark.slow
 def test_qlora_dpo_of_smollm2_starts_at_ln_2_survives_a_kill_and_saves_what_it_trained(tmp_path):
-    source = snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"])
+    names = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    (source,) = {Path(hf_hub_download(SMOL, name)).parent for name in names}  # as its processes are offline
     pairs, result = write_rows(tmp_path / "pairs.jsonl", pair_rows(3)), Result(tmp_path / "run")
     settings = [f"model.path={source}", "model.quantization=nf4", "model.lora.rank=4", "mode=dpo", "data=local"]
     settings += [f"data.path={pairs}", *held_out(pairs), "data.chat=false", "train.batch_size=1", "train.max_steps=3"]
