@@ -61,11 +61,13 @@ class _Warnings(logging.Handler):
 
 
 def route_warnings() -> None:
-    """Show preftune's logged warnings on the console, and turn off the progress bars of `datasets`."""
+    """Show preftune's logged warnings on the console, and turn off other libraries' noise."""
     log = logging.getLogger("preftune")
     if not any(isinstance(handler, _Warnings) for handler in log.handlers):
         log.addHandler(_Warnings())
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    # On a CPU with bf16, its import asks the user to trust code from the hub, for a kernel that preftune never calls.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def _spell_out(error: UnicodeError) -> tuple[str, int]:

@@ -22,3 +22,13 @@ def test_on_a_terminal_a_bar_shows_inside_another_and_goes_when_it_ends(monkeypa
         alone = shown(outer)
     assert "3/8  [loss]" in both and "4/5" in both
     assert "3/8" in alone and "4/5" not in alone
+
+
+def test_bitsandbytes_does_not_ask_for_a_kernel_that_is_never_called(caplog):
+    from bitsandbytes.backends.cpu import ops
+
+    caplog.clear()
+    console.route_warnings()
+    ops.logger.warning("Failed to load CPU gemm_4bit_forward")
+    ops.logger.error("A fault")
+    assert caplog.messages == ["A fault"]
