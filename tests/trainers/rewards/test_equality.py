@@ -44,6 +44,7 @@ def test_answers_are_compared_as_mathematics(text, answer, equal):
     assert is_equal(text, answer) is equal
 
 
+@pytest.mark.slow
 def test_the_worker_takes_numbers_serves_a_thread_and_outlives_signals_and_endless_arithmetic(monkeypatch, caplog):
     monkeypatch.setattr(equality, "CPU_SECONDS", 1.0)
     term = MathEquality("gold")
