@@ -27,7 +27,7 @@ _READ_WITHOUT_A_REWARD = (
     *(f"reward.{name}" for names in _KEYS_OF_PRESETS.values() for name in names),
 )
 _READ_BY_VLLM = ("url", "folder", "patience", "merge_lora", "ahead")
-_LEAST_VLLM_TEMPERATURE = 0.01
+_COLDEST, _HOTTEST = 0.01, 2  # of the temperatures above 0 that vLLM keeps to
 
 
 def check_config(config: Config) -> None:
@@ -197,8 +197,11 @@ def _of_engine(config: Config) -> Iterator[str]:
         yield f"sampling.ahead has no effect with mode={config.mode.name}. Leave it out; it is for grpo."
     if sampling.merge_lora and not config.model.lora.rank:
         yield "sampling.merge_lora has no effect without adapters. Leave it out, or set model.lora.rank."
-    if 0 < sampling.temperature < _LEAST_VLLM_TEMPERATURE:
-        yield f"vLLM would raise sampling.temperature to {_LEAST_VLLM_TEMPERATURE}. Set it to that or more, or to 0."
+    if sampling.temperature and not _COLDEST <= sampling.temperature <= _HOTTEST:
+        yield (
+            f"vLLM takes a sampling.temperature of 0, or from {_COLDEST} to {_HOTTEST}. "
+            "Change it, or set sampling.engine=builtin."
+        )
     if learns and sampling.top_p < 1:
         yield (
             "With sampling.top_p below 1, vLLM's log-probabilities are over the nucleus, which would bias mode=grpo. "

@@ -1,17 +1,14 @@
 """Whether a server holds the model that we do, by their log-probabilities of a few tokens that it has drawn."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 
 from data.examples import Example, Response
-from trainers.kernels.head import LogitTransform
 from trainers.sampling.sampler import Sample
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.scorer import Scorer
+from trainers.scoring.tokens import reply_log_probs
 
 # In nats for a token, at a temperature of 1 or more.
 _TOLERANCE = {True: 0.005, False: 0.1}  # by whether both sides compute in fp32
@@ -75,22 +72,5 @@ class Agreement:
 
 def own_log_probs(model: LoadedModel, prompt: list[int], drawn: list[Sample], temperature: float) -> list[list[float]]:
     """The model's log-probability of each drawn token. All ranks must call this."""
-    responses = [
-        Response(sample.ids[: at + 1], [False] * at + [True]) for sample in drawn for at in range(len(sample.ids))
-    ]
-    with _tempered(model.scorer, temperature):
-        scores = model.executor.score([Example(prompt, responses)])
+    scores = reply_log_probs(model.executor, [Example(prompt, [Response(sample.ids) for sample in drawn])], temperature)
     return [part.tolist() for part in torch.split(scores, [len(sample.ids) for sample in drawn])]
-
-
-@contextmanager
-def _tempered(scorer: Scorer, temperature: float) -> Iterator[None]:
-    """A block in which logits are divided by the temperature, be they the tiled head's or the model's own."""
-    before = scorer.logits
-    if before:
-        scorer.logits = LogitTransform(before.scale / temperature, before.softcap and before.softcap / temperature)
-    try:
-        with scorer.model.register_forward_hook(lambda _, inputs, out: replace(out, logits=out.logits / temperature)):
-            yield
-    finally:
-        scorer.logits = before

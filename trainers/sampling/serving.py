@@ -67,8 +67,8 @@ class Serving:
         files, port = self.files, urlsplit(str(self.config.sampling.url)).port or 8000
         folder = Path(files.path).expanduser()
         variables = ["VLLM_SERVER_DEV_MODE=1", *(["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] if self.rank else [])]
-        words = ["vllm", "serve", folder.resolve() if folder.is_dir() else files.path, "--host", "127.0.0.1"]
-        words += ["--port", port, "--dtype", str(self.precision).removeprefix("torch.")]
+        words: list[object] = ["vllm", "serve", folder.resolve() if folder.is_dir() else files.path]
+        words += ["--host", "127.0.0.1", "--port", port, "--dtype", str(self.precision).removeprefix("torch.")]
         words += ["--max-model-len", self.config.data.max_length, "--generation-config", "vllm"]
         if self.gives_log_probs:
             words += ["--logprobs-mode", _PROCESSED]

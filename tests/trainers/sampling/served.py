@@ -27,6 +27,11 @@ SMALL = ("sampling.max_new_tokens=4", "data.max_length=256", "reward=function", 
 ASKED_TO_STOP = list(range(100, 180))  # by the generation config below
 
 
+def lower_case(prompts, replies):
+    """A reward that can be learned: a tenth of the tiny model's tokens are such letters."""
+    return [sum("a" <= letter <= "z" for letter in reply) / max(len(reply), 1) for reply in replies]
+
+
 def saved(model, folder):
     model.save_pretrained(folder)
     tiny.tiny_tokenizer().save_pretrained(folder)
@@ -96,7 +101,7 @@ def grpo_config(folder, *overrides):
         "data.chat=false",
         f"cache_dir={folder / 'cache'}",
     )
-    return configure("mode=grpo", *data, *SMALL, "train.precision=fp32", *overrides)
+    return configure("mode=grpo", *data, *SMALL, "train.batch_size=2", "train.precision=fp32", *overrides)
 
 
 @contextmanager

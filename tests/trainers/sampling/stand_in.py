@@ -1,4 +1,4 @@
-"""A small server with vLLM's routes and its traps, on loopback. test_contract.py checks it against the real one."""
+"""A small server with vLLM's routes and its traps, on loopback. test_real_vllm.py compares it with vLLM."""
 
 import json
 import socket
@@ -50,7 +50,7 @@ class StandIn:
         """Forget all that it was given."""
         with self.lock:
             self.model, self.label, self.adapters, self.cached = self._load(self.path), "default", {}, {}
-            self.defaults = self.model.generation_config
+            self.defaults, self.read_from = self.model.generation_config, self.path
             self.awake.set()
 
     def stop(self):
@@ -98,10 +98,10 @@ class StandIn:
 
     def on_collective_rpc(self, body):
         assert body["method"] == "reload_weights"
-        self.model, path = None, body.get("kwargs", {}).get("weights_path", self.path)
-        if not Path(path).is_dir():  # which leaves it without weights
+        self.model, self.read_from = None, body.get("kwargs", {}).get("weights_path", self.read_from)
+        if not Path(self.read_from).is_dir():  # which leaves it without weights
             raise Refusal(500, "Call to collective_rpc method failed")
-        self.model = self._load(path)
+        self.model = self._load(self.read_from)
         return {"results": [None]}
 
     def on_reset_prefix_cache(self, body):
@@ -143,8 +143,11 @@ class StandIn:
         name, prompt = body["model"], body["prompt"]
         if name != self.path and name not in self.adapters:
             raise Refusal(404, f"The model `{name}` does not exist.")
-        if len(prompt) + body["max_tokens"] > self.length:
-            raise Refusal(400, f"max_tokens cannot be greater than max_model_len={self.length}.")
+        body = body | {"max_tokens": min(body["max_tokens"], self.length - len(prompt))}  # without a word
+        if body["max_tokens"] < 1:
+            raise Refusal(400, "max_tokens must be at least 1.")
+        if body.get("temperature", 1) > 2:
+            raise Refusal(400, "temperature must be in [0, 2].")
         if self.model is None:
             raise Refusal(500, "EngineCore encountered an issue.")
         # A prompt that it has seen keeps the weights that saw it, which is a prefix cache at its worst.

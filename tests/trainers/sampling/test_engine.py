@@ -8,16 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from data.errors import ServerLost, UserError
 from tests.pipeline.stages.test_training import tiny_model
-from tests.support import configure, write_rows
+from tests.support import configure
 from tests.trainers.sampling.served import PROMPTS, ROUNDS, SMALL, on, opened, plain_model, saved
 from tests.trainers.sampling.stand_in import DROP
 
 VLLM = ("mode=grpo", "reward=brevity", "sampling.engine=vllm", "sampling.url=http://127.0.0.1:1")
-
-
-@pytest.fixture
-def held_out(tmp_path):
-    return f"data.eval_path={write_rows(tmp_path / 'held-out.jsonl', [{'prompt': 'Five'}, {'prompt': 'Six, then'}])}"
 
 
 @pytest.mark.slow
@@ -102,7 +97,8 @@ def test_a_servers_key_comes_from_the_environment(serve, tmp_path, monkeypatch):
         ((*VLLM, "sampling.url=http://127.0.0.1:port"), "needs the server's address"),
         ((*VLLM, "sampling.url='http://me:secret@127.0.0.1:1'"), "VLLM_API_KEY"),
         ((*VLLM, "sampling.top_p=0.9"), "over the nucleus"),
-        ((*VLLM, "sampling.temperature=0.001"), "would raise sampling.temperature"),
+        ((*VLLM, "sampling.temperature=0.001"), "from 0.01 to 2"),
+        ((*VLLM, "sampling.temperature=2.5"), "from 0.01 to 2"),
         ((*VLLM, "sampling.merge_lora=true"), "without adapters"),
         ((*VLLM, "mode=iterative", "sampling.ahead=true"), "it is for grpo"),
         ((*VLLM, "sampling.engine=builtin"), "sampling.url has no effect"),
