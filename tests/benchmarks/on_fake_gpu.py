@@ -10,18 +10,24 @@ import sys
 from collections import Counter
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from transformers import AutoConfig
 
 from benchmarks.counts.fake_gpu import GPU, fake_gpu
 from benchmarks.counts.steps import count_step, empty_model, load
-from conf.schema import Mode, Sampling, Train
+from conf.schema import Config, Mode, Sampling, Train
 from data.examples import Example, Response
 from tests.trainers.architectures import PACKABLE, VOCABULARY
 from trainers.fitting.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.structure import blocks
+from trainers.objectives.groups import GroupLoss
+from trainers.runtime.ranks import Ranks
 from trainers.sampling.sampler import BuiltinSampler
+from trainers.scoring.executor import Executor
+from trainers.scoring.gpu_paths import use_spread_kernels
+from trainers.training.group_loop import Groups, GroupTrainer
 
 NEW_TOKENS = 3
 FAULTS = {
@@ -60,6 +66,24 @@ def training(mode, optimizer="adamw", router_weight=0.0, checkpointing=None, **m
     return prepared, work
 
 
+def grpo(kl):
+    """A second update on a batch, whose reference scores are known by then unless the KL is exact."""
+
+    def work(gpu, scorer):
+        config = Config(mode=Mode(name="grpo", samples=2, beta=0.1, kl=kl, updates=2), train=Train(batch_size=2))
+        use_spread_kernels(scorer, 1.0, with_kl=kl == "exact")
+        executor = Executor(scorer, Ranks(SimpleNamespace(backward=torch.Tensor.backward), 0, 1, GPU), 8)
+        reference = SimpleNamespace(use=lambda use: use(SimpleNamespace(scorer=scorer, executor=executor)))
+        trainer = GroupTrainer(executor, GroupLoss.of(config), reference, config)
+        groups = Groups([[3, 5], [4, 5]], [[7, 8], [9]] * 2, [True] * 4, [0.0, 1.0, None, 1.0], [[-1, -1], [-1]] * 2)
+        trainer.read(trainer.queue(trainer.prepare(groups), 1e-6))
+        gpu.restart()
+        trainer.queue(trainer.prepare(groups), 1e-6)
+        return gpu.tally
+
+    return lambda: scorer_of.__wrapped__(rank=2), work
+
+
 def sampling(continuous=True, **model):
     def work(gpu, scorer):
         scorer.continuous = continuous  # its proof compares numbers on the host
@@ -89,6 +113,8 @@ CASES = {
     "hybrid": training("dpo", family="qwen3_5_text"),
     "convolutions": training("dpo", family="lfm2"),
     "mixture": training("dpo", family="qwen3_moe", rank=2, router_weight=0.1),
+    "grpo": grpo("sampled"),
+    "grpo with the exact kl": grpo("exact"),
     "sampling a hybrid": sampling(family="qwen3_5_text"),
 }
 

@@ -15,7 +15,7 @@ from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
 from trainers.layers.widening import dropping_copies, widen_layers, widened
 from trainers.models.structure import body, is_reward_model, language_model, name_of
-from trainers.scoring.balance import balance_losses, recorded_routing
+from trainers.scoring.balance import Routing, balance_losses, recorded_routing
 
 # Takes something else than each response's score from a pass, with a last dimension for the batch's scored tokens.
 Reading = Callable[["Scorer", Batch], Tensor]
@@ -87,7 +87,7 @@ class Scorer(nn.Module):
         if isinstance(batch, PackedBatch):
             packing = packing or self.packing_of(batch, trim=not with_balance)
         saving = dropping_copies(self.model) if self.precision == torch.float32 else nullcontext()
-        recording = recorded_routing(self.model) if with_balance else nullcontext([])
+        recording = recorded_routing(self.model) if with_balance else nullcontext(list[Routing]())
         with self.autocast(), saving, packed_as(packing), recording as records:
             scores = read(self, batch) if read else self._scores(batch)
         if not with_balance:
