@@ -106,7 +106,8 @@ def package_of(wheel: Path) -> str:
 
 def download(versions: dict[str, str], python: str, folder: Path) -> None:
     platforms = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(17, 29))]
-    target = ["--only-binary=:all:", f"--python-version={python}", *(f"--platform={name}" for name in platforms)]
+    # pip would take 3.11 for 3.11.0, and refuse a package that needs a later patch.
+    target = ["--only-binary=:all:", f"--python-version={python}.99", *(f"--platform={name}" for name in platforms)]
     for action, source_only in ((["download", f"--dest={folder}", *target], False), (["wheel", f"-w{folder}"], True)):
         pins = [f"{name}=={version}" for name, version in versions.items() if (name in _SOURCE_ONLY) == source_only]
         if subprocess.run([sys.executable, "-m", "pip", *action, "--quiet", "--no-deps", *pins]).returncode:
