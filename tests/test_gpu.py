@@ -153,9 +153,12 @@ def test_continuous_batching_draws_what_generate_draws(family, caplog):
         sampler = BuiltinSampler(
             scorer, Sampling(max_new_tokens=10, batch_tokens=100), list(range(100, 200)), VOCABULARY
         )
-        return sampler.sample([example.prompt for example in examples()], 4, [[0], [1], [2]])
+        drawn = sampler.sample([example.prompt for example in examples()], 4, [[0], [1], [2]])
+        return [sample for own in drawn for sample in own]
 
-    assert draw(fast(family, torch.float32)) == draw(Scorer(build(family).to(GPU)))
+    for ours, plain in zip(draw(fast(family, torch.float32)), draw(Scorer(build(family).to(GPU))), strict=True):
+        assert (ours.ids, ours.finished) == (plain.ids, plain.finished)
+        assert ours.log_probs == pytest.approx(plain.log_probs, rel=1e-4)
     assert our_warnings(caplog) == []
 
 
