@@ -10,8 +10,6 @@ from pipeline.reporting.evaluations import evaluations
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import ReferenceCounts, SplitSummary
 
-_FIRST_BETA = 0.1  # to advise for a run that has no KL term
-
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -57,8 +55,25 @@ def _continues_text(run: StoredRun) -> bool:
 def _closer_to_the_start(run: StoredRun) -> str:
     """The advice for a policy that moves too far."""
     mode = run.config.mode
-    higher = f"mode.beta={2 * mode.beta or _FIRST_BETA:g}, or " if mode.name == "grpo" or _has_reference(run) else ""
-    return f"Try {higher}train.lr={run.config.train.lr / 2:g}."
+    higher = f"mode.beta={2 * mode.beta:g}, or " if _has_reference(run) else ""
+    return f"Try {_kl_term(run) if mode.name == 'grpo' else higher}train.lr={run.config.train.lr / 2:g}."
+
+
+def _kl_term(run: StoredRun) -> str:
+    """GRPO's settings for a policy that comes to rest after a KL of about a quarter of a reply's first entropy.
+
+    It rests at about (deviation / beta)^2 / 2 nats. Scaled advantages stay as large while the rewards draw together,
+    so with them it may never rest.
+    """
+    entropy = (_early(run, "train/entropy") or 0) * (_early(run, "train/completions/mean_length") or 0)
+    beta = max(2 * run.config.mode.beta, _spread(run) * math.sqrt(2 / max(entropy, 1)))
+    unscaled = "" if run.config.mode.scale_advantages is False else " with mode.scale_advantages=false"
+    return f"mode.beta={float(f'{beta:.2g}'):g}{unscaled}, or " if beta else ""
+
+
+def _spread(run: StoredRun) -> float:
+    """The scale of GRPO's rewards."""
+    return max((value for _, value in run.curve("train/reward_std")), default=0)
 
 
 def _before_and_after(run: StoredRun, side: str) -> tuple[float, float] | None:
@@ -231,8 +246,7 @@ def replies_growing(run: StoredRun) -> Iterator[Diagnosis]:
     early, recent = _early(run, name) or 0, _recent(run, name) or 0
     if recent > 0.5 and recent - early >= 0.25 and not _continues_text(run):
         # Enough to put a reply behind the others of its group, whatever the reward's scale.
-        spread = max((value for _, value in run.curve("train/reward_std")), default=0)
-        penalty = float(f"{2 * config.reward.unfinished_penalty + 3 * spread:.2g}") or 1
+        penalty = float(f"{2 * config.reward.unfinished_penalty + 3 * _spread(run):.2g}") or 1
         yield Diagnosis(
             "The replies are growing to the limit",
             f"At first {early:.0%} of the samples reached sampling.max_new_tokens without ending, and now "

@@ -55,7 +55,8 @@ def classes(desirable, undesirable, weight=1):
 def grpo(curves, layout="prompt", **mode):
     """A run of 20 steps, in which each metric moves evenly from its first value to its second and then stays."""
     steady = {"entropy": (2, 1.5), "frac_reward_zero_std": (0.2, 0.4), "completions/clipped_ratio": (0.1, 0.1)}
-    ends = {f"train/{name}": pair for name, pair in (steady | {"reward_std": (0.5, 0.2)} | curves).items()}
+    steady |= {"reward_std": (0.5, 0.2), "completions/mean_length": (25, 30)}
+    ends = {f"train/{name}": pair for name, pair in (steady | curves).items()}
     lines = {name: [a + (b - a) * min(1, max(0, at - 1) / 10) for at in range(20)] for name, (a, b) in ends.items()}
     return stored(lines, {"name": "grpo", "beta": 0, "samples": 8} | mode, data=data(layout))
 
@@ -65,13 +66,14 @@ def evaluated(kl, reward):
 
 
 FIRES = {
-    "entropy collapses": (grpo({"entropy": (2, 0.3)}), "from 2.00 to 0.30", "mode.beta=0.1, or train.lr"),
-    "despite a KL term": (grpo({"entropy": (2, 0.3)}, beta=0.02), "from 2.00 to 0.30", "mode.beta=0.04"),
+    "entropy collapses": (grpo({"entropy": (2, 0.3)}), "from 2.00 to 0.30", "beta=0.1 with mode.scale_adv"),
+    "despite a KL term": (grpo({"entropy": (2, 0.3)}, beta=0.2, scale_advantages=False), "0.30", "beta=0.4, or"),
+    "with large rewards": (grpo({"entropy": (2, 0.3), "reward_std": (50, 1)}, beta=0.2), "0.30", "mode.beta=10 "),
     "rewards never differ": (grpo({"frac_reward_zero_std": (1, 0.95)}), "In 95% of", "mode.samples=32"),
     "rewards cease to differ": (grpo({"frac_reward_zero_std": (0, 1)}), "At first it was 0%", "train.max_steps=80."),
     "replies grow": (grpo({"completions/clipped_ratio": (0.1, 0.9)}), "now 90% do", "unfinished_penalty=1.5."),
     "replies were always cut": (grpo({"completions/clipped_ratio": (0.8, 0.9)}), "90% of the recent", "tokens=128"),
-    "KL without reward in GRPO": (evaluated([0, 8, 20], [0, 0.7, 0.7]), "Since step 10", "mode.beta=0.1"),
+    "KL without reward in GRPO": (evaluated([0, 8, 20], [0, 0.7, 0.7]), "Since step 10", "Try train.lr"),
     "both fall": (held_out([-50, -70], [-50, -90]), "from -50.0 to -70.0", "mode.sft_weight=0.2"),
     "both fall in training": (in_training(-2), "from -50.0 to -70.0", "mode.sft_weight=0.2"),
     "longer wins": (lengths(0.95, 0.1, 40), "95% of the 40 held-out pairs rightly where the longer", "sigmoid_norm"),

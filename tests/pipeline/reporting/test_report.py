@@ -26,7 +26,7 @@ CHARTS = ["Loss", "Rewards", "Margin", "Accuracy", "Log-probabilities", "Gradien
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    """A sweep of two DPO jobs, whose held-out pairs are the wrong way round, and an iterative run."""
+    """A sweep of two DPO jobs, whose held-out pairs are the wrong way round, an iterative run and one of GRPO."""
     root = tmp_path_factory.mktemp("runs")
     rows = [row | {"prompt": MARKUP + row["prompt"]} for row in pair_rows(16)]
     flipped = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[:12]]
@@ -38,6 +38,8 @@ def root(tmp_path_factory):
     launch(root, "-m", *usual, "mode.beta=0.5,0.05", "run_dir=sweep")
     rounds = ["mode=iterative", "reward=function", "reward.function=tests.rewards:letters", "mode.rounds=2"]
     write_report(run_in_process(root / "rounds", *usual, *rounds).folder)
+    grpo = ["mode=grpo", *rounds[1:3], "mode.samples=2", "mode.beta=0.1", "train.eval_every=1"]
+    write_report(run_in_process(root / "grpo", *usual, *grpo).folder)
     return root
 
 
@@ -100,6 +102,20 @@ def test_an_iterative_runs_report_plots_reward_against_kl_and_fits_a_phone(root,
     assert drawn(page)["Held-out reward against KL"] == [[[r["kl"] for r in rounds], [r["reward"] for r in rounds]]]
     assert page.get_by_text("after", exact=True).count() == 5
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_grpo_runs_report_plots_reward_against_kl_and_keeps_the_two_kinds_of_kl_apart(root, visit):
+    page, metrics = visit(root / "grpo"), lines(root / "grpo")
+    curves = drawn(page)
+
+    def logged(name):
+        return [[line[key] for line in metrics if name in line] for key in ("step", name)]
+
+    assert curves["Held-out reward against KL"] == [[logged("eval/kl")[1], logged("eval/reward")[1]]]
+    assert curves["Reward"] == [logged("train/reward"), logged("eval/reward")] and logged("eval/reward")[0] == [0, 1, 2]
+    assert curves["KL (nats a token)"] == [logged("train/kl")] and "KL" not in curves
+    assert curves["Entropy (nats a token)"] == [logged("train/entropy")]
+    assert page.get_by_text("after", exact=True).count() == 5
 
 
 def test_a_sweeps_report_lays_the_jobs_over_each_other_and_tables_what_differs(root, visit):
