@@ -5,6 +5,7 @@ import json
 import math
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,9 @@ import trl
 from transformers import AutoTokenizer
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from benchmarks.sides import Tuning, Workload
+from benchmarks.sides import GROUPED, Tuning, Workload, checksum, read_lines, sampling_figures
+
+_PAGE = 32  # tokens
 
 
 def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> Any:
@@ -25,8 +28,12 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     options: dict[str, Any] = {"packing": tuning.packed}
     if workload.mode != "sft":
         options = {"beta": workload.beta, "precompute_ref_log_probs": tuning.precomputed}
+    options["max_length"] = workload.max_length
     if not workload.shuffle:
         options["train_sampling_strategy"] = "sequential"
+    rewards = {}
+    if workload.mode == "grpo":
+        options, rewards = _grpo_options(workload, tuning), {"reward_funcs": checksum}
     config = getattr(trl, f"{workload.mode.upper()}Config")(
         str(folder),
         model_init_kwargs={"dtype": torch.float32},
@@ -35,9 +42,8 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
         gradient_checkpointing=False,
         use_liger_kernel=tuning.liger,
         pad_to_multiple_of=None,  # it would pad for cuDNN's attention, which is off on both sides
-        max_length=workload.max_length,
         per_device_train_batch_size=tuning.micro_batch,
-        gradient_accumulation_steps=workload.batch_size // tuning.micro_batch,
+        gradient_accumulation_steps=workload.sequences // tuning.micro_batch,
         num_train_epochs=1,
         learning_rate=workload.lr,
         lr_scheduler_type="constant",
@@ -48,8 +54,10 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
         **options,
     )
     trainer = getattr(trl, f"{workload.mode.upper()}Trainer")(
-        workload.model, args=config, train_dataset=rows, processing_class=tokenizer
+        workload.model, args=config, train_dataset=rows, processing_class=tokenizer, **rewards
     )
+    if workload.same_samples:
+        replay(trainer, read_lines(Path(workload.same_samples)))
     for layer in trainer.model.modules():  # its SFT trainer leaves dropout on
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0
@@ -67,6 +75,35 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     return trainer
 
 
+def _grpo_options(workload: Workload, tuning: Tuning) -> dict[str, Any]:
+    """It samples a whole step's replies in one call, as we do."""
+    options: dict[str, Any] = {"beta": workload.beta, "shuffle_dataset": workload.shuffle}
+    options |= {"num_generations": workload.samples, "max_completion_length": workload.new_tokens}
+    if tuning.continuous:  # small pages let a group share its prompt, and the default cache takes half of the memory
+        pages = workload.sequences * math.ceil(workload.max_length / _PAGE)
+        cache = {"page_size": _PAGE, "num_blocks": pages, "max_batch_tokens": 1024}
+        options |= {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+    return options
+
+
+def replay(trainer: Any, samples: Sequence[dict[str, Any]]) -> None:
+    """Give a GRPOTrainer or an RLOOTrainer the lines of a samples.jsonl, in order, in place of its own samples.
+
+    Its dataset must hold their prompts in the same order. Their rewards take the place of its one reward function's.
+    """
+    waiting, batch = list(samples), list[dict[str, Any]]()
+
+    def generate(prompt_ids: list[list[int]], *_: Any) -> Any:
+        batch[:] = [waiting.pop(0) for _ in prompt_ids]
+        if prompt_ids != [line["prompt_ids"] for line in batch]:
+            raise ValueError("TRL's prompts are not those that were sampled from")
+        replies = [line["reply_ids"] for line in batch]
+        return replies if isinstance(trainer, trl.RLOOTrainer) else (replies, None, None)
+
+    trainer._generate_single_turn = generate
+    trainer.reward_funcs = [lambda **_: [line["reward"] for line in batch]]
+
+
 def _length(row: dict[str, Any]) -> int:
     if "input_ids" in row:
         return len(row["input_ids"])
@@ -76,15 +113,21 @@ def _length(row: dict[str, Any]) -> int:
 def train(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> dict[str, Any]:
     trainer = make_trainer(workload, tuning, rows, folder)
     figures = take_steps(trainer)
+    if workload.mode == "grpo":
+        figures |= sampling_figures(workload, _steps(trainer))
     trainer.save_model()
     return figures | {"peak_gpu_gb": torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else None}
 
 
 def take_steps(trainer: Any) -> dict[str, Any]:
     seconds = trainer.train().metrics["train_runtime"]
-    steps = [line for line in trainer.state.log_history if "loss" in line]
+    steps = _steps(trainer)
     curves = {"losses": [line["loss"] for line in steps], "norms": [line["grad_norm"] for line in steps]}
     return curves | {"step_seconds": seconds}
+
+
+def _steps(trainer: Any) -> list[dict[str, Any]]:
+    return [line for line in trainer.state.log_history if "loss" in line]
 
 
 def load_rows(workload: Workload, cache: str) -> Any:
@@ -96,7 +139,7 @@ def fill_caches(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> 
 
 
 def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[tuple[dict[str, Any], float]]:
-    """Double the micro-batch until that clearly slows it, then try packing or precomputing. The fastest comes first."""
+    """Double the micro-batch until that clearly slows it, then try the mode's other setting. The fastest is first."""
     datasets.disable_caching()
 
     def seconds(tuning: Tuning, rows: Any = rows) -> float:
@@ -108,22 +151,18 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
             return math.inf
         return time.perf_counter() - started
 
-    seconds(start, rows.select(range(start.micro_batch)))  # the first pays for imports and fresh memory
+    fewest = workload.batch_size if workload.mode == "grpo" else start.micro_batch  # GRPO takes only whole steps
+    seconds(start, rows.select(range(fewest)))  # the first pays for imports and fresh memory
     best, trials = start, {start: seconds(start)}
-    for size in (
-        size for size in range(start.micro_batch + 1, workload.batch_size + 1) if workload.batch_size % size == 0
-    ):
-        if size >= 2 * max(tuning.micro_batch for tuning in trials):
-            larger = Tuning(size, grouped=workload.mode != "kto")  # KTO refuses grouping
+    for size in range(start.micro_batch + 1, workload.sequences + 1):
+        if workload.sequences % size == 0 and size >= 2 * max(tuning.micro_batch for tuning in trials):
+            larger = Tuning(size, grouped=workload.mode in GROUPED)
             trials[larger] = seconds(larger)
             if trials[larger] > 1.1 * trials[best]:  # more than noise
                 break
             best = min(trials, key=trials.__getitem__)
-    other = (
-        Tuning(max(1, best.micro_batch // 2), packed=True)
-        if workload.mode == "sft"
-        else replace(best, precomputed=True)
-    )
+    others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True), "grpo": replace(best, continuous=True)}
+    other = others.get(workload.mode, replace(best, precomputed=True))
     trials[other] = seconds(other)
     return [(asdict(tuning), trials[tuning]) for tuning in sorted(trials, key=trials.__getitem__)]
 

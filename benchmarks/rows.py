@@ -49,7 +49,9 @@ class Pairs:
     left_out: Counter[str]
 
 
-def draw_pairs(files: Sequence[Path], count: int, tokenizer: Tokenizer, max_length: int) -> Pairs:
+def draw_pairs(
+    files: Sequence[Path], count: int, tokenizer: Tokenizer, max_length: int, prompt_lengths: range | None = None
+) -> Pairs:
     """The first usable pairs, from each file in turn. The two sides cut differently, so all must fit."""
     left_out, encoder = Counter[str](), Encoder(tokenizer, Data(max_length=max_length))
 
@@ -61,6 +63,8 @@ def draw_pairs(files: Sequence[Path], count: int, tokenizer: Tokenizer, max_leng
                 (example,) = encoder.encode(encoder.draft(plain, Counter()))
                 if len(example.prompt) + example.longest_response > max_length:
                     raise Drop("too long")
+                if prompt_lengths and len(example.prompt) not in prompt_lengths:
+                    raise Drop("a prompt of another length")
             except Drop as reason:
                 left_out[str(reason)] += 1
             else:
@@ -68,7 +72,8 @@ def draw_pairs(files: Sequence[Path], count: int, tokenizer: Tokenizer, max_leng
 
     found = list(islice(filter(None, chain.from_iterable(zip_longest(*map(fitting, files)))), count))
     if len(found) < count:
-        sys.exit(f"{', '.join(map(str, files))} give {len(found)} usable pairs of the {count} needed. Lower --pairs.")
+        names, option = ", ".join(map(str, files)), "--prompts" if prompt_lengths else "--pairs"
+        sys.exit(f"{names} give {len(found)} usable pairs of the {count} needed. Lower {option}.")
     return Pairs([row for row, _ in found], [example for _, example in found], left_out)
 
 

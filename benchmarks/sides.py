@@ -4,9 +4,11 @@ import json
 import math
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -15,6 +17,7 @@ from typing import Any
 
 ROOT = Path(__file__).parent.parent
 AGREEMENT = {"fp32": 2e-3, "bf16": 5e-2}  # the largest relative gap between the sides' losses and gradient norms
+GROUPED = ("dpo", "sft")  # by length. TRL refuses that for KTO, and sorts GRPO's samples itself.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,19 @@ class Workload:
     lr: float = 1e-5
     shuffle: bool = True
     stands_for: int = 0  # in a trial, the rows of the run that is to be timed
+    samples: int = 8  # in GRPO, to each row
+    new_tokens: int = 64  # at most, in each of them
+    same_samples: str | None = None  # a file in which our side leaves its samples, for TRL's to train on
+
+    @property
+    def sequences(self) -> int:
+        """What TRL's micro-batches of one step add up to."""
+        return self.batch_size * (self.samples if self.mode == "grpo" else 1)
+
+
+def checksum(prompts: list[Any], completions: list[Any], **_: Any) -> list[float]:
+    """GRPO's reward on both sides. It costs nothing and tells any two replies apart, so no group can be skipped."""
+    return [zlib.crc32(repr(completion).encode()) / 2**32 for completion in completions]
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,7 @@ class Tuning:
     precomputed: bool = False  # its reference scores
     packed: bool = False  # SFT only
     liger: bool = False  # Liger's kernels, which need a GPU
+    continuous: bool = False  # GRPO only: transformers' continuous batching, in place of `generate`
 
     def __str__(self) -> str:
         return ", ".join([f"micro-batch {self.micro_batch}", *(k for k, on in asdict(self).items() if on is True)])
@@ -54,6 +71,8 @@ class Measured:
     step_seconds: float
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
+    sampled_tokens: int = 0
+    equal_groups: float = 0  # the share of GRPO's groups whose rewards are all the same
 
 
 def largest_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
@@ -88,7 +107,13 @@ def overrides(workload: Workload) -> list[str]:
         *(f"train.batch_size={workload.batch_size}", f"train.lr={workload.lr}", "train.schedule=constant"),
         f"train.precision={'bf16' if workload.bf16 else 'fp32'}",
         *([] if workload.mode == "sft" else [f"mode.beta={workload.beta}"]),
+        *(_sampling_overrides(workload) if workload.mode == "grpo" else []),
     ]
+
+
+def _sampling_overrides(workload: Workload) -> list[str]:
+    reward = ["reward=function", f"reward.function={__name__}:{checksum.__name__}"]
+    return [*reward, f"mode.samples={workload.samples}", f"sampling.max_new_tokens={workload.new_tokens}"]
 
 
 def run_preftune(workload: Workload, cache: Path) -> Measured:
@@ -99,8 +124,12 @@ def run_preftune(workload: Workload, cache: Path) -> Measured:
         for line in our_warnings(log.read_text()):
             print(f"  preftune: {line}", file=sys.stderr)
         summary = json.loads((folder / "summary.json").read_text())
-        curves = read_curves(folder)
-    return Measured(seconds, summary["speed"].get("peak_gpu_gb", resident), summary["work"]["seconds"], **curves)
+        figures: dict[str, Any] = read_curves(folder)
+        if workload.mode == "grpo":
+            figures |= sampling_figures(workload, read_lines(folder / "metrics.jsonl"), "train/")
+        if workload.same_samples:
+            shutil.copy(folder / "samples.jsonl", workload.same_samples)
+    return Measured(seconds, summary["speed"].get("peak_gpu_gb", resident), summary["work"]["seconds"], **figures)
 
 
 def our_warnings(output: str) -> list[str]:
@@ -108,9 +137,20 @@ def our_warnings(output: str) -> list[str]:
     return [line for line in output.splitlines() if line.startswith("Warning")]
 
 
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def sampling_figures(workload: Workload, steps: Sequence[dict[str, Any]], prefix: str = "") -> dict[str, Any]:
+    """The `sampled_tokens` and the `equal_groups` of either side's logged steps of GRPO."""
+    lengths = sum(step[f"{prefix}completions/mean_length"] for step in steps)
+    equal = sum(step[f"{prefix}frac_reward_zero_std"] for step in steps) / len(steps)
+    return {"sampled_tokens": round(lengths * workload.batch_size * workload.samples), "equal_groups": equal}
+
+
 def read_curves(folder: Path) -> dict[str, list[float]]:
     """The `losses` and the gradient `norms` of one of our runs."""
-    lines = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    lines = read_lines(folder / "metrics.jsonl")
     return {"losses": [line["train/loss"] for line in lines], "norms": [line["train/grad_norm"] for line in lines]}
 
 

@@ -26,16 +26,18 @@ from datasets import Dataset
 from benchmarks import rows, synthetic
 from benchmarks.flops import matmul_rate, useful_flops
 from benchmarks.sampling import time_sampling
-from benchmarks.sides import AGREEMENT, Measured, Tuning, Workload, ask_trl, largest_gap, run_preftune, run_trl
+from benchmarks.sides import AGREEMENT, GROUPED, Measured, Tuning, Workload, ask_trl, largest_gap, run_preftune, run_trl
 from data.errors import UserError
 from pipeline.runs.folders import new_folder
 from trainers.models.files import ModelFiles, context_length
 
-WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling")
+WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo")
 DISTILGPT2 = "distilbert/distilgpt2"
 HEADLINE = {DISTILGPT2: 64, synthetic.SMOLLM2: 64, synthetic.HYBRID: 32}  # with their numbers of pairs
 _PAIRS_IN_A_LIST = math.comb(rows.RANKED_REPLIES, 2)
 _TRL_SEED = 42  # its default
+_GRPO_PROMPTS = range(135, 166)  # in tokens. They are alike, so that TRL loses little to padding.
+_MOST_TOKEN_GAP = 0.05  # between the tokens that the sides sample
 
 
 class Bench:
@@ -77,7 +79,8 @@ class Bench:
         for precision in ("fp32", "bf16") if self.bf16 else ("fp32",):
             ours, theirs = (replace(workload, shuffle=False, bf16=precision == "bf16") for workload in (ours, theirs))
             a, b = run_preftune(ours, self.cache("ours")), run_trl(theirs, tuning, self.cache("trl"))
-            gap = largest_gap(a.losses + a.norms, b.losses + b.norms)
+            offset = float(ours.mode == "grpo")  # its loss is about 0, so that gap is taken as an absolute one
+            gap = largest_gap(*([loss + offset for loss in side.losses] + side.norms for side in (a, b)))
             say(f"Over {len(a.losses)} steps in {precision}, losses and gradient norms differ by at most {gap:.3%}.")
             if not gap < AGREEMENT[precision]:
                 sys.exit(f"The sides do not compute the same, so nothing is timed:\n{a}\n{b}")
@@ -85,9 +88,12 @@ class Bench:
     def tune(self, mode: str, name: str, table: Sequence[rows.Row]) -> Tuning:
         if self.args.trl_micro_batch:
             size = max(self.args.trl_micro_batch, 2 if mode == "kto" else 1)
-            return Tuning(fitting(size, self.args.batch_size), grouped=size > 1 and mode != "kto")
+            return Tuning(fitting(size, self.args.batch_size), grouped=size > 1 and mode in GROUPED)
         trial = replace(self.workload(mode, f"{name}-trial", table[: self.args.trial_rows]), stands_for=len(table))
-        trials, *_ = ask_trl("search", trial, Tuning(2 if mode == "kto" else 1), self.cache("trl"))
+        return self.search(trial)
+
+    def search(self, trial: Workload) -> Tuning:
+        trials, *_ = ask_trl("search", trial, Tuning(2 if trial.mode == "kto" else 1), self.cache("trl"))
         say("TRL's trials: " + "; ".join(f"{Tuning(**tuning)}: {seconds:.1f} s" for tuning, seconds in trials))
         return Tuning(**trials[0][0])
 
@@ -109,7 +115,7 @@ class Bench:
         with (self.folder / "runs.jsonl").open("a") as stream:
             stream.write(json.dumps({"model": self.args.model, "work": work, "run": run} | figures) + "\n")
 
-    def duel(self, work: str, ours: Workload, theirs: Workload, tuning: Tuning) -> None:
+    def duel(self, work: str, ours: Workload, theirs: Workload, tuning: Tuning) -> list[list[Measured]]:
         results = self.race(
             work,
             {
@@ -118,6 +124,7 @@ class Bench:
             },
         )
         say(f"Speed: {speed(*results.values())}")
+        return list(results.values())
 
     def dpo(self, later_jobs: bool = True) -> tuple[str, float]:
         """Returns the first run's speed, and its share of TRL's memory."""
@@ -212,6 +219,33 @@ class Bench:
         ours, theirs = map(median, rates.values())
         say(f"Speed on {len(prompts)} prompts: {ours / theirs:.2f} times.")
 
+    def grpo(self) -> None:
+        args, tokenizer = self.args, self.files.tokenizer()
+        drawn = rows.draw_pairs(self.data, args.prompts, tokenizer, args.max_length, _GRPO_PROMPTS)
+        table = [{"prompt": row["prompt"]} for row in drawn.rows]
+
+        def workload(name: str, count: int, batch_size: int) -> Workload:
+            # At TRL's rate the policies stay near their start, and so their replies stay alike in length.
+            plain = self.workload("grpo", name, table[:count], batch_size)
+            return replace(plain, beta=0.0, lr=1e-6, max_length=_GRPO_PROMPTS.stop + plain.new_tokens)
+
+        whole, length = workload("grpo", len(table), args.batch_size), fmean(len(e.prompt) for e in drawn.examples)
+        say(f"{len(table)} prompts of {length:.0f} tokens on average, each with {whole.samples} samples.")
+        same = str(self.folder / "grpo-check-samples.jsonl")
+        self.agree(*[replace(workload("grpo-check", 2, 1), samples=2, same_samples=same)] * 2)
+        tuning = Tuning(args.trl_micro_batch, continuous=args.trl_continuous)
+        if not args.trl_micro_batch:
+            tuning = self.search(workload("grpo-trial", 2, 2))
+        tuning = replace(tuning, micro_batch=fitting(tuning.micro_batch, whole.sequences))
+        sides = self.duel("grpo", whole, whole, tuning)
+        ours, theirs = (middle("sampled_tokens", runs) for runs in sides)
+        say(f"Memory: {middle('peak_gb', sides[0]) / middle('peak_gb', sides[1]):.2f} of TRL's.")
+        say(f"Sampled tokens: {ours:,.0f}, and TRL's {theirs:,.0f} ({ours / theirs - 1:+.1%}).")
+        if abs(ours / theirs - 1) > _MOST_TOKEN_GAP:
+            say("That is too far apart to compare the times. Raise --prompts.")
+        if any(run.equal_groups for run in sides[0]):
+            say("Some of our groups had equal rewards and were skipped, which flatters our time.")
+
 
 def say(text: str) -> None:
     print(text, flush=True)
@@ -280,8 +314,10 @@ def main() -> None:
     parser.add_argument("--max-length", type=int, default=512, help="longer pairs are passed over")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
     parser.add_argument("--trial-rows", type=int, default=16, help="rows on which TRL tries each setting")
-    parser.add_argument("--prompts", type=int, default=32, help="prompts to sample from")
+    parser.add_argument("--prompts", type=int, default=32, help="prompts to sample from, in sampling and grpo")
     parser.add_argument("--trl-micro-batch", type=int, help="skip TRL's trials, and give it this and a live reference")
+    continuous = "with --trl-micro-batch, in grpo: TRL samples by continuous batching"
+    parser.add_argument("--trl-continuous", action="store_true", help=continuous)
     cached = "also time TRL as a later job of a sweep, with its reference scores on disk"
     parser.add_argument("--cached-trl", action=argparse.BooleanOptionalAction, default=True, help=cached)
     args = parser.parse_args()
@@ -290,6 +326,8 @@ def main() -> None:
         parser.error("--pairs must be 6 or more, and a multiple of a --batch-size of 2 or more")
     if min(args.repeats, args.prompts, args.trial_rows - 1) < 1:
         parser.error("--repeats and --prompts must be 1 or more, and --trial-rows 2 or more")
+    if "grpo" in (args.work or (WORKS if args.model else ())) and args.prompts % args.batch_size:
+        parser.error("for grpo, --prompts must be a multiple of --batch-size")
     transformers.logging.disable_progress_bar()
     try:
         (one_model if args.model or args.work else headline)(args)

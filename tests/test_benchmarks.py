@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import rows, training
 from benchmarks.flops import useful_flops
-from benchmarks.sides import Measured
+from benchmarks.sides import Measured, read_lines
 from data.examples import Example, Response
 from tests.support import pair_rows, write_rows
 from tests.trainers.architectures import build
@@ -50,6 +50,20 @@ def test_nothing_is_timed_when_the_losses_differ(tmp_path, monkeypatch):
         bench.dpo()
 
 
+def test_grpo_reports_both_sides_tokens_and_says_when_the_race_is_unfair(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(training, "run_preftune", lambda *_: Measured(2, 3, 1, [1e-8], [5.0], 900, 0.25))
+    monkeypatch.setattr(training, "run_trl", lambda *_: Measured(7, 5, 1, [-1e-8], [5.0], 1000))
+    monkeypatch.setattr("sys.argv", ["bench", "--model", "random-tiny", "--work", "grpo", "--trl-micro-batch", "1"])
+    training.main()
+    printed = capsys.readouterr().out
+    for words in ("3.50 times", "0.60 of TRL's", "900, and TRL's 1,000 (-10.0%)", "too far apart", "flatters"):
+        assert words in printed
+    (file,) = tmp_path.rglob("grpo.jsonl")
+    lengths = [len(row["prompt"].split()) for row in read_lines(file)]
+    assert len(lengths) == 32 and 135 <= min(lengths) < max(lengths) <= 165
+
+
 def test_without_a_model_or_a_kind_of_work_it_gives_a_row_for_each_headline_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(training, "HEADLINE", {"random-tiny": 16})
@@ -60,3 +74,17 @@ def test_without_a_model_or_a_kind_of_work_it_gives_a_row_for_each_headline_mode
     training.main()
     row = capsys.readouterr().out.splitlines()[-1]
     assert row.startswith("| random-tiny | 16 | 3.50 times") and row.endswith("| 0.60 |")
+
+
+@pytest.mark.slow
+def test_grpo_is_checked_against_trl_and_raced_with_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    options = "--model random-tiny --work grpo --prompts 4 --batch-size 2 --repeats 1 --trl-micro-batch 4"
+    monkeypatch.setattr("sys.argv", ["bench", *options.split()])
+    training.main()
+    assert "Over 2 steps in fp32" in capsys.readouterr().out
+    (file,) = tmp_path.rglob("runs.jsonl")
+    ours, theirs = read_lines(file)
+    for side in (ours, theirs):
+        assert len(side["norms"]) == 2 and min(side["norms"]) > 0 and side["equal_groups"] == 0
+        assert 0.9 < side["sampled_tokens"] / (4 * 8 * 64) <= 1
