@@ -34,7 +34,13 @@ MANY_STOPS = list(range(100, 200))
 
 def sampler(model, layout="auto", stops=(2,), **settings):
     choose_packing(scorer := Scorer(model), layout, 64)
+    decoding.batches_continuously(scorer)  # so that its proof is not among the passes that a test counts
     return BuiltinSampler(scorer, Sampling(**{"max_new_tokens": 10} | settings), list(stops), VOCABULARY).sample
+
+
+def to_rounding(drawn):
+    """Equal to the same replies, whose log-probabilities may be rounded otherwise."""
+    return [[Sample(s.ids, s.finished, pytest.approx(s.log_probs, abs=1e-4)) for s in own] for own in drawn]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -55,7 +61,8 @@ def test_samples_depend_on_the_seed_and_not_on_batching_or_the_engine(family):
     def draw(*arguments, seeds=SEEDS, **settings):
         return sampler(build(family), *arguments, stops=MANY_STOPS, **settings)(PROMPTS, 4, seeds)
 
-    assert draw() == draw(batch_tokens=1) == draw("padded") != draw(seeds=[[3], [4], [5]])
+    assert draw(batch_tokens=1) == to_rounding(draw()) == draw("padded")
+    assert to_rounding(draw()) != draw(seeds=[[3], [4], [5]])
     assert len({len(sample.ids) for samples in draw() for sample in samples}) > 3
 
 
@@ -120,14 +127,14 @@ def test_a_waiting_prompt_takes_a_slot_while_the_other_slot_goes_on():
     prompts, seeds = [[at] * 7 for at in range(3, 9)], [[at] for at in range(6)]
     drawn = draw(prompts, 1, seeds)
     assert passes[0] == 2 * 7 and passes.count(7 + 1) >= 2
-    assert drawn == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=20)(prompts, 1, seeds)
+    assert to_rounding(drawn) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=20)(prompts, 1, seeds)
 
 
 def test_more_replies_than_a_slot_holds_are_the_same_replies():
     def draw(layout):
         return sampler(build("qwen3"), layout, MANY_STOPS, batch_tokens=300)(PROMPTS, 11, SEEDS)
 
-    assert draw("packed") == draw("padded")
+    assert to_rounding(draw("packed")) == draw("padded")
 
 
 def test_a_cache_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
@@ -136,7 +143,7 @@ def test_a_cache_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
     monkeypatch.setattr(decoding, "additive", lambda hidden, like: like.new_zeros(hidden.shape))
     choose_packing(scorer := Scorer(build("llama")), "auto", 64)
     first, second = (BuiltinSampler(scorer, Sampling(max_new_tokens=10), [2], VOCABULARY).sample for _ in range(2))
-    assert first(PROMPTS, 2, SEEDS) == second(PROMPTS, 2, SEEDS) == expected
+    assert first(PROMPTS, 2, SEEDS) == second(PROMPTS, 2, SEEDS) == to_rounding(expected)
     assert caplog.text.count("Continuous batching is not used: it differs") == 1
 
 
