@@ -109,7 +109,7 @@ class LoadedModel:
         """Shard the model that one process would hold, and take that one's fingerprint. Shards are never quantized."""
         model, ranks = self.scorer.model, self.ranks
         source = adapters.bare(self.builder.build()) if ranks.main else None
-        self._source_fingerprint = ranks.on_main(lambda: source and self._fingerprint_of(source))
+        self._source_fingerprint = ranks.on_main(lambda: self._fingerprint_of(source) if source else "")
         if source:
             make_plain(source)
         if model.can_generate():

@@ -104,16 +104,17 @@ def test_other_families_keep_their_names_their_towers_and_their_routers(family, 
     assert "is not used" not in caplog.text
 
 
-@pytest.mark.parametrize("mode", ["sft", "kto", "reward", "iterative"])
+@pytest.mark.parametrize("mode", ["sft", "kto", "reward", "iterative", "grpo"])
 def test_every_mode_trains_as_on_the_expanded_weights(mode, source, run, tmp_path):
     usual = [f"mode={mode}", LORA, "train.max_steps=2", "train.batch_size=2"]
-    if mode == "iterative":
-        usual += ["reward=function", f"reward.function={REWARDS}:letters", "mode.rounds=2", "mode.prompts=4"]
-        usual += ["sampling.max_new_tokens=6"]
+    if mode in ("iterative", "grpo"):
+        usual += ["reward=function", f"reward.function={REWARDS}:letters", "sampling.max_new_tokens=6"]
+        usual += ["mode.rounds=2", "mode.prompts=4"] if mode == "iterative" else ["mode.beta=0.1"]
     plain = run(f"model.path={saved(expanded(source, 'nf4'), tmp_path / 'expanded')}", *usual)
     result = run(f"model.path={source}", "model.quantization=nf4", *usual)
     for name in ("train/loss", "train/grad_norm"):
         assert result.curve(name) == pytest.approx(plain.curve(name), rel=1e-4)
+    assert all(result.curve("train/grad_norm"))
     if mode == "reward":
         assert AutoModelForSequenceClassification.from_pretrained(result.folder / "model").config.num_labels == 1
 
