@@ -112,8 +112,8 @@ def held_out_table(summary: Summary) -> Table | None:
         return Table("Held out", ["", "before training"], [list(item) for item in before.items()])
     if before:
         last = f"after step {summary.eval_step:,}" if summary.eval_step else "after"
-        rows = [[name, before.get(name), after.get(name)] for name in before | after]
-        return Table("Held out", ["", "before", last], rows)
+        names = before | after
+        return Table("Held out", ["", "before", last], [[name, before.get(name), after.get(name)] for name in names])
     return Table("Held out", ["", "value"], [list(item) for item in after.items()]) if after else None
 
 
