@@ -56,7 +56,7 @@ class VllmSampler:
     def __init__(self, serving: Serving, ranks: Ranks, folder: Path, probe: list[int], remedy: str) -> None:
         self.serving, self.ranks, self.folder, self.settings = serving, ranks, folder, serving.config.sampling
         self._client = Client(str(self.settings.url), self.settings.patience, remedy)
-        self._served, self._dtype = Served(id=""), ""  # as the server tells them
+        self._served, self._dtype = Served(id=""), ""  # as the server last told rank 0
         self._probe, self._stop_ids = probe, list[int]()
         self._agreement = Agreement(self.settings.temperature if serving.gives_log_probs else 1.0)
         self._flight: Future[list[list[Sample]]] | None = None
@@ -73,7 +73,6 @@ class VllmSampler:
         """Refuse a server that is missing, or that was not started as the run needs it."""
         patience = min(self.settings.patience, _FIRST_PATIENCE)
         self._on_main(lambda: self._client.patiently(lambda again: self._inspect(), patience))
-        self._dtype = self.ranks.gather(self._dtype)[0]
         self.ranks.on_main(self._tidy)  # what a killed attempt left
 
     def sync(self, policy: LoadedModel) -> None:
@@ -114,7 +113,7 @@ class VllmSampler:
 
     def _write(self, model: LoadedModel) -> None:
         """Write what the server lacks of this model. Each folder has a new name, so no cache can stand in for it."""
-        dtype = torch.bfloat16 if self._dtype == "bfloat16" else torch.float32
+        dtype = torch.bfloat16 if self.ranks.gather(self._dtype)[0] == "bfloat16" else torch.float32
         name = f"preftune-{uuid.uuid4().hex[:12]}"
         by_adapter = bool(self.serving.rank) and model.builder.files == policy_files(self.serving.config)
         if not by_adapter or (not self._has_base and self._lacks_base(model)):
