@@ -156,7 +156,7 @@ def test_a_server_that_goes_its_own_way_is_stopped_and_left_alive(serve, tmp_pat
             (lambda: {"choices": [{"text": "no ids"}]}, "not vLLM's"),
             (lambda: setattr(server, "label", "theirs"), "another client"),
         ):
-            at_request(1, server, act)
+            server.before = lambda route, body, act=act: act() if body.get("n") == SAMPLES else None
             with pytest.raises(ServerLost, match=cause):
                 session.sample()
 
