@@ -366,7 +366,7 @@ class Train:
     log_every: int = key(1, least=1, free=True)
     # Steps between evaluations; 0 for before and after training only.
     eval_every: int = key(0, least=0, free=True)
-    # Steps between checkpoints; 0 saves only when the run is interrupted or a round ends.
+    # Steps between checkpoints; 0 saves only when the run is interrupted or a round ends. `mode=grpo` sets 50.
     save_every: int = key(500, least=0, free=True)
     # How many of the latest checkpoints stay.
     keep_checkpoints: int = key(2, least=1, free=True)

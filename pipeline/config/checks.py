@@ -226,6 +226,11 @@ def _of_groups(config: Config) -> Iterator[str]:
             "mode=grpo compares a prompt's samples, so they must differ. "
             "Set mode.samples to 2 or more, and sampling.temperature above 0."
         )
+    if mode.updates == 1 and (mode.clip, mode.clip_high) != (Mode.clip, None):
+        yield (
+            "mode.clip and mode.clip_high have no effect with mode.updates=1, where every ratio is 1. "
+            "Leave them out, or raise mode.updates."
+        )
     if mode.kl != "sampled" and not mode.beta:
         yield f"mode.kl={mode.kl} has no effect with mode.beta=0. Set mode.beta above 0, or leave mode.kl out."
     if mode.importance_cap != Mode.importance_cap and sampling.engine == "builtin":

@@ -220,7 +220,8 @@ def entropy_collapsing(run: StoredRun) -> Iterator[Diagnosis]:
 
 
 def rewards_alike(run: StoredRun) -> Iterator[Diagnosis]:
-    name, config = "train/frac_reward_zero_std", run.config
+    raw, config = "train/frac_raw_reward_zero_std", run.config  # logged where the KL is taken from the reward
+    name = raw if run.curve(raw) else "train/frac_reward_zero_std"
     if (recent := _recent(run, name) or 0) < 0.9:
         return
     seen = f"In {recent:.0%} of the recent groups every sample has the same reward, and such a group teaches nothing."

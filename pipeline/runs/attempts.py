@@ -13,7 +13,7 @@ from data.errors import UserError
 from pipeline.config.conversion import read_config, typed_config
 from pipeline.config.settings import differences
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import HELD_OUT, read_summary, require_known_format
+from pipeline.runs.stored import HELD_OUT, SAMPLES, read_summary, require_known_format
 from pipeline.runs.summary import Summary
 from trainers.training.checkpoints import Checkpoints
 
@@ -28,7 +28,6 @@ _RESULTS = (
     "rounds",
     *_MODELS,
     "examples.jsonl",
-    "samples.jsonl",
     "replies.jsonl",
     "reference_replies.jsonl",
     HELD_OUT,
@@ -45,7 +44,7 @@ class Earlier:
 def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earlier:
     """The attempt that this one continues. A folder that it cannot go on in is refused."""
     require_known_format(folder)
-    results = [name for name in _RESULTS if (folder / name).exists()]
+    results = _results(folder, config)
     stored = checkpoints.last_state()
     saved = parse_state(stored) if stored else None
     summary = _summary(folder, results, saved)
@@ -74,15 +73,23 @@ def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earl
     return Earlier(summary if results or binds else Summary(wandb_id=summary.wandb_id, date=summary.date), binds)
 
 
-def set_aside(folder: Path) -> Path:
+def set_aside(folder: Path, config: Config) -> Path:
     """Move an attempt's files to a new folder under attempts/, and return that."""
     places = (folder / "attempts" / str(number) for number in count(1))
     place = next(path for path in places if not path.exists())
     place.mkdir(parents=True)
-    for name in (*_RESULTS, *_RECORDS):  # the records go last, as results without them are refused
+    for name in (*_results(folder, config), *_RECORDS):  # the records go last, as results without them are refused
         if (folder / name).exists():
             (folder / name).rename(place / name)
     return place
+
+
+def _results(folder: Path, config: Config) -> list[str]:
+    """The folder's files that are a run's. A samples.jsonl is the user's, unless GRPO wrote it or is about to."""
+    modes = {config.mode.name}
+    with suppress(UserError):
+        modes.add(read_summary(folder).mode)
+    return [name for name in (*_RESULTS, *([SAMPLES] if "grpo" in modes else [])) if (folder / name).exists()]
 
 
 def _summary(folder: Path, results: list[str], saved: CheckpointState | None) -> Summary | None:

@@ -152,7 +152,7 @@ class Run:
     def _write_records(self) -> None:
         """Write config.yaml and summary.json, once the files of a superseded attempt are out of the way."""
         if self._superseded:
-            place = self.ranks.on_main(lambda: set_aside(self.folder))
+            place = self.ranks.on_main(lambda: set_aside(self.folder, self.config))
             say(f"An attempt with other settings or inputs saved no checkpoint. Its files are now in {place}.")
             self.earlier, self._superseded = Summary(), False
         if self.ranks.main:

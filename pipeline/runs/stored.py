@@ -12,6 +12,7 @@ from pipeline.config.conversion import read_config
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
 HELD_OUT = "held_out.jsonl"
+SAMPLES = "samples.jsonl"  # of mode=grpo
 LOCK = ".lock"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from data.batching.loader import GlobalLoader
 from data.corpus.corpus import Corpus
 from pipeline.runs.run import Run
-from pipeline.sampled.grading import score_rollouts
+from pipeline.sampled.grading import score_rollouts, why_unscored
 from pipeline.sampled.rollouts import TRAINING, Prompt, Rollout, start_rollouts
 from pipeline.sampled.stored_samples import SampleLog
 from trainers.objectives.objectives import Metrics
@@ -74,6 +74,7 @@ class GroupSource:
         if run.config.sampling.ahead:
             self._ahead = self._start(number + 1) if self._given + updates < self.steps else None
         logged = score_rollouts(run, self.rewards, draw.prompts, rollouts, step=self._given)
+        _warn_if_wasted(run, rollouts)
         self.log.append(self._given + 1, rollouts)
         self._prompts_state, self.epochs = draw.loader_state, draw.epochs
         return Groups(
@@ -91,9 +92,24 @@ class GroupSource:
         return _Draw(prompts, wait, self._prompts.state_dict(), self._prompts.epochs)
 
 
+def _warn_if_wasted(run: Run, rollouts: Sequence[Rollout]) -> None:
+    """Say once why a batch teaches nothing, unless it is for equal rewards, which are usual now and then."""
+    if all(rollout.reward is None for rollout in rollouts):
+        cause = f"No reply in a batch had a reward ({why_unscored(run)})"
+        remedy = "train/unscored shows how often. Check that the reward suits these rows."
+    elif run.config.mode.unfinished == "drop" and not any(rollout.finished for rollout in rollouts):
+        cause = "mode.unfinished=drop left out every reply in a batch"
+        remedy = "train/completions/clipped_ratio shows how often. Raise sampling.max_new_tokens, or leave that out."
+    else:
+        return
+    if (message := f"{cause}, so its step learned nothing. {remedy}") not in (run.summary.warnings or []):
+        run.warn(message)
+
+
 def batch_metrics(rollouts: Sequence[Rollout]) -> Metrics:
     """The rewards and lengths of a batch, under TRL's names. A figure that has no samples is left out."""
     metrics: Metrics = {"completions/clipped_ratio": fmean(not rollout.finished for rollout in rollouts)}
+    metrics["unscored"] = fmean(rollout.reward is None for rollout in rollouts)
     rewards = {("reward", "reward_std"): [rollout.reward for rollout in rollouts if rollout.reward is not None]}
     for name, value in (term for rollout in rollouts for term in rollout.terms.items()):
         rewards.setdefault((f"rewards/{name}/mean", f"rewards/{name}/std"), []).append(value)

@@ -11,6 +11,7 @@ from pydantic import TypeAdapter
 
 from data.tokens.tokenizer import Tokenizer
 from pipeline.runs.run import Run
+from pipeline.runs.stored import SAMPLES
 from pipeline.sampled.rollouts import Prompt, Rollout, rollout_of
 from trainers.sampling.sampler import Sample
 
@@ -28,7 +29,7 @@ class SampleLog:
     """samples.jsonl of `mode=grpo`, which grows by each batch. Its `size` is known on rank 0 alone."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.path, self.size = run, run.folder / "samples.jsonl", 0
+        self.run, self.path, self.size = run, run.folder / SAMPLES, 0
 
     def append(self, step: int, rollouts: Sequence[Rollout]) -> None:
         if self.run.ranks.main:

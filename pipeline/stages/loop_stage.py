@@ -70,20 +70,29 @@ def run_steps(
     def end_step() -> None:
         if validate and (trainer.done == plan.steps or due(config.eval_every)):
             run.log(first + trainer.done, prefixed("eval", validate()))
+            if trainer.done < plan.steps:
+                leave_if_signalled()
         elif trainer.done < plan.steps:  # a round's last line waits for the round's own metrics
             run.flush_metrics()
 
     def save() -> None:
         nonlocal saved
-        step, stage, saved = first + trainer.done, "training" if rounds else None, trainer.done
-        run.save(CheckpointState(step, run.summary, trainer.loader_state, stage, rounds), model, trainer.optimizer)
+        if trainer.done > saved:
+            step, stage, saved = first + trainer.done, "training" if rounds else None, trainer.done
+            run.save(CheckpointState(step, run.summary, trainer.loader_state, stage, rounds), model, trainer.optimizer)
+
+    def leave_if_signalled() -> None:
+        if stop := stop_signal():
+            save()
+            say(f"Saved step {first + saved}. {run.how_to_go_on}")
+            raise Interrupted(stop)
 
     @contextmanager
     def saved_if_halted() -> Iterator[None]:
         try:
             yield
         except Halted:
-            if trainer.done > saved:
+            if trainer.done:
                 save()
                 say(f"Saved step {first + saved}.")
             raise
@@ -108,12 +117,9 @@ def run_steps(
             bar(note=f"{shown} {metrics[shown]:.4f}  {speed.tokens_per_second:,.0f} tokens/s")
             if trainer.done == plan.steps or due(config.log_every):
                 run.log(step, prefixed("train", metrics), more=True)
-            stop = stop_signal()
-            if stop or due(config.save_every):
+            if due(config.save_every):
                 save()
-            if stop:
-                say(f"Saved step {step}. {run.how_to_go_on}")
-                raise Interrupted(stop)
+            leave_if_signalled()
             end_step()
 
 

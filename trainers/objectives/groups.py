@@ -80,8 +80,11 @@ class GroupLoss:
     def has_kl_in_reward(self) -> bool:
         return self.name == "rloo" and self.needs_reference_scores
 
-    def advantages(self, rewards: Tensor) -> tuple[Tensor, Metrics]:
-        """[prompts, samples] from such rewards. A NaN is no reward: it has no advantage and is in no mean."""
+    def advantages(self, rewards: Tensor) -> tuple[Tensor, float]:
+        """[prompts, samples] from such rewards, and the share of groups whose rewards are all equal.
+
+        A NaN is no reward: it has no advantage and is in no mean.
+        """
         counts = rewards.isfinite().sum(1, keepdim=True)
         # From the first reward, so that equal ones give exactly 0.
         rewards = rewards - rewards.gather(1, rewards.isfinite().int().argmax(1, keepdim=True))
@@ -91,7 +94,7 @@ class GroupLoss:
         advantages = centred * counts / others if self.name == "rloo" else centred  # against the others' mean
         advantages = advantages / (deviation + _LEAST_DEVIATION) if self.scales else advantages
         alike = (counts > 1) & deviation.isclose(torch.zeros_like(deviation))
-        return advantages.float(), {"frac_reward_zero_std": alike.float().mean().item()}
+        return advantages.float(), alike.float().mean().item()
 
     def weights(self, lengths: Tensor, kept_tokens: int) -> Tensor:
         """The weight of a token, for replies of these lengths."""

@@ -37,15 +37,19 @@ def reply_log_probs(executor: Executor, groups: Sequence[Example], temperature: 
     return executor.within_memory(score)
 
 
-def against(share: Share, executor: Executor, reference: Scorer, temperature: float) -> Share:
-    """The share, with the exact KL from a reference in its scores. It holds the reference's final states."""
-    policy = executor.scorer
-    head = reference.model.get_output_embeddings()
-    if not policy.logits or not reference.logits or head.weight.shape[0] != _vocabulary(policy):
+def require_exact_kl(policy: Scorer, reference: Scorer) -> None:
+    sizes = [scorer.logits and len(scorer.model.get_output_embeddings().weight) for scorer in (policy, reference)]
+    if not sizes[0] or sizes[0] != sizes[1]:
         raise UserError(
             "mode.kl=exact needs a policy and a reference whose heads are plain linear layers of one size, without "
             "adapters. Leave mode.kl out."
         )
+
+
+def against(share: Share, executor: Executor, reference: Scorer, temperature: float) -> Share:
+    """The share, with the exact KL from a reference in its scores. It holds the reference's final states."""
+    assert reference.logits
+    policy, head = executor.scorer, reference.model.get_output_embeddings()
 
     def fixed(weight: Tensor) -> Tensor:
         is_swapped = reference is policy and weight.requires_grad
@@ -55,10 +59,6 @@ def against(share: Share, executor: Executor, reference: Scorer, temperature: fl
     states = executor.read_each(share.micro_batches, reference, _predicting_states)
     reads = [partial(_token_scores, temperature=temperature, other=OtherHead(own, *rest)) for own in states]
     return replace(share, micro_batches=[replace(m, read=r) for m, r in zip(share.micro_batches, reads, strict=True)])
-
-
-def _vocabulary(scorer: Scorer) -> int:
-    return scorer.model.get_output_embeddings().weight.shape[0]
 
 
 def _divided(group: Example, budget: int, packed: bool) -> Iterator[Example]:

@@ -15,7 +15,7 @@ from trainers.objectives.groups import GroupLoss, Tokens
 from trainers.objectives.objectives import Metrics
 from trainers.scoring.executor import Executor, Share
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.tokens import against, reply_log_probs, token_share
+from trainers.scoring.tokens import against, reply_log_probs, require_exact_kl, token_share
 from trainers.training.loop import Loop
 from trainers.training.optimizer import gradient_norm
 
@@ -71,6 +71,8 @@ class GroupTrainer(Loop[Groups, PreparedGroups, QueuedGroups]):
     def __init__(self, executor: Executor, loss: GroupLoss, reference: Reference, config: Config) -> None:
         super().__init__(executor, config.train)
         self.loss, self.reference, self.mode, self.sampling = loss, reference, config.mode, config.sampling
+        if loss.is_exact:
+            reference.use(lambda model: require_exact_kl(executor.scorer, model.scorer))
 
     def examples(self, step: Groups) -> Sequence[Example]:
         return step.examples(range(len(step.replies)))
@@ -102,14 +104,16 @@ class GroupTrainer(Loop[Groups, PreparedGroups, QueuedGroups]):
 
     def _advantages(self, step: Groups, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Metrics]:
         rewards = torch.tensor([math.nan if reward is None else reward for reward in step.rewards], dtype=torch.float64)
-        if self.loss.has_kl_in_reward:
-            self._score_reference(step, numbers := _places(kept))
-            if step.old is None:
-                step.old = reply_log_probs(self.executor, step.examples(numbers), self.sampling.temperature).tolist()
-            gaps = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
-            rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), gaps, alpha=-self.loss.beta)
-        advantages, metrics = self.loss.advantages(rewards.view(len(step.prompts), -1))
-        return advantages.flatten(), metrics
+        advantages, alike = self.loss.advantages(rewards.view(len(step.prompts), -1))
+        if not self.loss.has_kl_in_reward:
+            return advantages.flatten(), {"frac_reward_zero_std": alike}
+        self._score_reference(step, numbers := _places(kept))
+        if step.old is None:
+            step.old = reply_log_probs(self.executor, step.examples(numbers), self.sampling.temperature).tolist()
+        gaps = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
+        rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), gaps, alpha=-self.loss.beta)
+        advantages, still_alike = self.loss.advantages(rewards.view(len(step.prompts), -1))
+        return advantages.flatten(), {"frac_reward_zero_std": still_alike, "frac_raw_reward_zero_std": alike}
 
     def _score_reference(self, step: Groups, numbers: list[int]) -> None:
         if step.reference is None:

@@ -1,6 +1,7 @@
 """`mode=grpo` against a plain loop on the same samples, and through restarts."""
 
 import math
+import os
 import signal
 from dataclasses import replace
 from itertools import groupby
@@ -11,11 +12,15 @@ import torch
 
 from data.batching.loader import GlobalLoader
 from data.errors import Halted, UserError
+from pipeline.process.launch import Interrupted
+from pipeline.reporting.diagnoses import diagnose
+from pipeline.runs.stored import StoredRun
 from pipeline.sampled import groups
+from pipeline.sampled.evaluator import Evaluator
 from tests.pipeline.runs.test_restarts import assert_identical, saved_steps
 from tests.pipeline.stages.test_fitting import fails  # noqa: F401
 from tests.pipeline.stages.test_training import TOKENIZER, saved, tiny_model
-from tests.support import REWARDS, Result, launch
+from tests.support import REWARDS, Result, launch, pair_rows, write_rows
 from tests.trainers.architectures import build
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.scorer import Scorer
@@ -265,10 +270,59 @@ def test_a_halted_run_saves_its_last_step_and_goes_on_though_samples_are_lost(ru
     assert again.lines("samples.jsonl") == expected[:7] + expected[8:] and "has lost" in again.summary["warnings"][0]
 
 
+def test_a_signal_during_an_evaluation_saves_before_another_batch_is_sampled(run, monkeypatch, tmp_path):
+    measure = Evaluator.measure
+
+    def signalled(self, policy, reference, step, *others, **options):
+        if step == 2:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return measure(self, policy, reference, step, *others, **options)
+
+    monkeypatch.setattr(Evaluator, "measure", signalled)
+    with pytest.raises(Interrupted):
+        run(*RESTARTED, "train.eval_every=2", folder="stopped")
+    stopped = Result(tmp_path / "stopped")
+    assert saved_steps(stopped) == ["step-2"] and {line["step"] for line in stopped.lines("samples.jsonl")} == {1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (("mode.unfinished=drop", "sampling.max_new_tokens=1"), "left out every reply"),
+        ((f"reward.function={REWARDS}:not_finite",), "No reply in a batch had a reward (function: returned nan)"),
+    ],
+)
+def test_batches_that_teach_nothing_are_warned_of_once(settings, cause, run, caplog):
+    result = run(*GRPO, *settings)
+    assert result.curve("train/grad_norm") == [0, 0, 0]
+    assert caplog.text.count(cause) == 1 == sum(cause in warning for warning in result.summary["warnings"])
+
+
+def test_equal_rewards_are_diagnosed_though_the_kl_sets_them_apart(run, tmp_path):
+    reference = saved(build("llama", vocab_size=len(TOKENIZER)), tmp_path / "reference")
+    settings = ("mode.loss=rloo", "mode.beta=0.1", f"model.reference={reference}")
+    result = run(*GRPO, *settings, f"reward.function={REWARDS}:constant")
+    assert result.curve("train/frac_reward_zero_std") == [0, 0, 0]
+    assert "The rewards hardly ever differ" in [found.title for found in diagnose(StoredRun.read(result.folder))]
+
+
+def test_a_users_own_samples_file_is_in_the_way_of_grpo_alone(run, tmp_path):
+    (tmp_path / "mine").mkdir()
+    own = write_rows(tmp_path / "mine" / "samples.jsonl", pair_rows(8))
+    before = own.read_bytes()
+    with pytest.raises(UserError, match=r"holds a samples\.jsonl that is not this run's"):
+        run(*GRPO, folder="mine")
+    assert run(f"data.path={own}", "mode=sft", folder="mine").summary["steps"] == 1 and own.read_bytes() == before
+
+
 @pytest.mark.parametrize("task", ["train", "plan"])
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [("mode.loss=sigmoid", "not a loss of grpo.*rloo"), ("train.batch_size=17", "16 training examples, fewer than")],
+    [
+        ("mode.loss=sigmoid", "not a loss of grpo.*rloo"),
+        ("mode.clip_high=0.28", "no effect with mode.updates=1"),
+        ("train.batch_size=17", "16 training examples, fewer than"),
+    ],
 )
 def test_a_wrong_setting_is_refused_before_any_weights_load(setting, message, task, run, monkeypatch):
     monkeypatch.setattr(LoadedModel, "_load", lambda *_: pytest.fail("a model was loaded"))
