@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -15,6 +14,7 @@ import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from data.errors import ServerLost, excerpt, first_line
+from trainers.runtime.api_keys import read_key, without_key
 
 log = logging.getLogger("preftune")
 
@@ -33,11 +33,11 @@ class Unready(Exception):
 class Rejected(Exception):
     """The server is there, and answered with an error."""
 
-    def __init__(self, route: str, reply: httpx.Response) -> None:
+    def __init__(self, route: str, reply: httpx.Response, key: str) -> None:
         said = reply.text
         with suppress(ValueError, LookupError, TypeError):
             said = reply.json()["error"]["message"]
-        super().__init__(f"answered {route} with {reply.status_code} {excerpt(said, 400)}")
+        super().__init__(f"answered {route} with {reply.status_code} {excerpt(without_key(str(said), key), 400)}")
         self.status = reply.status_code
 
 
@@ -72,10 +72,10 @@ class Client:
 
     def __init__(self, url: str, patience: float, remedy: str) -> None:
         self.url, self.patience, self.remedy = url.rstrip("/").removesuffix("/v1"), patience, remedy
-        key = os.environ.get("VLLM_API_KEY", "").strip()
+        self._key = read_key("VLLM_API_KEY")
         self._http = httpx.AsyncClient(
             base_url=self.url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
             # The server closes an idle connection after 5 s, which would look like a restart.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
@@ -231,7 +231,7 @@ class Client:
         if reply.status_code == 401:
             raise self.lost("wants a key. Set the environment variable VLLM_API_KEY to it")
         if not reply.is_success:
-            raise Rejected(route, reply)
+            raise Rejected(route, reply, self._key)
         with suppress(ValueError):
             return answer if isinstance(answer := reply.json(), dict) else None
         return None

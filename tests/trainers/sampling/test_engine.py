@@ -11,6 +11,7 @@ from tests.pipeline.stages.test_training import tiny_model
 from tests.support import configure
 from tests.trainers.sampling.served import PROMPTS, ROUNDS, SMALL, on, opened, plain_model, saved
 from tests.trainers.sampling.stand_in import DROP
+from trainers.sampling.client import Client
 
 VLLM = ("mode=grpo", "reward=brevity", "sampling.engine=vllm", "sampling.url=http://127.0.0.1:1")
 
@@ -87,6 +88,12 @@ def test_a_servers_key_comes_from_the_environment(serve, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", server.key)
     with opened(tmp_path, *on(server), f"sampling.url={server.url}/v1/") as session:
         assert len(session.sample()) == 8
+
+
+def test_a_key_that_cannot_be_sent_is_refused_without_being_shown(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "open-sesame\nmore")
+    with pytest.raises(UserError, match=r"^VLLM_API_KEY holds a space [^-]*$"):
+        Client("http://127.0.0.1:1", 1, "")
 
 
 @pytest.mark.parametrize(
