@@ -4,10 +4,8 @@ The model itself is only read. Every rank must call a writer, as the weights may
 """
 
 from collections.abc import Callable
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from safetensors.torch import save_file
@@ -24,8 +22,6 @@ from trainers.models.quantized_linear import QuantizedLinear
 from trainers.models.structure import routers
 from trainers.runtime.sharding import is_sharded, whole
 from trainers.scoring.loaded import LoadedModel
-
-_twins: WeakKeyDictionary[LoadedModel, PreTrainedModel] = WeakKeyDictionary()
 
 
 def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
@@ -71,7 +67,7 @@ def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_
     def write() -> None:
         plain, held = bare, tensors
         if adapted:
-            twin = _empty_twin(model)
+            twin = model.empty_twin()
             adapters.bare(twin).load_state_dict(tensors, assign=True)
             tensors.clear()  # so that merging frees each matrix that it replaces
             plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
@@ -83,13 +79,6 @@ def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_
         _save(revert_weight_conversion(plain, stored), folder / "model.safetensors")
 
     _write_on_main(model, folder, write)
-
-
-def _empty_twin(model: LoadedModel) -> PreTrainedModel:
-    """A copy of one that is built once, as building asks the hub, gives warnings and resets the random numbers."""
-    if model not in _twins:
-        _twins[model] = model.builder.build(empty=True)
-    return deepcopy(_twins[model])
 
 
 def _gathered(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, Tensor]:

@@ -1,6 +1,8 @@
 """A model as a run uses it: built, placed on the ranks, proved and ready to score."""
 
 import logging
+from copy import deepcopy
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -133,11 +135,19 @@ class LoadedModel:
         vocabulary = self.vocabulary
         return list(dict.fromkeys([*stop_token_ids(vocabulary.tokenizer, vocabulary.stops), vocabulary.eos]))
 
+    @cached_property
+    def _empty(self) -> PreTrainedModel:
+        return self.builder.build(empty=True)
+
+    def empty_twin(self) -> PreTrainedModel:
+        """A new copy without weights. It is built once, as building asks the hub, warns, and resets the seed."""
+        return deepcopy(self._empty)
+
     def unsharded(self) -> Scorer:
         """The scorer with whole weights on every rank, to sample with."""
         if not is_sharded(self.scorer):
             return self.scorer
-        twin, model = adapters.bare(self.builder.build(empty=True)), self.scorer.model
+        twin, model = adapters.bare(self.empty_twin()), self.scorer.model
         # Autocast would otherwise keep a bf16 copy beside each of these.
         narrowed = blocks(model) if self.scorer.precision == torch.bfloat16 else []
         matrices = {weight for block in narrowed for weight in block.parameters() if weight.ndim > 1}
@@ -148,7 +158,7 @@ class LoadedModel:
         """Write model/, and adapter/ if there is one, and return what `save_model` does. That ends the model's use."""
         built, model, generation = self._built, self.scorer.model, None
         if is_sharded(self.scorer):
-            built = self.builder.build(empty=True) if self.ranks.main else None
+            built = self.empty_twin() if self.ranks.main else None
             gather_into(built and adapters.bare(built), model, torch.device("cpu"))
             copy_stored_names(model, built and adapters.bare(built))
         self.scorer.set_packed(False)

@@ -1,7 +1,9 @@
 """Fused layers under DDP and FSDP, the order of FSDP's gathers, and its model for sampling. It writes results.json."""
 
+import gc
 import json
 import sys
+import weakref
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
@@ -94,9 +96,14 @@ def sampling_twin():
         files = policy_files(config)
         tokenizer = files.tokenizer()
         vocabulary = Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id, files.stop_ids())
-        scorer = LoadedModel(config, files, vocabulary, join_ranks(), BUILD_VERSION).unsharded()
+        policy = LoadedModel(config, files, vocabulary, join_ranks(), BUILD_VERSION)
+        first = weakref.ref(policy.unsharded().model.get_input_embeddings().weight)
+        gc.collect()
+        keeps_weights, policy.builder.build = first() is not None, None  # a later draw builds nothing
+        scorer = policy.unsharded()
         sampler = BuiltinSampler(scorer, Sampling(max_new_tokens=4), [2], len(tokenizer))
         found[parallel] = {
+            "keeps_weights": keeps_weights,
             "samples": [sample.ids for sample in sampler.sample([[5, 6, 7]], 4, [[0]])[0]],
             "bf16": [name for name, weight in scorer.model.named_parameters() if weight.dtype == torch.bfloat16],
             "matrices": [name for name, _ in scorer.model.named_parameters() if name.endswith("_proj.weight")],

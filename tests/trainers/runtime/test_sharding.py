@@ -31,4 +31,5 @@ def test_fused_layers_on_two_ranks_give_one_processs_gradients(results, case):
 def test_a_sharded_policy_samples_from_one_bf16_copy_of_its_matrices_as_an_unsharded_one_does(results):
     sharded, unsharded = results["sampling"]["fsdp"], results["sampling"]["ddp"]
     assert sharded["bf16"] == sharded["matrices"] != []
+    assert unsharded["keeps_weights"] and not sharded["keeps_weights"]
     assert sharded["samples"] == unsharded["samples"]
