@@ -6,6 +6,7 @@ math-verify runs in a process of its own. Its timeouts need the main thread, and
 
 import json
 import logging
+import re
 import signal
 import subprocess
 import sys
@@ -18,11 +19,15 @@ from typing import Any
 
 from data.errors import UserError, excerpt
 from trainers.rewards import equality_worker
+from trainers.rewards.answers import BOX, final_part
 from trainers.rewards.terms import Reply, Skipped, answers_of
 
 log = logging.getLogger("preftune")
 
 CPU_SECONDS = 5.0  # for one comparison
+_DEPTH = 12  # of braces in a box
+# The marks of a Markdown heading: a line of words, perhaps numbered, with more text below it.
+_HEADING = re.compile(r"^ *#{4,}(?=[ *_]*(?:\d+[.):] [*_]*)?[^\W\d_]{2}.*\n\s*\S)", re.MULTILINE)
 
 
 class MathEquality:
@@ -44,7 +49,7 @@ class MathEquality:
     def _compare(self, reply: str, answer: str) -> float | Skipped:
         for _ in range(2):  # a signal may end a worker that is still starting
             worker = self._worker or self._start()
-            if line := _exchange(worker, json.dumps([reply, answer])):
+            if line := _exchange(worker, json.dumps([stated(reply), stated(answer)])):
                 equal = json.loads(line)
                 return Skipped("the row's answer cannot be parsed") if equal is None else float(equal)
             code, self._worker = worker.wait(), None
@@ -64,6 +69,16 @@ class MathEquality:
         if not self._warned:
             log.warning(f"A reply gets 0 if it takes over {CPU_SECONDS:g} s to check, as {excerpt(reply[-60:])} did.")
         self._warned = True
+
+
+def stated(text: str) -> str:
+    """The part of a text that math-verify is to read. A number after #### ends with its line."""
+    text = _HEADING.sub("", text).rstrip("# \n").replace(f"{BOX} {{", f"{BOX}{{")
+    mark, part = final_part(text, _DEPTH)
+    if mark == BOX:
+        return f"{BOX}{{{part}}}"
+    line = part.strip().partition("\n")[0]
+    return line if mark and re.search(r"\d", line) else part
 
 
 def _written(answer: Any) -> str:

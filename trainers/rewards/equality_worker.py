@@ -14,26 +14,33 @@ from typing import Any
 _MARKED = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
 _WORDS = re.compile(r"(?<!\S)(?:[^\W\d_]{3,}(?:[\s.,:!?]|$)|[^\W\d_]{2} \w|[^\W\d_]+: )")
 _IN_BRACES = re.compile(r"\{[^{}]*\}")
+_PERCENTAGE = re.compile(r"(-?[\d.,]+)\s*\\?%")
+_EMPHASIS = re.compile(r"(?<!\S)(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^*_`\n]+)\1(?![\w(*])")  # Markdown's, and no product
 
 
 def parsed(text: str) -> list[Any]:
-    """What a text gives as its answer, after any ####. Text without words or delimiters is read whole, as LaTeX."""
+    """The answer in a text. One without words or delimiters is first read whole, as LaTeX."""
     from math_verify import parse
 
-    if "\\boxed" not in text:
-        text = text.rpartition("####")[2]
-    text = text.strip()
+    text = _EMPHASIS.sub(r"\2", text).strip()
     is_bare = "\n" not in text and not _MARKED.search(text) and not _WORDS.search(_IN_BRACES.sub("", text))
-    if is_bare:
-        text = "\\boxed{" + text.removesuffix(".") + "}"
-    return parse(text, parsing_timeout=None)
+    found = parse("\\boxed{" + text.removesuffix(".") + "}" if is_bare else text, parsing_timeout=None)
+    if not _is_unparsed(found):
+        return found
+    if found and (share := _PERCENTAGE.fullmatch(found[0])):  # which its grammar of LaTeX may lack
+        return parse(f"{share[1]}%", parsing_timeout=None)
+    return parse(text, parsing_timeout=None) if is_bare and "\\" not in text else found
+
+
+def _is_unparsed(forms: list[Any]) -> bool:
+    return all(isinstance(form, str) for form in forms)  # math-verify falls back on the text
 
 
 def is_equal(reply: str, answer: str) -> bool | None:
     from math_verify import verify
 
     wanted = parsed(answer)
-    if all(isinstance(form, str) for form in wanted):  # math-verify falls back on the text
+    if _is_unparsed(wanted):
         return None
     return verify(wanted, parsed(reply), timeout_seconds=None)
 

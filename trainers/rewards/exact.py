@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
+from trainers.rewards.answers import final_part
 from trainers.rewards.terms import Reply, RewardTerm, answers_of
 
 # The text's last number, unless it is part of a fraction, a power or a LaTeX command.
@@ -11,10 +12,9 @@ _LAST_NUMBER = re.compile(r"(?<![\w./{^])(?<!\d,)(-?(?:\d+(?:,\d{3})*(?:\.\d+)?|
 
 
 def final_answer(text: str) -> str:
-    """What the last \\boxed{...} holds, or what follows the last ####, or else all of the text."""
+    """The text's final part, without what a comparison ignores."""
     text = re.sub(r"\\?\$", "", text).replace("{,}", ",").replace("−", "-")
-    boxed = re.findall(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}", text)
-    return " ".join((boxed[-1] if boxed else text.rpartition("####")[2]).split()).removesuffix(".").casefold()
+    return " ".join(final_part(text, depth=1)[1].split()).removesuffix(".").casefold()
 
 
 def is_exact(reply: str, answer: str) -> bool:

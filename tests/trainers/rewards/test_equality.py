@@ -7,7 +7,7 @@ import pytest
 from data.errors import UserError
 from tests.trainers.rewards.samples import reply
 from trainers.rewards import equality
-from trainers.rewards.equality import MathEquality
+from trainers.rewards.equality import MathEquality, stated
 from trainers.rewards.equality_worker import is_equal
 from trainers.rewards.terms import Skipped
 
@@ -35,13 +35,29 @@ WORKED = "She sold 48/2 = <<48/2=24>>24 clips, so the answer is not 24, and $5 o
         ("18", "18 dollars", True),
         ("$18", "18", True),
         ("A: 18", "18", True),
+        ("Work.\n#### **18**", "18", True),
+        ("Work.\n#### __18__ ####", "18", True),
+        ("Work.\n#### 2*3*4", "24", True),
+        ("Work.\n#### 18%", "18", True),
+        ("Work.\n#### 18€", "18", True),
+        ("It is 25%", "25%", True),
+        ("It is 26%", "25%", False),
+        (r"\boxed{25%}", "25%", True),
+        (r"So \boxed{12.5\%}", r"12.5\%", True),
+        (r"So \boxed{12.5\%}", r"13\%", False),
+        (r"It is $18\%$.", "18", True),
+        ("The answer is 18.\n\n#### Check\nAll good.", "18", True),
+        ("#### 18\nQuestion: Tom has 3 apples", "18", True),
+        (r"So \boxed{5}. Wait, no. It is \boxed{7}", "7", True),
+        (r"So \boxed{5}. Wait, no. It is \boxed{7}", "5", False),
+        (r"\boxed{1}, or rather \boxed {\frac{\sqrt{2}}{2}}", r"\frac{1}{\sqrt{2}}", True),
         ("", "0", False),
         ("Paris", "Paris", None),
         ("1", r"\frac{1}{", None),
     ],
 )
 def test_answers_are_compared_as_mathematics(text, answer, equal):
-    assert is_equal(text, answer) is equal
+    assert is_equal(stated(text), stated(answer)) is equal
 
 
 @pytest.mark.slow
