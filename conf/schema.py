@@ -325,6 +325,10 @@ class Reward:
     # Taken off a reply that reached `sampling.max_new_tokens` without ending.
     unfinished_penalty: float = 0.0
 
+    def may_read(self, column: str) -> bool:
+        """Whether a term may read this column of a row."""
+        return any(term.function or term.column == column for term in self.terms.values())
+
     def prefix(self, judge: str) -> str:
         """How the keys that set this judge begin."""
         return "reward." if judge == "judge" else f"reward.terms.{judge}."

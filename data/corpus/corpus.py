@@ -1,9 +1,11 @@
 """All of a run's sources as one training set and one evaluation set."""
 
+import json
 import logging
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -46,6 +48,11 @@ class Corpus:
 
     def column(self, name: str) -> list[Any]:
         return read_column(self.table, name).to_pylist() if len(self) else []
+
+    def other_columns(self) -> Iterator[str]:
+        """The names of the columns that each prompt brings along for a reward."""
+        for context in read_column(self.table, "context") if len(self) else ():
+            yield from json.loads(context.as_py())["columns"]
 
     def sample(self, size: int | None) -> "Corpus":
         """At most `size` of the examples, in their order and always the same: a fair share from all of each source."""
@@ -101,20 +108,22 @@ def load_corpora(
     *,
     training: bool = True,
     trial: Trial | None = None,
+    reward_reads: Callable[[str], bool] = lambda column: False,
 ) -> tuple[Corpus, Corpus]:
     """The training and the evaluation examples. The tokenizer gains a chat template if they need one.
 
     `stops` and `today` are those of `Rendering`. Without `training`, the first corpus is left empty.
+    `reward_reads` tells whether a reward may read a column, which then gets no warning for being unread.
     """
     rendering = Rendering(tokenizer, config, tuple(stops), today)
     if config.template:
         install_template(tokenizer, config.template)
     try:
-        train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial)
+        train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial, reward_reads)
     except NeedsTemplate:
         log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
         install_template(tokenizer, "chatml")
-        train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial)
+        train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial, reward_reads)
     weights = [source.weight for source in config.sources.values() if source.weight]
     probabilities = [weight / sum(weights) for weight in weights] if len(weights) > 1 else None
     return (
@@ -124,7 +133,12 @@ def load_corpora(
 
 
 def _prepare_sources(
-    rendering: Rendering, request: Request, cache_dir: Path, training: bool, trial: Trial | None
+    rendering: Rendering,
+    request: Request,
+    cache_dir: Path,
+    training: bool,
+    trial: Trial | None,
+    reward_reads: Callable[[str], bool],
 ) -> tuple[CachedSplits, CachedSplits]:
     """Prepare each source's training and held-out examples, and warn of what was left out."""
     train: CachedSplits = {}
@@ -166,7 +180,7 @@ def _prepare_sources(
                 + (f"Left out: {account.losses()}. " if account.dropped else "")
                 + ("Add rows, or lower data.eval_fraction." if fraction else "Add rows.")
             )
-        if unread := sorted({column for part in trained + evaluated for column in part.unread_columns}):
+        if unread := sorted({column for part in trained + evaluated for column in _unread(part, reward_reads)}):
             log.warning(f"{name}: columns that are not read: {excerpt(unread, 300)}.")
     for side, prepared in (("training", train), ("evaluation", held_out)):
         for name, (_, account) in prepared.items():
@@ -176,6 +190,14 @@ def _prepare_sources(
             for note, count in account.notes.items():
                 log.warning(f"{name}, {side}: {count:,} {note}.")
     return train, held_out
+
+
+def _unread(account: Account, reward_reads: Callable[[str], bool]) -> Iterator[str]:
+    """The columns that nothing reads. A reward is not given a key of the prompt, such as `messages[].name`."""
+    read = {column for columns in account.layouts.values() for column in columns}
+    for column in account.unread_columns:
+        if re.split(r"[.\[]", column)[0] in read or not reward_reads(column):
+            yield column
 
 
 def _combine(

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import TypeVar
 
 from torch import Tensor
@@ -220,6 +221,7 @@ def prepare_sampling(run: Run) -> tuple[RunData, Rewards]:
     vocabulary = load_vocabulary(run.config)
     rewards = make_rewards(run, rendering_of(run, vocabulary))
     data = prepare_data(run, prompt_request(run.config), vocabulary)
+    rewards.expect_columns(chain(data.train.other_columns(), data.held_out.other_columns()))
     prepare_engine(run, data)
     if run.config.task == "train":  # before the first weights load, which are the reward model's
         require_fit(run, Demand.of_prompts(run.config, data))

@@ -82,7 +82,8 @@ def _corpora(
     config: Config, rendering: Rendering, request: Request, *, training: bool, trial: Trial | None = None
 ) -> tuple[Corpus, Corpus]:
     given = (rendering.settings, rendering.tokenizer, request, config.seed, config.cache_folder)
-    return load_corpora(*given, rendering.stops, rendering.today, training=training, trial=trial)
+    reads = config.reward.may_read
+    return load_corpora(*given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads)
 
 
 def _trial(config: Config) -> Trial | None:

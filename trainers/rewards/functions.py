@@ -11,13 +11,13 @@ from typing import Any
 from data.errors import first_line
 from data.layouts.turns import turn
 from data.records import Content
-from trainers.rewards.completions import TextOrMessages
 from trainers.rewards.terms import Reply, column_of
 
 log = logging.getLogger("preftune")
 
 _OF_THE_REPLY = {"completions", "completion_ids"}
 _OF_THE_RUN = {"trainer_state", "log_metric", "log_extra"}
+_Call = Callable[[Sequence[Reply]], Any]
 
 
 def brevity(prompts: list[Content], replies: list[str]) -> list[float]:
@@ -40,6 +40,7 @@ class Hooks:
     """What functions are told of the run while they score a batch, and what they log."""
 
     def __init__(self) -> None:
+        self.columns: list[str] = []  # all that any row of the run has
         self.begin(TrainerState())
 
     def begin(self, state: TrainerState) -> None:
@@ -57,11 +58,12 @@ class Hooks:
 class FunctionTerm:
     """Calls a function as its signature asks: with (prompts, replies) in their places, or with TRL's keywords.
 
+    A signature that suits both gets TRL's call `for_grpo`, and elsewhere what it got in the first release.
     Each reply comes with copies of its own, so whatever the function does to one reaches nothing else.
     """
 
-    def __init__(self, function: Callable[..., Any], hooks: Hooks) -> None:
-        self.function, self.hooks = function, hooks
+    def __init__(self, function: Callable[..., Any], hooks: Hooks, for_grpo: bool) -> None:
+        self.function, self.hooks, self.for_grpo = function, hooks, for_grpo
         parameters = list(inspect.signature(function).parameters.values())
         kinds = {p.kind for p in parameters}
         self.takes_all = inspect.Parameter.VAR_KEYWORD in kinds
@@ -71,18 +73,17 @@ class FunctionTerm:
         self.named = {p.name for p in named}
         self.required = [p.name for p in named if p.default is p.empty]
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._took_keywords: bool | None = None  # for a signature that suits both forms, the one that has worked
+        self._worked: _Call | None = None  # for a signature that suits both forms
         self._absent: set[str] = set()  # columns that have been warned of
 
     def __call__(self, replies: Sequence[Reply]) -> Any:
-        columns = {name for reply in replies for name in reply.columns}
-        if self._is_for_trl(columns):
+        if self._is_for_trl({*_present(replies), *self.hooks.columns}):
             return self._by_keyword(replies)
         if self.takes_all and self.places[1:] in ([], ["completions"]):
             return self._either_way(replies)
         for name in set(self.required) - {*self.places, "completion_ids", *_OF_THE_RUN}:
             column_of(replies, name, "Add the column, or give the parameter a default.")
-        return self._by_place(replies, [reply.text for reply in replies], self.named)
+        return self._by_place(replies)
 
     def _is_for_trl(self, columns: set[str]) -> bool:
         """Whether the signature rules out that its first two parameters are the prompts and the replies' texts."""
@@ -91,38 +92,50 @@ class FunctionTerm:
             return self.takes_all or not self.named.isdisjoint(_OF_THE_REPLY)
         if second == "completions":
             names_more = (self.named & {"completion_ids", *_OF_THE_RUN}) - columns
-            return bool(names_more) or self.is_async or (self.takes_all and first in columns - {"prompts"})
+            takes_first = self.for_grpo and "prompts" in self.named if first == "prompts" else first in columns
+            return bool(names_more) or self.is_async or (self.takes_all and takes_first)
         return first in _OF_THE_REPLY or second == "completion_ids" or "completions" in set(self.required) - columns
 
     def _either_way(self, replies: Sequence[Reply]) -> Any:
-        """Call a function that may be written for either. It gets text, unless its first call objects to the type."""
-        if self._took_keywords:
-            return self._by_keyword(replies)
-        texts = [r.text if isinstance(r.record.prompt, str) else TextOrMessages(r.text) for r in replies]
-        offered = {"completion_ids", *_OF_THE_RUN} if "completions" in self.places else set()
+        """Call a function that may be written for either in the mode's form, unless its first call objects to that."""
+        if self._worked:
+            return self._worked(replies)
+        first: _Call = self._by_place
+        second: _Call = self._by_keyword
+        given = "strings"
+        if self.for_grpo and not self.places:  # a wrapper, which hides the signature
+            first, second, given = second, first, "TRL's keywords"
         try:
-            values = self._by_place(replies, texts, offered)
-            values = list(values) if isinstance(values, Iterator) else values
-        except (TypeError, AssertionError) as refusal:
-            if self._took_keywords is False:
-                raise
+            values = first(replies)
+            values, self._worked = list(values) if isinstance(values, Iterator) else values, first
+        except (TypeError, AssertionError, AttributeError, LookupError) as refusal:
             self.hooks.extra.clear()
             try:
-                values = self._by_keyword(replies)
+                values, self._worked = second(replies), second
             except Exception as error:
-                error.add_note(f"Given strings, it raised {type(refusal).__name__}: {first_line(refusal)}.")
+                error.add_note(f"Given {given}, it raised {type(refusal).__name__}: {first_line(refusal)}.")
                 raise
-            self._took_keywords = True
-        else:
-            self._took_keywords = False
         return values
 
-    def _by_place(self, replies: Sequence[Reply], texts: list[str], offered: set[str]) -> Any:
-        """The call as (prompts, replies, ...), with the `offered` of TRL's keywords unless a column has the name."""
-        columns = self._columns(replies, set(self.places))
-        present = {name for reply in replies for name in reply.columns}
-        more = {name: value for name, value in self._more(replies).items() if name in offered - present}
-        return self.function([deepcopy(reply.record.prompt) for reply in replies], texts, **columns | more)
+    def _by_place(self, replies: Sequence[Reply]) -> Any:
+        """The call as (prompts, replies, ...), with those of TRL's keywords that it names and no column has."""
+        present = _present(replies)
+
+        def call(names: Iterable[str]) -> Any:
+            more = {name: value for name, value in self._more(replies).items() if name in self.named - set(present)}
+            given = self._columns(replies, names, set(self.places)) | more
+            return self.function([deepcopy(r.record.prompt) for r in replies], [r.text for r in replies], **given)
+
+        every = [*present, *self.hooks.columns]
+        if self.for_grpo or self.is_async:
+            return call(every)
+        try:  # a function of the first release may tell rows apart by the columns that it is given
+            values = call(present)
+            return list(values) if isinstance(values, Iterator) else values
+        except KeyError as error:
+            if not any(error.args == (name,) and name not in present for name in every):
+                raise
+        return call(every)
 
     def _by_keyword(self, replies: Sequence[Reply]) -> Any:
         """The call that TRL's GRPOTrainer makes, less the keywords that the function does not take."""
@@ -133,18 +146,23 @@ class FunctionTerm:
             ],
         }
         taken = {name: value for name, value in given.items() if self.takes_all or name in self.named}
-        return self.function(**self._columns(replies, set(given)) | taken)
+        columns = self._columns(replies, [*_present(replies), *self.hooks.columns], set(given))
+        return self.function(**columns | taken)
 
     def _more(self, replies: Sequence[Reply]) -> dict[str, Any]:
         ids = [list(reply.ids) for reply in replies]
         return {"completion_ids": ids} | {name: getattr(self.hooks, name) for name in sorted(_OF_THE_RUN)}
 
-    def _columns(self, replies: Sequence[Reply], taken: set[str]) -> dict[str, list[Any]]:
-        """The columns that the function names or `**` takes, with None for a row that lacks one."""
-        present = dict.fromkeys(name for reply in replies for name in reply.columns)
+    def _columns(self, replies: Sequence[Reply], names: Iterable[str], taken: set[str]) -> dict[str, list[Any]]:
+        """Those of these columns that the function names or `**` takes, with None for a row that lacks one."""
+        present = dict.fromkeys(names)
         absent = set(self.required) - {*present, *taken, "completion_ids", *_OF_THE_RUN}
         for name in sorted(absent - self._absent):
-            log.warning(f"A reward takes the column {name!r}, and gets None: these rows have only {list(present)}.")
+            log.warning(f"A reward takes the column {name!r}, and gets None: the rows have only {list(present)}.")
         self._absent |= absent
         wanted = [name for name in (*present, *absent) if name not in taken and (self.takes_all or name in self.named)]
         return {name: [deepcopy(reply.columns.get(name)) for reply in replies] for name in wanted}
+
+
+def _present(replies: Sequence[Reply]) -> list[str]:
+    return list(dict.fromkeys(name for reply in replies for name in reply.columns))

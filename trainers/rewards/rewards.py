@@ -4,7 +4,7 @@ import inspect
 import json
 import math
 import traceback
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,10 @@ from trainers.runtime.plugins import import_function
 
 
 class Rewards:
-    """Scores replies with the configured terms. Making it checks them; it loads no weights, and asks no server."""
+    """Scores replies with the configured terms. Making it checks them; it loads no weights, and asks no server.
+
+    `for_grpo` is that of `FunctionTerm`.
+    """
 
     def __init__(
         self,
@@ -37,13 +40,15 @@ class Rewards:
         dtype: torch.dtype,
         trust_remote_code: bool,
         cache: Path,
+        for_grpo: bool = False,
     ) -> None:
         def make_term(name: str, term: Term) -> RewardTerm:
             if term.path:
                 files = ModelFiles(term.path, f"reward.terms.{name}.path", None, trust_remote_code)
                 return Classifier(files, term.label, device, dtype, rendering)
             if term.function:
-                return FunctionTerm(import_function(term.function, f"reward.terms.{name}.function"), self._hooks)
+                function = import_function(term.function, f"reward.terms.{name}.function")
+                return FunctionTerm(function, self._hooks, for_grpo)
             if term.url:
                 server = JudgeServer(term.url, str(term.model), config.prefix(name), config.concurrency, cache)
                 return Judge(server, str(term.rubric))
@@ -55,6 +60,11 @@ class Rewards:
         # For the functions' `trainer_state`. The task sets those that it knows.
         self.max_steps: int | None = None
         self.steps_per_epoch: int | None = None
+
+    def expect_columns(self, names: Iterable[str]) -> None:
+        """Tell the functions which columns the run's rows have. Without a function, `names` is not read."""
+        if any(isinstance(term, FunctionTerm) for term in self.terms.values()):
+            self._hooks.columns = list(dict.fromkeys(names))
 
     def __call__(
         self, replies: Sequence[Reply], step: int = 0, is_main: bool = True

@@ -84,13 +84,14 @@ def decorated(function):
         lambda prompts, completions, **kwargs: [len(message["content"]) for message in completions[0]],
         lambda prompts, completions, **kwargs: [len((prompts[0] + completions[0])[1]["content"])],
         lambda prompts, completions, **kwargs: [4 * len(kwargs.get("completion_ids")[0])],
-        forgiving,
+        lambda prompts, completions, **kwargs: [len(completions[0][-1].get("content"))],
         insisting,
         decorated(lambda completions, **kwargs: [8 * (completions == [SAID])]),
     ],
 )
-def test_a_function_that_is_written_for_trl_gets_messages(function):
-    rewards = of_functions(function)
+@pytest.mark.parametrize("for_grpo", [False, True])
+def test_a_function_that_is_written_for_trl_gets_messages(function, for_grpo):
+    rewards = of_functions(function, for_grpo=for_grpo)
     assert [totals(rewards, reply("Hi there", level=3)) for _ in range(2)] == [[8], [8]]
 
 
@@ -111,6 +112,40 @@ def test_a_function_of_prompts_and_replies_gets_strings_whatever_it_calls_them(f
     assert totals(of_functions(function), reply("Hi there", level=3, completions="old")) == [8]
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, decorated])
+def test_a_function_that_runs_either_way_gets_trls_call_for_grpo_and_else_the_first_releases(wrap):
+    seen = []
+
+    def function(prompts, completions, **kwargs):
+        seen.append((type(completions[0]), completions, sorted(kwargs)))
+        return [0]
+
+    for for_grpo in (True, False):
+        totals(of_functions(wrap(function), for_grpo=for_grpo), reply("Hi there", level=3))
+    keywords = ["completion_ids", "level", "log_extra", "log_metric", "trainer_state"]
+    assert seen == [(list, [SAID], keywords), (str, ["Hi there"], ["level"])]
+    assert totals(of_functions(wrap(forgiving), for_grpo=True), reply("Hi there")) == [8]
+    assert totals(of_functions(wrap(lambda prompts, replies: [len(replies[0])]), for_grpo=True), reply("Hi")) == [2]
+
+
+@pytest.mark.parametrize("for_grpo", [False, True])
+def test_a_column_that_only_other_batches_have_is_none(for_grpo, caplog):
+    rewards = of_functions(
+        lambda completions, **kwargs: [kwargs["level"] == [None]],
+        lambda completions, level, **kwargs: [level == [None]],
+        lambda prompts, replies, **columns: [columns["level"] == [None] and replies == ["A"]],
+        for_grpo=for_grpo,
+    )
+    rewards.expect_columns(["level"])
+    assert totals(rewards, reply("A")) == [111] and not caplog.text
+
+
+def test_a_function_of_the_first_release_may_still_tell_rows_apart_by_their_columns():
+    rewards = of_functions(lambda prompts, completions, **columns: [len(columns)], lambda p, r, level=[5]: level)
+    rewards.expect_columns(["level"])
+    assert totals(rewards, reply("A")) == [50]
+
+
 def test_a_fault_in_a_function_that_took_strings_is_not_hidden_by_giving_it_messages():
     rewards = of_functions(lambda prompts, completions, level, **kwargs: [len(completions[0]) + level[0]])
     with pytest.raises(UserError, match="Given strings, it raised TypeError"):
@@ -129,7 +164,7 @@ def test_a_fault_in_a_function_that_took_strings_is_not_hidden_by_giving_it_mess
 def test_a_column_that_no_row_has_is_none_for_trls_form_with_a_warning(caplog):
     rewards = of_functions(lambda completions, solution, **kwargs: solution)
     assert totals(rewards, reply("A", answer=1)) == totals(rewards, reply("A", answer=1)) == [None]
-    assert caplog.text.count("takes the column 'solution', and gets None: these rows have only ['answer']") == 1
+    assert caplog.text.count("takes the column 'solution', and gets None: the rows have only ['answer']") == 1
 
 
 def test_none_and_nan_leave_a_term_out_and_infinity_is_refused():
