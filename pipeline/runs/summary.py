@@ -142,6 +142,7 @@ class Summary:
     adapted: dict[str, int] | None = None  # how many matrices of each name have an adapter
     reference: ReferenceCounts | None = None
     rewards: dict[str, TermCounts] | None = None
+    judges: dict[str, list[str]] | None = None  # the addresses that each has had, under which its verdicts are kept
     logged: Metrics | None = None  # by the reward functions, in the last round
     steps: int | None = None
     work: Work | None = None

@@ -25,7 +25,11 @@ def make_rewards(run: Run, rendering: Rendering) -> Rewards:
     """The run's rewards, checked as far as they can be without weights. A finished run needs no server."""
     config, device = run.config, run.ranks.device
     dtype, trust = compute_precision(config, device), config.model.trust_remote_code
-    rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder)
+    rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder, config.mode.name == "grpo")
+    for name, judge in rewards.judges.items():  # one that has moved keeps its verdicts
+        server, earlier = judge.server, (run.earlier.judges or {}).get(name, [])
+        server.addresses = list(dict.fromkeys([*earlier, server.url]))
+    run.summary.judges = {name: judge.server.addresses for name, judge in rewards.judges.items()} or None
     if run.earlier.status != "finished":
         for judge in rewards.judges.values():
             run.ranks.on_main(judge.check)
@@ -65,6 +69,8 @@ def score_rollouts(
     set_seed(hash((run.config.seed, *(token for rollout in mine for token in rollout.reply_ids))) % 2**32)
     told = (run.summary.steps or 0) if step is None else step
     shares = _from_every_rank(run, lambda: rewards(replies, told, ranks.main))
+    for judge in rewards.judges.values():
+        _warn_of(run, judge)
     in_order = [iter(grades) for grades, _ in shares]
     grades = [next(in_order[owner[rollout.index]]) for rollout in rollouts]
     for rollout, grade in zip(rollouts, grades, strict=True):
@@ -84,6 +90,7 @@ def compare_rollouts(
     ranks = run.ranks
     pairs = [(b.prompt, a.reply, b.reply) for a, b in zip(ours, theirs, strict=True)]
     shares = _from_every_rank(run, lambda: judge.compare(pairs[ranks.rank :: ranks.size]))
+    _warn_of(run, judge)
     return [shares[at % ranks.size][at // ranks.size] for at in range(len(pairs))]
 
 
@@ -110,6 +117,14 @@ def _from_every_rank(run: Run, work: Callable[[], T]) -> list[T]:
             raise share
         results.append(share)
     return results
+
+
+def _warn_of(run: Run, judge: Judge) -> None:
+    """Warn of each way in which the judge has failed to give a verdict on any rank, once in a run."""
+    for complaints in run.ranks.gather(judge.server.complaints):
+        for opening, rest in complaints.items():
+            if not any(warning.startswith(opening) for warning in run.summary.warnings or []):
+                run.warn(opening + rest)
 
 
 def _count(run: Run, grades: Sequence[Grade]) -> None:

@@ -10,7 +10,7 @@ import xxhash
 
 from data.errors import UserError, first_line
 from data.records import Content
-from trainers.rewards.judge_server import JudgeServer, Verdict
+from trainers.rewards.judge_server import REFUSED, JudgeServer, Read, Verdict
 from trainers.rewards.terms import Reply, Skipped
 from trainers.rewards.waiting import wait_for
 
@@ -43,16 +43,23 @@ class Judge:
         self.server, self.rubric = server, _rubric_text(rubric, f"{server.setting}rubric")
         self._grading = _INSTRUCTIONS.format(rubric=self.rubric, **_GRADING)
         self._comparing = _INSTRUCTIONS.format(rubric=self.rubric, **_COMPARING)
+        self._trial = as_case("Say hello.", reply="Hello.")
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(ascii(self.rubric).encode())
 
     def check(self) -> None:
-        wait_for(self.server.check(self._grading, as_case("Say hello.", reply="Hello."), read_score))
+        wait_for(self.server.check(self._grading, self._trial, read_score))
 
     async def __call__(self, replies: Sequence[Reply]) -> list[Verdict]:
         cases = [as_case(reply.record.prompt, reply=reply.text) for reply in replies]
-        return await self.server.verdicts(self._grading, cases, read_score)
+        return await self._verdicts(self._grading, cases, read_score)
+
+    async def _verdicts(self, instructions: str, cases: Sequence[str], read: Read) -> list[Verdict]:
+        verdicts = await self.server.verdicts(instructions, cases, read)
+        if REFUSED in verdicts:  # the fault may be the server's, as when credit runs out in the midst of a batch
+            await self.server.require_answer(self._grading, self._trial)
+        return verdicts
 
     def compare(self, pairs: Sequence[tuple[Content, str, str]]) -> list[tuple[float, float] | None]:
         """For each (prompt, ours, theirs), our result when shown first and when second: 1, 0, or a half for a tie.
@@ -61,7 +68,7 @@ class Judge:
         """
         shown = [(prompt, *order) for prompt, a, b in pairs if a != b for order in ((a, b), (b, a))]
         cases = [as_case(prompt, A=a, B=b) for prompt, a, b in shown]
-        verdicts = iter(*wait_for(self.server.verdicts(self._comparing, cases, read_winner)))
+        verdicts = iter(*wait_for(self._verdicts(self._comparing, cases, read_winner)))
         results: list[tuple[float, float] | None] = []
         for _, ours, theirs in pairs:
             first, second = (0.5, 0.5) if ours == theirs else (next(verdicts), next(verdicts))

@@ -134,3 +134,36 @@ def test_two_ranks_save_when_one_loses_the_judge_and_pay_for_no_verdict_twice(se
     samples = Result(tmp_path / "two").lines("samples.jsonl")
     assert [sample["reward"] for sample in samples] == [mark(sample["reply"]) / 10 for sample in samples]
     assert len(before + after) == len(set(before + after)) == 1 + len(samples) == 37
+
+
+def test_a_judge_that_moves_keeps_the_runs_verdicts_and_shares_none_with_other_runs(run, server, monkeypatch):
+    """At its new address it gives no verdicts, of which the summary warns once."""
+    settings = (*GRPO, "train.max_steps=1", *server.settings(), "reward.concurrency=1")
+    before = dying(server, 1 + 5)
+    with pytest.raises(ServerLost, match="keeps failing"):
+        run(*settings, folder="moved")
+    with serving(monkeypatch) as other:
+        other.answer = lambda case: "Hm."
+        summary = run(*settings, f"reward.url={other.url}", folder="moved").summary
+        assert len(other.cases) == 7 and set(map(str, other.cases)).isdisjoint(before)
+    assert summary["judges"] == {"judge": [server.url, other.url]}
+    assert summary["rewards"] == {"judge": {"scored": 5, "skipped": {"unreadable verdict": 7}}}
+    assert sum("ending in 'Hm.'" in warning for warning in summary["warnings"]) == 1
+    after = dying(server, 99)
+    run(*settings)
+    assert sorted(after) == sorted(map(str, other.cases))
+
+
+def by_solution(prompts, completions, **kwargs):
+    return [
+        float(isinstance(c, list) and gold is None) for c, gold in zip(completions, kwargs["solution"], strict=True)
+    ]
+
+
+def test_an_evaluation_for_grpo_makes_trls_call_with_the_columns_of_rows_that_it_does_not_sample(run, tmp_path, caplog):
+    rows = [{"prompt": row["prompt"]} for row in ROWS]
+    rows[0] = {"prompt": [{"role": "user", "content": "Task", "mood": "calm"}], "solution": "1"}
+    held_out = (f"data.eval_path={write_rows(tmp_path / 'held_out.jsonl', rows)}", "sampling.eval_prompts=1")
+    result = run("task=eval", "mode=grpo", *function("by_solution"), *held_out, "sampling.max_new_tokens=2")
+    assert result.summary["eval"]["reward"] == 1
+    assert "columns that are not read: ['prompt[].mood']" in caplog.text

@@ -1,10 +1,13 @@
 """The judge, against a stand-in for its server."""
 
 import json
+import re
+import shutil
 import socket
 import threading
 import time
 import traceback
+from collections import Counter
 
 import pytest
 
@@ -87,17 +90,43 @@ def test_a_verdict_is_asked_once_unless_something_that_bears_on_it_differs(serve
     assert asked(judged(), reply("a"), reply("b")) == 2
 
 
-def test_unreadable_cut_and_refused_verdicts_do_not_apply_and_the_paid_ones_are_kept(server, judged):
-    answers = {"vague": "Hm.", "cut": completion("Score: 1", "length"), "empty": completion(None)}
-    answers |= {"long": error(400, "Too many tokens."), "fine": "Score: 5"}
-    server.answer = lambda case: answers[case["reply"]]
+def test_unreadable_cut_and_refused_verdicts_do_not_apply_and_each_warnings_remedy_works(server, judged, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    answers = {"vague": f"Hm, {KEY}", "cut": completion(f"{KEY} Score: 1", "length"), "fine": "Score: 5"}
+    answers |= {"long": error(400, f"Too many tokens for {KEY}")}
+    server.answer = lambda case: answers.get(case["reply"], "Score: 9")
     for _ in range(2):
-        grades, _ = judged()(list(map(reply, answers)))
-        assert [grade.reward for grade in grades] == [None] * 4 + [0.5]
-        assert [grade.skipped["judge"] for grade in grades[:4]] == ["unreadable verdict"] * 3 + [
-            "refused by the server"
-        ]
-    assert len(server.requests) == 6
+        grades, _ = (rewards := judged())(list(map(reply, answers)))
+        assert [grade.reward for grade in grades] == [None, None, 0.5, None]
+        reasons = [grade.skipped.get("judge") for grade in grades]
+        assert reasons == ["unreadable verdict", "cut verdict", None, "refused by the server"]
+        warned = "\n".join(rewards.judges["judge"].server.complaints.values())
+        assert all(said in warned for said in ("'Hm, [key]'", "length, ending in '[key] Score: 1'", "tokens for [key]"))
+    assert Counter(case["reply"] for case in server.cases) == {"vague": 1, "fine": 1, "cut": 2, "long": 2, "Hello.": 2}
+    server.answer = lambda case: "Score: 9"
+    shutil.rmtree(re.search("delete (.*), where", warned)[1])
+    assert totals(judged(), *map(reply, answers)) == [0.9, 0.9, 0.5, 0.9]
+
+
+def test_a_server_that_begins_to_refuse_everything_is_lost_even_in_the_midst_of_a_batch(server, judged):
+    judge = (rewards := judged()).judges["judge"]
+    judge.check()
+    server.answer = lambda case: by_marks(case) if case.get("reply") == "a" else error(400, "Credit is too low.")
+    with pytest.raises(ServerLost, match="HTTP 400: 'Credit is too low"):
+        totals(rewards, reply("a"), reply("b"))
+    with pytest.raises(ServerLost, match="HTTP 400: 'Credit is too low"):
+        judge.compare([(CHAT, "a", "b")])
+
+
+@pytest.mark.parametrize("answer", ["Hm.", completion("Hm.", "length")])
+def test_the_check_quotes_a_judge_that_gives_no_verdict_until_it_is_mended(server, judged, caplog, answer):
+    server.answer = lambda case: answer
+    judged().judges["judge"].check()
+    assert "to a trial question" in caplog.text and "ending in 'Hm.'" in caplog.text
+    server.answer = by_marks
+    caplog.clear()
+    judged().judges["judge"].check()
+    assert "trial question" not in caplog.text and len(server.requests) == 2
 
 
 def test_as_many_questions_are_open_at_once_as_the_concurrency_says(server, tmp_path):
