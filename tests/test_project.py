@@ -1,6 +1,7 @@
 """The project as it ships: its configs, its imports and its wheel."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -9,6 +10,7 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from docs import make_config
+from pipeline.runs.stored import read_lines
 from tests.support import ROOT, Result, configure, environment, pair_rows, run_in_process, write_rows
 
 PRESETS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
@@ -30,8 +32,18 @@ def test_every_shipped_preset_composes_and_takes_effect(preset):
 
 @pytest.mark.parametrize("recipe", [preset for preset in PRESETS if preset.startswith("experiment=")])
 def test_a_recipes_model_gives_way_to_one_that_is_asked_for(recipe):
-    assert configure(recipe).model.path != configure().model.path
+    assert (configure(recipe).model.path == configure().model.path) == (recipe == "experiment=sums")
     assert configure(recipe, "model=tiny").model.path == "tiny"
+
+
+def test_the_bundled_word_problems_have_right_answers_and_hold_out_other_sums():
+    def sums(split):
+        for row in read_lines(ROOT / "data" / "sums" / f"{split}.jsonl"):
+            low, high = sorted(map(int, re.findall(r"\d+", row["prompt"][0]["content"])))
+            assert int(row["answer"]) in (high + low, high - low, high * low)
+            yield low, high, row["answer"]
+
+    assert set(sums("train")).isdisjoint(set(sums("test")))
 
 
 @pytest.mark.parametrize("recipe", ["dpo_paper_sft", "dpo_paper", "kto_paper", "iterative_ultrafeedback"])
