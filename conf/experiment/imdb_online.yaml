@@ -12,7 +12,7 @@ model:
 data:
   max_length: 64  # prompt and continuation need 32
   max_examples: 2000  # prompts to draw from
-  max_eval_examples: 512  # held-out prompts
+  max_eval_examples: 500  # held-out prompts
 sampling:
   min_first_tokens: 2  # a prompt is a review's first 2
   max_first_tokens: 8  # to 8 tokens
@@ -21,11 +21,11 @@ sampling:
 mode:
   loss: dr_grpo  # sees how much better a reply is, and makes beta the price of a nat
   kl: exact  # no noise from the penalty
-  beta: 0.04  # of reward for each nat
+  beta: 0.026  # of reward for each nat
   samples: 8  # for each prompt
 train:
-  lr: 1.0e-3  # for adapters
+  lr: 1.3e-3  # for adapters
+  betas: [0.7, 0.999]  # with more momentum, the KL overshoots and swings back
   schedule: linear  # the last steps average the noise away
-  batch_size: 4  # prompts in a step
-  max_steps: 100  # of 32 samples
-  eval_every: 50  # steps
+  batch_size: 6  # prompts in a step
+  max_steps: 80  # of 48 samples
