@@ -63,17 +63,26 @@ def main() -> None:
     import transformers.modeling_utils  # noqa: F401
 
     import train
+    from pipeline.sampled import evaluator, groups
     from pipeline.stages import model_stage
-    from pipeline.tasks import training
+    from pipeline.tasks import online, training
+    from trainers.training.group_loop import GroupTrainer
     from trainers.training.loop import Trainer
 
     seconds, profiler = {"imports": time.perf_counter() - started}, torch.profiler.profile()
-    timed(training, "prepare_data", "data", seconds).start()
-    timed(model_stage, "load_pinned", "loading and proofs", seconds).start()
-    timed(model_stage, "score_reference", "reference", seconds).start()
-    timed(training, "run_steps", "steps", seconds).start()
-    timed(training, "save_policy", "saving", seconds).start()
-    Trainer.queue = profiled(Trainer.queue, profiler)  # type: ignore[method-assign]
+    stages = {
+        "data": [(training, "prepare_data"), (evaluator, "prepare_data")],
+        "loading and proofs": [(model_stage, "load_pinned")],
+        "reference": [(model_stage, "score_reference")],
+        "steps": [(training, "run_steps"), (online, "run_steps")],
+        "sampling in the steps": [(groups, "start_rollouts")],
+        "saving": [(training, "save_policy"), (online, "save_policy")],
+    }
+    for stage, functions in stages.items():
+        for owner, name in functions:
+            timed(owner, name, stage, seconds).start()
+    for kind in (Trainer, GroupTrainer):
+        patch.object(kind, "queue", profiled(kind.queue, profiler)).start()
     train.main()
     print("\nSeconds: " + ", ".join(f"{stage} {value:.1f}" for stage, value in seconds.items()))
     if profiler.profiler is None:
