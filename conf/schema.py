@@ -374,6 +374,12 @@ class Train:
     save_every: int = key(500, least=0, free=True)
     # How many of the latest checkpoints stay.
     keep_checkpoints: int = key(2, least=1, free=True)
+    # Keep in best/ the weights of the evaluation with the best `metric`. It needs `eval_every`, or rounds.
+    keep_best: bool = False
+    # Stop after this many evaluations in a row that do not better `metric`, and keep the best. Null: never.
+    patience: int | None = key(None, least=1)
+    # Keep the last weights and the optimizer's state in final/, from which `continue_from` goes on.
+    final_state: bool = key(True, free=True)
     # Held-out prompts that the model answers before and after training, for you to read.
     show_replies: int = key(1, least=0, free=True)
 
@@ -397,9 +403,17 @@ class Wandb:
 
 
 @dataclass
+class Hub:
+    # For `task=export`: the repository on the Hugging Face hub to upload to, as owner/name.
+    id: str | None = key(None, free=True)
+    # Whether a repository that the upload creates is private.
+    private: bool = key(True, free=True)
+
+
+@dataclass
 class Config:
     # What to do.
-    task: str = key("train", choices=("train", "plan", "inspect", "eval", "export", "report"))
+    task: str = key("train", choices=("train", "plan", "inspect", "eval", "chat", "export", "report"))
     # The seed of the data order, of mixing and of new weights.
     seed: int = key(0, least=0, below=2**32)
     # Where results go; in a sweep, the root of the jobs' folders. Null: a new folder under outputs/.
@@ -408,8 +422,18 @@ class Config:
     cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", free=True)
     # On several ranks, ddp gives each the whole model, and fsdp a shard of it.
     parallel: str = key("ddp", choices=("ddp", "fsdp"), free=True)
-    # The metric whose last value a job returns to a sweeper. Null: eval/reward, eval/loss, train/reward or train/loss.
+    # What a sweeper gets and `train.keep_best` goes by. Null: eval/reward, eval/loss, train/reward or train/loss.
     metric: str | None = key(None, free=True)
+    # Which value of `metric` is the best. auto: the lowest of a loss or a KL, and the highest of a reward or a rate.
+    metric_best: str = key("auto", choices=("auto", "lowest", "highest"), free=True)
+    # A finished run's folder, to go on from its end. Keys that are not given keep that run's values.
+    continue_from: str | None = None
+    # Modes to train one after another, each from the last one's model, as in 'stages=[sft,dpo]'.
+    stages: list[str] | None = None
+    # Settings for one of those stages, set as `+stage.dpo.train.lr=1e-6`.
+    stage: dict[str, Any] = field(default_factory=dict)
+    # Where else the metrics go: tensorboard, mlflow or both, as in 'trackers=[tensorboard]'.
+    trackers: list[str] | None = field(default=None, metadata={"free": True})
     # For `task=export`: the checkpoint's folder. Null: the last one in `run_dir`.
     checkpoint: str | None = None
     # The objective.
@@ -428,6 +452,8 @@ class Config:
     plan: Hardware = field(default_factory=Hardware)
     # Weights & Biases.
     wandb: Wandb = field(default_factory=Wandb)
+    # The Hugging Face hub.
+    hub: Hub = field(default_factory=Hub)
 
     @property
     def cache_folder(self) -> Path:

@@ -31,7 +31,9 @@ _SECTIONS = {
     "sampling.": schema.Sampling,
     "reward.": schema.Reward,
     "reward.terms.NAME.": schema.Term,
+    "plan.": schema.Hardware,
     "wandb.": schema.Wandb,
+    "hub.": schema.Hub,
 }
 
 

@@ -11,16 +11,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-import train
 from pipeline.config.conversion import to_config
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines
+from pipeline.tasks.dispatch import run_task
 from tests.harness.configs import compose_quickly
 from tests.harness.forks import Server
 from trainers.runtime.ranks import join_ranks
 
 ROOT = Path(__file__).parent.parent
 REWARDS = ROOT / "tests" / "rewards.py"
+COSTS = ("train/tokens_per_second", "train/memory_gb")
 WORDS = ["red", "fox", "river", "stone", "quiet", "lamp", "seven", "north", "glass", "under", "maple"]
 
 
@@ -37,7 +38,8 @@ class Result:
         return json.loads((self.folder / "summary.json").read_text())
 
     def lines(self, name="metrics.jsonl"):
-        return read_lines(self.folder / name)
+        """A file's lines, without the metrics that differ between two runs of one command."""
+        return [{key: line[key] for key in line if key not in COSTS} for line in read_lines(self.folder / name)]
 
     def curve(self, name="train/loss"):
         return [line[name] for line in self.lines() if name in line]
@@ -49,7 +51,7 @@ class Result:
 def run_in_process(folder, *overrides):
     config = configure(f"run_dir={folder}", *overrides)
     with open_run(config, folder, join_ranks()) as run:
-        train.run_task(run)
+        run_task(run)
     return Result(folder)
 
 

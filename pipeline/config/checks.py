@@ -8,7 +8,7 @@ from dataclasses import Field
 from typing import Any
 from urllib.parse import urlsplit
 
-from conf.schema import Columns, Config, Data, Lora, Mode, Reward, Term
+from conf.schema import Columns, Config, Data, Hub, Lora, Mode, Reward, Term
 from data.errors import UserError
 from pipeline.config.settings import settings
 
@@ -27,6 +27,7 @@ _READ_WITHOUT_A_REWARD = (
     *(f"reward.{name}" for names in _KEYS_OF_PRESETS.values() for name in names),
 )
 _READ_BY_VLLM = ("url", "folder", "patience", "merge_lora", "ahead")
+_TRACKERS = ("tensorboard", "mlflow")
 _COLDEST, _HOTTEST = 0.01, 2  # of the temperatures above 0 that vLLM keeps to
 
 
@@ -117,6 +118,10 @@ def _of_training(config: Config) -> Iterator[str]:
         yield "checkpoint is read only by task=export. To go on with a run, repeat its command and run_dir."
     if config.task == "export" and not (config.checkpoint or config.run_dir):
         yield "task=export needs a checkpoint. Set run_dir=RUN for its last, or checkpoint=RUN/checkpoints/step-N."
+    if unknown := set(config.trackers or ()) - set(_TRACKERS):
+        yield f"trackers takes {' and '.join(_TRACKERS)}, not {min(unknown)}. For wandb, set wandb.mode=online."
+    if config.hub != Hub() and (config.task != "export" or not config.hub.id):
+        yield "hub.id and hub.private are for an upload. Leave them out, or set task=export and hub.id=YOU/NAME."
     if config.task == "report" and not config.run_dir:
         yield "task=report needs a folder. Set run_dir to a run's folder or a sweep's root."
 
@@ -163,7 +168,7 @@ def _of_sampling(config: Config) -> Iterator[str]:
         yield f"A reward has no effect in mode={mode.name}. It is for grpo, iterative, and task=eval of a policy."
     if iterative and config.train.eval_every:
         yield "train.eval_every has no effect with mode=iterative, which evaluates after each round. Leave it out."
-    if not mode.is_online and not reward.terms:
+    if not mode.is_online and not reward.terms and config.task not in ("chat", "eval"):
         for name, value, item in (*settings(sampling, "sampling."), *settings(reward, "reward.")):
             if value not in (item.default, {}) and name not in _READ_WITHOUT_A_REWARD:
                 yield f"{name} has no effect without a reward. Leave it out, or set reward=..."

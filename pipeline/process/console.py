@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -18,7 +18,9 @@ from rich.text import Text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_SECONDS = 10.0
+_COPY_WIDTH = 200
 _IN_ASCII = str.maketrans({"⟦": "[[", "⟧": "]]"})
+_copies: list[Callable[[str], None]] = []
 
 
 def is_first_rank() -> bool:
@@ -33,8 +35,24 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
+@contextmanager
+def copied_to(write: Callable[[str], None]) -> Iterator[None]:
+    """Give `write` the plain text of each message and table while the block runs."""
+    _copies.append(write)
+    try:
+        yield
+    finally:
+        _copies.remove(write)
+
+
+def _copy(text: str) -> None:
+    for write in _copies:
+        write(text)
+
+
 def say(text: str, style: str | None = None) -> None:
     console.print(printable(text), style=style, soft_wrap=True)
+    _copy(printable(text))
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -45,6 +63,7 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
         table.add_row(*(Text(printable(cell_text(cell))) for cell in row))
     say(f"\n{title}", "bold")
     console.print(table, crop=False)
+    _copy("".join(segment.text for segment in console.render(table, console.options.update_width(_COPY_WIDTH))))
 
 
 def cell_text(value: object) -> str:
@@ -105,7 +124,7 @@ class Bar:
                 note,
                 f"{timedelta(seconds=round(left))} left",
             ]
-            say("  ".join(filter(None, parts)))
+            console.print(printable("  ".join(filter(None, parts))), soft_wrap=True)
             self._printed = now
 
 

@@ -70,7 +70,8 @@ def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earl
     if changes:
         return Earlier(Summary(), superseded=bool(results))
     summary.date = summary.date or _first_day(folder)
-    return Earlier(summary if results or binds else Summary(wandb_id=summary.wandb_id, date=summary.date), binds)
+    blank = Summary(wandb_id=summary.wandb_id, mlflow_id=summary.mlflow_id, date=summary.date)
+    return Earlier(summary if results or binds else blank, binds)
 
 
 def set_aside(folder: Path, config: Config) -> Path:

@@ -6,6 +6,7 @@ import platform
 import shlex
 import shutil
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
@@ -25,16 +26,17 @@ from data.errors import UserError, first_line
 from data.storage import make_folder, write_text
 from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
-from pipeline.process.console import say
+from pipeline.process.console import cell_text, copied_to, printable, say
 from pipeline.process.launch import Interrupted, cause_of, exits_refused
 from pipeline.runs import inputs, outputs
 from pipeline.runs.attempts import BEGAN, Earlier, find_earlier, set_aside
 from pipeline.runs.folders import new_folder
+from pipeline.runs.log_file import LogFile
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import LOCK, read_lines, read_summary
 from pipeline.runs.summary import Summary, as_json
-from pipeline.runs.tracking import Tracker, WandbTracker
+from pipeline.runs.tracking import Trackers
 from trainers.models.builder import BUILD_VERSION
 from trainers.objectives.own_losses import forget_losses
 from trainers.runtime.ranks import Ranks
@@ -64,7 +66,7 @@ class Run:
     def __init__(self, config: Config, checkpoints: Checkpoints, earlier: Earlier, sweep: Path | None) -> None:
         self.config, self.checkpoints, self.sweep = config, checkpoints, sweep
         self.folder, self.ranks = checkpoints.folder.parent, checkpoints.ranks
-        self.tracker: Tracker = WandbTracker(sweep.name if sweep else None)
+        self.tracker = Trackers(sweep)
         self.earlier = before = earlier.summary  # of the attempt that this one continues; blank if there was none
         self.summary = Summary(
             task=config.task,
@@ -73,10 +75,12 @@ class Run:
             versions=_versions(),
             inputs=dict(before.inputs),
             wandb_id=before.wandb_id,
+            mlflow_id=before.mlflow_id,
             build_version=before.build_version or (1 if before.inputs else BUILD_VERSION),
             date=before.date or self.ranks.gather(date.today().isoformat())[0],
         )
         self.started = False
+        self.log_file = LogFile(self.folder)
         self.at_end = ExitStack()  # what a stage must close, however the run ends
         self._superseded = earlier.superseded
         self._may_change = set() if earlier.binds else set(before.inputs)  # pins that no saved work depends on
@@ -138,7 +142,8 @@ class Run:
         self.started = True
         self._write_records()
         if self.ranks.main:
-            self.summary.wandb_id = self.tracker.start(self.config, self.folder, self.summary.wandb_id)
+            self.log_file.begin()
+            self.tracker.start(self.config, self.folder, self.summary, state.step if state else None)
         self.write_summary()
         step, line = (state.step, state.metrics) if state else (-1, None)
         self.ranks.on_main(lambda: self._metrics.go_back(step, line))
@@ -191,6 +196,7 @@ class Run:
         """Add to a step's line of metrics.jsonl. With `more`, the line waits for the step's other metrics."""
         if metrics and self.ranks.main:
             self._metrics.add(step, metrics)
+            self.log_file.write("  ".join([f"step {step}", *(f"{k} {cell_text(v)}" for k, v in metrics.items())]))
             self.tracker.log(step, metrics)
         if not more:
             self.flush_metrics()
@@ -225,6 +231,7 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
     with ExitStack() as held:
         ranks.on_main(lambda: _lock(chosen, held))
         run = Run(config, checkpoints, ranks.on_main(lambda: _earlier(config, chosen, checkpoints)), sweep)
+        held.enter_context(copied_to(run.log_file.write))
         try:
             _require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():
@@ -238,6 +245,7 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
             stopped = isinstance(error, Interrupted | KeyboardInterrupt)
             if not stopped:
                 _complete_remedy(run, error)
+            run.log_file.write(printable(cause_of(error) or "".join(traceback.format_exception(error))))
             if run.started:
                 with suppress(OSError):  # a full disk must not hide the cause
                     run.end("interrupted" if stopped else "failed", first_line(error))

@@ -13,6 +13,7 @@ from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_s
 
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
+STAGES = "stages.json"
 LOCK = ".lock"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
@@ -77,6 +78,14 @@ class StoredRun:
     def rounds(self) -> list[RoundSummary]:
         """The rounds that were measured on held-out samples."""
         return [entry for entry in self.summary.rounds or [] if "kl" in entry.eval]
+
+
+def stage_folders(root: Path) -> list[Path]:
+    """The folders of a staged run's stages that have started, in order. For any other folder, none."""
+    if not (root / STAGES).exists():
+        return []
+    names = json.loads((root / STAGES).read_bytes())["stages"]
+    return [root / name for name in names if (root / name / "summary.json").exists()]
 
 
 def job_folders(root: Path) -> list[Path]:

@@ -104,6 +104,26 @@ class Memory:
 
 
 @dataclass
+class Best:
+    """The evaluation whose weights `train.keep_best` keeps."""
+
+    step: int
+    metric: str
+    value: float
+    eval: Metrics  # all that this evaluation measured
+    since: int = 0  # evaluations after it
+
+
+@dataclass
+class Continued:
+    """The finished run that this one goes on from."""
+
+    folder: str
+    step: int  # its last, after which this run's steps are numbered
+    exact: bool  # whether it had a final state; if not, only its saved weights were taken
+
+
+@dataclass
 class RoundSummary:
     """One round of an iterative run. Round 0 is the evaluation before training, and has no counts."""
 
@@ -131,6 +151,7 @@ class Summary:
     stamps: dict[str, str] | None = None  # of the models' files: while one holds, the model need not be read again
     code: dict[str, str] | None = None  # digests of the user's functions, by the key that names each
     wandb_id: str | None = None
+    mlflow_id: str | None = None
     added_template: str | None = None  # the chat template, if the run gave the tokenizer one
     build_version: int | None = None  # of `ModelBuilder`. Runs that began with 1 do not name it.
     date: str | None = None  # the day that it began, which a chat template may print
@@ -151,11 +172,13 @@ class Summary:
     eval_before: Metrics | None = None
     eval: Metrics | None = None
     eval_step: int | None = None
+    best: Best | None = None
+    continued: Continued | None = None
     by_length_before: dict[str, LengthGroup] | None = None
     by_length: dict[str, LengthGroup] | None = None
     replies: list[dict[str, str]] | None = None  # each a prompt with two models' replies
     rounds: list[RoundSummary] | None = None
-    ended_early: str | None = None  # why an iterative run took fewer rounds than it was given
+    ended_early: str | None = None  # why the run took fewer steps or rounds than it was given
     inspect: dict[str, Any] | None = None  # the figures of task=inspect
     plan: dict[str, Any] | None = None  # and those of task=plan
     lost_to_rounding: float | None = None  # the share of the learned change that model.save_dtype loses

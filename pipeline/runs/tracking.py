@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from conf.schema import Config
 from data.errors import first_line
+from pipeline.runs.summary import Summary
 
 log = logging.getLogger("preftune")
 
@@ -113,3 +114,23 @@ class WandbTracker:
             log.warning(f"wandb could not {what}: {first_line(error)}. metrics.jsonl has every metric.")
             return False
         return True
+
+
+class Trackers:
+    """All of a run's trackers, as one. `sweep` is the root of the sweep that the run is a job of."""
+
+    def __init__(self, sweep: Path | None) -> None:
+        self._wandb = WandbTracker(sweep.name if sweep else None)
+
+    def start(self, config: Config, folder: Path, summary: Summary, restart_step: int | None) -> None:
+        """Begin tracking, and note in the summary the ids with which a restart joins the same tracked runs."""
+        summary.wandb_id = self._wandb.start(config, folder, summary.wandb_id)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        self._wandb.log(step, values)
+
+    def table(self, step: int, name: str, rows: list[dict[str, Any]]) -> None:
+        self._wandb.table(step, name, rows)
+
+    def finish(self, status: str) -> None:
+        self._wandb.finish(status)

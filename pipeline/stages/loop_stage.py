@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import psutil
 import torch
 
 from data.batching.collators import Step
@@ -18,6 +19,7 @@ from pipeline.stages.fitting import fit_steps, note_split
 from pipeline.stages.held_out import prefixed
 from pipeline.stages.plan import Schedule
 from trainers.objectives.objectives import Metrics
+from trainers.runtime.ranks import Ranks
 from trainers.runtime.sharding import is_sharded
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.loaded import LoadedModel
@@ -116,7 +118,8 @@ def run_steps(
             shown = "reward" if "reward" in metrics else "loss"
             bar(note=f"{shown} {metrics[shown]:.4f}  {speed.tokens_per_second:,.0f} tokens/s")
             if trainer.done == plan.steps or due(config.log_every):
-                run.log(step, prefixed("train", metrics), more=True)
+                costs = {"tokens_per_second": cost.tokens / cost.seconds, "memory_gb": _memory_gb(run.ranks)}
+                run.log(step, prefixed("train", metrics | costs), more=True)
             if due(config.save_every):
                 save()
             leave_if_signalled()
@@ -134,3 +137,14 @@ def _count_step(run: Run, step: int, cost: StepCost) -> Speed:
     speed = Speed(work.examples / work.seconds, work.pairs / work.seconds, work.tokens / work.seconds, peak)
     run.summary.steps, run.summary.work, run.summary.speed = step, work, speed
     return speed
+
+
+def _memory_gb(ranks: Ranks) -> float:
+    """The most that a rank holds: on a CUDA GPU the peak of its tensors so far, and elsewhere its present memory."""
+    if ranks.device.type == "cuda":
+        held = torch.cuda.max_memory_allocated()
+    elif ranks.device.type == "mps":
+        held = torch.mps.driver_allocated_memory()
+    else:
+        held = psutil.Process().memory_info().rss
+    return ranks.largest(held) / 1e9
