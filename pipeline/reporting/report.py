@@ -1,4 +1,4 @@
-"""report.html: one self-contained page for a run, finished or not, or for a sweep."""
+"""report.html: one self-contained page for a run, finished or not, for the stages of one, or for a sweep."""
 
 import logging
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from pipeline.reporting.charts import charts, colour
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
-from pipeline.reporting.results import data_table, held_out_table, in_order, sweep_table, swept_settings
-from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep
+from pipeline.reporting.results import data_table, held_out_table, in_order, stages_table, sweep_table, swept_settings
+from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
 
 log = logging.getLogger("preftune")
 
@@ -23,18 +23,26 @@ _MARK = b'<meta name="generator" content="preftune">'
 _MOST_REPLIES = 5
 
 
+def report_page(folder: Path) -> str:
+    """The report of a run, a staged run or a sweep, as HTML. It writes nothing."""
+    if stages := stage_folders(folder):
+        return _render(folder, "stages", [StoredRun.read(stage) for stage in stages])
+    if (folder / "summary.json").exists():
+        return _render(folder, "run", [StoredRun.read(folder)])
+    if runs := read_sweep(folder):
+        return _render(folder, "sweep", in_order(runs))
+    if (folder / LOCK).exists() or any(folder.glob(f"*/{LOCK}")):
+        raise UserError(f"The run in {folder} has not reached training. Try again once its reference is scored.")
+    raise UserError(f"{folder} holds no run and no sweep. Set run_dir to a run's folder or a sweep's root.")
+
+
 def write_report(folder: Path) -> None:
-    """Write a run's or a sweep's report.html. One of ours is replaced; any other is not."""
-    is_run, path = (folder / "summary.json").exists(), folder / "report.html"
-    runs = [StoredRun.read(folder)] if is_run else in_order(read_sweep(folder))
-    if not runs:
-        if (folder / LOCK).exists() or any(folder.glob(f"*/{LOCK}")):
-            raise UserError(f"The run in {folder} has not reached training. Try again once its reference is scored.")
-        raise UserError(f"{folder} holds no run and no sweep. Set run_dir to a run's folder or a sweep's root.")
+    """Write the folder's report.html. One of ours is replaced; any other is not."""
+    page, path = report_page(folder), folder / "report.html"
     try:
         if path.exists() and _MARK not in path.read_bytes():
             raise UserError(f"{path} was not written by preftune. Move it, and run task=report run_dir={folder}.")
-        write_text(path, render(folder, runs, is_run))
+        write_text(path, page)
     except OSError as error:
         raise UserError(
             f"{path} could not be written: {first_line(error)}. Mend that, and run task=report run_dir={folder}."
@@ -52,12 +60,17 @@ def add_report(folder: Path) -> None:
         log.warning(f"The report failed with {error!r}. task=report run_dir={folder} shows where.")
 
 
-def render(folder: Path, runs: Sequence[StoredRun], is_run: bool) -> str:
+def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
+    """The page. A sweep's jobs share their charts, and each stage has its own, as its steps and losses are its own."""
+    is_sweep = kind == "sweep"
+    swept = swept_settings(runs) if is_sweep else [{} for _ in runs]
     return template("report.html").render(
         name=folder.resolve().name,
-        jobs=[_job(*job, colour(at)) for at, job in enumerate(zip(runs, swept_settings(runs), strict=True))],
-        sweep=None if is_run else sweep_table("Jobs", runs),
-        charts=charts(runs),
+        kind=kind,
+        jobs=[_job(*job, colour(at)) for at, job in enumerate(zip(runs, swept, strict=True))],
+        sweep=sweep_table("Jobs", runs) if is_sweep else None,
+        stages=stages_table(runs) if kind == "stages" else None,
+        charts=[charts(runs)] if is_sweep else [charts([run]) for run in runs],
         plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
     )
 

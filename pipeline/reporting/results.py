@@ -102,6 +102,16 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     return Table(title, [*(swept[0] if swept else ()), "status", *shown], rows)
 
 
+def stages_table(runs: Sequence[StoredRun]) -> Table:
+    """A row for each stage of a staged run, with its main metric."""
+    rows: list[list[Any]] = []
+    for run in runs:
+        name = next((name for name in (run.config.metric or "", *_headline(run)) if run.curve(name)), "")
+        first = run.curve(name)[0][1] if name else None
+        rows.append([run.folder.name, run.summary.status, run.summary.steps, name, first, run.last_metrics.get(name)])
+    return Table("Stages", ["stage", "status", "steps", "metric", "first", "last"], rows)
+
+
 def held_out_table(summary: Summary) -> Table | None:
     before, after = summary.eval_before or {}, summary.eval or {}
     if rounds := summary.rounds:

@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM
 
 from data.errors import UserError
 from pipeline.reporting.charts import charts, thinned
-from pipeline.reporting.report import write_report
+from pipeline.reporting.report import report_page, write_report
 from pipeline.reporting.results import swept_settings
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Summary
-from tests.support import configure, launch, pair_rows, plain_log_prob, run_in_process, write_rows
+from tests.support import configure, launch, pair_rows, plain_log_prob, run_in_process, snapshot, write_rows
 from trainers.models import tiny
 
 pytestmark = pytest.mark.xdist_group("report")  # the runs and the browser are made once
@@ -76,7 +76,7 @@ def drawn(page):
     """Each chart's title, with the points of each of its lines that is on the page."""
     script = """places => places.map(place => [place.previousElementSibling.textContent,
         place.data.slice(0, place.querySelectorAll('.scatterlayer .trace').length).map(line => [line.x, line.y])])"""
-    return dict(page.eval_on_selector_all(".chart", script))
+    return dict(page.locator(".chart").evaluate_all(script))
 
 
 def lines(folder, name="metrics.jsonl"):
@@ -123,6 +123,23 @@ def test_a_sweeps_report_lays_the_jobs_over_each_other_and_tables_what_differs(r
     table = [row.split("\t")[:3] for row in page.locator("table").first.inner_text().splitlines()]
     assert table == [["job", "mode.beta", "status"], ["1", "0.05", "finished"], ["2", "0.5", "finished"]]
     assert len(drawn(page)["Rewards: chosen"]) == 4
+
+
+def test_a_staged_run_has_one_report_with_each_stages_own_charts_in_order(root, visit, tmp_path):
+    stages = {"iterative": root / "rounds", "dpo": next((root / "sweep").glob("*0.5*"))}
+    for name, folder in stages.items():
+        shutil.copytree(folder, tmp_path / name)
+    (tmp_path / "stages.json").write_text(json.dumps({"stages": [*stages, "kto"]}))
+    before = snapshot(tmp_path)
+    text = report_page(tmp_path)
+    assert snapshot(tmp_path) == before
+    write_report(tmp_path)
+    assert (tmp_path / "report.html").read_text() == text
+    page = visit(tmp_path)
+    headings = page.locator(".stage > summary").all_inner_texts()
+    assert headings == ["Stage 1: iterative finished", "Stage 2: dpo finished"]
+    for stage, folder in zip(page.locator(".stage").all(), stages.values(), strict=True):
+        assert drawn(stage)["Loss"][0][1] == [line["train/loss"] for line in lines(folder)[1:]]
 
 
 def test_the_most_wrong_pair_is_the_one_that_plain_forward_passes_find(root):
