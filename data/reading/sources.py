@@ -1,4 +1,4 @@
-"""What a source's path means: files, a folder, a glob, a saved dataset or a hub id."""
+"""What a source's path means: files, a folder, a glob, a saved dataset, a hub id or rows that were given in Python."""
 
 import glob
 import logging
@@ -20,6 +20,7 @@ from data.reading.columnar import read_batches
 from data.reading.downloads import Download, files_of, offered_by, recall, remember
 from data.reading.files import file_format, read_file
 from data.reading.folders import files_by_split, is_lock_file, warn_of_surprises
+from data.reading.given import EVAL_SPLITS, GivenRows, is_given
 from data.reading.rows import Row
 from data.storage import file_digest
 
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("preftune")
 
 BUNDLED = "bundled:"
-_EVAL_SPLITS = ("validation", "test")
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _open_both(source: Source, known: Collection[str]) -> tuple[Split, Split | N
     if source.eval_path is not None:
         other = replace(source, path=source.eval_path)
         splits = _find(other, source.eval_split or "test", known)
-        names = [name for name in (*_EVAL_SPLITS, *splits) if name in splits]
+        names = [name for name in (*EVAL_SPLITS, *splits) if name in splits]
         held_out = _pick(splits, source.eval_split or names[0], other)
         taken = {file.resolve() for file in held_out.files}
         rest = [file for file in train.files if file.resolve() not in taken]
@@ -97,7 +97,7 @@ def _open_both(source: Source, known: Collection[str]) -> tuple[Split, Split | N
     is_copy = _mirror(str(source.path)) or _is_file(source)
     if source.eval_split and (source.eval_split in splits or not is_copy):
         return train, _pick(splits, source.eval_split, source)
-    names = [name for name in _EVAL_SPLITS if name in splits and name != source.split]
+    names = [name for name in EVAL_SPLITS if name in splits and name != source.split]
     return train, splits[names[0]]() if names else None
 
 
@@ -115,7 +115,7 @@ def _local(name: str) -> Path:
 
 
 def _is_file(source: Source) -> bool:
-    return _local(str(source.path)).is_file()
+    return is_given(str(source.path)) or _local(str(source.path)).is_file()
 
 
 def _pick(splits: Splits, name: str, source: Source) -> Split:
@@ -127,6 +127,9 @@ def _pick(splits: Splits, name: str, source: Source) -> Split:
 def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | None = None) -> Splits:
     """A source's splits by name, each opened when it is called. Rows that name no split form `wanted`."""
     name = str(source.path)
+    if is_given(name):
+        rows = GivenRows(name)
+        return {wanted: partial(Split, rows.origin, rows.digest, rows)}
     path = _local(name)
     if path.suffix.lower() == ".py":
         raise UserError(f"{name} is a script, and scripts are never run. Export its rows to a data file.")

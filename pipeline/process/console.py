@@ -8,7 +8,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from rich.console import Console
@@ -16,18 +16,26 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
+from pipeline.process.notebook import CellBars, in_notebook
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _PLAIN_SECONDS = 10.0
 _COPY_WIDTH = 200
 _IN_ASCII = str.maketrans({"⟦": "[[", "⟧": "]]"})
+_NOTEBOOK_WIDTH = 120
+_NOISY = "bitsandbytes.backends.cpu.ops"
 _copies: list[Callable[[str], None]] = []
+_cells: list[CellBars] = []  # one, while a job runs in a notebook
 
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-console = Console(markup=False, highlight=False, emoji=False, quiet=not is_first_rank())
+# In a notebook too it writes to stdout, as rich would otherwise make each line an output of its own.
+console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, quiet=not is_first_rank())
+if in_notebook():
+    console.width = _NOTEBOOK_WIDTH
 
 
 def printable(text: str) -> str:
@@ -81,12 +89,18 @@ class _Warnings(logging.Handler):
 
 def route_warnings() -> None:
     """Show preftune's logged warnings on the console, and turn off other libraries' noise."""
+    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    _route_logs()
+
+
+def _route_logs() -> None:
     log = logging.getLogger("preftune")
     if not any(isinstance(handler, _Warnings) for handler in log.handlers):
         log.addHandler(_Warnings())
-    os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
+    if log.level == logging.NOTSET:  # or a quiet root logger would keep them from the console and log.txt
+        log.setLevel(logging.WARNING)
     # On a CPU with bf16, its import asks the user to trust code from the hub, for a kernel that preftune never calls.
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger(_NOISY).setLevel(logging.ERROR)
 
 
 def _spell_out(error: UnicodeError) -> tuple[str, int]:
@@ -102,35 +116,61 @@ def allow_any_text() -> None:
         sys.stdout.reconfigure(errors="spell_out")
 
 
+@contextmanager
+def console_lent() -> Iterator[None]:
+    """Set up the output of a caller's process as the command's is, and put its loggers and its stdout back after."""
+    with ExitStack() as stack:
+        for log in map(logging.getLogger, (None, "preftune", _NOISY)):
+            stack.callback(log.setLevel, log.level)
+            stack.callback(log.handlers.__setitem__, slice(None), list(log.handlers))
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            stack.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
+        if in_notebook() and is_first_rank():
+            _cells.append(CellBars())
+            stack.callback(_cells.clear)
+        allow_any_text()
+        _route_logs()
+        yield
+
+
 class Bar:
-    """A live bar on a terminal. Elsewhere, a plain line now and then."""
+    """A live bar on a terminal or in a notebook. Elsewhere, a plain line now and then."""
 
     def __init__(self, live: Progress | None, label: str, total: float, done: float) -> None:
         self.live, self.label, self.total, self.done, self._first = live, label, total, done, done
+        self._note = ""
         self._started = self._printed = time.monotonic()
         if live:
             self._task = live.add_task(label, total=total, completed=int(done), note="")
 
     def __call__(self, amount: float = 1, note: str = "") -> None:
         """Advance by `amount`, and show `note` beside the count."""
-        self.done = min(self.done + amount, self.total)
+        self.done, self._note = min(self.done + amount, self.total), note
         now = time.monotonic()
         if self.live:
             self.live.update(self._task, completed=self.done, note=note)
+        elif _cells:
+            _cells[0].draw()
         elif now - self._printed >= _PLAIN_SECONDS or (note and self.done in (self._first + 1, self.total)):
-            left = (now - self._started) * (self.total - self.done) / max(self.done - self._first, 1e-9)
-            parts = [
-                f"{self.label} {self.done:.0f}/{self.total:.0f}",
-                note,
-                f"{timedelta(seconds=round(left))} left",
-            ]
-            console.print(printable("  ".join(filter(None, parts))), soft_wrap=True)
+            console.print(self.text(), soft_wrap=True)
             self._printed = now
+
+    def text(self) -> str:
+        """The count, the note and, once it can be told, the time that is left."""
+        parts = [f"{self.label} {self.done:.0f}/{self.total:.0f}", self._note]
+        if self.done > self._first:
+            left = (time.monotonic() - self._started) * (self.total - self.done) / (self.done - self._first)
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        return printable("  ".join(filter(None, parts)))
 
 
 @contextmanager
 def progress(label: str, total: float, done: float = 0) -> Iterator[Bar]:
     """Show a bar while the block runs. Bars may nest, as an evaluation does inside training."""
+    if _cells:
+        with _cells[0].showing(bar := Bar(None, label, total, done)):
+            yield bar
+        return
     if not console.is_terminal:
         yield Bar(None, label, total, done)
         return

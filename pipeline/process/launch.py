@@ -34,7 +34,7 @@ class Interrupted(BaseException):
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}")
-        self.exit_code = 128 + signal_number
+        self.signal_number, self.exit_code = signal_number, 128 + signal_number
 
 
 def is_one_of_many() -> bool:
@@ -72,7 +72,8 @@ def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None
     numbers = _STOPS if threading.current_thread() is threading.main_thread() else ()
     before = {}
     for number in numbers:
-        before[number] = signal.signal(number, handle)
+        if signal.getsignal(number) is not None:  # a handler that Python did not install cannot be put back
+            before[number] = signal.signal(number, handle)
     try:
         yield
     finally:
@@ -173,14 +174,20 @@ def report(error: BaseException) -> None:
         print(rank + printable(cause), file=sys.stderr, flush=True)
 
 
-def leave(error: BaseException) -> NoReturn:
-    """Report an error, tell the other ranks of it, and end the process."""
-    report(error)
-    code = error.exit_code if isinstance(error, Interrupted) else 1
+def tell_other_ranks(error: BaseException) -> None:
+    """Let the other ranks, if there are any, know that this one has failed."""
     if is_one_of_many():
         from trainers.runtime.failures import post_failure
 
         post_failure(printable(cause_of(error) or repr(error)))
+
+
+def leave(error: BaseException) -> NoReturn:
+    """Report an error, tell the other ranks of it, and end the process."""
+    report(error)
+    code = error.exit_code if isinstance(error, Interrupted) else 1
+    tell_other_ranks(error)
+    if is_one_of_many():
         # In a sweep Hydra would move this rank on to the next job, and a clean exit can wait on the others.
         sys.stdout.flush()
         sys.stderr.flush()

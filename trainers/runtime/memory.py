@@ -5,22 +5,44 @@ import ctypes
 import gc
 import os
 import platform
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 from conf.schema import Config
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+# glibc's settings cannot be read. These are the highest that it reaches by itself, as large blocks are freed.
+_USUAL_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
 
 
 @cache
 def prepare_process() -> None:
-    """Tune the garbage collector and oneDNN's caches, and ask for huge pages. Call this before importing torch."""
-    # Imports make millions of lasting objects, which the collector would walk again and again, and once more at exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
+    """Tune a process that exists for its jobs. Call this before importing torch."""
+    _tune()
+    atexit.register(gc.freeze)  # or the collector would walk every object once more
+
+
+@contextmanager
+def process_tuned() -> Iterator[None]:
+    """Tune a caller's process for the block, and then give back the job's memory. The caller restores os.environ."""
+    thresholds = gc.get_threshold()
+    _tune()
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        _set_malloc(_USUAL_MALLOC)
+        if "torch" in sys.modules:
+            free_memory()
+
+
+def _tune() -> None:
+    """Tune the garbage collector and oneDNN's caches, and ask for huge pages."""
+    gc.set_threshold(100_000)  # imports make millions of lasting objects, which it would walk again and again
     # oneDNN would keep a megabyte or so for each of the last 1,024 shapes, and a micro-batch's shapes seldom recur.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "32")
@@ -31,10 +53,7 @@ def prepare_process() -> None:
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing each large tensor back to the system, and faulting it in again, on a CPU."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    _set_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
 
 
 def is_lean(config: Config) -> bool:
@@ -44,10 +63,14 @@ def is_lean(config: Config) -> bool:
 
 def return_freed_memory() -> None:
     """Make glibc hand back each tensor of over a megabyte. That costs page faults, and leaves no holes in the heap."""
+    # The threshold is just above an optimizer's piece.
+    _set_malloc({_M_MMAP_MAX: _USUAL_MALLOC[_M_MMAP_MAX], _M_MMAP_THRESHOLD: 2**20 + 2**16})
+
+
+def _set_malloc(settings: dict[int, int]) -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 65536)  # its default
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20 + 2**16)  # just above an optimizer's piece
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def free_memory() -> None:

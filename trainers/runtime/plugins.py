@@ -1,24 +1,45 @@
-"""A user's own function, named in the config, and a digest of its code."""
+"""A user's own function: named in the config, and imported or given by a Python caller."""
 
 import importlib
 import importlib.util
-import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-import xxhash
-
 from data.errors import UserError, first_line
+from trainers.runtime.digests import function_digest, module_digest
 
-_OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
+_GIVEN = re.compile(r"<(reward|loss)>:(\w+)")
+_given: dict[str, Callable[..., Any]] = {}  # by the call that is running
 _digests: dict[str, str] = {}
+_before_use: dict[str, str] = {}  # for the digest that a run has left a function with, the one that it had
+
+
+def given_name(keyword: str, word: str) -> str:
+    """The config's name for a function that was given as the argument `keyword`."""
+    return f"<{keyword}>:{word}"
+
+
+@contextmanager
+def functions_given(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """Let the block's job find these functions by their names. No later job does, as they may be redefined by then."""
+    _given.update(functions)
+    _digests.clear()
+    try:
+        yield
+    finally:
+        # A function may count its calls or keep what it has seen, and that is no edit.
+        _before_use.update({function_digest(_given[name]): _digests[name] for name in _given if name in _digests})
+        _given.clear()
 
 
 def import_function(name: str, setting: str) -> Callable[..., Any]:
     """The function named as package.module:function, package.module.function or file.py:function."""
+    if given := _GIVEN.fullmatch(name):
+        return _given_function(name, setting, *given.groups())
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
         raise UserError(f"{setting}={name} names no function. Write package.module:function or file.py:function.")
@@ -28,10 +49,11 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
     try:
         if source.endswith(".py"):
             spec = importlib.util.spec_from_file_location(f"_user_{Path(source).stem}", Path(source).expanduser())
-            assert spec and spec.loader
+            assert spec
             module = importlib.util.module_from_spec(spec)
             sys.modules[spec.name] = module
-            spec.loader.exec_module(module)
+            # Python's cached bytecode would miss an edit that keeps the file's size within one second.
+            exec(compile(Path(source).expanduser().read_bytes(), str(spec.origin), "exec"), vars(module))
         else:
             module = importlib.import_module(source)
     except SystemExit:
@@ -47,33 +69,22 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
     function = getattr(module, attribute, None)
     if not callable(function):
         raise UserError(f"{setting}={name}: {source} has no function {attribute}. Check the name.")
-    _digests[name] = _digest(module)
+    _digests[name] = module_digest(module) if hasattr(module, "__file__") else function_digest(function)
     return function
 
 
+def _given_function(name: str, setting: str, keyword: str, word: str) -> Callable[..., Any]:
+    if name not in _given:
+        raise UserError(
+            f"{setting}={name} is a function that was given in Python, and a run does not store functions. "
+            f"Give it again, as in preftune.train(..., {keyword}={word}), or set {setting}=FILE.py:NAME."
+        )
+    if name not in _digests:
+        digest = function_digest(_given[name])
+        _digests[name] = _before_use.get(digest, digest)
+    return _given[name]
+
+
 def code_digest(name: str) -> str | None:
-    """A digest of a function's source files as they were when it was last imported, if it has been."""
+    """A digest of a function's code as it was when it was last imported, if it has been."""
     return _digests.get(name)
-
-
-def _digest(module: ModuleType) -> str:
-    """Hash a module's file, and those of the user's other modules that it takes names from, directly or not."""
-    modules = [module] if _file(module) else []
-    for found in modules:
-        for value in list(vars(found).values()):
-            home = inspect.getmodule(value)
-            if home and home not in modules and _is_the_users(home):
-                modules.append(home)
-    digests = sorted(xxhash.xxh3_128_digest(Path(_file(found)).read_bytes()) for found in modules)
-    return xxhash.xxh3_128_hexdigest(b"".join(digests))
-
-
-def _file(module: ModuleType) -> str:
-    """A module's source file. It is empty for one that has none, and for preftune's own."""
-    file = vars(module).get("__file__") or ""
-    return file if module.__name__.partition(".")[0] not in _OUR_PACKAGES and Path(file).is_file() else ""
-
-
-def _is_the_users(module: ModuleType) -> bool:
-    installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(_file(module)).parts)
-    return bool(_file(module)) and not installed and module.__name__.partition(".")[0] not in sys.stdlib_module_names

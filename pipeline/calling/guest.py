@@ -1,0 +1,115 @@
+"""A job in someone else's process: it starts from the state that the command has, and puts back what it found."""
+
+import logging
+import os
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from hydra import version
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+
+from conf.schema import Config
+from data.errors import UserError
+from pipeline.process.console import console_lent
+from trainers.runtime.memory import process_tuned
+
+_turn = threading.RLock()
+_calls: list[None] = []  # one while a call runs
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    """Run the block as the process's one job. A call from another thread waits for it."""
+    with _turn, ExitStack() as stack:
+        if _calls:
+            raise UserError("preftune was called from inside one of its own runs. Call it before or after.")
+        _calls.append(None)
+        stack.callback(_calls.clear)
+        stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        for block in (_own_hydra(), console_lent(), process_tuned()):
+            stack.enter_context(block)
+        yield
+
+
+@contextmanager
+def libraries_set_aside() -> Iterator[None]:
+    """Give the block the libraries' usual settings, and give the caller back its own and its random state."""
+    import datasets
+    import huggingface_hub.utils as hub
+    import numpy as np
+    import torch
+    import transformers
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    from trainers.objectives.own_losses import forget_losses
+
+    with ExitStack() as stack:
+        stack.callback(forget_losses)  # a closure may hold much
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
+        devices = range(torch.accelerator.device_count() if kind else 0)
+        stack.enter_context(torch.random.fork_rng(devices, device_type=kind or "cuda"))
+
+        stack.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        if (device := torch.get_default_device()).type != "cpu":
+            stack.callback(torch.set_default_device, device)
+            torch.set_default_device(None)
+        for block in (torch.inference_mode(False), torch.enable_grad(), torch.autocast(kind or "cpu", enabled=False)):
+            stack.enter_context(block)
+        for state in (AcceleratorState, GradientState, PartialState):  # every Accelerator of a process shares them
+            stack.enter_context(_replaced(state, "_shared_state", {}))
+
+        stack.enter_context(warnings.catch_warnings())
+        stack.callback(transformers.logging.set_verbosity, logging.getLogger("transformers").level)
+        if hub.are_progress_bars_disabled():  # transformers' switch turns these on too
+            stack.callback(hub.disable_progress_bars)
+        if transformers.logging.is_progress_bar_enabled():
+            stack.callback(transformers.logging.enable_progress_bar)
+        if datasets.is_progress_bar_enabled():
+            stack.callback(datasets.enable_progress_bars)
+            datasets.disable_progress_bars()
+        yield
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Hide the caller's Hydra application: its sweep is not ours, and its stored configs may have our names."""
+    Plugins.instance()  # they store Hydra's own configs
+    store = ConfigStore.instance()
+    theirs = store.repo
+    with (
+        _replaced(store, "repo", {"hydra": theirs["hydra"]}),
+        _replaced(HydraConfig.instance(), "cfg", None),
+        _replaced(version.VersionBase.instance(), "version_base", None),
+    ):
+        version.setbase("1.3")
+        store.store(name="schema", node=Config)
+        theirs.setdefault("schema.yaml", store.repo["schema.yaml"])  # as importing the command does, and only once
+        yield
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before.items() - os.environ.items())

@@ -1,0 +1,163 @@
+"""A call's keywords as the overrides that the command would be given."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+import conf
+from data.errors import UserError, excerpt
+from data.reading.given import held_out_of, splits_of, store_rows
+from pipeline.config.arguments import for_hydra
+from pipeline.config.command import Command
+from pipeline.config.conversion import escaped
+from trainers.runtime.plugins import given_name
+
+
+@dataclass(frozen=True)
+class Keywords:
+    data: Any = None
+    eval_data: Any = None
+    reward: Any = None
+    loss: Any = None
+    run_dir: Any = None
+
+
+class Request:
+    """What a call asks for. Making it stores the rows that are in memory."""
+
+    def __init__(self, task: str | None, overrides: Sequence[str], keywords: Keywords) -> None:
+        self.typed = for_hydra([_checked(item) for item in overrides])
+        self.functions: dict[str, Callable[..., Any]] = {}  # by the name that the config gives each
+        self._values = {item.lstrip("+").partition("=")[0]: item.partition("=")[2] for item in self.typed}
+        self._made: list[str] = []
+        self._add_task(task)
+        if keywords.run_dir is not None:
+            if not isinstance(keywords.run_dir, str | os.PathLike):
+                raise UserError(f"run_dir={excerpt(keywords.run_dir)} is not a path. Give a str or a Path.")
+            self._set("run_dir", os.fspath(keywords.run_dir), "run_dir")
+        if keywords.loss is not None:
+            self._add_loss(keywords.loss)
+        if keywords.reward is not None:
+            self._add_rewards(keywords.reward)
+        self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")
+
+    def command(self) -> Command:
+        return Command.of([*self._made, *self.typed])
+
+    def _set(self, key: str, text: str, keyword: str) -> None:
+        """Give a key this very text."""
+        if key.lstrip("+") in self._values:
+            raise UserError(f'{keyword}= and "{key.lstrip("+")}=..." set the same thing. Leave one of them out.')
+        self._made.append(f"{key}={QuotedString(escaped(text), Quote.single).with_quotes()}")
+
+    def _add_task(self, task: str | None) -> None:
+        typed = self._values.get("task")
+        if typed == "chat":
+            raise UserError("task=chat talks in a terminal. Run there: preftune task=chat model.path=RUN")
+        if task and typed not in (None, task):
+            raise UserError(f'This call is task={task}. Leave out "task={typed}", or give it to preftune.train.')
+        if task and not typed:
+            self._made.append(f"task={task}")
+
+    def _add_loss(self, loss: Any) -> None:
+        self._set("mode.loss", loss if isinstance(loss, str) else self._give(loss, "loss", _name_of(loss)), "loss")
+
+    def _add_rewards(self, reward: Any) -> None:
+        """Make each function a term. Like `reward=` on the command line, this replaces an experiment's choice."""
+        items = list(reward) if isinstance(reward, list | tuple) else [] if isinstance(reward, Mapping) else [reward]
+        presets = [item for item in items if _is_preset("reward", item)]
+        if "reward" not in self._values:
+            self._made.append(f"reward=[{','.join(presets)}]")
+        elif presets:
+            raise UserError('reward= and "reward=..." both name presets. Name them all in one of the two.')
+        terms = {_word(str(name)): item for name, item in reward.items()} if isinstance(reward, Mapping) else {}
+        for item in (item for item in items if not _is_preset("reward", item)):
+            word, taken = _name_of(item), {*terms, *presets, *re.findall(r"\w+", self._values.get("reward", ""))}
+            terms[next(name for n in count(1) if (name := f"{word}_{n}" if n > 1 else word) not in taken)] = item
+        if not terms and not presets:
+            raise UserError("reward= is empty. Give it a function, or leave it out.")
+        if isinstance(reward, Mapping) and len(terms) < len(reward):
+            raise UserError(f"reward= has names that differ only in their signs: {excerpt(list(reward))}. Rename one.")
+        for name, item in terms.items():
+            key = f"reward.terms.{name}."
+            self._set(f"++{key}function", item if isinstance(item, str) else self._give(item, "reward", name), "reward")
+            # The term's other keys are new to Hydra, but not to whoever sets its weight.
+            self.typed = [f"++{typed}" if typed.startswith(key) else typed for typed in self.typed]
+
+    def _give(self, function: Any, keyword: str, word: str) -> str:
+        """Note a function for the job, and return its name in the config."""
+        if isinstance(function, type) or not callable(function):
+            remedy = "an instance of it" if isinstance(function, type) else "the function itself, without calling it"
+            raise UserError(f"{keyword}= takes a function, not {excerpt(function)}. Give {remedy}.")
+        name = given_name(keyword, word)
+        self.functions[name] = function
+        return name
+
+    def _add_data(self, data: Any, eval_data: Any, *, evaluates: bool) -> None:
+        if _is_preset("data", data) and not Path(data).exists():
+            if "data" in self._values:
+                raise UserError('data= and "data=..." set the same thing. Leave one of them out.')
+            self._values["data"] = data
+            self._made.append(f"data={data}")
+            data = None
+        if evaluates and eval_data is None and not {"data.eval_fraction", "data.eval_path"} & self._values.keys():
+            paths = {"data.eval_path": ("data", held_out_of(data, "data"))}
+        else:
+            data, held_out = splits_of(data)
+            if eval_data is not None or "data.eval_path" in self._values:
+                held_out = held_out_of(eval_data, "eval_data")
+            paths = {"data.path": ("data", data), "data.eval_path": ("eval_data", held_out)}
+        paths = {key: (keyword, rows) for key, (keyword, rows) in paths.items() if rows is not None}
+        chosen = self._values.get("data")
+        if paths and chosen is None:
+            self._made.append("data=local")
+        elif paths and "local" not in re.findall(r"\w+", str(chosen)):
+            raise UserError(
+                f'"data={chosen}" does not read data= or eval_data=. Leave it out, or mix the two with '
+                f'"data=[{str(chosen).strip("[]")},local]".'
+            )
+        for key, (keyword, rows) in paths.items():
+            is_path = isinstance(rows, str | os.PathLike)
+            self._set(key, os.fspath(rows) if is_path else store_rows(rows, keyword), keyword)
+
+
+def _checked(override: object) -> str:
+    """An override, unless it is something that only the command can take."""
+    if not isinstance(override, str):
+        raise UserError(
+            f'An override is text, such as "mode=dpo", not {excerpt(override)}. Write *overrides for a list of them, '
+            "and data=rows for rows."
+        )
+    key = override.lstrip("+~").partition("=")[0]
+    if override in ("-m", "--multirun") or key == "hydra.mode":
+        raise UserError("A sweep is for the command. In Python, call preftune.train in a loop, each with its run_dir.")
+    if key.startswith("-") or (key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath"):
+        raise UserError(f'{excerpt(override)} is for the command. From Python, give overrides as "key=value".')
+    if "=" not in override and not override.startswith("~"):
+        raise UserError(f'{excerpt(override)} is not an override. Write "key=value", and give a file as data=PATH.')
+    if re.match(r"[\w.]+=[\w.-]+ +\+*[\w.]+=", override):
+        raise UserError(f"{excerpt(override)} holds several overrides. Give each as an argument of its own.")
+    return override
+
+
+def _is_preset(group: str, name: object) -> bool:
+    return isinstance(name, str) and name in (path.stem for path in Path(conf.__file__).parent.glob(f"{group}/*.yaml"))
+
+
+def _name_of(function: Any) -> str:
+    """The name of a function, of the one in a partial, or of a callable object's class."""
+    if isinstance(function, str):
+        return _word(re.split("[:.]", function)[-1])
+    inner = getattr(function, "func", function)
+    return _word(getattr(inner, "__name__", type(inner).__name__))
+
+
+def _word(name: str) -> str:
+    """A name as one part of a key."""
+    return re.sub(r"[^A-Za-z0-9_]+", "_", name.strip("<>")).lstrip("0123456789") or "function"

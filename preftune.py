@@ -1,1 +1,0 @@
-"""preftune for Python callers."""

@@ -1,0 +1,17 @@
+"""Train language models on preferences, from a script or a notebook. docs/python.md is the reference.
+
+```python
+run = preftune.train("mode=dpo", "model.lora.rank=16", data=rows, run_dir="outputs/a")
+run.summary["eval"], run.metrics, run.folder, run.model_path
+```
+"""
+
+from preftune.hiding import import_own_packages
+
+import_own_packages()
+
+from data.errors import UserError  # noqa: E402
+from preftune.calls import evaluate, inspect, train  # noqa: E402
+from preftune.results import Run, load  # noqa: E402
+
+__all__ = ["Run", "UserError", "evaluate", "inspect", "load", "train"]

@@ -1,0 +1,72 @@
+"""The calls that start a job. Each imports the pipeline when it is first called, so `import preftune` is quick."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from preftune.results import Run, load
+
+
+class Table(Protocol):
+    """A table that offers its rows to Arrow, as those of Polars and pyarrow do."""
+
+    def __arrow_c_stream__(self) -> Any: ...
+
+
+StrPath: TypeAlias = str | os.PathLike[str]
+# A Dataset, a DatasetDict and a DataFrame are iterable too.
+Data: TypeAlias = StrPath | Iterable[Any] | Table
+Function: TypeAlias = Callable[..., Any]
+Rewards: TypeAlias = Function | str | Sequence[Function | str] | Mapping[str, Function]
+
+
+def train(
+    *overrides: str,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    reward: Rewards | None = None,
+    loss: Function | str | None = None,
+    run_dir: StrPath | None = None,
+) -> Run:
+    """Train as the command does with these overrides, such as "mode=kto", and return the run.
+
+    `data` and `eval_data` take a path, a hub id, a Dataset, a DataFrame or a list of dicts. `reward` takes a
+    function or several, and `loss` one. Repeating a call with its `run_dir` goes on from the last checkpoint, or
+    returns the finished run. A mistake raises UserError, and an interrupt saves and raises KeyboardInterrupt.
+    """
+    return _call(None, overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
+
+
+def inspect(
+    *overrides: str,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    reward: Rewards | None = None,
+    loss: Function | str | None = None,
+    run_dir: StrPath | None = None,
+) -> Run:
+    """Show what `train` would make of the data with the same arguments. It loads no weights."""
+    return _call("inspect", overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
+
+
+def evaluate(
+    *overrides: str,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    reward: Rewards | None = None,
+    loss: Function | str | None = None,
+    run_dir: StrPath | None = None,
+) -> Run:
+    """Measure the model that "model.path=..." names. The figures are in the run's `summary["eval"]`.
+
+    All rows of `data` are evaluated, unless it has a held-out split, or `eval_data` or "data.eval_fraction=..." is
+    given.
+    """
+    return _call("eval", overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
+
+
+def _call(task: str | None, overrides: Sequence[str], **keywords: Any) -> Run:
+    from pipeline.calling.call import call
+    from pipeline.calling.keywords import Keywords
+
+    return load(call(task, overrides, Keywords(**keywords)))

@@ -1,0 +1,62 @@
+"""A run folder, as Python callers see it."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from data.errors import UserError
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A run as it stood when it was read. A staged run has the results of its last stage that has started."""
+
+    folder: Path  # absolute
+    summary: dict[str, Any]  # summary.json
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    config: dict[str, Any]  # config.yaml
+    model_path: Path | None  # each of these three is None if the run has not written it
+    adapter_path: Path | None
+    best_path: Path | None
+    stages: dict[str, "Run"]  # by name and in order; empty for a run without stages
+
+    def __repr__(self) -> str:
+        facts = [self.summary[name] for name in ("task", "mode", "status") if name in self.summary]
+        return f"<Run {self.folder}: {', '.join(facts)}>"
+
+    def _repr_html_(self) -> str:
+        """The run's report, for a notebook's cell."""
+        from pipeline.calling.cell import report_frame
+
+        return report_frame(self.folder)
+
+
+def load(run_dir: str | os.PathLike[str]) -> Run:
+    """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
+    from pipeline.runs.stored import StoredRun, stage_folders
+
+    folder = Path(os.path.expanduser(run_dir)).resolve()  # noqa: PTH111  (pathlib fails for an unknown user)
+    if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
+        return replace([*stages.values()][-1], folder=folder, stages=stages)
+    if not (folder / "summary.json").exists():
+        raise UserError(_why_no_run(folder))
+    stored = StoredRun.read(folder)
+    summary = json.loads((folder / "summary.json").read_bytes())
+    model, adapter, best = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter", "best"))
+    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {})
+
+
+def _why_no_run(folder: Path) -> str:
+    from pipeline.runs.stored import LOCK, STAGES, job_folders
+
+    if not folder.exists():
+        return f"{folder} does not exist. Give the run_dir of a run."
+    if (folder / LOCK).exists() or (folder / STAGES).exists():
+        return f"The run in {folder} has not reached training, so it has nothing to read yet."
+    if (folder.parent / "summary.json").exists():
+        return f"{folder} is a part of a run. Load {folder.parent}."
+    if jobs := job_folders(folder):
+        return f"{folder} holds several runs. Load one of them, such as {jobs[0]}."
+    return f"{folder} holds no run. Give the run_dir of one."

@@ -1,0 +1,129 @@
+"""Digests of a user's code, by which a run notices that a function of theirs was edited."""
+
+import dis
+import inspect
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PurePath
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import xxhash
+
+_OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
+_PLAIN = (str, bytes, int, float, complex, type(None), PurePath, range)
+_MOST_VALUES = 1_000_000  # of those that a function reaches
+
+
+def module_digest(module: ModuleType) -> str:
+    """Hash a module's file, and those of the user's other modules that it takes names from, directly or not."""
+    modules = [module] if _file(module) else []
+    for found in modules:
+        for value in list(vars(found).values()):
+            home = inspect.getmodule(value)
+            if home and home not in modules and _is_the_users(home):
+                modules.append(home)
+    digests = sorted(xxhash.xxh3_128_digest(Path(_file(found)).read_bytes()) for found in modules)
+    return xxhash.xxh3_128_hexdigest(b"".join(digests))
+
+
+def _file(module: ModuleType) -> str:
+    """A module's source file. It is empty for one that has none, and for preftune's own."""
+    file = vars(module).get("__file__") or ""
+    return file if module.__name__.partition(".")[0] not in _OUR_PACKAGES and Path(file).is_file() else ""
+
+
+def _is_the_users(module: ModuleType) -> bool:
+    return bool(_file(module)) and _is_the_users_file(_file(module))
+
+
+def _is_the_users_file(file: str) -> bool:
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    ours = [Path(__file__).parents[2] / name for name in _OUR_PACKAGES]
+    return not is_installed and not any(map(Path(file).is_relative_to, (sysconfig.get_path("stdlib"), *ours)))
+
+
+def function_digest(function: Callable[..., Any]) -> str:
+    """Hash a function that is in memory: its code, and the plain values and the user's code that it reaches.
+
+    Where it was defined does not count, so running a cell again changes nothing. Of a library's object, such as a
+    model or a client, only the type counts.
+    """
+    digest, found = xxhash.xxh3_128(), [function]
+    seen: set[int] = set()  # `found` keeps each alive, so that no id comes twice
+    for value in found:
+        if isinstance(value, _PLAIN):
+            digest.update(f"{hex(value) if isinstance(value, int) else ascii(value)},".encode())
+        elif id(value) not in seen and len(found) < _MOST_VALUES:
+            parts = list(_parts(value))
+            if not isinstance(value, tuple | frozenset):  # the compiler may or may not share equal ones
+                seen.add(id(value))
+            digest.update(f"{type(value).__name__}:{len(parts)},".encode())
+            found += parts
+    return digest.hexdigest()
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """What a value's behaviour depends on."""
+    if isinstance(value, dict):
+        yield from (part for item in list(value.items()) for part in item)
+    elif isinstance(value, list | tuple):
+        yield from value
+    elif isinstance(value, set | frozenset):
+        yield from sorted(ascii(item) for item in list(value) if isinstance(item, (*_PLAIN, tuple)))
+    elif isinstance(value, re.Pattern):
+        yield from (value.pattern, value.flags)
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords, vars(value))
+    elif isinstance(value, MethodType | staticmethod | classmethod):
+        yield from (value.__func__, getattr(value, "__self__", None))
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, CodeType):
+        yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
+    elif isinstance(value, FunctionType):
+        yield from _parts_of_function(value)
+    elif isinstance(value, ModuleType):
+        yield value.__name__
+    elif isinstance(value, type):
+        yield value.__name__
+        if _is_the_users_class(value):
+            yield value.__bases__
+            yield {name: item for name, item in vars(value).items() if callable(item) or not name.startswith("__")}
+    elif type(value).__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
+        yield xxhash.xxh3_128_digest(value.tobytes())
+    else:
+        own = getattr(value, "__dict__", {})
+        yield from (type(value), own if _is_the_users_class(type(value)) else own.get("__wrapped__"))
+
+
+def _parts_of_function(function: FunctionType) -> Iterator[Any]:
+    yield from (function.__name__, function.__defaults__, function.__kwdefaults__, vars(function))
+    reached = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it has not been assigned yet
+            reached.append(cell.cell_contents)
+    if _is_the_users_file(function.__code__.co_filename):
+        read = list(_names_read(function.__code__))
+        reached += [function.__globals__.get(name) for operation, name in read if operation == "LOAD_GLOBAL"]
+        modules = [vars(value) for value in reached if isinstance(value, ModuleType) and _is_the_users(value)]
+        yield from (function.__code__, *(module[name] for module in modules for _, name in read if name in module))
+    yield from reached
+
+
+def _names_read(code: CodeType) -> Iterator[tuple[str, str]]:
+    """The globals and the attributes that a function reads, or one inside it, each after the operation that does."""
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
+            yield instruction.opname, instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _names_read(instruction.argval)
+
+
+def _is_the_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return kind.__module__ == "__main__" or module is None or _is_the_users(module)
