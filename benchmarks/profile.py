@@ -76,7 +76,7 @@ def main() -> None:
         "reference": [(model_stage, "score_reference")],
         "steps": [(training, "run_steps"), (online, "run_steps")],
         "sampling in the steps": [(groups, "start_rollouts")],
-        "saving": [(training, "save_policy"), (online, "save_policy")],
+        "saving": [(training, "save_results"), (online, "save_results")],
     }
     for stage, functions in stages.items():
         for owner, name in functions:

@@ -383,6 +383,10 @@ class Train:
     # Held-out prompts that the model answers before and after training, for you to read.
     show_replies: int = key(1, least=0, free=True)
 
+    @property
+    def keeps_best(self) -> bool:
+        return self.keep_best or self.patience is not None
+
 
 @dataclass
 class Hardware:

@@ -12,9 +12,9 @@ from data.errors import UserError
 from pipeline import sweeps
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
-from pipeline.config.continuing import with_earlier_settings
 from pipeline.config.conversion import to_config
 from pipeline.config.settings import differences
+from pipeline.continuing import with_earlier_settings
 from pipeline.process import launch
 from pipeline.process.console import allow_any_text, copied_to, is_first_rank, route_warnings, say
 from pipeline.reporting.report import add_report, write_report

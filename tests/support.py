@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+from pipeline.config.command import Command
 from pipeline.config.conversion import to_config
+from pipeline.continuing import with_earlier_settings
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines
 from pipeline.tasks.dispatch import run_task
@@ -26,7 +28,7 @@ WORDS = ["red", "fox", "river", "stone", "quiet", "lamp", "seven", "north", "gla
 
 
 def configure(*overrides):
-    return to_config(compose_quickly(overrides))
+    return to_config(with_earlier_settings(compose_quickly(overrides), Command.of(overrides)))
 
 
 @dataclass

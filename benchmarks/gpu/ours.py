@@ -46,7 +46,7 @@ def _command(workload: dict[str, Any], settings: Sequence[str], folder: Path) ->
     arguments = ["train.py", *overrides(Workload(**workload)), *folders, *settings]
     with (
         patch.object(sys, "argv", arguments),
-        patch.object(training, "save_policy", lambda *_: None),
+        patch.object(training, "save_results", lambda *_: None),
         patch.object(job, "add_report", lambda _: None),
     ):
         train.main()

@@ -18,13 +18,13 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
-_KEYS_OF_PRESETS = {"model": ("path", "label"), "function": ("function",), "judge": ("url", "model", "rubric")}
+KEYS_OF_PRESETS = {"model": ("path", "label"), "function": ("function",), "judge": ("url", "model", "rubric")}
 # Those of the greedy replies that are shown, and those that get a more exact message.
 _READ_WITHOUT_A_REWARD = (
     "sampling.max_new_tokens",
     "sampling.batch_tokens",
     "reward.concurrency",
-    *(f"reward.{name}" for names in _KEYS_OF_PRESETS.values() for name in names),
+    *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names),
 )
 _READ_BY_VLLM = ("url", "folder", "patience", "merge_lora", "ahead")
 _TRACKERS = ("tensorboard", "mlflow")
@@ -33,7 +33,7 @@ _COLDEST, _HOTTEST = 0.01, 2  # of the temperatures above 0 that vLLM keeps to
 
 def check_config(config: Config) -> None:
     """Raise one UserError that lists every impossible setting."""
-    problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config)]
+    problems = [*_by_rule(config), *_of_data(config.data), *_of_training(config), *_of_ending(config)]
     problems += [*_of_rewards(config.reward), *_of_sampling(config)]
     problems += _of_groups(config) if config.mode.name == "grpo" else []
     if problems:
@@ -126,6 +126,19 @@ def _of_training(config: Config) -> Iterator[str]:
         yield "task=report needs a folder. Set run_dir to a run's folder or a sweep's root."
 
 
+def _of_ending(config: Config) -> Iterator[str]:
+    """The problems of keeping the best, and of going on from another run's end."""
+    train = config.train
+    if train.patience and not train.eval_every and config.mode.name != "iterative":
+        yield "train.patience counts evaluations, and none comes before the last step. Set train.eval_every too."
+    if train.keeps_best and config.metric and not config.metric.startswith("eval/"):
+        yield f"train.keep_best goes by a held-out metric, and metric={config.metric} is none. Name one like eval/loss."
+    if config.metric_best != Config.metric_best and not train.keeps_best:
+        yield "metric_best is read only by train.keep_best and train.patience. A sweeper has a direction of its own."
+    if config.continue_from and config.task not in ("train", "plan", "inspect"):
+        yield f"continue_from has no effect with task={config.task}. For that run's result, set model.path=RUN/model."
+
+
 def _of_rewards(reward: Reward) -> Iterator[str]:
     for name, term in reward.terms.items():
         if sum(kind is not None for kind in (term.path, term.function, term.column, term.url)) != 1:
@@ -139,7 +152,7 @@ def _of_rewards(reward: Reward) -> Iterator[str]:
             yield from _of_judge(term, reward.prefix(name))
         elif term.model or term.rubric:
             yield f"reward.terms.{name}.model and .rubric are for a judge. Leave them out, or set its url."
-    for preset, names in _KEYS_OF_PRESETS.items():
+    for preset, names in KEYS_OF_PRESETS.items():
         if preset not in reward.terms:
             given = (name for name in names if getattr(reward, name))
             yield from (f"reward.{name} is read only by reward={preset}. Add reward={preset}." for name in given)

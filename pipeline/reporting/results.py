@@ -31,7 +31,12 @@ def _headline(run: StoredRun) -> tuple[str, ...]:
 
 
 def chosen_metric(run: StoredRun, name: str | None) -> float | None:
-    """The last value of the metric `name`, or without a name, of the first headline metric that the run has."""
+    """The last value of the metric `name`, or without a name, of the first headline metric that the run has.
+
+    A run that kept its best weights gives their value.
+    """
+    if run.summary.best:
+        return run.summary.best.value
     metrics = run.last_metrics
     if name is None:
         return next((metrics.get(name) for name in _headline(run) if run.curve(name)), None)

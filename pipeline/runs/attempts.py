@@ -13,7 +13,7 @@ from data.errors import UserError
 from pipeline.config.conversion import read_config, typed_config
 from pipeline.config.settings import differences
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import HELD_OUT, SAMPLES, read_summary, require_known_format
+from pipeline.runs.stored import BEST, HELD_OUT, SAMPLES, read_summary, require_known_format
 from pipeline.runs.summary import Summary
 from trainers.training.checkpoints import Checkpoints
 
@@ -86,11 +86,12 @@ def set_aside(folder: Path, config: Config) -> Path:
 
 
 def _results(folder: Path, config: Config) -> list[str]:
-    """The folder's files that are a run's. A samples.jsonl is the user's, unless GRPO wrote it or is about to."""
+    """The folder's files that are a run's. A samples.jsonl or a best/ is the user's, unless a run would write it."""
     modes = {config.mode.name}
     with suppress(UserError):
         modes.add(read_summary(folder).mode)
-    return [name for name in (*_RESULTS, *([SAMPLES] if "grpo" in modes else [])) if (folder / name).exists()]
+    names = [*_RESULTS, *([SAMPLES] if "grpo" in modes else []), *([BEST] if config.train.keeps_best else [])]
+    return [name for name in names if (folder / name).exists()]
 
 
 def _summary(folder: Path, results: list[str], saved: CheckpointState | None) -> Summary | None:
@@ -111,9 +112,15 @@ def _summary(folder: Path, results: list[str], saved: CheckpointState | None) ->
 
 def _changes(config: Config, folder: Path, saved: CheckpointState | None) -> list[str]:
     """How the settings differ from the attempt's. A checkpoint's copy stands in for a damaged config.yaml."""
-    if saved and saved.config and not differences(typed_config(saved.config), config):
+    if saved and saved.config and not _differences(typed_config(saved.config), config):
         return []
-    return differences(stored_config(folder, saved), config)
+    return _differences(stored_config(folder, saved), config)
+
+
+def _differences(was: Config, now: Config) -> list[str]:
+    """Those that could alter the result. Where the best is kept, so can the keys that it is chosen by."""
+    choosing = ("metric ", "metric_best ", "train.eval_every ") if now.train.keeps_best else ()
+    return differences(was, now) + [text for text in differences(was, now, free_too=True) if text.startswith(choosing)]
 
 
 def stored_config(folder: Path, saved: CheckpointState | None) -> Config:

@@ -7,6 +7,7 @@ from torch import nn
 
 from conf.schema import Config
 from data.errors import UserError
+from pipeline.runs.stored import BEST
 from pipeline.runs.summary import Summary
 from trainers.models.builder import saved_dtype
 from trainers.models.quantized_linear import weight_count
@@ -22,9 +23,7 @@ def require_room(
     """Refuse to train if the disk cannot hold the result, and the checkpoints of `saves` more saves."""
     folder, keep = checkpoints.folder.parent, config.train.keep_checkpoints
     each = checkpoint_bytes(model, with_optimizer=with_optimizer, optimizer=config.train.optimizer)
-    result = saved_dtype(config).itemsize * weight_count(model)
-    if config.model.lora.rank:
-        result += checkpoint_bytes(model, with_optimizer=False)
+    result = _result_bytes(config, model)
 
     def check() -> None:
         sizes = [sum(file.stat().st_size for file in saved.iterdir()) for saved in checkpoints.saved()]
@@ -43,20 +42,37 @@ def require_room(
     checkpoints.ranks.on_main(check)
 
 
+def _result_bytes(config: Config, model: nn.Module) -> int:
+    """The room that model/ and adapter/ take, and best/ with the checkpoint that it is made from."""
+    trained = checkpoint_bytes(model, with_optimizer=False)
+    result = saved_dtype(config).itemsize * weight_count(model) + (trained if config.model.lora.rank else 0)
+    return 2 * result + trained if config.train.keeps_best else result
+
+
+def lack_of_room_for_state(config: Config, folder: Path, model: nn.Module) -> str | None:
+    """What to say if the disk cannot hold a final state beside the result."""
+    with_optimizer, disk = config.mode.name != "iterative", shutil.disk_usage(folder)
+    size = checkpoint_bytes(model, with_optimizer=with_optimizer, optimizer=config.train.optimizer)
+    if disk.total and disk.free < size + _result_bytes(config, model):
+        return f"The disk has no room for the final state of {_size(size)} beside the model"
+    return None
+
+
 def _size(count: int) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
-def output_sizes(folder: Path) -> dict[str, int]:
+def output_sizes(folder: Path, config: Config) -> dict[str, int]:
     """The size of each file that the run is for, by its path in the folder."""
-    files = [path for pattern in _OUTPUTS for path in sorted(folder.glob(pattern)) if path.name != "README.md"]
+    patterns = (*_OUTPUTS, *([f"{BEST}/*"] if config.train.keeps_best else []))
+    files = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.name != "README.md"]
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files if path.is_file()}
 
 
 def require_outputs(config: Config, summary: Summary, checkpoints: Checkpoints) -> None:
     """Refuse to call a run finished if some of its result is gone."""
     folder = checkpoints.folder.parent
-    found, lost = output_sizes(folder), []
+    found, lost = output_sizes(folder, config), []
     for name, size in (summary.outputs or dict.fromkeys(_usual_outputs(config, found))).items():
         if name not in found:
             parent = Path(name).parent

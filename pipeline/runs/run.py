@@ -34,7 +34,7 @@ from pipeline.runs.folders import new_folder
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import LOCK, read_lines, read_summary
+from pipeline.runs.stored import LOCK, finished_training, read_lines, read_summary
 from pipeline.runs.summary import Summary, as_json
 from pipeline.runs.tracking import Trackers
 from trainers.models.builder import BUILD_VERSION
@@ -68,6 +68,11 @@ class Run:
         self.folder, self.ranks = checkpoints.folder.parent, checkpoints.ranks
         self.tracker = Trackers(sweep)
         self.earlier = before = earlier.summary  # of the attempt that this one continues; blank if there was none
+        self.final = Checkpoints(self.folder / "final", self.ranks, keep=1)
+        self.best = Checkpoints(self.folder / "best-checkpoint", self.ranks, keep=1)
+        path = config.continue_from
+        self.predecessor = self.ranks.on_main(lambda: finished_training(path)) if path else None
+        built = self.predecessor.summary if self.predecessor else before  # its weights and tokens must be made alike
         self.summary = Summary(
             task=config.task,
             mode=config.mode.name,
@@ -76,8 +81,8 @@ class Run:
             inputs=dict(before.inputs),
             wandb_id=before.wandb_id,
             mlflow_id=before.mlflow_id,
-            build_version=before.build_version or (1 if before.inputs else BUILD_VERSION),
-            date=before.date or self.ranks.gather(date.today().isoformat())[0],
+            build_version=built.build_version or (1 if built.inputs else BUILD_VERSION),
+            date=before.date or built.date or self.ranks.gather(date.today().isoformat())[0],
         )
         self.started = False
         self.log_file = LogFile(self.folder)
@@ -188,7 +193,7 @@ class Run:
     def end(self, status: str, error: str | None = None) -> None:
         self.flush_metrics()
         if status == "finished" and self.ranks.main:
-            self.summary.outputs = outputs.output_sizes(self.folder)
+            self.summary.outputs = outputs.output_sizes(self.folder, self.config)
         self.summary.status, self.summary.error = status, error
         self.write_summary()
 
@@ -216,10 +221,12 @@ class Run:
         """Refuse to train if the disk cannot hold the result, and the checkpoints of `saves` more saves."""
         outputs.require_room(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
 
-    def save(self, state: CheckpointState, model: nn.Module, optimizer: Optimizer | None) -> None:
+    def save(
+        self, state: CheckpointState, model: nn.Module, optimizer: Optimizer | None, among: Checkpoints | None = None
+    ) -> None:
         name = f"step-{state.step}" + (f"-round-{state.round.round}" if state.round else "")
         state = replace(state, config=asdict(self.config), metrics=self._metrics.line or None)
-        self.checkpoints.save(name, model, optimizer, as_json(state))
+        (among or self.checkpoints).save(name, model, optimizer, as_json(state))
 
 
 @contextmanager

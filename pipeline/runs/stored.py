@@ -11,6 +11,7 @@ from data.errors import UserError, first_line
 from pipeline.config.conversion import read_config
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
+BEST = "best"
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
 STAGES = "stages.json"
@@ -96,3 +97,22 @@ def job_folders(root: Path) -> list[Path]:
 
 def read_sweep(root: Path) -> list[StoredRun]:
     return [StoredRun.read(folder) for folder in job_folders(root)]
+
+
+def finished_training(path: str) -> StoredRun:
+    """The run that `continue_from` names. Of a staged run, that is its last stage."""
+    folder = Path(path).expanduser()
+    folder = [folder, *stage_folders(folder)][-1]
+    if not (folder / "summary.json").exists():
+        around = next((parent for parent in folder.parents[:2] if (parent / "summary.json").exists()), None)
+        remedy = f"Name the run itself, {around}." if around else "Name a folder that holds a summary.json."
+        raise UserError(f"continue_from={path} is not a run's folder. {remedy}")
+    run = StoredRun.read(folder)
+    if run.summary.task != "train":
+        raise UserError(f"{folder} is of task={run.summary.task}, which trains nothing. Name a training's folder.")
+    if run.summary.status != "finished":
+        raise UserError(
+            f"The run in {folder} is not finished, so continue_from has no end to go on from. "
+            f"To finish it, repeat its own command with run_dir={folder}."
+        )
+    return run

@@ -111,7 +111,7 @@ class Best:
     metric: str
     value: float
     eval: Metrics  # all that this evaluation measured
-    since: int = 0  # evaluations after it
+    later: list[int] = field(default_factory=list)  # the steps of the evaluations after it
 
 
 @dataclass
@@ -121,6 +121,7 @@ class Continued:
     folder: str
     step: int  # its last, after which this run's steps are numbered
     exact: bool  # whether it had a final state; if not, only its saved weights were taken
+    optimizer_steps: int = 0  # those that the optimizer's state came from; 0 if it started anew
 
 
 @dataclass
@@ -183,6 +184,11 @@ class Summary:
     plan: dict[str, Any] | None = None  # and those of task=plan
     lost_to_rounding: float | None = None  # the share of the learned change that model.save_dtype loses
     outputs: dict[str, int] | None = None  # the size of each file that a finished run is for
+
+    @property
+    def first_step(self) -> int:
+        """The step of the evaluation before training."""
+        return self.continued.step if self.continued else 0
 
     def continued_by(self, later: "Summary") -> "Summary":
         """This summary, with all that a later attempt at the same run has recorded so far."""

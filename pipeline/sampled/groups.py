@@ -58,13 +58,18 @@ class GroupSource:
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._prompts_state, self._given = state_dict["prompts"], state_dict["steps"]
         self._prompts.load_state_dict(self._prompts_state)
-        self._groups = _parse(state_dict["groups"]) if self._is_within_batch else None
+        self._groups = _parse(state_dict["groups"]) if state_dict["groups"] else None
         self.epochs = self._prompts.epochs
         self.log.go_back(state_dict["samples_bytes"])
 
+    def begin_at(self, step: int, place: dict[str, Any], groups: dict[str, Any] | None) -> None:
+        """Begin a run after `step` steps of an earlier one, at its place in the prompts and with its last samples."""
+        prompts = place or self._prompts_state
+        self.load_state_dict({"prompts": prompts, "steps": step, "groups": groups, "samples_bytes": 0})
+
     @property
     def _is_within_batch(self) -> bool:
-        return self._given % self.run.config.mode.updates > 0
+        return self._groups is not None and self._given % self.run.config.mode.updates > 0
 
     def _new_batch(self) -> Groups:
         run, updates = self.run, self.run.config.mode.updates

@@ -62,9 +62,12 @@ def run_steps(
     validate: Callable[[], Metrics] | None = None,
     rounds: RoundState | None = None,
 ) -> None:
-    """Take the plan's steps. In an iterative run they are numbered on from those of the finished `rounds`."""
+    """Take the plan's steps, numbered on from the finished `rounds` or from the run that this one goes on from.
+
+    They end early if an evaluation gives the summary a reason to.
+    """
     config, loader, model = run.config.train, plan.loader(), trainer.executor.scorer.model
-    first, saved = rounds.steps if rounds else 0, 0
+    first, saved = rounds.steps if rounds else run.summary.first_step, 0
 
     def due(every: int) -> bool:
         return every > 0 and (first + trainer.done) % every == 0
@@ -72,7 +75,7 @@ def run_steps(
     def end_step() -> None:
         if validate and (trainer.done == plan.steps or due(config.eval_every)):
             run.log(first + trainer.done, prefixed("eval", validate()))
-            if trainer.done < plan.steps:
+            if trainer.done < plan.steps and not run.summary.ended_early:
                 leave_if_signalled()
         elif trainer.done < plan.steps:  # a round's last line waits for the round's own metrics
             run.flush_metrics()
@@ -104,9 +107,12 @@ def run_steps(
         state = parse_state(checkpoint.state)
         checkpoint.load(model, trainer.optimizer)
         loader.load_state_dict(state.loader)
+        trainer.loader_state = state.loader
         trainer.done = saved = state.step - first
         say(f"Going on from {checkpoint.folder}.")
         end_step()  # a step is saved before it is evaluated, so that a signal need not wait for that
+    if run.summary.ended_early:
+        return
     every = config.save_every
     saves = (first + plan.steps) // every - (first + trainer.done) // every if every else 0
     run.require_room(model, saves, with_optimizer=True)
@@ -124,6 +130,8 @@ def run_steps(
                 save()
             leave_if_signalled()
             end_step()
+            if run.summary.ended_early:
+                return
 
 
 def _count_step(run: Run, step: int, cost: StepCost) -> Speed:

@@ -5,9 +5,9 @@ from itertools import chain
 from typing import TypeVar
 
 from data.batching.collators import Step
+from data.errors import UserError
 from data.examples import Example
 from pipeline.process.console import progress, say
-from pipeline.reporting.card import model_card
 from pipeline.runs.run import Run
 from pipeline.runs.summary import ReferenceCounts
 from pipeline.stages.plan import Plan
@@ -25,9 +25,16 @@ T = TypeVar("T")
 def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> tuple[LoadedModel, str]:
     """The policy or the reference, with its fingerprint. A restart must find the same model."""
     files = (reference_files if reference else policy_files)(run.config)
-    version, precision = run.summary.build_version or 1, run.summary.inputs.get("train.precision")
+    inherited = run.predecessor.summary.inputs if run.predecessor else {}
+    version, precision = run.summary.build_version or 1, (inherited | run.summary.inputs).get("train.precision")
     model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
     fingerprint = model.fingerprint()
+    if inherited.get(files.setting, fingerprint) != fingerprint:
+        raise UserError(
+            f"The model at {files.setting}={files.path} is not the one that {run.config.continue_from} began with, "
+            f"or not in its precision ({precision}), or a chat template has given it other tokens. Restore that, or "
+            "start a new training from that run's model/, with model.path in place of continue_from."
+        )
     run.pin("train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use")
     run.pin(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
     return model, fingerprint
@@ -96,12 +103,6 @@ def cached_scores(
     """The reference's scores for `count` examples, through the cache."""
     with progress("Reference", count) as bar:
         return score_reference(reference.executor, examples, cache_folder(run.config.cache_folder, fingerprint), bar)
-
-
-def save_policy(run: Run, policy: LoadedModel) -> None:
-    run.summary.lost_to_rounding = lost = policy.save(run.folder, model_card(run.config, run.summary))
-    if lost is not None:
-        say(f"model/ is in {run.config.model.save_dtype}, and keeps {1 - lost:.1%} of the learned change.")
 
 
 def reference_counts(reference: ReferenceScores, earlier: ReferenceCounts | None = None) -> ReferenceCounts:

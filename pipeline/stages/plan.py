@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -56,7 +56,7 @@ class Schedule(Protocol):
 
 
 def warn_of_long_warm_up(schedule: Schedule) -> None:
-    if schedule.config.train.warmup_steps >= schedule.steps:
+    if schedule.config.train.warmup_steps >= schedule.steps and not schedule.config.continue_from:
         log.warning(f"Over {schedule.steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
 
 
@@ -77,6 +77,7 @@ class Plan:
     config: Config
     seed: int
     drop_last: bool = True  # whether an epoch leaves out the examples that form only a partial batch
+    place: dict[str, Any] = field(default_factory=dict)  # the loader's state before the first step; empty at the start
 
     def __post_init__(self) -> None:
         warn_of_long_warm_up(self)
@@ -98,7 +99,10 @@ class Plan:
             return self.objective.collate([Example.from_row(row) for row in rows], self.config.data.max_length)
 
         size, shuffle = self.config.train.batch_size, self.config.data.shuffle
-        return GlobalLoader(self.table, size, self.seed, collate, shuffle=shuffle, drop_last=self.drop_last)
+        loader = GlobalLoader(self.table, size, self.seed, collate, shuffle=shuffle, drop_last=self.drop_last)
+        if self.place:
+            loader.load_state_dict(self.place)
+        return loader
 
     def examples(self) -> Iterator[Example]:
         """Yield every example that the steps will score, in order."""
@@ -107,9 +111,9 @@ class Plan:
             yield from next(loader).scored
 
     def lengths(self) -> Lengths:
-        """Those of the examples that the first epoch takes."""
+        """Those of the examples that the first epoch takes, or of all if the steps begin within the data."""
         count = min(len(self.table) - self.left_over, self.steps * self.config.train.batch_size)
-        return lengths_of(self.table, self.loader().order[:count])
+        return lengths_of(self.table, self.loader().order[: None if self.place else count])
 
     @property
     def example_count(self) -> int:
@@ -144,7 +148,7 @@ def weigh_classes(run: Run, table: Dataset) -> Objective:
     return make_objective(mode)
 
 
-def plan_training(run: Run, train: Corpus) -> Plan:
+def plan_training(run: Run, train: Corpus, place: dict[str, Any] | None = None) -> Plan:
     config = run.config
     require_batch(config, len(train))
-    return Plan(train.table, weigh_classes(run, train.table), config, config.seed)
+    return Plan(train.table, weigh_classes(run, train.table), config, config.seed, place=place or {})

@@ -5,7 +5,7 @@ restart repeats no finished stage. If they are damaged, it goes back to weights 
 """
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import pyarrow as pa
@@ -23,9 +23,12 @@ from pipeline.sampled.reductions import Reduction, reduce_samples
 from pipeline.sampled.rollouts import TRAINING, Prompt, Rollout, sample_rollouts
 from pipeline.sampled.round_files import RoundFiles, samples_file
 from pipeline.sampled.stored_samples import write_samples
+from pipeline.stages.best import judge_step, recall_best, require_evaluations
+from pipeline.stages.ending import keep_final_state, save_results
 from pipeline.stages.held_out import prefixed
 from pipeline.stages.loop_stage import run_steps, signals_held
-from pipeline.stages.model_stage import Reference, load_policy, reference_counts, save_policy
+from pipeline.stages.model_stage import Reference, load_policy, reference_counts
+from pipeline.stages.origin import Origin
 from pipeline.stages.plan import Plan, checked_objective, weigh_classes
 from trainers.objectives.objectives import make_objective
 from trainers.rewards.rewards import Rewards
@@ -44,32 +47,39 @@ def train_rounds(run: Run) -> None:
     checked_objective(config)  # a wrong loss or reward is refused before any weights load
     require_optimizer(config.train, run.ranks.device)
     data, rewards = prepare_sampling(run)
-    rewards.max_steps = config.train.max_steps and config.train.max_steps * config.mode.rounds
+    require_evaluations(config, len(data.held_out))
+    origin = Origin.of(run)
+    rewards.max_steps = config.train.max_steps and origin.step + config.train.max_steps * config.mode.rounds
     files = RoundFiles(run, data)
     say(f"Reward: {', '.join(config.reward.terms)}.")
     checkpoint = run.start(files.lacks)
+    restarted, last = checkpoint is not None, origin.rounds.rounds + config.mode.rounds
+    recall_best(run, restarted=restarted)
     evaluator = Evaluator(run, HeldOutData.of_prompts(run, data), rewards)
     policy, _ = load_policy(run, data.vocabulary, evaluator.use_reference)
-    rounds = Rounds(run, files, policy, Reference(run, policy), rewards, evaluator)
-    restarted = checkpoint is not None
+    rounds = Rounds(run, files, policy, Reference(run, policy), rewards, evaluator, origin.rounds, last)
     if checkpoint:
         checkpoint = rounds.restore(checkpoint)
-    run.require_room(policy.scorer.model, config.mode.rounds - rounds.state.rounds, with_optimizer=False)
+    run.require_room(policy.scorer.model, last - rounds.state.rounds, with_optimizer=False)
     if not restarted:
-        run.summary.steps, run.summary.rounds, run.summary.reference = 0, [], reference_counts(evaluator.reference)
-        rounds.evaluate(RoundSummary(0))
+        origin.restore(policy)
+        run.summary.steps, run.summary.rounds = origin.step, []
+        run.summary.reference = reference_counts(evaluator.reference)
+        rounds.evaluate(RoundSummary(origin.rounds.rounds))
     files.discard_after(rounds.state.rounds + 1)
     try:
-        while rounds.state.rounds < config.mode.rounds:
+        while rounds.state.rounds < last and not run.summary.ended_early:
             rounds.run_round(checkpoint)
             checkpoint = None
     except NothingToLearn as reason:
         run.summary.ended_early = str(reason)
         log.warning(
             f"The run ends after round {rounds.state.rounds}, and keeps what it has learned. {reason}\n"
-            f"To train on, set model.path={run.folder / 'model'} and another run_dir."
+            f"To train on with other settings, set continue_from={run.folder} and another run_dir."
         )
-    save_policy(run, policy)
+    with signals_held(run):
+        keep_final_state(run, CheckpointState(rounds.state.steps, run.summary, progress=rounds.state), policy, None)
+        save_results(run, policy)
 
 
 class NothingToLearn(Exception):
@@ -84,7 +94,8 @@ class Rounds:
     reference: Reference
     rewards: Rewards
     evaluator: Evaluator
-    state: RoundState = field(default_factory=RoundState)
+    state: RoundState
+    last: int  # the number of the last round
 
     def restore(self, checkpoint: Checkpoint) -> Checkpoint | None:
         """Go back to a checkpoint, and return it if its round has steps left."""
@@ -95,7 +106,7 @@ class Rounds:
             return checkpoint
         checkpoint.load(self.policy.scorer.model)
         say(f"Going on from {checkpoint.folder}.")
-        if evaluated := (run.earlier.rounds or [])[self.state.rounds :]:
+        if evaluated := [entry for entry in run.earlier.rounds or [] if entry.round == self.state.rounds]:
             run.summary.replies, run.summary.by_length = run.earlier.replies, run.earlier.by_length
             self._record(evaluated[0])
         else:
@@ -109,7 +120,7 @@ class Rounds:
         if not prompts:
             raise NothingToLearn("Every prompt is mastered.")
         say(
-            f"\nRound {number} of {mode.rounds}: {len(prompts):,} prompts, {mode.samples} samples each.",
+            f"\nRound {number} of {self.last}: {len(prompts):,} prompts, {mode.samples} samples each.",
             "bold",
         )
         rollouts = self._sample(number, prompts, scored=checkpoint is not None)
@@ -158,6 +169,7 @@ class Rounds:
     def _record(self, entry: RoundSummary) -> None:
         summary = self.run.summary
         summary.rounds, summary.eval = [*(summary.rounds or []), entry], entry.eval
+        judge_step(self.run, self.policy.scorer.model, self.state.steps, entry.eval, is_last=entry.round == self.last)
         self.run.write_summary()
 
     def _sample(self, number: int, prompts: list[Prompt], *, scored: bool) -> list[Rollout]:
@@ -190,7 +202,7 @@ class Rounds:
 
     def _dead_end(self, reason: str) -> Exception:
         """Why a round cannot train. Once there is something to lose, that is the run's end and no failure."""
-        return (NothingToLearn if self.state.steps else UserError)(reason)
+        return (NothingToLearn if self.state.steps > self.run.summary.first_step else UserError)(reason)
 
     def _tagged(self, prompts: list[Prompt], rollouts: list[Rollout]) -> tuple[list[Rollout], float | None]:
         """For conditional SFT, the samples with each one's reward written into its prompt, and the highest written."""

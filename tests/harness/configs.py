@@ -9,6 +9,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import conf
+import pipeline.job  # noqa: F401  (it gives Hydra the schema)
 
 _GROUPS = {"hydra", *(path.parent.name for path in Path(conf.__file__).parent.glob("*/*.yaml"))}
 

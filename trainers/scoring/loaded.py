@@ -2,6 +2,7 @@
 
 import logging
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -50,8 +51,7 @@ class LoadedModel:
     ) -> None:
         lora, is_policy = config.model.lora, files == policy_files(config)
         if not is_policy:
-            own = files.tokenizer()
-            lora, vocabulary = Lora(), Vocabulary(vocabulary.tokenizer, len(own), own.eos_token_id, files.stop_ids())
+            lora, vocabulary = Lora(), _vocabulary_of(files, vocabulary)
         chooses = config.train.precision == "auto"
         precision = torch.float32 if chooses and pinned == "fp32" else compute_precision(config, ranks.device)
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
@@ -130,6 +130,25 @@ class LoadedModel:
         files = self.builder.files
         return model_fingerprint(model, self.builder.precision, new_adapters=files.base() == files)
 
+    @torch.no_grad()
+    def take_weights(self, files: ModelFiles) -> None:
+        """Set the trained weights to those of a saved model or adapter of the same shape."""
+        model, ranks = self.scorer.model, self.ranks
+        builder = replace(self.builder, files=files, vocabulary=_vocabulary_of(files, self.vocabulary))
+        if is_sharded(self.scorer):
+            scatter_into(model, adapters.bare(builder.build()) if ranks.main else None, ranks)
+            return
+        saved = dict(adapters.bare(builder.build()).named_parameters())
+        for name, weight in model.named_parameters():
+            if weight.requires_grad:
+                weight.copy_(saved[name])
+
+    def release(self) -> None:
+        """Free the weights, whoever still refers to them. Shards, being small, stay."""
+        for weight in [] if is_sharded(self.scorer) else self.scorer.model.parameters():
+            weight.data = weight.data.new_empty(0)
+        free_memory()
+
     def stop_ids(self) -> list[int]:
         """The tokenizer's and the template's stop tokens, and those that the model itself lists."""
         vocabulary = self.vocabulary
@@ -175,6 +194,12 @@ class LoadedModel:
             return lost
 
         return self.ranks.on_main(write)
+
+
+def _vocabulary_of(files: ModelFiles, policy: Vocabulary) -> Vocabulary:
+    """The policy's tokenizer, with what another model knows of it."""
+    own = files.tokenizer()
+    return Vocabulary(policy.tokenizer, len(own), own.eos_token_id, files.stop_ids())
 
 
 def _report_rounding(lost: float | None) -> None:

@@ -45,6 +45,10 @@ class Checkpoint:
     def state(self) -> dict[str, Any]:
         return json.loads((self.folder / _STATE).read_text())
 
+    @property
+    def digest(self) -> str:
+        return file_digest(self.folder / _MANIFEST)
+
     def damage(self, ranks: Ranks) -> str | None:
         """What is wrong with it, if anything. The ranks share the reading."""
         try:
@@ -60,8 +64,13 @@ class Checkpoint:
             raise UserError(f"{self.folder} is in checkpoint format {version}. Upgrade preftune to read it.")
         return next((fault for found in ranks.gather(faults) for fault in found), None)
 
-    def load(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
-        """Restore the model's trained weights in place, and the optimizer's state if one is given."""
+    def load(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *, with_settings: bool = True
+    ) -> None:
+        """Restore the model's trained weights in place, and the optimizer's state if one is given.
+
+        Without `with_settings`, the optimizer keeps its own numbers for each group, such as the weight decay.
+        """
         reader = _Reader(self.folder)
         stored = reader.read_metadata().state_dict_metadata
         if optimizer is not None:
@@ -75,7 +84,7 @@ class Checkpoint:
             _allocate_state(optimizer, stepped.values())
             for name, weight in stepped.items():
                 optimizer.state[weight].update(numbers["state"].get(name, {}))
-            for group, values in zip(optimizer.param_groups, numbers["groups"], strict=False):
+            for group, values in zip(optimizer.param_groups, numbers["groups"] if with_settings else [], strict=False):
                 group.update(values)
         tensors = _tensors(model, optimizer)
         for name, tensor in tensors.items():
@@ -169,6 +178,17 @@ class Checkpoints:
             f"A checkpoint could not be written to {self.folder}: {first_line(cause)}. Earlier ones are intact. "
             "Free some disk space, then repeat the command to go on."
         )
+
+    def clear(self) -> None:
+        """Remove them all, and their folder if nothing else is in it."""
+
+        def remove() -> None:
+            for folder in self.saved():
+                shutil.rmtree(folder)
+            with suppress(OSError):
+                self.folder.rmdir()
+
+        self.ranks.on_main(remove)
 
     def saved(self) -> list[Path]:
         """The checkpoints' folders, oldest first."""

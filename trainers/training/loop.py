@@ -121,6 +121,7 @@ class Loop(ABC, Generic[S, P, Q]):
         self.executor, self.config = executor, config
         self.optimizer = make_optimizer(executor.scorer, config)
         self.done = 0  # optimizer steps
+        self.earlier = 0  # and those of the run whose optimizer this one goes on with
         self.loader_state: dict[str, Any] = {}  # after those steps. The loader itself may be one step ahead.
 
     @abstractmethod
@@ -145,7 +146,7 @@ class Loop(ABC, Generic[S, P, Q]):
         while self.done < total:
             started = time.perf_counter()
             step, prepared = following or (next(loader), {})
-            lr, epoch, state = learning_rate(self.config, self.done, total), loader.epochs, None
+            lr, epoch, state = learning_rate(self.config, self.done, total, self.earlier), loader.epochs, None
             queued = self.executor.within_memory(partial(self._attempt, step, prepared, loader.seed, lr))
             if self.looks_ahead and self.done + 1 < total:
                 state, following = loader.state_dict(), self._ahead(next(loader))
@@ -158,7 +159,7 @@ class Loop(ABC, Generic[S, P, Q]):
     def _attempt(self, step: S, prepared: dict[int, P], seed: int, lr: float) -> Q:
         """Queue a step from its beginning. It is prepared again if the micro-batch has shrunk since."""
         # Random state follows from the step, so a checkpoint restores it on any number of ranks.
-        set_seed((seed + self.done) % 2**32)
+        set_seed((seed + self.earlier + self.done) % 2**32)
         return self.queue(prepared.get(self.executor.micro_tokens) or self.prepare(step), lr)
 
     def _ahead(self, step: S) -> tuple[S, dict[int, P]]:

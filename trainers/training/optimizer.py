@@ -41,11 +41,15 @@ def make_optimizer(model: nn.Module, config: Train) -> torch.optim.Optimizer:
     return _OPTIMIZERS[config.optimizer]([group for group in groups if group["params"]], **settings)
 
 
-def learning_rate(config: Train, done: int, total: int) -> float:
-    """The rate of the step that follows `done` steps, as transformers' schedules give it."""
-    if done < config.warmup_steps:
-        return config.lr * done / config.warmup_steps
-    progress = (done - config.warmup_steps) / max(1, total - config.warmup_steps)
+def learning_rate(config: Train, done: int, total: int, earlier: int = 0) -> float:
+    """The rate of the step that follows `done` steps, as transformers' schedules give it.
+
+    The steps of an `earlier` run count towards the warm-up, and not towards the fall.
+    """
+    if earlier + done < config.warmup_steps:
+        return config.lr * (earlier + done) / config.warmup_steps
+    rising = max(0, config.warmup_steps - earlier)
+    progress = (done - rising) / max(1, total - rising)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * factors[config.schedule]
 

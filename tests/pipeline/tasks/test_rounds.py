@@ -143,7 +143,7 @@ def test_lora_rounds_load_the_model_once_and_end_as_if_the_reference_were_loaded
         ModelFiles, "weights", lambda *given, **more: loads.append(not more.get("empty")) or load(*given, **more)
     )
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.tasks.iterative.save_policy", lambda *_: None)
+        patch.setattr("pipeline.tasks.iterative.save_results", lambda *_: None)
         once = run(*settings, "mode.rounds=3")
     assert sum(loads) == 1
     monkeypatch.setattr(model_stage, "TrainedWeights", lambda model: None)

@@ -1,0 +1,104 @@
+"""The settings of a run with `continue_from`: those that its command gives, and for the rest the earlier run's."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from conf.schema import Config
+from data.errors import UserError
+from pipeline.config.checks import KEYS_OF_PRESETS
+from pipeline.config.command import Command
+from pipeline.config.conversion import escaped, explain
+from pipeline.runs.stored import StoredRun, finished_training
+
+# These describe one invocation, and not the training.
+_OWN = ("task", "run_dir", "cache_dir", "checkpoint", "continue_from", "stages", "stage", "plan", "hub")
+# What a group's preset decides, so that naming one sets them all anew.
+_OF_GROUPS = {
+    "data": ("data.sources", "data.path", "data.eval_path", "data.columns", "data.votes"),
+    "reward": ("reward.terms", *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names)),
+}
+# Presets read these keys through interpolations, which a stored config has lost.
+_READ_BY = {f"data.{name}": f"data.sources.local.{name}" for name in ("path", "eval_path")} | {
+    f"reward.{name}": f"reward.terms.{preset}.{name}" for preset, names in KEYS_OF_PRESETS.items() for name in names
+}
+
+
+def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
+    """The config with each key that the command leaves alone taken from the run that it goes on from, if any."""
+    try:
+        if not raw.continue_from or raw.task not in ("train", "plan", "inspect"):
+            return raw
+        earlier = finished_training(str(raw.continue_from))
+        _require_own_folder(raw.run_dir, earlier.folder)
+        merged = _merged(raw, command, earlier.config)
+    except OmegaConfBaseException as error:
+        raise explain(error) from None
+    _require_same_model(merged, earlier)
+    return merged
+
+
+def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
+    named = {item.lstrip("+~").partition("=")[0] for item in command.overrides}
+    if named and named.isdisjoint(("mode", "experiment")) and command.config_name == Command.config_name:
+        raw = replace(command, overrides=(f"mode={earlier.mode.name}", *command.overrides)).compose()
+    ours, usual = _plain(raw), _plain(Command.of([f"mode={earlier.mode.name}"]).compose())
+    known = dict(_leaves(usual))
+    given = {key: value for key, value in _leaves(ours) if key in named or known.get(key, ...) != value}
+    anew = [*_OWN, *(["train.max_steps"] if "train.epochs" in given else [])]
+    for group, keys in _OF_GROUPS.items():
+        entries = [key for key in given if key.startswith(f"{keys[0]}.")]
+        chosen = _at(ours, keys[0]).keys() != _at(usual, keys[0]).keys() and not named.issuperset(entries)
+        anew += keys if group in named or chosen else ()
+    given |= {key: _at(ours, key) for key in anew}
+    merged = OmegaConf.create(escaped(asdict(earlier)))
+    for key, value in given.items():
+        OmegaConf.update(merged, key, escaped(value), merge=False)
+        if key in _READ_BY and key not in anew and OmegaConf.select(merged, _READ_BY[key].rpartition(".")[0]):
+            OmegaConf.update(merged, _READ_BY[key], escaped(value))
+    return merged
+
+
+def _plain(raw: DictConfig) -> Any:
+    return OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+
+
+def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _at(values: Any, key: str) -> Any:
+    for name in key.split("."):
+        values = values[name]
+    return values
+
+
+def _require_own_folder(run_dir: object, earlier: Path) -> None:
+    if run_dir and Path(str(run_dir)).expanduser().resolve().is_relative_to(earlier.resolve()):
+        raise UserError(f"continue_from leaves {earlier} as it is. Set run_dir to a new folder outside it.")
+
+
+def _require_same_model(raw: DictConfig, earlier: StoredRun) -> None:
+    """Refuse what would make it another training. The weights themselves are compared as they load."""
+    was, folder = earlier.config, earlier.folder
+    kept = {"mode.name": was.mode.name, "model.quantization": was.model.quantization}
+    kept |= {f"model.lora.{name}": value for name, value in asdict(was.model.lora).items()}
+    if was.model.reference is None or raw.model.reference is None:
+        kept["model.reference"] = was.model.reference
+    if Path(str(raw.model.path)).expanduser().resolve().is_relative_to(folder.resolve()):
+        kept["model.path"] = was.model.path
+    for key, value in kept.items():
+        if (now := OmegaConf.select(raw, key)) != value:
+            raise UserError(
+                f"The run in {folder} has {key}={value}, not {now}, and continue_from keeps its mode, its model and "
+                f"its reference. Leave {key.removesuffix('.name')} out, or start a new training from its result, with "
+                f"model.path={folder / 'model'} in place of continue_from."
+            )
