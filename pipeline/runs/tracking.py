@@ -1,136 +1,101 @@
-"""Trackers, which get a copy of a run's metrics and tables. Weights & Biases is the one so far."""
+"""A run's trackers, as one. The trackers themselves are in pipeline/trackers/."""
 
-import logging
-import os
-import threading
-import uuid
-from collections.abc import Callable
-from dataclasses import asdict
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
 
 from conf.schema import Config
-from data.errors import first_line
+from data.errors import UserError, first_line
+from pipeline.runs.stored import STAGES, read_lines
 from pipeline.runs.summary import Summary
+from pipeline.trackers import tracker
+from pipeline.trackers.courier import Call, Courier
+from pipeline.trackers.tracker import Rows, TrackedRun, Tracker
+from pipeline.trackers.wandb import WandbTracker, wandb_mode
 
-log = logging.getLogger("preftune")
-
-PATIENCE_SECONDS = 20
-
-
-class Tracker(Protocol):
-    """Takes a copy of a run's metrics and tables. Nothing that goes wrong in one may block or end a run."""
-
-    def start(self, config: Config, folder: Path, run_id: str | None) -> str | None:
-        """Begin tracking, and return the id with which a restart joins the same tracked run."""
-
-    def log(self, step: int, values: dict[str, float]) -> None: ...
-
-    def table(self, step: int, name: str, rows: list[dict[str, Any]]) -> None: ...
-
-    def finish(self, status: str) -> None: ...
+_PACKAGES = {"tensorboard": "tensorboard", "mlflow": "mlflow-skinny sqlalchemy alembic"}
 
 
-class WandbTracker:
-    """Logs to Weights & Biases if `wandb.mode` asks for it. A sweep's jobs form a group."""
-
-    def __init__(self, sweep: str | None) -> None:
-        self.sweep = sweep
-        self._run: Any = None
-
-    def start(self, config: Config, folder: Path, run_id: str | None) -> str | None:
-        if config.wandb.mode == "disabled" or os.environ.get("WANDB_MODE") == "disabled":
-            return run_id
-        import wandb
-
-        identity = run_id or uuid.uuid4().hex[:12]
-        mode = "offline" if os.environ.get("WANDB_MODE") == "offline" else config.wandb.mode
-
-        def begin(mode: Any, run_id: str) -> None:
-            if mode == "online" and not wandb.login(prompt=False, verify=False):
-                raise PermissionError("no API key is set; `wandb login` sets one")
-            self._run = wandb.init(
-                project=config.wandb.project,
-                entity=config.wandb.entity,
-                id=run_id,
-                resume="allow" if mode == "online" else None,
-                name=folder.name,
-                group=self.sweep,
-                config=asdict(config),
-                dir=str(folder),
-                mode=mode,
-                reinit="create_new",
-                settings=wandb.Settings(init_timeout=PATIENCE_SECONDS, console="off", silent=mode == "offline"),
-            )
-            # wandb drops a step below its last, and a restart repeats those after its checkpoint.
-            self._run.define_metric("*", step_metric="step")
-
-        started = self._attempt(f"start {mode}", lambda: begin(mode, identity))
-        if not started and mode == "online":
-            log.warning(f"Logging offline instead. Upload later with `wandb sync {folder}/wandb/offline-*`.")
-            # wandb keeps an id for itself once a start has failed.
-            self._attempt("start offline", lambda: begin("offline", f"{identity}-offline"))
-        return identity
-
-    def log(self, step: int, values: dict[str, float]) -> None:
-        if not self._run:
-            return
-        logged = self._attempt("log", lambda: self._run.log({"step": step} | values))
-        if not logged:
-            self._run = None
-
-    def table(self, step: int, name: str, rows: list[dict[str, Any]]) -> None:
-        if self._run and rows:
-            import wandb
-
-            def send() -> None:
-                table = wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
-                self._run.log({"step": step, name: table})
-
-            self._attempt("log a table", send)
-
-    def finish(self, status: str) -> None:
-        run, self._run = self._run, None
-        if run is None:
-            return
-
-        def end() -> None:
-            run.summary["status"] = status
-            run.finish(exit_code=int(status != "finished"))
-
-        # `finish` waits for the network without a limit.
-        thread = threading.Thread(target=self._attempt, args=("finish", end), daemon=True)
-        thread.start()
-        thread.join(3 * PATIENCE_SECONDS)
-        if thread.is_alive():
-            log.warning("wandb has not finished its upload. `wandb sync` sends the rest from the run folder.")
-
-    @staticmethod
-    def _attempt(what: str, action: Callable[[], None]) -> bool:
-        """Run `action` and return whether it worked. A failure is only a warning."""
+def require_trackers(config: Config) -> None:
+    """Refuse a tracker whose packages are missing."""
+    for name in config.trackers or ():
         try:
-            action()
-        except Exception as error:
-            log.warning(f"wandb could not {what}: {first_line(error)}. metrics.jsonl has every metric.")
-            return False
-        return True
+            module = import_module(f"pipeline.trackers.{name}")
+            if name == "mlflow":
+                module.import_store()
+        except Exception as error:  # a package that does not suit the installed protobuf raises other errors
+            raise UserError(
+                f"The tracker {name} cannot be imported: {first_line(error)}. "
+                f"Run pip install {_PACKAGES[name]}, or leave it out of trackers."
+            ) from None
 
 
 class Trackers:
-    """All of a run's trackers, as one. `sweep` is the root of the sweep that the run is a job of."""
+    """Passes a run's metrics and tables on. `sweep` is the root of the sweep that the run is a job of."""
 
     def __init__(self, sweep: Path | None) -> None:
-        self._wandb = WandbTracker(sweep.name if sweep else None)
+        self._sweep = sweep
+        self._couriers: list[Courier] = []
+        self._history: dict[int, dict[str, float]] = {}
 
     def start(self, config: Config, folder: Path, summary: Summary, restart_step: int | None) -> None:
         """Begin tracking, and note in the summary the ids with which a restart joins the same tracked runs."""
-        summary.wandb_id = self._wandb.start(config, folder, summary.wandb_id)
+        chosen = dict(_chosen(config, summary))
+        if not chosen:
+            return
+        self._history = _history(folder, restart_step)
+        folder = folder.resolve()
+        staged = folder.parent if (folder.parent / STAGES).exists() else None
+        name = f"{staged.name}/{folder.name}" if staged else folder.name
+        group = self._sweep or staged
+        run = TrackedRun(config, folder, name, group.name if group else None, restart_step, self._history)
+        self._couriers = [Courier(title, each, run) for title, each in chosen.items()]
+        deadline = time.monotonic() + tracker.PATIENCE_SECONDS
+        for courier in self._couriers:
+            courier.wait_for_start(deadline)
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        self._wandb.log(step, values)
+        known = self._history.get(step, {})  # a restart evaluates the step of its checkpoint again
+        if new := {name: value for name, value in values.items() if known.get(name) != value}:
+            self._send("log", lambda each: each.log(step, new))
 
-    def table(self, step: int, name: str, rows: list[dict[str, Any]]) -> None:
-        self._wandb.table(step, name, rows)
+    def table(self, step: int, name: str, rows: Rows) -> None:
+        if copy := [dict(row) for row in rows]:
+            self._send("log a table", lambda each: each.table(step, name, copy))
 
     def finish(self, status: str) -> None:
-        self._wandb.finish(status)
+        couriers, self._couriers, now = self._couriers, [], time.monotonic()
+        for courier in couriers:
+            courier.send_last(status)
+        for courier in couriers:
+            courier.wait_for_end(now, 3 * tracker.PATIENCE_SECONDS)
+
+    def _send(self, what: str, call: Call) -> None:
+        for courier in self._couriers:
+            courier.send(what, call)
+
+
+def _chosen(config: Config, summary: Summary) -> Iterator[tuple[str, Tracker]]:
+    """The trackers that the config asks for, each with its name."""
+    if wandb_mode(config) != "disabled":
+        yield "wandb", WandbTracker(summary.wandb_id, partial(setattr, summary, "wandb_id"))
+    if "tensorboard" in (config.trackers or ()):
+        from pipeline.trackers.tensorboard import TensorBoardTracker
+
+        yield "TensorBoard", TensorBoardTracker()
+    if "mlflow" in (config.trackers or ()):
+        from pipeline.trackers.mlflow import MlflowTracker
+
+        yield "MLflow", MlflowTracker(summary.mlflow_id, partial(setattr, summary, "mlflow_id"))
+
+
+def _history(folder: Path, restart_step: int | None) -> dict[int, dict[str, float]]:
+    """The metrics that a restart keeps, by step."""
+    if restart_step is not None:
+        with suppress(UserError, KeyError, TypeError, AttributeError):  # the run itself reports a damaged file
+            by_step = {line.pop("step"): line for line in read_lines(folder / "metrics.jsonl")}
+            return {step: values for step, values in by_step.items() if step <= restart_step}
+    return {}

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pipeline.runs.stored import read_lines
 from tests.pipeline.test_sweeps import QUICK
 from tests.support import ROOT, launch
 from trainers.training.loop import Trainer
@@ -37,7 +38,7 @@ class TestWandb:
         (tracked,) = wandb.runs
         assert (tracked.options["config"]["mode"]["beta"], tracked.exit_code) == (0.1, 0)
         before, first, second, after = tracked.logged[:-1]
-        assert [before, first, second | after] == result.lines()
+        assert [before, first, second | after] == read_lines(result.folder / "metrics.jsonl")
         assert len(tracked.logged[-1]["replies"]["data"]) == 2
 
     def test_a_crash_is_marked_failed_and_a_restart_joins_the_same_run(self, run, wandb, monkeypatch):
@@ -61,8 +62,8 @@ class TestWandb:
 @pytest.mark.slow  # wandb waits out 15 seconds of timeouts that it has no setting for
 def test_real_wandb_falls_back_to_offline_when_its_server_does_not_answer(tmp_path):
     (script := tmp_path / "impatient.py").write_text(
-        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom pipeline.runs import tracking\n"
-        "tracking.PATIENCE_SECONDS = 3\ntrain.main()\n"
+        f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom pipeline.trackers import tracker\n"
+        "tracker.PATIENCE_SECONDS = 10\ntrain.main()\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": "a" * 40}

@@ -1,0 +1,1 @@
+"""Copies of a run's metrics, settings and tables, for other programs to show."""
