@@ -1,33 +1,123 @@
-"""`task=export`: a checkpoint as a plain model folder."""
+"""`task=export`: a checkpoint as a plain model folder, and with `hub.id`, a model on the hub."""
 
+import json
+import logging
+from dataclasses import replace
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from conf.schema import Config
-from data.errors import UserError
+from data.errors import UserError, first_line
+from pipeline.config.conversion import read_config
 from pipeline.process.console import say
-from pipeline.reporting.card import model_card
+from pipeline.reporting.card import is_on_the_hub, model_card, without_local_paths
 from pipeline.runs.attempts import stored_config
 from pipeline.runs.inputs import rebuild
+from pipeline.runs.outputs import require_outputs
 from pipeline.runs.state import parse_state
-from pipeline.runs.stored import require_known_format
+from pipeline.runs.stored import STAGES, read_summary, require_known_format, stage_folders
+from pipeline.tasks.upload import CARD, Repository
 from trainers.models.files import policy_files
 from trainers.runtime.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints
 
+log = logging.getLogger("preftune")
+
+_OTHER_CHECKPOINTS = ("final", "best-checkpoint")  # folders of a run that may hold the same step as checkpoints/
+
 
 def export(request: Config, ranks: Ranks) -> None:
-    """Write exports/<checkpoint>/model/ in the run's folder. The run may be going on meanwhile."""
-    checkpoint = _find(request, ranks)
-    run_folder = checkpoint.folder.resolve().parent.parent
+    """Write exports/<checkpoint>/model/ in the run's folder, or upload a model. The run may be going on meanwhile."""
+    source = _source(request, ranks)
+    repository = Repository(request.hub)
+    if isinstance(source, Path):
+        ranks.on_main(lambda: _require_fit_for_upload(source, request))
+    if request.hub.id:
+        ranks.on_main(repository.prepare)
+    model, run_folder = (source, _run_of(source)) if isinstance(source, Path) else _write(source, request, ranks)
+    if request.hub.id:
+        ranks.on_main(lambda: repository.upload(model, _card(model, run_folder)))
+
+
+def _source(request: Config, ranks: Ranks) -> Path | Checkpoint:
+    """The model folder to upload as it is, or else the checkpoint to make one of."""
+    if request.checkpoint:
+        named = Path(request.checkpoint).expanduser()
+        if (named / "config.json").exists() or (named / "adapter_config.json").exists():
+            if not request.hub.id:
+                raise UserError(f"{named} is a model folder already. To upload it, add hub.id=YOU/NAME.")
+            return named
+        checkpoint = Checkpoint(named)
+        if damage := checkpoint.damage(ranks):
+            raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
+    else:
+        folder = _last_stage(Path(str(request.run_dir)).expanduser())
+        checkpoints = Checkpoints(folder / "checkpoints", ranks, keep=1)
+        if request.hub.id and ranks.on_main(lambda: _is_finished(folder, checkpoints)):
+            return folder / "model"
+        if not (latest := checkpoints.latest(set_aside=False)):
+            raise UserError(
+                f"{checkpoints.folder} holds no whole checkpoint. Name a run that has reached train.save_every steps."
+            )
+        checkpoint = latest
+        if request.hub.id:
+            say(f"The run in {folder} has not finished, so its last checkpoint is taken: {latest.folder.name}.")
+    return ranks.on_main(lambda: _earlier_export(checkpoint, request)) or checkpoint
+
+
+def _last_stage(folder: Path) -> Path:
+    """The folder of a staged run's last stage. Any other folder is its own."""
+    if not (started := stage_folders(folder)):
+        return folder
+    if started[-1].name != (last := json.loads((folder / STAGES).read_bytes())["stages"][-1]):
+        raise UserError(f"The stage {last} of {folder} has not begun. For an earlier one, set run_dir={started[-1]}.")
+    return started[-1]
+
+
+def _is_finished(folder: Path, checkpoints: Checkpoints) -> bool:
+    """Whether the folder holds a finished run. One whose model/ is not whole is refused."""
+    if not (folder / "summary.json").exists() or (summary := read_summary(folder)).status != "finished":
+        return False
+    if summary.task != "train":
+        raise UserError(f"{folder} is a run of task={summary.task}, which makes no model. Name a training run.")
+    of_model = {name: size for name, size in (summary.outputs or {}).items() if name.startswith("model/")}
+    require_outputs(read_config(folder / "config.yaml"), replace(summary, outputs=of_model), checkpoints)
+    if summary.best and summary.best.step != summary.steps:
+        say(f"model/ is the last step's. For the best, step {summary.best.step}, set checkpoint={folder / 'best'}.")
+    return True
+
+
+def _places(checkpoint: Checkpoint, request: Config) -> tuple[Path, Path]:
+    """The folder of the checkpoint's run, and the one that its export goes to."""
+    parent, name = checkpoint.folder.resolve().parent, checkpoint.folder.name
+    if request.checkpoint and request.run_dir and Path(request.run_dir).expanduser().resolve() != parent.parent:
+        return parent.parent, Path(request.run_dir).expanduser()
+    if parent.name in _OTHER_CHECKPOINTS:
+        name = f"{parent.name}-{name}"
+    return parent.parent, parent.parent / "exports" / name
+
+
+def _earlier_export(checkpoint: Checkpoint, request: Config) -> Path | None:
+    """The checkpoint's model in exports/, which an upload takes as it is. Any other model in the way is refused."""
+    _, destination = _places(checkpoint, request)
+    _, usual = _places(checkpoint, replace(request, run_dir=None))
+    model = destination / "model"
+    if request.hub.id and destination == usual and model.exists():
+        return model
+    for folder in (model, destination / "adapter"):
+        if folder.exists():
+            as_it_is = f" To upload it as it is, set checkpoint={folder}." if request.hub.id else ""
+            raise UserError(f"{folder} exists already. Move it, or set checkpoint and another run_dir.{as_it_is}")
+    return None
+
+
+def _write(checkpoint: Checkpoint, request: Config, ranks: Ranks) -> tuple[Path, Path]:
+    """Save the checkpoint's model, and return its folder and its run's."""
+    run_folder, destination = _places(checkpoint, request)
     require_known_format(run_folder)
     state = parse_state(checkpoint.state)
     config, summary = stored_config(run_folder, state), state.summary
-    destination = run_folder / "exports" / checkpoint.folder.name
-    if request.checkpoint and request.run_dir and Path(request.run_dir).expanduser().resolve() != run_folder:
-        destination = Path(request.run_dir).expanduser()
-    for name in ("model", "adapter"):
-        if ranks.on_main((destination / name).exists):
-            raise UserError(f"{destination / name} exists already. Move it, or set checkpoint and another run_dir.")
     config.parallel = request.parallel
     config.model.save_dtype = request.model.save_dtype
     model = rebuild(config, summary, policy_files(config), ranks)
@@ -36,16 +126,42 @@ def export(request: Config, ranks: Ranks) -> None:
     checkpoint.load(model.scorer.model)
     model.save(destination, model_card(config, summary))
     say(f"Exported {checkpoint.folder} to {destination / 'model'}")
+    return destination / "model", run_folder
 
 
-def _find(request: Config, ranks: Ranks) -> Checkpoint:
-    if request.checkpoint:
-        checkpoint = Checkpoint(Path(request.checkpoint).expanduser())
-        if damage := checkpoint.damage(ranks):
-            raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
-        return checkpoint
-    folder = Path(str(request.run_dir)).expanduser() / "checkpoints"
-    latest = Checkpoints(folder, ranks, keep=1).latest(set_aside=False)
-    if not latest:
-        raise UserError(f"{folder} holds no whole checkpoint. Name a run that has reached train.save_every steps.")
-    return latest
+def _require_fit_for_upload(model: Path, request: Config) -> None:
+    """Refuse a saved model that is not whole, is not of the type asked for, or would not load from the hub."""
+    is_adapter = (model / "adapter_config.json").exists()
+    index = model / "model.safetensors.index.json"
+    try:
+        saved = json.loads((model / ("adapter_config.json" if is_adapter else "config.json")).read_bytes())
+        single = "adapter_model.safetensors" if is_adapter else "model.safetensors"
+        for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else [single]:
+            with safe_open(model / name, "pt"):  # which compares the file's size with its header
+                pass
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise UserError(f"{model} is no whole model: {first_line(error)}. Restore it, or name a checkpoint.") from None
+    if request.model.save_dtype == "bf16" and saved.get("dtype") != "bfloat16":
+        raise UserError(
+            f"{model} is not in bf16, and would go up as it is. Leave model.save_dtype out, "
+            "or convert a checkpoint: set checkpoint=RUN/final/step-N and a new run_dir."
+        )
+    if is_adapter and not is_on_the_hub(base := saved.get("base_model_name_or_path")):
+        raise UserError(f"{model} adapts {base}, which is not on the hub. Upload the run's merged model/ instead.")
+
+
+def _run_of(model: Path) -> Path | None:
+    """The run that holds this model folder, as model/, best/, best/adapter/ or exports/step-N/model/."""
+    return next((folder for folder in model.resolve().parents[:3] if (folder / "summary.json").exists()), None)
+
+
+def _card(model: Path, run_folder: Path | None) -> str | None:
+    """The folder's own card, with any edits, and without the local paths of its run."""
+    if not (model / CARD).exists():
+        log.warning(f"{model} has no {CARD}, so it goes up without a card.")
+        return None
+    card = (model / CARD).read_text(encoding="utf-8", errors="replace")
+    if not run_folder or not (run_folder / "config.yaml").exists():
+        log.warning(f"No run's config.yaml is beside {model}, so its card goes up as it is, with any local paths.")
+        return card
+    return without_local_paths(card, read_config(run_folder / "config.yaml"))

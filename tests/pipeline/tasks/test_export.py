@@ -1,0 +1,223 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from huggingface_hub import ModelCard, constants
+from safetensors.torch import load
+
+from data.errors import UserError
+from pipeline.reporting.card import model_card, without_local_paths
+from pipeline.runs.summary import Best, Continued, Summary
+from pipeline.tasks import export as exporting
+from tests.pipeline.tasks.hub_stand_in import READ_TOKEN, TOKEN, Repo, serving
+from tests.support import ROOT, configure, free_port, launch, pair_rows, run_in_process, snapshot, write_rows
+from trainers.runtime.ranks import join_ranks
+
+ID = "hub.id=me/mine"
+RELEASED = ROOT / "tests" / "released" / "v1"
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with serving() as stand_in:
+        # The library reads these from the environment as it is imported.
+        monkeypatch.setattr(constants, "ENDPOINT", stand_in.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield stand_in
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("private_place")
+    data = ("data=local", f"data.path={write_rows(root / 'my_pairs.jsonl', pair_rows(16))}", "data.eval_fraction=0")
+    steps = ("train.lr=1e-3", "train.max_steps=3", "train.save_every=2", "train.precision=fp32")
+    return run_in_process(root / "run", "model=tiny", *data, *steps, f"cache_dir={root / 'cache'}").folder
+
+
+@pytest.fixture
+def folder(trained, tmp_path):
+    """A finished run of 3 steps, with a checkpoint of step 2."""
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def export(*overrides):
+    exporting.export(configure("task=export", *overrides), join_ranks())
+
+
+def assert_holds(repo, model):
+    files = {path.name: path.read_bytes() for path in model.iterdir() if path.is_file()}
+    assert repo.files.keys() == files.keys()
+    assert repo.files | {"README.md": b""} == files | {"README.md": b""}
+
+
+def test_a_finished_runs_model_goes_to_a_private_repository(hub, folder):
+    before = snapshot(folder)
+    export(f"run_dir={folder}", ID)
+    repo = hub.repos["me/mine"]
+    assert_holds(repo, folder / "model")
+    assert (repo.private, repo.commits, snapshot(folder)) == (True, 1, before)
+    card = ModelCard(repo.files["README.md"].decode())
+    assert card.data.tags == ["preftune", "dpo"] and "- local: my_pairs.jsonl" in card.text
+    assert "private_place" in (folder / "model" / "README.md").read_text()
+    assert not any(b"private_place" in content for content in repo.files.values())
+
+
+def test_a_repository_is_public_only_if_asked_for(hub, folder, caplog):
+    export(f"run_dir={folder}", ID, "hub.private=false")
+    assert not hub.repos["me/mine"].private
+    with pytest.raises(UserError, match=r"exists and is public.*hub\.private=false"):
+        export(f"run_dir={folder}", ID)
+    hub.repos["me/mine"].private = True
+    export(f"run_dir={folder}", ID, "hub.private=false")
+    assert hub.repos["me/mine"].commits == 2 and "is private, and stays so" in caplog.text
+
+
+def test_a_released_run_goes_up_without_any_checkpoint(hub, tmp_path):
+    folder = shutil.copytree(RELEASED / "runs" / "finished", tmp_path / "old", ignore=shutil.ignore_patterns("step-*"))
+    export(f"run_dir={folder}", ID)
+    assert_holds(hub.repos["me/mine"], folder / "model")
+
+
+def test_a_staged_run_gives_its_last_stage(hub, folder, tmp_path):
+    shutil.copytree(RELEASED / "runs" / "finished", tmp_path / "staged" / "sft")
+    (tmp_path / "staged" / "stages.json").write_text(json.dumps({"stages": ["sft", "dpo"]}))
+    with pytest.raises(UserError, match=r"dpo of .* has not begun"):
+        export(f"run_dir={tmp_path / 'staged'}", ID)
+    last = folder.rename(tmp_path / "staged" / "dpo")
+    export(f"run_dir={tmp_path / 'staged'}", ID)
+    assert_holds(hub.repos["me/mine"], last / "model")
+
+
+def test_a_checkpoint_goes_up_also_after_a_failed_upload(hub, folder, monkeypatch):
+    request = (f"checkpoint={folder}/checkpoints/step-2", ID)
+    hub.refuses_commits = True
+    with pytest.raises(UserError, match=r"Out of storage.*repeat the command"):
+        export(*request)
+    hub.refuses_commits = False
+    monkeypatch.setattr(exporting, "rebuild", None)
+    export(*request)
+    assert_holds(hub.repos["me/mine"], folder / "exports" / "step-2" / "model")
+    assert hub.repos["me/mine"].files["model.safetensors"] != (folder / "model" / "model.safetensors").read_bytes()
+    with pytest.raises(UserError, match="not in bf16"):
+        export(*request, "model.save_dtype=bf16")
+    with pytest.raises(UserError, match="exists already"):  # this model/ is not that checkpoint's
+        export(*request, f"run_dir={shutil.copytree(folder, folder.with_name('other'))}")
+
+
+def test_checkpoints_of_one_step_are_exported_apart(folder):
+    for kind in ("kept", "final", "best-checkpoint"):
+        export(f"checkpoint={shutil.copytree(folder / 'checkpoints' / 'step-2', folder / kind / 'step-2')}")
+    assert {path.name for path in (folder / "exports").iterdir()} == {
+        "step-2",
+        "final-step-2",
+        "best-checkpoint-step-2",
+    }
+
+
+def test_under_lora_the_merged_model_goes_up_and_an_adapter_if_its_base_is_there(hub, run):
+    folder = run("model.lora.rank=2").folder
+    best = shutil.copytree(folder / "model", folder / "best")
+    adapter = shutil.copytree(folder / "adapter", best / "adapter")
+    with pytest.raises(UserError, match="a model folder already"):
+        export(f"checkpoint={best}")
+    with pytest.raises(UserError, match="not on the hub"):
+        export(f"checkpoint={adapter}", ID)
+    settings = json.loads((adapter / "adapter_config.json").read_text()) | {"base_model_name_or_path": "them/base"}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    for model in (adapter, best):
+        export(f"checkpoint={model}", ID)
+        assert_holds(hub.repos["me/mine"], model)
+    assert {weight.dtype for weight in load(hub.repos["me/mine"].files["model.safetensors"]).values()} == {
+        torch.float32
+    }
+
+
+def test_an_earlier_models_files_go_and_others_stay(hub, folder, capsys):
+    stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "vocab.json"]
+    others = dict.fromkeys(["LICENSE", "notes/model.safetensors", "model-q4.gguf", "extra.safetensors"], b"mine")
+    repo = hub.repos["me/mine"] = Repo(True, dict.fromkeys([*stale, "README.md"], b"old") | others)
+    with (folder / "model" / "README.md").open("a") as card:
+        card.write("My own words.")
+    export(f"run_dir={folder}", ID)
+    assert {name: repo.files.pop(name) for name in others} == others
+    assert_holds(repo, folder / "model")
+    assert repo.files["README.md"].endswith(b"My own words.")
+    said = capsys.readouterr().out
+    assert ", ".join(stale) in said and "history: README.md" in said
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"token": ""}, "needs a Hugging Face token.*hf auth login"),
+        ({"token": "hf_wrong"}, "refused to let this token write"),
+        ({"token": "hf_wröng"}, "characters that no token has"),
+        ({"token": READ_TOKEN}, "refused to let this token write"),
+        ({"token": READ_TOKEN, "id": "me/old"}, "refused to let this token write"),
+        ({"id": "mine"}, "owner/name"),
+        ({"id": "me/a--b"}, "owner/name"),
+        ({"id": "me/open"}, "exists and is public"),
+        ({"offline": True}, "HF_HUB_OFFLINE"),
+        ({"dead": True}, "Check the network"),
+    ],
+)
+def test_what_would_stop_an_upload_is_refused_before_weights_load(hub, folder, monkeypatch, change, said):
+    hub.repos |= {"me/old": Repo(True), "me/open": Repo(False)}
+    monkeypatch.setattr(exporting, "rebuild", None)
+    monkeypatch.setenv("HF_TOKEN", change.get("token", TOKEN))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "offline" in change)
+    if "dead" in change:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(UserError, match=said) as raised:
+        export(f"checkpoint={folder}/checkpoints/step-2", f"hub.id={change.get('id', 'me/mine')}")
+    assert "hf_" not in str(raised.value) and "me/mine" not in hub.repos
+
+
+@pytest.mark.parametrize("source", ["run_dir={}", "checkpoint={}/model"])
+def test_a_model_that_is_cut_short_does_not_go_up(hub, folder, source):
+    weights = folder / "model" / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-8])
+    with pytest.raises(UserError, match=r"cut short|no whole model"):
+        export(source.format(folder), ID)
+    assert not hub.repos
+
+
+def test_the_card_says_the_best_step_and_the_run_that_was_continued():
+    best, continued = Best(4, "eval/loss", 0.25, {"loss": 0.25}), Continued("/home/me/first", 2, exact=True)
+    summary = Summary(steps=6, eval={"loss": 0.5}, best=best, continued=continued)
+    last, of_best = (model_card(configure(), summary, of_best=flag) for flag in (False, True))
+    assert "**Best step:** 4, where eval/loss was 0.2500. These are the weights of a later step." in last
+    assert "These are its weights." in of_best and "steps:** 4" in of_best and "0.5000" not in of_best
+    assert "the run first, from its step 2\n" in last and "/home" not in last
+    assert "Best step" not in model_card(configure(), replace(summary, best=None))
+
+
+def test_a_shared_card_keeps_hub_ids_and_a_rubrics_text_but_no_folder_or_key():
+    config = configure(
+        *(
+            "mode=grpo",
+            "reward=judge",
+            "reward.url=http://127.0.0.1:1/v1",
+            "reward.model=j",
+            "reward.rubric='1/2 is fair'",
+        ),
+        *("model.path=/home/_me/sft/model", "model.reference=them/base", "mode.loss=/home/_me/mine.py:loss"),
+        *("data=local", "data.path='https://127.0.0.1/home/rows.jsonl?key=secret/x'"),
+    )
+    card = without_local_paths(model_card(config, Summary()), config)
+    assert not any(word in card for word in ("home", "secret", "127.0.0.1"))
+    assert all(word in card for word in ("# sft/model,", "them/base", "mine.py:loss", "rows.jsonl", "1/2 is fair"))
+
+
+@pytest.mark.slow
+def test_the_command_follows_hf_endpoint_and_leaves_the_token_nowhere(hub, folder, tmp_path):
+    env = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1", "HF_HOME": str(tmp_path / "hf")}
+    done = launch(tmp_path, "task=export", f"checkpoint={folder}/checkpoints/step-2", ID, ranks=2, fresh=True, **env)
+    assert_holds(hub.repos["me/mine"], folder / "exports" / "step-2" / "model")
+    assert hub.repos["me/mine"].commits == 1 and f"{hub.url}/me/mine, which is private" in done.stdout
+    assert TOKEN.encode() not in b"".join([*snapshot(tmp_path).values(), (done.stdout + done.stderr).encode()])
