@@ -32,6 +32,7 @@ from data.tokens.thoughts import THINK
 from data.tokens.tokenizer import Tokenizer, adds_bos
 from data.tokens.views import NOTHING_TRAINED
 
+TEMPLATE, TRANSCRIPT, TEXT = "template", "transcript", "text"  # the forms in which a model gets a prompt
 WITHOUT_TEMPLATE = "plain prompts do not go through the model's chat template"
 CHAT_REMEDY = "If they are questions for a chat model, set data.chat=true; if plain text is meant, data.chat=false"
 _KEPT_CHATS = 64  # for as many different options, what was learned of the template is kept
@@ -57,6 +58,12 @@ class Draft:
     prompt: str
     responses: list[list[Passage]]  # the last of each holds its last turn
     chat: bool
+
+    @property
+    def form(self) -> str:
+        if self.chat:
+            return TEMPLATE
+        return TRANSCRIPT if self.prompt.rstrip(" ").endswith(ASSISTANT) else TEXT
 
 
 def _shortened(text: str, limit: int) -> str:

@@ -65,6 +65,13 @@ def tokenize_continuations(tokenizer: Tokenizer, texts: list[str]) -> list[list[
     ]
 
 
+def decode_continuation(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int], **options: Any) -> str:
+    """The text of ids that follow those `before`: with the space that some tokenizers drop from a text's start."""
+    context = list(before[-4:])
+    start, joined, alone = tokenizer.batch_decode([context, [*context, *ids], ids], **options)
+    return joined[len(start) :] if joined.startswith(start) else alone
+
+
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     """How many tokens two sequences share at their start."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)

@@ -1,8 +1,258 @@
-"""`task=chat`: talking to a model."""
+"""`task=chat`: talking to a model, and to its reference beside it. It writes no file.
 
-from conf.schema import Config
+The replies go to the standard output, and all else to the standard error.
+"""
+
+import io
+import logging
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from conf.schema import Config, Data, Lora, Mode, Model, Sampling
+from data.errors import Drop, UserError, excerpt, first_line
+from data.tokens.chat import install_template
+from data.tokens.conversation import Asked, Conversation
+from data.tokens.drafts import TEMPLATE, TEXT
+from pipeline.config.command import Command
+from pipeline.config.unread import refuse_unread
+from pipeline.process.console import console, printable, say
+from pipeline.process.launch import Interrupted
+from pipeline.runs.stored import StoredRun, stage_folders
+from pipeline.sampled.styles import choose_style
+from pipeline.stages.named_runs import is_run, with_models_of_runs
+from trainers.models.builder import BUILD_VERSION
+from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, usable_context
+from trainers.models.vocabulary import load_vocabulary
 from trainers.runtime.ranks import Ranks
+from trainers.sampling.sampler import BuiltinSampler
+from trainers.scoring.loaded import LoadedModel
+
+log = logging.getLogger("preftune")
+
+_REPLY_TOKENS = 512
+_NO_CONTEXT = 2**20  # for a model that names no limit
+_COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
+_HELP = (
+    "/system TEXT sets a system prompt, /reset starts anew, and /exit or Ctrl-D leaves. Ctrl-C stops a reply.\n"
+    "End a line with \\ to go on in the next, and write // for a / at the start."
+)
 
 
 def chat(config: Config, ranks: Ranks) -> None:
-    raise NotImplementedError
+    if ranks.size > 1:
+        raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
+    given = {override.partition("=")[0].lstrip("+") for override in Command.running().overrides}
+    with _messages_to_stderr():
+        speakers = _load(_settings(config, given), ranks)
+        try:
+            _converse(speakers, config.seed, interactive=sys.stdin.isatty())
+        except BrokenPipeError:  # whatever read the replies has had enough, and the last flush must not fail too
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _settings(config: Config, given: set[str]) -> Config:
+    """The config of a chat, with its own defaults for the keys that are not `given`."""
+    if config.sampling.engine != "builtin":
+        raise UserError("task=chat samples in its own process. Leave out sampling.engine and sampling.url.")
+    if config.reward.terms:
+        raise UserError("A reward has no effect with task=chat. Leave it out, or set task=eval.")
+    refuse_unread(config, ("max_new_tokens", "temperature", "top_p"), "with task=chat. Leave it out.")
+    model = replace(config.model, path=_model_path(config, given), lora=Lora())
+    if model.path != config.model.path:
+        model.revision = None
+    # Nothing is trained or scored, so the model needs no adapters of its own and no packing.
+    config = replace(config, mode=Mode(), model=model, train=replace(config.train, layout="padded"))
+    config = with_models_of_runs(config)
+    for files in _files(config).values():
+        require_language_model(files)
+    if "sampling.max_new_tokens" not in given and config.sampling.max_new_tokens == Sampling.max_new_tokens:
+        config.sampling.max_new_tokens = _REPLY_TOKENS
+    if "data.max_length" not in given and config.data.max_length == Data.max_length:
+        config.data.max_length = min(usable_context(files.config()) or _NO_CONTEXT for files in _files(config).values())
+    return config
+
+
+def _model_path(config: Config, given: set[str]) -> str:
+    """`run_dir` names the model, unless `model.path` names another than the one that this run started from."""
+    path = config.model.path
+    if not config.run_dir:
+        return path
+    folder = Path(config.run_dir).expanduser()
+    if path == Model.path and given.isdisjoint(("model", "model.path")):
+        if not is_run(folder):
+            raise UserError(f"run_dir={config.run_dir} holds no run. Name a run's folder, or set model.path.")
+        return config.run_dir
+    if is_run(folder) and StoredRun.read([*stage_folders(folder), folder][0]).config.model.path == path:
+        return config.run_dir
+    log.warning(f"run_dir is not used, as model.path={path} names the model and a chat writes nothing.")
+    return path
+
+
+def _files(config: Config) -> dict[str, ModelFiles]:
+    """The models that reply, by their labels. A lone one has none."""
+    if config.model.reference is None:
+        return {"": policy_files(config)}
+    return {"policy": policy_files(config), "reference": reference_files(config)}
+
+
+@dataclass
+class _Speaker:
+    label: str
+    model: LoadedModel
+    conversation: Conversation
+
+    def reply(self, asked: Asked, seed: list[int], *, interactive: bool) -> None:
+        """Write the reply as it is drawn, and keep it. At a terminal, Ctrl-C ends it there."""
+        config, conversation, stops = self.model.builder.config, self.conversation, self.model.stop_ids()
+        self._tell_of_losses(asked)
+        room = min(config.sampling.max_new_tokens, config.data.max_length - len(asked.ids))
+        settings = replace(config.sampling, max_new_tokens=room)
+        sampler = BuiltinSampler(self.model.scorer, settings, stops, len(conversation.tokenizer))
+        ids: list[int] = []
+        shown, finished = "", False
+
+        def show(token: int) -> None:
+            nonlocal shown, finished
+            finished = token in stops
+            if not finished:
+                ids.append(token)
+                whole = conversation.text(asked, ids).rstrip("\ufffd")  # a character's last bytes may be yet to come
+                new, shown = whole[len(shown) :], max(shown, whole, key=len)
+                _write(new)
+
+        limit = f"sampling.max_new_tokens={room}" if room == config.sampling.max_new_tokens else "the context's end"
+        ending = f"cut at {limit}"
+        _write(f"{self.label}: " if self.label else "")
+        with _until_ctrl_c(interactive) as stopped:
+            sampler.stream(asked.ids, seed, show)
+        text = conversation.text(asked, ids)
+        _write(text[len(shown) :] + "\n")
+        if not finished:
+            say(f"[{'stopped' if stopped else ending}]", "dim")
+        conversation.add(asked, text, finished=finished)
+
+    def _tell_of_losses(self, asked: Asked) -> None:
+        who, room = f"the {self.label or 'model'}", f"A prompt has room for {self.conversation.room:,} tokens"
+        if lost := (len(self.conversation.turns) - len(asked.earlier)) // 2:
+            say(f"[{room}, so {who} no longer sees the oldest {lost} of its exchanges.]", "yellow")
+        if asked.is_cut:
+            say(f"[{room}, so {who} sees only the end of this question.]", "yellow")
+
+
+def _load(config: Config, ranks: Ranks) -> list[_Speaker]:
+    vocabulary, data = load_vocabulary(config), config.data
+    tokenizer = vocabulary.tokenizer
+    style = choose_style(config, tokenizer)
+    if style.form == TEXT:
+        say("Plain text has no turns, so each question stands alone.")
+    if style.form == TEMPLATE and not (data.template or tokenizer.chat_template):
+        raise UserError(f"{config.model.path} has no chat template. Leave out data.chat, or set data.template.")
+    if data.template:
+        install_template(tokenizer, data.template)
+    reserve = min(config.sampling.max_new_tokens, data.max_length // 2)
+    sides = {label: Conversation(tokenizer, data, style, reserve, vocabulary.stops) for label in _files(config)}
+    return [
+        _Speaker(label, LoadedModel(config, files, vocabulary, ranks, BUILD_VERSION), sides[label])
+        for label, files in _files(config).items()
+    ]
+
+
+def _converse(speakers: list[_Speaker], seed: int, *, interactive: bool) -> None:
+    if interactive:
+        say(_HELP, "dim")
+    number = 0
+    for line in _lines(interactive):
+        try:
+            if command := _COMMAND.fullmatch(line.strip()):
+                if command[1] in ("exit", "quit"):
+                    return
+                _obey(command[1], command[2] or "", [speaker.conversation for speaker in speakers])
+                continue
+            question = line[1:] if line.startswith("//") else line
+            prompts = [speaker.conversation.ask(question) for speaker in speakers]
+        except Drop as reason:
+            log.warning(f"{excerpt(line)} is left out: {_explained(reason)}")
+            continue
+        for speaker, asked in zip(speakers, prompts, strict=True):
+            # Both draw with the same numbers, so that their replies part only where the models differ.
+            speaker.reply(asked, [seed, number], interactive=interactive)
+        number += 1
+
+
+def _obey(name: str, text: str, conversations: list[Conversation]) -> None:
+    if name == "system":
+        for conversation in conversations:
+            conversation.set_system(text)
+        say(f"[The system prompt is {'set' if text else 'removed'}.]", "dim")
+    elif name == "reset" and not text:
+        for conversation in conversations:
+            conversation.turns = []
+        say("[A new conversation.]", "dim")
+    elif name == "help":
+        say(_HELP, "dim")
+    else:
+        raise Drop(f"it is no command.\n{_HELP.removesuffix('.')}")
+
+
+def _explained(reason: Drop) -> str:
+    cause = f" ({first_line(reason.__cause__)})" if reason.__cause__ else ""
+    remedy = " If it is meant, set data.control_tokens=keep." if "control token" in str(reason) else ""
+    return f"{reason}{cause}.{remedy}"
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    """What the user says, until the input ends or Ctrl-C is pressed. A line that ends in a backslash goes on."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # such a line is refused by itself
+    prompts = interactive and sys.stdout.isatty()
+    if prompts:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (it gives `input` editing and a history)
+    begun = ""
+    while True:
+        line = None
+        with suppress(EOFError), _until_ctrl_c(interactive):
+            line = input(("... " if begun else "\n> ") if prompts else "").removeprefix("\ufeff").removesuffix("\r")
+        if line is None:
+            break
+        if line.endswith("\\"):
+            begun += line[:-1] + "\n"
+            continue
+        said, begun = begun + line, ""
+        if said.strip():
+            yield said
+    if interactive:
+        say("")
+    elif begun.strip():
+        yield begun
+
+
+@contextmanager
+def _until_ctrl_c(interactive: bool) -> Iterator[list[int]]:
+    """At a terminal, Ctrl-C ends only the block, and is then in the list. Elsewhere it ends the job, as usual."""
+    pressed: list[int] = []
+    try:
+        yield pressed
+    except Interrupted as stop:
+        if not interactive or stop.exit_code != 128 + signal.SIGINT:
+            raise
+        pressed.append(signal.SIGINT)
+
+
+@contextmanager
+def _messages_to_stderr() -> Iterator[None]:
+    before, console.stderr = console.stderr, True
+    try:
+        yield
+    finally:
+        console.stderr = before
+
+
+def _write(text: str) -> None:
+    print(printable(text), end="", flush=True)

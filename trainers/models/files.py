@@ -241,6 +241,16 @@ def has_score_head(config: PreTrainedConfig) -> bool:
     return getattr(config, _SCORE_HEAD, False)
 
 
+def require_language_model(files: ModelFiles) -> None:
+    """Refuse a reward model, or its adapter, before any weights load."""
+    config, adapter = files.config(), Path(files.path).expanduser() / "adapter_config.json"
+    classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+    if adapter.exists():
+        classifies = json.loads(adapter.read_text()).get("task_type") == "SEQ_CLS"
+    if classifies or has_score_head(config):
+        raise UserError(f"{files.setting}={files.path} is a reward model, which writes no replies. Name another model.")
+
+
 def _has_classifier(config: PreTrainedConfig) -> bool:
     remote = "AutoModelForSequenceClassification" in getattr(config, "auto_map", {})
     return remote or type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
@@ -259,13 +269,19 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
 
-def check_context(files: ModelFiles, config: PreTrainedConfig, max_length: int) -> None:
-    context, why = context_length(config), "its context"
+def usable_context(config: PreTrainedConfig) -> int | None:
+    """The most tokens in a sequence, if there is a limit. LongRoPE's is the length up to which it does not scale."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        context = rope.get("original_max_position_embeddings") or context
+    unscaled = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    context = unscaled or context_length(config)
+    return context if context and context > 0 else None
+
+
+def check_context(files: ModelFiles, config: PreTrainedConfig, max_length: int) -> None:
+    context, why = usable_context(config), "its context"
+    if context != context_length(config):
         why = "beyond which its positions depend on the longest sequence in the batch"
-    if context and 0 < context < max_length:
+    if context and context < max_length:
         raise UserError(
             f"data.max_length={max_length} is over the {context} tokens that {files.path} allows ({why}). "
             f"Set data.max_length={context} or less."

@@ -5,7 +5,7 @@ engine: continuous batching where the model allows it, and else `generate`. Noth
 model's generation config.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from transformers import GenerationConfig, TopPLogitsWarper
 
 from conf.schema import Sampling
 from data.batching.batches import pad, pad_mask, to_device
-from data.tokens.tokenizer import Tokenizer
+from data.tokens.tokenizer import Tokenizer, decode_continuation
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import language_model
 from trainers.sampling.decoding import Continuation, Group, batches_continuously, decode
@@ -37,9 +37,8 @@ class Sample:
 
     def text(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> str:
         """The reply, decoded after the text that it `continues`, as some tokenizers drop a text's first space."""
-        context, ids = list(continues[-4:]), self.ids[:-1] if self.finished else self.ids
-        before, joined, alone = tokenizer.batch_decode([context, context + ids, ids], skip_special_tokens=True)
-        return joined[len(before) :] if joined.startswith(before) else alone
+        ids = self.ids[:-1] if self.finished else self.ids
+        return decode_continuation(tokenizer, continues, ids, skip_special_tokens=True)
 
 
 class Sampler(Protocol):
@@ -79,8 +78,7 @@ class BuiltinSampler:
     ) -> list[list[Sample]]:
         if not prompts:
             return []
-        shape = (count, self.settings.max_new_tokens)
-        replies = [list(map(Continuation, np.random.default_rng(seed).random(shape, "f"))) for seed in seeds]
+        replies = [self._continuations(count, seed) for seed in seeds]
         groups = [
             Group(prompt, own[start : start + _MOST_REPLIES])
             for prompt, own in zip(prompts, replies, strict=True)
@@ -93,6 +91,15 @@ class BuiltinSampler:
                 if on_progress:
                     on_progress(len(group.replies) / count)
         return [[Sample(r.ids, r.ids[-1] in self.stop_ids, r.log_probs) for r in own] for own in replies]
+
+    @torch.no_grad()
+    def stream(self, prompt: list[int], seed: Sequence[int], on_token: Callable[[int], None]) -> None:
+        """Draw the reply that `sample` would, and give each token to `on_token` at once, the stop token too."""
+        with self.scorer.autocast(keep_casts=True):
+            self._generate_rows([prompt], self._continuations(1, seed), lambda tokens: on_token(int(tokens)))
+
+    def _continuations(self, count: int, seed: Sequence[int]) -> list[Continuation]:
+        return list(map(Continuation, np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")))
 
     def _room(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of so many tokens each, go on at once."""
@@ -149,7 +156,9 @@ class BuiltinSampler:
                     self._append(reply, int(token), log_prob)
             yield from batch
 
-    def _generate_rows(self, prompts: list[list[int]], replies: list[Continuation]) -> Tensor:
+    def _generate_rows(
+        self, prompts: list[list[int]], replies: list[Continuation], on_draw: Callable[[Tensor], None] | None = None
+    ) -> Tensor:
         """[replies, tokens, 2]: each token and its log-probability, also beyond a reply's end."""
         noise, drawn = torch.from_numpy(np.stack([reply.noise for reply in replies])), list[Tensor]()
         parts = (pad(prompts, 0, side="left"), pad_mask(prompts, side="left"), noise)
@@ -158,6 +167,8 @@ class BuiltinSampler:
         def force_draw(so_far: Tensor, logits: Tensor) -> Tensor:
             tokens, log_probs = self._draw(logits, noise[:, so_far.shape[1] - ids.shape[1]])
             drawn.append(torch.stack([tokens, log_probs], 1))
+            if on_draw:
+                on_draw(tokens)
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
         with self.scorer.plain() as model:

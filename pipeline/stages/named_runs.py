@@ -1,0 +1,91 @@
+"""A run's folder where a model is named, and the model that this means. Importing this loads no torch."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+from conf.schema import Config
+from data.errors import UserError
+from pipeline.process.console import say
+from pipeline.runs.stored import STAGES, StoredRun, job_folders, read_summary, stage_folders
+
+
+def with_models_of_runs(config: Config) -> Config:
+    """The config with each run's folder that it names as a model replaced by that run's model."""
+    config = deepcopy(config)
+    model, uses = config.model, config.task in ("chat", "eval")
+    model.path = model_of(model.path, "model.path", reward=config.mode.name == "reward", as_trained=uses)
+    if model.reference:
+        model.reference = model_of(model.reference, "model.reference", as_trained=uses)
+    for name, term in config.reward.terms.items():
+        if term.path:
+            key = "reward.path" if name == "model" else f"reward.terms.{name}.path"
+            term.path = model_of(term.path, key, reward=True)
+    return config
+
+
+def is_run(folder: Path) -> bool:
+    """Whether this is the folder of a run, with stages or without."""
+    return (folder / STAGES).is_file() or all((folder / name).is_file() for name in ("summary.json", "config.yaml"))
+
+
+def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = False) -> str:
+    """The model of the run in `path`, or else `path` itself. `key` is the setting that names it.
+
+    `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
+    """
+    folder = Path(path).expanduser()
+    if not folder.is_dir() or any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return path
+    if not is_run(folder):
+        if jobs := job_folders(folder):
+            raise UserError(f"{key}={path} holds several runs. Name one, such as {jobs[0]}.")
+        return path
+    run = StoredRun.read(_last_stage(folder, key, reward) if (folder / STAGES).is_file() else folder)
+    _require_model(run, f"{key}={path}", reward)
+    chosen, why, best = run.folder / "model", "", run.summary.best
+    if best and (run.folder / "best").is_dir():
+        chosen, why = run.folder / "best", f", of step {best.step:,}, which had the best {best.metric}"
+        why += f". The last step's is {run.folder / 'model'}"
+    elif as_trained and run.config.model.quantization != "none" and (run.folder / "adapter").is_dir():
+        chosen, why = run.folder / "adapter", f", on its base in {run.config.model.quantization}"
+        why += f". {run.folder / 'model'} needs no base"
+    if not chosen.is_dir():
+        raise UserError(f"{key}={path} is a finished run, but {chosen} is missing. Restore it, or name another model.")
+    say(f"{key}={path} is a run. Its model is {chosen}{why}.")
+    return str(chosen)
+
+
+def run_that_saved(path: str) -> StoredRun | None:
+    """The run in whose folder this model lies, as its result or as an export."""
+    folder = Path(path).expanduser().resolve()
+    if not folder.is_dir() or folder.name not in ("model", "adapter", "best"):
+        return None
+    home = folder.parents[2] if folder.parent.parent.name == "exports" else folder.parent
+    return StoredRun.read(home) if is_run(home) and not (home / STAGES).exists() else None
+
+
+def _last_stage(root: Path, key: str, reward: bool) -> Path:
+    """The last stage that trained the kind of model that is asked for, or else the last of all."""
+    started, names = stage_folders(root), json.loads((root / STAGES).read_bytes())["stages"]
+    if len(started) < len(names):
+        finished = [stage for stage in started if read_summary(stage).status == "finished"]
+        other = f", or name a finished stage, as in {key}={finished[-1]}" if finished else ""
+        raise UserError(f"{key}={root} has not finished its stages. Wait for it or repeat its command{other}.")
+    fitting = [stage for stage in started if (read_summary(stage).mode == "reward") == reward]
+    return (fitting or started)[-1]
+
+
+def _require_model(run: StoredRun, named: str, reward: bool) -> None:
+    summary, folder = run.summary, run.folder
+    if summary.task != "train":
+        raise UserError(f"{named} is a run of task={summary.task}, which saves no model. Name a training run.")
+    if summary.mode == "reward" and not reward:
+        raise UserError(f"{named} trained a reward model, which writes no replies. Name a run of another mode.")
+    if summary.status != "finished":
+        ways = ["Wait for it, or repeat its command to finish it."]
+        if (folder / "best").is_dir():
+            ways.append(f"Its best model so far is {folder / 'best'}.")
+        if any(folder.glob("checkpoints/step-*")):
+            ways.append(f"task=export run_dir={folder} makes a model of its last checkpoint.")
+        raise UserError(f"{named} is a run that has not finished (it is {summary.status}). {' '.join(ways)}")
