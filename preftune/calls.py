@@ -1,4 +1,4 @@
-"""The calls that start a job. Each imports the pipeline when it is first called, so `import preftune` is quick."""
+"""The calls that start a job. They import the pipeline when first called, so `import preftune` is quick."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ Rewards: TypeAlias = Function | str | Sequence[Function | str] | Mapping[str, Fu
 
 
 def train(
-    *overrides: str,
+    *overrides: StrPath,
     data: Data | None = None,
     eval_data: Data | None = None,
     reward: Rewards | None = None,
@@ -38,7 +38,7 @@ def train(
 
 
 def inspect(
-    *overrides: str,
+    *overrides: StrPath,
     data: Data | None = None,
     eval_data: Data | None = None,
     reward: Rewards | None = None,
@@ -50,7 +50,7 @@ def inspect(
 
 
 def evaluate(
-    *overrides: str,
+    *overrides: StrPath,
     data: Data | None = None,
     eval_data: Data | None = None,
     reward: Rewards | None = None,
@@ -65,7 +65,7 @@ def evaluate(
     return _call("eval", overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
 
 
-def _call(task: str | None, overrides: Sequence[str], **keywords: Any) -> Run:
+def _call(task: str | None, overrides: Sequence[StrPath], **keywords: Any) -> Run:
     from pipeline.calling.call import call
     from pipeline.calling.keywords import Keywords
 

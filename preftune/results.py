@@ -35,16 +35,21 @@ class Run:
 
 def load(run_dir: str | os.PathLike[str]) -> Run:
     """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
-    from pipeline.runs.stored import StoredRun, stage_folders
+    from pipeline.runs.stored import STAGES, StoredRun, stage_folders
 
     folder = Path(os.path.expanduser(run_dir)).resolve()  # noqa: PTH111  (pathlib fails for an unknown user)
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
-        return replace([*stages.values()][-1], folder=folder, stages=stages)
+        name, last = [*stages.items()][-1]
+        if name != json.loads((folder / STAGES).read_bytes())["stages"][-1]:  # an earlier stage's model is no result
+            status = "interrupted" if last.summary["status"] == "finished" else last.summary["status"]
+            last = Run(folder, last.summary | {"status": status}, last.metrics, last.config, None, None, None, {})
+        return replace(last, folder=folder, stages=stages)
     if not (folder / "summary.json").exists():
         raise UserError(_why_no_run(folder))
     stored = StoredRun.read(folder)
     summary = json.loads((folder / "summary.json").read_bytes())
     model, adapter, best = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter", "best"))
+    best = best if stored.config.train.keeps_best else None  # any other best/ is the user's
     return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {})
 
 

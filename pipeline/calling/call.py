@@ -12,10 +12,11 @@ from pipeline.calling.guest import as_guest, libraries_set_aside
 from pipeline.calling.keywords import Keywords, Request
 from pipeline.config.conversion import explain
 from pipeline.process import launch
+from pipeline.runs.stored import stage_folders
 from trainers.runtime.plugins import functions_given
 
 
-def call(task: str | None, overrides: Sequence[str], keywords: Keywords) -> Path:
+def call(task: str | None, overrides: Sequence[object], keywords: Keywords) -> Path:
     """Do the job, and return its folder. `task` is None where the overrides may choose it."""
     with as_guest():
         try:
@@ -36,16 +37,29 @@ def _perform(request: Request) -> Path:
     command = request.command()
     try:
         raw = command.compose()
+        task, named = raw.task, raw.checkpoint or raw.run_dir
     except OmegaConfBaseException as error:
         raise explain(error) from None
     except UserError as error:
         if "--multirun" in str(error):  # Hydra's remedy is for the command
             raise UserError(f"{str(error).splitlines()[0]}. Write a list as key=[a,b]. For a sweep, loop.") from None
         raise
+    if task == "chat":
+        raise UserError("task=chat talks in a terminal. Run there: preftune task=chat model.path=RUN")
+    existing = _run_around(named, task) if task in ("export", "report") and named else None
     with libraries_set_aside(), functions_given(request.functions):
-        outcome = perform(raw, command)
-    # task=export and task=report work on a run that exists.
-    return outcome.folder or (Path(raw.checkpoint).expanduser().resolve().parents[1] if raw.checkpoint else raw.run_dir)
+        folder = perform(raw, command).folder or existing
+    assert folder
+    return folder
+
+
+def _run_around(path: str, task: str) -> Path:
+    """The run that a task works on, which is what the call returns."""
+    place = Path(path).expanduser().resolve()
+    for folder in (place, *place.parents):
+        if (folder / "summary.json").exists() or stage_folders(folder):
+            return folder
+    raise UserError(f"{path} is not in a run's folder. Name one, or run this in a terminal: preftune task={task} ...")
 
 
 def _for_the_caller(error: BaseException) -> BaseException:

@@ -31,8 +31,9 @@ class Keywords:
 class Request:
     """What a call asks for. Making it stores the rows that are in memory."""
 
-    def __init__(self, task: str | None, overrides: Sequence[str], keywords: Keywords) -> None:
-        self.typed = for_hydra([_checked(item) for item in overrides])
+    def __init__(self, task: str | None, overrides: Sequence[object], keywords: Keywords) -> None:
+        self.typed = [_checked(item) for item in overrides]
+        for_hydra(self.typed)  # so that a mistake does not wait for the rows
         self.functions: dict[str, Callable[..., Any]] = {}  # by the name that the config gives each
         self._values = {item.lstrip("+").partition("=")[0]: item.partition("=")[2] for item in self.typed}
         self._made: list[str] = []
@@ -48,7 +49,7 @@ class Request:
         self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")
 
     def command(self) -> Command:
-        return Command.of([*self._made, *self.typed])
+        return Command.of(for_hydra([*self._made, *self.typed]))
 
     def _set(self, key: str, text: str, keyword: str) -> None:
         """Give a key this very text."""
@@ -58,8 +59,6 @@ class Request:
 
     def _add_task(self, task: str | None) -> None:
         typed = self._values.get("task")
-        if typed == "chat":
-            raise UserError("task=chat talks in a terminal. Run there: preftune task=chat model.path=RUN")
         if task and typed not in (None, task):
             raise UserError(f'This call is task={task}. Leave out "task={typed}", or give it to preftune.train.')
         if task and not typed:
@@ -115,12 +114,12 @@ class Request:
             paths = {"data.path": ("data", data), "data.eval_path": ("eval_data", held_out)}
         paths = {key: (keyword, rows) for key, (keyword, rows) in paths.items() if rows is not None}
         chosen = self._values.get("data")
-        if paths and chosen is None:
+        if chosen is None and ("data.path" in paths or (paths and evaluates)):
             self._made.append("data=local")
-        elif paths and "local" not in re.findall(r"\w+", str(chosen)):
+        elif paths and chosen and "local" not in re.findall(r"\w+", chosen):
             raise UserError(
                 f'"data={chosen}" does not read data= or eval_data=. Leave it out, or mix the two with '
-                f'"data=[{str(chosen).strip("[]")},local]".'
+                f'"data=[{chosen.strip("[]")},local]".'
             )
         for key, (keyword, rows) in paths.items():
             is_path = isinstance(rows, str | os.PathLike)
@@ -128,7 +127,8 @@ class Request:
 
 
 def _checked(override: object) -> str:
-    """An override, unless it is something that only the command can take."""
+    """An override or a recipe's file, unless it is something that only the command can take."""
+    override = os.fspath(override) if isinstance(override, os.PathLike) else override
     if not isinstance(override, str):
         raise UserError(
             f'An override is text, such as "mode=dpo", not {excerpt(override)}. Write *overrides for a list of them, '
@@ -139,8 +139,10 @@ def _checked(override: object) -> str:
         raise UserError("A sweep is for the command. In Python, call preftune.train in a loop, each with its run_dir.")
     if key.startswith("-") or (key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath"):
         raise UserError(f'{excerpt(override)} is for the command. From Python, give overrides as "key=value".')
-    if "=" not in override and not override.startswith("~"):
-        raise UserError(f'{excerpt(override)} is not an override. Write "key=value", and give a file as data=PATH.')
+    if "=" not in override and not override.startswith("~") and not override.lower().endswith((".yaml", ".yml")):
+        raise UserError(
+            f'{excerpt(override)} is not an override. Write "key=value", and give a data file as data=PATH.'
+        )
     if re.match(r"[\w.]+=[\w.-]+ +\+*[\w.]+=", override):
         raise UserError(f"{excerpt(override)} holds several overrides. Give each as an argument of its own.")
     return override

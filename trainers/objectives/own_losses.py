@@ -25,6 +25,7 @@ def _imported(name: str) -> Callable[..., Tensor]:
     def with_copies(*arguments: Any) -> Tensor:
         return function(*map(_copy, arguments))
 
+    vars(with_copies)["reference_free"] = not needs_reference(function)  # `wraps` misses a class's attribute
     return with_copies
 
 

@@ -1,0 +1,108 @@
+"""Rows in memory are read as the same rows in a file are."""
+
+from datetime import date
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from datasets import Dataset, IterableDataset
+
+from conf.schema import Source
+from data.errors import UserError
+from data.reading.given import store_rows
+from data.reading.sources import open_source
+
+pytestmark = pytest.mark.usefixtures("home")
+
+CHATS = [
+    {"messages": [{"role": "user", "content": "007"}, {"role": "assistant", "content": "NA \u2028é"}], "score": 0.5},
+    {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "score": None},
+]
+RAGGED = [
+    {"prompt": "a", "tools": [{"name": "f", "parameters": {"x": 1, "unit": None}}]},
+    {"prompt": "b", "tools": [{"name": "g", "parameters": {"y": "1"}}], "late": True},
+]
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+
+
+def read(data):
+    rows, held_out = open_source(Source(store_rows(data, "data")))
+    assert held_out is None
+    return [row.values for row in rows.rows()]
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        iter,
+        Dataset.from_list,
+        pa.Table.from_pylist,
+        lambda rows: pd.DataFrame(rows, index=[9, 4]),
+        lambda rows: pd.DataFrame(rows).convert_dtypes(),
+        lambda rows: Dataset.from_list(rows).to_pandas(),  # its lists are NumPy's arrays
+        lambda rows: Dataset.from_list(rows[::-1]).select([1, 0]).with_format("numpy"),
+        lambda rows: Dataset.from_list(rows).to_iterable_dataset(),
+    ],
+)
+def test_every_holder_gives_the_rows_under_one_name(holder):
+    assert read(holder(CHATS)) == CHATS
+    assert store_rows(holder(CHATS), "data") == store_rows(CHATS, "data") != store_rows(CHATS[::-1], "data")
+
+
+def test_rows_keep_the_keys_that_they_have():
+    def stream():
+        yield from RAGGED
+
+    assert read(RAGGED) == read(IterableDataset.from_generator(stream)) == RAGGED
+    calls = [{"call": {"x": 1}}, {"call": {"y": 2}}]
+    assert read(Dataset(pa.Table.from_pylist(calls))) == calls  # Arrow has given each the other's key
+
+
+def test_a_transform_and_a_named_index_are_part_of_the_rows():
+    shouting = Dataset.from_dict({"text": ["a"]}).with_transform(lambda rows: {"text": [rows["text"][0].upper()]})
+    assert read(shouting) == [{"text": "A"}]
+    assert read(pd.DataFrame({"prompt": ["a"], "n": [1]}).set_index("prompt")) == [{"prompt": "a", "n": 1}]
+
+
+def test_cells_become_plain_values():
+    row = {"a": np.float32(0.1), "b": (np.int64(2), np.bool_(True)), "c": pd.NaT, "d": date(2020, 1, 2), 5: np.nan}
+    assert read([row]) == [{"a": 0.1, "b": [2, True], "c": None, "d": "2020-01-02", "5": None}]
+    assert read([CHATS[0]["messages"]]) == [{"messages": CHATS[0]["messages"]}]
+
+
+def endless():
+    cell = []
+    cell.append(cell)
+    return [{"a": cell}]
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ([], "no rows"),
+        (5, "holds no rows"),
+        ({"prompt": ["a"]}, "pandas.DataFrame"),
+        ([{"a": 1}, "text"], r"row 1 \(counting from 0\) is 'text'"),
+        ([{"image": b"1"}], "column 'image' holds a value of the type bytes"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns named 'a'"),
+        (endless(), "nested more than"),
+    ],
+)
+def test_what_holds_no_usable_rows_is_refused_and_leaves_no_file(data, said, tmp_path):
+    with pytest.raises(UserError, match=said):
+        store_rows(data, "data")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_damaged_copy_is_refused_until_the_rows_are_given_again(tmp_path):
+    name = store_rows(CHATS, "data")
+    (copy,) = tmp_path.rglob("*.jsonl")
+    copy.write_text(copy.read_text().replace("007", "008"))
+    with pytest.raises(UserError, match="missing or damaged"):
+        open_source(Source(name))
+    assert read(CHATS) == CHATS
