@@ -50,6 +50,7 @@ def test_a_repeated_call_returns_the_run_and_other_rows_or_code_do_not_pass_for_
     assert [run.metrics[0]["train/loss"] for run in (first, call(loss=loss_with(3)))] == pytest.approx([1, 9], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_later_job_finds_the_rows_and_asks_for_the_function(call, tmp_path):
     def squared(chosen, rejected, mode):
         return (1 - chosen.log_ratio + rejected.log_ratio) ** 2

@@ -86,7 +86,7 @@ def test_a_call_neither_depends_on_the_process_nor_changes_it(call, request):
     torch.testing.assert_close(*(Result(run.folder).weights() for run in runs), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
 def test_a_signal_saves_the_run_and_a_repeated_call_goes_on(number, call, caplog):
     calls, handled = [], []
 
@@ -109,6 +109,7 @@ def test_a_signal_saves_the_run_and_a_repeated_call_goes_on(number, call, caplog
     assert "changed" not in caplog.text  # though the function's own list has grown
 
 
+@pytest.mark.slow
 def test_no_weights_outlive_a_call_even_if_its_error_is_kept(call):
     def weights():
         gc.collect()

@@ -14,6 +14,17 @@ import preftune
 from tests.support import ROOT, environment, snapshot
 
 RELEASED = ROOT / "tests" / "released" / "v1" / "runs"
+USERS_SCRIPT = """
+import preftune
+
+def mistaken() -> preftune.UserError:
+    preftune.train(loss=1)
+    return preftune.UserError()
+
+rows = [{"prompt": f"{number}?", "completion": " Yes."} for number in range(9)]
+run = preftune.train("mode=sft", "model=tiny", "data.eval_fraction=0", data=rows)
+print(preftune.__file__, run.summary["status"])
+"""
 
 
 def python(cwd, *arguments):
@@ -93,3 +104,25 @@ def test_a_staged_run_stands_for_its_last_stage_and_is_not_finished_before_that_
 def test_a_folder_that_is_no_run_says_what_it_is(place, said):
     with pytest.raises(preftune.UserError, match=said):
         preftune.load(RELEASED / place)
+
+
+@pytest.mark.slow
+def test_the_installed_wheel_trains_and_is_typed_beside_a_users_train_py(tmp_path):
+    installed, work = tmp_path / "installed", tmp_path / "work"
+    pip = [sys.executable, "-m", "pip", "--quiet", "install", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([*pip, "--target", installed, ROOT], check=True)
+    work.mkdir()
+    (work / "train.py").write_text(USERS_SCRIPT)
+    env = environment(PYTHONPATH=str(installed), XDG_CACHE_HOME=str(tmp_path))
+
+    def output(*line, **more):
+        done = subprocess.run(line, cwd=work, env=env | more, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    assert f"{installed / 'preftune' / '__init__.py'} finished" in output(sys.executable, "train.py")
+    typed = output(sys.executable, "-m", "mypy", "--strict", "train.py")
+    assert 'Argument "loss" to "train" has incompatible type "int"' in typed and "Found 1 error" in typed
+    command, path = installed / "bin" / "preftune", f"{work}:{installed}"
+    assert "Presets" in output(command, "--help", PYTHONPATH=path)
+    (work / "data.py").touch()
+    assert output(command, PYTHONPATH=path).startswith(f"Error: {work / 'data.py'} hides")
