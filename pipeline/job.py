@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
@@ -14,14 +15,19 @@ from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.continuing import with_earlier_settings
 from pipeline.config.conversion import to_config
+from pipeline.config.keys import mode_of_stage
 from pipeline.config.settings import differences
+from pipeline.config.stage_configs import Stage, stages_of, without_stages
 from pipeline.process import launch
 from pipeline.process.console import allow_any_text, copied_to, is_first_rank, route_warnings, say
 from pipeline.reporting.report import add_report, write_report
 from pipeline.reporting.results import chosen_metric, show_summary
 from pipeline.runs.log_file import LogFile
-from pipeline.runs.stored import StoredRun
+from pipeline.runs.stored import StoredRun, stage_names
 from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, prepare_process, return_freed_memory
+
+if TYPE_CHECKING:
+    from trainers.runtime.ranks import Ranks
 
 ConfigStore.instance().store(name="schema", node=Config)
 OmegaConf.register_new_resolver("sweep_root", sweeps.choose_root, use_cache=True, replace=True)
@@ -61,7 +67,14 @@ class Outcome:
 
 def perform(raw: DictConfig, command: Command) -> Outcome:
     """Do the task of a config that `command` composed. The command line and `preftune.py` both end here."""
-    config = to_config(with_earlier_settings(raw, command))
+    if raw.get("stages") is None:
+        _refuse_staged_root(raw.get("continue_from"))
+        config = without_stages(to_config(with_earlier_settings(raw, command)), command)
+    else:
+        stages = stages_of(raw, command)
+        if stages[0].config.task not in ("export", "report"):
+            return _run_stages(stages)
+        config = next((stage for stage in reversed(stages) if stage.trains_policy), stages[-1]).config
     if config.task == "report":
         if is_first_rank():
             write_report(Path(str(config.run_dir)).expanduser())
@@ -72,17 +85,67 @@ def perform(raw: DictConfig, command: Command) -> Outcome:
 
 def _run(config: Config) -> Outcome:
     # Imported here, so that --help and a mistake in the config do not wait for torch.
-    import torch
-
-    from pipeline.runs.run import AlreadyFinished, open_run
     from pipeline.tasks.chat import chat
-    from pipeline.tasks.dispatch import run_task
     from pipeline.tasks.export import export
-    from trainers.kernels.attention import prefer_flash_attention
+
+    if config.task == "export" and config.run_dir and not config.checkpoint:
+        config.run_dir = str(_last_policy(Path(config.run_dir).expanduser()) or config.run_dir)
+    ranks = _join([config])
+    if without_a_run := {"chat": chat, "export": export}.get(config.task):
+        _prepare_device(config, ranks)
+        without_a_run(config, ranks)
+        return Outcome()
+    folder = _job_folder(config)
+    if folder and (names := ranks.on_main(lambda: stage_names(folder))):
+        raise UserError(
+            f"{folder} holds a run with stages=[{','.join(names)}]. Set them to go on, or choose another run_dir."
+        )
+    folder, _ = _run_in(config, folder, ranks, sweeps.sweep_root())
+    return Outcome(folder, _metric(config, folder, ranks))
+
+
+def _run_stages(stages: list[Stage]) -> Outcome:
+    from pipeline.staged_run import open_stages
+
+    for stage in stages:
+        launch.apply_launch_settings(stage.config)
+    ranks, last = _join([stage.config for stage in stages]), stages[-1]
+    with open_stages(stages, _job_folder(last.config), ranks) as staged:
+        root, trains, is_new = staged.root, last.config.task == "train", False
+        if trains:
+            staged.check_ahead()
+        for number, stage in enumerate(stages, 1):
+            say(f"\nStage {number} of {len(stages)}: {stage.name}", "bold")
+            with staged.config_of(stage) as config:
+                _, ran = _run_in(config, root / stage.name, ranks, sweeps.sweep_root() or root, with_report=False)
+            is_new |= ran
+        if trains and ranks.main and (is_new or not (root / "report.html").exists()):
+            add_report(root)
+    return Outcome(root, _metric(last.config, root / last.name, ranks))
+
+
+def _join(configs: list[Config]) -> "Ranks":
+    """Join the other ranks, and require that they have the same settings."""
     from trainers.runtime.ranks import join_ranks
 
-    free_memory()  # what the sweep's last job left
     ranks = join_ranks()
+    first, *others = ranks.gather([replace(config, cache_dir="") for config in configs])
+    pairs = [pair for other in others for pair in zip(first, other, strict=False)]
+    unlike = ["their stages" for other in others if len(other) != len(first)]
+    if unlike := unlike + [change for pair in pairs for change in differences(*pair, free_too=True)]:
+        raise UserError(
+            f"The ranks were given different settings: {unlike[0]}. Give every machine the same command. "
+            "A sweeper that draws its values needs one seed, as in hydra.sweeper.sampler.seed=0."
+        )
+    return ranks
+
+
+def _prepare_device(config: Config, ranks: "Ranks") -> None:
+    import torch
+
+    from trainers.kernels.attention import prefer_flash_attention
+
+    free_memory()  # what the last job or stage left
     if ranks.device.type == "cpu" and is_lean(config):
         return_freed_memory()
     elif ranks.device.type == "cpu":
@@ -90,30 +153,55 @@ def _run(config: Config) -> Outcome:
     elif ranks.device.type == "cuda":
         prefer_flash_attention()
         torch.cuda.reset_peak_memory_stats()
-    first, *others = ranks.gather(replace(config, cache_dir=""))
-    if unlike := [change for other in others for change in differences(first, other, free_too=True)]:
-        raise UserError(
-            f"The ranks were given different settings: {unlike[0]}. Give every machine the same command. "
-            "A sweeper that draws its values needs one seed, as in hydra.sweeper.sampler.seed=0."
-        )
-    if without_a_run := {"chat": chat, "export": export}.get(config.task):
-        without_a_run(config, ranks)
-        return Outcome()
-    if root := sweeps.sweep_root():
+
+
+def _job_folder(config: Config) -> Path | None:
+    if sweeps.sweep_root():
         say(f"\nJob {sweeps.describe_job()}", "bold")
+    return sweeps.job_folder(config)
+
+
+def _run_in(
+    config: Config, folder: Path | None, ranks: "Ranks", root: Path | None, *, with_report: bool = True
+) -> tuple[Path, bool]:
+    """Do a task in its run folder. Returns that, and False if it was finished already.
+
+    `root` is the folder that the user names to go on, where it holds several runs.
+    """
+    from pipeline.runs.run import AlreadyFinished, open_run
+    from pipeline.tasks.dispatch import run_task
+
+    _prepare_device(config, ranks)
     try:
-        with open_run(config, sweeps.job_folder(config), ranks, root) as run:
+        with open_run(config, folder, ranks, root) as run:
             run_task(run)
-        ranks.on_main(lambda: _conclude(run.folder))
     except AlreadyFinished:
         say(f"The run in {run.folder} is finished, and is left as it is.")
-    return Outcome(run.folder, ranks.on_main(lambda: chosen_metric(StoredRun.read(run.folder), config.metric)))
+        return run.folder, False
+    ranks.on_main(lambda: _conclude(run.folder, with_report))
+    return run.folder, True
 
 
-def _conclude(folder: Path) -> None:
+def _metric(config: Config, folder: Path, ranks: "Ranks") -> float | None:
+    return ranks.on_main(lambda: chosen_metric(StoredRun.read(folder), config.metric))
+
+
+def _conclude(folder: Path, with_report: bool) -> None:
     """Show a finished run's summary, and write its report."""
     run = StoredRun.read(folder)
     with copied_to(LogFile(folder).begin().write):
         show_summary(run)
-        if run.config.task not in ("inspect", "plan"):
+        if with_report and run.config.task not in ("inspect", "plan"):
             add_report(folder)
+
+
+def _last_policy(root: Path) -> Path | None:
+    """The folder of a staged run's last policy, or else of its last stage. None for any other folder."""
+    names = stage_names(root)
+    names = [name for name in names if mode_of_stage(name) != "reward"] or names
+    return root / names[-1] if names else None
+
+
+def _refuse_staged_root(continue_from: str | None) -> None:
+    if continue_from and (last := _last_policy(Path(continue_from).expanduser())):
+        raise UserError(f"continue_from={continue_from} holds several stages. Name one, as in continue_from={last}.")

@@ -13,13 +13,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.schema import Config
 from data.errors import UserError
+from pipeline.config.keys import split_stage
+from pipeline.config.overrides import key_of
 from pipeline.config.settings import settings
 from pipeline.process.console import is_first_rank, say
 from pipeline.process.launch import is_one_of_many, report
 from pipeline.reporting.report import add_report
 from pipeline.reporting.results import in_order, mixed_models, sweep_table
-from pipeline.runs.folders import job_name, new_folder
-from pipeline.runs.stored import StoredRun, job_folders
+from pipeline.runs.folders import job_path, new_folder
+from pipeline.runs.stored import StoredRun, as_jobs, job_folders
 
 _UNSWEPT = "PREFTUNE_UNSWEPT_KEYS"  # in the environment, which submitted jobs inherit
 _REQUEUES = 20  # after time limits, for a job that submitit runs on Slurm
@@ -51,9 +53,11 @@ def job_folder(config: Config) -> Path | None:
     if root := sweep_root():
         # A key that cannot alter results names a job only if it is swept, so that a rerun may change it.
         free = {name for name, _, item in settings(config) if item.metadata.get("free")}
-        unnamed = free.intersection(os.environ.get(_UNSWEPT, "").split()) | {"run_dir"}
-        overrides = HydraConfig.get().overrides.task
-        return root / job_name([item for item in overrides if item.lstrip("+").partition("=")[0] not in unnamed])
+        unswept = os.environ.get(_UNSWEPT, "").split()
+        unnamed = {key for key in unswept if split_stage(key)[1] in free} | {"run_dir"}
+        overrides = [item for item in HydraConfig.get().overrides.task if key_of(item) not in unnamed]
+        overrides = [item.lstrip("+") if split_stage(key_of(item))[0] else item for item in overrides]
+        return job_path(root, overrides, [item for item in overrides if key_of(item) not in unswept])
     return Path(config.run_dir).expanduser() if config.run_dir else None
 
 
@@ -104,6 +108,7 @@ def _conclude(root: Path) -> bool:
             runs.append(StoredRun.read(folder))
         except UserError as error:
             report(error)
+    runs = as_jobs(root, runs)
     if runs:
         sweep_table(f"Jobs in {root}", in_order(runs)).show()
     mixed = mixed_models(runs)

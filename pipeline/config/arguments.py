@@ -3,7 +3,6 @@
 import glob
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
@@ -13,16 +12,18 @@ from hydra.errors import HydraException
 from omegaconf import grammar_parser
 from omegaconf.errors import GrammarParseError
 
-import conf
 from data.errors import UserError
 from pipeline.config.conversion import escaped
-from pipeline.config.keys import find_key
-
-_GROUPS = {"hydra", *(path.parent.name for path in Path(conf.__file__).parent.glob("*/*.yaml"))}
+from pipeline.config.keys import find_key, is_text, split_stage
+from pipeline.config.overrides import GROUPS, as_override, left_under
+from pipeline.config.recipe_file import named_file, read_recipe
 
 
 def for_hydra(arguments: Sequence[str]) -> list[str]:
-    """The arguments as Hydra must be given them. One that it reads rightly stays as it is."""
+    """The arguments as Hydra must be given them. One that it reads rightly stays as it is.
+
+    A recipe file gives way to its settings, less those that a later file or the command itself replaces.
+    """
     options, unknown = get_args_parser().parse_known_args(arguments)
     own_presets = bool(options.config_name or options.config_path or options.config_dir)
     for flag in unknown:
@@ -33,27 +34,49 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     if options.shell_completion:
         return list(arguments)
     sweeps = options.multirun or "hydra.mode=MULTIRUN" in arguments
-    return [_override(item, sweeps, own_presets) if item in options.overrides else item for item in arguments]
+    files = {item: path for item in options.overrides if (path := named_file(item))}
+    typed = {item: _override(item, sweeps, own_presets) for item in options.overrides if item not in files}
+    recipe: list[str] = []
+    for overrides in map(read_recipe, files.values()):
+        recipe = [*left_under(recipe, overrides), *overrides]
+    result = [typed.get(item, item) for item in arguments if item not in files]
+    if files:  # before the other overrides, as argparse takes only one stretch of them
+        first = arguments.index(options.overrides[0])
+        result[first:first] = left_under(recipe, list(typed.values()))
+    return result
 
 
 def _override(argument: str, sweeps: bool, own_presets: bool) -> str:
     name, equals, value = argument.partition("=")
     key = name.lstrip("+")
-    if not equals or key in _GROUPS or key.startswith(("hydra.", "~")) or any(mark in key for mark in "/@"):
+    if not equals or key in (*GROUPS, "hydra") or key.startswith(("hydra.", "~")) or any(mark in key for mark in "/@"):
         return argument
+    stage, setting = split_stage(key)
+    if stage is not None:
+        name = f"++{key}"  # whether or not an experiment has set it
+        if setting in GROUPS:
+            return f"{name}={_presets(key, value)}"
     try:
         kind, item = find_key(key)
     except UserError:
-        if own_presets or name != key:  # it may name a group of the user's; if not, `to_config` refuses it
-            return argument
+        # It may name a group of the user's. If not, it is refused once the config is composed.
+        if own_presets or (name != key and not key.startswith(("stage.", "stages."))):
+            return f"{name}={value}"
         raise
-    if kind in (str, str | None) and "choices" not in item.metadata:
-        return f"{name}={_text_values(key, value, sweeps)}"
-    if kind is Any and not _parsed(value):
-        return f"{name}={_text_values(key, value, sweeps)}"
     if kind == list[str] | None:
         return f"{name}={_text_list(value, sweeps)}"
-    return argument
+    if is_text(kind, item) or (kind is Any and not _parsed(value)):
+        return f"{name}={_text_values(setting, value, sweeps)}"
+    return f"{name}={value}"
+
+
+def _presets(key: str, value: str) -> str:
+    """What follows the `=` of a stage's presets: one choice, or those of a sweep."""
+    parsed = _parsed(value)
+    if parsed is None or "[" not in value:
+        return value
+    choices = parsed.sweep_string_iterator() if parsed.is_sweep_override() else [value]
+    return ",".join(as_override(key, choice).partition("=")[2] for choice in choices)
 
 
 def _text_list(value: str, sweeps: bool) -> str:

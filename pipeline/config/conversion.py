@@ -18,11 +18,20 @@ from pipeline.config.keys import find_key
 
 def to_config(raw: DictConfig) -> Config:
     """Hydra's tree as a checked Config, with the defaults that depend on other keys filled in."""
+    return completed(resolved(raw))
+
+
+def resolved(raw: DictConfig) -> Config:
+    """Hydra's tree as a Config whose keys and types alone are checked."""
     try:
         # A second merge with the schema catches what `+key=value` has forced in.
-        config = typed_config(OmegaConf.to_container(raw, resolve=True, throw_on_missing=True))
+        return typed_config(OmegaConf.to_container(raw, resolve=True, throw_on_missing=True))
     except OmegaConfBaseException as error:
         raise explain(error) from None
+
+
+def completed(config: Config) -> Config:
+    """Fill in the defaults that depend on other keys, and check the result."""
     if local := config.data.sources.get("local"):
         named = {ours: theirs for ours, theirs in asdict(config.data.columns).items() if theirs}
         local.columns = replace(local.columns, **named)

@@ -1,6 +1,8 @@
 """Finding a dotted key in the schema, and the one that was meant when there is none."""
 
 import difflib
+import re
+from collections.abc import Sequence
 from dataclasses import Field, fields, is_dataclass
 from typing import Any, get_args, get_origin
 
@@ -49,7 +51,13 @@ _ELSEWHERE = {
     "reward.path": ["reward_model", "reward_model_path", "reward_model_name_or_path"],
     "reward.function": ["reward_funcs"],
     "run_dir": ["output_dir", "resume_from_checkpoint"],
-    "wandb.mode": ["report_to"],
+    "train.keep_best": ["load_best_model_at_end"],
+    "train.patience": ["early_stopping_patience"],
+    "metric": ["metric_for_best_model"],
+    "metric_best": ["greater_is_better"],
+    "hub.id": ["hub_model_id", "push_to_hub"],
+    "hub.private": ["hub_private_repo"],
+    "trackers or wandb.mode": ["report_to"],
     "parallel": ["fsdp", "deepspeed"],
 }
 _OURS = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names}
@@ -57,6 +65,15 @@ _OURS = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names}
 
 def find_key(key: str) -> tuple[Any, Field[Any]]:
     """A key's type and the field that declares it. A key that the schema cannot hold is a UserError."""
+    stage, setting = split_stage(key)
+    if stage is not None:
+        mode_of_stage(stage)
+        try:
+            return find_key(setting)
+        except UserError as error:
+            raise UserError(f"In {key}: {error}") from None
+    if key.startswith("stages."):
+        raise UserError(f"There is no setting {key}. Did you mean {key.replace('stages', 'stage', 1)}?")
     kind: Any = Config
     in_entry = False
     for name in key.split("."):
@@ -71,6 +88,34 @@ def find_key(key: str) -> tuple[Any, Field[Any]]:
         else:  # within a value, which OmegaConf judges
             kind = Any
     return kind, item
+
+
+def is_text(kind: Any, item: Field[Any]) -> bool:
+    """Whether a key takes any text, or a list of it."""
+    return kind in (str, str | None, list[str] | None) and "choices" not in item.metadata
+
+
+def split_stage(key: str) -> tuple[str | None, str]:
+    """The stage that a key such as stage.dpo.train.lr is for, if any, and the key within it."""
+    found = re.fullmatch(r"stage\.([^.]+)\.(.+)", key)
+    return (found[1], found[2]) if found else (None, key)
+
+
+def mode_of_stage(name: str) -> str:
+    """The mode that a stage's name begins with. A number, or a word after _ or -, may follow it."""
+    modes = find_key("mode.name")[1].metadata["choices"]
+    if found := re.fullmatch(rf"({'|'.join(modes)})(\d+|[_-]\w+)?", name, re.ASCII):
+        return found[1]
+    raise UserError(
+        f"There is no stage {name}. {nearest(name, modes)}A stage is named by its mode: {', '.join(modes)}. "
+        "For a mode's second stage, add to the name, as in dpo2 or dpo_safety."
+    )
+
+
+def nearest(name: str, names: Sequence[str]) -> str:
+    """A question that offers the nearest of the names, or nothing if none is near."""
+    near = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    return f"Did you mean {near[0]}? " if near else ""
 
 
 def _unknown(key: str, name: str, neighbours: list[str], in_entry: bool) -> UserError:

@@ -16,6 +16,8 @@ def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[A
         elif isinstance(value, dict) and all(map(is_dataclass, value.values())):
             for key, part in value.items():
                 yield from settings(part, f"{name}.{key}.")
+        elif name == "stage":  # only the view of a sweep's job has any, by their dotted names
+            yield from ((f"{name}.{key}", part, item) for key, part in value.items())
         else:
             yield name, value, item
 

@@ -1,12 +1,18 @@
-"""Where results go: a run's folder, a sweep's root and a job's name."""
+"""Where results go: a run's folder and the lock on it, a sweep's root and a job's name."""
 
 import re
 import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
 
 import xxhash
+from filelock import FileLock, Timeout
+
+from data.errors import UserError
+from data.storage import make_folder
+from pipeline.runs.stored import LOCK
 
 
 def new_folder(label: str) -> Path:
@@ -14,12 +20,35 @@ def new_folder(label: str) -> Path:
     return Path("outputs") / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}_{uuid.uuid4().hex[:6]}"
 
 
-def job_name(overrides: Sequence[str]) -> str:
-    """A job's overrides as one safe folder name, the same in any order and in every rerun."""
+def hold_folder(folder: Path, held: ExitStack) -> None:
+    """Make a folder, and keep other runs out of it until `held` closes."""
+    make_folder(folder, "run_dir")
+    try:
+        held.enter_context(FileLock(folder / LOCK, timeout=0))
+    except Timeout:
+        raise UserError(f"Another run is using {folder}. Wait for it, or choose another run_dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another run_dir.") from None
+
+
+def job_path(root: Path, overrides: Sequence[str], swept: Sequence[str]) -> Path:
+    """A job's folder. Where a name ends in a hash, that alone finds it again, whichever keys were swept then."""
+    name = job_name(overrides, swept)
+    if name == ",".join(sorted(overrides)) or not overrides:
+        return root / name
+    return next(root.glob(f"*-{name.rpartition('-')[2]}"), root / name)
+
+
+def job_name(overrides: Sequence[str], swept: Sequence[str] = ()) -> str:
+    """A job's overrides as one safe folder name, the same in any order. One that must be cut begins with the swept."""
     text = ",".join(sorted(overrides))
-    safe = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", text)
+    safe = _safe(text)
     if safe == text and len(text) <= 120:
         return text or "default"
     # The short overrides are likelier to tell jobs apart than paths are.
-    short_first = ",".join(sorted(safe.split(","), key=len))
-    return f"{short_first[:110]}-{xxhash.xxh32_hexdigest(text.encode(errors='replace'))}"
+    ordered = ",".join(sorted(sorted(overrides), key=lambda item: (item not in swept, len(item))))
+    return f"{_safe(ordered)[:110]}-{xxhash.xxh32_hexdigest(text.encode(errors='replace'))}"
+
+
+def _safe(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", text)

@@ -1,7 +1,10 @@
 """Reading a run folder, finished or not. Importing this loads no torch."""
 
 import json
+import re
+from collections.abc import Sequence
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,11 +12,12 @@ from typing import Any
 from conf.schema import Config
 from data.errors import UserError, first_line
 from pipeline.config.conversion import read_config
+from pipeline.config.settings import settings
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
-STAGES = "stages.json"
+STAGES, STAGES_VERSION = "stages.json", 1
 LOCK = ".lock"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
@@ -80,19 +84,88 @@ class StoredRun:
         return [entry for entry in self.summary.rounds or [] if "kl" in entry.eval]
 
 
+def stage_names(root: Path) -> list[str]:
+    """The stages that a staged run's root lists, in order. For any other folder, none."""
+    path = root / STAGES
+    if not path.exists():
+        return []
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored["format_version"]) != STAGES_VERSION:
+            raise UserError(f"{root} is a staged run of format {version}. Upgrade preftune to open it.")
+        names = stored["stages"]
+        if not isinstance(names, list) or not names or not all(re.fullmatch(r"[\w-]+", name) for name in names):
+            raise ValueError("its stages are no list of names")
+    except UserError:
+        raise
+    except _UNREADABLE as error:
+        raise UserError(
+            f"{path} is not a list of stages: {first_line(error)}. Restore it, or remove it and repeat the command."
+        ) from None
+    return names
+
+
 def stage_folders(root: Path) -> list[Path]:
     """The folders of a staged run's stages that have started, in order. For any other folder, none."""
-    if not (root / STAGES).exists():
-        return []
-    names = json.loads((root / STAGES).read_bytes())["stages"]
-    return [root / name for name in names if (root / name / "summary.json").exists()]
+    return [root / name for name in stage_names(root) if (root / name / "summary.json").exists()]
 
 
 def job_folders(root: Path) -> list[Path]:
-    """The folders of a sweep's jobs that have started, including any that has lost its summary."""
+    """The folders of a sweep's jobs that have started, including any that has lost its summary.
+
+    That of a staged job is the folder of the last stage that has started.
+    """
     started = [path for path in root.glob("*/metrics.jsonl") if path.with_name(LOCK).exists()]
-    return sorted({path.parent for path in (*root.glob("*/summary.json"), *started)})
+    staged = [folder for path in root.glob(f"*/{STAGES}") for folder in stage_folders(path.parent)[-1:]]
+    return sorted({*(path.parent for path in (*root.glob("*/summary.json"), *started)), *staged})
 
 
 def read_sweep(root: Path) -> list[StoredRun]:
-    return [StoredRun.read(folder) for folder in job_folders(root)]
+    return as_jobs(root, [StoredRun.read(folder) for folder in job_folders(root)])
+
+
+def as_jobs(root: Path, runs: Sequence[StoredRun]) -> list[StoredRun]:
+    """A sweep's runs, where that of a staged job stands for all its stages.
+
+    Its config gains, under `stage`, the settings of earlier stages that tell the jobs apart in a way of their own.
+    """
+    jobs = deepcopy(list(runs))
+    staged = [job for job in jobs if job.folder.parent != root]
+    values = [_settings_by_stage(job.folder.parent) for job in staged]
+    for job in staged:
+        names = stage_names(job.folder.parent)
+        job.config.stages = names
+        if job.folder.name != names[-1] and job.summary.status == "finished":
+            job.summary.status = "interrupted"
+        for key in _shorten_handed_on(job.config, names[: names.index(job.folder.name)]):
+            (job.summary.stamps or {}).pop(key, None)  # each job has its own model there
+    for stage, key in dict.fromkeys(place for found in values for place in found):
+        rows = [(job, found) for job, found in zip(staged, values, strict=True) if (stage, key) in found]
+        varies = len({repr(found[stage, key]) for _, found in rows}) > 1
+        if varies and any(found[stage, key] != found.get((job.folder.name, key)) for job, found in rows):
+            for job, found in rows:
+                job.config.stage[f"{stage}.{key}"] = found[stage, key]
+    return jobs
+
+
+def _settings_by_stage(root: Path) -> dict[tuple[str, str], Any]:
+    found = {}
+    folders = stage_folders(root)
+    for at, folder in enumerate(folders):
+        config = read_config(folder / "config.yaml")
+        _shorten_handed_on(config, [earlier.name for earlier in folders[:at]])
+        own = {key: value for key, value, _ in settings(config)} | {"data": ", ".join(config.data.sources)}
+        found |= {(folder.name, key): value for key, value in own.items()}
+    return found
+
+
+def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
+    """Name the models that come from earlier stages without their root, and return their keys."""
+    holders = {"model.path": config.model, "reward.path": config.reward}
+    keys = []
+    for key, holder in (holders | {"reward.terms.model.path": config.reward.terms.get("model")}).items():
+        path = Path(getattr(holder, "path", None) or "")
+        if holder and path.parent.name in earlier:
+            holder.path = f"{path.parent.name}/{path.name}"
+            keys.append(key)
+    return keys

@@ -1,0 +1,80 @@
+"""A user's YAML file of settings, read as the overrides that it stands for. docs/recipes.md describes it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from data.errors import UserError, first_line
+from pipeline.config.keys import find_key, is_text, split_stage
+from pipeline.config.overrides import GROUPS, as_override, is_within
+
+_NULL = "tag:yaml.org,2002:null"
+
+
+def named_file(argument: str) -> str | None:
+    """The path that an argument gives, as `mine.yaml` or `experiment=mine.yaml`, if it is that of a recipe."""
+    path = argument.lstrip("+").removeprefix("experiment=")
+    if not path.lower().endswith((".yaml", ".yml")):
+        return None
+    return path if "=" not in argument or Path(path).expanduser().is_file() else None
+
+
+def read_recipe(name: str) -> list[str]:
+    """The overrides that a file holds. A mistake in it is refused with its line."""
+    try:
+        root = yaml.compose(Path(name).expanduser().read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise UserError(f"{name} holds no settings. Write one on each line, as in `train.lr: 1e-6`.")
+        entries = list(_entries(root))
+    except (OSError, UnicodeError, RuntimeError) as error:
+        raise UserError(f"The recipe {name} cannot be read: {first_line(error)}. Name a UTF-8 YAML file.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{name} is not valid YAML. Mend it:\n{error}".replace('"<unicode string>"', name)) from None
+    values: dict[str, Any] = {}
+    for key, node in entries:
+        try:
+            if key in values:
+                raise UserError(f"{key} is set twice. Keep one.")
+            values[key] = _value(key, node)
+        except (UserError, yaml.YAMLError) as error:
+            raise UserError(f"{name}, line {node.start_mark.line + 1}: {error}") from None
+    if "mode.name" in values and not values.get("stages"):
+        values.setdefault("mode", values["mode.name"])
+    if any(is_within(key, "data.sources") for key in values) and "experiment" not in values:
+        values.setdefault("data", [])  # or the demo's rows would be mixed in
+    return [as_override(key, value) for key, value in values.items()]
+
+
+def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:
+    """Each dotted key with its node. A `defaults` list, as in the shipped experiments, gives its presets."""
+    written = list(mapping.value)
+    yaml.SafeLoader("").flatten_mapping(mapping)
+    own = {name.value for name, _ in written if isinstance(name, yaml.ScalarNode)}
+    for name, node in mapping.value:
+        key = prefix + str(name.value).removeprefix("override ").lstrip("/+")
+        if (name, node) not in written and str(name.value) in own:  # it came by `<<`, and is set again
+            continue
+        if isinstance(node, yaml.MappingNode):
+            yield from _entries(node, f"{key}.")
+        elif key == "defaults" and isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                if isinstance(item, yaml.MappingNode):
+                    yield from _entries(item)
+                elif item.value not in ("_self_", "config"):
+                    yield str(item.value), item
+        else:
+            yield key, node
+
+
+def _value(key: str, node: yaml.Node) -> Any:
+    """A node's value. Text stays as it is written, where YAML would read 1.10 as a number or `no` as false."""
+    setting = split_stage(key)[1]
+    is_hydras = key.startswith(("hydra.", "hydra/"))
+    as_written = "/" in key if is_hydras else setting in GROUPS or is_text(*find_key(key))
+    if as_written and isinstance(node, yaml.SequenceNode):
+        return [_value(key, item) if item.tag != _NULL else item.value for item in node.value]
+    if as_written and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
+        return node.value
+    return yaml.SafeLoader("").construct_document(node)

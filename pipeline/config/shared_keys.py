@@ -1,0 +1,96 @@
+"""Which stages read a key that is set for all of them."""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import fields
+from operator import attrgetter
+
+from conf.schema import Config, Mode, Reward, Sampling
+from data.errors import UserError
+from pipeline.config.checks import is_read
+from pipeline.config.overrides import KEYS_OF_PRESETS, is_within
+
+Reads = Callable[[Config], bool]
+_OF_SHOWN_REPLIES = ("max_new_tokens", "batch_tokens")  # every mode draws those
+
+
+def drop_unread(configs: Sequence[Config], own_keys: Sequence[Sequence[str]]) -> None:
+    """Give a shared key its default in each stage that does not read it.
+
+    One that no stage reads stays in one of them, whose checks then refuse it. So does a stage's own key.
+    """
+    for key, reads in _readers(configs).items():
+        default, (section, _, name) = attrgetter(key)(Config()), key.rpartition(".")
+        holders = [config for config in configs if attrgetter(key)(config) != default]
+        idle = [at for at, config in enumerate(configs) if attrgetter(key)(config) != default and not reads(config)]
+        if len(idle) == len(holders) and not any(map(reads, _others(configs, own_keys, key))):
+            idle = sorted(idle, key=lambda at: configs[at].mode.trains_as != "sft")[:-1]
+        for at in idle:
+            if not _is_own(key, own_keys[at]):
+                setattr(attrgetter(section)(configs[at]) if section else configs[at], name, deepcopy(default))
+        if key == "mode.loss":
+            _require_one_kind([c for c, own in zip(configs, own_keys, strict=True) if not _is_own(key, own)])
+
+
+def _others(configs: Sequence[Config], own_keys: Sequence[Sequence[str]], key: str) -> list[Config]:
+    """The stages that have their own value of a key, which may be its default."""
+    return [config for config, own in zip(configs, own_keys, strict=True) if _is_own(key, own)]
+
+
+def _is_own(key: str, own_keys: Sequence[str]) -> bool:
+    return any(is_within(own, key) or (own, key) == ("reward", "reward.terms") for own in own_keys)
+
+
+def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
+    """For each key that only some stages read, the test of a stage. The loss is first, as other keys depend on it."""
+
+    def by_rule(name: str) -> Reads:
+        (item,) = (item for item in fields(Mode) if item.name == name)
+        return lambda config: is_read(item, config.mode)
+
+    of_samples = [f"sampling.{item.name}" for item in fields(Sampling) if item.name not in _OF_SHOWN_REPLIES]
+    of_samples += [f"reward.{item.name}" for item in fields(Reward)]
+    readers: dict[str, Reads] = {"mode.loss": _has_loss}
+    readers |= {f"mode.{item.name}": by_rule(item.name) for item in fields(Mode) if "modes" in item.metadata}
+    readers |= dict.fromkeys(of_samples, lambda config: config.mode.is_online)
+    readers |= {f"data.{name}": lambda c: "local" in c.data.sources for name in KEYS_OF_PRESETS["data"]["local"]}
+    readers |= dict.fromkeys(("metric", "metric_best"), lambda config: config is configs[-1])
+    readers |= dict.fromkeys(("model.lora.alpha", "model.lora.targets"), lambda config: config.model.lora.rank > 0)
+    return readers | {
+        "mode.options": lambda config: config.mode.has_own_loss,
+        "sampling.ahead": lambda config: config.mode.name == "grpo",
+        "train.eval_every": lambda config: config.mode.name != "iterative",
+        "model.reference": _has_reference,
+    }
+
+
+def _has_loss(config: Config) -> bool:
+    # Imported here, so that other mistakes in the config do not wait for torch.
+    from trainers.objectives.groups import LOSSES
+    from trainers.objectives.objectives import make_objective
+
+    mode = config.mode
+    if mode.name == "grpo":
+        return mode.loss in LOSSES
+    if mode.has_own_loss:
+        return mode.trains_as != "sft"
+    try:
+        make_objective(mode)
+    except UserError:
+        return False
+    return True
+
+
+def _has_reference(config: Config) -> bool:
+    from trainers.objectives.objectives import make_objective
+
+    return config.mode.is_online or make_objective(config.mode).uses_reference
+
+
+def _require_one_kind(configs: Sequence[Config]) -> None:
+    """Refuse a user's loss that is shared by stages which would call it with different things."""
+    kinds = dict.fromkeys(config.mode.trains_as for config in configs if config.mode.has_own_loss)
+    if len(kinds) > 1:
+        raise UserError(
+            f"Your own loss could be for {' or '.join(kinds)}. Give it to its stage, as +stage.NAME.mode.loss=..."
+        )

@@ -1,0 +1,228 @@
+"""The config of each stage of `stages`: that of the command which would run the stage alone."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import DictConfig, OmegaConf
+
+from conf.schema import Config, Term
+from data.errors import UserError
+from pipeline.config.command import Command
+from pipeline.config.conversion import completed, resolved
+from pipeline.config.keys import find_key, mode_of_stage, nearest, split_stage
+from pipeline.config.overrides import GROUPS, as_override, changes, is_within, key_of, leaves, left_under
+from pipeline.config.shared_keys import drop_unread
+
+log = logging.getLogger("preftune")
+
+_OF_THE_WHOLE = ("task", "run_dir", "stages", "stage", "checkpoint", "continue_from", "hub")
+_OF_THE_START = ("model", "model.path", "model.revision")
+
+
+@dataclass
+class Stage:
+    """One stage. Until it is placed `under` a root, the model that the stages begin with stands in for theirs."""
+
+    name: str
+    config: Config
+    start: str | None = None  # the model that it takes from an earlier stage, such as sft/model
+    reward: str | None = None  # and the reward model
+
+    @property
+    def trains_policy(self) -> bool:
+        return self.config.mode.name != "reward"
+
+    def under(self, root: Path) -> Config:
+        """The config with the paths of the earlier stages' models."""
+        config = deepcopy(self.config)
+        if self.start:
+            config.model.path, config.model.revision = str(root / self.start), None
+        if self.reward:
+            config.reward.path = config.reward.terms["model"].path = str(root / self.reward)
+        return config
+
+
+def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
+    """The checked stages of a config that sets `stages`."""
+    command = _explaining(raw, command)
+    shared = [item for item in command.overrides if not is_within(key_of(item), "stage")]
+    whole = resolved(replace(command, overrides=tuple(shared)).compose())
+    names = _checked_names(whole, shared)
+    preset = _by_stage(command, leaves("stage", whole.stage))
+    if "stages" in map(key_of, shared):  # the command has chosen among an experiment's stages
+        preset = {name: items for name, items in preset.items() if name in names}
+    given = _by_stage(command, _values([item for item in command.overrides if item not in shared]))
+    for name in (*preset, *given):
+        if name not in names:
+            raise UserError(f"There is no stage {name}. {nearest(name, names)}The stages are {', '.join(names)}.")
+    kept = {name: left_under(shared, given.get(name, [])) for name in names}
+    for item in shared:
+        if not any(item in items for items in kept.values()):
+            log.warning(f"{key_of(item)} has no effect, as each stage has a setting of its own in its place.")
+
+    stages, own_keys = [], []
+    for name in names:
+        typed, mode = given.get(name, []), mode_of_stage(name)
+        own = [*left_under(preset.get(name, []), [*shared, *typed]), *typed]
+        overrides = (*left_under(kept[name], own), *own, f"mode={mode}", f"mode.name={mode}")
+        try:
+            config = resolved(replace(command, overrides=overrides).compose())
+        except UserError as error:
+            raise UserError(f"Stage {name}: {error}") from None
+        stages.append(Stage(name, replace(config, stages=None, stage={})))
+        own_keys.append([key_of(item) for item in own])
+    drop_unread([stage.config for stage in stages], own_keys)
+    for at, stage in enumerate(stages):
+        _hand_on_policy(stages[:at], stage, own_keys[at])
+        _hand_on_reward(stages[:at], stage)
+    _complete(stages)
+    return stages
+
+
+def without_stages(config: Config, command: Command) -> Config:
+    """The config of a plain run. A stage's settings are refused, unless `stages=null` set an experiment's aside."""
+    keys = [key_of(item) for item in command.overrides]
+    if config.stage and ("stages" not in keys or any(is_within(key, "stage") for key in keys)):
+        key, _ = next(leaves("stage", config.stage), ("stage", None))
+        raise UserError(f"{key} has no effect without stages. Leave it out, or name them, as in 'stages=[sft,dpo]'.")
+    return replace(config, stage={})
+
+
+def _explaining(raw: DictConfig, command: Command) -> Command:
+    """A command that composes this very config, which a caller may have composed or changed by itself."""
+    tree, composed = _tree(raw), _tree(command.compose())
+    if "stages" not in composed:  # it is that of the caller's own Hydra application
+        command = Command.of([])
+    if composed == tree:
+        return command
+    mode = [f"mode={raw.mode.name}"] if "mode" not in map(key_of, command.overrides) else []
+    composed = _tree(replace(command, overrides=(*command.overrides, *mode)).compose())
+    return replace(command, overrides=(*command.overrides, *changes(composed, tree)))
+
+
+def _tree(raw: DictConfig) -> dict[str, Any]:
+    tree: Any = OmegaConf.to_container(raw, resolve=False)
+    return tree
+
+
+def _checked_names(whole: Config, shared: Sequence[str]) -> list[str]:
+    """The stages' names, once the settings of the whole are found to go with stages."""
+    names = whole.stages or []
+    if not names:
+        raise UserError("stages is empty. Name the modes, as in 'stages=[sft,dpo]', or leave it out.")
+    for at, name in enumerate(names):
+        mode = mode_of_stage(name)
+        if name.lower() in map(str.lower, names[:at]):
+            raise UserError(f"Two stages are named {name}, and each needs a folder. Name the second {mode}2.")
+    if {"mode", "mode.name"} & set(map(key_of, shared)):
+        raise UserError(
+            "mode has no effect with stages, whose names are their modes. Leave it out, or set stages=null."
+        )
+    if whole.continue_from:
+        raise UserError(
+            "continue_from does not go with stages. To add a stage, repeat the command with a longer list. "
+            f"To train one longer, leave stages out and name its folder, as in continue_from=RUN/{names[-1]}."
+        )
+    if whole.task in ("eval", "chat"):
+        raise UserError(
+            f"task={whole.task} takes one model, and no stages. Leave them out, or set stages=null, and name a "
+            f"stage's model, as in model.path={Path(whole.run_dir or 'RUN', names[-1], 'model')}."
+        )
+    return names
+
+
+def _values(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    for item in OverridesParser.create().parse_overrides(list(overrides)):
+        if item.is_delete():
+            raise UserError(f"{item.input_line}: a stage's setting cannot be removed. Give it another value.")
+        yield from leaves(item.key_or_group, item.value())
+
+
+def _by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> dict[str, list[str]]:
+    """Values under `stage`, as the overrides of each stage's own command."""
+    found: dict[str, list[str]] = {}
+    for key, value in values:
+        name, setting = split_stage(key)
+        if name is None:
+            raise UserError(f"{key} names no setting. Write one as in +stage.dpo.train.lr=1e-6.")
+        if setting in ("mode", "mode.name"):
+            raise UserError(f"{key} cannot be set, as a stage's name gives its mode. Change the name in stages.")
+        if any(is_within(setting, other) for other in _OF_THE_WHOLE):
+            raise UserError(f"{key} cannot be set for one stage. Leave it out.")
+        if setting in GROUPS or setting not in command.loader.list_groups(""):
+            find_key(key)
+            override = as_override(setting, value)
+        else:  # a group of the user's
+            override = f"{'' if setting in map(key_of, command.overrides) else '+'}{setting}={value}"
+        found.setdefault(name, []).append(override)
+    return found
+
+
+def _hand_on_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]) -> None:
+    """Make a stage start from the last policy that was trained before it."""
+    source = next((other for other in reversed(earlier) if other.trains_policy), None)
+    own_start = [key for key in own_keys if key in _OF_THE_START]
+    if source is None or (own_start and not stage.trains_policy):
+        return
+    if own_start:
+        raise UserError(
+            f"stage.{stage.name}.{own_start[0]} cannot be set, as {stage.name} starts from the model of {source.name}. "
+            "Leave it out."
+        )
+    before, model = source.config.model, stage.config.model
+    model.path, model.revision = before.path, before.revision
+    stage.start = f"{source.name}/{_result(source.config)}"
+    if "none" in (before.quantization, model.quantization) or not stage.trains_policy:
+        return
+    # Quantizing the merged model would round most of what was learned away, so the same adapters train on.
+    problem = f"Quantizing the model of {source.name} again for {stage.name} would lose most of what it has learned"
+    if (before.quantization, before.lora) != (model.quantization, model.lora):
+        raise UserError(f"{problem}. Give both the same model.lora and model.quantization, so that its adapters go on.")
+    if _result(source.config) == "best":
+        raise UserError(
+            f"{problem}, and best/ holds no adapters to go on with. Set train.keep_best and train.patience "
+            f"for the last stage only, as in +stage.{stage.name}.train.keep_best=true."
+        )
+    stage.start = f"{source.name}/adapter"
+
+
+def _hand_on_reward(earlier: Sequence[Stage], stage: Stage) -> None:
+    """Add the last reward model that was trained before an online stage to its rewards."""
+    source = next((other for other in reversed(earlier) if not other.trains_policy), None)
+    if source is None or not stage.config.mode.is_online:
+        return
+    reward = stage.config.reward
+    term = reward.terms.setdefault("model", Term())
+    if term.path or reward.path:
+        raise UserError(
+            f"The stage {source.name} is the reward model of {stage.name}, so reward.path cannot name another. "
+            f"Leave it out, or add that model as +stage.{stage.name}.reward.terms.other.path=..."
+        )
+    term.path = reward.path = source.config.model.path
+    stage.reward = f"{source.name}/{_result(source.config)}"
+
+
+def _result(config: Config) -> str:
+    return "best" if config.train.keep_best or config.train.patience else "model"
+
+
+def _complete(stages: Sequence[Stage]) -> None:
+    """Complete and check each config. One error lists the problems, with their stages unless all have them."""
+    problems: dict[str, list[str]] = {}
+    for stage in stages:
+        try:
+            stage.config = completed(stage.config)
+        except UserError as error:
+            for problem in str(error).split("\n"):
+                problems.setdefault(problem, []).append(stage.name)
+    lines = [
+        problem if len(names) == len(stages) else f"Stage {' and '.join(names)}: {problem}"
+        for problem, names in problems.items()
+    ]
+    if lines:
+        raise UserError("\n".join(lines))

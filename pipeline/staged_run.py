@@ -1,0 +1,214 @@
+"""A run of several stages: its root folder, and the checks of all stages before the first one trains."""
+
+import json
+import logging
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
+from datetime import date
+from pathlib import Path
+
+import yaml
+
+from conf.schema import Config
+from data.corpus.prepare import Request
+from data.corpus.rendering import Rendering
+from data.errors import UserError
+from data.storage import write_text
+from pipeline.config.conversion import read_config
+from pipeline.config.stage_configs import Stage
+from pipeline.process.console import say
+from pipeline.runs.folders import hold_folder, new_folder
+from pipeline.runs.stored import STAGES, STAGES_VERSION, read_summary, stage_folders, stage_names
+from pipeline.stages.data_stage import _corpora, _trial, prompt_request
+from pipeline.stages.plan import checked_objective, require_batch
+from trainers.models.builder import compute_precision
+from trainers.models.vocabulary import load_vocabulary
+from trainers.objectives.groups import GroupLoss
+from trainers.rewards.rewards import Rewards
+from trainers.runtime.ranks import Ranks
+from trainers.training.optimizer import require_optimizer
+
+log = logging.getLogger("preftune")
+
+_OF_A_PLAIN_RUN = ("summary.json", "metrics.jsonl", "checkpoints")
+
+
+@dataclass
+class StagedRun:
+    root: Path
+    stages: Sequence[Stage]
+    ranks: Ranks
+    earlier: list[str]  # the stages that an earlier command has started here
+
+    def check_ahead(self) -> None:
+        """Check the losses, the rewards and the data of the stages that are still to train. It loads no weights."""
+        waiting = self.ranks.on_main(lambda: [s.name for s in self.stages if not _is_finished(self.root / s.name)])
+        if len(waiting) < 2:  # a stage checks itself before it trains
+            return
+        say(f"Checking the stages {', '.join(waiting)}.")
+        checked: dict[str, Config] = {}
+        for stage in self.stages:
+            if stage.name not in waiting:
+                continue
+            source = _source(stage)
+            config = _after(checked[source], stage.config) if source in checked else stage.under(self.root)
+            with _blamed(stage), _only_advice():
+                checked[stage.name] = _checked(config, stage, self.ranks)
+
+    @contextmanager
+    def config_of(self, stage: Stage) -> Iterator[Config]:
+        """The config to run a stage with, once those before it have run. An error in the block names the stage."""
+        with _blamed(stage):
+            place = self._place if stage.config.task == "train" else self._with_stand_ins
+            yield self.ranks.on_main(lambda: place(stage))
+
+    def _with_stand_ins(self, stage: Stage) -> Config:
+        """For a task that trains nothing: the first model, with the template that the earlier stages would give it."""
+        config, source = deepcopy(stage.config), _source(stage)
+        if source and not config.data.template and read_summary(self.root / source).added_template:
+            config.data.template = read_config(self.root / source / "config.yaml").data.template or "chatml"
+        return config
+
+    def _place(self, stage: Stage) -> Config:
+        """The config under this root, as the stage first spelled it. If the root has moved, config.yaml follows."""
+        path = self.root / stage.name / "config.yaml"
+        if stage.name in self.earlier:
+            with suppress(UserError):  # the run itself judges a damaged config
+                stored = read_config(path)
+                was = _root_in(stored, stage) or self.root
+                if was.resolve() == self.root.resolve():
+                    return stage.under(was)
+                write_text(
+                    path, yaml.safe_dump(asdict(replace(stage, config=stored).under(self.root)), sort_keys=False)
+                )
+        return stage.under(self.root)
+
+
+@contextmanager
+def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> Iterator[StagedRun]:
+    """Hold the root for these stages, and list them in it. If none of them begins, it is left as it was."""
+    names, config = [stage.name for stage in stages], stages[0].config
+    root = ranks.on_main(lambda: folder or new_folder("stages" if config.task == "train" else config.task))
+    with ExitStack() as held:
+        ranks.on_main(lambda: hold_folder(root, held))
+        listed, earlier = ranks.on_main(lambda: (stage_names(root), _started(root, names)))
+        try:
+            ranks.on_main(lambda: _list(root, names))
+            yield StagedRun(root, stages, ranks, earlier)
+        except BaseException as error:
+            started = [path.name for path in stage_folders(root)] if ranks.main else []
+            if ranks.main and folder is None and not started:
+                shutil.rmtree(root)  # made here a moment ago
+            elif ranks.main and isinstance(error, UserError) and set(started) <= set(listed):
+                _list(root, listed)
+            said = "".join([str(error), *getattr(error, "__notes__", [])])
+            if folder is None and started and "To go on, repeat" not in said:
+                error.add_note(f"To go on, repeat the command with {shlex.quote(f'run_dir={root}')}")
+            raise
+
+
+def _list(root: Path, names: list[str]) -> None:
+    if not names:
+        (root / STAGES).unlink(missing_ok=True)
+    elif names != stage_names(root):
+        write_text(root / STAGES, json.dumps({"format_version": STAGES_VERSION, "stages": names}) + "\n")
+
+
+def _started(root: Path, names: list[str]) -> list[str]:
+    """The stages that have started in a root. It is refused unless these names begin with them."""
+    if found := [name for name in _OF_A_PLAIN_RUN if (root / name).exists()]:
+        raise UserError(f"{root} holds the {found[0]} of a run without stages. Choose another run_dir.")
+    listed = stage_names(root)
+    started = [folder.name for folder in stage_folders(root) if not _is_plan(folder)]
+    for name in started:
+        so_far = listed[: listed.index(name) + 1]
+        if names[: len(so_far)] != so_far:
+            raise UserError(
+                f"{root} holds a run with stages=[{','.join(listed)}], not [{','.join(names)}]. Stages can only be "
+                f"added at the end. Restore them, move {root / name} away, or choose another run_dir."
+            )
+    return started
+
+
+def _is_finished(folder: Path) -> bool:
+    with suppress(UserError):
+        return read_summary(folder).status == "finished" and not _is_plan(folder)
+    return False
+
+
+def _is_plan(folder: Path) -> bool:
+    with suppress(UserError):
+        return read_summary(folder).task == "plan"
+    return False
+
+
+def _source(stage: Stage) -> str | None:
+    return stage.start and Path(stage.start).parent.name
+
+
+def _root_in(stored: Config, stage: Stage) -> Path | None:
+    """The root under which a stored config names the models that this stage takes."""
+    for path, taken in ((stored.model.path, stage.start), (stored.reward.path, stage.reward)):
+        if taken and not (path and Path(path).parts[-2:] == Path(taken).parts):
+            return None
+    path = stored.model.path if stage.start else stored.reward.path if stage.reward else None
+    return Path(path).parent.parent if path else None
+
+
+def _after(source: Config, config: Config) -> Config:
+    """A config on the model that its source stage starts from, with the template that this will have given it."""
+    model = replace(config.model, path=source.model.path, revision=source.model.revision)
+    return replace(
+        config, model=model, data=replace(config.data, template=config.data.template or source.data.template)
+    )
+
+
+def _checked(config: Config, stage: Stage, ranks: Ranks) -> Config:
+    """Make the checks with which a stage begins, and return its config with any template that its data need."""
+    mode = config.mode
+    if mode.name == "grpo":
+        GroupLoss.of(config)
+    view = "prompts" if mode.name == "grpo" else checked_objective(config).view
+    require_optimizer(config.train, ranks.device)
+    vocabulary = load_vocabulary(config)
+    rendering = Rendering(vocabulary.tokenizer, config.data, vocabulary.stops, date.today())
+    terms = {name: term for name, term in config.reward.terms.items() if not (stage.reward and name == "model")}
+    precision, trust = compute_precision(config, ranks.device), config.model.trust_remote_code
+    reward = replace(config.reward, terms=terms)
+    rewards = Rewards(reward, rendering, ranks.device, precision, trust, config.cache_folder, mode.name == "grpo")
+    for judge in rewards.judges.values():
+        ranks.on_main(judge.check)
+    had_template = bool(vocabulary.tokenizer.chat_template)
+    request = prompt_request(config) if mode.is_online else Request(view)
+    train, _ = _corpora(config, rendering, request, training=True, trial=_trial(config))
+    if mode.name != "iterative":
+        require_batch(config, len(train))
+    gained = vocabulary.tokenizer.chat_template and not had_template and not config.data.template
+    return replace(config, data=replace(config.data, template="chatml")) if gained else config
+
+
+@contextmanager
+def _blamed(stage: Stage) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        error.add_note(f"This is in the stage {stage.name}. +stage.{stage.name}.KEY=VALUE sets a key for it alone.")
+        raise
+
+
+@contextmanager
+def _only_advice() -> Iterator[None]:
+    """Hold back the warnings that a stage will give as it runs, but for the advice that spares a trial its wait."""
+
+    def is_advice(record: logging.LogRecord) -> bool:
+        return record.module == "trials"
+
+    log.addFilter(is_advice)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_advice)
