@@ -115,7 +115,7 @@ def _run_stages(stages: list[Stage]) -> Outcome:
         if trains:
             staged.check_ahead()
         for number, stage in enumerate(stages, 1):
-            say(f"\nStage {number} of {len(stages)}: {stage.name}", "bold")
+            say(f"\nStage {number} of {len(stages)}: {stage.name}, in {root / stage.name}", "bold")
             with staged.config_of(stage) as config:
                 _, ran = _run_in(config, root / stage.name, ranks, sweeps.sweep_root() or root, with_report=False)
             is_new |= ran
@@ -156,8 +156,10 @@ def _prepare_device(config: Config, ranks: "Ranks") -> None:
 
 
 def _job_folder(config: Config) -> Path | None:
-    if sweeps.sweep_root():
+    if root := sweeps.sweep_root():
         say(f"\nJob {sweeps.describe_job()}", "bold")
+        if stage_names(root):
+            raise UserError(f"{root} holds a run with stages, and no sweep. Choose another run_dir.")
     return sweeps.job_folder(config)
 
 

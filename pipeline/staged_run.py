@@ -2,11 +2,11 @@
 
 import json
 import logging
+import os
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -51,41 +51,43 @@ class StagedRun:
             return
         say(f"Checking the stages {', '.join(waiting)}.")
         checked: dict[str, Config] = {}
-        for stage in self.stages:
-            if stage.name not in waiting:
-                continue
-            source = _source(stage)
-            config = _after(checked[source], stage.config) if source in checked else stage.under(self.root)
+        for stage in (stage for stage in self.stages if stage.name in waiting):
+            config = stage.under(self.root)
+            if source := checked.get(stage.source or ""):  # its tokenizer stands in for that of the model to come
+                config.model.path, config.model.revision = source.model.path, source.model.revision
+                config.data.template = config.data.template or source.data.template
             with _blamed(stage), _only_advice():
-                checked[stage.name] = _checked(config, stage, self.ranks)
+                _check(config, [(self.root / name).resolve() for name in checked], self.ranks)
+            checked[stage.name] = config
 
     @contextmanager
     def config_of(self, stage: Stage) -> Iterator[Config]:
         """The config to run a stage with, once those before it have run. An error in the block names the stage."""
         with _blamed(stage):
-            place = self._place if stage.config.task == "train" else self._with_stand_ins
-            yield self.ranks.on_main(lambda: place(stage))
+            if stage.config.task == "train":
+                yield stage.under(self.ranks.on_main(lambda: self._root_of(stage)))
+            else:  # nothing has trained, so the first model stands in
+                template = stage.config.data.template or self.ranks.on_main(lambda: self._template_for(stage))
+                yield replace(stage.config, data=replace(stage.config.data, template=template))
 
-    def _with_stand_ins(self, stage: Stage) -> Config:
-        """For a task that trains nothing: the first model, with the template that the earlier stages would give it."""
-        config, source = deepcopy(stage.config), _source(stage)
-        if source and not config.data.template and read_summary(self.root / source).added_template:
-            config.data.template = read_config(self.root / source / "config.yaml").data.template or "chatml"
-        return config
+    def _template_for(self, stage: Stage) -> str | None:
+        """The chat template that the stage before this one gives the model, if any."""
+        if not stage.source or not read_summary(self.root / stage.source).added_template:
+            return None
+        return read_config(self.root / stage.source / "config.yaml").data.template or "chatml"
 
-    def _place(self, stage: Stage) -> Config:
-        """The config under this root, as the stage first spelled it. If the root has moved, config.yaml follows."""
+    def _root_of(self, stage: Stage) -> Path:
+        """The root as the stage first spelled it. If it has moved since, the paths in config.yaml follow it."""
         path = self.root / stage.name / "config.yaml"
         if stage.name in self.earlier:
             with suppress(UserError):  # the run itself judges a damaged config
                 stored = read_config(path)
                 was = _root_in(stored, stage) or self.root
                 if was.resolve() == self.root.resolve():
-                    return stage.under(was)
-                write_text(
-                    path, yaml.safe_dump(asdict(replace(stage, config=stored).under(self.root)), sort_keys=False)
-                )
-        return stage.under(self.root)
+                    return was
+                moved = replace(stage, config=stored).under(self.root)
+                write_text(path, yaml.safe_dump(asdict(moved), sort_keys=False))
+        return self.root
 
 
 @contextmanager
@@ -146,10 +148,6 @@ def _is_plan(folder: Path) -> bool:
     return False
 
 
-def _source(stage: Stage) -> str | None:
-    return stage.start and Path(stage.start).parent.name
-
-
 def _root_in(stored: Config, stage: Stage) -> Path | None:
     """The root under which a stored config names the models that this stage takes."""
     for path, taken in ((stored.model.path, stage.start), (stored.reward.path, stage.reward)):
@@ -159,36 +157,41 @@ def _root_in(stored: Config, stage: Stage) -> Path | None:
     return Path(path).parent.parent if path else None
 
 
-def _after(source: Config, config: Config) -> Config:
-    """A config on the model that its source stage starts from, with the template that this will have given it."""
-    model = replace(config.model, path=source.model.path, revision=source.model.revision)
-    return replace(
-        config, model=model, data=replace(config.data, template=config.data.template or source.data.template)
-    )
+def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> None:
+    """Make the checks with which a stage begins, of all but what lies in the `unwritten` folders of earlier stages.
 
+    If its data give the tokenizer a template, the config then names that.
+    """
 
-def _checked(config: Config, stage: Stage, ranks: Ranks) -> Config:
-    """Make the checks with which a stage begins, and return its config with any template that its data need."""
+    def is_to_come(path: str | None) -> bool:
+        place = os.path.expanduser(path or "")  # noqa: PTH111  (pathlib fails for an unknown user)
+        return any(map(Path(place).resolve().is_relative_to, unwritten))
+
     mode = config.mode
     if mode.name == "grpo":
         GroupLoss.of(config)
     view = "prompts" if mode.name == "grpo" else checked_objective(config).view
     require_optimizer(config.train, ranks.device)
+    if is_to_come(config.model.reference):
+        config.model.reference = None
     vocabulary = load_vocabulary(config)
     rendering = Rendering(vocabulary.tokenizer, config.data, vocabulary.stops, date.today())
-    terms = {name: term for name, term in config.reward.terms.items() if not (stage.reward and name == "model")}
+    reward = replace(
+        config.reward, terms={k: term for k, term in config.reward.terms.items() if not is_to_come(term.path)}
+    )
     precision, trust = compute_precision(config, ranks.device), config.model.trust_remote_code
-    reward = replace(config.reward, terms=terms)
     rewards = Rewards(reward, rendering, ranks.device, precision, trust, config.cache_folder, mode.name == "grpo")
     for judge in rewards.judges.values():
         ranks.on_main(judge.check)
+    if any(is_to_come(path) for source in config.data.sources.values() for path in (source.path, source.eval_path)):
+        return
     had_template = bool(vocabulary.tokenizer.chat_template)
     request = prompt_request(config) if mode.is_online else Request(view)
     train, _ = _corpora(config, rendering, request, training=True, trial=_trial(config))
     if mode.name != "iterative":
         require_batch(config, len(train))
-    gained = vocabulary.tokenizer.chat_template and not had_template and not config.data.template
-    return replace(config, data=replace(config.data, template="chatml")) if gained else config
+    if vocabulary.tokenizer.chat_template and not had_template:
+        config.data.template = config.data.template or "chatml"
 
 
 @contextmanager

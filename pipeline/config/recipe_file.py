@@ -1,5 +1,6 @@
 """A user's YAML file of settings, read as the overrides that it stands for. docs/recipes.md describes it."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import yaml
 
 from data.errors import UserError, first_line
 from pipeline.config.keys import find_key, is_text, split_stage
-from pipeline.config.overrides import GROUPS, as_override, is_within
+from pipeline.config.overrides import GROUPS, as_override
 
 _NULL = "tag:yaml.org,2002:null"
 
@@ -42,7 +43,7 @@ def read_recipe(name: str) -> list[str]:
             raise UserError(f"{name}, line {node.start_mark.line + 1}: {error}") from None
     if "mode.name" in values and not values.get("stages"):
         values.setdefault("mode", values["mode.name"])
-    if any(is_within(key, "data.sources") for key in values) and "experiment" not in values:
+    if any(re.search(r"\bdata\.sources\.[^.]+\.path$", key) for key in values) and "experiment" not in values:
         values.setdefault("data", [])  # or the demo's rows would be mixed in
     return [as_override(key, value) for key, value in values.items()]
 
@@ -71,6 +72,8 @@ def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str,
 def _value(key: str, node: yaml.Node) -> Any:
     """A node's value. Text stays as it is written, where YAML would read 1.10 as a number or `no` as false."""
     setting = split_stage(key)[1]
+    if key == "stages" and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
+        raise UserError("stages takes a list, as in `stages: [sft, dpo]`.")
     is_hydras = key.startswith(("hydra.", "hydra/"))
     as_written = "/" in key if is_hydras else setting in GROUPS or is_text(*find_key(key))
     if as_written and isinstance(node, yaml.SequenceNode):

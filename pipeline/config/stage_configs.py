@@ -37,6 +37,11 @@ class Stage:
     def trains_policy(self) -> bool:
         return self.config.mode.name != "reward"
 
+    @property
+    def source(self) -> str | None:
+        """The name of the stage whose model it starts from."""
+        return self.start and self.start.partition("/")[0]
+
     def under(self, root: Path) -> Config:
         """The config with the paths of the earlier stages' models."""
         config = deepcopy(self.config)
