@@ -13,11 +13,11 @@ from data.errors import UserError
 from pipeline import sweeps
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
-from pipeline.config.continuing import with_earlier_settings
 from pipeline.config.conversion import to_config
 from pipeline.config.keys import mode_of_stage
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage, stages_of, without_stages
+from pipeline.continuing import with_earlier_settings
 from pipeline.process import launch
 from pipeline.process.console import allow_any_text, copied_to, is_first_rank, route_warnings, say
 from pipeline.reporting.report import add_report, write_report

@@ -15,6 +15,7 @@ from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
+BEST = "best"
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
 STAGES, STAGES_VERSION = "stages.json", 1
@@ -169,3 +170,22 @@ def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
             holder.path = f"{path.parent.name}/{path.name}"
             keys.append(key)
     return keys
+
+
+def finished_training(path: str) -> StoredRun:
+    """The run that `continue_from` names. Of a staged run, that is its last stage."""
+    folder = Path(path).expanduser()
+    folder = [folder, *stage_folders(folder)][-1]
+    if not (folder / "summary.json").exists():
+        around = next((parent for parent in folder.parents[:2] if (parent / "summary.json").exists()), None)
+        remedy = f"Name the run itself, {around}." if around else "Name a folder that holds a summary.json."
+        raise UserError(f"continue_from={path} is not a run's folder. {remedy}")
+    run = StoredRun.read(folder)
+    if run.summary.task != "train":
+        raise UserError(f"{folder} is of task={run.summary.task}, which trains nothing. Name a training's folder.")
+    if run.summary.status != "finished":
+        raise UserError(
+            f"The run in {folder} is not finished, so continue_from has no end to go on from. "
+            f"To finish it, repeat its own command with run_dir={folder}."
+        )
+    return run
