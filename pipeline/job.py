@@ -14,7 +14,6 @@ from pipeline import sweeps
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import to_config
-from pipeline.config.keys import mode_of_stage
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage, stages_of, without_stages
 from pipeline.continuing import with_earlier_settings
@@ -24,6 +23,7 @@ from pipeline.reporting.report import add_report, write_report
 from pipeline.reporting.results import chosen_metric, show_summary
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.stored import StoredRun, stage_names
+from pipeline.stages.named_runs import with_models_of_runs
 from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, prepare_process, return_freed_memory
 
 if TYPE_CHECKING:
@@ -68,13 +68,12 @@ class Outcome:
 def perform(raw: DictConfig, command: Command) -> Outcome:
     """Do the task of a config that `command` composed. The command line and `preftune.py` both end here."""
     if raw.get("stages") is None:
-        _refuse_staged_root(raw.get("continue_from"))
         config = without_stages(to_config(with_earlier_settings(raw, command)), command)
     else:
         stages = stages_of(raw, command)
         if stages[0].config.task not in ("export", "report"):
             return _run_stages(stages)
-        config = next((stage for stage in reversed(stages) if stage.trains_policy), stages[-1]).config
+        config = stages[-1].config
     if config.task == "report":
         if is_first_rank():
             write_report(Path(str(config.run_dir)).expanduser())
@@ -88,8 +87,6 @@ def _run(config: Config) -> Outcome:
     from pipeline.tasks.chat import chat
     from pipeline.tasks.export import export
 
-    if config.task == "export" and config.run_dir and not config.checkpoint:
-        config.run_dir = str(_last_policy(Path(config.run_dir).expanduser()) or config.run_dir)
     ranks = _join([config])
     if without_a_run := {"chat": chat, "export": export}.get(config.task):
         _prepare_device(config, ranks)
@@ -175,7 +172,7 @@ def _run_in(
 
     _prepare_device(config, ranks)
     try:
-        with open_run(config, folder, ranks, root) as run:
+        with open_run(with_models_of_runs(config), folder, ranks, root) as run:
             run_task(run)
     except AlreadyFinished:
         say(f"The run in {run.folder} is finished, and is left as it is.")
@@ -195,15 +192,3 @@ def _conclude(folder: Path, with_report: bool) -> None:
         show_summary(run)
         if with_report and run.config.task not in ("inspect", "plan"):
             add_report(folder)
-
-
-def _last_policy(root: Path) -> Path | None:
-    """The folder of a staged run's last policy, or else of its last stage. None for any other folder."""
-    names = stage_names(root)
-    names = [name for name in names if mode_of_stage(name) != "reward"] or names
-    return root / names[-1] if names else None
-
-
-def _refuse_staged_root(continue_from: str | None) -> None:
-    if continue_from and (last := _last_policy(Path(continue_from).expanduser())):
-        raise UserError(f"continue_from={continue_from} holds several stages. Name one, as in continue_from={last}.")

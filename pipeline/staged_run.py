@@ -23,7 +23,9 @@ from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder
 from pipeline.runs.stored import STAGES, STAGES_VERSION, read_summary, stage_folders, stage_names
+from pipeline.stages.best import require_evaluations
 from pipeline.stages.data_stage import _corpora, _trial, prompt_request
+from pipeline.stages.named_runs import with_models_of_runs
 from pipeline.stages.plan import checked_objective, require_batch
 from trainers.models.builder import compute_precision
 from trainers.models.vocabulary import load_vocabulary
@@ -57,8 +59,7 @@ class StagedRun:
                 config.model.path, config.model.revision = source.model.path, source.model.revision
                 config.data.template = config.data.template or source.data.template
             with _blamed(stage), _only_advice():
-                _check(config, [(self.root / name).resolve() for name in checked], self.ranks)
-            checked[stage.name] = config
+                checked[stage.name] = _check(config, [(self.root / name).resolve() for name in checked], self.ranks)
 
     @contextmanager
     def config_of(self, stage: Stage) -> Iterator[Config]:
@@ -150,17 +151,20 @@ def _is_plan(folder: Path) -> bool:
 
 def _root_in(stored: Config, stage: Stage) -> Path | None:
     """The root under which a stored config names the models that this stage takes."""
+    root = None
     for path, taken in ((stored.model.path, stage.start), (stored.reward.path, stage.reward)):
-        if taken and not (path and Path(path).parts[-2:] == Path(taken).parts):
-            return None
-    path = stored.model.path if stage.start else stored.reward.path if stage.reward else None
-    return Path(path).parent.parent if path else None
+        if taken:
+            parts, count = Path(path or "").parts, len(Path(taken).parts)
+            if Path(*parts[-count:]) != Path(taken):
+                return None
+            root = Path(*parts[:-count])
+    return root
 
 
-def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> None:
+def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     """Make the checks with which a stage begins, of all but what lies in the `unwritten` folders of earlier stages.
 
-    If its data give the tokenizer a template, the config then names that.
+    Returns the config, with any template that its data give the tokenizer.
     """
 
     def is_to_come(path: str | None) -> bool:
@@ -174,24 +178,27 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> None:
     require_optimizer(config.train, ranks.device)
     if is_to_come(config.model.reference):
         config.model.reference = None
+    config.reward.terms = {name: term for name, term in config.reward.terms.items() if not is_to_come(term.path)}
+    config = with_models_of_runs(config)
     vocabulary = load_vocabulary(config)
     rendering = Rendering(vocabulary.tokenizer, config.data, vocabulary.stops, date.today())
-    reward = replace(
-        config.reward, terms={k: term for k, term in config.reward.terms.items() if not is_to_come(term.path)}
-    )
     precision, trust = compute_precision(config, ranks.device), config.model.trust_remote_code
-    rewards = Rewards(reward, rendering, ranks.device, precision, trust, config.cache_folder, mode.name == "grpo")
+    rewards = Rewards(
+        config.reward, rendering, ranks.device, precision, trust, config.cache_folder, mode.name == "grpo"
+    )
     for judge in rewards.judges.values():
         ranks.on_main(judge.check)
     if any(is_to_come(path) for source in config.data.sources.values() for path in (source.path, source.eval_path)):
-        return
+        return config
     had_template = bool(vocabulary.tokenizer.chat_template)
     request = prompt_request(config) if mode.is_online else Request(view)
-    train, _ = _corpora(config, rendering, request, training=True, trial=_trial(config))
+    train, held_out = _corpora(config, rendering, request, training=True, trial=_trial(config))
+    require_evaluations(config, len(held_out))
     if mode.name != "iterative":
         require_batch(config, len(train))
     if vocabulary.tokenizer.chat_template and not had_template:
         config.data.template = config.data.template or "chatml"
+    return config
 
 
 @contextmanager

@@ -1,21 +1,20 @@
 """Overrides as text: writing values as overrides, and laying one list of them over another."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 import conf
+from pipeline.config.checks import KEYS_OF_PRESETS
 from pipeline.config.keys import split_stage
 
 GROUPS = {path.parent.name for path in Path(conf.__file__).parent.glob("*/*.yaml")}
-# The keys that only one preset reads, by its group and its name. Its entry under the group's mapping is another.
-KEYS_OF_PRESETS = {
-    "data": {"local": ("path", "eval_path", "columns")},
-    "reward": {"model": ("path", "label"), "function": ("function",), "judge": ("url", "model", "rubric")},
-}
+KEYS_OF_LOCAL = ("path", "eval_path", "columns")
+# The keys that only one preset reads, by its group and its name.
+_OF_PRESETS: dict[str, Mapping[str, Sequence[str]]] = {"data": {"local": KEYS_OF_LOCAL}, "reward": KEYS_OF_PRESETS}
 _ENTRIES = {"data": "data.sources.", "reward": "reward.terms."}
 _PART_OF = {"model": ("model.path", "model.revision"), "model.path": ("model.revision",), "mode": ("mode.name",)}
 
@@ -85,7 +84,7 @@ def _replaces(override: str, key: str) -> bool:
         return False
     if own in _ENTRIES and key.startswith(_ENTRIES[own]):
         return key.split(".")[2] not in chosen
-    for preset, names in KEYS_OF_PRESETS.get(own, {}).items():
+    for preset, names in _OF_PRESETS.get(own, {}).items():
         if any(is_within(key, f"{own}.{name}") for name in names):
             return preset not in chosen
     return key == own or key in _PART_OF.get(own, ())

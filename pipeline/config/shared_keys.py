@@ -8,7 +8,7 @@ from operator import attrgetter
 from conf.schema import Config, Mode, Reward, Sampling
 from data.errors import UserError
 from pipeline.config.checks import is_read
-from pipeline.config.overrides import KEYS_OF_PRESETS, is_within
+from pipeline.config.overrides import KEYS_OF_LOCAL, is_within
 
 Reads = Callable[[Config], bool]
 _OF_SHOWN_REPLIES = ("max_new_tokens", "batch_tokens")  # every mode draws those
@@ -21,20 +21,14 @@ def drop_unread(configs: Sequence[Config], own_keys: Sequence[Sequence[str]]) ->
     """
     for key, reads in _readers(configs).items():
         default, (section, _, name) = attrgetter(key)(Config()), key.rpartition(".")
-        holders = [config for config in configs if attrgetter(key)(config) != default]
-        idle = [at for at, config in enumerate(configs) if attrgetter(key)(config) != default and not reads(config)]
-        if len(idle) == len(holders) and not any(map(reads, _others(configs, own_keys, key))):
-            idle = sorted(idle, key=lambda at: configs[at].mode.trains_as != "sft")[:-1]
-        for at in idle:
-            if not _is_own(key, own_keys[at]):
-                setattr(attrgetter(section)(configs[at]) if section else configs[at], name, deepcopy(default))
+        sharing = [config for config, own in zip(configs, own_keys, strict=True) if not _is_own(key, own)]
+        idle = [config for config in sharing if attrgetter(key)(config) != default and not reads(config)]
+        if idle and not any(map(reads, configs)):
+            idle = sorted(idle, key=lambda config: config.mode.trains_as != "sft")[:-1]  # SFT's message helps least
+        for config in idle:
+            setattr(attrgetter(section)(config) if section else config, name, deepcopy(default))
         if key == "mode.loss":
-            _require_one_kind([c for c, own in zip(configs, own_keys, strict=True) if not _is_own(key, own)])
-
-
-def _others(configs: Sequence[Config], own_keys: Sequence[Sequence[str]], key: str) -> list[Config]:
-    """The stages that have their own value of a key, which may be its default."""
-    return [config for config, own in zip(configs, own_keys, strict=True) if _is_own(key, own)]
+            _require_one_kind(sharing)
 
 
 def _is_own(key: str, own_keys: Sequence[str]) -> bool:
@@ -48,15 +42,20 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
         (item,) = (item for item in fields(Mode) if item.name == name)
         return lambda config: is_read(item, config.mode)
 
+    def follows_metric(config: Config) -> bool:
+        """Another mode than the last stage's may lack its metric."""
+        return config.train.keeps_best and config.mode.name == configs[-1].mode.name
+
     of_samples = [f"sampling.{item.name}" for item in fields(Sampling) if item.name not in _OF_SHOWN_REPLIES]
     of_samples += [f"reward.{item.name}" for item in fields(Reward)]
     readers: dict[str, Reads] = {"mode.loss": _has_loss}
     readers |= {f"mode.{item.name}": by_rule(item.name) for item in fields(Mode) if "modes" in item.metadata}
     readers |= dict.fromkeys(of_samples, lambda config: config.mode.is_online)
-    readers |= {f"data.{name}": lambda c: "local" in c.data.sources for name in KEYS_OF_PRESETS["data"]["local"]}
-    readers |= dict.fromkeys(("metric", "metric_best"), lambda config: config is configs[-1])
+    readers |= {f"data.{name}": lambda c: "local" in c.data.sources for name in KEYS_OF_LOCAL}
     readers |= dict.fromkeys(("model.lora.alpha", "model.lora.targets"), lambda config: config.model.lora.rank > 0)
     return readers | {
+        "metric": lambda config: config is configs[-1] or follows_metric(config),
+        "metric_best": follows_metric,
         "mode.options": lambda config: config.mode.has_own_loss,
         "sampling.ahead": lambda config: config.mode.name == "grpo",
         "train.eval_every": lambda config: config.mode.name != "iterative",
@@ -70,6 +69,8 @@ def _has_loss(config: Config) -> bool:
     from trainers.objectives.objectives import make_objective
 
     mode = config.mode
+    if mode.loss is None:  # it is not the one that was asked for
+        return False
     if mode.name == "grpo":
         return mode.loss in LOSSES
     if mode.has_own_loss:

@@ -185,15 +185,12 @@ def _hand_on_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[s
     if "none" in (before.quantization, model.quantization) or not stage.trains_policy:
         return
     # Quantizing the merged model would round most of what was learned away, so the same adapters train on.
-    problem = f"Quantizing the model of {source.name} again for {stage.name} would lose most of what it has learned"
     if (before.quantization, before.lora) != (model.quantization, model.lora):
-        raise UserError(f"{problem}. Give both the same model.lora and model.quantization, so that its adapters go on.")
-    if _result(source.config) == "best":
         raise UserError(
-            f"{problem}, and best/ holds no adapters to go on with. Set train.keep_best and train.patience "
-            f"for the last stage only, as in +stage.{stage.name}.train.keep_best=true."
+            f"Quantizing the model of {source.name} again for {stage.name} would lose most of what it has learned. "
+            "Give both the same model.lora and model.quantization, so that its adapters train on."
         )
-    stage.start = f"{source.name}/adapter"
+    stage.start = f"{source.name}/best/adapter" if source.config.train.keeps_best else f"{source.name}/adapter"
 
 
 def _hand_on_reward(earlier: Sequence[Stage], stage: Stage) -> None:
@@ -213,7 +210,7 @@ def _hand_on_reward(earlier: Sequence[Stage], stage: Stage) -> None:
 
 
 def _result(config: Config) -> str:
-    return "best" if config.train.keep_best or config.train.patience else "model"
+    return "best" if config.train.keeps_best else "model"
 
 
 def _complete(stages: Sequence[Stage]) -> None:

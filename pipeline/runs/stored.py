@@ -111,6 +111,15 @@ def stage_folders(root: Path) -> list[Path]:
     return [root / name for name in stage_names(root) if (root / name / "summary.json").exists()]
 
 
+def last_stage(folder: Path, key: str) -> Path:
+    """The folder of a staged run's last stage, which must have begun. Any other folder is its own. `key` names it."""
+    if not (started := stage_folders(folder)):
+        return folder
+    if started[-1].name != (last := stage_names(folder)[-1]):
+        raise UserError(f"The stage {last} of {folder} has not begun. For an earlier one, set {key}={started[-1]}.")
+    return started[-1]
+
+
 def job_folders(root: Path) -> list[Path]:
     """The folders of a sweep's jobs that have started, including any that has lost its summary.
 
@@ -165,17 +174,16 @@ def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
     holders = {"model.path": config.model, "reward.path": config.reward}
     keys = []
     for key, holder in (holders | {"reward.terms.model.path": config.reward.terms.get("model")}).items():
-        path = Path(getattr(holder, "path", None) or "")
-        if holder and path.parent.name in earlier:
-            holder.path = f"{path.parent.name}/{path.name}"
+        found = re.search(r"([^/]+)/(model|adapter|best|best/adapter)$", getattr(holder, "path", None) or "")
+        if holder and found and found[1] in earlier:
+            holder.path = found[0]
             keys.append(key)
     return keys
 
 
 def finished_training(path: str) -> StoredRun:
     """The run that `continue_from` names. Of a staged run, that is its last stage."""
-    folder = Path(path).expanduser()
-    folder = [folder, *stage_folders(folder)][-1]
+    folder = last_stage(Path(path).expanduser(), "continue_from")
     if not (folder / "summary.json").exists():
         around = next((parent for parent in folder.parents[:2] if (parent / "summary.json").exists()), None)
         remedy = f"Name the run itself, {around}." if around else "Name a folder that holds a summary.json."
@@ -184,8 +192,9 @@ def finished_training(path: str) -> StoredRun:
     if run.summary.task != "train":
         raise UserError(f"{folder} is of task={run.summary.task}, which trains nothing. Name a training's folder.")
     if run.summary.status != "finished":
+        root = folder.parent if folder.name in stage_names(folder.parent) else folder
         raise UserError(
             f"The run in {folder} is not finished, so continue_from has no end to go on from. "
-            f"To finish it, repeat its own command with run_dir={folder}."
+            f"To finish it, repeat its own command with run_dir={root}."
         )
     return run

@@ -15,7 +15,7 @@ from pipeline import job
 from pipeline.process.launch import Interrupted
 from pipeline.reporting.results import sweep_table
 from pipeline.runs.folders import hold_folder, job_path
-from pipeline.runs.stored import StoredRun, read_sweep, stage_folders
+from pipeline.runs.stored import StoredRun, finished_training, read_sweep, stage_folders
 from tests.harness.configs import compose_afresh
 from tests.staged import perform_quickly
 from tests.support import Result, launch, pair_rows, snapshot, write_rows
@@ -99,8 +99,6 @@ def test_a_root_takes_a_further_stage_and_no_other_change(here):
             here(*arguments, "run_dir=run")
     with pytest.raises(UserError, match="of a run without stages"):
         here("stages=[sft,dpo]", "run_dir=run/sft")
-    with pytest.raises(UserError, match="as in continue_from=run/dpo"):
-        here("continue_from=run")
     with ExitStack() as held, pytest.raises(UserError, match="Another run is using run"):
         hold_folder(Path("run"), held)
         here("stages=[sft,dpo]", "run_dir=run")
@@ -113,6 +111,7 @@ def test_a_root_takes_a_further_stage_and_no_other_change(here):
         ("stages=[sft,dpo] mode.loss=ipoo", "ipoo.*ipo"),
         ("stages=[sft,dpo] stage.dpo.data.path=texts.jsonl", "texts.jsonl"),
         ("stages=[sft,dpo] stage.dpo.train.batch_size=64", "fewer than one batch"),
+        ("stages=[sft,dpo] stage.dpo.train.keep_best=true", "held-out examples, and there are none"),
         ("stages=[sft,grpo] reward=function reward.function=nowhere.py:score", "nowhere.py"),
     ],
 )
@@ -142,6 +141,27 @@ def test_the_second_stage_begins_where_the_adapters_of_the_first_ended(extra, he
     assert sft["eval"]["logps/chosen"] > sft["eval_before"]["logps/chosen"] + 1
     assert dpo["eval_before"]["logps/chosen"] == pytest.approx(sft["eval"]["logps/chosen"], rel=1e-5)
     assert dpo["eval_before"]["rewards/chosen"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extra", [(), ("model.lora.rank=4", "model.quantization=nf4")])
+def test_a_stage_starts_from_the_best_step_of_the_one_before(extra, here):
+    if extra:
+        pytest.importorskip("bitsandbytes")
+    held_out = ("data.eval_path=pairs.jsonl", "data.max_eval_examples=4")
+    too_fast = ("train.keep_best=true", "train.eval_every=1", "train.max_steps=6", "train.lr=0.2")
+    here(
+        "stages=[sft,dpo]",
+        *extra,
+        *held_out,
+        *(f"stage.sft.{item}" for item in too_fast),
+        "metric=eval/loss",
+        "stage.sft.metric_best=highest",
+        "run_dir=run",
+    )
+    sft, dpo = (Result(Path("run", name)).summary for name in ("sft", "dpo"))
+    assert sft["best"]["step"] < sft["steps"]
+    assert dpo["eval_before"]["logps/chosen"] == pytest.approx(sft["best"]["eval"]["logps/chosen"], rel=1e-5)
 
 
 @pytest.mark.slow
@@ -187,6 +207,8 @@ def test_a_sweep_shows_each_jobs_last_stage_and_what_tells_the_jobs_apart(here):
     ]
     shutil.rmtree("sweep/b/dpo")
     assert [run.summary.status for run in read_sweep(Path("sweep"))] == ["finished", "interrupted"]
+    with pytest.raises(UserError, match="dpo of sweep/b has not begun"):
+        finished_training("sweep/b")
 
 
 @pytest.mark.slow

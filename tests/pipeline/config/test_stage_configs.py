@@ -73,6 +73,11 @@ SAME = {
         "mode=dpo train.eval_every=2 train.patience=2",
         "mode=dpo train.eval_every=2 mode.beta=0.5 model.path=R/dpo/best",
     ],
+    "stages=[sft,dpo,dpo2] train.keep_best=true metric=eval/logps/chosen metric_best=highest": [
+        "mode=sft train.keep_best=true",
+        "mode=dpo train.keep_best=true metric=eval/logps/chosen metric_best=highest model.path=R/sft/best",
+        "mode=dpo train.keep_best=true metric=eval/logps/chosen metric_best=highest model.path=R/dpo/best",
+    ],
     f"stages=[sft,dpo] {QLORA}": [f"mode=sft {QLORA}", f"mode=dpo {QLORA} model.path=R/sft/adapter"],
     "experiment=dpo_paper_stages": ["experiment=dpo_paper_sft", f"experiment=dpo_paper {AFTER_SFT}"],
 }
