@@ -71,13 +71,12 @@ def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str,
 
 def _value(key: str, node: yaml.Node) -> Any:
     """A node's value. Text stays as it is written, where YAML would read 1.10 as a number or `no` as false."""
-    setting = split_stage(key)[1]
-    if key == "stages" and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
-        raise UserError("stages takes a list, as in `stages: [sft, dpo]`.")
-    is_hydras = key.startswith(("hydra.", "hydra/"))
-    as_written = "/" in key if is_hydras else setting in GROUPS or is_text(*find_key(key))
+    kind, as_written = None, "/" in key or split_stage(key)[1] in GROUPS
+    if not key.startswith(("hydra.", "hydra/")):
+        kind, item = find_key(key)
+        as_written |= is_text(kind, item)
     if as_written and isinstance(node, yaml.SequenceNode):
-        return [_value(key, item) if item.tag != _NULL else item.value for item in node.value]
+        return [part.value if isinstance(part, yaml.ScalarNode) else _value(key, part) for part in node.value]
     if as_written and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
-        return node.value
+        return [node.value] if kind == list[str] | None and "${" not in node.value else node.value
     return yaml.SafeLoader("").construct_document(node)

@@ -11,7 +11,7 @@ import torch
 
 import train
 from data.errors import UserError
-from pipeline import job
+from pipeline import job, sweeps
 from pipeline.process.launch import Interrupted
 from pipeline.reporting.results import sweep_table
 from pipeline.runs.folders import hold_folder, job_path
@@ -22,7 +22,7 @@ from tests.support import Result, launch, pair_rows, snapshot, write_rows
 from trainers.training.loop import Trainer
 
 SMALL = ("model=tiny", "data=local", "data.path=pairs.jsonl", "data.eval_fraction=0", "cache_dir=cache")
-SMALL += ("train.batch_size=4", "train.max_steps=2", "train.show_replies=0", "train.precision=fp32")
+SMALL += ("train.batch_size=4", "train.max_steps=2", "train.show_replies=0", "train.final_state=false")
 TWO = ("stages=[sft,dpo]", "stage.sft.train.lr=1e-2", "mode.beta=0.2")
 SAMPLING = ("mode.samples=2", "sampling.max_new_tokens=4")
 
@@ -123,6 +123,7 @@ def test_a_later_stages_mistake_is_found_before_the_first_trains(arguments, said
     assert list(Path("outputs").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_reward_stage_scores_the_online_stage_and_leaves_the_policy(here):
     here("stages=[sft,reward,grpo]", *SAMPLING, "train.lr=1e-2", "run_dir=run")
     served = ("reward=model", "reward.path=run/reward/model", "model.path=run/sft/model")
@@ -196,9 +197,11 @@ def test_a_long_job_name_begins_with_the_swept_and_is_found_again(tmp_path):
     assert job_path(tmp_path, overrides, []) == folder
 
 
-def test_a_sweep_shows_each_jobs_last_stage_and_what_tells_the_jobs_apart(here):
-    here(*TWO, "run_dir=sweep/a")
-    here(*TWO, "stage.sft.train.lr=1e-3", "run_dir=sweep/b")
+@pytest.mark.slow
+def test_a_sweep_shows_each_jobs_last_stage_and_what_tells_the_jobs_apart(here, monkeypatch):
+    for name, rate in (("a", 1e-2), ("b", 1e-3)):
+        monkeypatch.setattr(sweeps, "job_folder", lambda config, name=name: Path("sweep", name))
+        here(*TWO, f"stage.sft.train.lr={rate}")
     table = sweep_table("Jobs", read_sweep(Path("sweep")))
     assert [table.header, *table.rows] == [
         ["stage.sft.train.lr", "status", "train/loss"],
@@ -240,6 +243,14 @@ def test_main_takes_a_composed_config_with_stages(here):
     metric = train.main(compose_afresh([*SMALL, "stages=[sft,dpo]", "run_dir=run"]))
     assert metric == Result(Path("run/dpo")).curve()[-1]
     assert [StoredRun.read(folder).config.train.lr for folder in stage_folders(Path("run"))] == [2e-5, 5e-6]
+
+
+@pytest.mark.slow
+def test_the_dpo_papers_stages_run_when_shrunk(tmp_path, pairs):
+    data = [f"data.sources.hh.{item}" for item in (f"path={pairs}", "layout=null", "eval_split=null")]
+    small = ("model=tiny", "train.batch_size=2", "train.max_steps=1", "train.show_replies=0", f"cache_dir={tmp_path}")
+    root = perform_quickly("experiment=dpo_paper_stages", *data, *small, f"run_dir={tmp_path / 'run'}").folder
+    assert [Result(folder).summary["status"] for folder in stage_folders(root)] == ["finished", "finished"]
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def recipe(tmp_path):
 @pytest.mark.parametrize(
     ("on_top", "same"),
     [
-        ("", f"stages=[sft,dpo] {SHARED} {OF_SFT} stage.dpo.mode.beta=0.2"),
+        ("seed=1", f"stages=[sft,dpo] seed=1 {SHARED} {OF_SFT} stage.dpo.mode.beta=0.2"),
         ("stages=[sft] stage.sft.train.lr=1", f"stages=[sft] {SHARED} {OF_SFT} stage.sft.train.lr=1"),
         (
             "model=tiny data=demo train.lr=1 mode.beta=3",
@@ -74,6 +74,7 @@ def test_text_stays_as_it_is_written(recipe, monkeypatch):
     assert (config.data.votes.good, config.data.template_options) == (["yes", "05"], {"think": False})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sums", "iterative_ultrafeedback"])
 def test_a_copy_of_a_shipped_experiment_is_a_recipe(name):
     path = ROOT / "conf" / "experiment" / f"{name}.yaml"

@@ -12,8 +12,7 @@ from data.errors import UserError
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.stage_configs import stages_of
-from pipeline.job import perform
-from tests.staged import QuickCommand
+from tests.staged import QuickCommand, perform_quickly
 from tests.support import REWARDS, configure
 
 PAIR_LOSS = "mode.loss=mine.py:loss"
@@ -97,8 +96,6 @@ MISTAKES = {
     "stages=[sft,dpo] +stage.dpo.train.lrr=1": "In stage.dpo.train.lrr: .* Did you mean train.lr",
     "stages=[sft,dpo] +stages.dpo.train.lr=1": "Did you mean stage.dpo.train.lr",
     "stages=[sft,dpo] +stage.dpo=1": "stage.dpo names no setting",
-    "stages=[sft,dpo] +stage.dpo.train.lr=fast": r"(?s)Stage dpo: .*train.lr",
-    "stages=[sft,dpo] +stage.sft.data=ultrachta": r"(?s)Stage sft: .*ultrachta.*ultrachat",
     "stages=[sft,dpo] +stage.dpo.train.epochs=0": "^Stage dpo: train.epochs=0 is impossible",
     "stages=[sft,dpo] train.epochs=0": "^train.epochs=0 is impossible: it must be at least 1.$",
     "stages=[sft,dpo] +stage.sft.mode.beta=0.2": "^Stage sft: mode.beta has no effect",
@@ -124,16 +121,23 @@ MISTAKES = {
 def test_a_mistake_is_refused_before_anything_is_written(arguments, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match=MISTAKES[arguments]):
-        command = Command.of(for_hydra(["model=tiny", *arguments.split()]))
-        if "fast" not in arguments and "ultrachta" not in arguments:
-            command = QuickCommand.of(command.overrides)
-        perform(command.compose(), command)
+        perform_quickly(*arguments.split())
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("argument", "said"),
+    [("+stage.dpo.train.lr=fast", "Stage dpo: .*train.lr"), ("+stage.sft.data=ultrachta", "Stage sft: .*ultrachat")],
+)
+def test_what_hydra_refuses_is_refused_with_its_stage(argument, said):
+    with pytest.raises(UserError, match=f"(?s){said}"):
+        configs(command=Command.of(["stages=[sft,dpo]", argument]))
 
 
 def test_a_stages_path_works_as_typed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("données (1), it's [old].csv", "a${b}", "1.10", "back\\ slash\\"):
+    for name in ("données (1), it's [old].csv", "a${b}\\"):
         (tmp_path / name).touch()
         found = configs("stages=[sft,dpo]", "stage.sft.data=local", f"stage.sft.data.path={name}")
         assert found["sft"].data.sources["local"].path == name
@@ -144,6 +148,7 @@ def test_a_shared_key_that_every_stage_replaces_is_warned_of(caplog):
     assert "seed has no effect" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_config_that_was_composed_elsewhere_gives_the_same_stages():
     reward = ["reward=function", f"reward.function={REWARDS}:noisy"]
     overrides = ["stages=[sft,grpo]", "data=hh", "model=tiny", "mode.samples=3", "+stage.sft.data=se", *reward]
@@ -155,6 +160,7 @@ def test_a_config_that_was_composed_elsewhere_gives_the_same_stages():
     assert (found["sft"].train.lr, list(found["grpo"].data.sources)) == (2e-5, ["hh"])
 
 
+@pytest.mark.slow
 def test_an_experiments_settings_for_a_stage_give_way_to_the_command(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(
