@@ -1,7 +1,6 @@
 """The model card: the README.md of a saved model."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -26,10 +25,7 @@ def is_on_the_hub(path: str | None) -> bool:
     return not Path(path).exists() and not file_format(Path(path))
 
 
-def model_card(config: Config, summary: Summary, *, of_best: bool = False) -> str:
-    """The card of the summary's last weights, or with `of_best`, of those of its best evaluation."""
-    if of_best and (best := summary.best):
-        summary = replace(summary, steps=best.step, eval=best.eval, eval_step=best.step)
+def model_card(config: Config, summary: Summary) -> str:
     mode, paths = config.mode, {name: source.path for name, source in config.data.sources.items()}
     metadata = {
         "library_name": "transformers",

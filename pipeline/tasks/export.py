@@ -16,7 +16,7 @@ from pipeline.runs.attempts import stored_config
 from pipeline.runs.inputs import rebuild
 from pipeline.runs.outputs import require_outputs
 from pipeline.runs.state import parse_state
-from pipeline.runs.stored import STAGES, read_summary, require_known_format, stage_folders
+from pipeline.runs.stored import BEST, STAGES, read_summary, require_known_format, stage_folders
 from pipeline.tasks.upload import CARD, Repository
 from trainers.models.files import policy_files
 from trainers.runtime.ranks import Ranks
@@ -84,7 +84,7 @@ def _is_finished(folder: Path, checkpoints: Checkpoints) -> bool:
     of_model = {name: size for name, size in (summary.outputs or {}).items() if name.startswith("model/")}
     require_outputs(read_config(folder / "config.yaml"), replace(summary, outputs=of_model), checkpoints)
     if summary.best and summary.best.step != summary.steps:
-        say(f"model/ is the last step's. For the best, step {summary.best.step}, set checkpoint={folder / 'best'}.")
+        say(f"model/ is the last step's. For the best, step {summary.best.step}, set checkpoint={folder / BEST}.")
     return True
 
 

@@ -3,9 +3,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
-import torch
 from huggingface_hub import ModelCard, constants
-from safetensors.torch import load
 
 from data.errors import UserError
 from pipeline.reporting.card import model_card, without_local_paths
@@ -119,10 +117,11 @@ def test_checkpoints_of_one_step_are_exported_apart(folder):
     }
 
 
-def test_under_lora_the_merged_model_goes_up_and_an_adapter_if_its_base_is_there(hub, run):
-    folder = run("model.lora.rank=2").folder
-    best = shutil.copytree(folder / "model", folder / "best")
-    adapter = shutil.copytree(folder / "adapter", best / "adapter")
+def test_under_lora_the_merged_model_goes_up_and_an_adapter_if_its_base_is_there(hub, run, pairs):
+    folder = run(
+        "model.lora.rank=2", "train.keep_best=true", f"data.eval_path={pairs}", "data.max_eval_examples=2"
+    ).folder
+    best, adapter = folder / "best", folder / "best" / "adapter"
     with pytest.raises(UserError, match="a model folder already"):
         export(f"checkpoint={best}")
     with pytest.raises(UserError, match="not on the hub"):
@@ -132,9 +131,7 @@ def test_under_lora_the_merged_model_goes_up_and_an_adapter_if_its_base_is_there
     for model in (adapter, best):
         export(f"checkpoint={model}", ID)
         assert_holds(hub.repos["me/mine"], model)
-    assert {weight.dtype for weight in load(hub.repos["me/mine"].files["model.safetensors"]).values()} == {
-        torch.float32
-    }
+    assert b"These are its weights." in hub.repos["me/mine"].files["README.md"]
 
 
 def test_an_earlier_models_files_go_and_others_stay(hub, folder, capsys):
@@ -188,12 +185,11 @@ def test_a_model_that_is_cut_short_does_not_go_up(hub, folder, source):
 
 
 def test_the_card_says_the_best_step_and_the_run_that_was_continued():
-    best, continued = Best(4, "eval/loss", 0.25, {"loss": 0.25}), Continued("/home/me/first", 2, exact=True)
-    summary = Summary(steps=6, eval={"loss": 0.5}, best=best, continued=continued)
-    last, of_best = (model_card(configure(), summary, of_best=flag) for flag in (False, True))
-    assert "**Best step:** 4, where eval/loss was 0.2500. These are the weights of a later step." in last
-    assert "These are its weights." in of_best and "steps:** 4" in of_best and "0.5000" not in of_best
-    assert "the run first, from its step 2\n" in last and "/home" not in last
+    continued = Continued("/home/me/first", 2, exact=True)
+    summary = Summary(steps=6, best=Best(4, "eval/loss", 0.25, {}), continued=continued)
+    card = model_card(configure(), summary)
+    assert "**Best step:** 4, where eval/loss was 0.2500. These are the weights of a later step." in card
+    assert "the run first, from its step 2\n" in card and "/home" not in card
     assert "Best step" not in model_card(configure(), replace(summary, best=None))
 
 

@@ -1,19 +1,21 @@
 import json
 import os
 import socket
+import threading
 from pathlib import Path
 
 import pytest
 
 from pipeline.runs.summary import Summary
 from pipeline.trackers import tracker
+from pipeline.trackers.courier import Courier
 from tests.pipeline.trackers.reading import ODD_NAMES, TEXT, client, curves_of_file, curves_of_mlflow, start
 from tests.support import COSTS, configure, free_port
 
 ON = "trackers=[mlflow]"
 
 
-def test_mlflow_gets_the_metrics_the_settings_and_the_replies(run, pairs, mlflow, store):
+def test_mlflow_gets_the_metrics_the_settings_and_the_replies(run, pairs, mlflow, store, monkeypatch):
     result = run(ON, f"data.eval_path={pairs}", "train.show_replies=2", "sampling.max_new_tokens=2", "mode.beta=0.3")
     run_id, reader = result.summary["mlflow_id"], client(mlflow)
     assert curves_of_mlflow(mlflow, run_id) == curves_of_file(result.folder)
@@ -24,6 +26,7 @@ def test_mlflow_gets_the_metrics_the_settings_and_the_replies(run, pairs, mlflow
         "0.3",
     )
     assert reader.get_experiment(tracked.info.experiment_id).name == os.environ["MLFLOW_EXPERIMENT_NAME"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", reader.tracking_uri)  # in 3.4, `load_table` searches the global store
     table = reader.load_table(tracked.info.experiment_id, "replies/step-2.json", run_ids=[run_id])
     assert list(table["prompt"]) == [reply["prompt"] for reply in result.summary["replies"]]
     assert (store / "mlflow.db").exists()
@@ -121,3 +124,12 @@ def test_values_that_a_store_refused_are_sent_later(tmp_path, mlflow, monkeypatc
                 direct.flush()
     direct.finish("finished")
     assert curves_of_mlflow(mlflow, summary.mlflow_id) == {"a": [(step, 0.5) for step in range(3)]}
+
+
+def test_a_store_that_answers_after_the_last_step_gets_all_and_its_id_is_kept(run, mlflow, monkeypatch):
+    ended, create, wait = threading.Event(), mlflow.MlflowClient.create_run, Courier.wait_for_end
+    monkeypatch.setattr(Courier, "wait_for_start", lambda *_: None)
+    monkeypatch.setattr(Courier, "wait_for_end", lambda *given: ended.set() or wait(*given))
+    monkeypatch.setattr(mlflow.MlflowClient, "create_run", lambda *a, **k: ended.wait() and create(*a, **k))
+    result = run(ON)
+    assert curves_of_mlflow(mlflow, result.summary["mlflow_id"]) == curves_of_file(result.folder)
