@@ -89,6 +89,7 @@ class Corpus:
                     "dropped": dict(account.dropped),
                     "notes": dict(account.notes),
                     "layouts": account.layouts,
+                    "forms": account.forms,
                     "unread_columns": account.unread_columns,
                     "files": account.files,
                 }
@@ -115,6 +116,7 @@ def load_corpora(
     `stops` and `today` are those of `Rendering`. Without `training`, the first corpus is left empty.
     `reward_reads` tells whether a reward may read a column, which then gets no warning for being unread.
     """
+    config = request.style.applied_to(config) if request.style else config
     rendering = Rendering(tokenizer, config, tuple(stops), today)
     if config.template:
         install_template(tokenizer, config.template)
@@ -155,6 +157,8 @@ def _prepare_sources(
 
     for name, source in config.sources.items():
         rows, eval_rows = open_source(source, known_columns(source.columns))
+        if request.all_rows:
+            eval_rows = eval_rows or rows
         limit = config.max_eval_examples
         fraction = config.eval_fraction if eval_rows is None and limit != 0 else 0.0
         wanted = replace(request, limit=config.max_examples, fraction=fraction)

@@ -20,6 +20,7 @@ from conf.schema import Data, Source
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt, first_line
 from data.examples import SCHEMA, Example
 from data.layouts.detection import COLUMN_HELP, RowReader
+from data.layouts.turns import as_messages
 from data.locks import exclusive
 from data.reading.files import TABLES, file_format
 from data.reading.folders import list_files
@@ -27,6 +28,8 @@ from data.reading.rows import Row
 from data.reading.sources import Split
 from data.records import Content, Record, group_by_prompt, pairs_by_score
 from data.storage import atomic_write, file_digest, make_folder, write_text
+from data.tokens.conversation import PromptStyle
+from data.tokens.drafts import TRANSCRIPT
 from data.tokens.encoder import Draft, Encoder
 from data.tokens.views import VIEWS, apply_view, offered
 
@@ -65,6 +68,8 @@ class Request:
     held_out: bool = False  # take that share, not the rest
     reserve: int = 0  # tokens left free for a sampled reply
     first_tokens: tuple[int, int] | None = None  # how many tokens of a document form its prompt
+    style: PromptStyle | None = None  # how prompts are put, in place of `data.chat` and `data.template_options`
+    all_rows: bool = False  # a source without an evaluation split is evaluated whole
 
 
 @dataclass
@@ -80,6 +85,7 @@ class Account:
     notes: Counter[str] = field(default_factory=Counter)  # changes short of losing a row
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
     unread_columns: list[str] = field(default_factory=list)
+    forms: dict[str, int] = field(default_factory=dict)  # examples, by the form of their prompt
     offers: list[str] = field(default_factory=list)  # of pairs, labels and targets, what every record read can serve
     files: list[str] = field(default_factory=list)  # the data files that hold the rows
     stopped_early: bool = False  # by a limit on the examples
@@ -289,11 +295,15 @@ class _Preparation:
                 self.account.drop(reason, row.where, count)
                 continue
             rows += [example.to_row() | others for example, others in finished]
+            for draft in drafts:
+                self.account.forms[draft.form] = self.account.forms.get(draft.form, 0) + 1
             self.account.cut_replies += sum(example.lost_an_end for example, _ in finished)
         return rows
 
     def _draft(self, row: Row, record: Record) -> list[Draft]:
-        notes = self.account.notes
+        notes, style = self.account.notes, self.request.style
+        if style and style.form == TRANSCRIPT:
+            record = as_messages(record)
         try:
             viewed = apply_view(self.request.view, record, notes, self.encoder.config.max_pairs)
         except BadValue as error:

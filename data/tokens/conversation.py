@@ -48,7 +48,8 @@ class Conversation:
     def __init__(
         self, tokenizer: Tokenizer, settings: Data, style: PromptStyle, reserve: int, stops: Sequence[int] = ()
     ) -> None:
-        self.tokenizer, self.form, self.room = tokenizer, style.form, settings.max_length - reserve
+        self.tokenizer, self.form = tokenizer, style.form
+        self.context, self.room = settings.max_length, settings.max_length - reserve
         settings = replace(style.applied_to(settings), max_prompt_length=self.room, overlong="truncate")
         self._of_user = Encoder(tokenizer, settings, stops=stops).drafter
         self._encoder = Encoder(tokenizer, replace(settings, control_tokens="keep"), reserve=reserve, stops=stops)
@@ -106,9 +107,9 @@ class Conversation:
         is_open = reply.lstrip().startswith(self._opening) if self._opening else not finished
         if not between and not (thought and is_open):
             thought, answer = "", reply.removeprefix(self._lead)
-        elif thought := self._marks.sub("", thought.strip().removeprefix(self._opening)).strip():
-            return turn("assistant", self._marks.sub("", answer).lstrip()) | {THOUGHT_KEYS[0]: thought}
-        return turn("assistant", answer.lstrip() if between else answer)
+        thought = self._marks.sub("", thought.strip().removeprefix(self._opening)).strip()
+        answer = self._marks.sub("", answer.lstrip() if between else answer)
+        return turn("assistant", answer) | ({THOUGHT_KEYS[0]: thought} if thought else {})
 
     def _trained_text(self, message: Message) -> str:
         """What training has a model write for this turn, up to its answer."""

@@ -1,4 +1,4 @@
-"""The held-out evaluations of a run that trains on its own samples, whether they follow rounds or steps."""
+"""The held-out evaluations of a run's samples, whether they follow rounds or steps, or are of bare prompts."""
 
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Metrics
@@ -7,8 +7,10 @@ from pipeline.runs.summary import Metrics
 def evaluations(run: StoredRun) -> dict[int, Metrics]:
     """The figures of each evaluation, by its round, or for `mode=grpo` by its step.
 
-    One lacks `reward` if the reward applied to none of its samples.
+    One lacks `reward` if there is none, or if it applied to none of its samples.
     """
+    if run.config.task == "eval" and "reference_length" in (figures := run.summary.eval or {}):
+        return {0: figures}
     if run.config.mode.name != "grpo" or run.config.task != "train":
         return {entry.round: entry.eval for entry in run.rounds}
     return {

@@ -9,13 +9,15 @@ from typing import TypeVar
 from torch import Tensor
 
 from conf.schema import Mode
+from data.corpus.corpus import Corpus
 from data.errors import UserError
+from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress, say
 from pipeline.runs.run import Run
 from pipeline.sampled.engine import prepare_engine
 from pipeline.sampled.grading import compare_rollouts, make_rewards, pin_rewards, score_rollouts, why_unscored
 from pipeline.sampled.rollouts import HELD_OUT, Prompt, Rollout, sample_rollouts
-from pipeline.sampled.sample_metrics import comparison_metrics, sample_metrics
+from pipeline.sampled.sample_metrics import comparison_metrics, sample_metrics, unrewarded_metrics
 from pipeline.sampled.stored_samples import read_samples, write_samples
 from pipeline.stages.data_stage import RunData, other_view, prepare_data, prompt_request, rendering_of
 from pipeline.stages.fitting import Demand, require_fit
@@ -52,21 +54,30 @@ class HeldOutData:
         if mode.trains_as == "sft" and mode.name == "iterative":
             mode = replace(mode, name="dpo", loss=None)
         limit = _most_prompts(run)
-        sampled = data.held_out.sample(limit)
-        if len(sampled) < len(data.held_out):
-            say(
-                f"Evaluation samples {len(sampled):,} of the {len(data.held_out):,} held-out prompts. "
-                f"For all, set sampling.eval_prompts={len(data.held_out)}."
-            )
-        prompts = [Prompt.from_row(row) for row in sampled.table]
+        prompts = _chosen_prompts(data.held_out, limit)
         if mode.name == "grpo":  # its loss is one of samples, so labelled replies have none
             return cls(make_objective(Mode()), prompts=prompts)
         held_out = cls(make_objective(mode), prompts=prompts)
         if corpus := other_view(config, data, held_out.objective.view):
-            if config.task == "train" and len(sampled) < len(data.held_out):  # every round scores them again
+            if config.task == "train" and len(prompts) < len(data.held_out):  # every round scores them again
                 corpus = corpus.sample(limit)
             held_out.labelled = HeldOutExamples.of(corpus, held_out.objective, config.data.max_length)
         return held_out
+
+    @classmethod
+    def of_bare_prompts(cls, run: Run, data: RunData, objective: Objective) -> "HeldOutData":
+        """Prompts whose replies are to be read and not scored, so that all are taken unless a key says otherwise."""
+        return cls(objective, prompts=_chosen_prompts(data.held_out, run.config.sampling.eval_prompts))
+
+
+def _chosen_prompts(corpus: Corpus, limit: int | None) -> list[Prompt]:
+    sampled = corpus.sample(limit)
+    if len(sampled) < len(corpus):
+        say(
+            f"Evaluation samples {len(sampled):,} of the {len(corpus):,} held-out prompts. "
+            f"For all, set sampling.eval_prompts={len(corpus)}."
+        )
+    return [Prompt.from_row(row) for row in sampled.table]
 
 
 def _most_prompts(run: Run) -> int | None:
@@ -84,7 +95,7 @@ class Evaluator:
         self.reference = ReferenceScores()
         self.baseline: list[Rollout] = []  # the reference's samples
         self._logged: Metrics = {}  # by the reward functions, as they scored those
-        self._greedy: list[tuple[str, str]] = []  # the reference's replies, where there is no reward to sample for
+        self._greedy: list[tuple[str, str]] = []  # the reference's replies, where no prompts are sampled
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         """Take the reference's scores and replies. The replies are drawn once for a run."""
@@ -100,6 +111,8 @@ class Evaluator:
             self.baseline = self._draw(reference, self.held_out.prompts, 0)
         earlier = [rollout.reward for rollout in self.baseline]
         self._logged = self._score(self.baseline, file, 0)  # anew in a restart, as the reward may have been mended
+        if not self.rewards:
+            return
         now = [rollout.reward for rollout in self.baseline]
         if set(earlier) != {None} and any(map(_differ, earlier, now)):
             log.warning("The reward now scores the same replies differently. Finished rounds keep their old figures.")
@@ -131,8 +144,12 @@ class Evaluator:
         if held_out.prompts:
             # The sampled KL takes the place of KTO's own estimate.
             asked = prompts or held_out.prompts
-            sampled, logged = self._compare_samples(policy, reference, number, file, is_reference, asked)
-            metrics |= sampled
+            ours, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
+            if not is_reference:
+                ours = self._draw(policy, asked, number + 1)
+                logged = self._score(ours, file, run.summary.steps or 0)
+                log_ratios = self._log_ratios(policy, reference, ours)
+            metrics |= self._compare(ours, log_ratios, asked, file, policy.vocabulary.tokenizer)
             return metrics | {name: value for name, value in logged.items() if name not in metrics}
         ours = self._greedy if is_reference else greedy_replies(run, policy, held_out.labelled.step)
         replies = zip(self._greedy, ours, strict=True)
@@ -141,36 +158,25 @@ class Evaluator:
         run.summary.replies = texts
         return metrics
 
-    def _compare_samples(
-        self,
-        policy: LoadedModel,
-        reference: Reference,
-        number: int,
-        file: str,
-        is_reference: bool,
-        prompts: list[Prompt],
-    ) -> tuple[Metrics, Metrics]:
-        """The metrics of the policy's samples, and what the reward functions logged of them."""
+    def _compare(
+        self, ours: list[Rollout], log_ratios: list[float], prompts: list[Prompt], file: str, tokenizer: Tokenizer
+    ) -> Metrics:
+        """Write the policy's samples beside the reference's, and return their metrics."""
         run = self.run
-        ours, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
-        if not is_reference:
-            ours = self._draw(policy, prompts, number + 1)
-            logged = self._score(ours, file, run.summary.steps or 0)
-            log_ratios = (_log_probs(policy, ours) - self._reference_log_probs(reference, ours)).tolist()
-            require_finite(log_ratios)
         judges = self.rewards.judges if self.rewards and run.config.task == "eval" else {}
         verdicts = {name: compare_rollouts(run, judge, ours, self.baseline) for name, judge in judges.items()}
+        fact = "reward" if self.rewards else "finished"
         rows = [
-            {"prompt": b.prompt, "reference": b.reply, "policy": a.reply, "reference_reward": b.reward}
-            | {"policy_reward": a.reward, "log_ratio": log_ratio}
+            {"prompt": b.prompt, "reference": b.reply, "policy": a.reply}
+            | {f"{side}_{fact}": getattr(r, fact) for side, r in (("reference", b), ("policy", a))}
+            | {"log_ratio": log_ratio}
             | ({"verdicts": {name: results[at] for name, results in verdicts.items()}} if verdicts else {})
             | ({"extra": a.extra} if a.extra else {})
             for at, (a, b, log_ratio) in enumerate(zip(ours, self.baseline, log_ratios, strict=True))
         ]
         run.write_lines(file, rows)
-        spell = policy.vocabulary.tokenizer.decode
         pairs = zip(ours, self.baseline, strict=True)
-        texts = [{"prompt": spell(b.prompt_ids), "reference": b.reply, "policy": a.reply} for a, b in pairs]
+        texts = [{"prompt": tokenizer.decode(b.prompt_ids), "reference": b.reply, "policy": a.reply} for a, b in pairs]
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
         run.tracker.table(run.summary.steps or 0, "replies", texts[:100])
 
@@ -178,7 +184,8 @@ class Evaluator:
             def part(items: Sequence[T]) -> list[T]:
                 return [items[at] for at in places]
 
-            metrics = sample_metrics(part(ours), part(self.baseline), part(log_ratios))
+            measured = sample_metrics if self.rewards else unrewarded_metrics
+            metrics = measured(part(ours), part(self.baseline), part(log_ratios))
             for name, results in verdicts.items():
                 metrics |= prefixed(name, comparison_metrics(part(ours), part(results)))
             return metrics
@@ -188,23 +195,26 @@ class Evaluator:
         if len(set(source.values())) > 1:
             for name in dict.fromkeys(source.values()):
                 metrics |= prefixed(name, figures([at for at, r in enumerate(ours) if source[r.index] == name]))
-        return metrics, logged
+        return metrics
 
     def _draw(self, model: LoadedModel, prompts: list[Prompt], stream: int) -> list[Rollout]:
         return sample_rollouts(self.run, model, prompts, self.run.config.sampling.eval_samples, (HELD_OUT, stream))
 
     def _score(self, rollouts: list[Rollout], file: str, step: int) -> Metrics:
-        assert self.rewards
         write_samples(self.run, file, rollouts)  # they stay if the reward fails
+        if not self.rewards:
+            return {}
         counted = self.run.config.task == "eval"  # a restart of training repeats some evaluations, and not others
         logged = score_rollouts(self.run, self.rewards, self.held_out.prompts, rollouts, step=step, counted=counted)
         write_samples(self.run, file, rollouts)
         return logged
 
-    def _reference_log_probs(self, reference: Reference, ours: list[Rollout]) -> Tensor:
-        """The reference's scores of the policy's replies, after its own prompts."""
+    def _log_ratios(self, policy: LoadedModel, reference: Reference, ours: list[Rollout]) -> list[float]:
+        """The policy's scores of its replies, less the reference's. That one reads them after its own prompts."""
         plain = [replace(a, prompt_ids=b.prompt_ids) for a, b in zip(ours, self.baseline, strict=True)]
-        return reference.use(lambda model: _log_probs(model, plain))
+        ratios = (_log_probs(policy, ours) - reference.use(lambda model: _log_probs(model, plain))).tolist()
+        require_finite(ratios)
+        return ratios
 
 
 def _differ(old: float | None, new: float | None) -> bool:

@@ -23,17 +23,11 @@ def sample_metrics(ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratio
 
     A sample without a reward is left out of the figures that need one, and a figure of no samples is left out.
     """
-    metrics = {}
-    for name, values in (("reward", [rollout.reward for rollout in ours]), ("kl", log_ratios)):
-        if means := _by_prompt(ours, values):
-            metrics[name] = fmean(means)
-        if len(means) > 1:
-            metrics[f"{name}_stderr"] = stdev(means) / math.sqrt(len(means))
+    metrics = _mean("reward", ours, [rollout.reward for rollout in ours]) | _mean("kl", ours, log_ratios)
     metrics |= _win_rate(ours, [_result(a.reward, b.reward) for a, b in zip(ours, theirs, strict=True)])
     if means := _by_prompt(theirs, [rollout.reward for rollout in theirs]):
         metrics["reference_reward"] = fmean(means)
-    metrics["length"] = fmean(len(rollout.reply_ids) for rollout in ours)
-    metrics["finished"] = fmean(rollout.finished for rollout in ours)
+    metrics |= _lengths(ours)
     if unscored := fmean(rollout.reward is None for rollout in ours):
         metrics["unscored"] = unscored
     for name in dict.fromkeys(name for rollout in ours for name in rollout.terms):
@@ -43,12 +37,31 @@ def sample_metrics(ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratio
     return metrics
 
 
+def unrewarded_metrics(ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratios: Sequence[float]) -> Metrics:
+    """What samples tell without a reward: the KL, and each model's length and share of replies that ended."""
+    return _mean("kl", ours, log_ratios) | _lengths(ours) | _lengths(theirs, "reference_")
+
+
 def comparison_metrics(ours: Sequence[Rollout], results: Sequence[tuple[float, float] | None]) -> Metrics:
     """A judge's win rate, from each sample's result in both orders, and how often the two orders disagree."""
     metrics = _win_rate(ours, [fmean(result) if result else None for result in results])
     if read := [result for result in results if result]:
         metrics["orders_disagree"] = fmean(first != second for first, second in read)
     return metrics | {"unreadable": fmean(result is None for result in results)}
+
+
+def _mean(name: str, rollouts: Sequence[Rollout], values: Sequence[float | None]) -> Metrics:
+    """The mean over prompts and its standard error, as far as there are values for them."""
+    means = _by_prompt(rollouts, values)
+    error = {f"{name}_stderr": stdev(means) / math.sqrt(len(means))} if len(means) > 1 else {}
+    return ({name: fmean(means)} if means else {}) | error
+
+
+def _lengths(rollouts: Sequence[Rollout], prefix: str = "") -> Metrics:
+    return {
+        f"{prefix}length": fmean(len(rollout.reply_ids) for rollout in rollouts),
+        f"{prefix}finished": fmean(rollout.finished for rollout in rollouts),
+    }
 
 
 def _result(ours: float | None, theirs: float | None) -> float | None:

@@ -40,7 +40,7 @@ def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
 
 
 def _trained_form(run: StoredRun, tokenizer: Tokenizer) -> str:
-    """The form of most of the run's prompts."""
+    """The form of most of the run's prompts. Where the summary does not count them, it is told from their traces."""
     sources = list(run.summary.data.train.sources.values()) if run.summary.data else []
     layouts, chat = {name for source in sources for name in source.layouts}, run.config.data.chat
     if layouts and layouts <= _DOCUMENTS:

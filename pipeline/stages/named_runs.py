@@ -13,10 +13,10 @@ from pipeline.runs.stored import STAGES, StoredRun, job_folders, read_summary, s
 def with_models_of_runs(config: Config) -> Config:
     """The config with each run's folder that it names as a model replaced by that run's model."""
     config = deepcopy(config)
-    model, uses = config.model, config.task in ("chat", "eval")
-    model.path = model_of(model.path, "model.path", reward=config.mode.name == "reward", as_trained=uses)
+    model, scores, uses = config.model, config.mode.name == "reward", config.task in ("chat", "eval")
+    model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
     if model.reference:
-        model.reference = model_of(model.reference, "model.reference", as_trained=uses)
+        model.reference = model_of(model.reference, "model.reference", reward=scores, as_trained=uses)
     for name, term in config.reward.terms.items():
         if term.path:
             key = "reward.path" if name == "model" else f"reward.terms.{name}.path"

@@ -111,7 +111,7 @@ class _Speaker:
         """Write the reply as it is drawn, and keep it. At a terminal, Ctrl-C ends it there."""
         config, conversation, stops = self.model.builder.config, self.conversation, self.model.stop_ids()
         self._tell_of_losses(asked)
-        room = min(config.sampling.max_new_tokens, config.data.max_length - len(asked.ids))
+        room = min(config.sampling.max_new_tokens, conversation.context - len(asked.ids))
         settings = replace(config.sampling, max_new_tokens=room)
         sampler = BuiltinSampler(self.model.scorer, settings, stops, len(conversation.tokenizer))
         ids: list[int] = []
@@ -157,6 +157,8 @@ def _load(config: Config, ranks: Ranks) -> list[_Speaker]:
         install_template(tokenizer, data.template)
     reserve = min(config.sampling.max_new_tokens, data.max_length // 2)
     sides = {label: Conversation(tokenizer, data, style, reserve, vocabulary.stops) for label in _files(config)}
+    # Loading plans for scoring at this length, which a chat never does.
+    config = replace(config, data=replace(data, max_length=min(data.max_length, Data.max_length)))
     return [
         _Speaker(label, LoadedModel(config, files, vocabulary, ranks, BUILD_VERSION), sides[label])
         for label, files in _files(config).items()
