@@ -20,6 +20,8 @@ ORDER = [
     *(f"trainers/{name}" for name in ("objectives", "training", "sampling", "rewards")),
     *(f"pipeline/{name}" for name in ("config", "process", "runs", "reporting", "stages", "sampled", "tasks")),
     "pipeline",
+    "pipeline/calling",
+    "preftune",
     ".",
 ]
 FILES = [ROOT / "train.py", *(path for name in ORDER if name.isalpha() for path in (ROOT / name).rglob("*.py"))]
