@@ -1,5 +1,5 @@
 # On each node: accelerate launch --config_file launch/many_nodes.yaml \
-#   --machine_rank N --main_process_ip FIRST_NODE train.py ...
+#   --machine_rank N --main_process_ip FIRST_NODE "$(which preftune)" ...
 compute_environment: LOCAL_MACHINE
 distributed_type: MULTI_GPU  # for parallel=fsdp too: preftune shards the model itself
 num_machines: 2
