@@ -30,6 +30,7 @@ NOT_RUN = {
 # Python blocks that are not run, by a pattern of their text.
 PYTHON_NOT_RUN = {
     r"^(DPO|GRPO)Trainer\(": "it is TRL's code",
+    r"https?://|hub\.id=|wandb\.mode=online": "it needs a server or an account",
 }
 
 _SFT = "preftune mode=sft data=hh run_dir=outputs/sft\n"

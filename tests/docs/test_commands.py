@@ -151,7 +151,7 @@ def test_the_tutorial_goes_from_its_spreadsheet_to_a_chat(tmp_path, models):
     summary = Result(tmp_path / "outputs" / "short").summary
     assert "In short:" in inspected
     assert summary["status"] == "finished" and not summary["data"]["train"]["dropped"]
-    assert summary["eval"]["eval/loss"] < summary["eval_before"]["eval/loss"]
+    assert summary["eval"]["loss"] < summary["eval_before"]["loss"]
     assert (tmp_path / "outputs" / "short" / "report.html").exists()
     assert "policy: " in chatted and "reference: " in chatted
 
