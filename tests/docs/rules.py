@@ -7,12 +7,12 @@ Python. A block whose first line is `# NAME.EXT`, or whose fence has `title="NAM
 |---|---|
 | a data file, a hub model or a hub dataset | stand_ins.py |
 | a run or a file that the page does not make | BEFORE |
-| a smaller number to end soon | LIMITS |
+| a smaller number to end soon | LIMITS, or REPLACED if it is no key of the config |
 | a program or a machine that the tests lack | NOT_RUN. The arguments of preftune are checked all the same |
 """
 
 # The shell has only these programs, and preftune, python, accelerate and those of NOT_RUN.
-TOOLS = ["cat", "cp", "echo", "env", "grep", "head", "ln", "ls", "mkdir", "printf", "tail", "which"]
+TOOLS = ["cat", "cp", "echo", "env", "grep", "head", "ln", "ls", "mkdir", "mktemp", "printf", "tail", "which"]
 
 # Patterns of the commands that are not run, each with the reason.
 NOT_RUN = {
@@ -20,12 +20,14 @@ NOT_RUN = {
     r"^make |^python -m (benchmarks|docs)\.": "it is a checkout's tool, which has tests of its own",
     r"^hf ": "it needs the hub",
     r" hub\.id=": "it uploads to the hub",
-    r" wandb\.mode=online|^wandb ": "it needs an account",
     r"^sbatch |=submitit_slurm": "it needs Slurm",
     r" --machine_rank ": "it needs a second machine",
-    r"^(vllm|llama-server|tensorboard|mlflow|jupyter) |^python llama\.cpp/": "it is another project's program",
+    r"^(vllm|llama-server|tensorboard|mlflow|wandb|jupyter) |^python llama\.cpp/": "it is another project's program",
     r"https?://": "it needs a server at that address",
 }
+
+# The pages that are for a checkout. Only they may say `python train.py`.
+OF_A_CHECKOUT = ("architecture.md", "performance.md")
 
 # Python blocks that are not run, by a pattern of their text.
 PYTHON_NOT_RUN = {
@@ -34,13 +36,14 @@ PYTHON_NOT_RUN = {
 }
 
 _SFT = "preftune mode=sft data=hh run_dir=outputs/sft\n"
-_DPO = "preftune data=hh train.save_every=1 run_dir=outputs/dpo\n"
+_DPO = "preftune data=hh run_dir=outputs/dpo\n"
 
 # Shell commands that run before a page's own.
 BEFORE = {
     "install.md": "mkdir models; ln -s ../HuggingFaceTB/SmolLM2-135M-Instruct models/smollm2; ln -s hub datasets",
     "iterative.md": _SFT + _DPO + "preftune experiment=imdb_sentiment run_dir=outputs/imdb",
     "serving.md": "preftune run_dir=outputs/short",
+    "using.md": _SFT + _DPO,
 }
 
 # Each run's settings are checked as the page gives them, and then lowered to these.
@@ -52,4 +55,12 @@ LIMITS = {
     "sampling.max_new_tokens": 32,
     "train.batch_size": 8,
     "train.max_steps": 4,
+    "train.save_every": 1,
+}
+
+# Text of a shell block that gives way to other text before it is run.
+REPLACED = {
+    "checkpoints/step-500": "checkpoints/step-1",
+    "hydra/sweeper=optuna": "hydra/sweeper=optuna hydra.sweeper.n_trials=2",
+    "wandb.mode=online": "wandb.mode=offline",
 }

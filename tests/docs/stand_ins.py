@@ -19,7 +19,9 @@ CHATS = [
     {"prompt": prompt, "chosen": [user(prompt), assistant(good)], "rejected": [user(prompt), assistant(bad)]}
     for prompt, good, bad in TRIPLES
 ]
-VOTES = [{"prompt": triple[0], "completion": triple[1 + at % 2], "label": 1 - at % 2} for at, triple in enumerate(TRIPLES)]
+VOTES = [
+    {"prompt": triple[0], "completion": triple[1 + at % 2], "label": 1 - at % 2} for at, triple in enumerate(TRIPLES)
+]
 QUESTIONS = [{"prompt": f"What is {at} less {at - 7}?", "answer": "7"} for at in range(7, 47)]
 
 FILES = {
@@ -29,6 +31,7 @@ FILES = {
     "june.csv": [{"input": row["prompt"], "output": row["completion"], "label": row["label"]} for row in VOTES[20:]],
     "pairs.csv": PAIRS,
     "pairs.jsonl": PAIRS,
+    "prompts.jsonl": [{"prompt": row["prompt"]} for row in PAIRS[:4]],
     "questions.jsonl": QUESTIONS,
     "stars.csv": [row | {"label": 1 + at % 5} for at, row in enumerate(VOTES)],
     "test.jsonl": PAIRS[:4],
@@ -45,7 +48,10 @@ DATASETS = {
     HH: (_HH, ["helpful-base/train", "helpful-base/test"]),
     SHP: (_SHP, ["train", "validation"]),
     SE: (_SE, ["data/cooking.stackexchange.com/train", "data/travel.stackexchange.com/train"]),
-    "HuggingFaceH4/ultrafeedback_binarized": (CHATS, ["data/train_prefs-00000-of-00001", "data/test_prefs-00000-of-00001"]),
+    "HuggingFaceH4/ultrafeedback_binarized": (
+        CHATS,
+        ["data/train_prefs-00000-of-00001", "data/test_prefs-00000-of-00001"],
+    ),
     "openai/gsm8k": (_SUMS, ["main/train", "main/test"]),
     "stanfordnlp/imdb": ([{"text": "".join(triple)} for triple in TRIPLES], ["train", "test"]),
 }

@@ -14,11 +14,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from data.errors import UserError
 from pipeline.config.arguments import for_hydra
+from pipeline.config.command import Command
+from pipeline.config.conversion import resolved, to_config
+from pipeline.config.stage_configs import stages_of
 from tests.docs.pages import PAGES, blocks
-from tests.docs.rules import PYTHON_NOT_RUN
+from tests.docs.rules import OF_A_CHECKOUT, PYTHON_NOT_RUN, REPLACED
 from tests.docs.shell import follow, script
 from tests.docs.stand_ins import furnish, save_models
-from tests.support import ROOT, Result, configure, environment, launch
+from tests.harness.configs import compose_quickly
+from tests.support import ROOT, Result, environment, launch
 
 SHRUNK = Path(__file__).with_name("shrunk.py")
 
@@ -60,7 +64,13 @@ def check(call):
         found = list(jobs(options.overrides))
         assert options.multirun or len(found) == 1, f"{call}: a sweep needs -m."
         for overrides in found:
-            configure(*overrides)
+            raw = compose_quickly(overrides)
+            if raw.stages is not None:
+                stages_of(raw, Command.of(overrides))
+            elif raw.continue_from:  # its other settings are in a run that only the slow test makes
+                resolved(raw)
+            else:
+                to_config(raw)
     except UserError as error:
         pytest.fail(f"{call}\n{error}", pytrace=False)
     return ""
@@ -78,6 +88,7 @@ def run_page(page, folder, models, packages, program):
     def run(place, *words, ranks=1, said="", **variables):
         (folder / ".input").write_text(said or "Why do stars twinkle?\n")
         usual = {"PREFTUNE_DATA_ROOT": str(folder / "hub"), "DOCS_INPUT": str(folder / ".input")}
+        usual["MLFLOW_DISABLE_TELEMETRY"] = "true"
         own = {name: value for name, value in variables.items() if name not in environment()}
         done = launch(folder, str(packages), *map(str, words), ranks=ranks, script=SHRUNK, check=False, **usual | own)
         assert done.returncode == 0, f"{place}\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
@@ -89,16 +100,18 @@ def run_page(page, folder, models, packages, program):
             return ""
         arguments, ranks = arguments_of(call)
         if arguments is not None:
-            arguments += ["hydra.sweeper.n_trials=2"] if "hydra/sweeper=optuna" in arguments else []
             return run(call, program, *arguments, ranks=ranks, said=call.input, **call.environment)
         if call.words[1] == "-c":
             (folder / "line.py").write_text(call.words[2])
             return run(call, "line.py", *call.words[3:], **call.environment)
         return run(call, *call.words[1:], **call.environment)
 
-    follow(script(PAGES[page]), folder, answer)
-    shown = [block for block in python_blocks(page) if not block.file]
-    if texts := [b.text for b in shown if not any(re.search(rule, b.text, re.MULTILINE) for rule in PYTHON_NOT_RUN)]:
+    text = script(PAGES[page])
+    for shown, used in REPLACED.items():
+        text = text.replace(shown, used)
+    follow(text, folder, answer)
+    texts = [block.text for block in python_blocks(page) if not block.file]
+    if texts := [text for text in texts if not any(re.search(rule, text, re.MULTILINE) for rule in PYTHON_NOT_RUN)]:
         (folder / "page.py").write_text("\n".join(texts))
         run(f"The Python blocks of {page}", "page.py")
     return printed
@@ -122,10 +135,14 @@ def installed(tmp_path_factory):
 @pytest.mark.parametrize("page", PAGES)
 def test_every_command_passes_the_config_checks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    follow(script(PAGES[page]), tmp_path, check)
+    text = script(PAGES[page])
+    assert page in OF_A_CHECKOUT or " train.py" not in text, "Write preftune, as a wheel has no train.py to run."
+    follow(text, tmp_path, check)
     for block in python_blocks(page):
         for node in ast.walk(ast.parse(block.text)):
-            if isinstance(node, ast.Call) and re.fullmatch(r"preftune\.(train|inspect|evaluate)", ast.unparse(node.func)):
+            if isinstance(node, ast.Call) and re.fullmatch(
+                r"preftune\.(train|inspect|evaluate)", ast.unparse(node.func)
+            ):
                 for_hydra([item.value for item in node.args if isinstance(item, ast.Constant)])
 
 
@@ -136,6 +153,7 @@ def test_every_command_passes_the_config_checks(page, tmp_path, monkeypatch):
         ("X='mode=sft mode.beta=1'; sbatch slurm.sbatch $X", "no effect"),
         ('accelerate launch --machine_rank 1 "$(which preftune)" -m train.epochs=1,0', "at least 1"),
         ("accelerate launch --multi_gpu train.py", "a wheel has no such script"),
+        ("preftune 'stages=[sft,dpo]' +stage.sft.mode.beta=1", "no effect"),
         ("preftune seed=1,2", "needs -m"),
         ("perftune", "does not know this program"),
         ("preftune 'seed=1", "unexpected EOF"),

@@ -11,7 +11,9 @@ from pipeline.config.keys import find_key
 from tests.docs.pages import PAGES, blocks, tokens
 from tests.support import ROOT
 
-SOURCES = [path for name in ("conf", "data", "pipeline", "trainers") for path in (ROOT / name).rglob("*.py")]
+SOURCES = [
+    path for name in ("conf", "data", "pipeline", "preftune", "trainers") for path in ROOT.glob(f"{name}/**/*.py")
+]
 
 
 def anchors(path):
