@@ -14,7 +14,7 @@ PAGE = Path(__file__).with_name("config.md")
 _HEADER = """# Config reference
 
 Set a key as `key=value`, and a preset as `group=name`. These are the schema's defaults; presets in
-`conf/` change some, and `python train.py --cfg job` shows the result. A key marked * cannot alter the
+`conf/` change some, and `preftune --cfg job` shows the result. A key marked * cannot alter the
 result, and may change when a run goes on from a checkpoint. `python -m docs.make_config` writes this page
 from [conf/schema.py](../conf/schema.py).
 """
