@@ -21,6 +21,7 @@ from pipeline.reporting.report import add_report, write_report
 from pipeline.reporting.results import chosen_metric, show_summary
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.stored import StoredRun
+from pipeline.stages.named_runs import with_models_of_runs
 from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, prepare_process, return_freed_memory
 
 ConfigStore.instance().store(name="schema", node=Config)
@@ -99,6 +100,7 @@ def _run(config: Config) -> Outcome:
     if without_a_run := {"chat": chat, "export": export}.get(config.task):
         without_a_run(config, ranks)
         return Outcome()
+    config = with_models_of_runs(config)
     if root := sweeps.sweep_root():
         say(f"\nJob {sweeps.describe_job()}", "bold")
     try:

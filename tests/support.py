@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
+import pipeline.job  # noqa: F401  (it registers the schema)
 from pipeline.config.conversion import to_config
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines

@@ -168,7 +168,11 @@ def _of_sampling(config: Config) -> Iterator[str]:
         yield f"A reward has no effect in mode={mode.name}. It is for grpo, iterative, and task=eval of a policy."
     if iterative and config.train.eval_every:
         yield "train.eval_every has no effect with mode=iterative, which evaluates after each round. Leave it out."
-    if not mode.is_online and not reward.terms and config.task not in ("chat", "eval"):
+    if config.task == "chat" or (config.task == "eval" and not reward.terms):
+        # These tasks refuse the keys that they do not read, which for an evaluation depends on its rows.
+        yield from _of_engine(config) if config.task == "eval" else ()
+        return
+    if not mode.is_online and not reward.terms:
         for name, value, item in (*settings(sampling, "sampling."), *settings(reward, "reward.")):
             if value not in (item.default, {}) and name not in _READ_WITHOUT_A_REWARD:
                 yield f"{name} has no effect without a reward. Leave it out, or set reward=..."

@@ -21,6 +21,7 @@ class SourceSummary:
     dropped: dict[str, int] = field(default_factory=dict)  # rows, by reason
     notes: dict[str, int] = field(default_factory=dict)  # changes short of losing a row
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
+    forms: dict[str, int] | None = None  # examples before any mixing, by their prompt: template, transcript or text
     unread_columns: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
 

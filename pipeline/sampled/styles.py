@@ -1,5 +1,7 @@
 """How questions are put to a model that is not being trained: as the settings say, or else as its training did."""
 
+from collections import Counter
+
 from conf.schema import Config
 from data.layouts.turns import ASSISTANT
 from data.tokens.conversation import PromptStyle
@@ -42,6 +44,8 @@ def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
 def _trained_form(run: StoredRun, tokenizer: Tokenizer) -> str:
     """The form of most of the run's prompts. Where the summary does not count them, it is told from their traces."""
     sources = list(run.summary.data.train.sources.values()) if run.summary.data else []
+    if forms := sum((Counter(source.forms) for source in sources), Counter[str]()):
+        return forms.most_common(1)[0][0]
     layouts, chat = {name for source in sources for name in source.layouts}, run.config.data.chat
     if layouts and layouts <= _DOCUMENTS:
         return TEXT

@@ -118,6 +118,11 @@ def test_a_released_run_of_plain_text_gets_plain_text_unless_told_otherwise(talk
         ((), None, "<|begin|>A"),
         (("data.chat=false",), None, "<|begin|>A"),
         (("data.chat=true",), None, "<|begin|><|user|>A<|end|><|assistant|>"),
+        (
+            ("data.chat=false",),
+            [{"prompt": [user("Q")], "chosen": "Y", "rejected": "N"}] * 8,
+            "<|begin|>\n\nHuman: A\n\nAssistant:",
+        ),
         (("data.chat=false", "mode=sft"), TALKS, "<|begin|>\n\nHuman: A\n\nAssistant:"),
     ],
 )
