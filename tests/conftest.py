@@ -46,6 +46,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch):
     monkeypatch.delenv("PREFTUNE_DATA_ROOT", raising=False)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
 

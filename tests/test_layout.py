@@ -18,7 +18,8 @@ ORDER = [
     "trainers",
     *(f"trainers/{name}" for name in ("runtime", "kernels", "models", "layers", "fitting", "scoring")),
     *(f"trainers/{name}" for name in ("objectives", "training", "sampling", "rewards")),
-    *(f"pipeline/{name}" for name in ("config", "process", "runs", "reporting", "stages", "sampled", "tasks")),
+    *(f"pipeline/{name}" for name in ("config", "process", "trackers", "runs", "reporting")),
+    *(f"pipeline/{name}" for name in ("stages", "sampled", "tasks")),
     "pipeline",
     ".",
 ]

@@ -36,7 +36,7 @@ from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import LOCK, finished_training, read_lines, read_summary
 from pipeline.runs.summary import Summary, as_json
-from pipeline.runs.tracking import Trackers
+from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.models.builder import BUILD_VERSION
 from trainers.objectives.own_losses import forget_losses
 from trainers.runtime.ranks import Ranks
@@ -232,6 +232,7 @@ class Run:
 @contextmanager
 def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | None = None) -> Iterator[Run]:
     """Hold the folder for this run, and record how the run ends. `sweep` is the root of the one that it is a job of."""
+    ranks.on_main(lambda: require_trackers(config))
     chosen = ranks.on_main(lambda: folder or new_folder(config.mode.name if config.task == "train" else config.task))
     checkpoints = Checkpoints(chosen / "checkpoints", ranks, config.train.keep_checkpoints)
     forget_losses()
@@ -263,6 +264,9 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
             raise
         finally:
             run.tracker.finish(run.summary.status)
+            if run.summary.mlflow_id:  # which a slow server gives late
+                with suppress(OSError):
+                    run.write_summary()
 
 
 def _earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earlier:
