@@ -7,8 +7,8 @@ from statistics import fmean
 
 from data.tokens.drafts import CHAT_REMEDY, WITHOUT_TEMPLATE
 from pipeline.reporting.evaluations import evaluations
-from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import ReferenceCounts, SplitSummary
+from pipeline.runs.stored import BEST, StoredRun
+from pipeline.runs.summary import Labels, ReferenceCounts, SplitSummary
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,16 @@ def _continues_text(run: StoredRun) -> bool:
     return bool(sources) and {name for source in sources for name in source.layouts} <= {"text", "review"}
 
 
+def _slower(run: StoredRun) -> str:
+    """A learning rate that is low enough to make a difference, which half seldom is."""
+    return f"train.lr={run.config.train.lr / 4:.2g}"
+
+
 def _closer_to_the_start(run: StoredRun) -> str:
     """The advice for a policy that moves too far."""
     mode = run.config.mode
     higher = f"mode.beta={2 * mode.beta:g}, or " if _has_reference(run) else ""
-    return f"Try {_kl_term(run) if mode.name == 'grpo' else higher}train.lr={run.config.train.lr / 2:g}."
+    return f"Try {_kl_term(run) if mode.name == 'grpo' else higher}{_slower(run)}."
 
 
 def _kl_term(run: StoredRun) -> str:
@@ -67,8 +72,26 @@ def _kl_term(run: StoredRun) -> str:
     """
     entropy = (_early(run, "train/entropy") or 0) * (_early(run, "train/completions/mean_length") or 0)
     beta = max(2 * run.config.mode.beta, _spread(run) * math.sqrt(2 / max(entropy, 1)))
-    unscaled = "" if run.config.mode.scale_advantages is False else " with mode.scale_advantages=false"
+    unscaled = "" if run.config.mode.scale_advantages is False else " mode.scale_advantages=false"
     return f"mode.beta={float(f'{beta:.2g}'):g}{unscaled}, or " if beta else ""
+
+
+def _keeping_the_best(run: StoredRun, metric: str) -> str:
+    """The keys that keep the best weights by a held-out metric and stop soon after, with about 20 evaluations.
+
+    A lower `train.max_steps` would not give those weights, as the learning rate's schedule shrinks with it.
+    """
+    steps = [step for step, _ in run.curve(metric)]
+    every = min(run.config.train.eval_every or math.inf, math.ceil((steps[-1] - steps[0]) / 20))
+    other = "" if run.config.metric in (None, metric) else f" metric={metric}"
+    return f"train.keep_best=true train.eval_every={every} train.patience=5{other}"
+
+
+def _longer_replies(run: StoredRun) -> str:
+    """The keys that double the limit of a sample, and leave prompts at least half of `data.max_length`."""
+    length, limit = run.config.data.max_length, run.config.sampling.max_new_tokens
+    room = f" data.max_length={length + limit}" if 4 * limit > length else ""
+    return f"sampling.max_new_tokens={2 * limit}{room}"
 
 
 def _spread(run: StoredRun) -> float:
@@ -110,7 +133,7 @@ def both_falling(run: StoredRun) -> Iterator[Diagnosis]:
             "The chosen replies are falling with the rejected",
             f"Their log-probability went from {chosen[0]:.1f} to {chosen[1]:.1f}, and that of the rejected from "
             f"{rejected[0]:.1f} to {rejected[1]:.1f}. The probability goes to replies that are in neither.",
-            f"Try mode.sft_weight={2 * mode.sft_weight or 0.2:g}, or train.lr={run.config.train.lr / 2:g}.",
+            f"Try mode.sft_weight={2 * mode.sft_weight or 0.2:g}, or {_slower(run)}.",
         )
 
 
@@ -130,7 +153,7 @@ def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
             f"It ranks {strong.accuracy:.0%} of the {strong.pairs:,} held-out pairs rightly where the "
             f"{strong_name} reply is chosen, and {weak.accuracy:.0%} of the {weak.pairs:,} where the "
             f"{weak_name} one is.",
-            "Try mode.loss=sigmoid_norm with mode.beta=5, which averages over tokens, or pairs of like length."
+            "Try mode.loss=sigmoid_norm mode.beta=5, which averages over tokens, or pairs of like length."
             if plain
             else f"Try data in which the {weak_name} reply wins as often, with +data.sources.NAME.path=FILE.",
         )
@@ -143,12 +166,24 @@ def held_out_rising(run: StoredRun) -> Iterator[Diagnosis]:
     step, lowest = min(curve, key=lambda point: point[1])
     last = curve[-1][1]
     if last - lowest > max(0.05 * abs(lowest), 0.01):
-        slower = f"train.lr={run.config.train.lr / 2:g}"
-        yield Diagnosis(
-            "The held-out loss is rising",
-            f"It was {lowest:.4f} at step {step:,}, and is {last:.4f} at step {curve[-1][0]:,}.",
-            f"Try train.max_steps={step}, or {slower}." if step else f"Try {slower}, with train.eval_every set.",
+        seen = f"It was {lowest:.4f} at step {step:,}, and is {last:.4f} at step {curve[-1][0]:,}."
+        yield Diagnosis("The held-out loss is rising", seen, _against_overfitting(run, step))
+
+
+def _against_overfitting(run: StoredRun, lowest_step: int) -> str:
+    best, first_step = run.summary.best, run.summary.first_step
+    if best and best.step > first_step:
+        return (
+            f"The run keeps step {best.step:,}, its best by {best.metric}. Use {run.folder / BEST}, "
+            "as model/ holds the last weights."
         )
+    keys = _keeping_the_best(run, "eval/loss")
+    if lowest_step > first_step or not run.config.train.eval_every:  # the lowest may lie between the two evaluations
+        return f"Try {keys}, and use the weights in best/."
+    return (
+        f"No evaluation was better than the first. Try {_slower(run)} {keys}, and use the weights in best/. "
+        "If those are still the first, the training data teach too little about the held-out data."
+    )
 
 
 def mostly_cut(run: StoredRun) -> Iterator[Diagnosis]:
@@ -170,8 +205,7 @@ def mostly_cut(run: StoredRun) -> Iterator[Diagnosis]:
             "Most sampled replies are cut",
             f"{cut:.0%} of the {samples} samples reach sampling.max_new_tokens without ending, so the reward "
             "judges unfinished text.",
-            f"Try sampling.max_new_tokens={2 * config.sampling.max_new_tokens}, with room for it in data.max_length, "
-            "or set reward.unfinished_penalty.",
+            f"Try {_longer_replies(run)}.",
         )
 
 
@@ -180,17 +214,28 @@ def unbalanced(run: StoredRun) -> Iterator[Diagnosis]:
         return
     good, bad = labels.desirable * labels.desirable_weight, labels.undesirable * labels.undesirable_weight
     if max(good, bad) > 2 * min(good, bad):
-        remedy = "Try mode.balance=true, with mode.desirable_weight and mode.undesirable_weight left at 1."
         yield Diagnosis(
             "The KTO classes are unbalanced",
             f"There are {labels.desirable:,} desirable and {labels.undesirable:,} undesirable examples. With "
             f"their weights, the larger side has {max(good, bad) / (good + bad):.0%} of the loss.",
-            remedy if min(good, bad) else "Add examples of the other kind, or try mode=sft on desirable ones.",
+            _balancing(run, labels),
         )
 
 
+def _balancing(run: StoredRun, labels: Labels) -> str:
+    mode = run.config.mode
+    if labels.desirable and labels.undesirable:
+        weighted = [name for name in ("desirable_weight", "undesirable_weight") if getattr(mode, name) != 1]
+        return f"Try mode.balance=true{''.join(f' mode.{name}=1' for name in weighted)}."
+    if mode.threshold is not None:
+        return "Try mode.threshold=null, which compares each sample with its prompt's mean."
+    if labels.desirable:
+        return "Add examples of the other kind, or try mode=sft, which needs only desirable ones."
+    return "Add examples of the other kind: undesirable ones alone do not show what to say."
+
+
 def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
-    mode, seen, found = run.config.mode, None, evaluations(run)
+    mode, seen, found, remedy = run.config.mode, None, evaluations(run), _closer_to_the_start(run)
     if len(found) > 1:
         (since, earlier), (_, last) = list(found.items())[-2:]
         when = "In the last round" if run.rounds else f"Since step {since:,}"
@@ -204,8 +249,9 @@ def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
             )
     elif mode.trains_as == "kto" and (kl := _recent(run, "train/kl")) and mode.beta * kl > 1:
         seen = f"KTO's estimate has reached {kl:.1f} nats: the policy raises replies that belong to other prompts."
+        remedy = f"Try {_slower(run)}."  # the loss sees only the lead over this estimate, so beta does not hold it down
     if seen:
-        yield Diagnosis("The KL is running away", seen, _closer_to_the_start(run))
+        yield Diagnosis("The KL is running away", seen, remedy)
 
 
 def entropy_collapsing(run: StoredRun) -> Iterator[Diagnosis]:
@@ -233,12 +279,12 @@ def rewards_alike(run: StoredRun) -> Iterator[Diagnosis]:
             f"{4 * config.mode.samples}. If none is better, give partial credit in the reward, or begin with mode=sft.",
         )
         return
-    step = max(step for step, share in run.curve(name) if share < 0.75)
+    stop = f", or stop in time with {_keeping_the_best(run, 'eval/reward')}" if run.curve("eval/reward")[1:] else ""
     yield Diagnosis(
         "The rewards no longer differ",
         f"{seen} At first it was {early:.0%}.",
-        f"If the prompts are mastered, add harder ones, or stop at train.max_steps={step}. If not, the policy has "
-        f"settled too soon. {_closer_to_the_start(run)}",
+        f"If the prompts are mastered, add harder ones{stop}. If not, the policy has settled too soon. "
+        f"{_closer_to_the_start(run)}",
     )
 
 
@@ -253,5 +299,5 @@ def replies_growing(run: StoredRun) -> Iterator[Diagnosis]:
             f"At first {early:.0%} of the samples reached sampling.max_new_tokens without ending, and now "
             f"{recent:.0%} do.",
             f"If length alone earns reward, try reward.unfinished_penalty={penalty:g}. If the task needs the room, "
-            f"try sampling.max_new_tokens={2 * config.sampling.max_new_tokens}, with room for it in data.max_length.",
+            f"try {_longer_replies(run)}.",
         )

@@ -14,7 +14,7 @@ from pipeline.reporting.charts import charts, colour
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
-from pipeline.reporting.results import data_table, held_out_table, in_order, stages_table, sweep_table, swept_settings
+from pipeline.reporting.results import course, data_table, held_out_table, in_order, stages_table, sweep_table, swept_settings
 from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
 
 log = logging.getLogger("preftune")
@@ -82,6 +82,7 @@ def _job(run: StoredRun, swept: dict[str, str], shade: str) -> dict[str, Any]:
         "summary": summary,
         "label": ", ".join(f"{name}={value}" for name, value in swept.items()) or run.folder.name,
         "colour": shade,
+        "course": course(run),
         "diagnoses": diagnose(run),
         "held_out": held_out_table(summary),
         "data": data_table(summary),

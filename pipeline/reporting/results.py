@@ -7,10 +7,11 @@ from typing import Any
 
 from data.errors import UserError
 from pipeline.config.settings import settings
-from pipeline.process.console import say, show_table
+from pipeline.process.console import cell_text, say, show_table
 from pipeline.reporting.diagnoses import diagnose
-from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import Summary
+from pipeline.reporting.intervals import accuracy_interval, describe_intervals
+from pipeline.runs.stored import BEST, StoredRun
+from pipeline.runs.summary import Metrics, Summary
 
 _HEADLINE = ("eval/reward", "eval/loss", "train/loss")
 _HEADLINE_OF_GRPO = ("eval/reward", "train/reward")  # its loss stays near 0, however well it learns
@@ -21,9 +22,15 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[Any]]
+    note: str = ""
+
+    def holds_numbers(self, column: int) -> bool:
+        return any(isinstance(row[column], int | float) for row in self.rows)
 
     def show(self) -> None:
         show_table(self.title, self.header, self.rows)
+        if self.note:
+            say(self.note)
 
 
 def _headline(run: StoredRun) -> tuple[str, ...]:
@@ -104,7 +111,19 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     if runs and all(run.summary.plan for run in runs):
         shown = ["peak_gb", "fits"]
         rows = [[*row, *map((run.summary.plan or {}).get, shown)] for row, run in zip(rows, runs, strict=True)]
-    return Table(title, [*(swept[0] if swept else ()), "status", *shown], rows)
+    return _with_best(Table(title, [*(swept[0] if swept else ()), "status", *shown], rows), runs)
+
+
+def _with_best(table: Table, runs: Sequence[StoredRun]) -> Table:
+    """The table of these runs, with the step and the value of the evaluation that each kept, if any did."""
+    kept = [run.summary.best for run in runs]
+    if not (names := list(dict.fromkeys(best.metric for best in kept if best))):
+        return table
+    rows = [
+        [*row, best and best.step, *(best.value if best and best.metric == name else None for name in names)]
+        for row, best in zip(table.rows, kept, strict=True)
+    ]
+    return Table(table.title, [*table.header, "best step", *(f"best {name}" for name in names)], rows)
 
 
 def stages_table(runs: Sequence[StoredRun]) -> Table:
@@ -114,22 +133,50 @@ def stages_table(runs: Sequence[StoredRun]) -> Table:
         name = next((name for name in (run.config.metric or "", *_headline(run)) if run.curve(name)), "")
         first = run.curve(name)[0][1] if name else None
         rows.append([run.folder.name, run.summary.status, run.summary.steps, name, first, run.last_metrics.get(name)])
-    return Table("Stages", ["stage", "status", "steps", "metric", "first", "last"], rows)
+    return _with_best(Table("Stages", ["stage", "status", "steps", "metric", "first", "last"], rows), runs)
 
 
 def held_out_table(summary: Summary) -> Table | None:
-    before, after = summary.eval_before or {}, summary.eval or {}
     if rounds := summary.rounds:
         columns = [name for name in ("reward", "kl", "length", "win_rate") if any(name in r.eval for r in rounds)]
         rows = [[entry.round, entry.examples, entry.reward, *map(entry.eval.get, columns)] for entry in rounds]
         return Table("Rounds", ["round", "examples", "sampled reward", *(f"held-out {name}" for name in columns)], rows)
-    if before and summary.eval_step == 0:
-        return Table("Held out", ["", "before training"], [list(item) for item in before.items()])
-    if before:
-        last = f"after step {summary.eval_step:,}" if summary.eval_step else "after"
-        names = before | after
-        return Table("Held out", ["", "before", last], [[name, before.get(name), after.get(name)] for name in names])
-    return Table("Held out", ["", "value"], [list(item) for item in after.items()]) if after else None
+    evaluations, rows = _evaluations_to_show(summary), []
+    for name in dict.fromkeys(name for metrics in evaluations.values() for name in metrics):
+        values = [metrics.get(name) for metrics in evaluations.values()]
+        rows.append([name, *values])
+        intervals = [None if value is None else accuracy_interval(summary, name, value) for value in values]
+        if any(intervals):
+            rows.append(["95% interval", *(found and f"{found[0]:.2f} to {found[1]:.2f}" for found in intervals)])
+    return Table("Held out", ["", *evaluations], rows, describe_intervals(summary)) if rows else None
+
+
+def _evaluations_to_show(summary: Summary) -> dict[str, Metrics]:
+    """The first, the best and the last evaluation, by their headings."""
+    if not summary.eval_before:
+        return {"value": summary.eval or {}}
+    first, last, best = summary.first_step, summary.eval_step, summary.best
+    if last == first:
+        return {f"at step {first:,}" if first else "before training": summary.eval_before}
+    shown = {f"at step {first:,}" if first else "before": summary.eval_before}
+    if best and best.step not in (first, last):
+        shown[f"best, step {best.step:,}"] = best.eval
+    return shown | {f"after step {last:,}" if last else "after": summary.eval or {}}
+
+
+def course(run: StoredRun) -> list[str]:
+    """Sentences on where the run began, why it ended early, and which weights it kept."""
+    summary, sentences = run.summary, []
+    if earlier := summary.continued:
+        how = "" if earlier.exact else ", from its weights alone"
+        sentences.append(f"The run goes on from {earlier.folder} after step {earlier.step:,}{how}.")
+    if summary.ended_early:
+        sentences.append(f"The run ended early. {summary.ended_early}")
+    if best := summary.best:
+        when = f"at step {best.step:,}" if best.step > summary.first_step else "before training"
+        where = f"are in {run.folder / BEST}" if summary.status == "finished" else "go to best/ when the run ends"
+        sentences.append(f"The best {best.metric} was {cell_text(best.value)}, {when}. Those weights {where}.")
+    return sentences
 
 
 def data_table(summary: Summary) -> Table | None:
@@ -166,4 +213,6 @@ def show_summary(run: StoredRun) -> None:
         say(f"\n{summary.steps:,} steps in the {summary.layout} layout, at {rates}.")
     if (reference := summary.reference) and reference.scored + reference.cached:
         say(f"Reference: {reference.scored:,} sequences scored, {reference.cached:,} from the cache.")
+    for sentence in course(run):
+        say(sentence)
     say(f"Results are in {run.folder}")

@@ -76,6 +76,16 @@ class LengthGroup:
 
 
 @dataclass
+class AccuracyCount:
+    """What a held-out accuracy is a share of."""
+
+    cases: int
+    unit: str  # pairs, or labelled replies
+    prompts: int
+    independent: float  # how many cases they count as in an interval
+
+
+@dataclass
 class Work:
     """The optimizer steps' totals."""
 
@@ -175,6 +185,7 @@ class Summary:
     eval_step: int | None = None
     best: Best | None = None
     continued: Continued | None = None
+    accuracy_counts: dict[str, AccuracyCount] | None = None  # by the metric's name
     by_length_before: dict[str, LengthGroup] | None = None
     by_length: dict[str, LengthGroup] | None = None
     replies: list[dict[str, str]] | None = None  # each a prompt with two models' replies

@@ -7,15 +7,9 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean, stdev
 
+from pipeline.reporting.intervals import wilson_interval
 from pipeline.sampled.rollouts import Rollout
 from trainers.objectives.objectives import Metrics
-
-
-def wilson_interval(rate: float, count: int, z: float = 1.96) -> tuple[float, float]:
-    """The 95% score interval of a proportion (Wilson, 1927)."""
-    centre = rate + z * z / (2 * count)
-    spread = z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count * count))
-    return (centre - spread) / (1 + z * z / count), (centre + spread) / (1 + z * z / count)
 
 
 def sample_metrics(ours: Sequence[Rollout], theirs: Sequence[Rollout], log_ratios: Sequence[float]) -> Metrics:

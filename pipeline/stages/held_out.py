@@ -12,6 +12,7 @@ from data.corpus.corpus import Corpus
 from data.examples import Example
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress
+from pipeline.reporting.intervals import accuracy_counts
 from pipeline.runs.run import Run
 from pipeline.runs.stored import HELD_OUT
 from pipeline.runs.summary import LengthGroup
@@ -58,6 +59,7 @@ class HeldOutExamples:
         if objective.margins:
             margins = objective.margins(outcome.scores, outcome.examples, outcome.totals)
             run.write_lines(HELD_OUT, most_wrong(self.step.examples, margins, tokenizer))
+            run.summary.accuracy_counts = accuracy_counts(self.step.examples, sources)
             if objective.view == "pairs":
                 run.summary.by_length = by_length(outcome, margins)
         return metrics
