@@ -1,6 +1,5 @@
 """The settings of a run with `continue_from`: those that its command gives, and for the rest the earlier run's."""
 
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from data.errors import UserError
 from pipeline.config.checks import KEYS_OF_PRESETS
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped, explain
+from pipeline.config.overrides import key_of, leaves
 from pipeline.runs.stored import StoredRun, finished_training
 
 # These describe one invocation, and not the training.
@@ -43,12 +43,12 @@ def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
 
 
 def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
-    named = {item.lstrip("+~").partition("=")[0] for item in command.overrides}
+    named = set(map(key_of, command.overrides))
     if named and named.isdisjoint(("mode", "experiment")) and command.config_name == Command.config_name:
         raw = replace(command, overrides=(f"mode={earlier.mode.name}", *command.overrides)).compose()
     ours, usual = _plain(raw), _plain(Command.of([f"mode={earlier.mode.name}"]).compose())
-    known = dict(_leaves(usual))
-    given = {key: value for key, value in _leaves(ours) if key in named or known.get(key, ...) != value}
+    known = dict(leaves("", usual))
+    given = {key: value for key, value in leaves("", ours) if key in named or known.get(key, ...) != value}
     anew = [*_OWN, *(["train.max_steps"] if "train.epochs" in given else [])]
     for group, keys in _OF_GROUPS.items():
         entries = [key for key in given if key.startswith(f"{keys[0]}.")]
@@ -65,14 +65,6 @@ def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
 
 def _plain(raw: DictConfig) -> Any:
     return OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
-
-
-def _leaves(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _at(values: Any, key: str) -> Any:

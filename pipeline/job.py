@@ -66,7 +66,7 @@ class Outcome:
 
 
 def perform(raw: DictConfig, command: Command) -> Outcome:
-    """Do the task of a config that `command` composed. The command line and `preftune.py` both end here."""
+    """Do the task of a config that `command` composed. The command line and the Python calls both end here."""
     if raw.get("stages") is None:
         config = without_stages(to_config(with_earlier_settings(raw, command)), command)
     else:

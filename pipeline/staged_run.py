@@ -24,7 +24,7 @@ from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder
 from pipeline.runs.stored import STAGES, STAGES_VERSION, read_summary, stage_folders, stage_names
 from pipeline.stages.best import require_evaluations
-from pipeline.stages.data_stage import _corpora, _trial, prompt_request
+from pipeline.stages.data_stage import corpora, prompt_request
 from pipeline.stages.named_runs import with_models_of_runs
 from pipeline.stages.plan import checked_objective, require_batch
 from trainers.models.builder import compute_precision
@@ -192,7 +192,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
         return config
     had_template = bool(vocabulary.tokenizer.chat_template)
     request = prompt_request(config) if mode.is_online else Request(view)
-    train, held_out = _corpora(config, rendering, request, training=True, trial=_trial(config))
+    train, held_out = corpora(config, rendering, request, training=True)
     require_evaluations(config, len(held_out))
     if mode.name != "iterative":
         require_batch(config, len(train))

@@ -35,12 +35,12 @@ class Run:
 
 def load(run_dir: str | os.PathLike[str]) -> Run:
     """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
-    from pipeline.runs.stored import STAGES, StoredRun, stage_folders
+    from pipeline.runs.stored import StoredRun, stage_folders, stage_names
 
     folder = Path(os.path.expanduser(run_dir)).resolve()  # noqa: PTH111  (pathlib fails for an unknown user)
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
         name, last = [*stages.items()][-1]
-        if name != json.loads((folder / STAGES).read_bytes())["stages"][-1]:  # an earlier stage's model is no result
+        if name != stage_names(folder)[-1]:  # an earlier stage's model is no result
             status = "interrupted" if last.summary["status"] == "finished" else last.summary["status"]
             last = Run(folder, last.summary | {"status": status}, last.metrics, last.config, None, None, None, {})
         return replace(last, folder=folder, stages=stages)

@@ -12,7 +12,7 @@ from pipeline.calling.guest import as_guest, libraries_set_aside
 from pipeline.calling.keywords import Keywords, Request
 from pipeline.config.conversion import explain
 from pipeline.process import launch
-from pipeline.runs.stored import stage_folders
+from pipeline.runs.stored import run_around
 from trainers.runtime.plugins import functions_given
 
 
@@ -46,19 +46,17 @@ def _perform(request: Request) -> Path:
         raise
     if task == "chat":
         raise UserError("task=chat talks in a terminal. Run there: preftune task=chat model.path=RUN")
-    existing = _run_around(named, task) if task in ("export", "report") and named else None
+    existing = _run_worked_on(named, task) if task in ("export", "report") and named else None
     with libraries_set_aside(), functions_given(request.functions):
         folder = perform(raw, command).folder or existing
     assert folder
     return folder
 
 
-def _run_around(path: str, task: str) -> Path:
+def _run_worked_on(path: str, task: str) -> Path:
     """The run that a task works on, which is what the call returns."""
-    place = Path(path).expanduser().resolve()
-    for folder in (place, *place.parents):
-        if (folder / "summary.json").exists() or stage_folders(folder):
-            return folder
+    if folder := run_around(Path(path).expanduser().resolve()):
+        return folder
     raise UserError(f"{path} is not in a run's folder. Name one, or run this in a terminal: preftune task={task} ...")
 
 

@@ -4,10 +4,9 @@ import base64
 import gzip
 import html
 from functools import cache
-from importlib.resources import files
 from pathlib import Path
 
-from pipeline.reporting.report import report_page
+from pipeline.reporting.report import plotly_script, report_page
 
 _STYLE = "width: 100%; height: 720px; border: 0; resize: vertical; background: white"
 # It stands in for plotly.js, unpacks that, and then runs the scripts that came after it.
@@ -24,15 +23,11 @@ def report_frame(folder: Path) -> str:
 
     A notebook stores each output, so plotly.js goes in compressed.
     """
-    before, plotly, after = report_page(folder).partition(_plotly())
+    before, plotly, after = report_page(folder).partition(plotly_script())
     page = before + (_unpacker() if plotly else "") + after.replace("<script>", "<script type=later>")
     return f'<iframe title="Report" sandbox="allow-scripts" style="{_STYLE}" srcdoc="{html.escape(page)}"></iframe>'
 
 
-def _plotly() -> str:
-    return files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
-
-
 @cache
 def _unpacker() -> str:
-    return _UNPACK.replace("PACKED", base64.b64encode(gzip.compress(_plotly().encode(), 6, mtime=0)).decode())
+    return _UNPACK.replace("PACKED", base64.b64encode(gzip.compress(plotly_script().encode(), 6, mtime=0)).decode())

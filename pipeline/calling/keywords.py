@@ -16,6 +16,7 @@ from data.reading.given import held_out_of, splits_of, store_rows
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped
+from pipeline.config.overrides import key_of
 from trainers.runtime.plugins import given_name
 
 
@@ -35,7 +36,7 @@ class Request:
         self.typed = [_checked(item) for item in overrides]
         for_hydra(self.typed)  # so that a mistake does not wait for the rows
         self.functions: dict[str, Callable[..., Any]] = {}  # by the name that the config gives each
-        self._values = {item.lstrip("+").partition("=")[0]: item.partition("=")[2] for item in self.typed}
+        self._values = {key_of(item): item.partition("=")[2] for item in self.typed}
         self._made: list[str] = []
         self._add_task(task)
         if keywords.run_dir is not None:
@@ -134,7 +135,7 @@ def _checked(override: object) -> str:
             f'An override is text, such as "mode=dpo", not {excerpt(override)}. Write *overrides for a list of them, '
             "and data=rows for rows."
         )
-    key = override.lstrip("+~").partition("=")[0]
+    key = key_of(override)
     if override in ("-m", "--multirun") or key == "hydra.mode":
         raise UserError("A sweep is for the command. In Python, call preftune.train in a loop, each with its run_dir.")
     if key.startswith("-") or (key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath"):

@@ -14,7 +14,15 @@ from pipeline.reporting.charts import charts, colour
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
-from pipeline.reporting.results import course, data_table, held_out_table, in_order, stages_table, sweep_table, swept_settings
+from pipeline.reporting.results import (
+    course,
+    data_table,
+    held_out_table,
+    in_order,
+    stages_table,
+    sweep_table,
+    swept_settings,
+)
 from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
 
 log = logging.getLogger("preftune")
@@ -60,6 +68,10 @@ def add_report(folder: Path) -> None:
         log.warning(f"The report failed with {error!r}. task=report run_dir={folder} shows where.")
 
 
+def plotly_script() -> str:
+    return files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
+
+
 def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
     """The page. A sweep's jobs share their charts, and each stage has its own, as its steps and losses are its own."""
     is_sweep = kind == "sweep"
@@ -71,7 +83,7 @@ def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
         sweep=sweep_table("Jobs", runs) if is_sweep else None,
         stages=stages_table(runs) if kind == "stages" else None,
         charts=[charts(runs)] if is_sweep else [charts([run]) for run in runs],
-        plotly=files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8"),
+        plotly=plotly_script(),
     )
 
 

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 from torch import nn
 from torch.optim import Optimizer
 
@@ -30,11 +29,11 @@ from pipeline.process.console import cell_text, copied_to, printable, say
 from pipeline.process.launch import Interrupted, cause_of, exits_refused
 from pipeline.runs import inputs, outputs
 from pipeline.runs.attempts import BEGAN, Earlier, find_earlier, set_aside
-from pipeline.runs.folders import new_folder
+from pipeline.runs.folders import hold_folder, new_folder
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import LOCK, finished_training, read_lines, read_summary
+from pipeline.runs.stored import BEST_CHECKPOINT, FINAL, LOCK, finished_training, read_lines, read_summary
 from pipeline.runs.summary import Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.models.builder import BUILD_VERSION
@@ -68,8 +67,8 @@ class Run:
         self.folder, self.ranks = checkpoints.folder.parent, checkpoints.ranks
         self.tracker = Trackers(sweep)
         self.earlier = before = earlier.summary  # of the attempt that this one continues; blank if there was none
-        self.final = Checkpoints(self.folder / "final", self.ranks, keep=1)
-        self.best = Checkpoints(self.folder / "best-checkpoint", self.ranks, keep=1)
+        self.final = Checkpoints(self.folder / FINAL, self.ranks, keep=1)
+        self.best = Checkpoints(self.folder / BEST_CHECKPOINT, self.ranks, keep=1)
         path = config.continue_from
         self.predecessor = self.ranks.on_main(lambda: finished_training(path)) if path else None
         built = self.predecessor.summary if self.predecessor else before  # its weights and tokens must be made alike
@@ -237,7 +236,7 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
     checkpoints = Checkpoints(chosen / "checkpoints", ranks, config.train.keep_checkpoints)
     forget_losses()
     with ExitStack() as held:
-        ranks.on_main(lambda: _lock(chosen, held))
+        ranks.on_main(lambda: hold_folder(chosen, held))
         run = Run(config, checkpoints, ranks.on_main(lambda: _earlier(config, chosen, checkpoints)), sweep)
         held.enter_context(copied_to(run.log_file.write))
         try:
@@ -275,16 +274,6 @@ def _earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earlier:
         if read_summary(folder).task == "plan":
             return Earlier(Summary(), superseded=config.task != "plan")
     return find_earlier(config, folder, checkpoints)
-
-
-def _lock(folder: Path, held: ExitStack) -> None:
-    make_folder(folder, "run_dir")
-    try:
-        held.enter_context(FileLock(folder / LOCK, timeout=0))
-    except Timeout:
-        raise UserError(f"Another run is using {folder}. Wait for it, or choose another run_dir.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another run_dir.") from None
 
 
 def _complete_remedy(run: Run, error: BaseException) -> None:

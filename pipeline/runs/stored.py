@@ -15,7 +15,7 @@ from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
-BEST = "best"
+BEST, BEST_CHECKPOINT, FINAL = "best", "best-checkpoint", "final"
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
 STAGES, STAGES_VERSION = "stages.json", 1
@@ -111,6 +111,16 @@ def stage_folders(root: Path) -> list[Path]:
     return [root / name for name in stage_names(root) if (root / name / "summary.json").exists()]
 
 
+def is_run(folder: Path) -> bool:
+    """Whether this is the folder of a run, with stages or without."""
+    return (folder / STAGES).is_file() or all((folder / name).is_file() for name in ("summary.json", "config.yaml"))
+
+
+def run_around(path: Path) -> Path | None:
+    """The folder of the run that this is, or is a part of, as model/ and exports/step-N/model/ are."""
+    return next(filter(is_run, (path, *path.parents[:3])), None)
+
+
 def last_stage(folder: Path, key: str) -> Path:
     """The folder of a staged run's last stage, which must have begun. Any other folder is its own. `key` names it."""
     if not (started := stage_folders(folder)):
@@ -185,7 +195,7 @@ def finished_training(path: str) -> StoredRun:
     """The run that `continue_from` names. Of a staged run, that is its last stage."""
     folder = last_stage(Path(path).expanduser(), "continue_from")
     if not (folder / "summary.json").exists():
-        around = next((parent for parent in folder.parents[:2] if (parent / "summary.json").exists()), None)
+        around = run_around(folder.parent) if folder.exists() else None
         remedy = f"Name the run itself, {around}." if around else "Name a folder that holds a summary.json."
         raise UserError(f"continue_from={path} is not a run's folder. {remedy}")
     run = StoredRun.read(folder)

@@ -40,7 +40,7 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and request.view == "labels")
-    train, held_out = _corpora(config, rendering, request, training=training, trial=_trial(config))
+    train, held_out = corpora(config, rendering, request, training=training)
     fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
     if len(set(fingerprints)) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
@@ -69,7 +69,7 @@ def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
         return None
     # Only the prompts are trained on, so the state of the replies must not stop the run.
     rendering = data.rendering.with_settings(sources=sources, max_dropped=1.0)
-    return _corpora(config, rendering, Request(view), training=False)[1]
+    return corpora(config, rendering, Request(view), training=False)[1]
 
 
 def prompt_request(config: Config) -> Request:
@@ -78,11 +78,10 @@ def prompt_request(config: Config) -> Request:
     return Request("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
 
 
-def _corpora(
-    config: Config, rendering: Rendering, request: Request, *, training: bool, trial: Trial | None = None
-) -> tuple[Corpus, Corpus]:
+def corpora(config: Config, rendering: Rendering, request: Request, *, training: bool) -> tuple[Corpus, Corpus]:
+    """The training and the held-out examples."""
     given = (rendering.settings, rendering.tokenizer, request, config.seed, config.cache_folder)
-    reads = config.reward.may_read
+    reads, trial = config.reward.may_read, _trial(config) if training else None
     return load_corpora(*given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads)
 
 

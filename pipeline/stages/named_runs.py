@@ -1,13 +1,22 @@
 """A run's folder where a model is named, and the model that this means. Importing this loads no torch."""
 
-import json
 from copy import deepcopy
 from pathlib import Path
 
 from conf.schema import Config
 from data.errors import UserError
 from pipeline.process.console import say
-from pipeline.runs.stored import STAGES, StoredRun, job_folders, read_summary, stage_folders
+from pipeline.runs.stored import (
+    BEST,
+    BEST_CHECKPOINT,
+    STAGES,
+    StoredRun,
+    is_run,
+    job_folders,
+    read_summary,
+    stage_folders,
+    stage_names,
+)
 
 
 def with_models_of_runs(config: Config) -> Config:
@@ -22,11 +31,6 @@ def with_models_of_runs(config: Config) -> Config:
             key = "reward.path" if name == "model" else f"reward.terms.{name}.path"
             term.path = model_of(term.path, key, reward=True)
     return config
-
-
-def is_run(folder: Path) -> bool:
-    """Whether this is the folder of a run, with stages or without."""
-    return (folder / STAGES).is_file() or all((folder / name).is_file() for name in ("summary.json", "config.yaml"))
 
 
 def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = False) -> str:
@@ -44,8 +48,8 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     run = StoredRun.read(_last_stage(folder, key, reward) if (folder / STAGES).is_file() else folder)
     _require_model(run, f"{key}={path}", reward)
     chosen, why, best = run.folder / "model", "", run.summary.best
-    if best and (run.folder / "best").is_dir():
-        chosen, why = run.folder / "best", f", of step {best.step:,}, which had the best {best.metric}"
+    if best and (run.folder / BEST).is_dir():
+        chosen, why = run.folder / BEST, f", of step {best.step:,}, which had the best {best.metric}"
         why += f". The last step's is {run.folder / 'model'}"
     elif as_trained and run.config.model.quantization != "none" and (run.folder / "adapter").is_dir():
         chosen, why = run.folder / "adapter", f", on its base in {run.config.model.quantization}"
@@ -59,7 +63,7 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
 def run_that_saved(path: str) -> StoredRun | None:
     """The run in whose folder this model lies, as its result or as an export."""
     folder = Path(path).expanduser().resolve()
-    if not folder.is_dir() or folder.name not in ("model", "adapter", "best"):
+    if not folder.is_dir() or folder.name not in ("model", "adapter", BEST):
         return None
     home = folder.parents[2] if folder.parent.parent.name == "exports" else folder.parent
     return StoredRun.read(home) if is_run(home) and not (home / STAGES).exists() else None
@@ -67,7 +71,7 @@ def run_that_saved(path: str) -> StoredRun | None:
 
 def _last_stage(root: Path, key: str, reward: bool) -> Path:
     """The last stage that trained the kind of model that is asked for, or else the last of all."""
-    started, names = stage_folders(root), json.loads((root / STAGES).read_bytes())["stages"]
+    started, names = stage_folders(root), stage_names(root)
     if len(started) < len(names):
         finished = [stage for stage in started if read_summary(stage).status == "finished"]
         other = f", or name a finished stage, as in {key}={finished[-1]}" if finished else ""
@@ -84,8 +88,8 @@ def _require_model(run: StoredRun, named: str, reward: bool) -> None:
         raise UserError(f"{named} trained a reward model, which writes no replies. Name a run of another mode.")
     if summary.status != "finished":
         ways = ["Wait for it, or repeat its command to finish it."]
-        if (folder / "best").is_dir():
-            ways.append(f"Its best model so far is {folder / 'best'}.")
+        if best := next(folder.glob(f"{BEST_CHECKPOINT}/step-*"), None):
+            ways.append(f"task=export checkpoint={best} makes a model of its best step so far.")
         if any(folder.glob("checkpoints/step-*")):
             ways.append(f"task=export run_dir={folder} makes a model of its last checkpoint.")
         raise UserError(f"{named} is a run that has not finished (it is {summary.status}). {' '.join(ways)}")

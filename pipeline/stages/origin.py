@@ -10,7 +10,7 @@ from conf.schema import Config
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState, RoundState, parse_state
-from pipeline.runs.stored import StoredRun
+from pipeline.runs.stored import FINAL, StoredRun
 from pipeline.runs.summary import Continued, Summary
 from trainers.models.files import ModelFiles
 from trainers.scoring.loaded import LoadedModel
@@ -33,7 +33,7 @@ class Origin:
         if earlier is None:
             return cls()
         step = earlier.summary.steps or 0
-        final = Checkpoints(earlier.folder / run.final.folder.name, run.ranks, 1).latest(set_aside=False)
+        final = Checkpoints(earlier.folder / FINAL, run.ranks, 1).latest(set_aside=False)
         state = parse_state(final.state) if final else None
         run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {earlier.folder}")
         same_data = _has_same_data(config, run.summary, earlier)

@@ -20,12 +20,13 @@ from data.tokens.chat import install_template
 from data.tokens.conversation import Asked, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
 from pipeline.config.command import Command
+from pipeline.config.overrides import key_of
 from pipeline.config.unread import refuse_unread
 from pipeline.process.console import console, printable, say
 from pipeline.process.launch import Interrupted
-from pipeline.runs.stored import StoredRun, stage_folders
+from pipeline.runs.stored import StoredRun, is_run, stage_folders
 from pipeline.sampled.styles import choose_style
-from pipeline.stages.named_runs import is_run, with_models_of_runs
+from pipeline.stages.named_runs import with_models_of_runs
 from trainers.models.builder import BUILD_VERSION
 from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, usable_context
 from trainers.models.vocabulary import load_vocabulary
@@ -47,7 +48,7 @@ _HELP = (
 def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
-    given = {override.partition("=")[0].lstrip("+") for override in Command.running().overrides}
+    given = set(map(key_of, Command.running().overrides))
     with _messages_to_stderr():
         speakers = _load(_settings(config, given), ranks)
         try:

@@ -16,15 +16,21 @@ from pipeline.runs.attempts import stored_config
 from pipeline.runs.inputs import rebuild
 from pipeline.runs.outputs import require_outputs
 from pipeline.runs.state import parse_state
-from pipeline.runs.stored import BEST, STAGES, read_summary, require_known_format, stage_folders
+from pipeline.runs.stored import (
+    BEST,
+    BEST_CHECKPOINT,
+    FINAL,
+    last_stage,
+    read_summary,
+    require_known_format,
+    run_around,
+)
 from pipeline.tasks.upload import CARD, Repository
 from trainers.models.files import policy_files
 from trainers.runtime.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints
 
 log = logging.getLogger("preftune")
-
-_OTHER_CHECKPOINTS = ("final", "best-checkpoint")  # folders of a run that may hold the same step as checkpoints/
 
 
 def export(request: Config, ranks: Ranks) -> None:
@@ -35,7 +41,10 @@ def export(request: Config, ranks: Ranks) -> None:
         ranks.on_main(lambda: _require_fit_for_upload(source, request))
     if request.hub.id:
         ranks.on_main(repository.prepare)
-    model, run_folder = (source, _run_of(source)) if isinstance(source, Path) else _write(source, request, ranks)
+    if isinstance(source, Path):
+        model, run_folder = source, run_around(source.resolve().parent)
+    else:
+        model, run_folder = _write(source, request, ranks)
     if request.hub.id:
         ranks.on_main(lambda: repository.upload(model, _card(model, run_folder)))
 
@@ -52,7 +61,7 @@ def _source(request: Config, ranks: Ranks) -> Path | Checkpoint:
         if damage := checkpoint.damage(ranks):
             raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
     else:
-        folder = _last_stage(Path(str(request.run_dir)).expanduser())
+        folder = last_stage(Path(str(request.run_dir)).expanduser(), "run_dir")
         checkpoints = Checkpoints(folder / "checkpoints", ranks, keep=1)
         if request.hub.id and ranks.on_main(lambda: _is_finished(folder, checkpoints)):
             return folder / "model"
@@ -64,15 +73,6 @@ def _source(request: Config, ranks: Ranks) -> Path | Checkpoint:
         if request.hub.id:
             say(f"The run in {folder} has not finished, so its last checkpoint is taken: {latest.folder.name}.")
     return ranks.on_main(lambda: _earlier_export(checkpoint, request)) or checkpoint
-
-
-def _last_stage(folder: Path) -> Path:
-    """The folder of a staged run's last stage. Any other folder is its own."""
-    if not (started := stage_folders(folder)):
-        return folder
-    if started[-1].name != (last := json.loads((folder / STAGES).read_bytes())["stages"][-1]):
-        raise UserError(f"The stage {last} of {folder} has not begun. For an earlier one, set run_dir={started[-1]}.")
-    return started[-1]
 
 
 def _is_finished(folder: Path, checkpoints: Checkpoints) -> bool:
@@ -93,7 +93,7 @@ def _places(checkpoint: Checkpoint, request: Config) -> tuple[Path, Path]:
     parent, name = checkpoint.folder.resolve().parent, checkpoint.folder.name
     if request.checkpoint and request.run_dir and Path(request.run_dir).expanduser().resolve() != parent.parent:
         return parent.parent, Path(request.run_dir).expanduser()
-    if parent.name in _OTHER_CHECKPOINTS:
+    if parent.name in (FINAL, BEST_CHECKPOINT):  # they may hold the same step as checkpoints/
         name = f"{parent.name}-{name}"
     return parent.parent, parent.parent / "exports" / name
 
@@ -148,11 +148,6 @@ def _require_fit_for_upload(model: Path, request: Config) -> None:
         )
     if is_adapter and not is_on_the_hub(base := saved.get("base_model_name_or_path")):
         raise UserError(f"{model} adapts {base}, which is not on the hub. Upload the run's merged model/ instead.")
-
-
-def _run_of(model: Path) -> Path | None:
-    """The run that holds this model folder, as model/, best/, best/adapter/ or exports/step-N/model/."""
-    return next((folder for folder in model.resolve().parents[:3] if (folder / "summary.json").exists()), None)
 
 
 def _card(model: Path, run_folder: Path | None) -> str | None:

@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 
 from pipeline.config.conversion import to_config
 from tests.conf.guards import GUARDS, files_with
+from tests.staged import perform_quickly
 from tests.support import launch
 
 # These only hand their value on to a source or a term, as the config is built.
@@ -46,10 +47,14 @@ def ignoring(key):
     def launch_without(cwd, *arguments, **options):
         return launch(cwd, *(item for item in arguments if not item.startswith(f"{key}=")), **options)
 
+    def perform_without(*arguments):
+        return perform_quickly(*(item for item in arguments if not item.startswith(key.removesuffix("NAME"))))
+
     patches = ExitStack()
     for module in ("tests.support", "pipeline.job"):
         patches.enter_context(patch(f"{module}.to_config", without))
     patches.enter_context(patch("tests.conf.test_job_keys.launch", launch_without))
+    patches.enter_context(patch("tests.conf.test_job_keys.perform_quickly", perform_without))
     return patches
 
 

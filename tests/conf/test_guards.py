@@ -14,6 +14,7 @@ from tests.support import ROOT, environment
 
 def test_every_key_of_the_schema_is_in_the_table_of_guards():
     config = schema.Config(
+        stage={"NAME": 0},
         mode=schema.Mode(options={"NAME": 0.0}),
         data=schema.Data({"NAME": schema.Source()}, template_options={"NAME": 0}),
         reward=schema.Reward({"NAME": schema.Term()}),

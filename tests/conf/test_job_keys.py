@@ -6,6 +6,7 @@ from unittest.mock import MagicMock
 from torch.distributed.checkpoint import FileSystemReader
 
 from tests.pipeline.whole_job import whole_job
+from tests.staged import perform_quickly
 from tests.support import Result, launch
 
 
@@ -15,6 +16,14 @@ def test_a_job_writes_where_it_is_told_to_and_returns_the_last_value_of_its_metr
     assert {path.suffix for path in (tmp_path / "kept").rglob("*")} >= {".arrow", ".scores"}
     first, last = Result(tmp_path / "results").curve("train/grad_norm")
     assert returned == last != first
+
+
+def test_each_stage_has_its_folder_and_its_own_settings(tmp_path):
+    quick = ("model=tiny", "train.max_steps=1", "data.max_eval_examples=0", "train.show_replies=0")
+    folders = (f"run_dir={tmp_path}/run", f"cache_dir={tmp_path}/cache")
+    perform_quickly(*quick, *folders, "stages=[sft,dpo]", "train.lr=1e-3", "stage.dpo.train.lr=1e-4")
+    rates = [Result(tmp_path / "run" / name).curve("train/learning_rate") for name in ("sft", "dpo")]
+    assert rates == [[1e-3], [1e-4]]
 
 
 def test_with_fsdp_each_of_two_ranks_holds_half_of_a_matrix(tmp_path):

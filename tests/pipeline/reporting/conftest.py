@@ -22,13 +22,11 @@ def follow(run):
 
     def start(title, *settings, rows=None, fill=(), ends=True):
         wrong = run(*settings, rows=rows)
-        print("WRONG", wrong.summary.get("eval"), [d for d in diagnose(StoredRun.read(wrong.folder)) if "templ" not in d.title])
         mended = []
         for keys in re.findall(rf"{SETTING}(?: {SETTING})*", remedies(wrong)[title]):
             for word, value in dict(fill).items():
                 keys = keys.replace(word, str(value))
             mended.append(run(*settings, *keys.split(), rows=rows))
-            print("MENDED", keys, mended[-1].summary.get("eval"), [d.seen for d in diagnose(StoredRun.read(mended[-1].folder)) if "templ" not in d.title])
         assert not ends or [title in remedies(result) for result in mended] == [False] * len(mended)
         return wrong, *mended
 

@@ -22,7 +22,11 @@ def noisy(tmp_path):
 def labelled(desirable, undesirable):
     rows = pair_rows(desirable + undesirable)
     return [
-        {"prompt": row["prompt"], "completion": row["chosen" if at < desirable else "rejected"], "label": at < desirable}
+        {
+            "prompt": row["prompt"],
+            "completion": row["chosen" if at < desirable else "rejected"],
+            "label": at < desirable,
+        }
         for at, row in enumerate(rows)
     ]
 
@@ -41,7 +45,14 @@ def test_keeping_the_best_gives_a_model_better_than_the_first_and_the_last(every
 
 @pytest.mark.slow
 def test_a_run_that_never_bettered_its_start_does_at_a_lower_rate(follow, noisy):
-    settings = (noisy, "train.eval_every=4", "train.max_steps=12", "train.batch_size=4", "mode.beta=0.3", "train.lr=4e-3")
+    settings = (
+        noisy,
+        "train.eval_every=4",
+        "train.max_steps=12",
+        "train.batch_size=4",
+        "mode.beta=0.3",
+        "train.lr=4e-3",
+    )
     wrong, mended = follow("The held-out loss is rising", *settings, ends=False)
     first, *later = wrong.curve("eval/loss")
     assert mended.summary["best"]["value"] < first - 0.03 and first < min(later)
@@ -62,7 +73,12 @@ def test_a_higher_limit_keeps_the_replies_whole(follow):
 def test_balancing_evens_the_classes_whatever_weights_were_set(weight, follow):
     settings = ("mode=kto", "data.chat=false", f"mode.desirable_weight={weight}")
     _, mended = follow("The KTO classes are unbalanced", *settings, rows=labelled(6, 2))
-    assert mended.summary["labels"] == {"desirable": 6, "undesirable": 2, "desirable_weight": 1, "undesirable_weight": 3}
+    assert mended.summary["labels"] == {
+        "desirable": 6,
+        "undesirable": 2,
+        "desirable_weight": 1,
+        "undesirable_weight": 3,
+    }
 
 
 def test_desirable_examples_alone_train_as_sft(follow):
@@ -75,7 +91,9 @@ def test_desirable_examples_alone_train_as_sft(follow):
 @pytest.fixture
 def fluent(run):
     """A model that has learned both replies of every pair, and so has probability to lose."""
-    rows = [{"prompt": row["prompt"], "completion": row[side]} for row in pair_rows(16) for side in ("chosen", "rejected")]
+    rows = [
+        {"prompt": row["prompt"], "completion": row[side]} for row in pair_rows(16) for side in ("chosen", "rejected")
+    ]
     result = run("mode=sft", "data.chat=false", "train.lr=1e-2", "train.max_steps=60", rows=rows)
     return f"model.path={result.folder / 'model'}"
 
@@ -84,7 +102,14 @@ def fluent(run):
 @pytest.mark.parametrize(("mode", "rate"), [("dpo", 2e-3), ("kto", 1e-2)])
 def test_the_chosen_replies_are_held_up(mode, rate, follow, fluent):
     rows = [row | {"rejected": row["chosen"][:-1] + "!"} for row in pair_rows(16)]
-    settings = (f"mode={mode}", fluent, "data.chat=false", "train.max_steps=20", f"train.lr={rate}", "data.eval_fraction=0.2")
+    settings = (
+        f"mode={mode}",
+        fluent,
+        "data.chat=false",
+        "train.max_steps=20",
+        f"train.lr={rate}",
+        "data.eval_fraction=0.2",
+    )
     wrong, *mended = follow("The chosen replies are falling with the rejected", *settings, rows=rows, ends=False)
     for result in mended:
         assert result.summary["eval"]["logps/chosen"] > wrong.summary["eval"]["logps/chosen"]

@@ -83,7 +83,7 @@ def test_a_mastered_task_is_left_in_time_or_kept_open(online):
 def test_a_higher_limit_lets_samples_end(mode, online, brief):
     settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=3", "data.max_length=6")
     _, mended = online("Most sampled replies are cut", "low_ids", *settings)
-    assert "data.max_length=9" in (mended.folder / "config.yaml").read_text().replace("max_length: ", "data.max_length=")
+    assert "max_length: 9\n" in (mended.folder / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(

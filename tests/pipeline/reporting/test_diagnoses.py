@@ -66,11 +66,11 @@ def evaluated(kl, reward):
 
 
 FIRES = {
-    "entropy collapses": (grpo({"entropy": (2, 0.3)}), "from 2.00 to 0.30", "beta=0.1 with mode.scale_adv"),
+    "entropy collapses": (grpo({"entropy": (2, 0.3)}), "from 2.00 to 0.30", "beta=0.1 mode.scale_adv"),
     "despite a KL term": (grpo({"entropy": (2, 0.3)}, beta=0.2, scale_advantages=False), "0.30", "beta=0.4, or"),
     "with large rewards": (grpo({"entropy": (2, 0.3), "reward_std": (50, 1)}, beta=0.2), "0.30", "mode.beta=10 "),
     "rewards never differ": (grpo({"frac_reward_zero_std": (1, 0.95)}), "In 95% of", "mode.samples=32"),
-    "rewards cease to differ": (grpo({"frac_reward_zero_std": (0, 1)}), "At first it was 0%", "train.max_steps=80."),
+    "rewards cease to differ": (grpo({"frac_reward_zero_std": (0, 1)}), "At first it was 0%", "add harder ones."),
     "replies grow": (grpo({"completions/clipped_ratio": (0.1, 0.9)}), "now 90% do", "unfinished_penalty=1.5."),
     "replies were always cut": (grpo({"completions/clipped_ratio": (0.8, 0.9)}), "90% of the recent", "tokens=128"),
     "KL without reward in GRPO": (evaluated([0, 8, 20], [0, 0.7, 0.7]), "Since step 10", "Try train.lr"),
@@ -78,19 +78,19 @@ FIRES = {
     "both fall in training": (in_training(-2), "from -50.0 to -70.0", "mode.sft_weight=0.2"),
     "longer wins": (lengths(0.95, 0.1, 40), "95% of the 40 held-out pairs rightly where the longer", "sigmoid_norm"),
     "shorter wins": (lengths(0.2, 0.9, 40), "rightly where the shorter", "sigmoid_norm"),
-    "overfits": (stored({"eval/loss": [0.69, 0.5, 0.6]}), "0.5000 at step 10", "train.max_steps=10"),
-    "only gets worse": (stored({"eval/loss": [0.69, 0.9]}), "0.9000 at step 10", "train.lr=5e-06"),
+    "overfits": (stored({"eval/loss": [0.69, 0.5, 0.6]}), "0.5000 at step 10", "keep_best=true train.eval_every=1 "),
+    "only gets worse": (stored({"eval/loss": [0.69, 0.9]}), "0.9000 at step 10", "train.patience=5"),
     "cut replies": (stored(data=data(cut_replies=60)), "60 of 100", "data.max_length=2048"),
     "unfinished samples": (rounds(finished=0.2), "80% of the held-out samples", "sampling.max_new_tokens=128"),
     "few desirable": (classes(10, 90), "90% of the loss", "mode.balance=true"),
-    "one class": (classes(100, 0), "0 undesirable", "Add examples"),
+    "one class": (classes(100, 0), "0 undesirable", "try mode=sft"),
     "a nat a token": (rounds(kl=(50, 60)), "60.0 nats on replies of 50 tokens", "mode.beta=0.2"),
     "KL without reward": (rounds(kl=(8, 20), reward=(0.7, 0.71)), "from 8.0 to 20.0", "mode.beta=0.2"),
     "KL without a reference": (rounds(kl=(50, 60), scored=0), "60.0 nats", "Try train.lr"),
     "KTO's estimate": (
         stored({"train/kl": [0, 15]}, {"name": "kto"}, reference={"cached": 9}),
         "15.0 nats",
-        "mode.beta=0.2",
+        "train.lr=2.5e-06",
     ),
 }
 QUIET = {

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.xdist_group("report")  # the runs and the browser are m
 MARKUP = "</pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>{{ 7 * 7 }}"
 ODD_NAME = "<img src=x>_a_.jsonl"
 CHARTS = ["Loss", "Rewards", "Margin", "Accuracy", "Log-probabilities", "Gradient norm"]
+CHARTS += ["Learning rate", "Speed (tokens a second)", "Memory (GB)"]
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +130,7 @@ def test_a_staged_run_has_one_report_with_each_stages_own_charts_in_order(root, 
     stages = {"iterative": root / "rounds", "dpo": next((root / "sweep").glob("*0.5*"))}
     for name, folder in stages.items():
         shutil.copytree(folder, tmp_path / name)
-    (tmp_path / "stages.json").write_text(json.dumps({"stages": [*stages, "kto"]}))
+    (tmp_path / "stages.json").write_text(json.dumps({"format_version": 1, "stages": [*stages, "kto"]}))
     before = snapshot(tmp_path)
     text = report_page(tmp_path)
     assert snapshot(tmp_path) == before
@@ -203,9 +204,40 @@ def test_a_sweep_over_datasets_names_them_in_one_column(tmp_path):
     assert swept_settings(jobs) == [{"data": "hh"}, {"data": "hh, shp"}]
 
 
-def test_a_long_curve_is_drawn_as_means():
-    curve = thinned([(step, step % 2) for step in range(1, 801)])
-    assert curve == [(step, 0.5) for step in range(2, 801, 2)]
+def test_a_long_curve_keeps_its_ends_and_its_spikes():
+    whole = [(step, {1234: 9, 2345: -9}.get(step, step % 2)) for step in range(1, 4001)]
+    curve = thinned(whole)
+    assert {whole[0], (1234, 9), (2345, -9), whole[-1]} <= set(curve) <= set(whole) and len(curve) <= 802
+
+
+def test_the_slider_smooths_a_noisy_curve_to_its_trend_and_the_best_step_is_marked(root, visit, tmp_path):
+    folder = shutil.copytree(next((root / "sweep").glob("*0.5*")), tmp_path / "run")
+    noisy = [{"step": at, "train/loss": at / 100 + (-1) ** at, "train/learning_rate": 1 / at} for at in range(1, 201)]
+    write_rows(folder / "metrics.jsonl", noisy)
+    summary = json.loads((folder / "summary.json").read_text())
+    summary["best"] = {"step": 70, "metric": "eval/loss", "value": 0.25, "eval": {"loss": 0.25}}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    write_report(folder)
+    page = visit(folder)
+    logged, (steps, smoothed) = drawn(page)["Loss"]
+    assert logged[1] == [line["train/loss"] for line in noisy] and len(drawn(page)["Learning rate"]) == 1
+    assert smoothed[30:-30] == pytest.approx([step / 100 for step in steps[30:-30]], abs=1e-4)
+    assert page.evaluate("document.querySelector('.chart').layout.shapes[0].x0") == 70
+    assert page.get_by_text("The best eval/loss was 0.25").count() == 1
+    page.locator(".slider input").fill("0")
+    assert drawn(page)["Loss"] == [logged]
+
+
+def test_held_out_accuracy_has_wilsons_interval_and_pairs_of_one_prompt_count_once(run, tmp_path):
+    def interval(rows):
+        result = run(f"data.eval_path={write_rows(tmp_path / f'{len(rows)}.jsonl', rows)}", "train.max_steps=1")
+        (chart,) = (chart for chart in charts([StoredRun.read(result.folder)]) if chart["title"] == "Accuracy")
+        return chart["data"][-1]["customdata"][0]
+
+    # Before training the accuracy is 0.5. For 5 of 10, tables of Wilson's interval give 0.2366 to 0.7634.
+    assert interval(pair_rows(10)) == pytest.approx((0.2366, 0.7634), abs=1e-4)
+    twice = [row | {"rejected": row["rejected"] + end} for row in pair_rows(10) for end in ("", "!")]
+    assert interval(twice) == pytest.approx((0.2366, 0.7634), abs=1e-4)
 
 
 def test_the_model_card_gives_the_base_the_data_the_settings_and_the_results(root):

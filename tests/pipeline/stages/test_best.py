@@ -16,11 +16,17 @@ from tests.support import Result, configure, launch, pair_rows, write_rows
 
 @pytest.fixture
 def overfit(tmp_path):
-    """Settings under which the held-out loss falls and then rises, as three of its eight pairs are the other way."""
-    rows = pair_rows(24)[16:]
-    rows[:3] = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[:3]]
+    """Settings under which the held-out loss falls and then rises, as two of its eight pairs are the other way."""
+    rows = pair_rows(8)
+    rows[::4] = [row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows[::4]]
     held_out = write_rows(tmp_path / "held-out.jsonl", rows)
-    return (f"data.eval_path={held_out}", "train.schedule=constant", "train.eval_every=1", "train.max_steps=12")
+    return (
+        f"data.eval_path={held_out}",
+        "train.schedule=constant",
+        "train.batch_size=4",
+        "train.eval_every=1",
+        "train.max_steps=12",
+    )
 
 
 def best_weights(result):

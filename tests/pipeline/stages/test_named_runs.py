@@ -60,7 +60,7 @@ def test_a_staged_run_gives_its_last_policy_or_its_reward_model_once_all_stages_
     [
         ((), {}, "model is missing"),
         ((), {"task": "eval"}, "saves no model"),
-        (("best",), {"status": "interrupted"}, "it is interrupted.*best model so far"),
+        (("best-checkpoint/step-2",), {"status": "interrupted"}, "it is interrupted.*best step so far"),
     ],
 )
 def test_a_run_without_a_model_is_refused(tmp_path, models, summary, said):
