@@ -81,7 +81,7 @@ def _require_own_folder(run_dir: object, earlier: Path) -> None:
 def _require_same_model(raw: DictConfig, earlier: StoredRun) -> None:
     """Refuse what would make it another training. The weights themselves are compared as they load."""
     was, folder = earlier.config, earlier.folder
-    kept = {"mode.name": was.mode.name, "model.quantization": was.model.quantization}
+    kept: dict[str, Any] = {"mode.name": was.mode.name, "model.quantization": was.model.quantization}
     kept |= {f"model.lora.{name}": value for name, value in asdict(was.model.lora).items()}
     if was.model.reference is None or raw.model.reference is None:
         kept["model.reference"] = was.model.reference

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -93,7 +94,7 @@ def _run(config: Config) -> Outcome:
         without_a_run(config, ranks)
         return Outcome()
     folder = _job_folder(config)
-    if folder and (names := ranks.on_main(lambda: stage_names(folder))):
+    if folder and (names := ranks.on_main(partial(stage_names, folder))):
         raise UserError(
             f"{folder} holds a run with stages=[{','.join(names)}]. Set them to go on, or choose another run_dir."
         )

@@ -58,7 +58,7 @@ def model_card(config: Config, summary: Summary) -> str:
 
 def without_local_paths(card: str, config: Config) -> str:
     """The card with each of the run's files named without its folders. It may be a card that the user has edited."""
-    short = {}
+    short: dict[str, str] = {}
     for _, value, item in settings(config):
         if item.name in _MAY_BE_PATHS and value and "/" in value and not is_on_the_hub(value):
             if item.name == "rubric" and " " in value and not value.startswith(("/", "~/", "./", "../")):

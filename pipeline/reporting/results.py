@@ -137,11 +137,12 @@ def stages_table(runs: Sequence[StoredRun]) -> Table:
 
 
 def held_out_table(summary: Summary) -> Table | None:
+    rows: list[list[Any]] = []
     if rounds := summary.rounds:
         columns = [name for name in ("reward", "kl", "length", "win_rate") if any(name in r.eval for r in rounds)]
         rows = [[entry.round, entry.examples, entry.reward, *map(entry.eval.get, columns)] for entry in rounds]
         return Table("Rounds", ["round", "examples", "sampled reward", *(f"held-out {name}" for name in columns)], rows)
-    evaluations, rows = _evaluations_to_show(summary), []
+    evaluations = _evaluations_to_show(summary)
     for name in dict.fromkeys(name for metrics in evaluations.values() for name in metrics):
         values = [metrics.get(name) for metrics in evaluations.values()]
         rows.append([name, *values])

@@ -169,7 +169,7 @@ def as_jobs(root: Path, runs: Sequence[StoredRun]) -> list[StoredRun]:
 
 
 def _settings_by_stage(root: Path) -> dict[tuple[str, str], Any]:
-    found = {}
+    found: dict[tuple[str, str], Any] = {}
     folders = stage_folders(root)
     for at, folder in enumerate(folders):
         config = read_config(folder / "config.yaml")
@@ -181,7 +181,7 @@ def _settings_by_stage(root: Path) -> dict[tuple[str, str], Any]:
 
 def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
     """Name the models that come from earlier stages without their root, and return their keys."""
-    holders = {"model.path": config.model, "reward.path": config.reward}
+    holders: dict[str, Any] = {"model.path": config.model, "reward.path": config.reward}
     keys = []
     for key, holder in (holders | {"reward.terms.model.path": config.reward.terms.get("model")}).items():
         found = re.search(r"([^/]+)/(model|adapter|best|best/adapter)$", getattr(holder, "path", None) or "")

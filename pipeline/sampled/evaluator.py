@@ -151,8 +151,8 @@ class Evaluator:
                 log_ratios = self._log_ratios(policy, reference, ours)
             metrics |= self._compare(ours, log_ratios, asked, file, policy.vocabulary.tokenizer)
             return metrics | {name: value for name, value in logged.items() if name not in metrics}
-        ours = self._greedy if is_reference else greedy_replies(run, policy, held_out.labelled.step)
-        replies = zip(self._greedy, ours, strict=True)
+        greedy = self._greedy if is_reference else greedy_replies(run, policy, held_out.labelled.step)
+        replies = zip(self._greedy, greedy, strict=True)
         texts = [{"prompt": prompt, "reference": theirs, "policy": own} for (prompt, theirs), (_, own) in replies]
         run.write_lines(file, texts)
         run.summary.replies = texts

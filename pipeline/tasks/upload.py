@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from conf.schema import Hub
@@ -68,7 +68,8 @@ class Repository:
             before = api.model_info(self.id, timeout=_PATIENCE_SECONDS)
             there = sorted(file.rfilename for file in before.siblings or [])
             stale = [name for name in there if name not in files and _OF_A_MODEL.fullmatch(name)]
-            changes = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*file) for file in files.items())]
+            changes: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
+            changes += [CommitOperationAdd(name, content) for name, content in files.items()]
             api.create_commit(self.id, changes, commit_message="Upload a model trained with preftune")
         if replaced := [name for name in there if name in files]:
             say(f"Replaced, and still in the repository's history: {', '.join(replaced)}")

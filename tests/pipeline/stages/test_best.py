@@ -48,10 +48,10 @@ def test_the_best_weights_are_those_of_the_step_with_the_lowest_loss(run, overfi
 
 
 def test_patience_ends_the_run_so_many_evaluations_after_the_best(run, overfit):
-    result = run(*overfit, "train.patience=2", "model.lora.rank=2", "train.lr=1e-2")
+    result = run(*overfit, "train.patience=2", "model.lora.rank=2", "train.lr=3e-2")
     step = result.summary["best"]["step"]
     assert 0 < step == result.summary["steps"] - 2 < 10 and "train.patience=2" in result.summary["ended_early"]
-    cut = run(*overfit, "model.lora.rank=2", "train.lr=1e-2", f"train.max_steps={step}")
+    cut = run(*overfit, "model.lora.rank=2", "train.lr=3e-2", f"train.max_steps={step}")
     assert_same(best_weights(result), cut.weights())
     adapters = (folder / "adapter" / "adapter_model.safetensors" for folder in (result.folder / "best", cut.folder))
     assert_same(*map(load_file, adapters))
@@ -100,7 +100,7 @@ def test_a_restart_may_not_choose_by_other_rules(run, stop_at, overfit):
 )
 def test_online_modes_keep_the_highest_held_out_reward(run, overfit, settings, length):
     settings = (*settings, *ONLINE, overfit[0], "train.schedule=constant", "train.lr=1e-2")
-    result = run(*settings, f"{length}=6", "train.patience=2")
+    result = run(*settings, f"{length}=9", "train.patience=2")
     rewards, step = result.curve("eval/reward"), result.summary["best"]["step"]
     assert step == rewards.index(max(rewards)) == len(rewards) - 3 and result.summary["ended_early"]
     cut = run(*settings, f"{length}={step}") if step else run("train.lr=0")
