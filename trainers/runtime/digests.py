@@ -44,7 +44,7 @@ def _is_the_users(module: ModuleType) -> bool:
 def _is_the_users_file(file: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
     ours = [Path(__file__).parents[2] / name for name in _OUR_PACKAGES]
-    return not is_installed and not any(map(Path(file).is_relative_to, (sysconfig.get_path("stdlib"), *ours)))
+    return not is_installed and not any(map(Path(file).is_relative_to, [Path(sysconfig.get_path("stdlib")), *ours]))
 
 
 def function_digest(function: Callable[..., Any]) -> str:
