@@ -25,19 +25,25 @@ hydra:
     template: |
       preftune trains a language model on preferences.
 
-        python train.py                                  the demo: DPO on bundled data
-        python train.py mode=dpo data=hh model=qwen
-        python train.py mode=kto data=local data.path=votes.csv model.path=outputs/sft/model
-        python train.py 'stages=[sft,dpo]' data=hh +stage.dpo.train.lr=1e-6
-        python train.py recipe.yaml train.epochs=2       your own file of settings, with overrides
-        python train.py task=inspect data=local data.path=votes.csv mode=kto
-        python train.py task=plan data=hh model=llama plan.gpu_gb=24
-        python train.py experiment=imdb_sentiment        iterative DPO
-        python train.py -m mode.beta=0.05,0.1,0.5        a sweep
-        python train.py task=report run_dir=outputs/dpo  report.html, for a run, its stages or a sweep
-        accelerate launch --multi_gpu train.py mode=dpo data=hh parallel=fsdp
+        preftune                                    the demo: DPO on bundled data
+        preftune mode=dpo data=hh model=qwen
+        preftune mode=kto data=local data.path=votes.csv model.path=outputs/sft/model
+        preftune 'stages=[sft,dpo]' data=hh +stage.dpo.train.lr=1e-6
+        preftune recipe.yaml train.epochs=2         your own file of settings, with overrides
+        preftune continue_from=outputs/dpo          train a finished run longer
+        preftune experiment=imdb_online             online RL
+        preftune -m mode.beta=0.05,0.1,0.5          a sweep
+        preftune task=inspect data=local data.path=votes.csv mode=kto
+        preftune task=plan data=hh model=llama plan.gpu_gb=24
+        preftune task=chat model.path=outputs/dpo
+        preftune task=eval data=hh model.path=outputs/dpo model.reference=outputs/sft
+        preftune task=report run_dir=outputs/dpo    report.html, for a run, its stages or a sweep
+        preftune task=export run_dir=outputs/dpo hub.id=you/my-model
+        accelerate launch --multi_gpu "$$(which preftune)" mode=dpo data=hh parallel=fsdp
+
+      In a checkout, python train.py is the same command.
 
       Presets, as group=name:
       $APP_CONFIG_GROUPS
-      Set any key as key=value. --cfg job prints them all, and docs/config.md explains each.
-      docs/recipes.md explains stages, the experiments and recipe files.
+      Set any key as key=value. --cfg job prints them all. The manual is in docs/ of the repository:
+      docs/config.md explains each key, and docs/recipes.md stages, the experiments and recipe files.

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+FALLBACK_TEMPLATE = "chatml"  # for conversations, where the tokenizer has no chat template
+
 
 def key(default: Any, **rules: Any) -> Any:
     """A field with rules: `choices`, `least`, `most`, `above`, `below`, or the `modes` and `losses` that read it.

@@ -18,6 +18,11 @@ _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno
 _OWNER_ONLY = 0o600
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """A path as typed, with ~ as a shell reads it. pathlib's own fails where ~NAME is no user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
 def make_folder(path: Path, setting: str) -> Path:
     """Create a folder and return it. If that fails, the error tells the user to change `setting`."""
     try:

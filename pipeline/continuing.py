@@ -1,5 +1,8 @@
 """The settings of a run with `continue_from`: those that its command gives, and for the rest the earlier run's."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import Config
 from data.errors import UserError
+from data.storage import user_path
 from pipeline.config.checks import KEYS_OF_PRESETS
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped, explain
-from pipeline.config.overrides import key_of, leaves
+from pipeline.config.overrides import REPLACED_BY, as_override, key_of, leaves
 from pipeline.runs.stored import StoredRun, finished_training
 
 # These describe one invocation, and not the training.
@@ -35,11 +39,26 @@ def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
             return raw
         earlier = finished_training(str(raw.continue_from))
         _require_own_folder(raw.run_dir, earlier.folder)
+        earlier.config.data.template = earlier.template  # which new data may not ask for by themselves
         merged = _merged(raw, command, earlier.config)
     except OmegaConfBaseException as error:
         raise explain(error) from None
     _require_same_model(merged, earlier)
     return merged
+
+
+@contextmanager
+def inherited_keys_named(raw: DictConfig, merged: DictConfig) -> Iterator[None]:
+    """Add to a refusal in the block which of the keys that it names the command has not set, and how to undo them."""
+    try:
+        yield
+    except UserError as error:
+        words = re.findall(r"[\w.]*\w", str(error))
+        for key, value in leaves("", _plain(raw)) if merged is not raw else ():
+            if key in words and OmegaConf.select(merged, key) != value:
+                undone = as_override(key, value).lstrip("+")
+                error.add_note(f"{key} is taken from the run in {raw.continue_from}. To leave it out, set {undone}.")
+        raise
 
 
 def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
@@ -49,7 +68,9 @@ def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
     ours, usual = _plain(raw), _plain(Command.of([f"mode={earlier.mode.name}"]).compose())
     known = dict(leaves("", usual))
     given = {key: value for key, value in leaves("", ours) if key in named or known.get(key, ...) != value}
-    anew = [*_OWN, *(["train.max_steps"] if "train.epochs" in given else [])]
+    anew = [*_OWN, *(key for other in named | given.keys() for key in REPLACED_BY.get(other, ()))]
+    if "train.keep_best" in given and not given["train.keep_best"]:
+        anew += ["train.patience", "metric_best"]
     for group, keys in _OF_GROUPS.items():
         entries = [key for key in given if key.startswith(f"{keys[0]}.")]
         chosen = _at(ours, keys[0]).keys() != _at(usual, keys[0]).keys() and not named.issuperset(entries)
@@ -74,7 +95,7 @@ def _at(values: Any, key: str) -> Any:
 
 
 def _require_own_folder(run_dir: object, earlier: Path) -> None:
-    if run_dir and Path(str(run_dir)).expanduser().resolve().is_relative_to(earlier.resolve()):
+    if run_dir and user_path(str(run_dir)).resolve().is_relative_to(earlier.resolve()):
         raise UserError(f"continue_from leaves {earlier} as it is. Set run_dir to a new folder outside it.")
 
 
@@ -83,9 +104,11 @@ def _require_same_model(raw: DictConfig, earlier: StoredRun) -> None:
     was, folder = earlier.config, earlier.folder
     kept: dict[str, Any] = {"mode.name": was.mode.name, "model.quantization": was.model.quantization}
     kept |= {f"model.lora.{name}": value for name, value in asdict(was.model.lora).items()}
+    if "adamw_bf16" in (was.train.optimizer, raw.train.optimizer):  # it rounds the starting model
+        kept["train.optimizer"] = was.train.optimizer
     if was.model.reference is None or raw.model.reference is None:
         kept["model.reference"] = was.model.reference
-    if Path(str(raw.model.path)).expanduser().resolve().is_relative_to(folder.resolve()):
+    if user_path(str(raw.model.path)).resolve().is_relative_to(folder.resolve()):
         kept["model.path"] = was.model.path
     for key, value in kept.items():
         if (now := OmegaConf.select(raw, key)) != value:

@@ -11,13 +11,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.schema import Config
 from data.errors import UserError
+from data.storage import user_path
 from pipeline import sweeps
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import to_config
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage, stages_of, without_stages
-from pipeline.continuing import with_earlier_settings
+from pipeline.continuing import inherited_keys_named, with_earlier_settings
 from pipeline.process import launch
 from pipeline.process.console import allow_any_text, copied_to, is_first_rank, route_warnings, say
 from pipeline.reporting.report import add_report, write_report
@@ -69,7 +70,9 @@ class Outcome:
 def perform(raw: DictConfig, command: Command) -> Outcome:
     """Do the task of a config that `command` composed. The command line and the Python calls both end here."""
     if raw.get("stages") is None:
-        config = without_stages(to_config(with_earlier_settings(raw, command)), command)
+        merged = with_earlier_settings(raw, command)
+        with inherited_keys_named(raw, merged):
+            config = without_stages(to_config(merged), command)
     else:
         stages = stages_of(raw, command)
         if stages[0].config.task not in ("export", "report"):
@@ -77,7 +80,7 @@ def perform(raw: DictConfig, command: Command) -> Outcome:
         config = stages[-1].config
     if config.task == "report":
         if is_first_rank():
-            write_report(Path(str(config.run_dir)).expanduser())
+            write_report(user_path(str(config.run_dir)))
         return Outcome()
     launch.apply_launch_settings(config)
     return _run(config)

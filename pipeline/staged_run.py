@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
@@ -13,16 +12,16 @@ from pathlib import Path
 
 import yaml
 
-from conf.schema import Config
+from conf.schema import FALLBACK_TEMPLATE, Config
 from data.corpus.prepare import Request
 from data.corpus.rendering import Rendering
 from data.errors import UserError
-from data.storage import write_text
+from data.storage import user_path, write_text
 from pipeline.config.conversion import read_config
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder
-from pipeline.runs.stored import STAGES, STAGES_VERSION, read_summary, stage_folders, stage_names
+from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, preview_in, read_summary, stage_folders, stage_names
 from pipeline.stages.best import require_evaluations
 from pipeline.stages.data_stage import corpora, prompt_request
 from pipeline.stages.named_runs import with_models_of_runs
@@ -73,9 +72,7 @@ class StagedRun:
 
     def _template_for(self, stage: Stage) -> str | None:
         """The chat template that the stage before this one gives the model, if any."""
-        if not stage.source or not read_summary(self.root / stage.source).added_template:
-            return None
-        return read_config(self.root / stage.source / "config.yaml").data.template or "chatml"
+        return StoredRun.read(self.root / stage.source).template if stage.source else None
 
     def _root_of(self, stage: Stage) -> Path:
         """The root as the stage first spelled it. If it has moved since, the paths in config.yaml follow it."""
@@ -126,7 +123,7 @@ def _started(root: Path, names: list[str]) -> list[str]:
     if found := [name for name in _OF_A_PLAIN_RUN if (root / name).exists()]:
         raise UserError(f"{root} holds the {found[0]} of a run without stages. Choose another run_dir.")
     listed = stage_names(root)
-    started = [folder.name for folder in stage_folders(root) if not _is_plan(folder)]
+    started = [folder.name for folder in stage_folders(root) if not preview_in(folder)]
     for name in started:
         so_far = listed[: listed.index(name) + 1]
         if names[: len(so_far)] != so_far:
@@ -139,13 +136,7 @@ def _started(root: Path, names: list[str]) -> list[str]:
 
 def _is_finished(folder: Path) -> bool:
     with suppress(UserError):
-        return read_summary(folder).status == "finished" and not _is_plan(folder)
-    return False
-
-
-def _is_plan(folder: Path) -> bool:
-    with suppress(UserError):
-        return read_summary(folder).task == "plan"
+        return read_summary(folder).status == "finished" and not preview_in(folder)
     return False
 
 
@@ -168,8 +159,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     """
 
     def is_to_come(path: str | None) -> bool:
-        place = os.path.expanduser(path or "")  # noqa: PTH111  (pathlib fails for an unknown user)
-        return any(map(Path(place).resolve().is_relative_to, unwritten))
+        return any(map(user_path(path or "").resolve().is_relative_to, unwritten))
 
     mode = config.mode
     if mode.name == "grpo":
@@ -197,7 +187,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     if mode.name != "iterative":
         require_batch(config, len(train))
     if vocabulary.tokenizer.chat_template and not had_template:
-        config.data.template = config.data.template or "chatml"
+        config.data.template = config.data.template or FALLBACK_TEMPLATE
     return config
 
 

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.schema import Config
 from data.errors import UserError
+from data.storage import user_path
 from pipeline.config.keys import split_stage
 from pipeline.config.overrides import key_of
 from pipeline.config.settings import settings
@@ -31,7 +32,7 @@ _failed_jobs: list[str] = []  # of this process's sweep
 def choose_root(run_dir: object) -> str:
     """The sweep's root folder: `run_dir`, or else a new one. Hydra resolves this once for a sweep, on every rank."""
     if run_dir is not None:
-        return str(Path(str(run_dir)).expanduser())
+        return str(user_path(str(run_dir)))
     if not is_one_of_many():  # a login node that submits jobs needs no torch
         return str(new_folder("sweep"))
     from trainers.runtime.ranks import join_ranks
@@ -58,7 +59,7 @@ def job_folder(config: Config) -> Path | None:
         overrides = [item for item in HydraConfig.get().overrides.task if key_of(item) not in unnamed]
         overrides = [item.lstrip("+") if split_stage(key_of(item))[0] else item for item in overrides]
         return job_path(root, overrides, [item for item in overrides if key_of(item) not in unswept])
-    return Path(config.run_dir).expanduser() if config.run_dir else None
+    return user_path(config.run_dir) if config.run_dir else None
 
 
 def is_plain_sweep() -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from data.errors import UserError
+from data.storage import user_path
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +38,7 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
     from pipeline.runs.stored import StoredRun, stage_folders, stage_names
 
-    folder = Path(os.path.expanduser(run_dir)).resolve()  # noqa: PTH111  (pathlib fails for an unknown user)
+    folder = user_path(run_dir).resolve()
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
         name, last = [*stages.items()][-1]
         if name != stage_names(folder)[-1]:  # an earlier stage's model is no result

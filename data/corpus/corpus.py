@@ -16,7 +16,7 @@ import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
-from conf.schema import Data, Source
+from conf.schema import FALLBACK_TEMPLATE, Data, Source
 from data.batching.loader import read_column
 from data.corpus.mixing import fair_shares, mix
 from data.corpus.prepare import Account, Request, check_losses, prepare
@@ -124,7 +124,7 @@ def load_corpora(
         train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial, reward_reads)
     except NeedsTemplate:
         log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
-        install_template(tokenizer, "chatml")
+        install_template(tokenizer, FALLBACK_TEMPLATE)
         train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial, reward_reads)
     weights = [source.weight for source in config.sources.values() if source.weight]
     probabilities = [weight / sum(weights) for weight in weights] if len(weights) > 1 else None

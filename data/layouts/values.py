@@ -8,12 +8,11 @@ from typing import Any
 
 from data.errors import BadValue, excerpt
 from data.reading.columnar import without_nulls
-from data.reading.rows import MAX_DEPTH, SpelledNumber, depth_of
+from data.reading.rows import GOOD_VOTES, MAX_DEPTH, SpelledNumber, depth_of
 from data.reading.tables import spelled_structure
 
-_GOOD = "1 true yes 👍 up thumbsup thumbup upvote good like liked positive desirable"
 _BAD = "0 -1 false no 👎 down thumbsdown thumbdown downvote bad dislike disliked negative undesirable"
-LABELS = dict.fromkeys(_GOOD.split(), 1) | dict.fromkeys(_BAD.split(), 0)
+LABELS = dict.fromkeys(GOOD_VOTES.split(), 1) | dict.fromkeys(_BAD.split(), 0)
 _NEVER_CALL = ("system", "user", "human")
 # What separates a vote's words, the colons of :thumbsup:, and an emoji's variation and skin tone.
 _NOISE = re.compile("[\\s_:\ufe0f\U0001f3fb-\U0001f3ff]|(?<=[a-z])-")

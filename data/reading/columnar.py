@@ -5,15 +5,17 @@ template would print one tool's arguments in another's call.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow as pa
 
 from data.errors import UserError
-from data.reading.rows import MAX_ROW_CHARS, SAID, SPEAKERS, Row, check_text, is_message
+from data.reading.rows import GOOD_VOTES, MAX_ROW_CHARS, SAID, SPEAKERS, Row, check_text, is_message
 
 Restorer = Callable[[Any], Any]
+_WORDS_IN_FAVOUR = {word for word in GOOD_VOTES.split() if not word.isdigit()}
 
 
 def read_columnar(stream: IO[bytes], origin: str, kind: str) -> Iterator[Row]:
@@ -40,12 +42,26 @@ def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row
             raise UserError(
                 f"{origin}, after row {number}: a cell does not hold what its column's type says. Save the rows again."
             ) from error
+        for name, classes in _misleading_classes(batch.schema).items():
+            at = names.index(name)
+            columns[at] = [classes.get(index) for index in columns[at]]
         for cells in zip(*columns, strict=True):
             number += 1
             row = Row(dict(zip(names, cells, strict=True)), origin, f"row {number}")
             if is_large:
                 check_text(repr(row.values), row.where)
             yield row
+
+
+def _misleading_classes(schema: pa.Schema) -> dict[str, dict[int, str]]:
+    """The names in each ClassLabel column whose class 0 is a vote in favour, which as a number is one against."""
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
+    return {
+        name: dict(enumerate(feature["names"]))
+        for name, feature in features.items()
+        if name in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        if any(re.sub(r"[ _-]", "", first.lower()) in _WORDS_IN_FAVOUR for first in feature["names"][:1])
+    }
 
 
 def without_nulls(value: Any) -> Any:

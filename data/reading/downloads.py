@@ -14,7 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from conf.schema import Source
 from data.errors import UserError
-from data.storage import write_text
+from data.storage import user_path, write_text
 
 FORMAT_VERSION = 1
 
@@ -63,5 +63,5 @@ def _note(source: Source, cache_dir: str | None) -> Path:
     import datasets
 
     request = xxhash.xxh3_128_hexdigest(ascii((source.path, source.subset, source.revision)).encode())
-    cache = Path(cache_dir or datasets.config.HF_DATASETS_CACHE).expanduser()
+    cache = user_path(cache_dir or datasets.config.HF_DATASETS_CACHE)
     return cache / f"preftune-v{FORMAT_VERSION}" / f"{request}.json"

@@ -23,7 +23,7 @@ from data.errors import UserError, excerpt
 from data.reading.columnar import read_batches
 from data.reading.files import read_file
 from data.reading.rows import MAX_DEPTH, Row, check_text, is_message
-from data.storage import file_digest, make_folder
+from data.storage import file_digest, make_folder, user_path
 
 log = logging.getLogger("preftune")
 
@@ -110,7 +110,7 @@ class GivenRows:
 
 
 def _store() -> Path:
-    home = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser()
+    home = user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
     return home / "preftune" / f"rows-v{FORMAT_VERSION}"
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from data.errors import UserError, excerpt
 
 MAX_ROW_CHARS = 16_000_000
+GOOD_VOTES = "1 true yes 👍 up thumbsup thumbup upvote good like liked positive desirable"
 MAX_DEPTH = 64
 SAID = {"content", "value", "tool_calls", "function_call"}  # a message has one of these
 SPEAKERS = ("system", "user", "human", "assistant", "gpt")  # the roles that mark an object as a message

@@ -22,7 +22,7 @@ from data.reading.files import file_format, read_file
 from data.reading.folders import files_by_split, is_lock_file, warn_of_surprises
 from data.reading.given import EVAL_SPLITS, GivenRows, is_given
 from data.reading.rows import Row
-from data.storage import file_digest
+from data.storage import file_digest, user_path
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -106,9 +106,9 @@ def _local(name: str) -> Path:
     if name.startswith(BUNDLED):
         return Path(__file__).parents[1] / name.removeprefix(BUNDLED)
     try:
-        path = Path(name).expanduser()
+        path = user_path(name)
         path.exists()  # raises for a name that the system cannot look up
-    except (OSError, RuntimeError) as error:
+    except OSError as error:
         reason = getattr(error, "strerror", None) or first_line(error).rstrip(".")
         raise UserError(f"{excerpt(name, 200)} is not a usable path: {reason}. Check the path.") from error
     return path
@@ -227,7 +227,7 @@ def _mirror(name: str) -> Path | None:
     root = os.environ.get("PREFTUNE_DATA_ROOT")
     if not root:
         return None
-    folder = Path(root).expanduser() / name
+    folder = user_path(root) / name
     return folder if folder.is_dir() else None
 
 

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os.path import commonprefix
-from pathlib import Path
 
 from data.errors import Drop, UserError, excerpt, first_line
 from data.layouts.turns import UNTRAINED, is_trained, thought_of, without_thought
 from data.records import Message, Turns
+from data.storage import user_path
 from data.tokens.endings import Endings, stop_token_ids
 from data.tokens.template import ANSWER, QUESTION, Options, Template, Tools
 from data.tokens.thoughts import TAG, THINK, Thoughts, is_unfinished
@@ -204,7 +204,7 @@ def install_template(tokenizer: Tokenizer, name: str) -> None:
         tokenizer.chat_template = ("{{ bos_token }}" if adds_bos(tokenizer) else "") + CHATML
     else:
         try:
-            tokenizer.chat_template = Path(name).expanduser().read_text(encoding="utf-8-sig")
+            tokenizer.chat_template = user_path(name).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError, RuntimeError) as error:
             raise UserError(
                 f"data.template={name} cannot be read: {first_line(error)}. Give chatml or a UTF-8 Jinja file."

@@ -8,6 +8,7 @@ from pathlib import Path
 from omegaconf.errors import OmegaConfBaseException
 
 from data.errors import UserError
+from data.storage import user_path
 from pipeline.calling.guest import as_guest, libraries_set_aside
 from pipeline.calling.keywords import Keywords, Request
 from pipeline.config.conversion import explain
@@ -55,9 +56,12 @@ def _perform(request: Request) -> Path:
 
 def _run_worked_on(path: str, task: str) -> Path:
     """The run that a task works on, which is what the call returns."""
-    if folder := run_around(Path(path).expanduser().resolve()):
+    if folder := run_around(user_path(path).resolve()):
         return folder
-    raise UserError(f"{path} is not in a run's folder. Name one, or run this in a terminal: preftune task={task} ...")
+    raise UserError(
+        f"{path} is not in a run's folder. Check the path. A sweep or a model that lies elsewhere takes the command: "
+        f"preftune task={task} ..."
+    )
 
 
 def _for_the_caller(error: BaseException) -> BaseException:

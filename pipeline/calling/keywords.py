@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 import conf
@@ -17,6 +18,7 @@ from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped
 from pipeline.config.overrides import key_of
+from pipeline.runs.stored import finished_training
 from trainers.runtime.plugins import given_name
 
 
@@ -34,7 +36,8 @@ class Request:
 
     def __init__(self, task: str | None, overrides: Sequence[object], keywords: Keywords) -> None:
         self.typed = [_checked(item) for item in overrides]
-        for_hydra(self.typed)  # so that a mistake does not wait for the rows
+        # With those of recipe files. A mistake in them does not wait for the rows.
+        self._given = {key_of(item): item for item in for_hydra(self.typed)}
         self.functions: dict[str, Callable[..., Any]] = {}  # by the name that the config gives each
         self._values = {key_of(item): item.partition("=")[2] for item in self.typed}
         self._made: list[str] = []
@@ -72,9 +75,7 @@ class Request:
         """Make each function a term. Like `reward=` on the command line, this replaces an experiment's choice."""
         items = list(reward) if isinstance(reward, list | tuple) else [] if isinstance(reward, Mapping) else [reward]
         presets = [item for item in items if _is_preset("reward", item)]
-        if "reward" not in self._values:
-            self._made.append(f"reward=[{','.join(presets)}]")
-        elif presets:
+        if presets and "reward" in self._values:
             raise UserError('reward= and "reward=..." both name presets. Name them all in one of the two.')
         terms = {_word(str(name)): item for name, item in reward.items()} if isinstance(reward, Mapping) else {}
         for item in (item for item in items if not _is_preset("reward", item)):
@@ -84,11 +85,27 @@ class Request:
             raise UserError("reward= is empty. Give it a function, or leave it out.")
         if isinstance(reward, Mapping) and len(terms) < len(reward):
             raise UserError(f"reward= has names that differ only in their signs: {excerpt(list(reward))}. Rename one.")
+        if "reward" not in self._values and not self._earlier_terms() >= {*terms, *presets}:
+            self._made.append(f"reward=[{','.join(presets)}]")
         for name, item in terms.items():
+            if isinstance(item, str) and not re.search("[:.]", item):
+                raise UserError(
+                    f"reward={excerpt(item)} is no function. Give one, or a preset's name outside a dict: "
+                    f"{', '.join(_presets('reward'))}."
+                )
             key = f"reward.terms.{name}."
+            of_recipe = self._given.keys() - self._values.keys() - {f"{key}function"}
+            self._made += [self._given[own] for own in sorted(of_recipe) if own.startswith(key)]
             self._set(f"++{key}function", item if isinstance(item, str) else self._give(item, "reward", name), "reward")
             # The term's other keys are new to Hydra, but not to whoever sets its weight.
             self.typed = [f"++{typed}" if typed.startswith(key) else typed for typed in self.typed]
+
+    def _earlier_terms(self) -> set[str]:
+        """The reward's terms in the run that this one goes on from, which stay if some are given again."""
+        if not (override := self._given.get("continue_from")):
+            return set()
+        folder = OverridesParser.create().parse_override(override).value()
+        return set(finished_training(str(folder)).config.reward.terms) if folder else set()
 
     def _give(self, function: Any, keyword: str, word: str) -> str:
         """Note a function for the job, and return its name in the config."""
@@ -106,7 +123,7 @@ class Request:
             self._values["data"] = data
             self._made.append(f"data={data}")
             data = None
-        if evaluates and eval_data is None and not {"data.eval_fraction", "data.eval_path"} & self._values.keys():
+        if evaluates and eval_data is None and not {"data.eval_fraction", "data.eval_path"} & self._given.keys():
             paths = {"data.eval_path": ("data", held_out_of(data, "data"))}
         else:
             data, held_out = splits_of(data)
@@ -150,7 +167,11 @@ def _checked(override: object) -> str:
 
 
 def _is_preset(group: str, name: object) -> bool:
-    return isinstance(name, str) and name in (path.stem for path in Path(conf.__file__).parent.glob(f"{group}/*.yaml"))
+    return isinstance(name, str) and name in _presets(group)
+
+
+def _presets(group: str) -> list[str]:
+    return sorted(path.stem for path in Path(conf.__file__).parent.glob(f"{group}/*.yaml"))
 
 
 def _name_of(function: Any) -> str:

@@ -16,7 +16,14 @@ KEYS_OF_LOCAL = ("path", "eval_path", "columns")
 # The keys that only one preset reads, by its group and its name.
 _OF_PRESETS: dict[str, Mapping[str, Sequence[str]]] = {"data": {"local": KEYS_OF_LOCAL}, "reward": KEYS_OF_PRESETS}
 _ENTRIES = {"data": "data.sources.", "reward": "reward.terms."}
-_PART_OF = {"model": ("model.path", "model.revision"), "model.path": ("model.revision",), "mode": ("mode.name",)}
+# The keys whose earlier values do not outlast a new value of another, as they describe it or would overrule it.
+REPLACED_BY = {
+    "model": ("model.path", "model.revision"),
+    "model.path": ("model.revision",),
+    "mode": ("mode.name",),
+    "metric": ("metric_best",),
+    "train.epochs": ("train.max_steps",),
+}
 
 
 def key_of(override: str) -> str:
@@ -87,4 +94,4 @@ def _replaces(override: str, key: str) -> bool:
     for preset, names in _OF_PRESETS.get(own, {}).items():
         if any(is_within(key, f"{own}.{name}") for name in names):
             return preset not in chosen
-    return key == own or key in _PART_OF.get(own, ())
+    return key == own or key in REPLACED_BY.get(own, ())

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
 
+from conf.schema import Config
 from data.errors import UserError, first_line
+from data.storage import user_path
 from pipeline.config.keys import find_key, is_text, split_stage
 from pipeline.config.overrides import GROUPS, as_override
+from pipeline.config.settings import settings
 
 _NULL = "tag:yaml.org,2002:null"
 
@@ -19,17 +21,17 @@ def named_file(argument: str) -> str | None:
     path = argument.lstrip("+").removeprefix("experiment=")
     if not path.lower().endswith((".yaml", ".yml")):
         return None
-    return path if "=" not in argument or Path(path).expanduser().is_file() else None
+    return path if "=" not in argument or user_path(path).is_file() else None
 
 
 def read_recipe(name: str) -> list[str]:
     """The overrides that a file holds. A mistake in it is refused with its line."""
     try:
-        root = yaml.compose(Path(name).expanduser().read_text(encoding="utf-8-sig"), yaml.SafeLoader)
+        root = yaml.compose(user_path(name).read_text(encoding="utf-8-sig"), yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{name} holds no settings. Write one on each line, as in `train.lr: 1e-6`.")
         entries = list(_entries(root))
-    except (OSError, UnicodeError, RuntimeError) as error:
+    except (OSError, UnicodeError) as error:
         raise UserError(f"The recipe {name} cannot be read: {first_line(error)}. Name a UTF-8 YAML file.") from None
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not valid YAML. Mend it:\n{error}".replace('"<unicode string>"', name)) from None
@@ -59,6 +61,8 @@ def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str,
             continue
         if isinstance(node, yaml.MappingNode):
             yield from _entries(node, f"{key}.")
+        elif node.tag == _NULL and not node.value and _is_section(key):  # its keys may be commented out
+            continue
         elif key == "defaults" and isinstance(node, yaml.SequenceNode):
             for item in node.value:
                 if isinstance(item, yaml.MappingNode):
@@ -69,6 +73,11 @@ def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str,
             yield key, node
 
 
+def _is_section(key: str) -> bool:
+    section = re.sub(r"^stage(\.[^.]+)?(\.|$)", "", key)
+    return not section or any(name.startswith(f"{section}.") for name, _, _ in settings(Config()))
+
+
 def _value(key: str, node: yaml.Node) -> Any:
     """A node's value. Text stays as it is written, where YAML would read 1.10 as a number or `no` as false."""
     kind, as_written = None, "/" in key or split_stage(key)[1] in GROUPS
@@ -76,7 +85,10 @@ def _value(key: str, node: yaml.Node) -> Any:
         kind, item = find_key(key)
         as_written |= is_text(kind, item)
     if as_written and isinstance(node, yaml.SequenceNode):
-        return [part.value if isinstance(part, yaml.ScalarNode) else _value(key, part) for part in node.value]
+        if not all(isinstance(part, yaml.ScalarNode) for part in node.value):
+            own = " A stage's settings go under `stage:`, by its name." if key == "stages" else ""
+            raise UserError(f"{key} takes a list of names, as in [a, b].{own}")
+        return [part.value for part in node.value]
     if as_written and isinstance(node, yaml.ScalarNode) and node.tag != _NULL:
         return [node.value] if kind == list[str] | None and "${" not in node.value else node.value
     return yaml.SafeLoader("").construct_document(node)

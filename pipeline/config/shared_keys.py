@@ -44,7 +44,7 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
 
     def follows_metric(config: Config) -> bool:
         """Another mode than the last stage's may lack its metric."""
-        return config.train.keeps_best and config.mode.name == configs[-1].mode.name
+        return config.train.keeps_best and (config.mode.name == configs[-1].mode.name or _logs_its_metric(config))
 
     of_samples = [f"sampling.{item.name}" for item in fields(Sampling) if item.name not in _OF_SHOWN_REPLIES]
     of_samples += [f"reward.{item.name}" for item in fields(Reward)]
@@ -61,6 +61,14 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
         "train.eval_every": lambda config: config.mode.name != "iterative",
         "model.reference": _has_reference,
     }
+
+
+def _logs_its_metric(config: Config) -> bool:
+    """Whether the metric is one that every run of this mode has."""
+    mode, name = config.mode.name, config.metric or ""
+    if "/rewards/" in name or "/logps/" in name:
+        return mode in ("dpo", "kto")
+    return config.mode.is_online and name in ("eval/reward", "eval/win_rate", "eval/kl")
 
 
 def _has_loss(config: Config) -> bool:

@@ -131,7 +131,8 @@ def _checked_names(whole: Config, shared: Sequence[str]) -> list[str]:
     if whole.continue_from:
         raise UserError(
             "continue_from does not go with stages. To add a stage, repeat the command with a longer list. "
-            f"To train one longer, leave stages out and name its folder, as in continue_from=RUN/{names[-1]}."
+            "To train one longer, leave out stages and any experiment or recipe that sets them, and name its folder, "
+            f"as in continue_from=RUN/{names[-1]}."
         )
     if whole.task in ("eval", "chat"):
         raise UserError(

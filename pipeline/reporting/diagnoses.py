@@ -84,6 +84,7 @@ def _keeping_the_best(run: StoredRun, metric: str) -> str:
     steps = [step for step, _ in run.curve(metric)]
     every = min(run.config.train.eval_every or math.inf, math.ceil((steps[-1] - steps[0]) / 20))
     other = "" if run.config.metric in (None, metric) else f" metric={metric}"
+    other += "" if run.config.metric_best == "auto" else " metric_best=auto"
     return f"train.keep_best=true train.eval_every={every} train.patience=5{other}"
 
 
@@ -174,8 +175,8 @@ def _against_overfitting(run: StoredRun, lowest_step: int) -> str:
     best, first_step = run.summary.best, run.summary.first_step
     if best and best.step > first_step:
         return (
-            f"The run keeps step {best.step:,}, its best by {best.metric}. Use {run.folder / BEST}, "
-            "as model/ holds the last weights."
+            f"The run keeps step {best.step:,}, its best by {best.metric}. Once it has finished, use "
+            f"{run.folder / BEST}, as model/ holds the last weights."
         )
     keys = _keeping_the_best(run, "eval/loss")
     if lowest_step > first_step or not run.config.train.eval_every:  # the lowest may lie between the two evaluations

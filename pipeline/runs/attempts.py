@@ -13,7 +13,7 @@ from data.errors import UserError
 from pipeline.config.conversion import read_config, typed_config
 from pipeline.config.settings import differences
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import BEST, HELD_OUT, SAMPLES, read_summary, require_known_format
+from pipeline.runs.stored import BEST, BEST_CHECKPOINT, FINAL, HELD_OUT, SAMPLES, read_summary, require_known_format
 from pipeline.runs.summary import Summary
 from trainers.training.checkpoints import Checkpoints
 
@@ -79,7 +79,8 @@ def set_aside(folder: Path, config: Config) -> Path:
     places = (folder / "attempts" / str(number) for number in count(1))
     place = next(path for path in places if not path.exists())
     place.mkdir(parents=True)
-    for name in (*_results(folder, config), *_RECORDS):  # the records go last, as results without them are refused
+    weights = [name for name in (BEST_CHECKPOINT, FINAL) if any((folder / name).glob("step-*"))]
+    for name in (*_results(folder, config), *weights, *_RECORDS):  # the records last: results without them are refused
         if (folder / name).exists():
             (folder / name).rename(place / name)
     return place

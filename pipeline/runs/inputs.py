@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 import xxhash
 
 from conf.schema import Config
+from data.storage import user_path
 from data.tokens.chat import install_template
 from pipeline.runs.summary import Summary
 from trainers.models import tiny
@@ -39,7 +40,7 @@ def stamp(files: ModelFiles) -> str:
     """A hash that changes whenever a model's files may have. It reads none of their weights."""
     facts: list[object] = []
     for source in dict.fromkeys([files, files.base()]):
-        folder = Path(source.path).expanduser()
+        folder = user_path(source.path)
         if source.path == tiny.NAME:
             facts.append(source.path)
         elif folder.is_dir():

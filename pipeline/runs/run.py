@@ -33,7 +33,7 @@ from pipeline.runs.folders import hold_folder, new_folder
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import BEST_CHECKPOINT, FINAL, LOCK, finished_training, read_lines, read_summary
+from pipeline.runs.stored import BEST_CHECKPOINT, FINAL, LOCK, finished_training, preview_in, read_lines
 from pipeline.runs.summary import Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.models.builder import BUILD_VERSION
@@ -269,10 +269,9 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
 
 
 def _earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earlier:
-    """The attempt that this one continues. A plan is none: it is made anew each time, and makes way for its run."""
-    with suppress(UserError):
-        if read_summary(folder).task == "plan":
-            return Earlier(Summary(), superseded=config.task != "plan")
+    """The attempt that this one continues. A plan is none, as it is made anew each time."""
+    if (preview := preview_in(folder)) == "plan" or (preview and config.task == "train"):
+        return Earlier(Summary(), superseded=config.task != preview)
     return find_earlier(config, folder, checkpoints)
 
 

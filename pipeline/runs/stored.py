@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from conf.schema import Config
+from conf.schema import FALLBACK_TEMPLATE, Config
 from data.errors import UserError, first_line
+from data.storage import user_path
 from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
@@ -43,6 +44,14 @@ def read_summary(folder: Path) -> Summary:
     except _UNREADABLE as error:
         cause = first_line(error) if not path.is_file() or path.stat().st_size else "it is empty"
         raise UserError(f"{path} is not a run's summary: {cause}. Restore it, or move {folder} away.") from None
+
+
+def preview_in(folder: Path) -> str | None:
+    """The task of the plan or the inspection that a folder holds. Those make way for the training that they are for."""
+    with suppress(UserError):
+        if (task := read_summary(folder).task) in ("plan", "inspect"):
+            return task
+    return None
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -78,6 +87,11 @@ class StoredRun:
         found = {name: (line["step"], value) for line in self.lines for name, value in line.items()}
         last = max((step for name, (step, _) in found.items() if name.startswith("eval/")), default=0)
         return {name: value for name, (step, value) in found.items() if step == last or not name.startswith("eval/")}
+
+    @property
+    def template(self) -> str | None:
+        """The `data.template` that gives its starting model the chat template that the run gave it, if it did."""
+        return self.config.data.template or (FALLBACK_TEMPLATE if self.summary.added_template else None)
 
     @property
     def rounds(self) -> list[RoundSummary]:
@@ -193,7 +207,7 @@ def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
 
 def finished_training(path: str) -> StoredRun:
     """The run that `continue_from` names. Of a staged run, that is its last stage."""
-    folder = last_stage(Path(path).expanduser(), "continue_from")
+    folder = last_stage(user_path(path), "continue_from")
     if not (folder / "summary.json").exists():
         around = run_around(folder.parent) if folder.exists() else None
         remedy = f"Name the run itself, {around}." if around else "Name a folder that holds a summary.json."

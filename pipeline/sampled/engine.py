@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 import xxhash
 
+from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.stages.data_stage import RunData
@@ -55,7 +56,7 @@ def _weights_folder(run: Run) -> Path:
     own, elsewhere = run.folder.resolve(), run.config.sampling.folder
     if elsewhere is None:
         return own / ".vllm"
-    return Path(elsewhere).expanduser().absolute() / f"preftune-{xxhash.xxh3_64_hexdigest(bytes(own))}"
+    return user_path(elsewhere).absolute() / f"preftune-{xxhash.xxh3_64_hexdigest(bytes(own))}"
 
 
 def _remedy(serving: Serving) -> str:

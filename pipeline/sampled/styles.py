@@ -31,7 +31,7 @@ def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
         form = TEMPLATE
     else:
         form = trained or (TEMPLATE if tokenizer.chat_template else TEXT)
-    options = (run.config.data.template_options if run else {}) | data.template_options
+    options = data.template_options
     said = f"The model gets each question {_IN_WORDS[form]}{', as in its training' if form == trained else ''}."
     if form == TEMPLATE and options:
         said += f" The template's options are {', '.join(f'{name}={value}' for name, value in options.items())}."

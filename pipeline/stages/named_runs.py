@@ -5,6 +5,8 @@ from pathlib import Path
 
 from conf.schema import Config
 from data.errors import UserError
+from data.hub import holds_model
+from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.runs.stored import (
     BEST,
@@ -14,16 +16,22 @@ from pipeline.runs.stored import (
     is_run,
     job_folders,
     read_summary,
+    run_around,
     stage_folders,
     stage_names,
 )
 
 
 def with_models_of_runs(config: Config) -> Config:
-    """The config with each run's folder that it names as a model replaced by that run's model."""
+    """The config with each run's folder that it names as a model replaced by that run's model.
+
+    A task that uses a run's model also takes the options that the run gave its template.
+    """
     config = deepcopy(config)
     model, scores, uses = config.model, config.mode.name == "reward", config.task in ("chat", "eval")
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
+    if uses and (trained := run_that_saved(model.path)):
+        config.data.template_options = trained.config.data.template_options | config.data.template_options
     if model.reference:
         model.reference = model_of(model.reference, "model.reference", reward=scores, as_trained=uses)
     for name, term in config.reward.terms.items():
@@ -38,8 +46,8 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
 
     `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
     """
-    folder = Path(path).expanduser()
-    if not folder.is_dir() or any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+    folder = user_path(path)
+    if not folder.is_dir() or holds_model(folder):
         return path
     if not is_run(folder):
         if jobs := job_folders(folder):
@@ -62,11 +70,10 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
 
 def run_that_saved(path: str) -> StoredRun | None:
     """The run in whose folder this model lies, as its result or as an export."""
-    folder = Path(path).expanduser().resolve()
-    if not folder.is_dir() or folder.name not in ("model", "adapter", BEST):
-        return None
-    home = folder.parents[2] if folder.parent.parent.name == "exports" else folder.parent
-    return StoredRun.read(home) if is_run(home) and not (home / STAGES).exists() else None
+    folder = user_path(path).resolve()
+    home = run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
+    is_ours = home and folder.relative_to(home).parts[0] in ("model", "adapter", BEST, "exports")
+    return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None
 
 
 def _last_stage(root: Path, key: str, reward: bool) -> Path:
@@ -85,7 +92,7 @@ def _require_model(run: StoredRun, named: str, reward: bool) -> None:
     if summary.task != "train":
         raise UserError(f"{named} is a run of task={summary.task}, which saves no model. Name a training run.")
     if summary.mode == "reward" and not reward:
-        raise UserError(f"{named} trained a reward model, which writes no replies. Name a run of another mode.")
+        raise UserError(f"{named} trained a reward model, which writes no replies. To evaluate it, set mode=reward.")
     if summary.status != "finished":
         ways = ["Wait for it, or repeat its command to finish it."]
         if best := next(folder.glob(f"{BEST_CHECKPOINT}/step-*"), None):

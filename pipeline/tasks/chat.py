@@ -12,10 +12,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from conf.schema import Config, Data, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
+from data.storage import user_path
 from data.tokens.chat import install_template
 from data.tokens.conversation import Asked, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
@@ -84,7 +84,7 @@ def _model_path(config: Config, given: set[str]) -> str:
     path = config.model.path
     if not config.run_dir:
         return path
-    folder = Path(config.run_dir).expanduser()
+    folder = user_path(config.run_dir)
     if path == Model.path and given.isdisjoint(("model", "model.path")):
         if not is_run(folder):
             raise UserError(f"run_dir={config.run_dir} holds no run. Name a run's folder, or set model.path.")

@@ -16,6 +16,7 @@ from pipeline.sampled.styles import choose_style
 from pipeline.stages.data_stage import RunData, prepare_data, prompt_request
 from pipeline.stages.held_out import HeldOutExamples, prefixed
 from pipeline.stages.model_stage import Reference, load_policy, reference_counts
+from pipeline.stages.named_runs import run_that_saved
 from pipeline.stages.plan import weigh_classes
 from trainers.models.files import policy_files, reference_files, require_language_model
 from trainers.models.vocabulary import load_vocabulary
@@ -41,7 +42,11 @@ def evaluate(run: Run) -> None:
         raise UserError("There are no held-out examples. Set data.eval_path to a file, or raise data.eval_fraction.")
     alone = config.model.reference is None
     if alone and (held_out.prompts or held_out.objective.uses_reference):
-        log.warning("model.reference is not set, so the model is compared with itself. Set it to the starting model.")
+        trained = run_that_saved(config.model.path)
+        start = f", {trained.config.model.reference or trained.config.model.path}" if trained else ""
+        log.warning(
+            f"model.reference is not set, so the model is compared with itself. Set it to the starting model{start}."
+        )
     run.start()
     evaluator = Evaluator(run, held_out, rewards)
     policy, _ = load_policy(run, data.vocabulary, evaluator.use_reference)

@@ -9,6 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from conf.schema import Config
 from data.errors import UserError, first_line
+from data.hub import holds_model
+from data.storage import user_path
 from pipeline.config.conversion import read_config
 from pipeline.process.console import say
 from pipeline.reporting.card import is_on_the_hub, model_card, without_local_paths
@@ -20,6 +22,7 @@ from pipeline.runs.stored import (
     BEST,
     BEST_CHECKPOINT,
     FINAL,
+    is_run,
     last_stage,
     read_summary,
     require_known_format,
@@ -52,23 +55,28 @@ def export(request: Config, ranks: Ranks) -> None:
 def _source(request: Config, ranks: Ranks) -> Path | Checkpoint:
     """The model folder to upload as it is, or else the checkpoint to make one of."""
     if request.checkpoint:
-        named = Path(request.checkpoint).expanduser()
-        if (named / "config.json").exists() or (named / "adapter_config.json").exists():
+        named = user_path(request.checkpoint)
+        if holds_model(named):
             if not request.hub.id:
                 raise UserError(f"{named} is a model folder already. To upload it, add hub.id=YOU/NAME.")
             return named
+        if is_run(named):
+            raise UserError(f"checkpoint={named} is a run's folder. Give it as run_dir instead.")
         checkpoint = Checkpoint(named)
         if damage := checkpoint.damage(ranks):
             raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
     else:
-        folder = last_stage(Path(str(request.run_dir)).expanduser(), "run_dir")
+        folder = last_stage(user_path(str(request.run_dir)), "run_dir")
+        if holds_model(folder):
+            raise UserError(f"run_dir={folder} is a model's folder. To upload it, give it as checkpoint instead.")
         checkpoints = Checkpoints(folder / "checkpoints", ranks, keep=1)
         if request.hub.id and ranks.on_main(lambda: _is_finished(folder, checkpoints)):
             return folder / "model"
         if not (latest := checkpoints.latest(set_aside=False)):
-            raise UserError(
-                f"{checkpoints.folder} holds no whole checkpoint. Name a run that has reached train.save_every steps."
-            )
+            remedy = "Name a run that has reached train.save_every steps."
+            if holds_model(folder / "model"):
+                remedy = f"Its result, {folder / 'model'}, needs no export. To upload it, add hub.id=YOU/NAME."
+            raise UserError(f"{checkpoints.folder} holds no whole checkpoint. {remedy}")
         checkpoint = latest
         if request.hub.id:
             say(f"The run in {folder} has not finished, so its last checkpoint is taken: {latest.folder.name}.")
@@ -91,8 +99,8 @@ def _is_finished(folder: Path, checkpoints: Checkpoints) -> bool:
 def _places(checkpoint: Checkpoint, request: Config) -> tuple[Path, Path]:
     """The folder of the checkpoint's run, and the one that its export goes to."""
     parent, name = checkpoint.folder.resolve().parent, checkpoint.folder.name
-    if request.checkpoint and request.run_dir and Path(request.run_dir).expanduser().resolve() != parent.parent:
-        return parent.parent, Path(request.run_dir).expanduser()
+    if request.checkpoint and request.run_dir and user_path(request.run_dir).resolve() != parent.parent:
+        return parent.parent, user_path(request.run_dir)
     if parent.name in (FINAL, BEST_CHECKPOINT):  # they may hold the same step as checkpoints/
         name = f"{parent.name}-{name}"
     return parent.parent, parent.parent / "exports" / name

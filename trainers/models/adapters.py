@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from conf.schema import Lora
 from data.errors import UserError, first_line
+from data.storage import user_path
 from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
@@ -136,7 +137,7 @@ def train_embeddings(model: PreTrainedModel) -> None:
 
 def save_adapter(adapted: "PeftModel", folder: Path, base_path: str, revision: str | None, quantized: str) -> None:
     settings = adapted.peft_config["default"]
-    base = Path(base_path).expanduser()
+    base = user_path(base_path)
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else base_path
     settings.revision = revision
     embeddings = adapted.get_input_embeddings().weight.requires_grad

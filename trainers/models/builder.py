@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from transformers import PreTrainedModel
 
 from conf.schema import Config, Lora
 from data.errors import UserError
+from data.storage import user_path
 from trainers.models import adapters
 from trainers.models.files import ModelFiles, policy_files, trains_policy
 from trainers.models.quantization import BITSANDBYTES, NONE, is_foreign
@@ -54,7 +54,7 @@ class ModelBuilder:
         """What the base is quantized to as it loads. An adapter needs the base that it was trained on."""
         wanted = self.config.model.quantization
         for files in (policy_files(self.config), self.files):  # a reference follows the policy
-            own = NONE if files.base() == files else adapters.base_quantization(Path(files.path).expanduser())
+            own = NONE if files.base() == files else adapters.base_quantization(user_path(files.path))
             if NONE not in (own, wanted) and own != wanted:
                 raise UserError(
                     f"{files.path} was trained on a base in {own}. Set model.quantization={own}, or name its merged "
@@ -102,7 +102,7 @@ class ModelBuilder:
             )
         new_tokens = len(tokenizer) > self.vocabulary.size
         if base != files:
-            folder = Path(files.path).expanduser()
+            folder = user_path(files.path)
             add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, self.vocabulary.eos))
             model = adapters.load_adapter(model, folder, lora, empty=empty, merge=merges)
             new_tokens = new_tokens or adapters.holds_embeddings(folder)

@@ -18,7 +18,8 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, 
 
 from conf.schema import Config
 from data.errors import UserError, first_line
-from data.hub import is_hub_id
+from data.hub import holds_model, is_hub_id
+from data.storage import user_path
 from data.tokens.tokenizer import Tokenizer
 from trainers.models import quantization, tiny
 from trainers.models.structure import is_multimodal
@@ -37,7 +38,7 @@ class ModelFiles:
 
     def base(self) -> "ModelFiles":
         """The model that an adapter's folder adapts, or else these files themselves."""
-        settings = Path(self.path).expanduser() / "adapter_config.json"
+        settings = user_path(self.path) / "adapter_config.json"
         if not settings.exists():
             return self
         with self._explained():
@@ -55,7 +56,7 @@ class ModelFiles:
     def tokenizer(self) -> Tokenizer:
         if self.path == tiny.NAME:
             return tiny.tiny_tokenizer()
-        if self.base() != self and not (Path(self.path).expanduser() / "tokenizer_config.json").exists():
+        if self.base() != self and not (user_path(self.path) / "tokenizer_config.json").exists():
             return self.base().tokenizer()
         with self._explained() as (path, options):
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, **options)
@@ -203,8 +204,8 @@ class ModelFiles:
 
     @contextmanager
     def _explained(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        name, folder = f"{self.setting}={self.path}", Path(self.path).expanduser()
-        if folder.is_dir() and not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        name, folder = f"{self.setting}={self.path}", user_path(self.path)
+        if folder.is_dir() and not holds_model(folder):
             hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name a model's folder."
             raise UserError(f"{name} holds no config.json. {hint}")
         if not folder.is_dir() and (folder.exists() or not is_hub_id(self.path)):
@@ -243,7 +244,7 @@ def has_score_head(config: PreTrainedConfig) -> bool:
 
 def require_language_model(files: ModelFiles) -> None:
     """Refuse a reward model, or its adapter, before any weights load."""
-    config, adapter = files.config(), Path(files.path).expanduser() / "adapter_config.json"
+    config, adapter = files.config(), user_path(files.path) / "adapter_config.json"
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     if adapter.exists():
         classifies = json.loads(adapter.read_text()).get("task_type") == "SEQ_CLS"

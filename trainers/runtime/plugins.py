@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from data.errors import UserError, first_line
+from data.storage import user_path
 from trainers.runtime.digests import function_digest, module_digest
 
 _GIVEN = re.compile(r"<(reward|loss)>:(\w+)")
@@ -48,12 +49,12 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
         sys.path.append(str(Path.cwd()))
     try:
         if source.endswith(".py"):
-            spec = importlib.util.spec_from_file_location(f"_user_{Path(source).stem}", Path(source).expanduser())
+            spec = importlib.util.spec_from_file_location(f"_user_{Path(source).stem}", user_path(source))
             assert spec
             module = importlib.util.module_from_spec(spec)
             sys.modules[spec.name] = module
             # Python's cached bytecode would miss an edit that keeps the file's size within one second.
-            exec(compile(Path(source).expanduser().read_bytes(), str(spec.origin), "exec"), vars(module))
+            exec(compile(user_path(source).read_bytes(), str(spec.origin), "exec"), vars(module))
         else:
             module = importlib.import_module(source)
     except SystemExit:

@@ -4,7 +4,6 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -15,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from conf.schema import Config
 from data.errors import UserError
 from data.locks import exclusive
-from data.storage import atomic_write, make_folder
+from data.storage import atomic_write, make_folder, user_path
 from trainers.models import adapters, quantization, tiny
 from trainers.models.builder import ModelBuilder
 from trainers.models.files import ModelFiles
@@ -65,7 +64,7 @@ class Serving:
     @property
     def command(self) -> str:
         files, port = self.files, urlsplit(str(self.config.sampling.url)).port or 8000
-        folder = Path(files.path).expanduser()
+        folder = user_path(files.path)
         variables = ["VLLM_SERVER_DEV_MODE=1", *(["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"] if self.rank else [])]
         words: list[object] = ["vllm", "serve", folder.resolve() if folder.is_dir() else files.path]
         words += ["--host", "127.0.0.1", "--port", port, "--dtype", str(self.precision).removeprefix("torch.")]

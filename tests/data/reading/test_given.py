@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from datasets import Dataset, IterableDataset
+from datasets import ClassLabel, Dataset, IterableDataset
 
 from conf.schema import Source
 from data.errors import UserError
@@ -106,3 +106,12 @@ def test_a_damaged_copy_is_refused_until_the_rows_are_given_again(tmp_path):
     with pytest.raises(UserError, match="missing or damaged"):
         open_source(Source(name))
     assert read(CHATS) == CHATS
+
+
+@pytest.mark.parametrize(("names", "read"), [(["Good", "bad"], ["Good", "bad"]), (["bad", "good"], [0, 1])])
+def test_a_class_that_is_a_vote_keeps_its_meaning_whatever_its_index(names, read, tmp_path):
+    rows = Dataset.from_dict({"label": [0, 1]}).cast_column("label", ClassLabel(names=names))
+    rows.to_parquet(tmp_path / "rows.parquet")
+    rows.save_to_disk(tmp_path / "saved")
+    for path in (store_rows(rows, "data"), tmp_path / "rows.parquet", tmp_path / "saved"):
+        assert [row.values["label"] for row in open_source(Source(path=str(path)))[0].rows()] == read

@@ -110,6 +110,38 @@ def test_a_path_stays_the_text_that_it_is(name, tmp_path):
     assert config.run_dir == name
 
 
+def test_a_recipe_keeps_its_weight_for_a_function_and_its_held_out_share(tmp_path):
+    (recipe := tmp_path / "mine.yaml").write_text("reward.terms.len.weight: -1\ndata.eval_fraction: 0.25\n")
+    config = config_of(recipe, task="eval", data="rows.jsonl", reward=[len, "brevity"])
+    assert {name: term.weight for name, term in config.reward.terms.items()} == {"brevity": 1, "len": -1}
+    assert (config.data.path, config.data.eval_path) == ("rows.jsonl", None)
+
+
+@pytest.mark.parametrize("presets", [[], pytest.param(["brevity"], marks=pytest.mark.slow)])
+def test_a_function_that_is_given_again_to_go_on_keeps_its_weight_and_the_other_terms(call, presets):
+    def one(prompts, replies):
+        return [1.0] * len(replies)
+
+    first = call("mode=grpo", "train.max_steps=1", "reward.terms.one.weight=0.5", reward=[one, "brevity"], run_dir="a")
+    assert call("continue_from=a", reward=[one, *presets]).config["reward"] == first.config["reward"]
+
+
+def test_a_run_takes_the_folder_of_its_inspection(call):
+    call(by=preftune.inspect, run_dir="a")
+    run = call(run_dir="a")
+    assert run.model_path and (run.folder / "attempts" / "1" / "examples.jsonl").exists()
+
+
+def test_an_evaluation_gives_the_template_the_options_of_the_models_run(call, tmp_path):
+    turn = "{% for m in messages %}[{{ tone }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    (tmp_path / "own.jinja").write_text(turn + "{% if add_generation_prompt %}[{{ tone }}]{% endif %}")
+    trained = call(
+        "data.chat=true", "data.template=own.jinja", "+data.template_options.tone=curt", eval_data=pair_rows(8)
+    )
+    measured = call(f"model.path={trained.folder}", "data.chat=true", by=preftune.evaluate)
+    assert measured.summary["eval"]["logps/chosen"] == pytest.approx(trained.summary["eval"]["logps/chosen"], abs=1e-4)
+
+
 def test_keywords_take_presets_and_replace_an_experiments_choice():
     config = config_of("experiment=sums", data="hh", reward=["math", len, "mine.py:score"])
     assert (list(config.data.sources), list(config.reward.terms)) == (["hh"], ["math", "len", "score"])
@@ -140,6 +172,7 @@ def test_keywords_take_presets_and_replace_an_experiments_choice():
         (["data=hh"], {}, r"data=\[hh,local\]"),
         ([], {"data": "missing.jsonl"}, "does not exist"),
         ([], {"reward": [1.0]}, "without calling it"),
+        ([], {"reward": "brevty"}, "a preset's name outside a dict: brevity,"),
         ([], {"reward": len}, "no effect in mode=dpo"),
         ([], {"loss": dict}, "an instance"),
         ([], {"loss": lambda chosen: chosen}, r"It must take \(chosen, rejected, mode\)"),

@@ -88,6 +88,7 @@ def test_a_copy_of_a_shipped_experiment_is_a_recipe(name):
         ("stage:\n  dop:\n    seed: 1\n", "line 3: There is no stage dop. Did you mean dpo"),
         ("train.lr: 1\ntrain: {lr: 2}\n", "line 2: train.lr is set twice"),
         ("data: local\ndata:\n  path: a\ndata: hh\n", "line 4: data is set twice"),
+        ("stages:\n- sft: {train.lr: 1}\n", "line 2: stages takes a list of names.*under `stage:`"),
         ("a: [1\n", r"(?s)is not valid YAML.*line 1"),
         ("train.lr=1\n", "holds no settings"),
         ("seed: !!python/name:os.getcwd\n", "line 1: could not determine a constructor"),
@@ -98,6 +99,10 @@ def test_a_copy_of_a_shipped_experiment_is_a_recipe(name):
 def test_a_mistake_in_a_file_is_refused_with_its_line(text, said, recipe):
     with pytest.raises(UserError, match=said):
         for_hydra([recipe(text)])
+
+
+def test_an_empty_section_sets_nothing(recipe):
+    assert for_hydra([recipe("seed: 1\ntrain:\n  # lr: 1\nmodel.lora:\nstage:\n  dpo:\n")]) == ["++seed=1"]
 
 
 def test_a_missing_file_is_refused_and_a_value_that_ends_in_yaml_is_none(tmp_path):

@@ -77,6 +77,10 @@ SAME = {
         "mode=dpo train.keep_best=true metric=eval/logps/chosen metric_best=highest model.path=R/sft/best",
         "mode=dpo train.keep_best=true metric=eval/logps/chosen metric_best=highest model.path=R/dpo/best",
     ],
+    "stages=[dpo,kto] train.keep_best=true metric=eval/rewards/margins train.max_steps=2 stage.kto.train.epochs=2": [
+        "mode=dpo train.keep_best=true metric=eval/rewards/margins train.max_steps=2",
+        "mode=kto train.keep_best=true metric=eval/rewards/margins train.epochs=2 model.path=R/dpo/best",
+    ],
     f"stages=[sft,dpo] {QLORA}": [f"mode=sft {QLORA}", f"mode=dpo {QLORA} model.path=R/sft/adapter"],
     "experiment=dpo_paper_stages": ["experiment=dpo_paper_sft", f"experiment=dpo_paper {AFTER_SFT}"],
 }

@@ -40,7 +40,7 @@ def test_keeping_the_best_gives_a_model_better_than_the_first_and_the_last(every
     losses = wrong.curve("eval/loss")
     assert measured.summary["eval"]["loss"] < min(losses[0], losses[-1]) - 0.03
     assert mended.summary["steps"] < 12
-    assert f"Use {best}," in remedies(mended)["The held-out loss is rising"]
+    assert f"use {best}," in remedies(mended)["The held-out loss is rising"]
 
 
 @pytest.mark.slow

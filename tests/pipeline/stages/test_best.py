@@ -87,6 +87,12 @@ def test_a_restart_ends_at_the_same_step_with_the_same_best(run, stop_at, overfi
     assert_same(best_weights(again), best_weights(whole))
 
 
+def test_the_best_of_an_attempt_that_is_given_up_is_set_aside_with_it(run, stop_at, overfit):
+    (kept,) = (stop_at(3, *overfit, "train.keep_best=true").folder / "best-checkpoint").iterdir()
+    again = run(*overfit, "train.keep_best=true", "train.max_steps=1", folder="stopped")
+    assert (again.folder / "attempts" / "1" / "best-checkpoint" / kept.name / "manifest.json").exists()
+
+
 def test_a_restart_may_not_choose_by_other_rules(run, stop_at, overfit):
     stop_at(2, *overfit, "train.patience=3", number=signal.SIGTERM)
     for change in ("train.eval_every=2", "metric=eval/rewards/margins"):

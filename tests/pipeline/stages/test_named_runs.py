@@ -22,7 +22,7 @@ def stored(folder, *models, **summary):
 
 
 def staged(root, *names):
-    (root / "stages.json").write_text(json.dumps({"stages": names}))
+    (root / "stages.json").write_text(json.dumps({"format_version": 1, "stages": names}))
     return str(root)
 
 

@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from data.errors import UserError
 from pipeline.runs.run import AlreadyFinished
+from tests.data.samples import assistant, user
 from tests.released.test_stored import V1
+from tests.staged import perform_quickly
 from tests.support import REWARDS, Result, configure, launch, pair_rows, run_in_process, snapshot, write_rows
+from trainers.models import tiny
 
 USUAL = ("train.schedule=constant", "train.warmup_steps=3", "train.batch_size=4", "train.weight_decay=0.1")
 ONLINE = ("reward=function", f"reward.function={REWARDS}:by_ids", "sampling.max_new_tokens=4", "mode.samples=3")
@@ -145,15 +149,40 @@ def test_keys_that_are_given_replace_the_earlier_runs_and_the_rest_stay(run, tmp
     assert list(settings("+data.sources.more.path=a.csv").data.sources) == ["local", "more"]
 
 
+def test_an_earlier_key_does_not_overrule_one_that_is_given(run, pairs):
+    ending = ("train.patience=2", "train.eval_every=1", "metric_best=lowest", f"data.eval_path={pairs}")
+    earlier = f"continue_from={run(*ending, 'train.max_steps=1', 'mode.label_smoothing=0.1').folder}"
+    assert configure(earlier).train.keeps_best and not configure(earlier, "train.keep_best=false").train.keeps_best
+    assert configure(earlier, "metric=eval/rewards/accuracies").metric_best == "auto"
+    assert configure(earlier, "model=smollm2").model.path == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with pytest.raises(UserError, match=r"To leave it out, set mode\.label_smoothing=0\.0\."):
+        perform_quickly(earlier, "mode.loss=ipo")
+    assert configure(earlier, "mode.loss=ipo", "mode.label_smoothing=0.0").mode.loss == "ipo"
+
+
+def test_a_template_that_the_earlier_run_added_stays_on_plain_data(run, tmp_path):
+    tokenizer = tiny.tiny_tokenizer()
+    tokenizer.chat_template = None
+    for part in (tokenizer, tiny.tiny_model(AutoModelForCausalLM, tiny.tiny_config())):
+        part.save_pretrained(tmp_path / "base")
+    base, chats = f"model.path={tmp_path / 'base'}", [{"messages": [user(f"{n}?"), assistant("So.")]} for n in range(8)]
+    first = run("mode=sft", base, rows=chats)
+    second = run(base, f"continue_from={first.folder}")
+    templates = [(result.folder / "model" / "chat_template.jinja").read_text() for result in (first, second)]
+    assert "<|im_start|>" in templates[0] == templates[1]
+
+
 def test_what_cannot_go_on_is_refused_with_its_remedy(run, stop_at, tmp_path):
     first, stopped = run("train.max_steps=1").folder, stop_at(1, number=signal.SIGTERM).folder
     cases = {
         "mode.name=dpo, not sft": [f"continue_from={first}", "mode=sft"],
         "model.lora.rank=0, not 2": [f"continue_from={first}", "model.lora.rank=2"],
+        "Leave train.optimizer out": [f"continue_from={first}", "train.optimizer=adamw_bf16"],
         "Leave model.path out": [f"continue_from={first}", f"model.path={first / 'model'}"],
         "Leave model.reference out": [f"continue_from={first}", "model.reference=tiny"],
         "a new folder outside it": [f"continue_from={first}", f"run_dir={first}"],
         "Name the run itself": [f"continue_from={first / 'model'}"],
+        "~nobody-here/a is not": ["continue_from=~nobody-here/a"],
         "is not a run's folder": [f"continue_from={tmp_path / 'nothing'}"],
         "repeat its own command": [f"continue_from={stopped}"],
         "no effect with task=eval": [f"continue_from={first}", "task=eval"],

@@ -65,6 +65,14 @@ def test_a_finished_runs_model_goes_to_a_private_repository(hub, folder):
     assert not any(b"private_place" in content for content in repo.files.values())
 
 
+def test_a_folder_under_the_wrong_key_is_told_its_key(folder):
+    shutil.rmtree(folder / "checkpoints")
+    cases = {f"checkpoint={folder}": "as run_dir", f"run_dir={folder}/model": "as checkpoint"}
+    for override, said in (cases | {f"run_dir={folder}": "model, needs no export"}).items():
+        with pytest.raises(UserError, match=said):
+            export(override)
+
+
 def test_a_repository_is_public_only_if_asked_for(hub, folder, caplog):
     export(f"run_dir={folder}", ID, "hub.private=false")
     assert not hub.repos["me/mine"].private
