@@ -58,10 +58,8 @@ def _slower(run: StoredRun) -> str:
 
 
 def _closer_to_the_start(run: StoredRun) -> str:
-    """The advice for a policy that moves too far."""
-    mode = run.config.mode
-    higher = f"mode.beta={2 * mode.beta:g}, or " if _has_reference(run) else ""
-    return f"Try {_kl_term(run) if mode.name == 'grpo' else higher}{_slower(run)}."
+    """The advice for a policy that moves too far. Only in GRPO does a higher beta reliably hold it back."""
+    return f"Try {_kl_term(run) if run.config.mode.name == 'grpo' else ''}{_slower(run)}."
 
 
 def _kl_term(run: StoredRun) -> str:
@@ -236,7 +234,7 @@ def _balancing(run: StoredRun, labels: Labels) -> str:
 
 
 def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
-    mode, seen, found, remedy = run.config.mode, None, evaluations(run), _closer_to_the_start(run)
+    mode, seen, found = run.config.mode, None, evaluations(run)
     if len(found) > 1:
         (since, earlier), (_, last) = list(found.items())[-2:]
         when = "In the last round" if run.rounds else f"Since step {since:,}"
@@ -250,9 +248,8 @@ def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
             )
     elif mode.trains_as == "kto" and (kl := _recent(run, "train/kl")) and mode.beta * kl > 1:
         seen = f"KTO's estimate has reached {kl:.1f} nats: the policy raises replies that belong to other prompts."
-        remedy = f"Try {_slower(run)}."  # the loss sees only the lead over this estimate, so beta does not hold it down
     if seen:
-        yield Diagnosis("The KL is running away", seen, remedy)
+        yield Diagnosis("The KL is running away", seen, _closer_to_the_start(run))
 
 
 def entropy_collapsing(run: StoredRun) -> Iterator[Diagnosis]:
@@ -277,7 +274,7 @@ def rewards_alike(run: StoredRun) -> Iterator[Diagnosis]:
             "The rewards hardly ever differ",
             seen,
             f"Read some replies in samples.jsonl. If a better one is only rare, try mode.samples="
-            f"{4 * config.mode.samples}. If none is better, give partial credit in the reward, or begin with mode=sft.",
+            f"{4 * config.mode.samples}. If none is better, give partial credit in the reward, or train by SFT first.",
         )
         return
     stop = f", or stop in time with {_keeping_the_best(run, 'eval/reward')}" if run.curve("eval/reward")[1:] else ""

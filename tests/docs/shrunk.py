@@ -36,7 +36,11 @@ def main(packages, script, *arguments):
 
     conversion.check_config = check_and_shrink
     sys.argv = [script, *arguments]
-    runpy.run_path(script, run_name="__main__")
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as end:  # the launcher waits for ever for a forked rank that exits in place of returning
+        if end.code:
+            raise
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def test_a_run_that_never_bettered_its_start_does_at_a_lower_rate(follow, noisy)
         "train.max_steps=12",
         "train.batch_size=4",
         "mode.beta=0.3",
-        "train.lr=4e-3",
+        "train.lr=1e-2",
     )
     wrong, mended = follow("The held-out loss is rising", *settings, ends=False)
     first, *later = wrong.curve("eval/loss")
@@ -99,7 +99,7 @@ def fluent(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "rate"), [("dpo", 2e-3), ("kto", 1e-2)])
+@pytest.mark.parametrize(("mode", "rate"), [("dpo", 2e-3), ("kto", 3e-2)])
 def test_the_chosen_replies_are_held_up(mode, rate, follow, fluent):
     rows = [row | {"rejected": row["chosen"][:-1] + "!"} for row in pair_rows(16)]
     settings = (
@@ -137,6 +137,6 @@ def test_a_model_that_learned_length_learns_what_is_preferred(mode, follow, tmp_
 
 @pytest.mark.slow
 def test_ktos_estimate_of_the_kl_is_held_down(follow):
-    settings = ("mode=kto", "data.chat=false", "train.max_steps=20", "train.lr=2e-3")
+    settings = ("mode=kto", "data.chat=false", "train.max_steps=20", "train.lr=1e-3")
     wrong, mended = follow("The KL is running away", *settings, rows=labelled(12, 4))
     assert mended.curve("train/kl")[-1] < wrong.curve("train/kl")[-1] / 2

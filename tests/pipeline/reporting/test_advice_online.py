@@ -67,7 +67,7 @@ def test_the_penalty_keeps_replies_from_the_limit_and_more_room_lets_them_end(on
 
 def test_larger_groups_find_a_rare_reward(online):
     settings = ("train.lr=3e-3", "train.max_steps=30", "sampling.max_new_tokens=1", "mode.samples=4")
-    wrong, mended, _ = online("The rewards hardly ever differ", "rare", *settings)
+    wrong, mended = online("The rewards hardly ever differ", "rare", *settings)
     assert gain(mended) > max(0.02, gain(wrong))
 
 
@@ -81,18 +81,18 @@ def test_a_mastered_task_is_left_in_time_or_kept_open(online):
 
 @pytest.mark.parametrize("mode", [("train.max_steps=4",), (*ROUNDS, "mode.rounds=1")], ids=["grpo", "rounds"])
 def test_a_higher_limit_lets_samples_end(mode, online, brief):
-    settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=3", "data.max_length=6")
+    settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=1", "data.max_length=3")
     _, mended = online("Most sampled replies are cut", "low_ids", *settings)
-    assert "max_length: 9\n" in (mended.folder / "config.yaml").read_text()
+    assert "max_length: 4\n" in (mended.folder / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
     "mode",
-    [("train.max_steps=30", "data.eval_fraction=0.3"), ROUNDS, (*ROUNDS, "mode.processor=rs")],
+    [("train.max_steps=30", "data.eval_fraction=0.3"), ROUNDS, (*ROUNDS, "mode.processor=rs", "train.lr=7.5e-3")],
     ids=["grpo", "rounds", "rounds without a reference"],
 )
 def test_the_kl_is_held_down(mode, online):
-    settings = (*mode, "train.lr=1e-2", "train.epochs=3", "sampling.max_new_tokens=8")
+    settings = ("train.lr=1e-2", *mode, "train.epochs=3", "sampling.max_new_tokens=8")
     wrong, *mended = online("The KL is running away", "low_ids", *settings)
     assert mended and all(result.summary["eval"]["kl"] < wrong.summary["eval"]["kl"] for result in mended)
 

@@ -84,8 +84,8 @@ FIRES = {
     "unfinished samples": (rounds(finished=0.2), "80% of the held-out samples", "sampling.max_new_tokens=128"),
     "few desirable": (classes(10, 90), "90% of the loss", "mode.balance=true"),
     "one class": (classes(100, 0), "0 undesirable", "try mode=sft"),
-    "a nat a token": (rounds(kl=(50, 60)), "60.0 nats on replies of 50 tokens", "mode.beta=0.2"),
-    "KL without reward": (rounds(kl=(8, 20), reward=(0.7, 0.71)), "from 8.0 to 20.0", "mode.beta=0.2"),
+    "a nat a token": (rounds(kl=(50, 60)), "60.0 nats on replies of 50 tokens", "Try train.lr=2.5e-06."),
+    "KL without reward": (rounds(kl=(8, 20), reward=(0.7, 0.71)), "from 8.0 to 20.0", "Try train.lr"),
     "KL without a reference": (rounds(kl=(50, 60), scored=0), "60.0 nats", "Try train.lr"),
     "KTO's estimate": (
         stored({"train/kl": [0, 15]}, {"name": "kto"}, reference={"cached": 9}),
