@@ -42,6 +42,7 @@ _DPO = "preftune data=hh run_dir=outputs/dpo\n"
 BEFORE = {
     "install.md": "mkdir models; ln -s ../HuggingFaceTB/SmolLM2-135M-Instruct models/smollm2; ln -s hub datasets",
     "iterative.md": _SFT + _DPO + "preftune experiment=imdb_sentiment run_dir=outputs/imdb",
+    "report.md": _DPO,
     "serving.md": "preftune run_dir=outputs/short",
     "using.md": _SFT + _DPO,
 }
@@ -62,5 +63,6 @@ LIMITS = {
 REPLACED = {
     "checkpoints/step-500": "checkpoints/step-1",
     "hydra/sweeper=optuna": "hydra/sweeper=optuna hydra.sweeper.n_trials=2",
+    " mode.router_weight=0.001": "",  # the stand-in is no mixture
     "wandb.mode=online": "wandb.mode=offline",
 }

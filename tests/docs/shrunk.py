@@ -12,6 +12,8 @@ LIMITS = runpy.run_path(str(Path(__file__).with_name("rules.py")))["LIMITS"]
 def shrink(config):
     for key, most in LIMITS.items():
         *sections, name = key.split(".")
+        if sections == ["mode"] and config.mode.name != "iterative":  # a run that goes on would refuse them
+            continue
         section = functools.reduce(getattr, sections, config)
         if (value := getattr(section, name)) is not None:
             setattr(section, name, min(value, most))

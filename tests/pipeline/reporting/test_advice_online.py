@@ -81,9 +81,9 @@ def test_a_mastered_task_is_left_in_time_or_kept_open(online):
 
 @pytest.mark.parametrize("mode", [("train.max_steps=4",), (*ROUNDS, "mode.rounds=1")], ids=["grpo", "rounds"])
 def test_a_higher_limit_lets_samples_end(mode, online, brief):
-    settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=1", "data.max_length=3")
+    settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=1")
     _, mended = online("Most sampled replies are cut", "low_ids", *settings)
-    assert "max_length: 4\n" in (mended.folder / "config.yaml").read_text()
+    assert "max_new_tokens: 2\n" in (mended.folder / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
