@@ -182,7 +182,7 @@ def test_what_cannot_go_on_is_refused_with_its_remedy(run, stop_at, tmp_path):
         "Leave model.reference out": [f"continue_from={first}", "model.reference=tiny"],
         "a new folder outside it": [f"continue_from={first}", f"run_dir={first}"],
         "Name the run itself": [f"continue_from={first / 'model'}"],
-        "~nobody-here/a is not": ["continue_from=~nobody-here/a"],
+        "~nobody-here/a is not": ["continue_from='~nobody-here/a'"],
         "is not a run's folder": [f"continue_from={tmp_path / 'nothing'}"],
         "repeat its own command": [f"continue_from={stopped}"],
         "no effect with task=eval": [f"continue_from={first}", "task=eval"],
