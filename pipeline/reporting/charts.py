@@ -190,8 +190,9 @@ def _mark_step(layout: dict[str, Any], step: int, words: str) -> None:
     if layout["xaxis"]["title"]["text"] == "step":
         line = {"color": "#009e73", "width": 1.5, "dash": "dash"}
         layout["shapes"] = [{"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, "line": line}]
-        label = {"text": words, "font": {"color": line["color"]}, "bgcolor": "#fff", "showarrow": False}
-        layout["annotations"] = [label | {"x": step, "yref": "paper", "y": 1, "yanchor": "top"}]
+        label = {"text": words, "font": {"color": line["color"]}, "showarrow": False}
+        layout["annotations"] = [label | {"x": step, "yref": "paper", "y": 1, "yanchor": "bottom"}]
+        layout["margin"] |= {"t": 20}
 
 
 def _chart(title: str, x_title: str, traces: list[dict[str, Any]], legend: bool = False) -> Chart:
