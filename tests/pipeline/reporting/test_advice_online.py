@@ -79,7 +79,9 @@ def test_a_mastered_task_is_left_in_time_or_kept_open(online):
     assert len(held) == 2 and max(alike[1:]) < alike[0]
 
 
-@pytest.mark.parametrize("mode", [("train.max_steps=4",), (*ROUNDS, "mode.rounds=1", "sampling.eval_samples=32")], ids=["grpo", "rounds"])
+@pytest.mark.parametrize(
+    "mode", [("train.max_steps=4",), (*ROUNDS, "mode.rounds=1", "sampling.eval_samples=32")], ids=["grpo", "rounds"]
+)
 def test_a_higher_limit_lets_samples_end(mode, online, brief):
     settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=1")
     _, mended = online("Most sampled replies are cut", "low_ids", *settings)

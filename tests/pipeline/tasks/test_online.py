@@ -3,7 +3,6 @@
 import math
 import os
 import signal
-from dataclasses import replace
 from itertools import groupby
 from statistics import fmean, stdev
 
@@ -175,14 +174,15 @@ def test_another_engines_tokens_are_weighted_by_capped_ratios(run, monkeypatch):
     prepare = GroupTrainer.prepare
 
     def as_if_from_a_server(self, step):
-        self.sampling.engine, self.loss = "vllm", replace(self.loss, importance_cap=1.05)
+        self.sampling.engine = "vllm"
         step.sampler = [[-5.6] * len(reply) for reply in step.replies]
         prepared = prepare(self, step)
         self.sampling.engine = "builtin"
         return prepared
 
     monkeypatch.setattr(GroupTrainer, "prepare", as_if_from_a_server)
-    result = run(*GRPO, "mode.updates=2", "train.max_steps=4")
+    monkeypatch.setattr("pipeline.config.checks._of_groups", lambda _: ())  # it refuses a cap without a server
+    result = run(*GRPO, "mode.updates=2", "train.max_steps=4", "mode.importance_cap=1.05")
     assert_follows(result, plain_loop(result, updates=2, weigh=lambda old: (old + 5.6).exp().clamp(max=1.05)))
     low, high = (result.curve(f"train/sampling/importance_sampling_ratio/{name}")[0] for name in ("min", "max"))
     assert low < 1 and high == pytest.approx(1.05)
