@@ -75,6 +75,7 @@ def test_the_slurm_script_gives_each_node_its_cores_its_rank_and_the_overrides(t
         "scontrol": "echo node-a; echo node-b",
         "srun": 'while [ "$1" != bash ]; do echo "$1"; shift; done; SLURM_NODEID=1 exec "$@"',
         "accelerate": 'echo "$@"',
+        "preftune": "",
     }
     (tools := tmp_path / ".venv" / "bin").mkdir(parents=True)
     for name, script in stand_ins.items():
@@ -86,7 +87,7 @@ def test_the_slurm_script_gives_each_node_its_cores_its_rank_and_the_overrides(t
     *options, launched = subprocess.check_output(command, cwd=tmp_path, env=env, text=True).splitlines()
     assert "--cpus-per-task=24" in options
     assert "--num_processes 8 --machine_rank 1 --main_process_ip node-a" in launched
-    assert launched.endswith("train.py run_dir=outputs/slurm-7 mode=kto")
+    assert launched.endswith(f"{tools}/preftune run_dir=outputs/slurm-7 mode=kto")
 
 
 def test_the_installed_wheel_trains_in_a_folder_with_its_own_data_and_conf(tmp_path):

@@ -123,9 +123,13 @@ def test_an_unrecognised_prompt_column_points_to_the_column_map(load):
         load([{"ask": "Q", "chosen": "good", "rejected": "bad"}])
 
 
-@pytest.mark.parametrize("path", ["~nouser/a.csv", "x" * 300 + ".csv"], ids=["home", "long"])
-def test_a_path_that_cannot_be_looked_up_is_named(path, load):
-    with pytest.raises(UserError, match=f"{path[:9]}.*not a usable path"):
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [("~nouser/a.csv", "does not exist"), ("x" * 300 + ".csv", "not a usable path")],
+    ids=["home", "long"],
+)
+def test_a_path_that_cannot_be_looked_up_is_named(path, said, load):
+    with pytest.raises(UserError, match=f"{path[:9]}.*{said}"):
         load(path)
 
 

@@ -91,7 +91,7 @@ def test_a_released_run_goes_up_without_any_checkpoint(hub, tmp_path):
 
 def test_a_staged_run_gives_its_last_stage(hub, folder, tmp_path):
     shutil.copytree(RELEASED / "runs" / "finished", tmp_path / "staged" / "sft")
-    (tmp_path / "staged" / "stages.json").write_text(json.dumps({"stages": ["sft", "dpo"]}))
+    (tmp_path / "staged" / "stages.json").write_text(json.dumps({"format_version": 1, "stages": ["sft", "dpo"]}))
     with pytest.raises(UserError, match=r"dpo of .* has not begun"):
         export(f"run_dir={tmp_path / 'staged'}", ID)
     last = folder.rename(tmp_path / "staged" / "dpo")
