@@ -15,9 +15,10 @@ from data.reading.sources import open_source
 
 pytestmark = pytest.mark.usefixtures("home")
 
+# The keys of a message are in the order of the alphabet, into which older releases of pyarrow put them.
 CHATS = [
-    {"messages": [{"role": "user", "content": "007"}, {"role": "assistant", "content": "NA \u2028é"}], "score": 0.5},
-    {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], "score": None},
+    {"messages": [{"content": "007", "role": "user"}, {"content": "NA \u2028é", "role": "assistant"}], "score": 0.5},
+    {"messages": [{"content": "a", "role": "user"}, {"content": "b", "role": "assistant"}], "score": None},
 ]
 RAGGED = [
     {"prompt": "a", "tools": [{"name": "f", "parameters": {"x": 1, "unit": None}}]},
