@@ -23,6 +23,7 @@ from trainers.runtime.ranks import join_ranks
 
 ROOT = Path(__file__).parent.parent
 REWARDS = ROOT / "tests" / "rewards.py"
+PIP = [sys.executable, "-m", "pip", "--quiet"]
 COSTS = ("train/tokens_per_second", "train/memory_gb")
 WORDS = ["red", "fox", "river", "stone", "quiet", "lamp", "seven", "north", "glass", "under", "maple"]
 
@@ -88,6 +89,12 @@ def plain_log_prob(model, prompt, response, mask=None):
     log_probs = model(input_ids=ids).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
     picked = log_probs[range(len(response)), response]
     return picked.sum() if mask is None else picked[torch.tensor(mask)].sum()
+
+
+def build_wheel(folder):
+    subprocess.run([*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, ROOT], check=True)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
 
 
 def free_port():

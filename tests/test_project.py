@@ -11,7 +11,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 
 from docs import make_config
 from pipeline.runs.stored import read_lines
-from tests.support import ROOT, Result, configure, environment, pair_rows, run_in_process, write_rows
+from tests.support import PIP, ROOT, Result, build_wheel, configure, environment, pair_rows, run_in_process, write_rows
 
 PRESETS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
 NEEDS = {
@@ -91,11 +91,9 @@ def test_the_slurm_script_gives_each_node_its_cores_its_rank_and_the_overrides(t
 
 
 def test_the_installed_wheel_trains_in_a_folder_with_its_own_data_and_conf(tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT], check=True)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    scripts, (wheel,) = tmp_path / "env" / "bin", tmp_path.glob("*.whl")
-    subprocess.run([*pip, "--python", scripts / "python", "install", "--no-deps", "--no-index", wheel], check=True)
+    scripts, wheel = tmp_path / "env" / "bin", build_wheel(tmp_path)
+    subprocess.run([*PIP, "--python", scripts / "python", "install", "--no-deps", "--no-index", wheel], check=True)
     for name in ("data", "conf"):
         (tmp_path / "work" / name).mkdir(parents=True)
         (tmp_path / "work" / name / "__init__.py").write_text("raise RuntimeError('the wrong package')")

@@ -205,7 +205,7 @@ def install_template(tokenizer: Tokenizer, name: str) -> None:
     else:
         try:
             tokenizer.chat_template = user_path(name).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError, RuntimeError) as error:
+        except (OSError, UnicodeError) as error:
             raise UserError(
                 f"data.template={name} cannot be read: {first_line(error)}. Give chatml or a UTF-8 Jinja file."
             ) from error

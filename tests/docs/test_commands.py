@@ -4,7 +4,6 @@ import ast
 import itertools
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ from tests.docs.rules import OF_A_CHECKOUT, PYTHON_NOT_RUN, REPLACED
 from tests.docs.shell import follow, script
 from tests.docs.stand_ins import furnish, save_models
 from tests.harness.configs import compose_quickly
-from tests.support import ROOT, Result, environment, launch
+from tests.support import PIP, ROOT, Result, build_wheel, environment, launch
 
 SHRUNK = Path(__file__).with_name("shrunk.py")
 
@@ -125,10 +124,8 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     """A folder into which the wheel is installed."""
-    folder, pip = tmp_path_factory.mktemp("wheel"), [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", folder, ROOT], check=True)
-    (wheel,) = folder.glob("*.whl")
-    subprocess.run([*pip, "install", "--no-deps", "--no-index", "--target", folder / "packages", wheel], check=True)
+    wheel = build_wheel(folder := tmp_path_factory.mktemp("wheel"))
+    subprocess.run([*PIP, "install", "--no-deps", "--no-index", "--target", folder / "packages", wheel], check=True)
     return folder / "packages"
 
 

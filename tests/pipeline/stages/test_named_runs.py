@@ -39,6 +39,12 @@ def test_any_other_path_stays(path):
     assert model_of(path, "model.path") == path
 
 
+def test_a_model_belongs_to_a_run_only_in_the_folders_that_the_run_writes(tmp_path):
+    names = ("model", "best/adapter", "exports/step-2/model", "mine/model")
+    stored(tmp_path, *names)
+    assert [bool(run_that_saved(str(tmp_path / name))) for name in names] == [True, True, True, False]
+
+
 def test_the_best_model_is_taken_and_named_beside_the_last(tmp_path, capsys):
     stored(tmp_path, "model", "best", best={"step": 3, "metric": "eval/loss", "value": 0.5, "eval": {}})
     assert model_of(str(tmp_path), "model.path") == str(tmp_path / "best")
