@@ -5,17 +5,23 @@ values, reading the `choices` and bounds that are declared here.
 """
 
 from abc import ABCMeta
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 FALLBACK_TEMPLATE = "chatml"  # for conversations, where the tokenizer has no chat template
+
+if TYPE_CHECKING:
+    Keys = frozenset[str]
+else:  # `replace` carries an InitVar over, while Hydra, `asdict` and `==` do not see it
+    Keys = InitVar[frozenset[str]]
 
 
 def key(default: Any, **rules: Any) -> Any:
     """A field with rules: `choices`, `least`, `most`, `above`, `below`, or the `modes` and `losses` that read it.
 
     A `free` key cannot alter the result, so it may change when a run goes on from a checkpoint.
+    An `auto` key is chosen by the run unless it is given. Its default here is what holds until then.
     """
     return field(default=default, metadata=rules)
 
@@ -50,6 +56,8 @@ class Columns:
     winner: str | None = None
     # The column that says so by a number: negative for the first, positive for the second, 0 for a tie.
     preference: str | None = None
+    # The column that lists the tools which the model may call.
+    tools: str | None = None
 
 
 @dataclass
@@ -72,7 +80,7 @@ class Source(metaclass=ABCMeta):  # noqa: B024
     path: str | None = None
     # The same for held-out rows. Null: the evaluation split of `path`, or else `data.eval_fraction`.
     eval_path: str | None = None
-    # A folder inside the dataset, such as helpful-base. Null: all of it.
+    # A config of the dataset, or a folder inside it, such as helpful-base. Null: the default config, or all of it.
     subset: str | None = None
     # The commit or tag of a hub dataset.
     revision: str | None = None
@@ -90,6 +98,8 @@ class Source(metaclass=ABCMeta):  # noqa: B024
     layout: str | None = None
     # Your names for the standard columns. `data.ask` reaches into an object; `none` says that there is none.
     columns: Columns = field(default_factory=Columns)
+    # False: under `data.chat=auto`, this source's plain prompts stay plain text. Its dialogues still get the template.
+    chat: bool = True
     # The part of an overlong prompt that stays.
     keep: str = key("end", choices=("end", "start"))
     # This source's share of a mix. Give one to every source, or to none to join them.
@@ -100,7 +110,7 @@ class Source(metaclass=ABCMeta):  # noqa: B024
 class Data:
     # The datasets, by name. Presets write here; `+data.sources.mine.path=FILE` adds one.
     sources: dict[str, Source] = field(default_factory=dict)
-    # For `data=local`: a file, a folder, a glob or a hub dataset id.
+    # Your own data: a file, a folder, a glob or a hub dataset id. It implies `data=local`.
     path: str | None = None
     # For `data=local`: the same for held-out rows.
     eval_path: str | None = None
@@ -108,30 +118,36 @@ class Data:
     columns: Columns = field(default_factory=Columns)
     # What the values of a label or a winner column mean, beyond the usual ones.
     votes: Votes = field(default_factory=Votes)
-    # The share of prompts held out from a source that has no evaluation split; 0 for none.
-    eval_fraction: float = key(0.05, least=0, below=1)
-    # The most tokens in a prompt plus one response.
-    max_length: int = key(1024, least=2)
+    # The share of prompts held out from a source without an evaluation split. auto: 5%, and more of a small file.
+    eval_fraction: float = key(0.05, least=0, below=1, auto=True)
+    # The most tokens in a prompt plus one response. auto: what the model's context and the memory allow.
+    max_length: int = key(1024, least=2, auto=True)
     # The prompt of an overlong example gives way down to this many tokens. Null: half of `max_length`.
     max_prompt_length: int | None = key(None, least=1)
-    # What happens to an example over `max_length`.
-    overlong: str = key("truncate", choices=("truncate", "drop"))
-    # Train on at most this many examples, the first of each source. Null: all.
+    # Over `max_length`, auto splits documents and keeps an SFT conversation's opening; truncate keeps its end.
+    overlong: str = key("auto", choices=("auto", "truncate", "drop"))
+    # Train on at most this many examples. Null: all.
     max_examples: int | None = key(None, least=1)
+    # Which rows a limit on examples takes. A streamed source, and `shuffle=false`, always give the first.
+    take: str = key("sample", choices=("sample", "first"))
     # Evaluate on at most this many examples; 0 for no evaluation. Null: all.
     max_eval_examples: int | None = key(None, least=0)
     # The most pairs taken from one prompt's list of replies.
     max_pairs: int = key(64, least=1)
     # Stop when more than this share of a source's rows is unusable.
-    max_dropped: float = key(0.5, least=0, most=1)
+    max_dropped: float = key(0.05, least=0, most=1)
+    # What happens to a chosen and a rejected reply whose own scores are equal.
+    ties: str = key("drop", choices=("drop", "keep"))
     # Draw a new order of examples for each epoch.
     shuffle: bool = True
-    # Use the chat template. auto: for messages, and if there is one for the layouts that docs/data.md lists.
+    # Use the chat template. auto: wherever there is one, except for documents and prompts that are already rendered.
     chat: bool | str = key("auto", choices=("auto", True, False))
     # The chat template: chatml, or a Jinja file. Null: the tokenizer's, or ChatML if messages need one.
     template: str | None = None
     # Variables for the chat template, set as `+data.template_options.enable_thinking=false`.
     template_options: dict[str, Any] = field(default_factory=dict)
+    # What happens to reasoning that the chat template cannot render. keep extends the template, which is saved.
+    reasoning: str = key("keep", choices=("keep", "drop"))
     # What happens to a row whose text spells one of the tokenizer's control tokens.
     control_tokens: str = key("drop", choices=("drop", "keep"))
     # A weighted mix ends when every source has been seen (smaller ones repeat), or when one runs out.
@@ -150,6 +166,8 @@ class Lora:
     alpha: float | None = key(None, above=0)
     # The names of the layers to adapt, such as [q_proj,v_proj]. Null: the language model's projections and experts.
     targets: list[str] | None = None
+    # Also train the embedding and head rows of a stop token that the model has never learned.
+    stop_tokens: bool = True
 
 
 @dataclass
@@ -160,12 +178,16 @@ class Model:
     reference: str | None = None
     # The commit or tag of `path` on the hub.
     revision: str | None = None
+    # The same for `reference`.
+    reference_revision: str | None = None
     # Let the model's repository run its own Python code.
     trust_remote_code: bool = key(False, free=True)
     # Hold the frozen weights under LoRA in 4 or 8 bits.
     quantization: str = key("none", choices=("none", "nf4", "int8"))
     # The type of the weights in model/. bf16 halves its size, and rounds some of what was learned away.
     save_dtype: str = key("fp32", choices=("fp32", "bf16"), free=True)
+    # Under LoRA, whether model/ is written beside adapter/. auto: where memory and disk allow.
+    save_merged: bool | str = key("auto", choices=("auto", True, False), free=True)
     # Low-rank adaptation.
     lora: Lora = field(default_factory=Lora)
 
@@ -181,8 +203,8 @@ class Mode:
     name: str = key("dpo", choices=("sft", "dpo", "kto", "reward", "iterative", "grpo"))
     # One of those in docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's first.
     loss: str | None = None
-    # How strongly the policy is held to the reference. `mode=grpo` sets 0, and then trains without one.
-    beta: float = key(0.1, least=0, modes=("dpo", "kto", "iterative", "grpo"))
+    # How strongly the policy is held to the reference. auto: by the loss, and for `mode=grpo` 0, which needs none.
+    beta: float = key(0.1, least=0, modes=("dpo", "kto", "iterative", "grpo"), auto=True)
     # The share of preferences assumed to be flipped.
     label_smoothing: float = key(0.0, least=0, below=0.5, modes=("dpo",), losses=("sigmoid", "robust", "simpo"))
     # The margin that the chosen reply's reward should lead by.
@@ -195,8 +217,8 @@ class Mode:
     router_weight: float = key(0.0, least=0)
     # Numbers for your own loss to read, set as `+mode.options.NAME=VALUE`.
     options: dict[str, float] = field(default_factory=dict)
-    # Multiply the rarer class's weight by the ratio of the class counts.
-    balance: bool = key(False, modes=("kto",))
+    # Multiply the rarer class's weight by the ratio of the class counts. auto: unless a weight is given.
+    balance: bool = key(False, modes=("kto",), auto=True)
     # The weight of desirable examples.
     desirable_weight: float = key(1.0, above=0, modes=("kto",))
     # The weight of undesirable examples.
@@ -252,17 +274,21 @@ class Mode:
 
 @dataclass
 class Sampling:
-    # The most tokens in a sampled reply.
-    max_new_tokens: int = key(64, least=1)
-    # Logits are divided by this; 0 takes the likeliest token.
-    temperature: float = key(1.0, least=0)
-    # Draw from the likeliest tokens that together hold this much probability.
-    top_p: float = key(1.0, above=0, most=1)
+    # The most tokens in a sampled reply. auto: 512, and 4,096 with a reasoning template, within the context.
+    max_new_tokens: int = key(64, least=1, auto=True)
+    # Logits are divided by this; 0 takes the likeliest token. auto: 1, and in a chat the model's own setting.
+    temperature: float = key(1.0, least=0, auto=True)
+    # Draw from the likeliest tokens that together hold this much probability. auto: as for `temperature`.
+    top_p: float = key(1.0, above=0, most=1, auto=True)
+    # Draw from this many of the likeliest tokens; 0 for all. auto: 0, and in a chat the model's own setting.
+    top_k: int = key(0, least=0, auto=True)
+    # Draw from tokens with at least this share of the likeliest one's probability. auto: as for `top_k`.
+    min_p: float = key(0.0, least=0, most=1, auto=True)
     # Plain text gives a prompt of its first tokens: at least this many.
     min_first_tokens: int = key(2, least=1)
     # And at most this many.
     max_first_tokens: int = key(8, least=1)
-    # The most held-out prompts that get replies. Null: `data.max_eval_examples` if that is set, or else 256.
+    # The most held-out prompts that get replies. Null: `data.max_eval_examples`, or else 256; in `task=eval`, all.
     eval_prompts: int | None = key(None, least=1)
     # Replies to each held-out prompt.
     eval_samples: int = key(1, least=1)
@@ -286,11 +312,13 @@ class Sampling:
 class Term(metaclass=ABCMeta):  # noqa: B024
     # A sequence-classification model: a hub id or a folder, such as the model/ of `mode=reward`.
     path: str | None = None
+    # The commit or tag of `path` on the hub.
+    revision: str | None = None
     # For a model with several labels: the one whose probability is the reward.
     label: str | None = None
     # A Python function, as package.module:name or file.py:name.
     function: str | None = None
-    # The column that holds the answer: 1 for a reply that gives it, else 0.
+    # The column that holds the answer, or a list of right ones; dots reach into an object. A right reply scores 1.
     column: str | None = None
     # How a reply is compared with that answer: as text or a plain number, or as mathematics, by math-verify.
     equality: str = key("exact", choices=("exact", "math"))
@@ -300,6 +328,10 @@ class Term(metaclass=ABCMeta):  # noqa: B024
     model: str | None = None
     # What the judge grades by: the text, or a file that holds it.
     rubric: str | None = None
+    # The environment variable that holds the judge's key. Null: OPENAI_API_KEY for OpenAI's own address, else none.
+    api_key_env: str | None = key(None, free=True)
+    # How long a reasoning judge thinks, such as low. Null: the server's default.
+    reasoning_effort: str | None = None
     # This term's factor in the sum.
     weight: float = 1.0
 
@@ -310,6 +342,8 @@ class Reward:
     terms: dict[str, Term] = field(default_factory=dict)
     # For `reward=model`: its hub id or folder.
     path: str | None = None
+    # For `reward=model`: its commit or tag on the hub.
+    revision: str | None = None
     # For `reward=model`: the label whose probability is the reward, if it has several.
     label: str | None = None
     # For `reward=function`: package.module:name or file.py:name.
@@ -320,6 +354,12 @@ class Reward:
     model: str | None = None
     # For `reward=judge`: what it grades by, as text or as a file that holds it.
     rubric: str | None = None
+    # For `reward=judge`: the environment variable that holds its key.
+    api_key_env: str | None = key(None, free=True)
+    # For `reward=judge`: how long a reasoning judge thinks, such as low.
+    reasoning_effort: str | None = None
+    # Seconds to wait for a judge's answer before asking again.
+    timeout: float = key(60.0, above=0, free=True)
     # The most questions that each rank has open with a judge at once.
     concurrency: int = key(16, least=1, free=True)
     # Taken off for each token of a reply.
@@ -329,7 +369,7 @@ class Reward:
 
     def may_read(self, column: str) -> bool:
         """Whether a term may read this column of a row."""
-        return any(term.function or term.column == column for term in self.terms.values())
+        return any(term.function or f"{term.column}.".startswith(f"{column}.") for term in self.terms.values())
 
     def prefix(self, judge: str) -> str:
         """How the keys that set this judge begin."""
@@ -342,12 +382,14 @@ class Train:
     batch_size: int = key(8, least=1)
     # Tokens in one forward pass. It sets memory and speed, never the result. Null: chosen for the device.
     micro_tokens: int | None = key(None, least=1, free=True)
-    # Passes over the data.
-    epochs: int = key(1, least=1)
+    # Passes over the data. auto: 1, and more for a small file.
+    epochs: int = key(1, least=1, auto=True)
+    # Leave out the examples of an epoch that form only a partial batch.
+    drop_last: bool = False
     # Train for exactly this many steps, in place of `epochs`.
     max_steps: int | None = key(None, least=1)
-    # The peak learning rate. Each mode sets its own.
-    lr: float = key(1e-5, least=0)
+    # The peak learning rate. auto: by the mode, the loss, LoRA, the model's size and the number of steps.
+    lr: float = key(1e-5, least=0, auto=True)
     # How the rate falls to 0 after the warm-up.
     schedule: str = key("linear", choices=("constant", "linear", "cosine"))
     # Steps over which the rate rises to its peak.
@@ -380,8 +422,8 @@ class Train:
     keep_best: bool = False
     # Stop after this many evaluations in a row that do not better `metric`, and keep the best. Null: never.
     patience: int | None = key(None, least=1)
-    # Keep the last weights and the optimizer's state in final/, from which `continue_from` goes on.
-    final_state: bool = key(True, free=True)
+    # Keep the last weights and the optimizer's state in final/, for `continue_from`. auto: but not in a sweep.
+    final_state: bool = key(True, free=True, auto=True)
     # Held-out prompts that the model answers before and after training, for you to read.
     show_replies: int = key(1, least=0, free=True)
 
@@ -440,7 +482,9 @@ class Config:
     stage: dict[str, Any] = field(default_factory=dict)
     # Where else the metrics go: tensorboard, mlflow or both, as in 'trackers=[tensorboard]'.
     trackers: list[str] | None = field(default=None, metadata={"free": True})
-    # For `task=export`: the checkpoint's folder. Null: the last one in `run_dir`.
+    # Whether trackers also get prompts and replies, beside metrics and settings.
+    log_samples: bool = key(False, free=True)
+    # For `task=export`: the checkpoint's folder. Null: the run's best model, else its final one, else its last.
     checkpoint: str | None = None
     # The objective.
     mode: Mode = field(default_factory=Mode)
@@ -460,6 +504,13 @@ class Config:
     wandb: Wandb = field(default_factory=Wandb)
     # The Hugging Face hub.
     hub: Hub = field(default_factory=Hub)
+
+    # These two are no settings. They say where the values came from, and are not stored.
+    auto: Keys = frozenset()  # the `auto` keys that the run has yet to choose
+    typed: Keys = frozenset()  # the keys and groups that the command names
+
+    def __post_init__(self, auto: frozenset[str], typed: frozenset[str]) -> None:  # type: ignore[override]
+        self.auto, self.typed = auto, typed
 
     @property
     def cache_folder(self) -> Path:

@@ -16,11 +16,9 @@ from data.storage import user_path
 from pipeline.config.checks import KEYS_OF_PRESETS
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped, explain
-from pipeline.config.overrides import REPLACED_BY, as_override, key_of, leaves
+from pipeline.config.overrides import OF_ONE_COMMAND, REPLACED_BY, as_override, key_of, leaves
 from pipeline.runs.stored import StoredRun, finished_training
 
-# These describe one invocation, and not the training.
-_OWN = ("task", "run_dir", "cache_dir", "checkpoint", "continue_from", "stages", "stage", "plan", "hub")
 # What a group's preset decides, so that naming one sets them all anew.
 _OF_GROUPS = {
     "data": ("data.sources", "data.path", "data.eval_path", "data.columns", "data.votes"),
@@ -68,7 +66,11 @@ def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
     ours, usual = _plain(raw), _plain(Command.of([f"mode={earlier.mode.name}"]).compose())
     known = dict(leaves("", usual))
     given = {key: value for key, value in leaves("", ours) if key in named or known.get(key, ...) != value}
-    anew = [*_OWN, *(key for other in named | given.keys() for key in REPLACED_BY.get(other, ()))]
+    anew = [
+        *OF_ONE_COMMAND,
+        "continue_from",
+        *(key for other in named | given.keys() for key in REPLACED_BY.get(other, ())),
+    ]
     if "train.keep_best" in given and not given["train.keep_best"]:
         anew += ["train.patience", "metric_best"]
     for group, keys in _OF_GROUPS.items():

@@ -15,7 +15,7 @@ from data.storage import user_path
 from pipeline import sweeps
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
-from pipeline.config.conversion import to_config
+from pipeline.config.conversion import schema_tree, to_config
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage, stages_of, without_stages
 from pipeline.continuing import inherited_keys_named, with_earlier_settings
@@ -31,7 +31,7 @@ from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, pre
 if TYPE_CHECKING:
     from trainers.runtime.ranks import Ranks
 
-ConfigStore.instance().store(name="schema", node=Config)
+ConfigStore.instance().store(name="schema", node=schema_tree())
 OmegaConf.register_new_resolver("sweep_root", sweeps.choose_root, use_cache=True, replace=True)
 
 

@@ -5,7 +5,7 @@ import os
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from pipeline.config.command import Command
 from pipeline.config.conversion import to_config
+from pipeline.config.overrides import key_of
 from pipeline.continuing import with_earlier_settings
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines
@@ -29,7 +30,8 @@ WORDS = ["red", "fox", "river", "stone", "quiet", "lamp", "seven", "north", "gla
 
 
 def configure(*overrides):
-    return to_config(with_earlier_settings(compose_quickly(overrides), Command.of(overrides)))
+    config = to_config(with_earlier_settings(compose_quickly(overrides), Command.of(overrides)))
+    return replace(config, typed=frozenset(map(key_of, overrides)))
 
 
 @dataclass

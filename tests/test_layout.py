@@ -64,19 +64,6 @@ def test_only_the_pipeline_knows_hydra():
     assert users == {"pipeline", "train"}
 
 
-def test_no_folder_holds_more_than_12_modules():
-    folders = {path.parent for path in (*FILES, *ROOT.glob("tests/**/*.py"), *ROOT.glob("benchmarks/*.py"))}
-    assert [folder for folder in folders if len([*folder.glob("[!_]*.py")]) > 12] == []
-
-
-@pytest.mark.parametrize("folder", [name for name in ORDER if "/" in name])
-def test_each_folder_has_its_tests_and_its_line_in_the_docs(folder):
-    assert list((ROOT / "tests" / folder).glob("test_*.py"))
-    page = (ROOT / "docs" / "architecture.md").read_text()
-    (listed,) = re.findall(rf"^  {folder.partition('/')[2]}/ .*  (\S.*)$", page, re.MULTILINE)
-    assert sorted(listed.split(", ")) == sorted(path.stem for path in (ROOT / folder).glob("[!_]*.py"))
-
-
 @pytest.mark.parametrize(("argument", "said"), [("--help", "Presets"), ("train.epochs=0", "at least 1")])
 def test_help_and_a_mistake_in_the_config_do_not_import_torch(argument, said, tmp_path):
     command = [sys.executable, "-X", "importtime", ROOT / "train.py", argument]

@@ -8,7 +8,7 @@ from dataclasses import Field
 from typing import Any
 from urllib.parse import urlsplit
 
-from conf.schema import Columns, Config, Data, Hub, Lora, Mode, Reward, Term
+from conf.schema import Columns, Config, Data, Hub, Lora, Mode, Reward, Sampling, Term
 from data.errors import UserError
 from pipeline.config.settings import settings
 
@@ -18,12 +18,17 @@ _BOUNDS = {
     "above": (operator.gt, "above"),
     "below": (operator.lt, "below"),
 }
-KEYS_OF_PRESETS = {"model": ("path", "label"), "function": ("function",), "judge": ("url", "model", "rubric")}
+KEYS_OF_PRESETS = {
+    "model": ("path", "revision", "label"),
+    "function": ("function",),
+    "judge": ("url", "model", "rubric", "api_key_env", "reasoning_effort"),
+}
 # Those of the greedy replies that are shown, and those that get a more exact message.
 _READ_WITHOUT_A_REWARD = (
     "sampling.max_new_tokens",
     "sampling.batch_tokens",
     "reward.concurrency",
+    "reward.timeout",
     *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names),
 )
 _READ_BY_VLLM = ("url", "folder", "patience", "merge_lora", "ahead")
@@ -144,20 +149,23 @@ def _of_rewards(reward: Reward) -> Iterator[str]:
         if sum(kind is not None for kind in (term.path, term.function, term.column, term.url)) != 1:
             key = {"model": "reward.path", "function": "reward.function", "judge": "reward.url"}.get(name)
             yield f"The reward {name} needs {key or 'exactly one of path, function, column and url'}. Set it."
-        if term.label and not term.path:
-            yield f"reward.terms.{name}.label is for a model. Leave it out."
+        for key in ("label", "revision"):
+            if getattr(term, key) and not term.path:
+                yield f"reward.terms.{name}.{key} is for a model. Leave it out."
         if term.equality != Term.equality and not term.column:
             yield f"reward.terms.{name}.equality is for a column of answers. Leave it out."
         if term.url or (name == "judge" and not (term.path or term.function or term.column)):
             yield from _of_judge(term, reward.prefix(name))
-        elif term.model or term.rubric:
-            yield f"reward.terms.{name}.model and .rubric are for a judge. Leave them out, or set its url."
+        else:
+            given = (key for key in KEYS_OF_PRESETS["judge"] if getattr(term, key))
+            yield from (f"reward.terms.{name}.{key} is for a judge. Leave it out, or set its url." for key in given)
     for preset, names in KEYS_OF_PRESETS.items():
         if preset not in reward.terms:
             given = (name for name in names if getattr(reward, name))
             yield from (f"reward.{name} is read only by reward={preset}. Add reward={preset}." for name in given)
-    if reward.concurrency != Reward.concurrency and not any(term.url for term in reward.terms.values()):
-        yield "reward.concurrency has no effect without a judge. Leave it out."
+    for name in ("concurrency", "timeout"):
+        if getattr(reward, name) != getattr(Reward, name) and not any(term.url for term in reward.terms.values()):
+            yield f"reward.{name} has no effect without a judge. Leave it out."
 
 
 def _of_judge(term: Term, prefix: str) -> Iterator[str]:
@@ -168,8 +176,10 @@ def _of_judge(term: Term, prefix: str) -> Iterator[str]:
     if term.url and not re.fullmatch(r"https?://([\w.-]+|\[[\da-fA-F:]+])(:\d{1,5})?(/[^\s@?#]*)?", term.url):
         yield (  # it is not quoted, as it may hold a secret
             f"{prefix}url is not a plain address. Write it as http://HOST:PORT/v1 or https://HOST/v1, "
-            "and put any key in OPENAI_API_KEY, as the config is saved."
+            f"and put any key in the variable that {prefix}api_key_env names, as the config is saved."
         )
+    if term.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*|[a-z_]+", term.api_key_env):
+        yield f"{prefix}api_key_env takes the name of an environment variable, such as JUDGE_KEY, and not the key."
 
 
 def _of_sampling(config: Config) -> Iterator[str]:
@@ -224,11 +234,12 @@ def _of_engine(config: Config) -> Iterator[str]:
             f"vLLM takes a sampling.temperature of 0, or from {_COLDEST} to {_HOTTEST}. "
             "Change it, or set sampling.engine=builtin."
         )
-    if learns and sampling.top_p < 1:
-        yield (
-            "With sampling.top_p below 1, vLLM's log-probabilities are over the nucleus, which would bias mode=grpo. "
-            "Leave sampling.top_p out, or set sampling.engine=builtin."
-        )
+    for name in ("top_p", "top_k", "min_p"):
+        if learns and getattr(sampling, name) != getattr(Sampling, name):
+            yield (
+                f"With sampling.{name}, vLLM's log-probabilities are over the nucleus, which would bias mode=grpo. "
+                f"Leave sampling.{name} out, or set sampling.engine=builtin."
+            )
 
 
 def _is_address(url: str) -> bool:

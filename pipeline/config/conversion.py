@@ -7,13 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import BooleanNode, DictConfig, OmegaConf
+from omegaconf import BooleanNode, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import Config, Term
 from data.errors import UserError, first_line
 from pipeline.config.checks import check_config
 from pipeline.config.keys import find_key
+from pipeline.config.migration import migrated
+from pipeline.config.settings import settings
+
+AUTO_KEYS = [name for name, _, item in settings(Config()) if item.metadata.get("auto")]
+
+
+def schema_tree() -> DictConfig:
+    """The defaults as Hydra composes them, with the word auto for each key that the run chooses."""
+    tree = OmegaConf.structured(Config)
+    for section, name in (key.split(".") for key in AUTO_KEYS):
+        with open_dict(tree[section]):
+            del tree[section][name]  # and with it the type, which `resolved` checks
+            tree[section][name] = "auto"
+    return tree
 
 
 def to_config(raw: DictConfig) -> Config:
@@ -24,8 +38,12 @@ def to_config(raw: DictConfig) -> Config:
 def resolved(raw: DictConfig) -> Config:
     """Hydra's tree as a Config whose keys and types alone are checked."""
     try:
+        values: Any = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
+        auto = frozenset(key for key in AUTO_KEYS if OmegaConf.select(raw, key) in ("auto", None))
+        for section, name in (key.split(".") for key in auto):
+            values.get(section, {}).pop(name, None)
         # A second merge with the schema catches what `+key=value` has forced in.
-        return typed_config(OmegaConf.to_container(raw, resolve=True, throw_on_missing=True))
+        return replace(typed_config(values), auto=auto)
     except OmegaConfBaseException as error:
         raise explain(error) from None
 
@@ -51,8 +69,8 @@ def read_config(path: Path) -> Config:
         values = yaml.safe_load(path.read_text(encoding="utf-8"))
         if not isinstance(values, dict):
             raise ValueError("it holds no settings")
-        return typed_config(values)
-    except (OSError, ValueError, yaml.YAMLError, OmegaConfBaseException) as error:
+        return typed_config(migrated(values))
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(
             f"{path} is not a run's config: {first_line(error)}. Restore it, or move {path.parent} away."
         ) from None

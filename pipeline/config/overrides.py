@@ -13,6 +13,8 @@ from pipeline.config.keys import split_stage
 
 GROUPS = {path.parent.name for path in Path(conf.__file__).parent.glob("*/*.yaml")}
 KEYS_OF_LOCAL = ("path", "eval_path", "columns")
+# These describe one invocation, and not the training, so no later command inherits them.
+OF_ONE_COMMAND = ("task", "run_dir", "cache_dir", "checkpoint", "stages", "stage", "plan", "hub")
 # The keys that only one preset reads, by its group and its name.
 _OF_PRESETS: dict[str, Mapping[str, Sequence[str]]] = {"data": {"local": KEYS_OF_LOCAL}, "reward": KEYS_OF_PRESETS}
 _ENTRIES = {"data": "data.sources.", "reward": "reward.terms."}

@@ -23,11 +23,15 @@ def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[A
 
 
 def differences(one: Config, other: Config, *, free_too: bool = False) -> list[str]:
-    """The settings in which two configs differ: by default, only those that could alter a result."""
+    """The settings in which two configs differ: by default, only those that could alter a result.
+
+    A key that either has yet to choose is not compared.
+    """
 
     def values(config: Config) -> dict[str, Any]:
         leaves = {name: value for name, value, item in settings(config) if free_too or not item.metadata.get("free")}
         return {"data.sources": list(config.data.sources)} | leaves
 
     was, now = values(one), values(other)
-    return [f"{name} was {was.get(name)}, not {now.get(name)}" for name in was | now if was.get(name) != now.get(name)]
+    changed = [name for name in was | now if was.get(name) != now.get(name) and name not in one.auto | other.auto]
+    return [f"{name} was {was.get(name)}, not {now.get(name)}" for name in changed]

@@ -79,7 +79,7 @@ def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
             config = resolved(replace(command, overrides=overrides).compose())
         except UserError as error:
             raise UserError(f"Stage {name}: {error}") from None
-        stages.append(Stage(name, replace(config, stages=None, stage={})))
+        stages.append(Stage(name, replace(config, stages=None, stage={}, typed=frozenset(map(key_of, overrides)))))
         own_keys.append([key_of(item) for item in own])
     drop_unread([stage.config for stage in stages], own_keys)
     for at, stage in enumerate(stages):
@@ -95,7 +95,7 @@ def without_stages(config: Config, command: Command) -> Config:
     if config.stage and ("stages" not in keys or any(is_within(key, "stage") for key in keys)):
         key, _ = next(leaves("stage", config.stage), ("stage", None))
         raise UserError(f"{key} has no effect without stages. Leave it out, or name them, as in 'stages=[sft,dpo]'.")
-    return replace(config, stage={})
+    return replace(config, stage={}, typed=frozenset(keys))
 
 
 def _explaining(raw: DictConfig, command: Command) -> Command:

@@ -11,6 +11,7 @@ from pathlib import Path
 from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.conversion import read_config, typed_config
+from pipeline.config.migration import migrated
 from pipeline.config.settings import differences
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import BEST, BEST_CHECKPOINT, FINAL, HELD_OUT, SAMPLES, read_summary, require_known_format
@@ -74,6 +75,15 @@ def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earl
     return Earlier(summary if results or binds else blank, binds)
 
 
+def binding_config(folder: Path, checkpoints: Checkpoints) -> Config | None:
+    """The settings of the attempt in a folder, if it has finished or saved weights."""
+    has_weights = checkpoints.saved() or any((folder / name).exists() for name in _MODELS)
+    if not has_weights and read_summary(folder).status != "finished":
+        return None
+    stored = checkpoints.last_state()
+    return stored_config(folder, parse_state(stored) if stored else None)
+
+
 def set_aside(folder: Path, config: Config) -> Path:
     """Move an attempt's files to a new folder under attempts/, and return that."""
     places = (folder / "attempts" / str(number) for number in count(1))
@@ -113,7 +123,7 @@ def _summary(folder: Path, results: list[str], saved: CheckpointState | None) ->
 
 def _changes(config: Config, folder: Path, saved: CheckpointState | None) -> list[str]:
     """How the settings differ from the attempt's. A checkpoint's copy stands in for a damaged config.yaml."""
-    if saved and saved.config and not _differences(typed_config(saved.config), config):
+    if saved and saved.config and not _differences(typed_config(migrated(saved.config)), config):
         return []
     return _differences(stored_config(folder, saved), config)
 
@@ -130,7 +140,7 @@ def stored_config(folder: Path, saved: CheckpointState | None) -> Config:
         return read_config(folder / "config.yaml")
     except UserError:
         if saved and saved.config:
-            return typed_config(saved.config)
+            return typed_config(migrated(saved.config))
         raise
 
 

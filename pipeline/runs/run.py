@@ -32,6 +32,7 @@ from pipeline.runs.attempts import BEGAN, Earlier, find_earlier, set_aside
 from pipeline.runs.folders import hold_folder, new_folder
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metrics import MetricsFile
+from pipeline.runs.resuming import with_stored_settings
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import BEST_CHECKPOINT, FINAL, LOCK, finished_training, preview_in, read_lines
 from pipeline.runs.summary import Summary, as_json
@@ -237,6 +238,9 @@ def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | No
     forget_losses()
     with ExitStack() as held:
         ranks.on_main(lambda: hold_folder(chosen, held))
+        resumed = ranks.on_main(lambda: with_stored_settings(config, chosen, checkpoints))
+        config = replace(resumed, cache_dir=config.cache_dir)  # each machine has its own
+        checkpoints.keep = config.train.keep_checkpoints
         run = Run(config, checkpoints, ranks.on_main(lambda: _earlier(config, chosen, checkpoints)), sweep)
         held.enter_context(copied_to(run.log_file.write))
         try:

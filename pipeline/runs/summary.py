@@ -24,6 +24,7 @@ class SourceSummary:
     forms: dict[str, int] | None = None  # examples before any mixing, by their prompt: template, transcript or text
     unread_columns: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    revision: str | None = None  # the commit of a hub dataset
 
 
 @dataclass
@@ -35,6 +36,7 @@ class SplitSummary:
     dropped: dict[str, int] = field(default_factory=dict)
     repeated: int = 0  # by a weighted mix
     unused: int = 0  # over a limit
+    lost_tokens: float = 0.0  # the share of tokens that the length limit has cut or dropped
     sources: dict[str, SourceSummary] = field(default_factory=dict)
 
 
@@ -161,6 +163,7 @@ class Summary:
     versions: dict[str, str] = field(default_factory=dict)
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints, which a restart must find again
     stamps: dict[str, str] | None = None  # of the models' files: while one holds, the model need not be read again
+    revisions: dict[str, str] | None = None  # the commit of each hub model, by the key that names it
     code: dict[str, str] | None = None  # digests of the user's functions, by the key that names each
     wandb_id: str | None = None
     mlflow_id: str | None = None
@@ -168,6 +171,7 @@ class Summary:
     build_version: int | None = None  # of `ModelBuilder`. Runs that began with 1 do not name it.
     date: str | None = None  # the day that it began, which a chat template may print
     error: str | None = None
+    chosen: dict[str, str] | None = None  # the `auto` keys that the run has chosen, each with its reason
     warnings: list[str] | None = None  # those that bear on the result
     data: DataSummary | None = None
     labels: Labels | None = None

@@ -64,7 +64,7 @@ def test_a_list_of_text_needs_no_brackets_and_may_hold_the_word_null(typed, mean
 
 def test_a_key_in_a_long_section_is_not_taken_for_another_trainers_short_one():
     with pytest.raises(UserError, match="Its neighbours: prompt") as raised:
-        for_hydra(["data.columns.tools=x"])
+        for_hydra(["data.columns.toys=x"])
     assert "lora" not in str(raised.value)
 
 
