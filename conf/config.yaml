@@ -3,7 +3,7 @@ defaults:
   - schema  # the typed defaults
   - _self_
   - mode: dpo  # the objective, with its learning rate
-  - data: demo  # one preset or a list: 'data=[hh,shp]'
+  - data: demo  # one preset or a list: 'data=[hh,shp]'; your own file: data.path=FILE
   - model: smollm2  # any other model: model.path=HUB_ID_OR_FOLDER
   - reward: null  # for grpo, iterative and task=eval: one preset or a list
   - experiment: null  # a recipe over all of the above
@@ -26,17 +26,18 @@ hydra:
       preftune trains a language model on preferences.
 
         preftune                                    the demo: DPO on bundled data
+        preftune data.path=pairs.csv                your own data
         preftune mode=dpo data=hh model=qwen
-        preftune mode=kto data=local data.path=votes.csv model.path=outputs/sft/model
+        preftune mode=kto data.path=votes.csv model.path=outputs/sft/model
         preftune 'stages=[sft,dpo]' data=hh +stage.dpo.train.lr=1e-6
         preftune recipe.yaml train.epochs=2         your own file of settings, with overrides
         preftune continue_from=outputs/dpo          train a finished run longer
         preftune experiment=imdb_online             online RL
         preftune -m mode.beta=0.05,0.1,0.5          a sweep
-        preftune task=inspect data=local data.path=votes.csv mode=kto
+        preftune task=inspect data.path=votes.csv mode=kto
         preftune task=plan data=hh model=llama plan.gpu_gb=24
         preftune task=chat model.path=outputs/dpo
-        preftune task=eval data=hh model.path=outputs/dpo model.reference=outputs/sft
+        preftune task=eval model.path=outputs/dpo data.path=test.jsonl
         preftune task=report run_dir=outputs/dpo    report.html, for a run, its stages or a sweep
         preftune task=export run_dir=outputs/dpo hub.id=you/my-model
         accelerate launch --multi_gpu "$$(which preftune)" mode=dpo data=hh parallel=fsdp

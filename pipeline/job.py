@@ -16,6 +16,7 @@ from pipeline import sweeps
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import schema_tree, to_config
+from pipeline.config.implied import reading_its_path
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage, stages_of, without_stages
 from pipeline.continuing import inherited_keys_named, with_earlier_settings
@@ -71,6 +72,8 @@ def perform(raw: DictConfig, command: Command) -> Outcome:
     """Do the task of a config that `command` composed. The command line and the Python calls both end here."""
     if raw.get("stages") is None:
         merged = with_earlier_settings(raw, command)
+        if local := reading_its_path(merged, command):
+            return perform(local.compose(), local)
         with inherited_keys_named(raw, merged):
             config = without_stages(to_config(merged), command)
     else:

@@ -14,8 +14,9 @@ from omegaconf.errors import GrammarParseError
 
 from data.errors import UserError
 from pipeline.config.conversion import escaped
+from pipeline.config.implied import with_local
 from pipeline.config.keys import find_key, is_text, split_stage
-from pipeline.config.overrides import GROUPS, as_override, left_under
+from pipeline.config.overrides import GROUPS, as_override, key_of, left_under
 from pipeline.config.recipe_file import named_file, read_recipe
 
 
@@ -24,7 +25,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
 
     A recipe file gives way to its settings, less those that a later file or the command itself replaces.
     """
-    options, unknown = get_args_parser().parse_known_args(arguments)
+    options, unknown = get_args_parser().parse_known_intermixed_args(arguments)
     own_presets = bool(options.config_name or options.config_path or options.config_dir)
     for flag in unknown:
         if flag.startswith("--"):
@@ -35,14 +36,17 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
         return list(arguments)
     sweeps = options.multirun or "hydra.mode=MULTIRUN" in arguments
     files = {item: path for item in options.overrides if (path := named_file(item))}
-    typed = {item: _override(item, sweeps, own_presets) for item in options.overrides if item not in files}
-    recipe: list[str] = []
-    for overrides in map(read_recipe, files.values()):
-        recipe = [*left_under(recipe, overrides), *overrides]
-    result = [typed.get(item, item) for item in arguments if item not in files]
-    if files:  # before the other overrides, as argparse takes only one stretch of them
-        first = arguments.index(options.overrides[0])
-        result[first:first] = left_under(recipe, list(typed.values()))
+    typed = [_override(item, sweeps, own_presets) for item in options.overrides if item not in files]
+    layers = [*map(read_recipe, files.values()), typed]
+    keys = {key_of(item) for layer in layers for item in layer}
+    presets_are_known = not own_presets and keys.isdisjoint(("continue_from", "hydra.searchpath"))
+    overrides: list[str] = []
+    for layer in layers:
+        layer = with_local(layer, overrides, shared=presets_are_known)
+        overrides = [*left_under(overrides, layer), *layer]
+    result = [item for item in arguments if item not in options.overrides]
+    first = arguments.index(options.overrides[0]) if options.overrides else 0
+    result[first:first] = overrides  # Hydra's parser takes only one stretch of them
     return result
 
 

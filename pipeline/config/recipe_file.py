@@ -46,7 +46,7 @@ def read_recipe(name: str) -> list[str]:
     if "mode.name" in values and not values.get("stages"):
         values.setdefault("mode", values["mode.name"])
     if any(re.search(r"\bdata\.sources\.[^.]+\.path$", key) for key in values) and "experiment" not in values:
-        values.setdefault("data", [])  # or the demo's rows would be mixed in
+        values.setdefault("data", "local" if values.get("data.path") else [])  # or the demo's rows would be mixed in
     return [as_override(key, value) for key, value in values.items()]
 
 

@@ -4,6 +4,7 @@ import shutil
 from operator import attrgetter
 
 import pytest
+from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
@@ -109,8 +110,15 @@ def test_a_comma_still_sweeps(values, names):
     ],
 )
 def test_what_hydra_reads_rightly_is_left_alone(argument):
-    assert for_hydra([argument]) == [argument]
-    assert for_hydra(["-m", argument]) == ["-m", argument]
+    assert for_hydra(["data=local", argument]) == ["data=local", argument]
+    assert for_hydra(["-m", "data=local", argument]) == ["-m", "data=local", argument]
+
+
+@pytest.mark.parametrize("flags", ["-m", "--multirun", "--cfg job", "-m --resolve", "--config-name=config"])
+def test_flags_may_stand_between_overrides(flags):
+    options = get_args_parser().parse_args(for_hydra(["seed=1", *flags.split(), "mode=kto"]))
+    assert options.overrides == ["seed=1", "mode=kto"]
+    assert vars(options) == vars(get_args_parser().parse_args([*flags.split(), "seed=1", "mode=kto"]))
 
 
 @pytest.mark.slow
