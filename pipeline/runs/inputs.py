@@ -29,10 +29,10 @@ def code_digests(config: Config) -> dict[str, str]:
 
 def model_files(config: Config) -> dict[str, ModelFiles]:
     """Every model that the config names, by its key."""
-    found = [policy_files(config), reference_files(config)]
+    found, trust = [policy_files(config), reference_files(config)], config.model.trust_remote_code
     for name, term in config.reward.terms.items():
         if term.path:
-            found.append(ModelFiles(term.path, f"reward.terms.{name}.path", None, config.model.trust_remote_code))
+            found.append(ModelFiles(term.path, f"reward.terms.{name}.path", term.revision, trust))
     return {files.setting: files for files in found}
 
 

@@ -298,7 +298,13 @@ def reference_files(config: Config) -> ModelFiles:
     model = config.model
     if model.reference is None:
         return policy_files(config)
-    return ModelFiles(model.reference, "model.reference", None, model.trust_remote_code)
+    return ModelFiles(model.reference, "model.reference", model.reference_revision, model.trust_remote_code)
+
+
+def run_context(config: Config) -> int | None:
+    """The most tokens that both the policy and the reference take, if either has a limit. It loads no weights."""
+    models = dict.fromkeys([policy_files(config), reference_files(config)])
+    return min(filter(None, (usable_context(files.config()) for files in models)), default=None)
 
 
 def trains_policy(config: Config) -> bool:

@@ -35,14 +35,15 @@ def load_vocabulary(config: Config) -> Vocabulary:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()  # what matters in its loading reports is checked here
     policy, reference = policy_files(config), reference_files(config)
-    check_context(policy, policy.config(), config.data.max_length)
+    max_length = 0 if "data.max_length" in config.auto else config.data.max_length  # one that is chosen will fit
+    check_context(policy, policy.config(), max_length)
     for files in (policy, reference) if config.task != "inspect" else ():
         files.base().loaded_kind(config.model.quantization, trains=files == policy and trains_policy(config))
     tokenizer = policy.tokenizer()
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {policy.path} has no end token. Name a causal language model.")
     if reference != policy:
-        check_context(reference, reference.config(), config.data.max_length)
+        check_context(reference, reference.config(), max_length)
         theirs = reference.tokenizer().get_vocab()
         # A base model may lack the markers that a chat template added later. It gains them as the policy did.
         added = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special and n >= len(theirs)}
