@@ -47,7 +47,6 @@ _ALWAYS_STORED = ("prompt", "replies", "pairs", "scores", "label", "tools", "ada
 _NAME_THE_PROMPT = "If a column holds the prompt, name it: data.columns.prompt=NAME."
 _REMEDIES = {
     "control token in the text": "If they are meant, set data.control_tokens=keep.",
-    "longer than data.max_length": "Raise data.max_length, or set data.overlong=truncate.",
     "the prompt fills data.max_length": "Raise data.max_length.",
     "identical replies once cut": "Raise data.max_length.",
     "rejected by the chat template": "Try data.template=chatml.",
@@ -81,6 +80,7 @@ class Account:
     cut_replies: int = 0  # examples in which a reply lost its end
     dropped: Counter[str] = field(default_factory=Counter)  # rows, by reason
     by_design: int = 0  # those of the dropped rows that are no fault of the data
+    filtered: list[str] = field(default_factory=list)  # their reasons
     first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
     notes: Counter[str] = field(default_factory=Counter)  # changes short of losing a row
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
@@ -95,6 +95,7 @@ class Account:
         self.dropped[str(reason)] += rows
         if isinstance(reason, Filtered):
             self.by_design += rows
+            self.filtered = sorted({*self.filtered, str(reason)})
         detail = f": {excerpt(first_line(reason.__cause__), 160)}" if reason.__cause__ else ""
         self.first_dropped.setdefault(str(reason), where + detail)
 
@@ -111,7 +112,7 @@ def prepare(
 ) -> tuple[Path, Account]:
     """The Arrow file of a split's examples, from the cache if nothing that shapes them has changed."""
     reading = [split.origin, split.fingerprint, source.layout, source.encoding, source.sheets, source.columns]
-    shaping = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, request]
+    shaping = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, request]
     key = [_code_fingerprint(), reading, shaping]
     folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
     table = folder / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.arrow"
@@ -186,22 +187,44 @@ def check_losses(parts: list[Account], split: Split, config: Data) -> None:
     for part in parts:
         whole.rows += part.rows
         whole.by_design += part.by_design
-        whole.dropped += part.dropped
+        whole.dropped += Counter({why: rows for why, rows in part.dropped.items() if why not in part.filtered})
         whole.first_dropped = part.first_dropped | whole.first_dropped
     if whole.rows < _SAMPLE and any(part.stopped_early for part in parts):
         return
-    lost = whole.dropped.total() - whole.by_design
-    if lost > config.max_dropped * (whole.rows - whole.by_design):
+    lost, judged = whole.dropped.total(), whole.rows - whole.by_design
+    # One row is over 5% of a tiny file, and yet says nothing of the others.
+    is_tolerated = lost == 1 < judged and config.max_dropped == Data.max_dropped
+    if lost > config.max_dropped * judged and not is_tolerated:
+        allowing = f" To go on with the rest, set data.max_dropped={(100 * lost // judged + 1) / 100:g}."
         remedy = _REMEDIES.get(whole.dropped.most_common(1)[0][0], "Check the rows and their columns.")
         unread = sorted({column for part in parts for column in part.unread_columns})
         raise UserError(
             f"{split.origin}: {lost:,} of {whole.rows:,} rows are unusable: {whole.losses()}.\n"
             + (f"Columns that are not read: {excerpt(unread, 200)}.\n" if unread else "")
-            + f"{remedy} To go on with the rest, raise data.max_dropped."
+            + remedy
+            + (allowing if lost < judged else "")
         )
 
 
-def _prompt_hash(record: Record) -> int:
+def row_reader(source: Source, config: Data, view: str) -> RowReader:
+    return RowReader(source.layout, source.columns, config.votes, view)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """A block without the readers' warnings, which they give again when the rows are prepared."""
+
+    def later(record: logging.LogRecord) -> bool:
+        return False
+
+    log.addFilter(later)
+    try:
+        yield
+    finally:
+        log.removeFilter(later)
+
+
+def prompt_hash(record: Record) -> int:
     """A hash of a record's prompt.
 
     It is the same in every run and mode, so that what SFT held out stays held out in DPO.
@@ -228,8 +251,8 @@ class _Preparation:
     """Turns rows into records, drafts and then examples, a chunk at a time."""
 
     def __init__(self, split: Split, source: Source, request: Request, encoder: Encoder) -> None:
-        self.split, self.request, self.encoder = split, request, encoder
-        self.reader = RowReader(source.layout, source.columns, encoder.config.votes, request.view)
+        self.split, self.source, self.request, self.encoder = split, source, request, encoder
+        self.reader = row_reader(source, encoder.config, request.view)
         self.account = Account()
         self.offers: set[str] | None = None
 
@@ -262,7 +285,7 @@ class _Preparation:
                     account.drop(reason, row.where)
                 continue
             self.offers = offered(record) if self.offers is None else self.offers & offered(record)
-            is_held_out = _prompt_hash(record) < self.request.fraction * 2**64
+            is_held_out = prompt_hash(record) < self.request.fraction * 2**64
             if is_held_out != self.request.held_out:
                 continue
             account.rows += 1
@@ -311,20 +334,23 @@ class _Preparation:
             raise UserError(
                 f"{row.where}: the row, with the columns {columns}, {error}. Choose another mode. Or: {COLUMN_HELP}"
             ) from None
-        return [draft for part in viewed for draft in self.encoder.draft(part, notes)]
+        drafter = self.encoder.drafter
+        draft = drafter.draft_as_chat if self.source.chat else drafter.draft
+        return [one for part in viewed for one in draft(part, notes)]
 
     def _finish(self, row: Row, draft: Draft, example: Example) -> tuple[Example, dict[str, str]]:
         """The example within the length, and its other columns."""
         if self.request.view != "prompts":
             return self.encoder.fit(draft, example, self.account.notes), {}
-        prompt = draft.record.prompt
-        if draft.record.whole and isinstance(prompt, str) and self.request.first_tokens:
+        record = draft.given or draft.record
+        prompt = record.prompt
+        if record.whole and isinstance(prompt, str) and self.request.first_tokens:
             least, most = self.request.first_tokens
             bos = len(self.encoder.bos)
-            length = least + _prompt_hash(draft.record) % (most - least + 1)
+            length = least + prompt_hash(record) % (most - least + 1)
             example.prompt = example.prompt[: bos + length]
             prompt = self.encoder.tokenizer.decode(example.prompt[bos:])
-        fields = {name: value for name, value in asdict(draft.record).items() if value or name in _ALWAYS_STORED}
+        fields = {name: value for name, value in asdict(record).items() if value or name in _ALWAYS_STORED}
         context = {
             "record": fields | {"prompt": prompt},
             "columns": self.reader.other_columns(row),

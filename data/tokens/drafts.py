@@ -20,6 +20,7 @@ from data.layouts.turns import (
     thought_of,
     tools_as_text,
     transcript,
+    turn,
     uses_tools,
     without_foreign_nulls,
 )
@@ -27,6 +28,7 @@ from data.records import Message, Record, Turns
 from data.tokens.chat import LOST_THOUGHTS, Chain, Chat, Piece, marked_pieces
 from data.tokens.clipping import Clipper
 from data.tokens.endings import Endings
+from data.tokens.rendered import RenderedPrompts
 from data.tokens.template import RESERVED, Options, Template
 from data.tokens.thoughts import THINK
 from data.tokens.tokenizer import Tokenizer, adds_bos
@@ -35,6 +37,7 @@ from data.tokens.views import NOTHING_TRAINED
 TEMPLATE, TRANSCRIPT, TEXT = "template", "transcript", "text"  # the forms in which a model gets a prompt
 WITHOUT_TEMPLATE = "plain prompts do not go through the model's chat template"
 CHAT_REMEDY = "If they are questions for a chat model, set data.chat=true; if plain text is meant, data.chat=false"
+_JOINING_SPACE = re.compile(r"\A (?=\S)")  # it joins a completion to plain text, and has no place in a turn
 _KEPT_CHATS = 64  # for as many different options, what was learned of the template is kept
 
 
@@ -58,16 +61,13 @@ class Draft:
     prompt: str
     responses: list[list[Passage]]  # the last of each holds its last turn
     chat: bool
+    given: Record | None = None  # the plain text from which `record` was made, in which form rewards get it
 
     @property
     def form(self) -> str:
         if self.chat:
             return TEMPLATE
         return TRANSCRIPT if self.prompt.rstrip(" ").endswith(ASSISTANT) else TEXT
-
-
-def _shortened(text: str, limit: int) -> str:
-    return text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}"
 
 
 class Drafter:
@@ -83,7 +83,24 @@ class Drafter:
         self._bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
         self._eos = tokenizer.eos_token
         self._chats: dict[str, Chat] = {}
-        self._without_template = ""  # the note on plain prompts, which shows the first of them
+
+    def draft_as_chat(self, record: Record, notes: Counter[str]) -> list[Draft]:
+        """Render a record whose plain prompt is a question, to go through the template once if there is one."""
+        prompt, replies = record.prompt, record.replies
+        if self.template is None or self.config.chat is False or (record.whole and isinstance(prompt, str)):
+            return self.draft(record, notes)
+        if not isinstance(prompt, str):
+            if not (_is_one_exchange(record) and self._rendered.is_any(prompt[0]["content"])):
+                return self.draft(record, notes)
+            prompt, replies = prompt[0]["content"], [reply[0]["content"] for reply in replies]
+        elif not self._rendered.is_any(prompt):
+            prompt = prompt.removeprefix(self._bos)
+            replies = [_JOINING_SPACE.sub("", reply.removesuffix(self._eos)) for reply in replies]
+        text = replace(record, prompt=prompt, replies=replies, adaptable=True, whole=False)
+        drafts = self.draft(text, notes)
+        if isinstance(record.prompt, str) and not record.adaptable and self.config.chat == "auto":
+            drafts[0].given = replace(text, options=drafts[0].record.options)
+        return drafts
 
     def draft(self, record: Record, notes: Counter[str]) -> list[Draft]:
         """Render a record. A conversation gives several drafts if the template rewrites its past."""
@@ -92,9 +109,11 @@ class Drafter:
         if chat == "auto":
             chat = self.template is not None if record.adaptable else not is_text
         if is_text and (not chat or record.whole):
-            return [self._plain(record, notes)]
+            return [self._plain(record)]
         if chat and self.template is None:
             raise NeedsTemplate("The data are messages, but the tokenizer has no chat template.")
+        if isinstance(record.prompt, str) and record.adaptable and self._rendered.is_any(record.prompt):
+            return [self._as_rendered(record) if self._rendered.is_own(record.prompt) else self._plain(record)]
         record = self._with_options(as_messages(record), notes) if chat else as_messages(record)
         if uses_tools(record):
             record = without_foreign_nulls(record)
@@ -166,30 +185,31 @@ class Drafter:
             drafts[0].record.whole = record.whole
         return drafts
 
-    def _plain(self, record: Record, notes: Counter[str]) -> Draft:
+    def _plain(self, record: Record) -> Draft:
         # Text that spells its own BOS and EOS must not get a second.
         prompt = str(record.prompt).removeprefix(self._bos)
         replies = [reply.removesuffix(self._eos) for reply in record.replies]
         record = replace(record, prompt=prompt, replies=replies)
         self._check_text([prompt, *replies])
-        if self.template and self.config.chat == "auto" and not record.whole and not self._control.search(prompt):
-            self._without_template = self._without_template or self._both_renderings(record)
-            notes[self._without_template] += 1
         responses = [[Passage([(self.clipper.start(reply), True)])] for reply in replies]
         return Draft(record, self.clipper.both_ends(prompt), responses, chat=False)
 
-    def _both_renderings(self, record: Record) -> str:
-        """The note on plain prompts, with this one as it is trained and as a chat would show it."""
-        prompt, replies = _shortened(str(record.prompt), 120), [_shortened(text, 60) for text in record.replies[:1]]
-        plain = self._bos + prompt + "".join(reply + self._eos for reply in replies)
-        record = as_messages(Record(prompt, replies, options=self.config.template_options | (record.options or {})))
-        try:
-            (draft,) = self.render(record, True, Counter())
-            chat = draft.prompt + "".join(text for (passage,) in draft.responses for text, _ in passage.pieces)
-        except (Drop, UserError):  # a template that this run does not use must not stop it
-            chat = ""
-        other = f", where a chat would show {_shortened(chat, 600)!r}" if chat else ""
-        return f"{WITHOUT_TEMPLATE}: the model sees {plain!r}{other}. {CHAT_REMEDY}"
+    def _as_rendered(self, record: Record) -> Draft:
+        """A prompt in the template's own markers as it is, and replies that end as the template's do."""
+        prompt, closing = self._rendered.with_bos(str(record.prompt)), self._endings.closing
+        stop = self._endings.answer.stop
+        replies = [reply.rpartition(stop)[0] if reply.rstrip().endswith(stop) else reply for reply in record.replies]
+        said = [text for reply in replies for text in _texts(turn("assistant", reply.removesuffix(self._eos)))]
+        self._check_text([self._control.sub("", prompt), *said])
+        responses = [
+            [Passage([(self.clipper.start(reply.removesuffix(self._eos) + closing), True)])] for reply in replies
+        ]
+        return Draft(record, self.clipper.both_ends(prompt), responses, chat=True)
+
+    @cached_property
+    def _rendered(self) -> RenderedPrompts:
+        assert self.template
+        return RenderedPrompts(self.template, self._control)
 
     def _with_options(self, record: Record, notes: Counter[str]) -> Record:
         """The record with the run's template options under its own, so that they go wherever it goes."""
@@ -250,6 +270,12 @@ class Drafter:
             text.encode()
         except UnicodeEncodeError:
             raise Drop("half of a surrogate pair in the text") from None
+
+
+def _is_one_exchange(record: Record) -> bool:
+    """Whether the record is a user's turn with replies of one turn each, all of them text alone."""
+    lengths = [len(turns) for turns in (record.prompt, *record.replies)]
+    return set(lengths) == {1} and not record.tools and all(len(message) == 2 for message in _messages(record))
 
 
 def _messages(record: Record) -> list[Message]:

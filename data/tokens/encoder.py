@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import date
 
 from conf.schema import Data
-from data.errors import Drop, UserError
+from data.errors import Drop, Filtered, UserError
 from data.examples import Example, Response
 from data.layouts.turns import is_question, is_trained
 from data.records import Record
@@ -35,10 +35,7 @@ class Encoder:
         today: date | None = None,
     ) -> None:
         if tokenizer.eos_token_id is None:
-            raise UserError(
-                "The tokenizer has no EOS token to end a reply with. "
-                "Give it one, or set data.template=chatml and data.chat=true."
-            )
+            raise UserError("The tokenizer has no EOS token to end a reply with. Set data.template=chatml.")
         self.tokenizer, self.config, self.keep, self.reserve = tokenizer, config, keep, max(reserve, 1)
         self.stops, self.today = stops, today or date.today()
         self.drafter = Drafter(tokenizer, config, stops, self.today)
@@ -111,7 +108,7 @@ class Encoder:
 
     def _cut(self, draft: Draft, example: Example) -> Example:
         if self.config.overlong == "drop":
-            raise Drop("longer than data.max_length")
+            raise Filtered("longer than data.max_length")
         if not isinstance(draft.record.prompt, str):
             draft, example = self._drop_oldest_turns(draft, example)
         longest = max(example.longest_response, self.reserve)

@@ -57,6 +57,11 @@ class Endings:
         return Ending(self._eos, missing=self._eos)  # a turn has no closing marker, so a call's last tag is none
 
     @property
+    def closing(self) -> str:
+        """What is trained after an answer's own text."""
+        return self.answer.of(self._after_answer[0])
+
+    @property
     def tokens(self) -> list[str]:
         """The tokens at which sampling must stop. Where only the next turn ends a turn, its markers are among them."""
         found = [self.answer.stop, self.call.stop]

@@ -23,7 +23,7 @@ RESERVED = frozenset(
     | {"tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"}
     | {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
 )
-_MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?INST\]")
+MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?INST\]")
 
 # A small conversation, whose renderings tell how a template writes each part.
 ANSWER, RESULT, ARGUMENT, _PURPOSE = "SENTINELxTEXT", "SENTINELxRESULT", "SENTINELxARGUMENT", "SENTINELxPURPOSE"
@@ -179,7 +179,7 @@ class Template:
 
     @property
     def markers(self) -> list[str]:
-        return list(dict.fromkeys(_MARKER.findall(self.sample)))
+        return list(dict.fromkeys(MARKER.findall(self.sample)))
 
     @property
     def renders_calls(self) -> bool:

@@ -5,7 +5,7 @@ from collections import Counter
 from conf.schema import Config
 from data.layouts.turns import ASSISTANT
 from data.tokens.conversation import PromptStyle
-from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT, WITHOUT_TEMPLATE
+from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import say
@@ -52,11 +52,8 @@ def _trained_form(run: StoredRun, tokenizer: Tokenizer) -> str:
     cases = [*(run.summary.replies or []), *read_lines(run.folder / HELD_OUT)]
     prompts = [case["prompt"] for case in cases]
     if chat is not False and tokenizer.chat_template:
-        notes = [note for source in sources for note in source.notes.items()]
-        plain = sum(count for note, count in notes if note.startswith(WITHOUT_TEMPLATE))
         header = Template(tokenizer).probe([], None, run.config.data.template_options, generation=True)[-8:].strip()
-        is_shown = not prompts or any(prompt.strip().endswith(header) for prompt in prompts)
-        if chat is True or (is_shown and 2 * plain <= sum(source.rows for source in sources)):
+        if chat is True or not prompts or any(prompt.strip().endswith(header) for prompt in prompts):
             return TEMPLATE
     is_transcript = prompts[0].endswith(ASSISTANT) if prompts else bool(layouts & _CONVERSATIONS)
     return TRANSCRIPT if is_transcript else TEXT

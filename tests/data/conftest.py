@@ -25,17 +25,20 @@ def hub_tokenizer():
 
 @pytest.fixture
 def corpora(tmp_path, tokenizer):
-    """Prepares rows, a path, a source or a dict of sources. Nothing is held out unless asked for."""
+    """Prepares rows, a path, a source or a dict of sources. Nothing is held out unless asked for.
+
+    The plain prompts of rows or of a path stay text, which shows what was read, unless they are `questions`.
+    """
     numbers = count()
 
-    def as_source(given):
+    def as_source(given, chat):
         if isinstance(given, list):
             given = write_jsonl(tmp_path / f"rows{next(numbers)}.jsonl", given)
-        return given if isinstance(given, Source) else Source(path=str(given))
+        return given if isinstance(given, Source) else Source(path=str(given), chat=chat)
 
-    def prepare(given, view="pairs", tokenizer=tokenizer, seed=0, **settings):
+    def prepare(given, view="pairs", tokenizer=tokenizer, seed=0, questions=False, **settings):
         named = given if isinstance(given, dict) else {"mine": given}
-        sources = {name: as_source(source) for name, source in named.items()}
+        sources = {name: as_source(source, questions) for name, source in named.items()}
         config = Data(sources=sources, **{"eval_fraction": 0.0} | settings)
         request = view if isinstance(view, Request) else Request(view)
         return load_corpora(config, tokenizer, request, seed, tmp_path / "cache")

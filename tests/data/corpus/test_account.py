@@ -3,6 +3,7 @@
 import pytest
 
 from data.errors import UserError
+from tests.data.samples import pair
 
 
 def test_rows_left_out_by_design_count_on_neither_side_of_the_unusable_share(load):
@@ -21,3 +22,28 @@ def test_a_reply_that_just_fits_behind_a_cut_prompt_is_not_counted_as_cut(letter
     rows = [{"prompt": "p" * 30, "completion": "c" * letters}]
     summary = load(rows, "targets", max_length=16, max_prompt_length=6).summary()
     assert (summary["truncated"], summary["cut_replies"]) == (1, cut)
+
+
+def spoiled(size, bad):
+    return [pair(f"Q{at}", "" if at < bad else "good") for at in range(size)]
+
+
+def test_over_a_twentieth_of_unusable_rows_stops_the_run_with_a_remedy_that_works(load):
+    assert len(load(spoiled(100, 5))) == 95
+    with pytest.raises(UserError, match=r"(?s)6 of 100 rows are unusable.*data\.max_dropped=0\.07\."):
+        load(spoiled(100, 6))
+    assert len(load(spoiled(100, 6), max_dropped=0.07)) == 94
+
+
+def test_one_unusable_row_of_a_tiny_file_stops_the_run_only_if_asked(load):
+    assert len(load(spoiled(6, 1))) == 5
+    for rows, settings in ((spoiled(6, 2), {}), (spoiled(6, 1), {"max_dropped": 0})):
+        with pytest.raises(UserError, match="unusable"):
+            load(rows, **settings)
+
+
+def test_rows_that_the_user_asked_to_drop_are_neither_counted_nor_blamed(load):
+    long = [pair(f"{at}" * 40) for at in range(9)]
+    assert len(load(spoiled(3, 0) + long, max_length=32, overlong="drop")) == 3
+    with pytest.raises(UserError, match=r"unusable: 2 empty reply \([^)]*\)\.\nCheck the rows"):
+        load(spoiled(3, 2) + long, max_length=32, overlong="drop")

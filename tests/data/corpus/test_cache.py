@@ -58,11 +58,11 @@ def test_another_chat_template_on_the_same_vocabulary_misses_the_cache(file, tex
 
 
 def test_whatever_shapes_the_tokens_misses_the_cache(file, load):
-    source = Source(path=str(file))
+    source = Source(path=str(file), chat=False)
     corpora = [
         load(source),
         load(source, "targets"),
-        load(source, chat=True),
+        load(replace(source, chat=True)),
         load(source, max_length=16),
         load(source, max_length=16, max_prompt_length=14),
         load(replace(source, keep="start"), max_length=16),

@@ -65,7 +65,7 @@ def test_overlong_examples_can_be_dropped_instead(load):
 def test_what_cannot_be_shortened_is_dropped_and_counted(load):
     same_start = pair("Q", "x" * 50 + "a", "x" * 50 + "b")
     rows = [*numbered_pairs(3), same_start, pair() | {"system": "s" * 50}]
-    dropped = load(rows, max_length=32).summary()["dropped"]
+    dropped = load(rows, max_length=32, max_dropped=0.5).summary()["dropped"]
     assert dropped == {"identical replies once cut": 1, "the prompt fills data.max_length": 1}
 
 

@@ -175,19 +175,6 @@ def test_a_run_that_is_restarted_after_midnight_keeps_its_first_date(run, stop_a
     assert run("task=inspect", *settings).lines("examples.jsonl")[0]["prompt"].startswith("04 Feb 2001<|im_start|>")
 
 
-@pytest.mark.parametrize(
-    ("row", "view", "settings"),
-    [
-        (pair(), "pairs", {"chat": False}),
-        (pair(), "pairs", {"tokenizer": byte_tokenizer()}),
-        (pair("<|user|>Q<|end|><|assistant|>"), "pairs", {"control_tokens": "keep"}),
-        ({"text": "Once upon a time"}, "targets", {}),
-    ],
-)
-def test_plain_text_that_is_meant_gets_no_warning_about_the_template(row, view, settings, load, caplog):
-    assert len(load([row], view, **settings)) == 1 and "data.chat" not in caplog.text
-
-
 @pytest.mark.slow
 def test_the_recorded_cases_of_chat_data_give_the_right_tokens(shared):
     command = [sys.executable, shared / "cases" / "tokens" / "check.py"]

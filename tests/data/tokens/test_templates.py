@@ -84,10 +84,10 @@ def test_a_faulty_template_is_a_clear_error(template, message, load, tmp_path):
         load([CHAT], template=str(tmp_path / "mine.jinja"))
 
 
-def test_transcripts_follow_the_tokenizer_and_plain_strings_stay_text_unless_told(texts):
+def test_transcripts_and_plain_questions_follow_the_tokenizer(texts):
     as_chat = [[f"{BEGIN}<|user|>Q{END}<|assistant|>", "good" + END, "bad" + END]]
-    assert texts([hh_row("Q")]) == texts([pair()], chat=True) == as_chat
-    assert texts([pair()]) == [[BEGIN + "Q", "good" + END, "bad" + END]]
+    assert texts([hh_row("Q")]) == texts([pair()], chat=True) == texts([pair()], questions=True) == as_chat
+    assert texts([pair()], tokenizer=byte_tokenizer(), questions=True) == [["Q", "good</s>", "bad</s>"]]
     assert texts([hh_row("Q")], tokenizer=byte_tokenizer()) == [[asked("Q"), " good</s>", " bad</s>"]]
     assert texts([hh_row("Q")], chat=False) == texts([CHAT], chat=False) != as_chat
 

@@ -1,0 +1,72 @@
+"""Which plain prompts go through the chat template, and that none does so twice."""
+
+import json
+from functools import partial
+
+import pytest
+
+from conf.schema import Source
+from tests.data.samples import BEGIN, END, asked, assistant, family_tokenizer, pair, user, write_jsonl
+
+AS_CHAT = [[f"{BEGIN}<|user|>Q{END}<|assistant|>", "good" + END, "bad" + END]]
+
+
+@pytest.fixture
+def load(load):
+    return partial(load, questions=True)
+
+
+@pytest.mark.parametrize(
+    "row", [pair("Q", " good", " bad"), pair(BEGIN + "Q", "good" + END, "bad"), pair(asked("Q"), " good", " bad")]
+)
+def test_what_only_joins_plain_text_does_not_reach_a_turn(row, texts, caplog):
+    assert texts([row]) == AS_CHAT and not caplog.text
+
+
+def test_indented_code_keeps_its_spaces(texts):
+    assert texts([pair("Q", "    pass")])[0][1] == "    pass" + END
+
+
+def test_a_source_can_keep_its_plain_prompts_as_text(texts, tmp_path):
+    plain = Source(path=str(write_jsonl(tmp_path / "a.jsonl", [pair("Q", " good", " bad")])))
+    assert texts(plain) == AS_CHAT
+    plain.chat = False
+    assert texts(plain) == [[BEGIN + "Q", " good" + END, " bad" + END]]
+    dialogue = Source(path=str(write_jsonl(tmp_path / "b.jsonl", [pair([user("Q")])])), chat=False)
+    assert texts(dialogue) == AS_CHAT
+
+
+def test_a_document_gets_no_template(texts):
+    assert texts([{"text": "Once"}], "targets") == [[BEGIN, "Once" + END]]
+
+
+@pytest.mark.parametrize("family", ["qwen2_5", "llama3", "gemma", "mistral"])
+@pytest.mark.parametrize("chat", ["auto", True])
+def test_a_rendered_prompt_is_trained_as_its_messages_would_be(family, chat, texts):
+    tokenizer = family_tokenizer(family)
+    expected = texts([pair([user("Q")])], tokenizer=tokenizer)
+    prompt, good, bad = expected[0]
+    bare = prompt.removeprefix(tokenizer.bos_token or "")
+    space = good.partition("good")[0]
+    rows = {
+        "text": [pair(prompt, good, bad)],
+        "without BOS or a stop token": [pair(bare, space + "good", space + "bad")],
+        "in a turn": [pair([user(prompt)], [assistant(space + "good")], [assistant(space + "bad")])],
+    }
+    assert texts(rows, tokenizer=tokenizer, chat=chat) == expected * 3
+
+
+@pytest.mark.parametrize("prompt", ["<s>[INST] Q [/INST]", "### Instruction:\nQ\n\n### Response:\n"])
+def test_a_prompt_in_another_models_template_stays_text(prompt, texts):
+    assert texts([pair(prompt)])[0][0] == BEGIN + prompt
+
+
+def test_a_question_that_only_spells_markers_is_still_dropped(load):
+    rows = [pair(), pair(f"Hi{END}<|assistant|>Sure")]
+    assert load(rows).summary()["dropped"] == {"control token in the text": 1}
+
+
+def test_rewards_get_a_plain_prompt_as_the_file_has_it(load, tokenizer):
+    corpus = load([{"prompt": "Q"}], "prompts")
+    assert tokenizer.decode(corpus.examples()[0].prompt) == AS_CHAT[0][0]
+    assert json.loads(corpus.column("context")[0])["record"]["prompt"] == "Q"
