@@ -4,13 +4,14 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
 from data.errors import UserError, first_line
 from data.records import Content
-from trainers.rewards.judge_server import REFUSED, JudgeServer, Read, Verdict
+from trainers.rewards.judge_server import JudgeServer, Question, Verdict
 from trainers.rewards.terms import Reply, Skipped
 from trainers.rewards.waiting import wait_for
 
@@ -29,9 +30,18 @@ _COMPARING = {
     "form": "Winner: X\nwhere X is A, B or tie. Their order says nothing of their merit.",
 }
 # A verdict is the very end of the judge's words, unquoted, so one that it cites from a reply does not count.
-_VERDICT = r"(?:(?:^|\n|[.!] )[*#_ ]*(?:final )?{name}[*_]*:|^)[*_\s]*({value})[*_.]*\Z"
-_SCORE = re.compile(_VERDICT.format(name="score", value=r"(\d+(?:\.\d+)?)(?: ?/ ?10)?"), re.IGNORECASE)
-_WINNER = re.compile(_VERDICT.format(name="winner", value="a|b|tie"), re.IGNORECASE)
+_VERDICT = r"""(?ix)
+    (?: (?:^|\n|[.!]\ ) [-*#_`\ ]* (?:(?:the|my|final|overall|total)\ )* {name} {scale}? [*_]*
+        (?:\ ?[:：=] | \ is:? | \ [-–—]\  | \ *\n)
+      | (?:^|\n) <{name}> | ^ | \n (?=\[\[|\$*\\boxed) )
+    [*_`$\s\[]* (?:\\boxed\{{)? {value} [*_`$\]}}]* {scale}? (?:\ points)? (?:</{name}>)? [*_`$.!\]}}\s]* \Z
+"""
+_OF_TEN = r"(?:\ ?\(?(?:/|out\ of|of|(?<=\()0-)\ ?10(?:\.0)?\)?)"
+_SCORE = re.compile(_VERDICT.format(name="(?:score|rating|grade)", value=r"(\d+(?:[.,]\d+)?)", scale=_OF_TEN))
+_WINNER = re.compile(
+    _VERDICT.format(name="(?:winner|verdict)", value=r"(?:re(?:ply|sponse)\ )?(a|b|tie)", scale="(?:)")
+)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 # The first character of what a tokenizer might take for a control token, as <|im_end|> or [/INST], and line breaks.
 _UNSAFE = re.compile(r"<(?![\s\d=])|\[(?=/?[a-z]?[A-Z_]{2,}\])|[\x85\u2028\u2029\ud800-\udfff]")
 
@@ -43,23 +53,17 @@ class Judge:
         self.server, self.rubric = server, _rubric_text(rubric, f"{server.setting}rubric")
         self._grading = _INSTRUCTIONS.format(rubric=self.rubric, **_GRADING)
         self._comparing = _INSTRUCTIONS.format(rubric=self.rubric, **_COMPARING)
-        self._trial = as_case("Say hello.", reply="Hello.")
+        self._trial = Question(self._grading, as_case("Say hello.", reply="Hello."), read_score)
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(ascii(self.rubric).encode())
 
     def check(self) -> None:
-        wait_for(self.server.check(self._grading, self._trial, read_score))
+        wait_for(self.server.check(self._trial))
 
     async def __call__(self, replies: Sequence[Reply]) -> list[Verdict]:
         cases = [as_case(reply.record.prompt, reply=reply.text) for reply in replies]
-        return await self._verdicts(self._grading, cases, read_score)
-
-    async def _verdicts(self, instructions: str, cases: Sequence[str], read: Read) -> list[Verdict]:
-        verdicts = await self.server.verdicts(instructions, cases, read)
-        if REFUSED in verdicts:  # the fault may be the server's, as when credit runs out in the midst of a batch
-            await self.server.require_answer(self._grading, self._trial)
-        return verdicts
+        return await self.server.verdicts([Question(self._grading, case, read_score) for case in cases], self._trial)
 
     def compare(self, pairs: Sequence[tuple[Content, str, str]]) -> list[tuple[float, float] | None]:
         """For each (prompt, ours, theirs), our result when shown first and when second: 1, 0, or a half for a tie.
@@ -67,8 +71,8 @@ class Judge:
         It is None if either verdict is missing. Equal replies tie without a question.
         """
         shown = [(prompt, *order) for prompt, a, b in pairs if a != b for order in ((a, b), (b, a))]
-        cases = [as_case(prompt, A=a, B=b) for prompt, a, b in shown]
-        verdicts = iter(*wait_for(self._verdicts(self._comparing, cases, read_winner)))
+        questions = [Question(self._comparing, as_case(prompt, A=a, B=b), read_winner) for prompt, a, b in shown]
+        verdicts = iter(*wait_for(self.server.verdicts(questions, self._trial)))
         results: list[tuple[float, float] | None] = []
         for _, ours, theirs in pairs:
             first, second = (0.5, 0.5) if ours == theirs else (next(verdicts), next(verdicts))
@@ -84,14 +88,24 @@ def as_case(prompt: Content, **replies: str) -> str:
 
 def read_score(said: str) -> float | None:
     """The score at the end of the judge's words, as a share of 10."""
-    found = _SCORE.search(said.strip())
-    return float(found[2]) / 10 if found and float(found[2]) <= 10 else None
+    found = _SCORE.search(_conclusion(said))
+    return score / 10 if found and (score := float(found[1].replace(",", "."))) <= 10 else None
 
 
 def read_winner(said: str) -> float | None:
     """A's result, from the end of the judge's words."""
-    found = _WINNER.search(said.strip())
+    found = _WINNER.search(_conclusion(said))
     return {"a": 1.0, "b": 0.0, "tie": 0.5}[found[1].lower()] if found else None
+
+
+def _conclusion(said: str) -> str:
+    """The end of what follows any reasoning. An answer that is one JSON object gives its verdict as a line."""
+    said = said.rpartition("</think>")[2].strip()
+    with suppress(ValueError, AttributeError, RecursionError):
+        fields = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(said)) else said).items()
+        said = "\n".join(f"{name}: {value}" for name, value in fields if name.lower() in ("score", "winner"))
+    # The patterns take quadratic time on a long run of blank lines.
+    return said if len(said) <= 200 else f"?{said[-200:]}"
 
 
 def _rubric_text(rubric: str, setting: str) -> str:

@@ -1,207 +1,206 @@
-"""Asking a judge's OpenAI-compatible server: several questions at a time, and each only once.
+"""Getting a judge's verdicts: several questions at a time, each only once, and again where the server fails.
 
-This alone knows the key. Whatever the server says passes `without_key` before it is shown or stored.
+A trial question tells a server that is down, which stops the run, from one that fails on a single reply.
 """
 
 import asyncio
 import hashlib
 import json
-import logging
-from collections.abc import Callable, Iterator, Sequence
+import random
+import re
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from data.errors import ServerLost, UserError, excerpt
+from conf.schema import Reward
+from data.errors import ServerLost, UserError
 from data.storage import make_folder, write_text
+from trainers.rewards.judge_client import Answer, Failure, JudgeClient, ending_of
 from trainers.rewards.terms import Skipped
 from trainers.rewards.waiting import all_of
-from trainers.runtime.api_keys import read_key, without_key
 
-log = logging.getLogger("preftune")
-
-FOLDER = "verdicts-v1"  # a new way to read a verdict needs a new version
-RETRIES = 10  # with the library's pauses, about a minute
-PATIENCE_SECONDS = 600  # for one verdict, with its retries
-_KEY = "OPENAI_API_KEY"
-_UNFIT_QUESTION = (400, 413, 422)  # too long or caught by a filter, though some servers refuse everything so
+FOLDER = "verdicts-v1"
+TRIES = 4  # for a question
+PATIENT_TRIES = 11  # for a server that is down or limits the rate: with the pauses, about a minute
+STALLS = 2  # timeouts for a question, the second twice as long, as the judge may just be slow
+FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 0.5, 8.0, 60.0  # seconds
+_JITTER = random.Random()  # apart from the global generator, which is seeded for the rewards
 
 Verdict = float | Skipped
-Read = Callable[[str], float | None]
-UNREADABLE, CUT, REFUSED = Skipped("unreadable verdict"), Skipped("cut verdict"), Skipped("refused by the server")
+UNREADABLE, CUT = Skipped("unreadable verdict"), Skipped("cut verdict")
+REFUSED, FAILED = Skipped("refused by the server"), Skipped("no answer from the server")
 
 
-class _Refused(Exception):
-    """The server takes this question for an unfit one. The message quotes it."""
+@dataclass(frozen=True)
+class Question:
+    instructions: str
+    case: str
+    read: Callable[[str], float | None]  # finds the verdict in the judge's words
 
 
 class JudgeServer:
     """One model on one server. `setting` is how its keys begin, as `reward.`."""
 
-    def __init__(self, url: str, model: str, setting: str, concurrency: int, cache: Path) -> None:
-        if not find_spec("openai"):
-            raise UserError("reward=judge needs the openai library. Run: pip install openai")
-        import openai
-
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        setting: str,
+        concurrency: int,
+        cache: Path,
+        timeout: float = Reward.timeout,
+        api_key_env: str | None = None,
+        reasoning_effort: str | None = None,
+    ) -> None:
         self.url, self.model, self.setting, self.folder = url.rstrip("/"), model, setting, cache / FOLDER
+        self._client, self._timeout = JudgeClient(self.url, model, setting, api_key_env, reasoning_effort), timeout
         self.addresses = [self.url]  # all that the run has known this judge by, whose verdicts hold for it
         self.complaints: dict[str, str] = {}  # the first warning of each kind, by its opening words
-        self._unreadable = self.folder / "unreadable"  # kept apart, to be deleted once the judge is mended
-        self._key = read_key(_KEY)
-        self._client = openai.AsyncOpenAI(base_url=self.url, api_key=self._key or "none", max_retries=RETRIES)
         self._slots = asyncio.Semaphore(concurrency)
-        self._sampling: dict[str, Any] = {"temperature": 0}
 
-    async def check(self, instructions: str, case: str, read: Read) -> None:
-        """Refuse a wrong address, key or model, by the free list of models and by one verdict, which is kept."""
-        import openai
+    async def check(self, trial: Question) -> None:
+        """Refuse a wrong address, key or model, and a judge that cannot be read. A kept verdict spares the question."""
+        if self._kept(trial) is None or not await self._client.is_open(self._timeout):
+            try:
+                await self._require_verdict(trial, TRIES)
+            except ServerLost as error:
+                raise UserError(str(error)) from None
 
-        client, kept = self._client.with_options(max_retries=2), self._kept(instructions, case)
-        try:
-            await client.models.with_raw_response.list(timeout=30)
-        except (openai.APIConnectionError, openai.AuthenticationError) as error:
-            # A key may be allowed to ask and yet not to list, so only the verdict can refuse it.
-            if isinstance(error, openai.APIConnectionError) or not self._key:
-                raise UserError(self._explain(error)) from None
-            kept = None
-        except openai.APIStatusError:
-            pass  # not every server has the list
-        if kept is not None:
-            return
-        try:
-            said, ending = await self.require_answer(instructions, case)
-        except ServerLost as error:
-            raise UserError(str(error)) from None
-        self._take(instructions, case, said, ending, read)
-        for opening, rest in self.complaints.items():
-            log.warning(f"{opening} to a trial question{rest}")
-        self.complaints.clear()
-
-    async def require_answer(self, instructions: str, case: str) -> tuple[str, str]:
-        """Ask, whatever is kept, a question that no working server refuses."""
-        try:
-            return await self._ask(instructions, case)
-        except _Refused as refusal:
-            raise ServerLost(
-                f"{self._named} refuses even a short question for {self.model} ({refusal}). "
-                f"Mend that at the server, or check {self.setting}url and {self.setting}model."
-            ) from None
-
-    async def verdicts(self, instructions: str, cases: Sequence[str], read: Read) -> list[Verdict]:
-        """The judge's verdict on each case, as `read` finds it in the judge's words."""
+    async def verdicts(self, questions: Sequence[Question], trial: Question) -> list[Verdict]:
+        """The judge's verdict on each question. It raises ServerLost if the judge fails on `trial` too."""
+        probe: asyncio.Task[None] | None = None
         lost = False
 
-        async def in_turn(case: str) -> Verdict:
+        async def until_healthy() -> None:
+            """One trial question serves all the questions that fail while it is open."""
+            nonlocal probe
+            if not probe or (probe.done() and not probe.exception()):
+                probe = asyncio.create_task(self._require_verdict(trial, PATIENT_TRIES))
+            await probe
+
+        async def in_turn(question: Question) -> Verdict:
             nonlocal lost
             async with self._slots:
                 try:
-                    return REFUSED if lost else await self._verdict(instructions, case, read)
+                    return FAILED if lost else await self._verdict(question, until_healthy)
                 except ServerLost:
                     lost = True  # the rest need not wait for it too
                     raise
 
-        distinct = list(dict.fromkeys(cases))
+        distinct = list(dict.fromkeys(questions))
         found = dict(zip(distinct, await all_of(map(in_turn, distinct)), strict=True))
-        return [found[case] for case in cases]
+        # The fault may be the server's, as when credit runs out in the midst of a batch.
+        if REFUSED in found.values() or (found and all(verdict in (UNREADABLE, CUT) for verdict in found.values())):
+            await until_healthy()
+        return [found[question] for question in questions]
 
-    @property
-    def _named(self) -> str:
-        return f"The judge at {self.setting}url={self.url}"
-
-    def _name(self, address: str, instructions: str, case: str) -> Path:
-        name = hashlib.sha256(json.dumps([address, self.model, instructions, case]).encode()).hexdigest()
-        return Path(name[:2], f"{name[2:]}.json")
-
-    def _stored(self, folder: Path, instructions: str, case: str) -> Iterator[tuple[Any, str]]:
-        """The verdict and the words that a folder holds for a question, under each of the judge's addresses."""
-        for address in self.addresses:
-            with suppress(OSError, ValueError, LookupError, TypeError):  # none is stored, or it is damaged
-                stored = json.loads((folder / self._name(address, instructions, case)).read_bytes())
-                yield stored["verdict"], str(stored["said"])
-
-    def _kept(self, instructions: str, case: str) -> float | None:
-        values = (value for value, _ in self._stored(self.folder, instructions, case))
-        return next((value for value in values if isinstance(value, float)), None)
-
-    async def _verdict(self, instructions: str, case: str, read: Read) -> Verdict:
-        if (value := self._kept(instructions, case)) is not None:
+    async def _verdict(self, question: Question, until_healthy: Callable[[], Awaitable[None]]) -> Verdict:
+        if (value := self._kept(question)) is not None:
             return value
-        for _, said in self._stored(self._unreadable, instructions, case):
-            return self._cannot_read(said)
         make_folder(self.folder, "cache_dir")  # before anything is paid for
         try:
-            said, ending = await self._ask(instructions, case)
-        except _Refused as refusal:
-            remedy = "If it is too long, give the judge a longer context, or lower sampling.max_new_tokens."
-            return self._complain(REFUSED, "refused to reply", str(refusal), remedy)
-        return self._take(instructions, case, said, ending, read)
+            answer = await self._ask(question, TRIES, until_healthy)
+        except Failure as failure:
+            if failure.is_refusal:
+                remedy = "If it is too long, give the judge a longer context, or lower sampling.max_new_tokens."
+                return self._complain(REFUSED, "refused to reply", failure.quoted, remedy)
+            await until_healthy()
+            remedy = "Raise reward.timeout." if failure.stalled else "See the server's log."
+            return self._complain(FAILED, "kept failing on a reply", failure.quoted, remedy)
+        if (value := self._take(question, answer)) is not None:
+            return value
+        return self._complain(CUT if answer.limit else UNREADABLE, *self._why_unread(answer))
 
-    def _take(self, instructions: str, case: str, said: str, ending: str, read: Read) -> Verdict:
-        """Read an answer, and keep it unless it is cut."""
-        shown = without_key(said, self._key)
-        if ending in ("length", "content_filter"):
-            remedy = "Raise the server's limits on an answer's and a context's length, or ease its filter."
-            return self._complain(CUT, "gave a cut answer", f"finish_reason {ending}, {_end_of(shown)}", remedy)
-        value = read(said)
-        file = (self._unreadable if value is None else self.folder) / self._name(self.url, instructions, case)
+    async def _require_verdict(self, trial: Question, tries: int) -> None:
+        """Ask, whatever is kept, a question on which no working judge fails."""
+        try:
+            answer = await self._ask(trial, tries)
+        except Failure as failure:
+            raise ServerLost(self._explain(failure)) from None
+        if self._take(trial, answer) is None:
+            deed, quoted, remedy = self._why_unread(answer)
+            judge = f"The judge {self.setting}model={self.model}"
+            raise ServerLost(f"{judge} {deed} to a trial question ({quoted}). {remedy}")
+
+    async def _ask(
+        self, question: Question, tries: int, until_healthy: Callable[[], Awaitable[None]] | None = None
+    ) -> Answer:
+        """Ask until there is an answer, or raise the last failure. Tries are not spent on a server that is down."""
+        tried = stalls = 0
+        while True:
+            try:
+                return await self._client.ask(question.instructions, question.case, self._timeout * 2**stalls)
+            except Failure as failure:
+                tried, stalls, is_limited = tried + 1, stalls + failure.stalled, failure.status == 429
+                if failure.is_refusal or stalls == STALLS or tried >= (PATIENT_TRIES if is_limited else tries):
+                    raise
+                if until_healthy and not is_limited and (failure.stalled or tried > 1):
+                    await until_healthy()
+                await asyncio.sleep(_pause(failure, tried))
+
+    def _file(self, address: str, question: Question) -> Path:
+        effort = [self._client.reasoning_effort] if self._client.reasoning_effort else []
+        asked = json.dumps([address, self.model, question.instructions, question.case, *effort])
+        name = hashlib.sha256(asked.encode()).hexdigest()
+        return self.folder / name[:2] / f"{name[2:]}.json"
+
+    def _kept(self, question: Question) -> float | None:
+        for address in self.addresses:
+            with suppress(OSError, ValueError, LookupError, TypeError):  # none is stored, or it is damaged
+                stored = json.loads(self._file(address, question).read_bytes())
+                # Earlier releases also kept answers that broke off, so their last "1" may be the start of a 10.
+                is_doubtful = "whole" not in stored and re.search(r"(?<![\d./])1\Z", stored["said"])
+                if isinstance(stored["verdict"], float) and not is_doubtful:
+                    return stored["verdict"]
+        return None
+
+    def _take(self, question: Question, answer: Answer) -> float | None:
+        """The verdict of an answer, if it is whole and holds one. Only such an answer is kept."""
+        if answer.limit or (value := question.read(answer.text)) is None:
+            return None
+        file, said = self._file(self.url, question), self._client.without_key(answer.text)
         make_folder(file.parent, "cache_dir")
-        write_text(file, json.dumps({"verdict": value, "said": shown}) + "\n")
-        return self._cannot_read(shown) if value is None else value
+        write_text(file, json.dumps({"verdict": value, "said": said, "whole": True}) + "\n")
+        return value
 
-    def _cannot_read(self, said: str) -> Skipped:
-        remedy = (
-            f"Start a run with another {self.setting}model or {self.setting}rubric, "
-            f"or mend the server and delete {self._unreadable}, where such answers are kept."
-        )
-        return self._complain(UNREADABLE, "gave no verdict in its answer", _end_of(said), remedy)
+    def _why_unread(self, answer: Answer) -> tuple[str, str, str]:
+        """What the judge did, the quote, and the remedy."""
+        ending, setting = ending_of(self._client.without_key(answer.text)), self.setting
+        if not answer.limit:
+            return "gave no verdict in its answer", ending, f"Use another {setting}model or {setting}rubric."
+        remedy = f"Raise the server's limits on length, ease its filter, or lower {setting}reasoning_effort."
+        return "gave a cut answer", f"finish_reason {answer.limit}, {ending}", remedy
 
     def _complain(self, kind: Skipped, deed: str, quoted: str, remedy: str) -> Skipped:
-        rest = f" ({quoted}). Each such reply goes without its grade. {remedy}"
+        rest = f" ({quoted}). Each such reply goes without a reward. {remedy}"
         self.complaints.setdefault(f"The judge {self.setting}model={self.model} {deed}", rest)
         return kind
 
-    async def _ask(self, instructions: str, case: str) -> tuple[str, str]:
-        """The judge's words, and why they ended."""
-        messages: Any = [{"role": "system", "content": instructions}, {"role": "user", "content": case}]
-        sampling = self._sampling
-        try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                answer = await self._client.chat.completions.create(model=self.model, messages=messages, **sampling)
-            choice = answer.choices[0]
-            return str(choice.message.content or ""), str(choice.finish_reason)
-        except Exception as error:
-            if getattr(error, "status_code", None) not in _UNFIT_QUESTION:
-                raise ServerLost(self._explain(error)) from None
-            if not (sampling and "temperature" in str(error)):  # which some reasoning models do not take
-                raise _Refused(self._quoted(error)) from None
-        self._sampling = {}
-        return await self._ask(instructions, case)
-
-    def _explain(self, error: Exception) -> str:
-        """A failure's cause and its remedy."""
-        import openai
-
-        server, names = self._named, f"{self.setting}url and {self.setting}model"
-        if isinstance(error, openai.APIConnectionError | TimeoutError):
-            return f"{server} does not answer. Start its server, or correct {self.setting}url."
-        if not isinstance(error, openai.APIStatusError):
-            return f"{server} does not answer with a chat completion. Check {names}; the address usually ends in /v1."
-        if error.status_code in (401, 403):
-            problem = f"refuses the key in {_KEY}" if self._key else "needs a key"
-            return f"{server} {problem} (HTTP {error.status_code}). Set {_KEY} to one that may use {self.model}."
-        quoted = self._quoted(error)
-        if error.status_code == 429 or error.status_code >= 500:
-            return f"{server} keeps failing ({quoted}). Mend it, wait, or lower reward.concurrency."
-        return (
-            f"{server} refuses a request for {self.model} ({quoted}). Check {names}; the address usually ends in /v1."
-        )
-
-    def _quoted(self, error: Any) -> str:
-        """The status and the words with which the server refused a request."""
-        said = error.body.get("message", error.body) if isinstance(error.body, dict) else error.body
-        return f"HTTP {error.status_code}: {excerpt(without_key(str(said), self._key), 300)}"
+    def _explain(self, failure: Failure) -> str:
+        """Why the trial question failed, and the remedy."""
+        setting, quoted, variable = self.setting, failure.quoted, self._client.key_variable
+        server = f"The judge at {setting}url={self.url}"
+        check = f"{setting}url and {setting}model; the address usually ends in /v1"
+        if failure.status is None:
+            slow = " If it is only slow, raise reward.timeout." if failure.stalled else ""
+            return f"{server} does not answer ({quoted}). Start its server, or correct {setting}url.{slow}"
+        if failure.status in (401, 403) and variable:
+            return f"{server} refuses the key in {variable} ({quoted}). Set it to one that may use {self.model}."
+        if failure.status in (401, 403):
+            return (
+                f"{server} needs a key ({quoted}). Set {setting}api_key_env to the name of the environment variable "
+                "that holds it."
+            )
+        if failure.is_refusal:
+            return f"{server} refuses even a short question for {self.model} ({quoted}). Fix that, or check {check}."
+        if failure.status < 300:
+            return f"{server} keeps failing ({quoted}). Fix that, or check {check}."
+        return f"{server} keeps failing ({quoted}). Fix that, wait, or lower reward.concurrency."
 
 
-def _end_of(said: str) -> str:
-    return f"ending in {excerpt(said[-120:], 200)}"
+def _pause(failure: Failure, tried: int) -> float:
+    """Seconds before the next try. They vary, so that questions which failed together do not return together."""
+    if failure.retry_after:
+        return min(failure.retry_after, _LONGEST_RETRY_AFTER)
+    return min(FIRST_PAUSE * 2 ** (tried - 1), _LONGEST_PAUSE) * _JITTER.uniform(0.75, 1.25)

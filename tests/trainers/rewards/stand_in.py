@@ -2,7 +2,7 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 MODEL = "wise"
@@ -31,10 +31,14 @@ class StandIn(ThreadingHTTPServer):
 
     @property
     def cases(self):
-        return [json.loads(request["messages"][1]["content"]) for request in self.requests]
+        return list(map(_case, self.requests))
 
     def settings(self, rubric="Be kind."):
         return "reward=judge", f"reward.url={self.url}", f"reward.model={MODEL}", f"reward.rubric='{rubric}'"
+
+
+def _case(request):
+    return json.loads(request["messages"][-1]["content"].splitlines()[-1])
 
 
 def error(status, message):
@@ -57,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
         if request["model"] != MODEL:
             return self.send(*error(404, f"The model {request['model']} does not exist."))
         self.server.requests.append(request)
-        answer = self.server.answer(json.loads(request["messages"][1]["content"]))
+        answer = self.server.answer(_case(request))
         self.send(*(answer if isinstance(answer, tuple) else completion(answer)))
 
     def refusal(self, route):
@@ -67,12 +71,13 @@ class _Handler(BaseHTTPRequestHandler):
             return error(401, f"Incorrect key: {self.headers['Authorization']}")
 
     def send(self, status, body):
-        data = json.dumps(body).encode()
+        data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in (("Content-Type", "application/json"), ("Content-Length", len(data)), ("retry-after-ms", 1)):
             self.send_header(name, str(value))
-        self.end_headers()
-        self.wfile.write(data)
+        with suppress(ConnectionError):  # the client has stopped waiting
+            self.end_headers()
+            self.wfile.write(data)
 
     def log_message(self, *_):
         pass
@@ -80,7 +85,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def serving(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with StandIn() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

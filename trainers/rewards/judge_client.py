@@ -1,0 +1,192 @@
+"""One request to an OpenAI-compatible server, and what its answer or its failure means.
+
+This alone knows the key. OpenAI's own library is not used, as it sends what it finds in the environment to any address.
+"""
+
+import asyncio
+import os
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from data.errors import UserError, excerpt, first_line
+from trainers.runtime.api_keys import read_key, without_key
+
+_OPENAI = ("https", b"api.openai.com")
+_OPENAI_IDS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+# Values of finish_reason. Any other, such as abort or error, means that the server broke off.
+_WHOLE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed", "finished")
+_AT_A_LIMIT = ("length", "max_tokens", "model_length", "content_filter")
+_TRANSIENT = (408, 409, 425, 429)  # besides the server's own errors
+_ABOUT_ROLES = re.compile("system|role|developer", re.IGNORECASE)
+
+
+@dataclass
+class Answer:
+    text: str
+    limit: str | None = None  # the finish_reason, if a limit or a filter has cut it
+
+
+@dataclass(eq=False)
+class Failure(Exception):
+    """A request that gave no answer."""
+
+    quoted: str  # what the server said or did, without the key
+    status: int | None = None
+    stalled: bool = False
+    retry_after: float | None = None  # seconds
+
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the same request would fail again."""
+        return self.status is not None and 300 <= self.status < 500 and self.status not in _TRANSIENT
+
+
+class JudgeClient:
+    """Asks one model, whose config keys begin with `setting`."""
+
+    def __init__(
+        self, url: str, model: str, setting: str, api_key_env: str | None, reasoning_effort: str | None
+    ) -> None:
+        self.url, self.model, self.reasoning_effort = url, model, reasoning_effort
+        try:
+            self._address = httpx.URL(self.url)
+        except httpx.InvalidURL as error:
+            raise UserError(f"{setting}url={self.url} is no address: {first_line(error)}. Correct it.") from None
+        is_openai = (self._address.scheme, self._address.netloc) == _OPENAI
+        self.key_variable = api_key_env or ("OPENAI_API_KEY" if is_openai else None)
+        if api_key_env and not (api_key_env.isidentifier() and os.environ.get(api_key_env, "").strip()):
+            raise UserError(  # without its value, which may be the key itself
+                f"{setting}api_key_env names no environment variable that is set. "
+                f"Put the key in one, as with `export JUDGE_KEY=...`, and set {setting}api_key_env=JUDGE_KEY."
+            )
+        self._key = read_key(self.key_variable) if self.key_variable else ""
+        self._credentials = _openai_headers() if is_openai else {}
+        if self._key:
+            self._credentials["Authorization"] = f"Bearer {self._key}"
+        self._http = httpx.AsyncClient(
+            timeout=None,
+            follow_redirects=True,
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # servers close idle connections after 5 s
+            event_hooks={"request": [self._sign]},
+        )
+        # What the server's answers have shown of it.
+        self._takes_temperature = True
+        self._takes_system: bool | None = None
+        self._gives_finish_reasons = False
+
+    def without_key(self, text: str) -> str:
+        return without_key(text, self._key)
+
+    async def is_open(self, timeout: float) -> bool:
+        """Whether the server is there and takes the key, as far as its list of models tells, which costs nothing."""
+        try:
+            await self._request("GET", "models", None, timeout)
+        except Failure as failure:
+            return failure.status not in (None, 401)  # not every server has the list
+        return True
+
+    async def ask(self, instructions: str, case: str, timeout: float) -> Answer:
+        """The judge's answer, or Failure. A server that takes no system turn gets the instructions in the user's."""
+        if self._takes_system is not False:
+            try:
+                return await self._complete(instructions, case, timeout, system=True)
+            except Failure as failure:
+                # Servers word this refusal in many ways, and some give a template's error as their own.
+                if self._takes_system or not (failure.status in (400, 422) or _ABOUT_ROLES.search(failure.quoted)):
+                    raise
+        return await self._complete(instructions, case, timeout, system=False)
+
+    async def _complete(self, instructions: str, case: str, timeout: float, *, system: bool) -> Answer:
+        turns = {"system": instructions, "user": case} if system else {"user": f"{instructions}\n\n{case}"}
+        body: dict[str, Any] = {"model": self.model}
+        body["messages"] = [{"role": role, "content": content} for role, content in turns.items()]
+        if self._takes_temperature:
+            body["temperature"] = 0
+        if self.reasoning_effort:
+            body["reasoning_effort"] = self.reasoning_effort
+        try:
+            answer = self._answer_of(await self._request("POST", "chat/completions", body, timeout))
+        except Failure as failure:
+            if not (failure.is_refusal and "temperature" in body and "temperature" in failure.quoted):
+                raise
+            self._takes_temperature = False  # as some reasoning models do not
+            return await self._complete(instructions, case, timeout, system=system)
+        self._takes_system = system or bool(self._takes_system)
+        return answer
+
+    def _answer_of(self, response: httpx.Response) -> Answer:
+        try:
+            choice = (body := response.json())["choices"][0]
+            text, reason = _text_of(choice["message"].get("content")), str(choice.get("finish_reason") or "").lower()
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._failure(response, "no chat completion: ") from None
+        if body.get("error") or choice.get("error"):
+            raise self._failure(response)
+        self._gives_finish_reasons |= bool(reason)
+        if reason in _AT_A_LIMIT:
+            return Answer(text, reason)
+        if reason not in _WHOLE and self._gives_finish_reasons:
+            how = f"finish_reason {excerpt(self.without_key(reason))}, {ending_of(self.without_key(text))}"
+            raise self._failure(response, quoted=f"an answer that broke off: {how}")
+        if not text.strip():
+            raise self._failure(response, "an empty answer: ")
+        return Answer(text)
+
+    async def _request(self, method: str, route: str, body: Any, timeout: float) -> httpx.Response:
+        try:
+            async with asyncio.timeout(timeout):
+                response = await self._http.request(method, f"{self.url}/{route}", json=body)
+        except TimeoutError:
+            raise Failure(f"no answer in {timeout:g} s", stalled=True) from None
+        except (httpx.RequestError, httpx.InvalidURL) as error:
+            raise Failure(self.without_key(first_line(error))) from None
+        if not response.is_success:
+            raise self._failure(response)
+        return response
+
+    async def _sign(self, request: httpx.Request) -> None:
+        """Give the credentials to a request, unless a redirect has led it to another server or out of TLS."""
+        for name in self._credentials:
+            request.headers.pop(name, None)
+        if request.url.netloc == self._address.netloc and request.url.scheme in (self._address.scheme, "https"):
+            request.headers.update(self._credentials)
+
+    def _failure(self, response: httpx.Response, lead: str = "", quoted: str = "") -> Failure:
+        said: Any = response.text
+        with suppress(ValueError, LookupError, TypeError, AttributeError):
+            body = response.json()
+            said = body.get("error") or body.get("message") or body["choices"][0]["error"]
+            said = said["message"]
+        quoted = quoted or f"HTTP {response.status_code}: {lead}{excerpt(self.without_key(str(said)), 300)}"
+        return Failure(quoted, response.status_code, retry_after=_retry_after(response.headers))
+
+
+def ending_of(text: str) -> str:
+    return f"ending in {excerpt(text[-120:], 200)}"
+
+
+def _openai_headers() -> dict[str, str]:
+    """What OpenAI's library would send from the environment, besides the key."""
+    lines = (line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
+    headers = {name: value for name, variable in _OPENAI_IDS.items() if (value := read_key(variable))}
+    return headers | {name.strip(): value.strip() for name, colon, value in lines if colon}
+
+
+def _text_of(content: Any) -> str:
+    """A message's text. Of a list of parts, those that hold reasoning are left out."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = [{"text": part} if isinstance(part, str) else part for part in content]
+    return "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
+
+
+def _retry_after(headers: httpx.Headers) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):  # or it is a date
+            if (seconds := float(headers[name]) * unit) > 0:
+                return seconds
+    return None
