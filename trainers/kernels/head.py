@@ -157,8 +157,24 @@ def token_spreads(
 
 
 def _tiled(hidden: Tensor, head: Any, *others: Any) -> Tensor:
+    delta, ids = getattr(head, "rows_lora_delta", None), getattr(head, "rows_lora_ids", None)  # of single trained rows
     with without_autocast(hidden):
-        return _TiledLogProbs.apply(hidden, head.weight, head.bias, *others, torch.is_grad_enabled())
+        added = None if delta is None else hidden.float() @ delta.float().T
+        return _TiledLogProbs.apply(hidden, head.weight, head.bias, added, ids, *others, torch.is_grad_enabled())
+
+
+def _within(ids: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+    """The column of each id in a tile, and whether it is in that tile at all."""
+    columns = (ids - tile.start).clamp_(0, tile.stop - tile.start - 1)
+    return columns, columns + tile.start == ids
+
+
+def _with_added(raw: Tensor, added: Tensor | None, ids: Tensor, tile: slice) -> Tensor:
+    """A tile of the head's output, with what its trained rows add. `added` is [rows, ids]."""
+    if added is None:
+        return raw
+    columns, inside = _within(ids, tile)
+    return raw.index_add_(1, columns, added * inside)
 
 
 def _raw(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
@@ -193,6 +209,8 @@ class _TiledLogProbs(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        added: Tensor | None,
+        ids: Tensor,
         targets: Tensor,
         transform: LogitTransform,
         kernels: Kernels,
@@ -207,23 +225,25 @@ class _TiledLogProbs(torch.autograd.Function):
         ctx.weight = weight  # itself: a hook on saved tensors would hand back an alias, without its standing gradient
         picked, parts = hidden.new_zeros(rows, dtype=torch.float32), []
         for tile in ctx.tiles:
-            raw, theirs = _raw(hidden, weight, bias, tile), other.logits(tile) if other else None
-            columns = (targets - tile.start).clamp_(0, raw.shape[1] - 1)
-            picked = torch.where(columns + tile.start == targets, raw.gather(1, columns[:, None])[:, 0], picked)
+            raw = _with_added(_raw(hidden, weight, bias, tile), added, ids, tile)
+            theirs, (columns, inside) = other.logits(tile) if other else None, _within(targets, tile)
+            picked = torch.where(inside, raw.gather(1, columns[:, None])[:, 0], picked)
             parts.append(kernels.spread(raw, transform, theirs) if with_spread else kernels.log_total(raw, transform))
             if training and rows * tile.stop * raw.element_size() * (2 if other else 1) <= KEPT[kind]:
                 ctx.kept[tile.start] = raw, theirs
         if not with_spread:
             normalizer = torch.stack(parts).logsumexp(0)
-            ctx.save_for_backward(hidden, bias, targets, normalizer, None)
+            ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, None)
             return transform.of(picked) - normalizer
         normalizer, entropy, other_normalizer, kl = _joined(parts)
-        ctx.save_for_backward(hidden, bias, targets, normalizer, normalizer - other_normalizer + kl)
+        ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, normalizer - other_normalizer + kl)
         return torch.stack([transform.of(picked) - normalizer, entropy, kl])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, bias, targets, normalizer, offset), weight, other = ctx.saved_tensors, ctx.weight, ctx.other
+        hidden, bias, added, ids, targets, normalizer, offset = ctx.saved_tensors
+        weight, other = ctx.weight, ctx.other
+        to_added = torch.zeros_like(added) if ctx.needs_input_grad[3] else None
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = standing = standing_gradient(weight)
         if standing is None and ctx.needs_input_grad[1]:
@@ -232,8 +252,10 @@ class _TiledLogProbs(torch.autograd.Function):
         targets, to_log_prob = targets.int(), (upstream if offset is None else upstream[0]).contiguous()
         known = torch.stack([normalizer, offset, to_log_prob, upstream[2]]) if other else None
         for tile in ctx.tiles:
-            kept = ctx.kept.pop(tile.start, None)
-            raw, theirs = kept or (_raw(hidden, weight, bias, tile), other.logits(tile) if other else None)
+            raw, theirs = ctx.kept.pop(tile.start, None) or (
+                _with_added(_raw(hidden, weight, bias, tile), added, ids, tile),
+                other.logits(tile) if other else None,
+            )
             given = (raw, ctx.transform, targets - tile.start)
             if other:
                 to_raw = ctx.kernels.to_raw_with_kl(*given, theirs, known, hidden.dtype)
@@ -244,4 +266,7 @@ class _TiledLogProbs(torch.autograd.Function):
                 add_product(to_weight[tile], to_raw.T, hidden)
             if to_bias is not None:
                 to_bias[tile] = to_raw.sum(0, dtype=torch.float32)
-        return to_hidden.to(hidden.dtype), to_weight if standing is None else None, to_bias, *[None] * 6
+            if to_added is not None:
+                columns, inside = _within(ids, tile)
+                to_added += to_raw[:, columns] * inside
+        return to_hidden.to(hidden.dtype), to_weight if standing is None else None, to_bias, to_added, *[None] * 7

@@ -55,7 +55,10 @@ def against(share: Share, executor: Executor, reference: Scorer, temperature: fl
         is_swapped = reference is policy and weight.requires_grad
         return whole(weight.detach().clone() if is_swapped else weight.detach())
 
-    rest = (fixed(head.weight), None if head.bias is None else fixed(head.bias), reference.logits.at(temperature))
+    weight = fixed(head.weight)
+    if (delta := getattr(head, "rows_lora_delta", None)) is not None:
+        weight = weight.index_add(0, head.rows_lora_ids, fixed(delta).to(weight.dtype))
+    rest = (weight, None if head.bias is None else fixed(head.bias), reference.logits.at(temperature))
     states = executor.read_each(share.micro_batches, reference, _predicting_states)
     reads = [partial(_token_scores, temperature=temperature, other=OtherHead(own, *rest)) for own in states]
     return replace(share, micro_batches=[replace(m, read=r) for m, r in zip(share.micro_batches, reads, strict=True)])
