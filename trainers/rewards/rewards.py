@@ -44,13 +44,14 @@ class Rewards:
     ) -> None:
         def make_term(name: str, term: Term) -> RewardTerm:
             if term.path:
-                files = ModelFiles(term.path, f"reward.terms.{name}.path", None, trust_remote_code)
+                files = ModelFiles(term.path, f"reward.terms.{name}.path", term.revision, trust_remote_code)
                 return Classifier(files, term.label, device, dtype, rendering)
             if term.function:
                 function = import_function(term.function, f"reward.terms.{name}.function")
                 return FunctionTerm(function, self._hooks, for_grpo)
             if term.url:
-                server = JudgeServer(term.url, str(term.model), config.prefix(name), config.concurrency, cache)
+                own = config.timeout, term.api_key_env, term.reasoning_effort
+                server = JudgeServer(term.url, str(term.model), config.prefix(name), config.concurrency, cache, *own)
                 return Judge(server, str(term.rubric))
             return (MathEquality if term.equality == "math" else exact_term)(str(term.column))
 

@@ -112,13 +112,14 @@ def test_gsm8k_is_sampled_as_chat_and_rewarded_by_its_final_number(run, tmp_path
 
 
 def test_a_judge_grades_each_round_and_a_repeated_run_asks_nothing_again(run, server, tmp_path, monkeypatch, capfd):
-    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-made-up-0123456789")
+    monkeypatch.setenv("JUDGE_KEY", key := "sk-made-up-0123456789")
+    settings = (*SMALL, *server.settings("Be witty."), "reward.api_key_env=JUDGE_KEY")
     server.key, server.answer = key, lambda case: f"Thanks for {key}.\n{by_marks(case)}"
-    samples = run(*SMALL, *server.settings("Be witty.")).lines("rounds/1/samples.jsonl")
+    samples = run(*settings).lines("rounds/1/samples.jsonl")
     assert [sample["reward"] for sample in samples] == [mark(sample["reply"]) / 10 for sample in samples]
     assert all("Be witty." in request["messages"][0]["content"] for request in server.requests)
     asked = len(server.requests)
-    assert run(*SMALL, *server.settings("Be witty.")).lines("rounds/1/samples.jsonl") == samples
+    assert run(*settings).lines("rounds/1/samples.jsonl") == samples
     assert len(server.requests) == asked == 1 + len({(sample["prompt"], sample["reply"]) for sample in samples})
     assert [file for file in tmp_path.rglob("*") if file.is_file() and key.encode() in file.read_bytes()] == []
     assert key not in "".join(capfd.readouterr())
@@ -165,7 +166,12 @@ def test_a_server_that_one_rank_loses_is_lost_to_all_and_two_ranks_judge_as_one(
     models = ("model.reference=tiny", f"data.eval_path={pairs}", "data.max_eval_examples=5", "train.precision=fp32")
     settings = ("task=eval", "mode=grpo", *models, *server.settings(), "sampling.max_new_tokens=6")
     line = ("model=tiny", "data=local", *settings)
-    server.answer = lambda case: error(503, "Gone.") if case["prompt"] == pair_rows(2)[1]["prompt"] else by_marks(case)
+
+    def answer(case):  # after the opening question, it fails on one rank's prompt and on the trial that follows
+        is_lost = len(server.requests) > 1 and case["prompt"] in (pair_rows(2)[1]["prompt"], "Say hello.")
+        return error(503, "Gone.") if is_lost else by_marks(case)
+
+    server.answer = answer
     failed = launch(tmp_path, *line, "run_dir=two", ranks=2, check=False)
     assert all(f"[rank {rank}] Error: The judge at" in failed.stderr for rank in (0, 1))
     server.answer = by_marks
