@@ -173,9 +173,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     vocabulary = load_vocabulary(config)
     rendering = Rendering(vocabulary.tokenizer, config.data, vocabulary.stops, date.today())
     precision, trust = compute_precision(config, ranks.device), config.model.trust_remote_code
-    rewards = Rewards(
-        config.reward, rendering, ranks.device, precision, trust, config.cache_folder, mode.name == "grpo"
-    )
+    rewards = Rewards(config.reward, rendering, ranks.device, precision, trust, config.cache_folder)
     for judge in rewards.judges.values():
         ranks.on_main(judge.check)
     if any(is_to_come(path) for source in config.data.sources.values() for path in (source.path, source.eval_path)):
