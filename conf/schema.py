@@ -203,7 +203,7 @@ class Mode:
     name: str = key("dpo", choices=("sft", "dpo", "kto", "reward", "iterative", "grpo"))
     # One of those in docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's first.
     loss: str | None = None
-    # How strongly the policy is held to the reference. auto: by the loss, and for `mode=grpo` 0, which needs none.
+    # How strongly the policy is held to the reference. auto: by the loss. `mode=grpo` sets 0, and needs no reference.
     beta: float = key(0.1, least=0, modes=("dpo", "kto", "iterative", "grpo"), auto=True)
     # The share of preferences assumed to be flipped.
     label_smoothing: float = key(0.0, least=0, below=0.5, modes=("dpo",), losses=("sigmoid", "robust", "simpo"))

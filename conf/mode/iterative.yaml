@@ -3,5 +3,4 @@
 mode:
   name: iterative  # the objective; mode.processor decides between DPO, KTO and SFT
 train:
-  lr: 5.0e-6  # as for DPO
   schedule: constant  # a schedule starts again in each round

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from data.tokens.drafts import CHAT_REMEDY, WITHOUT_TEMPLATE
 from pipeline.reporting.evaluations import evaluations
 from pipeline.runs.stored import BEST, StoredRun
 from pipeline.runs.summary import Labels, ReferenceCounts, SplitSummary
@@ -21,7 +20,7 @@ class Diagnosis:
 def diagnose(run: StoredRun) -> list[Diagnosis]:
     of_training = (both_falling, length_alone, held_out_rising, mostly_cut, unbalanced, kl_running_away)
     of_grpo = (entropy_collapsing, rewards_alike, replies_growing) if run.config.mode.name == "grpo" else ()
-    checks = (without_template, *((*of_grpo, *of_training) if run.config.task == "train" else ()))
+    checks = (*of_grpo, *of_training) if run.config.task == "train" else ()
     return [diagnosis for check in checks for diagnosis in check(run)]
 
 
@@ -110,17 +109,6 @@ def _before_and_after(run: StoredRun, side: str) -> tuple[float, float] | None:
     if now is None or reward is None or not _has_reference(run):
         return None
     return now - reward / run.config.mode.beta, now
-
-
-def without_template(run: StoredRun) -> Iterator[Diagnosis]:
-    if not (data := run.summary.data):
-        return
-    for name, source in (data.eval if run.config.task == "eval" else data.train).sources.items():
-        for note, count in source.notes.items():
-            if note.startswith(WITHOUT_TEMPLATE):
-                seen = f"In {name}, {count:,} {note.removesuffix(CHAT_REMEDY)}"
-                effect = "So the figures say little of how it answers in a chat, where it may give empty replies."
-                yield Diagnosis("The chat template is not used", seen + effect, f"{CHAT_REMEDY}.")
 
 
 def both_falling(run: StoredRun) -> Iterator[Diagnosis]:

@@ -23,6 +23,7 @@ from pipeline.reporting.results import (
     sweep_table,
     swept_settings,
 )
+from pipeline.reporting.verdict import verdict
 from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
 
 log = logging.getLogger("preftune")
@@ -95,6 +96,7 @@ def _job(run: StoredRun, swept: dict[str, str], shade: str) -> dict[str, Any]:
         "label": ", ".join(f"{name}={value}" for name, value in swept.items()) or run.folder.name,
         "colour": shade,
         "course": course(run),
+        "verdict": verdict(run),
         "diagnoses": diagnose(run),
         "held_out": held_out_table(summary),
         "data": data_table(summary),

@@ -89,6 +89,15 @@ class AccuracyCount:
 
 
 @dataclass
+class Likelier:
+    """How many held-out SFT examples, of a sample, have a higher log-probability than before training."""
+
+    likelier: int
+    examples: int
+    before: list[float]  # their log-probabilities then
+
+
+@dataclass
 class Work:
     """The optimizer steps' totals."""
 
@@ -191,6 +200,8 @@ class Summary:
     best: Best | None = None
     continued: Continued | None = None
     accuracy_counts: dict[str, AccuracyCount] | None = None  # by the metric's name
+    chosen_tokens: float | None = None  # the mean length of the held-out chosen or desirable replies
+    likelier: Likelier | None = None
     by_length_before: dict[str, LengthGroup] | None = None
     by_length: dict[str, LengthGroup] | None = None
     replies: list[dict[str, str]] | None = None  # each a prompt with two models' replies

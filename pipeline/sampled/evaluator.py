@@ -19,11 +19,13 @@ from pipeline.sampled.grading import compare_rollouts, make_rewards, pin_rewards
 from pipeline.sampled.rollouts import HELD_OUT, Prompt, Rollout, sample_rollouts
 from pipeline.sampled.sample_metrics import comparison_metrics, sample_metrics, unrewarded_metrics
 from pipeline.sampled.stored_samples import read_samples, write_samples
-from pipeline.stages.data_stage import RunData, other_view, prepare_data, prompt_request, rendering_of
+from pipeline.stages.data_stage import other_view, prepare_data, prompt_request, rendering_of
+from pipeline.stages.evaluated_run import SAMPLED_PROMPTS
 from pipeline.stages.fitting import Demand, require_fit
 from pipeline.stages.held_out import HeldOutExamples, prefixed
 from pipeline.stages.loop_stage import greedy_replies
 from pipeline.stages.model_stage import Reference, cached_scores
+from pipeline.stages.run_data import RunData
 from trainers.models.vocabulary import load_vocabulary
 from trainers.objectives.objectives import Metrics, Objective, make_objective
 from trainers.rewards.rewards import Rewards
@@ -34,8 +36,6 @@ from trainers.training.loop import Trainer, require_finite
 log = logging.getLogger("preftune")
 
 T = TypeVar("T")
-
-_SAMPLED_PROMPTS = 256  # unless a key says otherwise
 
 
 @dataclass
@@ -81,9 +81,9 @@ def _chosen_prompts(corpus: Corpus, limit: int | None) -> list[Prompt]:
 
 
 def _most_prompts(run: Run) -> int | None:
-    """How many held-out prompts are sampled. The first release took all, and its runs go on so."""
+    """How many held-out prompts are sampled. An evaluation takes all, as does a run of the first release."""
     config = run.config
-    default = None if began_in_first_release(run) else _SAMPLED_PROMPTS
+    default = None if began_in_first_release(run) or config.task == "eval" else SAMPLED_PROMPTS
     return config.sampling.eval_prompts or config.data.max_eval_examples or default
 
 

@@ -1,8 +1,7 @@
 """The data stage: sources -> examples -> tokens. It loads no weights."""
 
-import logging
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
 from conf.schema import Config
 from data.corpus.corpus import Corpus, load_corpora
@@ -13,17 +12,9 @@ from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
+from pipeline.stages.choices import choose_for_steps, choose_held_out, note, shorten_to_fit, show_choices
+from pipeline.stages.run_data import RunData
 from trainers.models.vocabulary import Vocabulary, load_vocabulary
-
-log = logging.getLogger("preftune")
-
-
-@dataclass
-class RunData:
-    vocabulary: Vocabulary
-    rendering: Rendering
-    train: Corpus  # empty in an evaluation that does not need it
-    held_out: Corpus
 
 
 def rendering_of(run: Run, vocabulary: Vocabulary) -> Rendering:
@@ -40,7 +31,10 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and request.view == "labels")
+    note(run, choose_held_out(config, request.view))
     train, held_out = corpora(config, rendering, request, training=training)
+    if shorten_to_fit(run, vocabulary, train):
+        train, held_out = corpora(config, rendering, request, training=training)
     fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
     if len(set(fingerprints)) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
@@ -56,8 +50,8 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
     say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
-    if cut := sum(train.column("truncated")):
-        log.warning(f"{cut:,} training examples are cut to data.max_length={config.data.max_length}.")
+    note(run, choose_for_steps(config, len(train)) if config.task in ("train", "plan") else {})
+    show_choices(run)
     return RunData(vocabulary, rendering, train, held_out)
 
 
@@ -80,6 +74,7 @@ def prompt_request(config: Config) -> Request:
 
 def corpora(config: Config, rendering: Rendering, request: Request, *, training: bool) -> tuple[Corpus, Corpus]:
     """The training and the held-out examples."""
+    request = replace(request, all_rows=config.task == "eval" and not config.data.eval_fraction)
     given = (rendering.settings, rendering.tokenizer, request, config.seed, config.cache_folder)
     reads, trial = config.reward.may_read, _trial(config) if training else None
     return load_corpora(*given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads)

@@ -1,23 +1,22 @@
 """Making a run fit: what it will ask of its device, refusing it if that is hopeless, and splitting its steps."""
 
 import logging
-import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
-from conf.schema import Config, Lora
+from conf.schema import Config, Hardware, Lora
 from data.corpus.corpus import Corpus
 from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Memory
-from pipeline.stages.data_stage import RunData
-from pipeline.stages.plan import Plan, Schedule, lengths_of, require_batch
+from pipeline.stages.plan import Plan, Schedule, lengths_of, require_batch, round_examples, total_steps
+from pipeline.stages.run_data import RunData
 from trainers.fitting.advice import advise
 from trainers.fitting.choice import checkpointings, choose, splits
-from trainers.fitting.devices import Device, gigabytes, this_device
+from trainers.fitting.devices import Device, gigabytes, named_gpus, this_device
 from trainers.fitting.estimate import Draw, Workload
 from trainers.fitting.lengths import Lengths
 from trainers.fitting.shapes import ModelShape
@@ -62,7 +61,7 @@ class Demand:
     @classmethod
     def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
         mode, train = config.mode, config.train
-        steps = train.max_steps or train.epochs * max(1, len(prompts) // train.batch_size) * mode.updates
+        steps = total_steps(config, len(prompts))
         lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, mode.samples)
         tokens = round(steps * train.batch_size * lengths.tokens().mean())
         return cls(vocabulary, lengths, steps, tokens, Draw(train.batch_size, mode.samples, int(prompts.max())))
@@ -71,9 +70,8 @@ class Demand:
     def _of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
         mode, train, reply = config.mode, config.train, config.sampling.max_new_tokens
         replies = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
-        drawn = min(mode.prompts, len(prompts))
-        examples = drawn * (mode.samples if mode.processor in ("labels", "csft") else 1)
-        steps = mode.rounds * (train.max_steps or train.epochs * math.ceil(examples / train.batch_size))
+        drawn, examples = min(mode.prompts, len(prompts)), round_examples(config, len(prompts))
+        steps = total_steps(config, len(prompts))
         lengths = Lengths.of_groups(prompts, reply, replies)
         tokens = round(steps * min(train.batch_size, examples) * lengths.tokens().mean())
         return cls(vocabulary, lengths, steps, tokens, Draw(drawn, mode.samples, int(prompts.max())))
@@ -138,6 +136,14 @@ class Sizer:
 def sizer_here(run: Run, demand: Demand, ranks: int) -> Sizer:
     device = run.ranks.device
     return Sizer(demand, this_device(device, ranks), device, run.summary.build_version or 1)
+
+
+def sizer_of(run: Run, demand: Demand) -> Sizer:
+    """A sizer for the GPUs that a plan names, or else for this machine."""
+    hardware = run.config.plan if run.config.task == "plan" else Hardware()
+    if hardware.gpu_gb:
+        return Sizer(demand, named_gpus(hardware.gpus, hardware.gpu_gb), None)
+    return sizer_here(run, demand, max(hardware.gpus, run.ranks.size))
 
 
 def require_fit(run: Run, demand: Demand) -> None:

@@ -1,5 +1,6 @@
 """Scoring the held-out examples: their metrics, what the policy gets most wrong, and how length bears on it."""
 
+import math
 import random
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,11 +16,12 @@ from pipeline.process.console import progress
 from pipeline.reporting.intervals import accuracy_counts
 from pipeline.runs.run import Run
 from pipeline.runs.stored import HELD_OUT
-from pipeline.runs.summary import LengthGroup
+from pipeline.runs.summary import LengthGroup, Likelier, Summary
 from trainers.objectives.objectives import Metrics, Objective, accuracy, pair_sides
 from trainers.training.loop import StepScores, Trainer, require_finite
 
 _MOST_WRONG = 10
+_COMPARED = 64
 
 
 def prefixed(prefix: str, metrics: Metrics) -> Metrics:
@@ -60,9 +62,23 @@ class HeldOutExamples:
             margins = objective.margins(outcome.scores, outcome.examples, outcome.totals)
             run.write_lines(HELD_OUT, most_wrong(self.step.examples, margins, tokenizer))
             run.summary.accuracy_counts = accuracy_counts(self.step.examples, sources)
+            counts = outcome.totals.counts
+            preferred = counts.pairs or sum(bool(example.label) for example in outcome.examples)
+            run.summary.chosen_tokens = counts.preferred_tokens / preferred if preferred else None
             if objective.view == "pairs":
                 run.summary.by_length = by_length(outcome, margins)
+        elif run.config.task == "train":
+            run.summary.likelier = count_likelier(outcome.scores.policy, run.summary)
         return metrics
+
+
+def count_likelier(scores: Tensor, summary: Summary) -> Likelier | None:
+    """Compare evenly spaced examples with their first scores, which the first evaluation records."""
+    now = [round(score, 3) for score in scores[:: math.ceil(len(scores) / _COMPARED)].tolist()]
+    if not summary.likelier:
+        return None if summary.eval_before else Likelier(0, len(now), now)
+    before = summary.likelier.before
+    return Likelier(sum(new > old for new, old in zip(now, before, strict=True)), len(now), before)
 
 
 def most_wrong(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) -> list[dict[str, Any]]:

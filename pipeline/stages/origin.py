@@ -12,6 +12,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState, RoundState, parse_state
 from pipeline.runs.stored import FINAL, StoredRun
 from pipeline.runs.summary import Continued, Summary
+from pipeline.stages.plan import steps_per_epoch
 from trainers.models.files import ModelFiles
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.checkpoints import Checkpoint, Checkpoints
@@ -92,7 +93,7 @@ def _place(config: Config, earlier: StoredRun, state: CheckpointState | None) ->
         place = state.progress.prompts if state.progress else state.loader.get("prompts", state.loader)
     elif was.mode.name != "iterative" and summary.data and not summary.continued:
         batches = math.ceil((summary.steps or 0) / was.mode.updates)
-        epoch, taken = divmod(batches, summary.data.train.examples // _batch(was))
+        epoch, taken = divmod(batches, steps_per_epoch(was, summary.data.train.examples) // was.mode.updates)
         place = {"epoch": epoch, "batches_processed": taken, "excluded_indices": []}
     else:
         return {}

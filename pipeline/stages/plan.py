@@ -61,11 +61,32 @@ def warn_of_long_warm_up(schedule: Schedule) -> None:
 
 
 def require_batch(config: Config, count: int) -> None:
-    if count < config.train.batch_size:
+    if count < config.train.batch_size and config.train.drop_last:
         raise UserError(
             f"The data give {count} training examples, fewer than one batch of "
-            f"train.batch_size={config.train.batch_size}. Lower that, or data.eval_fraction, or add rows."
+            f"train.batch_size={config.train.batch_size}. Lower that, or leave train.drop_last out."
         )
+
+
+def round_examples(config: Config, prompts: int) -> int:
+    """The most examples that a round of iterative training makes of so many prompts."""
+    mode = config.mode
+    return min(mode.prompts, prompts) * (mode.samples if mode.processor in ("labels", "csft") else 1)
+
+
+def steps_per_epoch(config: Config, examples: int) -> int:
+    """The optimizer steps of one pass over so many examples, or under GRPO, prompts."""
+    train = config.train
+    batches = examples // train.batch_size if train.drop_last else math.ceil(examples / train.batch_size)
+    return batches * config.mode.updates
+
+
+def total_steps(config: Config, examples: int) -> int:
+    """The most steps that a run on so many examples or prompts takes."""
+    train, rounds = config.train, 1
+    if config.mode.name == "iterative":
+        rounds, examples = config.mode.rounds, round_examples(config, examples)
+    return rounds * (train.max_steps or train.epochs * max(1, steps_per_epoch(config, examples)))
 
 
 @dataclass
@@ -76,7 +97,7 @@ class Plan:
     objective: Objective
     config: Config
     seed: int
-    drop_last: bool = True  # whether an epoch leaves out the examples that form only a partial batch
+    drop_last: bool = False  # whether an epoch leaves out the examples that form only a partial batch
     place: dict[str, Any] = field(default_factory=dict)  # the loader's state before the first step; empty at the start
 
     def __post_init__(self) -> None:
@@ -117,7 +138,11 @@ class Plan:
 
     @property
     def example_count(self) -> int:
-        return self.steps * len(self.loader().get_mock_batch().scored)
+        """How many examples `examples` yields."""
+        loader, size = self.loader(), self.config.train.batch_size
+        first = loader.get_mock_batch()
+        partial = (loader.batches_processed + self.steps) // len(loader) * (-(len(self.table) - self.left_over) % size)
+        return (self.steps * size - partial) * len(first.scored) // len(first.examples)
 
 
 def lengths_of(table: Dataset, places: np.ndarray) -> Lengths:
@@ -151,4 +176,4 @@ def weigh_classes(run: Run, table: Dataset) -> Objective:
 def plan_training(run: Run, train: Corpus, place: dict[str, Any] | None = None) -> Plan:
     config = run.config
     require_batch(config, len(train))
-    return Plan(train.table, weigh_classes(run, train.table), config, config.seed, place=place or {})
+    return Plan(train.table, weigh_classes(run, train.table), config, config.seed, config.train.drop_last, place or {})

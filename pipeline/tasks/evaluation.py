@@ -3,21 +3,25 @@
 import logging
 from dataclasses import fields, replace
 
-from conf.schema import Data, Sampling
+from conf.schema import Sampling
 from data.corpus.bare import has_only_prompts
 from data.corpus.prepare import Request
 from data.errors import UserError
+from pipeline.config.rules import Choice
 from pipeline.config.unread import refuse_unread
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.sampled.engine import prepare_engine
 from pipeline.sampled.evaluator import Evaluator, HeldOutData, prepare_sampling
 from pipeline.sampled.styles import choose_style
-from pipeline.stages.data_stage import RunData, prepare_data, prompt_request
+from pipeline.stages.choices import choose_reply_length, note, settle
+from pipeline.stages.data_stage import prepare_data, prompt_request
+from pipeline.stages.evaluated_run import with_settings_of
 from pipeline.stages.held_out import HeldOutExamples, prefixed
 from pipeline.stages.model_stage import Reference, load_policy, reference_counts
 from pipeline.stages.named_runs import run_that_saved
 from pipeline.stages.plan import weigh_classes
+from pipeline.stages.run_data import RunData
 from trainers.models.files import policy_files, reference_files, require_language_model
 from trainers.models.vocabulary import load_vocabulary
 from trainers.objectives.objectives import Objective, make_objective
@@ -27,6 +31,19 @@ log = logging.getLogger("preftune")
 _REPLIES = "replies.jsonl"
 _READ_FOR_PROMPTS = {item.name for item in fields(Sampling)} - {"min_first_tokens", "max_first_tokens"}
 _READ_FOR_REPLIES = ("max_new_tokens", "batch_tokens")  # by the greedy replies that are shown
+
+
+def take_settings_of_run(run: Run) -> None:
+    """Measure a run's model as the run did. Other rows than the run's are all measured, unless a share is given."""
+    config = run.config
+    trained = run_that_saved(config.model.path)
+    if trained and run.earlier.status != "finished":  # a finished evaluation has them in its own settings
+        run.config = config = with_settings_of(trained, config)
+        run.summary.mode = config.mode.name
+    if "data.eval_fraction" in config.auto and config.data.max_eval_examples is None:
+        config.data.max_eval_examples = config.data.max_examples
+    unasked = {"data.eval_fraction": Choice(0.0, "no rows are trained on, so all are measured")}
+    settle(config, unasked | {"mode.balance": Choice(False, "there are no training labels to count")})
 
 
 def evaluate(run: Run) -> None:
@@ -39,14 +56,10 @@ def evaluate(run: Run) -> None:
         is_bare = config.mode.name != "reward" and has_only_prompts(config.data, objective.view)
         data, held_out = (_bare_prompts if is_bare else _labelled_replies)(run, objective)
     if not len(data.held_out):
-        raise UserError("There are no held-out examples. Set data.eval_path to a file, or raise data.eval_fraction.")
+        raise UserError("There are no held-out examples. Name the rows to measure, as in data.eval_path=FILE.")
     alone = config.model.reference is None
     if alone and (held_out.prompts or held_out.objective.uses_reference):
-        trained = run_that_saved(config.model.path)
-        start = f", {trained.config.model.reference or trained.config.model.path}" if trained else ""
-        log.warning(
-            f"model.reference is not set, so the model is compared with itself. Set it to the starting model{start}."
-        )
+        log.warning("model.reference is not set, so the model is compared with itself. Set it to the starting model.")
     run.start()
     evaluator = Evaluator(run, held_out, rewards)
     policy, _ = load_policy(run, data.vocabulary, evaluator.use_reference)
@@ -72,15 +85,16 @@ def _labelled_replies(run: Run, objective: Objective) -> tuple[RunData, HeldOutD
 
 
 def _bare_prompts(run: Run, objective: Objective) -> tuple[RunData, HeldOutData]:
-    """The prompts as a chat would put them. A source without held-out rows gives all, unless a share is asked for."""
+    """The prompts as a chat would put them."""
     config = run.config
     refuse_unread(config, _READ_FOR_PROMPTS, "without a reward on rows that are prompts. Leave it out.")
-    if config.sampling.max_new_tokens >= config.data.max_length:
-        raise UserError("sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length.")
     for files in (policy_files(config), reference_files(config)):
         require_language_model(files)
-    vocabulary, all_rows = load_vocabulary(config), config.data.eval_fraction in (0, Data.eval_fraction)
-    request = replace(prompt_request(config), style=choose_style(config, vocabulary.tokenizer), all_rows=all_rows)
+    vocabulary = load_vocabulary(config)
+    note(run, choose_reply_length(config, vocabulary.tokenizer))
+    if config.sampling.max_new_tokens >= config.data.max_length:
+        raise UserError("sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length.")
+    request = replace(prompt_request(config), style=choose_style(config, vocabulary.tokenizer))
     data = prepare_data(run, request, vocabulary)
     if cut := sum(data.held_out.column("truncated")):
         run.warn(f"{cut:,} prompts are cut to leave room for a reply. To keep them whole, raise data.max_length.")

@@ -15,7 +15,7 @@ from pipeline.stages.held_out import prefixed
 from pipeline.stages.loop_stage import run_steps, signals_held
 from pipeline.stages.model_stage import Reference, load_policy
 from pipeline.stages.origin import Origin
-from pipeline.stages.plan import warn_of_long_warm_up
+from pipeline.stages.plan import steps_per_epoch, warn_of_long_warm_up
 from trainers.fitting.lengths import Lengths
 from trainers.objectives.groups import GroupLoss
 from trainers.objectives.objectives import Metrics
@@ -48,7 +48,7 @@ def train_online(run: Run) -> None:
     origin = Origin.of(run)
     demand = Demand.of_prompts(config, data)
     rewards.max_steps = origin.step + demand.steps
-    rewards.steps_per_epoch = len(data.train) // config.train.batch_size * config.mode.updates
+    rewards.steps_per_epoch = steps_per_epoch(config, len(data.train))
     say(f"Reward: {', '.join(config.reward.terms)}.")
     checkpoint = run.start()
     recall_best(run, restarted=bool(checkpoint))

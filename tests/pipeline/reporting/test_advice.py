@@ -58,11 +58,6 @@ def test_a_run_that_never_bettered_its_start_does_at_a_lower_rate(follow, noisy)
     assert mended.summary["best"]["value"] < first - 0.03 and first < min(later)
 
 
-def test_either_answer_ends_the_doubt_about_the_template(follow):
-    _, chat, plain = follow("The chat template is not used", "mode=kto", rows=labelled(4, 4))
-    assert chat.summary["work"]["tokens"] == plain.summary["work"]["tokens"] + 8 * 3
-
-
 def test_a_higher_limit_keeps_the_replies_whole(follow):
     rows = [{"prompt": f"{at}?", "completion": "c" * 40} for at in range(8)]
     _, mended = follow("Most replies are cut", "mode=sft", "data.max_length=32", "data.chat=false", rows=rows)

@@ -1,11 +1,9 @@
-import html
 from pathlib import Path
 
 import pytest
 
 from conf.schema import Config, Mode
 from pipeline.reporting.diagnoses import diagnose
-from pipeline.reporting.report import write_report
 from pipeline.reporting.results import show_summary
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import parse_summary
@@ -164,17 +162,3 @@ def test_a_conversation_that_loses_only_its_oldest_turns_has_no_cut_reply(run):
 
     result = run("mode=sft", "data.max_length=128", rows=[{"messages": turns(at)} for at in range(8)])
     assert [result.summary["data"]["train"][name] for name in ("truncated", "cut_replies")] == [8, 0]
-
-
-def test_plain_questions_for_a_chat_model_get_a_warning_and_a_diagnosis_with_both_renderings(run, caplog):
-    rows = [{"prompt": f"Why {at}?", "completion": "So.", "label": at % 2} for at in range(8)]
-    result = run("mode=kto", "train.lr=1e-5", rows=rows)
-    write_report(result.folder)
-    report = html.unescape((result.folder / "report.html").read_text())
-    for text in (caplog.text, report):
-        assert "'<|begin|>Why 0?So.<|end|>'" in text and "data.chat=true" in text
-        assert "'<|begin|><|user|>Why 0?<|end|><|assistant|>So.<|end|>'" in text
-    assert titles(result) == ["The chat template is not used"]
-    caplog.clear()
-    assert titles(run("mode=kto", "train.lr=1e-5", "data.chat=true", rows=rows)) == []
-    assert "data.chat" not in caplog.text

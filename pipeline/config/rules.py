@@ -1,0 +1,74 @@
+"""The rules by which a run chooses the `auto` keys. docs/choosing.md gives their sources."""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from conf.schema import Config, Data, Mode
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
+
+
+Choices = dict[str, Choice]  # by the config's dotted keys
+
+_FEW_STEPS, _MANY_STEPS = 30, 500
+_MOST_EPOCHS = 5
+_NARROW, _WIDE = 1024, 3584  # the hidden sizes of models of about 0.5B and 7B
+# Peak rates for all weights: a narrow model's in a run of few and of many steps, and then a wide model's.
+_RATES = {
+    "preferences": ((2e-5, 5e-6), (1e-6, 5e-7)),
+    "imitation": ((1e-4, 2e-5), (2e-5, 1e-5)),
+    "online": ((1e-5, 2e-6), (2e-6, 1e-6)),
+}
+_LORA_FACTOR, _LORA_ALPHA = 15, 32
+_BETAS = {"simpo": 2.0, "sigmoid_norm": 5.0}
+_REPLY_TOKENS, _REASONING_TOKENS = 512, 4096
+_WITHOUT_CONTEXT = 32768  # for a model that has no limit, such as a state space model
+
+
+def for_loss(mode: Mode) -> Choices:
+    if mode.trains_as not in ("dpo", "kto"):
+        return {}
+    beta = Choice(_BETAS.get(mode.loss or "", Mode.beta), f"usual for {mode.loss or mode.trains_as}")
+    is_weighted = mode.desirable_weight != 1 or mode.undesirable_weight != 1
+    balance = Choice(False, "class weights are given") if is_weighted else Choice(True, "both labels weigh the same")
+    return {"mode.beta": beta} | ({"mode.balance": balance} if mode.trains_as == "kto" else {})
+
+
+def max_length(context: int | None) -> Choice:
+    return Choice(context, "the model's context") if context else Choice(_WITHOUT_CONTEXT, "the model has no limit")
+
+
+def max_new_tokens(data: Data, template: object) -> Choice:
+    length, may_think = data.max_length, data.template_options.get("enable_thinking") is not False
+    reasons = may_think and re.search("think|reasoning", str(template), re.IGNORECASE)
+    wanted, reply = (_REASONING_TOKENS, "reasoning and an answer") if reasons else (_REPLY_TOKENS, "a whole answer")
+    return Choice(wanted, f"room for {reply}") if 2 * wanted <= length else Choice(length // 2, "half of the length")
+
+
+def epochs(config: Config, steps_per_epoch: int) -> Choices:
+    if config.train.max_steps or config.mode.name == "iterative":
+        return {}
+    wanted = min(math.ceil(_FEW_STEPS / steps_per_epoch), _MOST_EPOCHS)
+    if wanted == 1 or config.data.max_examples:  # a limit asks for a quick trial
+        return {"train.epochs": Choice(1, f"{steps_per_epoch:,} steps")}
+    return {"train.epochs": Choice(wanted, f"one pass has only {steps_per_epoch} steps")}
+
+
+def learning_rate(config: Config, width: int, steps: int) -> Choice:
+    """The table's rate, interpolated on log scales between its run lengths and its widths."""
+    mode, lora = config.mode, config.model.lora
+    imitates = mode.trains_as in ("sft", "reward") or mode.loss == "orpo" or mode.sft_weight >= 1
+    rates = np.log(_RATES["online" if mode.name == "grpo" else "imitation" if imitates else "preferences"])
+    by_width = [np.interp(np.log(steps), np.log([_FEW_STEPS, _MANY_STEPS]), row) for row in rates]
+    rate = np.exp(np.interp(np.log(width), np.log([_NARROW, _WIDE]), by_width))
+    if lora.rank:  # with the scale alpha / rank, an adapter's first updates grow with alpha and not with the rank
+        rate *= _LORA_FACTOR * math.sqrt(_LORA_ALPHA / (lora.alpha or 2 * lora.rank))
+    loss = (mode.loss or mode.trains_as) + (" with an SFT term" if mode.sft_weight else "")
+    weights = "LoRA" if lora.rank else "all weights"
+    return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a hidden size of {width:,} and {steps:,} steps")

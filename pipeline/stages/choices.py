@@ -1,0 +1,122 @@
+"""Giving the `auto` keys their values, as the model and the data become known. It loads no weights."""
+
+from dataclasses import replace
+from operator import attrgetter
+
+import numpy as np
+
+from conf.schema import Config, Data
+from data.corpus.corpus import Corpus
+from data.corpus.held_out import held_out_fraction
+from data.errors import UserError
+from data.tokens.tokenizer import Tokenizer
+from pipeline.config import rules
+from pipeline.config.checks import check_config
+from pipeline.config.rules import Choice, Choices
+from pipeline.process.console import say
+from pipeline.runs.run import Run
+from pipeline.stages.fitting import Demand, Sizer, sizer_of
+from pipeline.stages.plan import lengths_of, steps_per_epoch, total_steps
+from trainers.fitting.choice import choose
+from trainers.models.files import policy_files, run_context
+from trainers.models.vocabulary import Vocabulary
+
+_SHORTEST = 1024  # of the lengths that memory may decide. Below it, other settings must give way.
+_NAMED_WIDTHS = ("hidden_size", "d_model")
+
+
+def settle(config: Config, choices: Choices) -> dict[str, str]:
+    """Give each key that is still `auto` its choice. Returns the reasons of those."""
+    taken = {key: choice for key, choice in choices.items() if key in config.auto}
+    for key, choice in taken.items():
+        section, name = key.split(".")
+        setattr(getattr(config, section), name, choice.value)
+    config.auto -= taken.keys()
+    return {key: choice.reason for key, choice in taken.items()}
+
+
+def note(run: Run, reasons: dict[str, str]) -> None:
+    run.summary.chosen = ((run.summary.chosen or {}) | reasons) or None
+
+
+def show_choices(run: Run) -> None:
+    if chosen := run.summary.chosen:
+        say("Chosen for this run, as they are not given:")
+        for key, reason in chosen.items():
+            say(f"  {key}={str(attrgetter(key)(run.config)).lower()} ({reason})")
+
+
+def choose_for_model(config: Config) -> dict[str, str]:
+    """Choose what the loss and the model decide."""
+    reasons = settle(config, rules.for_loss(config.mode) if config.task != "inspect" else {})
+    samples = config.mode.is_online or bool(config.reward.terms)
+    tokenizer = None
+    if config.task == "plan" or (samples and "sampling.max_new_tokens" in config.auto):
+        try:
+            tokenizer = policy_files(config).tokenizer()
+        except UserError:  # training will say so, and a plan has to assume the lengths
+            return reasons
+    if "data.max_length" in config.auto:
+        reasons |= settle(config, {"data.max_length": rules.max_length(run_context(config))})
+    if samples and tokenizer:
+        reasons |= choose_reply_length(config, tokenizer)
+    check_config(config)
+    return reasons
+
+
+def choose_reply_length(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
+    return settle(config, {"sampling.max_new_tokens": rules.max_new_tokens(config.data, tokenizer.chat_template)})
+
+
+def choose_held_out(config: Config, view: str) -> dict[str, str]:
+    if "data.eval_fraction" not in config.auto:
+        return {}
+    share = held_out_fraction(config.data, view)
+    reasons = settle(config, {"data.eval_fraction": Choice(share, "enough held-out prompts for a file of this size")})
+    return reasons if share != Data.eval_fraction else {}
+
+
+def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
+    """Lower a `data.max_length` that the run chose, if its longest examples fit the memory only then."""
+    config = run.config
+    if "data.max_length" not in (run.summary.chosen or {}) or not len(train):
+        return False
+    lengths = lengths_of(train.table, np.arange(len(train)))
+    reply = config.sampling.max_new_tokens if config.mode.is_online else 0
+    longest, least = int((lengths.prompts + lengths.longest).max()) + reply, max(_SHORTEST, 2 * reply)
+    powers = [2**power for power in range(longest.bit_length(), 0, -1) if least <= 2**power < longest]
+    powers = [length for length in powers if length > (config.data.max_prompt_length or 0)]
+    if not powers:
+        return False
+    demand = Demand.of_steps(config, vocabulary, lengths, 1, 0)
+    if reply:
+        demand = Demand.of_samples(config, vocabulary, lengths.prompts)
+    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, demand), powers))
+    if fitting in (None, config.data.max_length):
+        return False
+    config.auto |= {"data.max_length"}
+    note(run, settle(config, {"data.max_length": Choice(fitting, "the most that fits the memory")}))
+    return True
+
+
+def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int | None:
+    try:
+        whole = sizer(config)
+    except Exception:  # loading says what is wrong, and a model with its own code may load though it cannot be empty
+        return None
+    for length in (config.data.max_length, *shorter):
+        data = replace(config.data, max_length=length)
+        workload = replace(whole, config=replace(config, data=data), lengths=whole.lengths.cut(data))
+        if workload.of_steps(choose(workload, workload.of_steps)).peak <= workload.device.memory:
+            return length
+    return None
+
+
+def choose_for_steps(config: Config, examples: int) -> dict[str, str]:
+    """Choose what the number of training examples decides."""
+    reasons = settle(config, rules.epochs(config, max(1, steps_per_epoch(config, examples))))
+    if "train.lr" in config.auto:
+        text = policy_files(config).config().get_text_config()
+        width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))
+        reasons |= settle(config, {"train.lr": rules.learning_rate(config, width, total_steps(config, examples))})
+    return reasons
