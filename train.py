@@ -3,7 +3,7 @@
 import hydra
 from omegaconf import DictConfig
 
-from pipeline.job import prepare_arguments, run_job
+from pipeline.job import as_command, run_job
 
 
 @hydra.main(config_path="conf", config_name="config", version_base="1.3")
@@ -13,9 +13,10 @@ def job(raw: DictConfig) -> float | None:
 
 def main(raw: DictConfig | None = None) -> float | None:
     """Run the command, or one job of a config that is composed already."""
-    if raw is None:
-        prepare_arguments()
-    return job(raw)
+    if raw is not None:
+        return job(raw)
+    with as_command():
+        return job()
 
 
 if __name__ == "__main__":

@@ -2,29 +2,37 @@
 
 import errno
 import hashlib
+import math
 import os
+import re
 import shutil
 import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-from data.errors import UserError
+from data.errors import UserError, excerpt
+from data.locks import lost_folder, require_held
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _OWNER_ONLY = 0o600
+_SCRATCH = re.compile(r"\.(.+\.[0-9a-f]{32}\.part|(model|adapter)\.part|saving)")
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
     """A path as typed, with ~ as a shell reads it. pathlib's own fails where ~NAME is no user."""
+    if not isinstance(text, str | os.PathLike):
+        raise UserError(f"{excerpt(text)} is not a path. Give a str or a Path.")
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def make_folder(path: Path, setting: str) -> Path:
     """Create a folder and return it. If that fails, the error tells the user to change `setting`."""
+    require_held(path)
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -38,25 +46,51 @@ def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[Path]:
 
     A writer that holds a lock may name `scratch`, so that it clears what a killed one left there.
     """
-    scratch = scratch or path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    require_held(path)
+    own = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    scratch = scratch or own
     _remove(scratch)
     try:
         yield scratch
+        require_held(path)
         for file in filter(Path.is_file, (scratch, *scratch.rglob("*"))):
             _follow_umask(file)
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
+        require_held(path)  # again, as a model may take minutes to reach the disk
         if scratch.is_dir():  # a folder cannot be renamed onto one that holds files
             _remove(path)
         scratch.replace(path)
     finally:
-        _remove(scratch)
+        if scratch is own or not lost_folder(path):
+            _remove(scratch)
+
+
+def remove_scratch(folder: Path) -> None:
+    """Remove what killed writers have left in a folder. Only the holder of its lock may."""
+    require_held(folder)
+    for path in folder.glob(".*"):
+        if _SCRATCH.fullmatch(path.name):
+            _remove(path)
 
 
 def write_text(path: Path, text: str) -> None:
     """Replace a file in one step."""
     with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def finite(value: Any, *, omit: bool = False) -> Any:
+    """A tree with None for NaN and the infinities, which JSON lacks. With `omit`, a dict loses those keys instead."""
+    if isinstance(value, dict):
+        return {name: finite(part, omit=omit) for name, part in value.items() if not (omit and _is_not_finite(part))}
+    if isinstance(value, list | tuple):
+        return [finite(part, omit=omit) for part in value]
+    return None if _is_not_finite(value) else value
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
 
 
 def file_digest(path: Path) -> str:

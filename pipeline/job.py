@@ -1,6 +1,8 @@
 """One Hydra job: from its raw config to the metric that it returns, or to a clear error."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,20 +13,20 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.schema import Config
 from data.errors import UserError
+from data.locks import FolderLost
 from data.storage import user_path
 from pipeline import sweeps
+from pipeline.composing import config_or_stages
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
-from pipeline.config.conversion import schema_tree, to_config
-from pipeline.config.implied import reading_its_path
+from pipeline.config.conversion import schema_tree
+from pipeline.config.hydra_errors import raised_plainly
 from pipeline.config.settings import differences
-from pipeline.config.stage_configs import Stage, stages_of, without_stages
-from pipeline.continuing import inherited_keys_named, with_earlier_settings
+from pipeline.config.stage_configs import Stage
 from pipeline.process import launch
-from pipeline.process.console import allow_any_text, copied_to, is_first_rank, route_warnings, say
+from pipeline.process.console import allow_any_text, is_first_rank, route_warnings, say
 from pipeline.reporting.report import add_report, write_report
 from pipeline.reporting.results import chosen_metric, show_summary
-from pipeline.runs.log_file import LogFile
 from pipeline.runs.stored import StoredRun, stage_names
 from pipeline.stages.named_runs import with_models_of_runs
 from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, prepare_process, return_freed_memory
@@ -36,11 +38,14 @@ ConfigStore.instance().store(name="schema", node=schema_tree())
 OmegaConf.register_new_resolver("sweep_root", sweeps.choose_root, use_cache=True, replace=True)
 
 
-def prepare_arguments() -> None:
-    """Make the command's arguments fit for Hydra, or end the process with what is wrong in them."""
+@contextmanager
+def as_command() -> Iterator[None]:
+    """Make the command's arguments fit for Hydra, which the block runs. A mistake in them ends the process."""
     allow_any_text()
     try:
-        sys.argv[1:] = for_hydra(sys.argv[1:])
+        with raised_plainly():
+            sys.argv[1:] = for_hydra(sys.argv[1:])
+            yield
     except UserError as error:
         launch.report(error)
         sys.exit(1)
@@ -55,7 +60,7 @@ def run_job(raw: DictConfig) -> float | None:
         with launch.signals_interrupt():
             return perform(raw, Command.running()).metric
     except (Exception, launch.Interrupted) as error:
-        if isinstance(error, launch.Interrupted) or launch.is_one_of_many() or not sweeps.is_plain_sweep():
+        if isinstance(error, launch.Interrupted | FolderLost) or launch.is_one_of_many() or not sweeps.is_plain_sweep():
             launch.leave(error)
         launch.report(error)
         sweeps.note_failure()
@@ -70,17 +75,9 @@ class Outcome:
 
 def perform(raw: DictConfig, command: Command) -> Outcome:
     """Do the task of a config that `command` composed. The command line and the Python calls both end here."""
-    if raw.get("stages") is None:
-        merged = with_earlier_settings(raw, command)
-        if local := reading_its_path(merged, command):
-            return perform(local.compose(), local)
-        with inherited_keys_named(raw, merged):
-            config = without_stages(to_config(merged), command)
-    else:
-        stages = stages_of(raw, command)
-        if stages[0].config.task not in ("export", "report"):
-            return _run_stages(stages)
-        config = stages[-1].config
+    config = config_or_stages(raw, command)
+    if not isinstance(config, Config):
+        return _run_stages(config)
     if config.task == "report":
         if is_first_rank():
             write_report(user_path(str(config.run_dir)))
@@ -104,7 +101,7 @@ def _run(config: Config) -> Outcome:
         raise UserError(
             f"{folder} holds a run with stages=[{','.join(names)}]. Set them to go on, or choose another run_dir."
         )
-    folder, _ = _run_in(config, folder, ranks, sweeps.sweep_root())
+    folder = _run_in(config, folder, ranks, sweeps.sweep_root())
     return Outcome(folder, _metric(config, folder, ranks))
 
 
@@ -115,15 +112,14 @@ def _run_stages(stages: list[Stage]) -> Outcome:
         launch.apply_launch_settings(stage.config)
     ranks, last = _join([stage.config for stage in stages]), stages[-1]
     with open_stages(stages, _job_folder(last.config), ranks) as staged:
-        root, trains, is_new = staged.root, last.config.task == "train", False
+        root, trains = staged.root, last.config.task == "train"
         if trains:
             staged.check_ahead()
         for number, stage in enumerate(stages, 1):
             say(f"\nStage {number} of {len(stages)}: {stage.name}, in {root / stage.name}", "bold")
             with staged.config_of(stage) as config:
-                _, ran = _run_in(config, root / stage.name, ranks, sweeps.sweep_root() or root, with_report=False)
-            is_new |= ran
-        if trains and ranks.main and (is_new or not (root / "report.html").exists()):
+                _run_in(config, root / stage.name, ranks, sweeps.sweep_root() or root, with_report=False)
+        if trains and ranks.main and _lacks_report(root, root / last.name):
             add_report(root)
     return Outcome(root, _metric(last.config, root / last.name, ranks))
 
@@ -169,8 +165,8 @@ def _job_folder(config: Config) -> Path | None:
 
 def _run_in(
     config: Config, folder: Path | None, ranks: "Ranks", root: Path | None, *, with_report: bool = True
-) -> tuple[Path, bool]:
-    """Do a task in its run folder. Returns that, and False if it was finished already.
+) -> Path:
+    """Do a task in its run folder, unless it is finished already, and return that folder.
 
     `root` is the folder that the user names to go on, where it holds several runs.
     """
@@ -178,24 +174,28 @@ def _run_in(
     from pipeline.tasks.dispatch import run_task
 
     _prepare_device(config, ranks)
-    try:
-        with open_run(with_models_of_runs(config), folder, ranks, root) as run:
-            run_task(run)
-    except AlreadyFinished:
-        say(f"The run in {run.folder} is finished, and is left as it is.")
-        return run.folder, False
-    ranks.on_main(lambda: _conclude(run.folder, with_report))
-    return run.folder, True
+    with_report = with_report and config.task not in ("inspect", "plan")
+    with ExitStack() as held:
+        try:
+            with open_run(with_models_of_runs(sweeps.as_job(config)), folder, ranks, root, held) as run:
+                run_task(run)
+        except AlreadyFinished:
+            say(f"The run in {run.folder} is finished, and is left as it is.")
+        else:
+            ranks.on_main(lambda: show_summary(StoredRun.read(run.folder)))
+        if with_report and ranks.main and (run.started or _lacks_report(run.folder, run.folder)):
+            add_report(run.folder)
+    return run.folder
+
+
+def _lacks_report(folder: Path, last_run: Path) -> bool:
+    """Whether a folder has no report, or one from before its last run ended."""
+    report = folder / "report.html"
+    return not report.exists() or report.stat().st_mtime < (last_run / "summary.json").stat().st_mtime
 
 
 def _metric(config: Config, folder: Path, ranks: "Ranks") -> float | None:
-    return ranks.on_main(lambda: chosen_metric(StoredRun.read(folder), config.metric))
-
-
-def _conclude(folder: Path, with_report: bool) -> None:
-    """Show a finished run's summary, and write its report."""
-    run = StoredRun.read(folder)
-    with copied_to(LogFile(folder).begin().write):
-        show_summary(run)
-        if with_report and run.config.task not in ("inspect", "plan"):
-            add_report(folder)
+    value = ranks.on_main(lambda: chosen_metric(StoredRun.read(folder), config.metric, sweeps.searched_keys()))
+    if value is None and sweeps.has_aim():
+        raise UserError(f"The run in {folder} has no loss or reward for the sweeper. Choose one with metric=NAME.")
+    return value

@@ -3,7 +3,6 @@
 import json
 import logging
 import shlex
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,11 +15,14 @@ from conf.schema import FALLBACK_TEMPLATE, Config
 from data.corpus.prepare import Request
 from data.corpus.rendering import Rendering
 from data.errors import UserError
-from data.storage import user_path, write_text
+from data.locks import lost_folder
+from data.reading.given import rows_of
+from data.storage import remove_scratch, user_path, write_text
 from pipeline.config.conversion import read_config
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
-from pipeline.runs.folders import hold_folder, new_folder
+from pipeline.runs.folders import hold_folder, new_folder, remove_folder
+from pipeline.runs.metric_names import require_possible_metric
 from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, preview_in, read_summary, stage_folders, stage_names
 from pipeline.stages.best import require_evaluations
 from pipeline.stages.data_stage import corpora, prompt_request
@@ -48,6 +50,9 @@ class StagedRun:
     def check_ahead(self) -> None:
         """Check the losses, the rewards and the data of the stages that are still to train. It loads no weights."""
         waiting = self.ranks.on_main(lambda: [s.name for s in self.stages if not _is_finished(self.root / s.name)])
+        for stage in self.stages:
+            with _blamed(stage):
+                require_possible_metric(stage.config)
         if len(waiting) < 2:  # a stage checks itself before it trains
             return
         say(f"Checking the stages {', '.join(waiting)}.")
@@ -96,13 +101,17 @@ def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> I
     with ExitStack() as held:
         ranks.on_main(lambda: hold_folder(root, held))
         listed, earlier = ranks.on_main(lambda: (stage_names(root), _started(root, names)))
+        held.enter_context(rows_of(root / name for name in names))
         try:
+            ranks.on_main(lambda: remove_scratch(root))
             ranks.on_main(lambda: _list(root, names))
             yield StagedRun(root, stages, ranks, earlier)
         except BaseException as error:
+            if lost_folder(root):
+                raise
             started = [path.name for path in stage_folders(root)] if ranks.main else []
             if ranks.main and folder is None and not started:
-                shutil.rmtree(root)  # made here a moment ago
+                remove_folder(root)  # made here a moment ago
             elif ranks.main and isinstance(error, UserError) and set(started) <= set(listed):
                 _list(root, listed)
             said = "".join([str(error), *getattr(error, "__notes__", [])])

@@ -1,12 +1,15 @@
-"""Hydra's multirun: a root that all ranks agree on, a folder for each job, and the closing table."""
+"""Hydra's multirun: a root that all ranks agree on, a folder for each job, a sweeper's aim, and the closing table."""
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import IntervalSweep, Override
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -14,6 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from conf.schema import Config
 from data.errors import UserError
 from data.storage import user_path
+from pipeline.composing import config_or_stages
+from pipeline.config.command import Command
+from pipeline.config.hydra_errors import plain
 from pipeline.config.keys import split_stage
 from pipeline.config.overrides import key_of
 from pipeline.config.settings import settings
@@ -22,9 +28,11 @@ from pipeline.process.launch import is_one_of_many, report
 from pipeline.reporting.report import add_report
 from pipeline.reporting.results import in_order, mixed_models, sweep_table
 from pipeline.runs.folders import job_path, new_folder
+from pipeline.runs.metric_names import ranking_metrics, required_sign
 from pipeline.runs.stored import StoredRun, as_jobs, job_folders
 
 _UNSWEPT = "PREFTUNE_UNSWEPT_KEYS"  # in the environment, which submitted jobs inherit
+_SEARCHED = "PREFTUNE_SEARCHED_KEYS"  # likewise: those in which a sweeper with an aim varies its jobs
 _REQUEUES = 20  # after time limits, for a job that submitit runs on Slurm
 _failed_jobs: list[str] = []  # of this process's sweep
 
@@ -44,8 +52,7 @@ def sweep_root() -> Path | None:
     """The root folder of the sweep that is running, or None outside a sweep."""
     if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
         # Hydra stores the path as it is, so reading it in the usual way would interpolate its text.
-        runtime: Any = OmegaConf.to_container(HydraConfig.get().runtime, resolve=False)
-        return Path(runtime["output_dir"])
+        return Path(_unresolved(HydraConfig.get().runtime)["output_dir"])
     return None
 
 
@@ -60,6 +67,67 @@ def job_folder(config: Config) -> Path | None:
         overrides = [item.lstrip("+") if split_stage(key_of(item))[0] else item for item in overrides]
         return job_path(root, overrides, [item for item in overrides if key_of(item) not in unswept])
     return user_path(config.run_dir) if config.run_dir else None
+
+
+def searched_keys() -> list[str]:
+    """The keys that the running sweeper varies, by which its metric was chosen."""
+    return os.environ.get(_SEARCHED, "").split() if has_aim() else []
+
+
+def as_job(config: Config) -> Config:
+    """The config with the defaults that are a sweep's own, if one is running."""
+    if sweep_root() is None:
+        return config
+    if "train.final_state" in config.auto:
+        train = replace(config.train, final_state=False)
+        config = replace(config, train=train, auto=config.auto - {"train.final_state"})
+    direction = _given_direction(HydraConfig.get())
+    if direction and config.metric_best == "auto" and not config.train.keeps_best:  # the table must agree with it
+        config = replace(config, metric_best="highest" if direction == "maximize" else "lowest")
+    return config
+
+
+def has_aim() -> bool:
+    """Whether a sweeper is running that needs each job's metric."""
+    return sweep_root() is not None and "direction" in HydraConfig.get().sweeper
+
+
+def _given_direction(hydra: Any) -> str | None:
+    """The sweeper's direction, if it has one and the user has set it. The plugin's own default is to minimize."""
+    direction, typed = hydra.sweeper.get("direction"), map(key_of, _unresolved(hydra.overrides.hydra))
+    name = str(getattr(direction, "name", direction))
+    return name if direction and (name != "minimize" or "hydra.sweeper.direction" in typed) else None
+
+
+def _unresolved(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=False)
+
+
+def _aim(hydra: DictConfig) -> None:
+    """Point a sweeper the way in which its jobs' metric gets better. The first job's config stands for all."""
+    loader = GlobalHydra.instance().config_loader()
+    params = [f"{key}={values}" for key, values in (hydra.sweeper.get("params") or {}).items()]
+    overrides = OverridesParser.create(loader).parse_overrides([*params, *_unresolved(hydra.overrides.task)])
+    searched = [item.key_or_group for item in overrides if item.is_sweep_override()]
+    os.environ[_SEARCHED] = " ".join(searched)
+    command = Command(tuple(map(_first_choice, overrides)), loader, hydra.job.config_name)
+    found = config_or_stages(command.compose(), command)
+    config = found if isinstance(found, Config) else found[-1].config
+    name = ranking_metrics(config, searched)[0]
+    if not (direction := _given_direction(hydra)):
+        hydra.sweeper.direction = direction = "maximize" if required_sign(config, name) > 0 else "minimize"
+    say(f"The sweeper will {direction} {name}.")
+
+
+def _first_choice(override: Override) -> str:
+    if not override.is_sweep_override():
+        return str(override.input_line)
+    sweep = override.value()
+    if isinstance(sweep, IntervalSweep):  # its ends may be bounds that no job may take
+        first = sweep.start if isinstance(sweep.start, int) else (sweep.start + sweep.end) / 2
+    else:
+        first = next(override.sweep_string_iterator())
+    return f"{override.get_key_element()}={first}"
 
 
 def is_plain_sweep() -> bool:
@@ -81,12 +149,18 @@ def note_failure() -> None:
 class SweepTable(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         _failed_jobs.clear()
-        overrides = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
+        overrides = OverridesParser.create().parse_overrides(_unresolved(config.hydra.overrides.task))
         os.environ[_UNSWEPT] = " ".join(item.key_or_group for item in overrides if not item.is_sweep_override())
         launcher = config.hydra.launcher
         # The plugin's own default of 0 would end a job at its first time limit.
         if launcher.get("max_num_timeout") == 0 and "max_num_timeout" not in str(config.hydra.overrides.hydra):
             launcher.max_num_timeout = _REQUEUES
+        if "direction" in config.hydra.sweeper:
+            try:
+                _aim(config.hydra)
+            except Exception as error:  # Hydra would make it a warning, and go on
+                report(plain(error))
+                sys.exit(1)
 
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         """Show the table, and exit with 1 unless all is well. Hydra would turn an exception into a warning."""

@@ -1,15 +1,19 @@
 """Rows that a Python caller holds in memory, stored as JSON Lines under a hash of their content.
 
-A run names them as it would a file, so it can restart and be continued. The store is not in the cache, which may be
-deleted at any time, and the name holds no path, so it is the same on every machine.
+A config names them by that hash alone, so the name is the same on every machine and after the run has moved. A call
+keeps them in a temporary file without a name, which no crash leaves behind, and a run that starts copies them to its
+rows/.
 """
 
 import json
 import logging
+import mmap
 import os
 import re
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import date, time, timedelta
 from decimal import Decimal
 from itertools import chain
@@ -18,19 +22,22 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
+from conf.schema import Data
 from data.errors import UserError, excerpt
 from data.reading.columnar import read_batches
-from data.reading.files import read_file
-from data.reading.rows import MAX_DEPTH, Row, check_text, is_message
-from data.storage import file_digest, make_folder, user_path
+from data.reading.rows import MAX_DEPTH, Row, SpelledNumber, check_text, is_message
+from data.storage import atomic_write, file_digest, is_disk_full, make_folder, user_path
 
 log = logging.getLogger("preftune")
 
-FORMAT_VERSION = 1
+ROWS = "rows"
 EVAL_SPLITS = ("validation", "test")
 _NAME = re.compile(r"<(data|eval_data)>:([0-9a-f]{32})")
 _KINDS = "Give a path, a Dataset, a DataFrame or a list of dicts."
+_of_the_call: dict[str, mmap.mmap] = {}  # by digest
+_runs: list[Path] = []  # the run folders whose rows the present job may read
 
 
 def splits_of(data: Any) -> tuple[Any, Any]:
@@ -64,27 +71,51 @@ def _has_splits(data: Any) -> bool:
 
 
 def store_rows(data: Any, keyword: str) -> str:
-    """Store the rows of the argument `keyword`, and return the path by which a source names them."""
-    folder = make_folder(_store(), "XDG_DATA_HOME")
-    scratch = folder / f".{uuid.uuid4().hex}.part"  # the file's name is known only at its end
+    """Keep the rows of the argument `keyword` until `forget_rows`, and return the path by which a source names them."""
+    digest = xxhash.xxh3_128()
     try:
-        with scratch.open("w", encoding="ascii") as stream:
-            stream.writelines(
-                _line(row, f"{_origin(keyword)}, {_place(at)}") for at, row in enumerate(_rows(data, keyword))
-            )
-        if not scratch.stat().st_size:
-            raise UserError(f"{keyword}= has no rows. If it is an iterator, it may have been read already.")
-        digest = file_digest(scratch)
-        scratch.replace(folder / f"{digest}.jsonl")
-    except PermissionError as error:
-        if error.filename != str(scratch):
+        with tempfile.TemporaryFile() as stream:
+            for at, row in enumerate(_rows(data, keyword)):
+                line = _line(row, f"{_origin(keyword)}, {_place(at)}").encode("ascii")
+                digest.update(line)
+                stream.write(line)
+            if not stream.tell():
+                raise UserError(f"{keyword}= has no rows. If it is an iterator, it may have been read already.")
+            stream.flush()
+            _of_the_call[digest.hexdigest()] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        if not is_disk_full(error):
             raise
-        raise UserError(
-            f"Cannot write to {folder}: {error.strerror}. Set XDG_DATA_HOME to a writable folder."
-        ) from None
+        raise UserError(f"{keyword}= does not fit {tempfile.gettempdir()}. Set TMPDIR to a larger disk.") from None
+    return f"<{keyword}>:{digest.hexdigest()}"
+
+
+def forget_rows() -> None:
+    _of_the_call.clear()
+
+
+@contextmanager
+def rows_of(runs: Iterable[Path]) -> Iterator[None]:
+    """Let the block read the rows that these run folders hold."""
+    count = len(_runs)
+    _runs.extend(folder.absolute() for folder in runs)
+    try:
+        yield
     finally:
-        scratch.unlink(missing_ok=True)
-    return f"<{keyword}>:{digest}"
+        del _runs[count:]
+
+
+def keep_rows(data: Data, run: Path) -> None:
+    """Make a run's rows/ hold the given rows that its sources name, and no others."""
+    paths = [str(path) for source in data.sources.values() for path in (source.path, source.eval_path)]
+    named = {rows.digest: rows for rows in map(GivenRows, filter(is_given, paths))}
+    for digest, rows in named.items():
+        if not _holds(file := make_folder(run / ROWS, "run_dir") / f"{digest}.jsonl", digest):
+            with atomic_write(file) as scratch, scratch.open("wb") as stream:
+                stream.writelines(rows.lines())
+    for file in run.glob(f"{ROWS}/{'[0-9a-f]' * 32}.jsonl"):
+        if file.stem not in named:
+            file.unlink()
 
 
 def is_given(path: str) -> bool:
@@ -92,26 +123,42 @@ def is_given(path: str) -> bool:
 
 
 class GivenRows:
-    """The stored rows that a path names."""
+    """The rows that a path names: those of the present call, or else a copy in a run's folder."""
 
     def __init__(self, path: str) -> None:
         keyword, self.digest = _NAME.findall(path)[0]
-        self.origin, self.file = _origin(keyword), _store() / f"{self.digest}.jsonl"
-        if not self.file.is_file() or file_digest(self.file) != self.digest:
+        self.origin = _origin(keyword)
+        copies = (folder / f"{self.digest}.jsonl" for folder in (*(run / ROWS for run in _runs), _earlier_store()))
+        content = _of_the_call.get(self.digest) or next((file for file in copies if _holds(file, self.digest)), None)
+        if content is None:
             raise UserError(
-                f"{path} names rows that were given in Python, and their copy {self.file} is missing or damaged. "
-                f"Give them again, as in preftune.train(..., {keyword}=rows)."
+                f"{path} names rows that were given in Python, and their copy in the run's {ROWS}/ is missing or "
+                f"damaged. Give them again, as in preftune.train(..., {keyword}=rows)."
             )
+        self._content: mmap.mmap | Path = content
+
+    def lines(self) -> Iterator[bytes]:
+        if isinstance(self._content, Path):
+            with self._content.open("rb") as stream:
+                yield from stream
+            return
+        start = 0  # the map's own position would be shared by all readers
+        while end := self._content.find(b"\n", start) + 1:
+            yield self._content[start:end]
+            start = end
 
     def __call__(self) -> Iterator[Row]:
-        return (
-            Row(row.values, self.origin, _place(at)) for at, row in enumerate(read_file(self.file, encoding="utf-8"))
-        )
+        for at, line in enumerate(self.lines()):
+            yield Row(json.loads(line, parse_float=SpelledNumber), self.origin, _place(at))
 
 
-def _store() -> Path:
-    home = user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share")
-    return home / "preftune" / f"rows-v{FORMAT_VERSION}"
+def _holds(file: Path, digest: str) -> bool:
+    return file.is_file() and file_digest(file) == digest
+
+
+def _earlier_store() -> Path:
+    """Where the runs of earlier releases have their rows. It is only read."""
+    return user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "preftune" / "rows-v1"
 
 
 def _origin(keyword: str) -> str:

@@ -37,14 +37,10 @@ def _perform(request: Request) -> Path:
 
     command = request.command()
     try:
-        raw = command.compose()
+        raw = command.compose(sweep="For a sweep, loop.")
         task, named = raw.task, raw.checkpoint or raw.run_dir
     except OmegaConfBaseException as error:
         raise explain(error) from None
-    except UserError as error:
-        if "--multirun" in str(error):  # Hydra's remedy is for the command
-            raise UserError(f"{str(error).splitlines()[0]}. Write a list as key=[a,b]. For a sweep, loop.") from None
-        raise
     if task == "chat":
         raise UserError("task=chat talks in a terminal. Run there: preftune task=chat model.path=RUN")
     existing = _run_worked_on(named, task) if task in ("export", "report") and named else None

@@ -15,8 +15,9 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 
-from conf.schema import Config
 from data.errors import UserError
+from data.reading.given import forget_rows
+from pipeline.config.conversion import schema_tree
 from pipeline.process.console import console_lent
 from trainers.runtime.memory import process_tuned
 
@@ -32,6 +33,7 @@ def as_guest() -> Iterator[None]:
             raise UserError("preftune was called from inside one of its own runs. Call it before or after.")
         _calls.append(None)
         stack.callback(_calls.clear)
+        stack.callback(forget_rows)
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
         for block in (_own_hydra(), console_lent(), process_tuned()):
@@ -94,7 +96,7 @@ def _own_hydra() -> Iterator[None]:
         _replaced(version.VersionBase.instance(), "version_base", None),
     ):
         version.setbase("1.3")
-        store.store(name="schema", node=Config)
+        store.store(name="schema", node=schema_tree())
         theirs.setdefault("schema.yaml", store.repo["schema.yaml"])  # as importing the command does, and only once
         yield
 

@@ -11,12 +11,12 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
-import conf
 from data.errors import UserError, excerpt
 from data.reading.given import held_out_of, splits_of, store_rows
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped
+from pipeline.config.keys import presets
 from pipeline.config.overrides import key_of
 from pipeline.runs.stored import finished_training
 from trainers.runtime.plugins import given_name
@@ -32,7 +32,7 @@ class Keywords:
 
 
 class Request:
-    """What a call asks for. Making it stores the rows that are in memory."""
+    """What a call asks for. Making it sets the rows that are in memory aside for the call."""
 
     def __init__(self, task: str | None, overrides: Sequence[object], keywords: Keywords) -> None:
         self.typed = [_checked(item) for item in overrides]
@@ -74,24 +74,24 @@ class Request:
     def _add_rewards(self, reward: Any) -> None:
         """Make each function a term. Like `reward=` on the command line, this replaces an experiment's choice."""
         items = list(reward) if isinstance(reward, list | tuple) else [] if isinstance(reward, Mapping) else [reward]
-        presets = [item for item in items if _is_preset("reward", item)]
-        if presets and "reward" in self._values:
+        named = [item for item in items if _is_preset("reward", item)]
+        if named and "reward" in self._values:
             raise UserError('reward= and "reward=..." both name presets. Name them all in one of the two.')
         terms = {_word(str(name)): item for name, item in reward.items()} if isinstance(reward, Mapping) else {}
         for item in (item for item in items if not _is_preset("reward", item)):
-            word, taken = _name_of(item), {*terms, *presets, *re.findall(r"\w+", self._values.get("reward", ""))}
+            word, taken = _name_of(item), {*terms, *named, *re.findall(r"\w+", self._values.get("reward", ""))}
             terms[next(name for n in count(1) if (name := f"{word}_{n}" if n > 1 else word) not in taken)] = item
-        if not terms and not presets:
+        if not terms and not named:
             raise UserError("reward= is empty. Give it a function, or leave it out.")
         if isinstance(reward, Mapping) and len(terms) < len(reward):
             raise UserError(f"reward= has names that differ only in their signs: {excerpt(list(reward))}. Rename one.")
-        if "reward" not in self._values and not self._earlier_terms() >= {*terms, *presets}:
-            self._made.append(f"reward=[{','.join(presets)}]")
+        if "reward" not in self._values and not self._earlier_terms() >= {*terms, *named}:
+            self._made.append(f"reward=[{','.join(named)}]")
         for name, item in terms.items():
             if isinstance(item, str) and not re.search("[:.]", item):
                 raise UserError(
                     f"reward={excerpt(item)} is no function. Give one, or a preset's name outside a dict: "
-                    f"{', '.join(_presets('reward'))}."
+                    f"{', '.join(presets('reward'))}."
                 )
             key = f"reward.terms.{name}."
             of_recipe = self._given.keys() - self._values.keys() - {f"{key}function"}
@@ -167,11 +167,7 @@ def _checked(override: object) -> str:
 
 
 def _is_preset(group: str, name: object) -> bool:
-    return isinstance(name, str) and name in _presets(group)
-
-
-def _presets(group: str) -> list[str]:
-    return sorted(path.stem for path in Path(conf.__file__).parent.glob(f"{group}/*.yaml"))
+    return isinstance(name, str) and name in presets(group)
 
 
 def _name_of(function: Any) -> str:

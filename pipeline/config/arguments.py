@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from hydra._internal.utils import get_args_parser
@@ -12,10 +13,10 @@ from hydra.errors import HydraException
 from omegaconf import grammar_parser
 from omegaconf.errors import GrammarParseError
 
-from data.errors import UserError
+from data.errors import UserError, excerpt
 from pipeline.config.conversion import escaped
 from pipeline.config.implied import with_local
-from pipeline.config.keys import find_key, is_text, split_stage
+from pipeline.config.keys import find_key, is_text, presets, split_stage
 from pipeline.config.overrides import GROUPS, as_override, key_of, left_under
 from pipeline.config.recipe_file import named_file, read_recipe
 
@@ -32,6 +33,8 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
             key = flag.removeprefix("--").partition("=")[0]
             find_key(key)
             raise UserError(f"A setting takes no dashes. Write {key}=VALUE.")
+        if flag.startswith("-"):
+            raise UserError(f"There is no flag {flag}. Write a setting as key=value; --help shows the forms.")
     if options.shell_completion:
         return list(arguments)
     sweeps = options.multirun or "hydra.mode=MULTIRUN" in arguments
@@ -44,6 +47,8 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     for layer in layers:
         layer = with_local(layer, overrides, shared=presets_are_known)
         overrides = [*left_under(overrides, layer), *layer]
+    for item in overrides:
+        _require_flat(item)
     result = [item for item in arguments if item not in options.overrides]
     first = arguments.index(options.overrides[0]) if options.overrides else 0
     result[first:first] = overrides  # Hydra's parser takes only one stretch of them
@@ -53,13 +58,15 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
 def _override(argument: str, sweeps: bool, own_presets: bool) -> str:
     name, equals, value = argument.partition("=")
     key = name.lstrip("+")
-    if not equals or key in (*GROUPS, "hydra") or key.startswith(("hydra.", "~")) or any(mark in key for mark in "/@"):
+    if not equals and not key.startswith("~"):
+        raise UserError(f"{excerpt(argument)} is not an override. Write key=value, and a data file as data.path=FILE.")
+    if key in (*GROUPS, "hydra") or key.startswith(("hydra.", "~")) or any(mark in key for mark in "/@"):
         return argument
     stage, setting = split_stage(key)
     if stage is not None:
         name = f"++{key}"  # whether or not an experiment has set it
         if setting in GROUPS:
-            return f"{name}={_presets(key, value)}"
+            return f"{name}={_stage_presets(key, value)}"
     try:
         kind, item = find_key(key)
     except UserError:
@@ -74,7 +81,28 @@ def _override(argument: str, sweeps: bool, own_presets: bool) -> str:
     return f"{name}={value}"
 
 
-def _presets(key: str, value: str) -> str:
+def _require_flat(override: str) -> None:
+    """Refuse the lists and mappings that Hydra would take in place of a name, only to misread them or fail later."""
+    key, value = split_stage(key_of(override))[1], override.partition("=")[2]
+    if not value.startswith(("[", "{")) or not (parsed := _parsed(value)) or parsed.is_sweep_override():
+        return
+    names = parsed.value()
+    if key in ("mode", "model"):
+        raise UserError(f"{key} takes one preset, not {value}. For a job with each, write -m {key}=a,b.")
+    if key in GROUPS and not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise UserError(f"{key} takes the names of presets, not {value}. Choose from: {', '.join(presets(key))}.")
+    is_nested = isinstance(names, list) and any(isinstance(name, list | dict) for name in names)
+    if is_nested and _kind(key) == list[str] | None:
+        raise UserError(f"{key} takes a list of names, as in [a,b], not {value}.")
+
+
+def _kind(key: str) -> Any:
+    with suppress(UserError):  # it may be a key of Hydra's
+        return find_key(key)[0]
+    return None
+
+
+def _stage_presets(key: str, value: str) -> str:
     """What follows the `=` of a stage's presets: one choice, or those of a sweep."""
     parsed = _parsed(value)
     if parsed is None or "[" not in value:

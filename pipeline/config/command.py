@@ -8,11 +8,10 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from data.errors import UserError
+from pipeline.config.hydra_errors import FOR_A_SWEEP, plain
 
 
 @dataclass(frozen=True)
@@ -36,11 +35,12 @@ class Command:
         assert isinstance(overrides, list)
         return cls(tuple(overrides), GlobalHydra.instance().config_loader(), str(hydra.job.config_name))
 
-    def compose(self) -> DictConfig:
+    def compose(self, sweep: str = FOR_A_SWEEP) -> DictConfig:
+        """The config. `sweep` is the advice for an override that holds several values."""
         try:
             raw = self.loader.load_configuration(self.config_name, list(self.overrides), RunMode.RUN, from_shell=False)
-        except HydraException as error:
-            raise UserError(str(error).strip()) from None
+        except Exception as error:  # Hydra passes on those of its parsers, and of assertions too
+            raise plain(error, sweep) from None
         with open_dict(raw):
             del raw["hydra"]
         return raw

@@ -4,8 +4,10 @@ import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import Field, fields, is_dataclass
+from pathlib import Path
 from typing import Any, get_args, get_origin
 
+import conf
 from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.settings import settings
@@ -110,6 +112,11 @@ def mode_of_stage(name: str) -> str:
         f"There is no stage {name}. {nearest(name, modes)}A stage is named by its mode: {', '.join(modes)}. "
         "For a mode's second stage, add to the name, as in dpo2 or dpo_safety."
     )
+
+
+def presets(group: str) -> list[str]:
+    """The names of a group's shipped presets."""
+    return sorted(path.stem for path in (Path(conf.__file__).parent / group).glob("*.yaml"))
 
 
 def nearest(name: str, names: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain, count
 from typing import Any
 
 import yaml
@@ -14,6 +15,7 @@ from pipeline.config.overrides import GROUPS, as_override
 from pipeline.config.settings import settings
 
 _NULL = "tag:yaml.org,2002:null"
+_MOST_NODES = 100_000
 
 
 def named_file(argument: str) -> str | None:
@@ -30,7 +32,10 @@ def read_recipe(name: str) -> list[str]:
         root = yaml.compose(user_path(name).read_text(encoding="utf-8-sig"), yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise UserError(f"{name} holds no settings. Write one on each line, as in `train.lr: 1e-6`.")
+        _require_finite(root, name)
         entries = list(_entries(root))
+    except RecursionError:
+        raise UserError(f"The recipe {name} is nested too deeply. Write each setting as `train.lr: 1e-6`.") from None
     except (OSError, UnicodeError) as error:
         raise UserError(f"The recipe {name} cannot be read: {first_line(error)}. Name a UTF-8 YAML file.") from None
     except yaml.YAMLError as error:
@@ -41,13 +46,30 @@ def read_recipe(name: str) -> list[str]:
             if key in values:
                 raise UserError(f"{key} is set twice. Keep one.")
             values[key] = _value(key, node)
-        except (UserError, yaml.YAMLError) as error:
+        except (ValueError, yaml.YAMLError) as error:  # YAML raises the first for a date such as 2020-13-45
             raise UserError(f"{name}, line {node.start_mark.line + 1}: {error}") from None
     if "mode.name" in values and not values.get("stages"):
         values.setdefault("mode", values["mode.name"])
     if any(re.search(r"\bdata\.sources\.[^.]+\.path$", key) for key in values) and "experiment" not in values:
         values.setdefault("data", "local" if values.get("data.path") else [])  # or the demo's rows would be mixed in
     return [as_override(key, value) for key, value in values.items()]
+
+
+def _require_finite(root: yaml.Node, name: str) -> None:
+    """Refuse aliases that have no end: one inside its own anchor, or so many that they multiply."""
+    seen = count(1)
+
+    def visit(node: yaml.Node, around: tuple[yaml.Node, ...]) -> None:
+        if node in around:
+            line = node.start_mark.line + 1
+            raise UserError(f"{name}, line {line}: this anchor refers to itself. Remove the alias inside it.")
+        if next(seen) > _MOST_NODES:
+            raise UserError(f"{name} holds over {_MOST_NODES:,} values once its aliases are expanded. Remove some.")
+        if isinstance(node, yaml.CollectionNode):
+            for part in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+                visit(part, (*around, node))
+
+    visit(root, ())
 
 
 def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, yaml.Node]]:

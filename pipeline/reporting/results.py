@@ -1,8 +1,8 @@
 """A run's or a sweep's results as tables, for the terminal, the report and the model card."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from data.errors import UserError
@@ -10,6 +10,7 @@ from pipeline.config.settings import settings
 from pipeline.process.console import cell_text, say, show_table
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.intervals import accuracy_interval, describe_intervals
+from pipeline.runs.metric_names import best_sign, ranking_metrics
 from pipeline.runs.stored import BEST, StoredRun
 from pipeline.runs.summary import Metrics, Summary
 
@@ -37,16 +38,23 @@ def _headline(run: StoredRun) -> tuple[str, ...]:
     return _HEADLINE_OF_GRPO if run.config.mode.name == "grpo" else _HEADLINE
 
 
-def chosen_metric(run: StoredRun, name: str | None) -> float | None:
-    """The last value of the metric `name`, or without a name, of the first headline metric that the run has.
+def _results(run: StoredRun) -> Metrics:
+    """Each metric's last value. A run that kept its best weights gives their held-out values."""
+    kept = run.summary.best.eval if run.summary.best else {}
+    return run.last_metrics | {f"eval/{name}": value for name, value in kept.items()}
 
-    A run that kept its best weights gives their value.
-    """
-    if run.summary.best:
-        return run.summary.best.value
-    metrics = run.last_metrics
+
+def _ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | None:
+    """The most suitable metric that all these runs have logged."""
+    names = ranking_metrics(runs[0].config, swept)
+    return next((name for name in names if all(run.curve(name) for run in runs)), None)
+
+
+def chosen_metric(run: StoredRun, name: str | None, swept: Collection[str] = ()) -> float | None:
+    """The run's value of the metric `name`, or without a name, of one that compares jobs which differ in `swept`."""
+    metrics = _results(run)
     if name is None:
-        return next((metrics.get(name) for name in _headline(run) if run.curve(name)), None)
+        return metrics.get(_ranking_metric([run], swept) or "")
     if name not in metrics:
         raise UserError(
             f"The run in {run.folder} is saved, but has no metric={name}. Choose from: {', '.join(metrics)}."
@@ -102,7 +110,15 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     """A row for each job: the settings that differ between jobs, its status and its main metrics."""
     swept, metrics = swept_settings(runs), [run.last_metrics for run in runs]
     headlines = [name for run in runs for name in _headline(run)]
-    wanted = [*(run.config.metric or "" for run in runs), *headlines, "eval/rewards/accuracies", "eval/kl"]
+    finished = [run for run in runs if run.summary.status == "finished"]
+    ranking = _ranking_metric(finished, swept[0]) if len(finished) > 1 else None
+    wanted = [
+        *(run.config.metric or "" for run in runs),
+        ranking or "",
+        *headlines,
+        "eval/rewards/accuracies",
+        "eval/kl",
+    ]
     shown = [name for name in dict.fromkeys(wanted) if any(name in job for job in metrics)]
     rows: list[list[Any]] = [
         [*job.values(), run.summary.status, *map(found.get, shown)]
@@ -111,7 +127,23 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     if runs and all(run.summary.plan for run in runs):
         shown = ["peak_gb", "fits"]
         rows = [[*row, *map((run.summary.plan or {}).get, shown)] for row, run in zip(rows, runs, strict=True)]
-    return _with_best(Table(title, [*(swept[0] if swept else ()), "status", *shown], rows), runs)
+    table = _with_best(Table(title, [*(swept[0] if swept else ()), "status", *shown], rows), runs)
+    return _with_winner(table, runs, ranking) if ranking else table
+
+
+def _with_winner(table: Table, runs: Sequence[StoredRun], name: str) -> Table:
+    """The table of these jobs, with a mark on the finished one that has the best value of a metric."""
+    values = [_results(run).get(name) if run.summary.status == "finished" else None for run in runs]
+    known, signs = [value for value in values if value is not None], {best_sign(run.config, name) for run in runs}
+    if not known or signs not in ({1}, {-1}):
+        return table
+    top, word = (max(known), "highest") if signs == {1} else (min(known), "lowest")
+    winners = [run for run, value in zip(runs, values, strict=True) if value == top]
+    if len(winners) == len(known):
+        return replace(table, note=f"The jobs tie at {name} {cell_text(top)}. More held-out rows may tell them apart.")
+    who = f"The best job is {winners[0].folder}, with" if len(winners) == 1 else f"{len(winners)} jobs share"
+    rows = [[*row, "best" if value == top else ""] for row, value in zip(table.rows, values, strict=True)]
+    return Table(table.title, [*table.header, ""], rows, f"{who} the {word} {name}: {cell_text(top)}.")
 
 
 def _with_best(table: Table, runs: Sequence[StoredRun]) -> Table:

@@ -1,18 +1,27 @@
 """Where results go: a run's folder and the lock on it, a sweep's root and a job's name."""
 
 import re
+import shutil
+import time
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from data.errors import UserError
+from data.locks import holding, let_go
 from data.storage import make_folder
 from pipeline.runs.stored import LOCK
+
+if TYPE_CHECKING:
+    from trainers.runtime.ranks import Ranks
+
+_NETWORK_DELAY_SECONDS = 65  # NFS may remember for a minute that a file was missing
 
 
 def new_folder(label: str) -> Path:
@@ -24,11 +33,29 @@ def hold_folder(folder: Path, held: ExitStack) -> None:
     """Make a folder, and keep other runs out of it until `held` closes."""
     make_folder(folder, "run_dir")
     try:
-        held.enter_context(FileLock(folder / LOCK, timeout=0))
+        held.enter_context(holding(folder / LOCK))
     except Timeout:
         raise UserError(f"Another run is using {folder}. Wait for it, or choose another run_dir.") from None
     except OSError as error:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another run_dir.") from None
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove a folder that this job holds."""
+    let_go(folder / LOCK)
+    shutil.rmtree(folder)
+
+
+def require_shared(folder: Path, ranks: "Ranks") -> None:
+    """Refuse a folder that some rank cannot see, as that rank would take its checkpoints for damaged ones."""
+    deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
+    seen = (folder / LOCK).exists()
+    while not seen and time.monotonic() < deadline:
+        time.sleep(0.5)
+        seen = (folder / LOCK).exists()
+    sightings = ranks.gather(seen)
+    if not all(sightings):
+        raise UserError(f"Rank {sightings.index(False)} does not see {folder}. Put run_dir on a shared file system.")
 
 
 def job_path(root: Path, overrides: Sequence[str], swept: Sequence[str]) -> Path:

@@ -4,6 +4,9 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from data.locks import lost_folder
+from pipeline.process.console import printable
+
 LOG = "log.txt"
 
 
@@ -15,17 +18,19 @@ class LogFile:
         self._waiting: list[str] = []
         self._has_begun = False
 
-    def begin(self) -> "LogFile":
+    def begin(self) -> None:
         self._has_begun = True
         self._flush()
-        return self
 
     def write(self, text: str) -> None:
-        self._waiting += [f"{datetime.now():%Y-%m-%d %H:%M:%S}  {line.rstrip()}\n" for line in text.split("\n") if line]
+        lines = filter(None, printable(text).split("\n"))
+        self._waiting += [f"{datetime.now():%Y-%m-%d %H:%M:%S}  {line.rstrip()}\n" for line in lines]
         if self._has_begun:
             self._flush()
 
     def _flush(self) -> None:
+        if lost_folder(self.path):
+            return
         with suppress(OSError), self.path.open("a", encoding="utf-8") as stream:  # a log must not end its run
             stream.writelines(self._waiting)
             self._waiting = []

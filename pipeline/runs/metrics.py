@@ -1,10 +1,11 @@
 """metrics.jsonl, which holds one line for a step and grows at its end."""
 
 import json
-import os
 from pathlib import Path
 
 from data.errors import UserError, first_line
+from data.locks import require_held
+from data.storage import finite, write_text
 
 
 class MetricsFile:
@@ -17,8 +18,11 @@ class MetricsFile:
         self._start: int | None = None  # where that line begins, if it is in the file
 
     def go_back(self, step: int, saved: dict[str, float] | None) -> None:
-        """Cut the file after `step`. `saved` is that step's line as its checkpoint knew it."""
-        end = 0
+        """Cut the file after `step`. `saved` is that step's line as its checkpoint knew it.
+
+        The lines are written anew, as an earlier release may have left a step as 3.0, or a bare NaN.
+        """
+        kept: list[str] = []
         for text in self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []:
             if self.line.get("step", -1) >= step:
                 break
@@ -26,12 +30,15 @@ class MetricsFile:
                 line = json.loads(text)
                 if line["step"] > step:
                     break
+                kept.append(_as_text(line))
             except (ValueError, KeyError, TypeError) as error:
                 raise UserError(f"{self.path} is damaged: {first_line(error)}. Restore or remove it.") from None
-            self.line, self._start, end = line, end, end + len(text) + 1
-        if end:
-            os.truncate(self.path, end)
+            self.line = line
+        if kept:
+            write_text(self.path, "".join(kept))
+            self._start = sum(map(len, kept[:-1]))
         else:
+            require_held(self.path)
             self.path.unlink(missing_ok=True)
         if saved and saved["step"] > self.line.get("step", -1):
             self.line, self._start, self._is_waiting = saved, None, True
@@ -47,10 +54,16 @@ class MetricsFile:
         """Append the line that waits. If its step has one already, as after a restart, it takes that one's place."""
         if not self._is_waiting:
             return
+        require_held(self.path)
         with self.path.open("ab") as stream:
             if self._start is None:
                 self._start = stream.tell()
             else:
                 stream.truncate(self._start)
-            stream.write(json.dumps(self.line).encode() + b"\n")
+            stream.write(_as_text(self.line).encode())
         self._is_waiting = False
+
+
+def _as_text(line: dict[str, float]) -> str:
+    """A line in ASCII. A metric that is not finite is left out."""
+    return json.dumps(finite(line, omit=True) | {"step": int(line["step"])}) + "\n"

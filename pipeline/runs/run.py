@@ -4,10 +4,8 @@ import json
 import logging
 import platform
 import shlex
-import shutil
-import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import date
@@ -22,19 +20,30 @@ from torch.optim import Optimizer
 
 from conf.schema import Config
 from data.errors import UserError, first_line
-from data.storage import make_folder, write_text
+from data.locks import lost_folder
+from data.reading.given import ROWS, keep_rows, rows_of
+from data.storage import finite, make_folder, remove_scratch, user_path, write_text
 from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
-from pipeline.process.console import cell_text, copied_to, printable, say
+from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, exits_refused
 from pipeline.runs import inputs, outputs
 from pipeline.runs.attempts import BEGAN, Earlier, find_earlier, set_aside
-from pipeline.runs.folders import hold_folder, new_folder
+from pipeline.runs.folders import hold_folder, new_folder, remove_folder, require_shared
 from pipeline.runs.log_file import LogFile
+from pipeline.runs.metric_names import own_metrics, require_possible_metric, unknown_metric
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.resuming import with_stored_settings
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import BEST_CHECKPOINT, FINAL, LOCK, finished_training, preview_in, read_lines
+from pipeline.runs.stored import (
+    BEST_CHECKPOINT,
+    FINAL,
+    finished_training,
+    preview_in,
+    read_lines,
+    run_around,
+    stage_folders,
+)
 from pipeline.runs.summary import Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.models.builder import BUILD_VERSION
@@ -43,8 +52,6 @@ from trainers.runtime.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints, Lacks
 
 log = logging.getLogger("preftune")
-
-_NETWORK_DELAY_SECONDS = 65  # NFS may remember for a minute that a file was missing
 
 
 class AlreadyFinished(Exception):
@@ -90,6 +97,7 @@ class Run:
         self._superseded = earlier.superseded
         self._may_change = set() if earlier.binds else set(before.inputs)  # pins that no saved work depends on
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
+        self._unseen_metric = config.metric if config.task == "train" else None
 
     @property
     def today(self) -> date:
@@ -132,6 +140,9 @@ class Run:
             log.warning(f"The code of {key} has changed since the run finished. To use it, choose another run_dir.")
         if ranks.main:
             self._restore_config()
+            self._remove_scratch()
+        if config.train.keeps_best:  # a kill may have come before this
+            self.best.clear()
         raise AlreadyFinished
 
     def start(self, lacks: Lacks | None = None) -> Checkpoint | None:
@@ -143,16 +154,25 @@ class Run:
             self.summary = state.summary.continued_by(self.summary)
             for key in self._edited_since(state.summary):
                 self.warn(f"The code of {key} changed after step {state.step}, so the result mixes its two versions.")
+            self.require_metric("eval", state.summary.eval or {})
         self.summary.code = inputs.code_digests(self.config) or None
         self.started = True
         self._write_records()
         if self.ranks.main:
             self.log_file.begin()
+            self._remove_scratch()
+        step, line = (state.step, state.metrics) if state else (-1, None)
+        self.ranks.on_main(lambda: keep_rows(self.config.data, self.folder))
+        self.ranks.on_main(lambda: self._metrics.go_back(step, line))
+        if self.ranks.main:
             self.tracker.start(self.config, self.folder, self.summary, state.step if state else None)
         self.write_summary()
-        step, line = (state.step, state.metrics) if state else (-1, None)
-        self.ranks.on_main(lambda: self._metrics.go_back(step, line))
         return checkpoint
+
+    def _remove_scratch(self) -> None:
+        own = (self.checkpoints.folder, self.final.folder, self.best.folder, self.folder / ROWS)
+        for folder in (self.folder, *own, *self.folder.glob("rounds/*")):
+            remove_scratch(folder)
 
     def _edited_since(self, before: Summary) -> list[str]:
         """The keys that name a function of the user's whose code was another then."""
@@ -188,7 +208,8 @@ class Run:
     def write_summary(self) -> None:
         """Bring summary.json up to date, once the run has started."""
         if self.ranks.main and self.started:
-            write_text(self.folder / "summary.json", json.dumps(as_json(self.summary), indent=1) + "\n")
+            values = finite(as_json(self.summary), omit=True)
+            write_text(self.folder / "summary.json", json.dumps(values, indent=1) + "\n")
 
     def end(self, status: str, error: str | None = None) -> None:
         self.flush_metrics()
@@ -199,12 +220,29 @@ class Run:
 
     def log(self, step: int, metrics: dict[str, float], *, more: bool = False) -> None:
         """Add to a step's line of metrics.jsonl. With `more`, the line waits for the step's other metrics."""
+        if part := next(iter(metrics), "").partition("/")[0]:
+            self.require_metric(part, [name.removeprefix(f"{part}/") for name in metrics])
         if metrics and self.ranks.main:
             self._metrics.add(step, metrics)
-            self.log_file.write("  ".join([f"step {step}", *(f"{k} {cell_text(v)}" for k, v in metrics.items())]))
+            line = "  ".join([f"step {step}", *(f"{name} {cell_text(value)}" for name, value in metrics.items())])
+            self.log_file.write(line.replace("\n", "\\n"))
             self.tracker.log(step, metrics)
         if not more:
             self.flush_metrics()
+
+    def require_metric(self, part: str, names: Collection[str]) -> None:
+        """Refuse `metric` if it belongs to this part, such as eval, and is not among the first names logged there."""
+        metric = self._unseen_metric or ""
+        if part == "train" and metric.startswith("round/"):  # what the rewards have logged is known by now
+            part, names = "round", self.summary.logged or {}
+        if not metric.startswith(f"{part}/"):
+            return
+        self._unseen_metric = None
+        # One batch may lack a metric that later ones have. An evaluation lacks only the share of unscored samples.
+        later = [name for name in own_metrics(self.config) if part != "eval" or "/unscored" in name]
+        known = self.ranks.gather([*(f"{part}/{name}" for name in names), *later])[0]
+        if metric not in known:
+            raise unknown_metric(metric, dict.fromkeys(known))
 
     def flush_metrics(self) -> None:
         self._metrics.flush()
@@ -215,7 +253,7 @@ class Run:
     def write_lines(self, name: str, rows: list[dict[str, Any]]) -> None:
         if self.ranks.main:
             make_folder((self.folder / name).parent, "run_dir")
-            write_text(self.folder / name, "".join(json.dumps(row) + "\n" for row in rows))
+            write_text(self.folder / name, "".join(json.dumps(finite(row)) + "\n" for row in rows))
 
     def require_room(self, model: nn.Module, saves: int, *, with_optimizer: bool) -> None:
         """Refuse to train if the disk cannot hold the result, and the checkpoints of `saves` more saves."""
@@ -230,46 +268,64 @@ class Run:
 
 
 @contextmanager
-def open_run(config: Config, folder: Path | None, ranks: Ranks, sweep: Path | None = None) -> Iterator[Run]:
-    """Hold the folder for this run, and record how the run ends. `sweep` is the root of the one that it is a job of."""
+def open_run(
+    config: Config, folder: Path | None, ranks: Ranks, sweep: Path | None = None, after: ExitStack | None = None
+) -> Iterator[Run]:
+    """Hold the folder for this run, and record how the run ends. `sweep` is the root of the one that it is a job of.
+
+    With `after`, the folder stays held until that closes.
+    """
+    require_possible_metric(config)
     ranks.on_main(lambda: require_trackers(config))
     chosen = ranks.on_main(lambda: folder or new_folder(config.mode.name if config.task == "train" else config.task))
     checkpoints = Checkpoints(chosen / "checkpoints", ranks, config.train.keep_checkpoints)
     forget_losses()
-    with ExitStack() as held:
+    with ExitStack() as own:
+        held = after or own
         ranks.on_main(lambda: hold_folder(chosen, held))
         resumed = ranks.on_main(lambda: with_stored_settings(config, chosen, checkpoints))
         config = replace(resumed, cache_dir=config.cache_dir)  # each machine has its own
         checkpoints.keep = config.train.keep_checkpoints
         run = Run(config, checkpoints, ranks.on_main(lambda: _earlier(config, chosen, checkpoints)), sweep)
         held.enter_context(copied_to(run.log_file.write))
+        held.enter_context(rows_of(_runs_in_use(run)))
         try:
-            _require_shared(chosen, ranks)
+            require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():
                 write_text(chosen / BEGAN, run.today.isoformat())
             with exits_refused(), run.at_end:
                 yield run
             run.end("finished")
         except BaseException as error:
-            if run.summary.status == "finished":  # a signal came while the model was saved
+            if run.summary.status == "finished" or lost_folder(chosen):  # the first, if a signal came during the saving
                 raise
             stopped = isinstance(error, Interrupted | KeyboardInterrupt)
             if not stopped:
                 _complete_remedy(run, error)
-            run.log_file.write(printable(cause_of(error) or "".join(traceback.format_exception(error))))
+            run.log_file.write(cause_of(error) or "".join(traceback.format_exception(error)))
             if run.started:
                 with suppress(OSError):  # a full disk must not hide the cause
                     run.end("interrupted" if stopped else "failed", first_line(error))
             elif folder is None and ranks.main:
-                shutil.rmtree(chosen)  # made here a moment ago, and still empty
+                remove_folder(chosen)  # made here a moment ago, and still empty
             elif ranks.main and not stopped:  # a run that was refused has not begun
                 (chosen / BEGAN).unlink(missing_ok=True)
             raise
         finally:
             run.tracker.finish(run.summary.status)
-            if run.summary.mlflow_id:  # which a slow server gives late
+            if run.summary.mlflow_id and not lost_folder(chosen):  # which a slow server gives late
                 with suppress(OSError):
                     run.write_summary()
+
+
+def _runs_in_use(run: Run) -> Iterator[Path]:
+    """The run's own folder, that of the run that it continues, and that of the run whose model it takes."""
+    yield run.folder
+    if run.predecessor:
+        yield run.predecessor.folder
+    with suppress(OSError, ValueError):  # the path is judged when the model is opened
+        if source := run_around(user_path(str(run.config.model.path)).resolve()):
+            yield from (source, *stage_folders(source))
 
 
 def _earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earlier:
@@ -288,15 +344,3 @@ def _complete_remedy(run: Run, error: BaseException) -> None:
         error.add_note(f"The last checkpoint is {saved[-1]}. {run.how_to_go_on}")
     if any("." in name and name in cause and not item.metadata.get("free") for name, _, item in settings(run.config)):
         error.add_note("The checkpoints are of the present settings, so a change to the result needs another run_dir.")
-
-
-def _require_shared(folder: Path, ranks: Ranks) -> None:
-    """Refuse a folder that some rank cannot see, as that rank would take its checkpoints for damaged ones."""
-    deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
-    seen = (folder / LOCK).exists()
-    while not seen and time.monotonic() < deadline:
-        time.sleep(0.5)
-        seen = (folder / LOCK).exists()
-    sightings = ranks.gather(seen)
-    if not all(sightings):
-        raise UserError(f"Rank {sightings.index(False)} does not see {folder}. Put run_dir on a shared file system.")

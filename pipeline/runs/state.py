@@ -29,7 +29,7 @@ class CheckpointState:
     round: RoundSummary | None = None  # the one that has just been trained
     # `Run.save` adds these. The first checkpoints of this format had neither.
     config: dict[str, Any] | None = None  # in case config.yaml is lost
-    metrics: dict[str, float] | None = None  # the step's line of metrics.jsonl so far
+    metrics: dict[str, int | float] | None = None  # the step's line of metrics.jsonl so far
 
 
 parse_state = TypeAdapter(CheckpointState).validate_python

@@ -6,17 +6,17 @@ At its end they become best/.
 
 import logging
 import math
-import re
 from dataclasses import replace
 
 from torch import nn
 
 from conf.schema import Config
 from data.errors import UserError
-from data.storage import atomic_write
+from data.storage import atomic_write, finite
 from pipeline.process.console import say
 from pipeline.reporting.card import model_card
 from pipeline.runs.inputs import rebuild
+from pipeline.runs.metric_names import required_sign, unknown_metric
 from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import BEST
@@ -27,31 +27,25 @@ from trainers.objectives.objectives import Metrics
 
 log = logging.getLogger("preftune")
 
-_LOWEST = re.compile(r"/(loss|kl)$")
-_HIGHEST = re.compile(r"/(reward(/[^/]+)?|win_rate|accuracy|(rewards/)?(accuracies|margins))$")
-
 
 def followed_metric(config: Config) -> tuple[str, int]:
     """The metric that the best is chosen by, and 1 if its highest value is the best or -1 if its lowest is."""
     name = config.metric or ("eval/reward" if config.mode.is_online else "eval/loss")
-    if config.metric_best != "auto":
-        return name, 1 if config.metric_best == "highest" else -1
-    if not (_LOWEST.search(name) or _HIGHEST.search(name)):
-        raise UserError(f"Which value of metric={name} is the best? Set metric_best=lowest or metric_best=highest.")
-    return name, -1 if _LOWEST.search(name) else 1
+    return name, required_sign(config, name)
 
 
 def require_evaluations(config: Config, held_out: int) -> None:
-    """Refuse to keep the best where nothing would be measured. It needs no weights."""
-    if not config.train.keeps_best:
-        return
-    followed_metric(config)
-    if not held_out:
+    """Refuse to go by a held-out metric where nothing would be measured. It needs no weights."""
+    keeps_best = config.train.keeps_best
+    if keeps_best:
+        followed_metric(config)
+    if not held_out and (keeps_best or (config.metric or "").startswith("eval/")):
+        needs = "train.keep_best and train.patience go" if keeps_best else f"metric={config.metric} goes"
         raise UserError(
-            "train.keep_best and train.patience go by held-out examples, and there are none. "
+            f"{needs} by held-out examples, and there are none. "
             "Set data.eval_path to a file, or raise data.eval_fraction or data.max_eval_examples."
         )
-    if not config.train.eval_every and config.mode.name != "iterative":
+    if keeps_best and not config.train.eval_every and config.mode.name != "iterative":
         log.warning("Without train.eval_every, train.keep_best chooses only between the first step and the last.")
 
 
@@ -78,9 +72,9 @@ def judge_step(run: Run, model: nn.Module, step: int, metrics: Metrics, *, is_la
     config, summary = run.config, run.summary
     if not config.train.keeps_best:
         return
-    (name, sign), best, found = followed_metric(config), summary.best, prefixed("eval", metrics)
+    (name, sign), best, found = followed_metric(config), summary.best, prefixed("eval", finite(metrics, omit=True))
     if name not in found and not best:
-        raise UserError(f"The evaluation has no metric={name} to keep the best by. Choose from: {', '.join(found)}.")
+        raise unknown_metric(name, found)
     value = run.ranks.gather(found.get(name, math.nan))[0]  # all ranks must decide alike
     if not best or (step > best.step and sign * value > sign * best.value):
         summary.best = Best(step, name, value, metrics)

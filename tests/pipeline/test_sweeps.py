@@ -1,12 +1,16 @@
+from pathlib import Path
+
 import pytest
 import yaml
 
 from data.errors import UserError
-from pipeline.reporting.results import chosen_metric
+from pipeline.reporting.results import chosen_metric, sweep_table
 from pipeline.runs.folders import job_name, new_folder
 from pipeline.runs.stored import StoredRun
-from tests.support import Result, launch
+from pipeline.runs.summary import Best, Summary
+from tests.support import Result, configure, launch
 
+SLOW = pytest.mark.slow
 QUICK = ("model=tiny", "train.max_steps=2", "data.max_eval_examples=2", "train.show_replies=0")
 
 
@@ -51,6 +55,60 @@ def test_optuna_is_given_the_chosen_metric(tmp_path):
     launch(tmp_path, "-m", *sweeper, *QUICK, "run_dir=sweep", "metric=train/grad_norm", "mode.beta=interval(0.05,0.5)")
     best = yaml.safe_load((tmp_path / "sweep" / "optimization_results.yaml").read_text())["best_value"]
     assert best == min(job.curve("train/grad_norm")[-1] for job in jobs(tmp_path / "sweep"))
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "pick"),
+    [
+        (["mode.beta=choice(0.1,0.5)"], "rewards/accuracies", max),
+        pytest.param(["mode.beta=choice(0.1,0.5)", "metric=eval/rewards/margins"], "rewards/margins", max, marks=SLOW),
+        pytest.param(["train.lr=choice(1e-4,1e-3)"], "loss", min, marks=SLOW),
+        pytest.param(["train.lr=choice(1e-4,1e-3)", "hydra.sweeper.direction=maximize"], "loss", max, marks=SLOW),
+    ],
+)
+def test_optuna_goes_the_way_of_a_metric_that_compares_its_jobs(given, name, pick, tmp_path):
+    pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    sweeper = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")
+    done = launch(tmp_path, *sweeper, "-m", *QUICK, "run_dir=sweep", *given)
+    found = jobs(tmp_path / "sweep")
+    values = [job.summary["eval"][name] for job in found]
+    assert len(found) == 2 and f"will {pick.__name__}imize eval/{name}." in done.stdout
+    assert yaml.safe_load((tmp_path / "sweep" / "optimization_results.yaml").read_text())["best_value"] == pick(values)
+    assert len(set(values)) == 1 or found[values.index(pick(values))].folder.name in done.stdout.split("best job")[1]
+    assert not any((job.folder / "final").exists() for job in found)
+
+
+def swept(key, *losses_and_accuracies, more=()):
+    """Finished jobs that differ in one key."""
+    runs = []
+    for at, (loss, accuracy) in enumerate(losses_and_accuracies, 1):
+        line = {"step": 1, "eval/loss": loss, "eval/rewards/accuracies": accuracy}
+        runs.append(StoredRun(Path(f"job-{at}"), configure(f"{key}={at}", *more), Summary(status="finished"), [line]))
+    return runs
+
+
+def marks(runs):
+    return [row[-1] == "best" for row in sweep_table("", runs).rows]
+
+
+@pytest.mark.parametrize(
+    ("key", "more", "winner"),
+    [("train.lr", [], 0), ("mode.beta", [], 1), ("mode.sft_weight", [], 1), ("train.lr", ["metric=eval/loss"], 0)],
+)
+def test_the_best_job_is_marked_by_a_metric_that_the_swept_key_does_not_scale(key, more, winner):
+    runs = swept(key, (0.2, 0.6), (0.5, 0.9), (0.7, 0.7), more=more)
+    assert marks(runs) == [at == winner for at in range(3)]
+    assert f"job-{winner + 1}" in sweep_table("", runs).note
+
+
+def test_a_job_counts_by_the_weights_that_it_kept_and_only_if_it_finished():
+    runs = swept("mode.beta", (0.2, 0.6), (0.5, 0.7), (0.7, 0.9))
+    runs[0].summary.best = Best(0, "eval/loss", 0.1, {"loss": 0.1, "rewards/accuracies": 0.8})
+    runs[2].summary.status = "failed"
+    assert marks(runs) == [True, False, False] and chosen_metric(runs[0], None, ["mode.beta"]) == 0.8
+    for run in runs:
+        run.config.metric_best = "lowest"
+    assert marks(runs) == [False, True, False]
 
 
 def test_an_unknown_metric_lists_the_known_ones(run):

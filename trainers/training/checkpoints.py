@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint import metadata as dcp_metadata
 
 from data.errors import UserError, first_line
+from data.locks import require_held
 from data.storage import atomic_write, file_digest
 from trainers.runtime.moments import moment_bytes
 from trainers.runtime.ranks import Ranks
@@ -124,6 +125,7 @@ class Checkpoints:
                 return checkpoint
             log.warning(f"The checkpoint {folder} is damaged ({damage}). Falling back to what came before it.")
             if set_aside and self.ranks.main:
+                require_held(folder)
                 folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}"))
         return None
 
@@ -157,6 +159,7 @@ class Checkpoints:
 
     def _commit(self, writing: ExitStack, scratch: Path, digests: dict[str, str], files: dict[str, Any]) -> None:
         """Write the JSON files and the manifest, give the checkpoint its name, and remove the oldest."""
+        require_held(scratch)
         if digests.keys() != {path.name for path in scratch.glob("__*")}:
             raise UserError(f"Not all ranks see {self.folder}. Put run_dir on a file system that they share.")
         try:
@@ -183,6 +186,7 @@ class Checkpoints:
         """Remove them all, and their folder if nothing else is in it."""
 
         def remove() -> None:
+            require_held(self.folder)
             for folder in self.saved():
                 shutil.rmtree(folder)
             with suppress(OSError):

@@ -1,16 +1,18 @@
 """Rows in memory are read as the same rows in a file are."""
 
+import json
 from datetime import date
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import xxhash
 from datasets import ClassLabel, Dataset, IterableDataset
 
-from conf.schema import Source
+from conf.schema import Data, Source
 from data.errors import UserError
-from data.reading.given import store_rows
+from data.reading.given import forget_rows, keep_rows, rows_of, store_rows
 from data.reading.sources import open_source
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -29,6 +31,8 @@ RAGGED = [
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    yield
+    forget_rows()
 
 
 def read(data):
@@ -101,12 +105,33 @@ def test_what_holds_no_usable_rows_is_refused_and_leaves_no_file(data, said, tmp
 
 
 def test_a_damaged_copy_is_refused_until_the_rows_are_given_again(tmp_path):
-    name = store_rows(CHATS, "data")
+    data = Data(sources={"local": Source(store_rows(CHATS, "data"))})
+    keep_rows(data, tmp_path)
+    forget_rows()
     (copy,) = tmp_path.rglob("*.jsonl")
     copy.write_text(copy.read_text().replace("007", "008"))
-    with pytest.raises(UserError, match="missing or damaged"):
-        open_source(Source(name))
+    with rows_of([tmp_path]), pytest.raises(UserError, match="missing or damaged"):
+        open_source(data.sources["local"])
     assert read(CHATS) == CHATS
+    keep_rows(data, tmp_path)
+    assert "007" in copy.read_text()
+
+
+def test_a_run_keeps_only_the_rows_that_it_names(tmp_path):
+    (tmp_path / "rows").mkdir()
+    (tmp_path / "rows" / "mine.jsonl").touch()
+    for rows in (CHATS, RAGGED):
+        keep_rows(Data(sources={"local": Source(name := store_rows(rows, "data"))}), tmp_path)
+    assert {path.stem for path in tmp_path.glob("rows/*")} == {"mine", name.removeprefix("<data>:")}
+
+
+def test_rows_that_an_earlier_release_stored_in_the_home_folder_are_found_under_the_same_name(tmp_path):
+    text = "".join(json.dumps(row) + "\n" for row in CHATS)
+    digest = xxhash.xxh3_128_hexdigest(text.encode())
+    (folder := tmp_path / "preftune" / "rows-v1").mkdir(parents=True)
+    (folder / f"{digest}.jsonl").write_text(text)
+    assert [row.values for row in open_source(Source(f"<data>:{digest}"))[0].rows()] == CHATS
+    assert store_rows(CHATS, "data") == f"<data>:{digest}"
 
 
 @pytest.mark.parametrize(("names", "read"), [(["Good", "bad"], ["Good", "bad"]), (["bad", "good"], [0, 1])])

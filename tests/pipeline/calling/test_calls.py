@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 
 import preftune
 from data.errors import UserError
+from pipeline.calling.guest import as_guest
 from pipeline.calling.keywords import Keywords, Request
 from pipeline.config.conversion import to_config
 from tests.support import Result, pair_rows, snapshot
@@ -62,6 +63,21 @@ def test_a_later_job_finds_the_rows_and_asks_for_the_function(call, tmp_path):
     assert call("continue_from=a", data=None, loss=squared, run_dir="b").summary["steps"] == 4
     assert call("task=export", data=None, run_dir="a") == first
     assert (first.folder / "exports" / "step-2" / "model" / "model.safetensors").exists()
+
+
+def test_rows_live_in_the_run_and_move_with_it(call, tmp_path):
+    call("mode=sft", "train.max_steps=1", run_dir="a")
+    shutil.rmtree(tmp_path / "cache")
+    (copy,) = [path for path in tmp_path.rglob("*.jsonl") if b"Yes, " in path.read_bytes()]
+    assert copy.parent == tmp_path / "a" / "rows"
+    (tmp_path / "a").rename(tmp_path / "moved")
+    later = call("continue_from=moved", data=None, run_dir="b")
+    assert later.summary["steps"] == 2 and (later.folder / "rows" / copy.name).exists()
+
+
+def test_a_call_leaves_the_keys_that_it_does_not_give_to_the_run():
+    with as_guest():
+        assert "train.epochs" in config_of("mode=sft").auto
 
 
 def test_each_kind_of_callable_is_a_term_even_under_a_running_event_loop(call):
@@ -156,7 +172,7 @@ def test_keywords_take_presets_and_replace_an_experiments_choice():
         (["hydra.mode=MULTIRUN"], {}, "in a loop"),
         (["mode.beta=0.1,0.2"], {}, "For a sweep, loop"),
         (["--cfg"], {}, "is for the command"),
-        (["train.lr=[1"], {}, "(?i)override"),
+        (["train.lr=[1"], {}, "cannot be parsed"),
         (["train.lr=fast"], {}, "train.lr"),
         (["run_dir=${nothing}"], {}, "nothing"),
         (["train.learning_rate=1"], {}, "Did you mean train.lr"),
@@ -181,4 +197,9 @@ def test_keywords_take_presets_and_replace_an_experiments_choice():
 def test_a_mistake_raises_a_user_error_and_leaves_no_run(overrides, keywords, said, call, tmp_path):
     with pytest.raises(preftune.UserError, match=said):
         call(*overrides, **keywords)
-    assert not list(tmp_path.glob("**/summary.json"))
+    assert not [*tmp_path.glob("**/summary.json"), *tmp_path.glob("**/*.jsonl")]
+
+
+def test_load_refuses_what_is_no_path():
+    with pytest.raises(preftune.UserError, match="None is not a path"):
+        preftune.load(None)

@@ -93,6 +93,10 @@ def test_a_copy_of_a_shipped_experiment_is_a_recipe(name):
         ("train.lr=1\n", "holds no settings"),
         ("seed: !!python/name:os.getcwd\n", "line 1: could not determine a constructor"),
         ("load_best_model_at_end: true\n", "Did you mean train.keep_best"),
+        ("train: &a\n  x: *a\n", "line 1: this anchor refers to itself"),
+        ("seed: 1\ntrain.betas: &a [*a]\n", "line 2: this anchor refers to itself"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "aliases are expanded"),
+        ("seed: 2020-13-45\n", "line 1: month"),
         ("report_to: mlflow\n", "Did you mean trackers or wandb.mode"),
     ],
 )

@@ -121,7 +121,7 @@ def test_keeping_the_best_of_nothing_is_refused(run, overfit, tmp_path):
     cases = {
         "there are none": [],
         "Choose from: eval/loss": [*overfit, "metric=eval/reward"],
-        "metric_best=lowest": [*overfit, "metric=eval/logps/chosen"],
+        "metric_best=lowest": [*overfit, "metric=eval/logps/rejected"],
     }
     for said, overrides in cases.items():
         with pytest.raises(UserError, match=said):

@@ -1,0 +1,98 @@
+"""Which metrics a run can log, which of them judges it, and which way is better. Importing this loads no torch."""
+
+import difflib
+import re
+from collections.abc import Collection
+
+from conf.schema import Config
+from data.errors import UserError
+from pipeline.config.keys import split_stage
+
+_LOWEST = re.compile(r"/(loss|router_loss|kl|grad_norm|memory_gb)$")
+_HIGHEST = re.compile(
+    r"/(reward(/[^/]+)?|rewards/[^/]+/mean|win_rate(_low|_high)?|accuracy|accuracies|margins|logps/chosen"
+    r"|tokens_per_second)$"
+)
+_OF_REWARDS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
+_OF_PAIRS = (*_OF_REWARDS, "logps/chosen", "logps/rejected")
+_OF_OBJECTIVES = {"sft": ("loss", "logps/chosen"), "reward": _OF_REWARDS, "dpo": _OF_PAIRS, "kto": (*_OF_PAIRS, "kl")}
+_OF_STEPS = ("grad_norm", "learning_rate", "epoch", "tokens_per_second", "memory_gb", "router_loss")
+_OF_SAMPLES = (
+    *("reward", "reward_stderr", "reference_reward", "kl", "kl_stderr"),
+    *("win_rate", "win_rate_low", "win_rate_high", "length", "finished", "unscored"),
+)
+_OF_GROUPS = (
+    *("loss", "reward", "reward_std", "unscored", "kl", "entropy", "frac_reward_zero_std", "frac_raw_reward_zero_std"),
+    *("cispo_clip_ratio", "clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"),
+    "completions/clipped_ratio",
+    *(f"completions/{kind}_{name}" for name in ("length", "terminated_length") for kind in ("mean", "min", "max")),
+    *(f"sampling/sampling_logp_difference/{kind}" for kind in ("mean", "max")),
+    *(f"sampling/importance_sampling_ratio/{kind}" for kind in ("min", "mean", "max")),
+)
+
+
+def own_metrics(config: Config) -> list[str]:
+    """The metrics that a training of this config may log, without those that a user's reward function adds."""
+    mode, terms, sources = config.mode, config.reward.terms, config.data.sources
+    if mode.name == "grpo":
+        held_out = []
+        train = [*_OF_GROUPS, *(f"rewards/{term}/{kind}" for term in terms for kind in ("mean", "std"))]
+    else:
+        train = [*_OF_OBJECTIVES[mode.trains_as]]
+        held_out = [*_OF_PAIRS] if mode.is_online and mode.trains_as == "sft" else [*train]
+    if mode.is_online:
+        held_out += [*_OF_SAMPLES, *(f"{kind}/{term}" for term in terms for kind in ("reward", "unscored"))]
+    held_out += [f"{source}/{name}" for source in sources for name in held_out if len(sources) > 1]
+    rounds = ["round", "reward", "examples"] if mode.name == "iterative" else []
+    parts = {"eval": held_out, "train": [*train, *_OF_STEPS], "round": rounds}
+    return list(dict.fromkeys(f"{part}/{name}" for part, names in parts.items() for name in names))
+
+
+def require_possible_metric(config: Config) -> None:
+    """Refuse a `metric` that this training cannot log. It needs neither data nor weights."""
+    name = config.metric
+    if not name or config.task != "train" or name in (known := own_metrics(config)):
+        return
+    functions = [term.function for term in config.reward.terms.values() if term.function]
+    may_log = any(not function.startswith("trainers.rewards") for function in functions)
+    if not (may_log and name.startswith(("eval/", "train/" if config.mode.name == "grpo" else "round/"))):
+        raise unknown_metric(name, known)
+
+
+def unknown_metric(name: str, known: Collection[str]) -> UserError:
+    """The refusal of a `metric`, with the nearest name and those of its kind."""
+    near = [other for other in known if other.endswith(f"/{name}")] or difflib.get_close_matches(name, known, 1, 0.75)
+    part = name.partition("/")[0]
+    alike = [other for other in known if other.startswith(f"{part}/")] or known
+    hint = f"Did you mean {near[0]}? " if near else ""
+    return UserError(f"This run has no metric={name}. {hint}Choose from: {', '.join(alike)}.")
+
+
+def best_sign(config: Config, name: str) -> int | None:
+    """1 if the metric's highest value is the best, -1 if its lowest is, and None if only the user can tell."""
+    if config.metric_best != "auto":
+        return 1 if config.metric_best == "highest" else -1
+    return -1 if _LOWEST.search(name) else 1 if _HIGHEST.search(name) else None
+
+
+def required_sign(config: Config, name: str) -> int:
+    if sign := best_sign(config, name):
+        return sign
+    raise UserError(f"Which value of metric={name} is the best? Set metric_best=lowest or metric_best=highest.")
+
+
+def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, ...]:
+    """The metrics to compare jobs by that differ in the keys `swept`, best suited first. All are better the same way.
+
+    A preference loss is a function of the mode's settings and of the reference, so it cannot compare those.
+    """
+    if config.metric:
+        return (config.metric,)
+    if config.reward.terms:
+        return ("eval/reward", "train/reward", "round/reward")
+    keys, names = {split_stage(key)[1] for key in swept}, ["loss"]
+    if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # SFT may be among them
+        names = ["rewards/accuracies", "logps/chosen"]
+    elif config.mode.name != "sft" and any(key.startswith(("mode.", "model.reference")) for key in keys):
+        names = ["rewards/accuracies"]
+    return tuple(f"{part}/{name}" for part in ("eval", "train") for name in names)
