@@ -4,6 +4,7 @@ The YAML files beside this one are presets over these defaults. `pipeline.config
 values, reading the `choices` and bounds that are declared here.
 """
 
+import os
 from abc import ABCMeta
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
@@ -470,7 +471,7 @@ class Config:
     cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", free=True)
     # On several ranks, ddp gives each the whole model, and fsdp a shard of it.
     parallel: str = key("ddp", choices=("ddp", "fsdp"), free=True)
-    # What a sweeper gets and `train.keep_best` goes by. Null: eval/reward, eval/loss, train/reward or train/loss.
+    # What ranks a sweep's jobs, and `train.keep_best` goes by. Null: the held-out reward, loss or accuracy.
     metric: str | None = key(None, free=True)
     # Which value of `metric` is the best. auto: the lowest of a loss or a KL, and the highest of a reward or a rate.
     metric_best: str = key("auto", choices=("auto", "lowest", "highest"), free=True)
@@ -514,7 +515,7 @@ class Config:
 
     @property
     def cache_folder(self) -> Path:
-        return Path(self.cache_dir).expanduser()
+        return Path(os.path.expanduser(self.cache_dir))  # noqa: PTH111  (pathlib fails where ~NAME is no user)
 
 
 # For `+data.sources.mine.path=FILE`, OmegaConf first assigns an empty dict to `mine`, which it refuses

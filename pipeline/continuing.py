@@ -69,6 +69,7 @@ def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
     anew = [
         *OF_ONE_COMMAND,
         "continue_from",
+        "train.final_state",  # it is false in a sweep, whichever of the two runs is a job of one
         *(key for other in named | given.keys() for key in REPLACED_BY.get(other, ())),
     ]
     if "train.keep_best" in given and not given["train.keep_best"]:

@@ -87,9 +87,12 @@ def _by_rule(config: Config) -> Iterator[str]:
 def _of_data(config: Config) -> Iterator[str]:
     data = config.data
     if not data.sources:
-        yield "No dataset is named. Set data=hh, or data=local data.path=FILE."
+        yield "No dataset is named. Set data=hh, or data.path=FILE."
     if "local" not in data.sources and (data.path or data.eval_path or data.columns != Columns()):
-        yield "data.path, data.eval_path and data.columns are read only by data=local. Add data=local."
+        yield (
+            "data.path, data.eval_path and data.columns are for your own data, and this run reads only "
+            "presets. Set data.path and leave data out, or mix, as in 'data=[hh,local]'."
+        )
     for name, source in data.sources.items():
         if source.path is None:
             key = "data.path" if name == "local" else f"data.sources.{name}.path"
@@ -139,8 +142,6 @@ def _of_ending(config: Config) -> Iterator[str]:
         yield "train.patience counts evaluations, and none comes before the last step. Set train.eval_every too."
     if train.keeps_best and config.metric and not config.metric.startswith("eval/"):
         yield f"train.keep_best goes by a held-out metric, and metric={config.metric} is none. Name one like eval/loss."
-    if config.metric_best != Config.metric_best and not train.keeps_best:
-        yield "metric_best is read only by train.keep_best and train.patience. A sweeper has a direction of its own."
     if config.continue_from and config.task not in ("train", "plan", "inspect"):
         yield f"continue_from has no effect with task={config.task}. For that run's result, set model.path=RUN/model."
 

@@ -55,7 +55,7 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
     readers |= dict.fromkeys(("model.lora.alpha", "model.lora.targets"), lambda config: config.model.lora.rank > 0)
     return readers | {
         "metric": lambda config: config is configs[-1] or follows_metric(config),
-        "metric_best": follows_metric,
+        "metric_best": lambda config: config is configs[-1] or follows_metric(config),
         "mode.options": lambda config: config.mode.has_own_loss,
         "sampling.ahead": lambda config: config.mode.name == "grpo",
         "train.eval_every": lambda config: config.mode.name != "iterative",

@@ -34,7 +34,7 @@ def no_weights(monkeypatch):
         ("mode.loss=ipo mode.label_smoothing=0.1", r"no effect with mode\.loss=ipo"),
         ("data.max_length=64 data.max_prompt_length=64", "no room for a response"),
         ("data.chat=maybe", "auto, true, false"),
-        ("data.path=mine.jsonl", "Add data=local"),
+        ("data=hh data.path=mine.jsonl", r"data=\[hh,local\]"),
         ("data=local", r"Set data\.path"),
         ("data=[hh,shp] data.sources.hh.weight=1", r"data\.sources\.shp\.weight"),
         ("model.lora.alpha=4", r"Set model\.lora\.rank"),

@@ -107,7 +107,7 @@ MISTAKES = {
     "stages=[sft,dpo] mode.rounds=2": "mode.rounds has no effect",
     "stages=[sft,dpo] reward=exact": "A reward has no effect",
     "stages=[sft,dpo] sampling.top_p=0.5": "sampling.top_p has no effect",
-    "stages=[sft,dpo] data=hh data.path=a": "data=local",
+    "stages=[sft,dpo] data=hh data.path=a": "for your own data",
     "stages=[sft,dpo] mode=kto": "mode has no effect with stages",
     "stages=[sft,dpo] +stage.dpo.mode=kto": "name gives its mode",
     "stages=[sft,dpo] +stage.dpo.run_dir=a": "cannot be set for one stage",
