@@ -168,7 +168,7 @@ def report(error: BaseException) -> None:
     """Print an error's cause, or its traceback if it is a fault of the program."""
     cause = cause_of(error)
     if cause is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
-        traceback.print_exception(error)
+        print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     if cause:
         rank = f"[rank {os.environ.get('RANK')}] " if is_one_of_many() else ""
         print(rank + printable(cause), file=sys.stderr, flush=True)

@@ -60,9 +60,15 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         return []
     lines = path.read_bytes().split(b"\n")[:-1]
     try:
-        return [json.loads(line) for line in lines]
+        return [_with_whole_step(json.loads(line)) for line in lines]
     except ValueError as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. Restore or remove it.") from None
+
+
+def _with_whole_step(line: Any) -> Any:
+    """Earlier releases wrote the step of a restart as 3.0."""
+    step = line.get("step") if isinstance(line, dict) else None
+    return line | {"step": int(step)} if isinstance(step, float) and step.is_integer() else line
 
 
 @dataclass

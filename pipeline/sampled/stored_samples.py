@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 from pydantic import TypeAdapter
 
+from data.locks import require_held
 from data.tokens.tokenizer import Tokenizer
 from pipeline.runs.run import Run
 from pipeline.runs.stored import SAMPLES
@@ -33,6 +34,7 @@ class SampleLog:
 
     def append(self, step: int, rollouts: Sequence[Rollout]) -> None:
         if self.run.ranks.main:
+            require_held(self.path)
             with self.path.open("ab") as stream:
                 stream.write("".join(json.dumps({"step": step} | line) + "\n" for line in _lines(rollouts)).encode())
                 self.size = stream.tell()
@@ -41,6 +43,7 @@ class SampleLog:
         """Cut the file to the size that a checkpoint knew."""
         if not self.run.ranks.main:
             return
+        require_held(self.path)
         self.path.touch()
         if self.path.stat().st_size < size:
             self.run.warn(f"{self.path.name} has lost some samples of earlier steps. The training is not affected.")

@@ -121,6 +121,7 @@ def run_steps(
             step = first + trainer.done
             speed = _count_step(run, step, cost)
             note_split(run, trainer.executor)
+            run.require_metric("train", metrics)
             shown = "reward" if "reward" in metrics else "loss"
             bar(note=f"{shown} {metrics[shown]:.4f}  {speed.tokens_per_second:,.0f} tokens/s")
             if trainer.done == plan.steps or due(config.log_every):
