@@ -1,28 +1,22 @@
 """The reward that a sequence-classification model gives."""
 
 import logging
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from conf.schema import Data
 from data.batching.batches import pad, pad_mask, padded_batch, plan_micro_batches
 from data.corpus.rendering import Rendering
 from data.errors import UserError
 from data.examples import Example, Response
-from data.layouts.turns import ASSISTANT, transcript, turn
-from data.tokens.encoder import Encoder
-from data.tokens.template import Template
 from trainers.models import tiny
-from trainers.models.builder import CHAT_SETTING
-from trainers.models.files import ModelFiles, context_length, has_score_head
+from trainers.models.files import ModelFiles, has_score_head
 from trainers.models.structure import body, is_reward_model
+from trainers.rewards.classifier_inputs import ClassifierInputs, Tokens
 from trainers.rewards.terms import Reply
 from trainers.scoring.reference import digest_weights
 from trainers.scoring.scorer import Scorer
@@ -49,7 +43,7 @@ class Classifier:
     ) -> None:
         self.files, self.device, self.dtype = files, device, dtype
         self._has_cut = False
-        config, self.tokenizer = files.config(), files.tokenizer()
+        config = files.config()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
         choices = ", ".join(config.id2label.values())
         classifies = any(
@@ -61,13 +55,7 @@ class Classifier:
             raise UserError(f"{files.setting}={files.path} has the labels {choices}. Set its `label` to one of them.")
         self.label = None if label is None else labels[label.casefold()]
         self.independent_labels = len(labels) == 1 or config.problem_type == "multi_label_classification"
-        self.context = min(context_length(config) or 4096, self.tokenizer.model_max_length)
-        # A model from mode=reward says how its prompts were rendered.
-        chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
-        rendering = rendering or Rendering(self.tokenizer, Data())
-        self.rendering = rendering.for_model(self.tokenizer, files.stop_ids()).with_settings(
-            max_length=self.context, max_prompt_length=None, overlong="truncate", chat=chat, control_tokens="keep"
-        )
+        self._inputs = ClassifierInputs(files, config, rendering)
 
     @cached_property
     def _is_causal(self) -> bool:
@@ -104,10 +92,6 @@ class Classifier:
         model.score.register_forward_pre_hook(lambda head, inputs: inputs[0].float())
         return model
 
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return self.rendering.encoder()
-
     def fingerprint(self) -> str:
         return digest_weights(map(self._as_computed, self._model.state_dict().values()))
 
@@ -134,10 +118,12 @@ class Classifier:
     @torch.no_grad()
     def __call__(self, replies: Sequence[Reply]) -> list[float]:
         model = self._model
-        rows = self._as_trained(replies) if is_reward_model(model) else self._as_document(replies)
+        is_causal = is_reward_model(model)
+        rows = [self._inputs.encode(reply.record, reply.text, is_causal=is_causal) for reply in replies]
+        self._report_cut(sum(row.is_cut for row in rows))
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))
-        examples = [Example([], [Response(row)]) for row in rows]
+        examples = [Example([], [Response(row.ids)]) for row in rows]
         with self._on_device():
             # Without a padding token, transformers finds the end of only a lone row.
             for members in plan_micro_batches(examples, False, 1 if padding is None else _BATCH_TOKENS)[0]:
@@ -147,48 +133,19 @@ class Classifier:
                 scores[members] = logits[:, self.label or 0]
         return scores.tolist()
 
-    def _logits(self, rows: list[list[int]], padding: int) -> Tensor:
+    def _logits(self, inputs: list[Tokens], padding: int) -> Tensor:
         """[rows, labels]"""
+        rows = [tokens.ids for tokens in inputs]
         if has_score_head(self._model.config):
             batch = padded_batch([Example(row, [Response([])]) for row in rows], whole=True)
             return Scorer(self._model)(batch.to(self.device))[:, None]
-        ids, mask = pad(rows, padding), pad_mask(rows)
-        return self._model(input_ids=ids.to(self.device), attention_mask=mask.to(self.device)).logits
-
-    def _as_trained(self, replies: Sequence[Reply]) -> list[list[int]]:
-        """The rows for a causal model: the tokens that `mode=reward` would make of the same text."""
-        encoder = self._encoder
-        records = [
-            replace(
-                reply.record,
-                whole=False,
-                replies=[reply.text if isinstance(reply.record.prompt, str) else [turn("assistant", reply.text)]],
-            )
-            for reply in replies
-        ]
-        drafts = [encoder.draft(record, Counter())[0] for record in records]
-        examples = list(map(encoder.fit, drafts, encoder.encode(drafts)))
-        self._report_cut(sum(example.truncated for example in examples))
-        return [example.prompt + example.responses[0].ids for example in examples]
-
-    def _as_document(self, replies: Sequence[Reply]) -> list[list[int]]:
-        """The rows for an encoder: the prompt and the reply as one text, which loses its start if too long."""
-        texts, template = [], Template(self.tokenizer, today=self.rendering.today)
-        for reply in replies:
-            prompt = reply.record.prompt
-            if isinstance(prompt, str):
-                texts.append(prompt + reply.text)
-            elif self.tokenizer.chat_template:
-                options = self.rendering.settings.template_options | (reply.record.options or {})
-                texts.append(template.render([*prompt, turn("assistant", reply.text)], options=options))
-            else:
-                texts.append(f"{transcript(prompt)}{ASSISTANT} {reply.text.removeprefix(' ')}")
-        self.tokenizer.truncation_side = "left"
-        self._report_cut(sum(len(row) > self.context for row in self.tokenizer(texts, verbose=False).input_ids))
-        return self.tokenizer(texts, truncation=True, max_length=self.context).input_ids
+        given = {"input_ids": pad(rows, padding), "attention_mask": pad_mask(rows)}
+        if types := [tokens.types for tokens in inputs if tokens.types]:
+            given["token_type_ids"] = pad(types, 0)
+        return self._model(**{name: value.to(self.device) for name, value in given.items()}).logits
 
     def _report_cut(self, count: int) -> None:
         if count and not self._has_cut:
-            cut = f"{count:,} samples are cut to the {self.context} tokens that {self.files.path} reads"
+            cut = f"{count:,} samples are cut to the {self._inputs.context} tokens that {self.files.path} reads"
             log.warning(f"{cut}, and later ones may be.")
             self._has_cut = True

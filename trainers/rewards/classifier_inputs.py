@@ -1,0 +1,132 @@
+"""The tokens that a classifier reads for a prompt and a reply: those that it was trained on.
+
+For a model of `mode=reward`, training's own encoder makes them. Any other gets what its kind of model card shows.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from transformers import PreTrainedConfig
+
+from conf.schema import Data
+from data.corpus.rendering import Rendering
+from data.layouts.turns import ASSISTANT, transcript, turn
+from data.records import Record, Turns
+from data.storage import user_path
+from data.tokens.encoder import Encoder
+from data.tokens.template import MARKER, Template
+from trainers.models import tiny
+from trainers.models.builder import CHAT_SETTING
+from trainers.models.files import ModelFiles, context_length, has_score_head
+
+QUESTIONS_SETTING = "preftune_chat_questions"  # in a reward model's config: whether plain prompts got the template
+_CROSS_ENCODER_MARKS = ("sentence_transformers", "sbert_ce_default_activation_function")
+
+
+@dataclass
+class Tokens:
+    ids: list[int]
+    is_cut: bool
+    types: list[int] | None = None  # of a text pair: which text each token is from
+
+
+class ClassifierInputs:
+    """Encodes for one model. `rendering` is the run's, whose template options, date and stop tokens it takes over."""
+
+    def __init__(self, files: ModelFiles, config: PreTrainedConfig, rendering: Rendering | None) -> None:
+        self.config, self.tokenizer = config, files.tokenizer()
+        self.context = min(context_length(config) or 4096, self.tokenizer.model_max_length)
+        self._is_ours = _is_ours(files, config)
+        # Models of earlier releases do not say, and were trained on plain prompts as they are.
+        self._questions_as_chat = getattr(config, QUESTIONS_SETTING, not hasattr(config, CHAT_SETTING))
+        chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
+        rendering = rendering or Rendering(self.tokenizer, Data())
+        self._rendering = rendering.for_model(self.tokenizer, files.stop_ids()).with_settings(
+            max_length=self.context, max_prompt_length=None, overlong="truncate", chat=chat, control_tokens="keep"
+        )
+        self._template = Template(self.tokenizer, today=rendering.today)
+
+    def encode(self, record: Record, reply: str, *, is_causal: bool) -> Tokens:
+        prompt = record.prompt
+        if self._is_ours:
+            return self._as_trained(record, reply)
+        if self._reads_pairs(is_causal=is_causal):
+            return self._as_pair(prompt, reply)
+        if not self.tokenizer.chat_template:
+            if not isinstance(prompt, str):
+                prompt, reply = _exchange(prompt, reply)
+                prompt, reply = f"{transcript(prompt)}{ASSISTANT} ", reply.removeprefix(" ")
+            return self._as_text(prompt + reply, add_special_tokens=True)
+        if isinstance(prompt, str):
+            if not (is_causal or record.adaptable):
+                return self._as_text(prompt + reply, add_special_tokens=True)
+            if MARKER.search(prompt):  # it may be rendered already, and must get no second template
+                return self._as_trained(record, reply)
+            prompt = [turn("user", prompt)]
+        prompt, reply = _exchange(prompt, reply)
+        options = self._rendering.settings.template_options | (record.options or {})
+        text = self._template.render([*prompt, turn("assistant", reply)], record.tools, options)
+        return self._as_text(text, add_special_tokens=False)
+
+    def _reads_pairs(self, *, is_causal: bool) -> bool:
+        """Whether it is a cross-encoder: one that says so, or an encoder whose one score is no document's grade."""
+        config, tokenizer = self.config, self.tokenizer
+        if tokenizer.chat_template:
+            return False
+        if any(getattr(config, mark, None) for mark in _CROSS_ENCODER_MARKS):
+            return True
+        ranks = config.num_labels == 1 and config.problem_type is None
+        return ranks and not is_causal and tokenizer.sep_token is not None
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return self._rendering.encoder()
+
+    def _as_trained(self, record: Record, reply: str) -> Tokens:
+        encoder = self._encoder
+        if isinstance(record.prompt, str):
+            record = replace(record, replies=[reply], whole=False, adaptable=False)
+        else:
+            prompt, reply = _exchange(record.prompt, reply)
+            record = replace(record, prompt=prompt, replies=[[turn("assistant", reply)]], whole=False)
+        render = encoder.drafter.draft_as_chat if self._questions_as_chat else encoder.drafter.draft
+        draft = render(record, Counter())[0]
+        example = encoder.fit(draft, *encoder.encode([draft]))
+        return Tokens(example.prompt + example.responses[0].ids, example.truncated)
+
+    def _as_text(self, text: str, *, add_special_tokens: bool) -> Tokens:
+        """One text, which loses its start if it is too long."""
+        self.tokenizer.truncation_side = "left"
+        return self._tokenized(text, add_special_tokens=add_special_tokens)
+
+    def _as_pair(self, prompt: str | Turns, reply: str) -> Tokens:
+        """The question and the reply, of which the longer loses its end if they are too long."""
+        if not isinstance(prompt, str):
+            prompt, reply = _exchange(prompt, reply)
+            prompt = "\n\n".join(message["content"] for message in prompt)
+        return self._tokenized(prompt, reply, add_special_tokens=True)
+
+    def _tokenized(self, *texts: str, add_special_tokens: bool) -> Tokens:
+        batch = [[text] for text in texts]  # outside a batch, an empty second text would count as none
+        found = self.tokenizer(*batch, add_special_tokens=add_special_tokens, verbose=False)
+        if is_cut := len(found.input_ids[0]) > self.context:
+            limit = {"truncation": True, "max_length": self.context}
+            found = self.tokenizer(*batch, add_special_tokens=add_special_tokens, **limit)
+        types = found["token_type_ids"][0] if len(texts) == 2 and "token_type_ids" in found else None
+        return Tokens(found.input_ids[0], is_cut, types)
+
+
+def _exchange(prompt: Turns, reply: str) -> tuple[Turns, str]:
+    """The turns before the reply, and the whole reply, which the prompt's last turn may have begun."""
+    if prompt and prompt[-1]["role"] == "assistant":
+        return prompt[:-1], prompt[-1]["content"] + reply
+    return prompt, reply
+
+
+def _is_ours(files: ModelFiles, config: PreTrainedConfig) -> bool:
+    """Whether `mode=reward` trained it. An adapter has no config of its own, so its card's tag tells."""
+    if files.base() != files:
+        card = user_path(files.path) / "README.md"
+        return card.exists() and b"\n- preftune\n" in card.read_bytes()
+    return hasattr(config, CHAT_SETTING) or has_score_head(config) or files.path == tiny.NAME
