@@ -11,9 +11,10 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, replace
 
-from conf.schema import Config, Data, Lora, Mode, Model, Sampling
+from conf.schema import Config, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
 from data.storage import user_path
 from data.tokens.chat import install_template
@@ -21,6 +22,7 @@ from data.tokens.conversation import Asked, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
 from pipeline.config.command import Command
 from pipeline.config.overrides import key_of
+from pipeline.config.rules import max_new_tokens
 from pipeline.config.unread import refuse_unread
 from pipeline.process.console import console, printable, say
 from pipeline.process.launch import Interrupted
@@ -28,15 +30,17 @@ from pipeline.runs.stored import StoredRun, is_run, stage_folders
 from pipeline.sampled.styles import choose_style
 from pipeline.stages.named_runs import with_models_of_runs
 from trainers.models.builder import BUILD_VERSION
-from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, usable_context
+from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, run_context
 from trainers.models.vocabulary import load_vocabulary
 from trainers.runtime.ranks import Ranks
+from trainers.sampling.generation import own_sampling
+from trainers.sampling.prompt_cache import PromptCache
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.loaded import LoadedModel
 
 log = logging.getLogger("preftune")
 
-_REPLY_TOKENS = 512
+_SCORING_LENGTH = 1024
 _NO_CONTEXT = 2**20  # for a model that names no limit
 _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
 _HELP = (
@@ -63,7 +67,7 @@ def _settings(config: Config, given: set[str]) -> Config:
         raise UserError("task=chat samples in its own process. Leave out sampling.engine and sampling.url.")
     if config.reward.terms:
         raise UserError("A reward has no effect with task=chat. Leave it out, or set task=eval.")
-    refuse_unread(config, ("max_new_tokens", "temperature", "top_p"), "with task=chat. Leave it out.")
+    refuse_unread(config, ("max_new_tokens", "temperature", "top_p", "top_k", "min_p"), "with task=chat. Leave it out.")
     model = replace(config.model, path=_model_path(config, given), lora=Lora())
     if model.path != config.model.path:
         model.revision = None
@@ -72,10 +76,8 @@ def _settings(config: Config, given: set[str]) -> Config:
     config = with_models_of_runs(config)
     for files in _files(config).values():
         require_language_model(files)
-    if "sampling.max_new_tokens" not in given and config.sampling.max_new_tokens == Sampling.max_new_tokens:
-        config.sampling.max_new_tokens = _REPLY_TOKENS
-    if "data.max_length" not in given and config.data.max_length == Data.max_length:
-        config.data.max_length = min(usable_context(files.config()) or _NO_CONTEXT for files in _files(config).values())
+    if "data.max_length" in config.auto:
+        config.data.max_length = run_context(config) or _NO_CONTEXT
     return config
 
 
@@ -107,13 +109,28 @@ class _Speaker:
     label: str
     model: LoadedModel
     conversation: Conversation
+    sampling: Sampling
+    repetition_penalty: float
+    cache: PromptCache | None
+
+    def ask(self, question: str) -> Asked:
+        """The prompt for a question. A conversation that has outgrown its room loses the older half of what fits.
+
+        Any loss at the start makes the model read all the rest again, which would otherwise happen in every turn.
+        """
+        asked, turns = self.conversation.ask(question), self.conversation.turns
+        if len(asked.earlier) == len(turns):
+            return asked
+        shorter = copy(self.conversation)
+        shorter.turns = asked.earlier[len(asked.earlier) // 4 * 2 :]
+        return shorter.ask(question)
 
     def reply(self, asked: Asked, seed: list[int], *, interactive: bool) -> None:
         """Write the reply as it is drawn, and keep it. At a terminal, Ctrl-C ends it there."""
-        config, conversation, stops = self.model.builder.config, self.conversation, self.model.stop_ids()
+        limit, conversation, stops = self.sampling.max_new_tokens, self.conversation, self.model.stop_ids()
         self._tell_of_losses(asked)
-        room = min(config.sampling.max_new_tokens, conversation.context - len(asked.ids))
-        settings = replace(config.sampling, max_new_tokens=room)
+        room = min(limit, conversation.context - len(asked.ids))
+        settings = replace(self.sampling, max_new_tokens=room)
         sampler = BuiltinSampler(self.model.scorer, settings, stops, len(conversation.tokenizer))
         ids: list[int] = []
         shown, finished = "", False
@@ -127,11 +144,10 @@ class _Speaker:
                 new, shown = whole[len(shown) :], max(shown, whole, key=len)
                 _write(new)
 
-        limit = f"sampling.max_new_tokens={room}" if room == config.sampling.max_new_tokens else "the context's end"
-        ending = f"cut at {limit}"
+        ending = f"cut at sampling.max_new_tokens={room}" if room == limit else "cut at the context's end"
         _write(f"{self.label}: " if self.label else "")
         with _until_ctrl_c(interactive) as stopped:
-            sampler.stream(asked.ids, seed, show)
+            sampler.stream(asked.ids, seed, show, self.cache, self.repetition_penalty)
         text = conversation.text(asked, ids)
         _write(text[len(shown) :] + "\n")
         if not finished:
@@ -156,14 +172,32 @@ def _load(config: Config, ranks: Ranks) -> list[_Speaker]:
         raise UserError(f"{config.model.path} has no chat template. Leave out data.chat, or set data.template.")
     if data.template:
         install_template(tokenizer, data.template)
-    reserve = min(config.sampling.max_new_tokens, data.max_length // 2)
+    # The reference draws as the policy does, so that their replies part only where the models differ.
+    sampling, penalty = own_sampling(policy_files(config), config.sampling, config.auto)
+    if "sampling.max_new_tokens" in config.auto:
+        # A reply may take all that its prompt leaves of the context, and not only half.
+        unlimited = replace(style.applied_to(data), max_length=_NO_CONTEXT)
+        template = tokenizer.chat_template if style.form == TEMPLATE else None
+        sampling.max_new_tokens = int(max_new_tokens(unlimited, template).value)
+    _tell_of_sampling(sampling, penalty)
+    reserve = min(sampling.max_new_tokens, data.max_length // 2)
     sides = {label: Conversation(tokenizer, data, style, reserve, vocabulary.stops) for label in _files(config)}
     # Loading plans for scoring at this length, which a chat never does.
-    config = replace(config, data=replace(data, max_length=min(data.max_length, Data.max_length)))
+    config = replace(config, data=replace(data, max_length=min(data.max_length, _SCORING_LENGTH)))
+    models = {
+        label: LoadedModel(config, files, vocabulary, ranks, BUILD_VERSION) for label, files in _files(config).items()
+    }
     return [
-        _Speaker(label, LoadedModel(config, files, vocabulary, ranks, BUILD_VERSION), sides[label])
-        for label, files in _files(config).items()
+        _Speaker(label, model, sides[label], sampling, penalty, PromptCache.of(model.scorer))
+        for label, model in models.items()
     ]
+
+
+def _tell_of_sampling(sampling: Sampling, penalty: float) -> None:
+    cuts = [name for name in ("top_k", "top_p", "min_p") if getattr(sampling, name) != getattr(Sampling, name)]
+    names = ["temperature", *(cuts if sampling.temperature else ())]
+    told = " ".join(f"sampling.{name}={getattr(sampling, name):g}" for name in names)
+    say(f"Replies are drawn with {told}{f' and a repetition penalty of {penalty:g}' if penalty != 1 else ''}.", "dim")
 
 
 def _converse(speakers: list[_Speaker], seed: int, *, interactive: bool) -> None:
@@ -178,7 +212,7 @@ def _converse(speakers: list[_Speaker], seed: int, *, interactive: bool) -> None
                 _obey(command[1], command[2] or "", [speaker.conversation for speaker in speakers])
                 continue
             question = line[1:] if line.startswith("//") else line
-            prompts = [speaker.conversation.ask(question) for speaker in speakers]
+            prompts = [speaker.ask(question) for speaker in speakers]
         except Drop as reason:
             log.warning(f"{excerpt(line)} is left out: {_explained(reason)}")
             continue

@@ -25,6 +25,7 @@ from trainers.scoring.fast_paths import Results, proves
 from trainers.scoring.scorer import Scorer
 
 _PROMPT, _EMPTY = -1, -2  # who owns a place in a slot, besides its replies, which count from 0
+_SPARE = 64  # tokens for each reply, by which the cache grows at least
 
 
 @dataclass
@@ -75,10 +76,17 @@ class Cache:
         self._layers: dict[int, list[Tensor]] = {}
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Its keys and its values, each [slots, key heads, capacity, head size]."""
-        if number not in self._layers:
-            slots, capacity = self.owners.shape
+        """Its keys and its values, each [slots, key heads, capacity, head size].
+
+        They grow with the replies, most of which end far below their limit.
+        """
+        slots, most = self.owners.shape
+        needed, held = max(self.filled), self._layers.get(number)
+        if not held or held[0].shape[2] < needed:
+            capacity = min(most, needed + max(needed // 2, _SPARE * self.width))
             self._layers[number] = [value.new_zeros(slots, x.shape[1], capacity, x.shape[3]) for x in (key, value)]
+            for new, old in zip(self._layers[number], held or (), strict=False):
+                new[:, :, : old.shape[2]] = old
         return self._layers[number]
 
 

@@ -6,13 +6,14 @@ model's generation config.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, TopPLogitsWarper
+from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from conf.schema import Sampling
 from data.batching.batches import pad, pad_mask, to_device
@@ -20,6 +21,7 @@ from data.tokens.tokenizer import Tokenizer, decode_continuation
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import language_model
 from trainers.sampling.decoding import Continuation, Group, batches_continuously, decode
+from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.scorer import Scorer
@@ -63,6 +65,10 @@ class BuiltinSampler:
     def __init__(self, scorer: Scorer, settings: Sampling, stop_ids: list[int], vocabulary: int) -> None:
         self.scorer, self.settings, self.stop_ids = scorer, settings, stop_ids
         self.vocabulary = vocabulary  # a head may have spare rows that no token spells
+        # In the order of transformers' `generate`.
+        self._cuts = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
+        self._cuts += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
+        self._cuts += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
         self._state_tokens = _STATE_TOKENS if any(map(owns_convolution, language_model(scorer.model).modules())) else 0
 
     def sync(self, policy: LoadedModel) -> None:
@@ -93,10 +99,26 @@ class BuiltinSampler:
         return [[Sample(r.ids, r.ids[-1] in self.stop_ids, r.log_probs) for r in own] for own in replies]
 
     @torch.no_grad()
-    def stream(self, prompt: list[int], seed: Sequence[int], on_token: Callable[[int], None]) -> None:
+    def stream(
+        self,
+        prompt: list[int],
+        seed: Sequence[int],
+        on_token: Callable[[int], None],
+        cache: PromptCache | None = None,
+        repetition_penalty: float = 1.0,
+    ) -> None:
         """Draw the reply that `sample` would, and give each token to `on_token` at once, the stop token too."""
-        with self.scorer.autocast(keep_casts=True):
-            self._generate_rows([prompt], self._continuations(1, seed), lambda tokens: on_token(int(tokens)))
+        drawn: list[int] = []
+
+        def on_draw(tokens: Tensor) -> None:
+            if not drawn or drawn[-1] not in self.stop_ids:  # on a Mac, `generate` notices the end a step late
+                drawn.append(int(tokens))
+                on_token(drawn[-1])
+
+        reading = cache.reading(prompt, drawn) if cache else nullcontext({})
+        with self.scorer.autocast(keep_casts=True), reading as past:
+            replies = self._continuations(1, seed)
+            self._generate_rows([prompt], replies, on_draw, repetition_penalty=repetition_penalty, **past)
 
     def _continuations(self, count: int, seed: Sequence[int]) -> list[Continuation]:
         return list(map(Continuation, np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")))
@@ -115,7 +137,7 @@ class BuiltinSampler:
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """One token for each row, by inverting the cumulative distribution at `noise`, and its log-probability.
 
-        That is over the whole vocabulary, whatever `top_p`. A greedy token's is at a temperature of 1.
+        That is over the whole vocabulary, whatever is cut off. A greedy token's is at a temperature of 1.
         """
         temperature, logits = self.settings.temperature, logits[:, : self.vocabulary].float()
         logits = logits if temperature in (0, 1) else logits / temperature
@@ -123,8 +145,9 @@ class BuiltinSampler:
         if temperature == 0:
             drawn = logits.argmax(1, keepdim=True)
         else:
-            top_p = self.settings.top_p
-            cumulative = (probabilities if top_p == 1 else TopPLogitsWarper(top_p)(None, logits).softmax(1)).cumsum(1)
+            for cut in self._cuts:
+                logits = cut(None, logits)
+            cumulative = (logits.softmax(1) if self._cuts else probabilities).cumsum(1)
             drawn = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
             drawn.clamp_(max=logits.shape[1] - 1)
         return drawn[:, 0], probabilities.gather(1, drawn)[:, 0].log()
@@ -157,9 +180,16 @@ class BuiltinSampler:
             yield from batch
 
     def _generate_rows(
-        self, prompts: list[list[int]], replies: list[Continuation], on_draw: Callable[[Tensor], None] | None = None
+        self,
+        prompts: list[list[int]],
+        replies: list[Continuation],
+        on_draw: Callable[[Tensor], None] | None = None,
+        **options: Any,
     ) -> Tensor:
-        """[replies, tokens, 2]: each token and its log-probability, also beyond a reply's end."""
+        """[replies, tokens, 2]: each token and its log-probability, also beyond a reply's end.
+
+        `options` go to `generate`.
+        """
         noise, drawn = torch.from_numpy(np.stack([reply.noise for reply in replies])), list[Tensor]()
         parts = (pad(prompts, 0, side="left"), pad_mask(prompts, side="left"), noise)
         ids, mask, noise = (to_device(part, self.scorer.model.device) for part in parts)
@@ -177,7 +207,7 @@ class BuiltinSampler:
                 max_new_tokens=noise.shape[1], eos_token_id=self.stop_ids, pad_token_id=self.stop_ids[0]
             )
             try:
-                model.generate(ids, attention_mask=mask, logits_processor=[force_draw])
+                model.generate(ids, attention_mask=mask, logits_processor=[force_draw], **options)
                 return torch.stack(drawn, 1)
             finally:
                 model.generation_config = own

@@ -10,7 +10,6 @@ import shutil
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -40,8 +39,6 @@ _TOKEN_SECONDS = 1.0  # a reply may take so long for each token, beyond the pati
 _PROBE_TOKENS, _PROBE_LENGTH = 64, 16  # in all, and in one reply
 # The server would take whatever is left out from the model's generation config.
 _NEUTRAL = {
-    "top_k": 0,
-    "min_p": 0.0,
     "repetition_penalty": 1.0,
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
@@ -58,6 +55,7 @@ class VllmSampler:
         self._client = Client(str(self.settings.url), self.settings.patience, remedy)
         self._served, self._dtype = Served(id=""), ""  # as the server last told rank 0
         self._probe, self._stop_ids = probe, list[int]()
+        self._token_ids = range(serving.model.get_text_config().vocab_size)
         self._agreement = Agreement(self.settings.temperature if serving.gives_log_probs else 1.0)
         self._flight: Future[list[list[Sample]]] | None = None
         # What the server should hold. Without weights, those that it started with.
@@ -172,7 +170,7 @@ class VllmSampler:
 
     async def _draw_probe(self) -> list[Sample]:
         length = min(_PROBE_LENGTH, self.settings.max_new_tokens)
-        settings = replace(self.settings, temperature=self._agreement.temperature, top_p=1.0, max_new_tokens=length)
+        settings = Sampling(max_new_tokens=length, temperature=self._agreement.temperature)
         request = self._request(self._probe, math.ceil(_PROBE_TOKENS / length), [0], settings, [], log_probs=True)
         (choices,) = await self._ask([request])
         return [self._sample_of(choice, request) for choice in choices]
@@ -213,6 +211,8 @@ class VllmSampler:
             "max_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
+            "top_k": settings.top_k,
+            "min_p": settings.min_p,
             "stop_token_ids": stop_ids,
             "logprobs": 0 if log_probs else None,
             "return_token_ids": True,
@@ -262,6 +262,10 @@ class VllmSampler:
 
     def _sample_of(self, choice: Choice, request: dict[str, Any]) -> Sample:
         ids, stops = choice.token_ids, set(request["stop_token_ids"])
+        if strange := [token for token in ids if token not in self._token_ids]:
+            raise self._client.lost(
+                f"drew the token id {strange[0]}, but the model has {len(self._token_ids):,} tokens"
+            )
         finished = bool(ids) and ids[-1] in stops
         if not stops.isdisjoint(ids[:-1]) or not (finished or len(ids) == request["max_tokens"]):
             raise self._client.lost("ends replies by rules of its own")

@@ -1,9 +1,11 @@
 """`task=chat`, against transformers' `generate`."""
 
 import io
+import json
 import os
 import pty
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -115,7 +117,7 @@ def test_a_released_run_of_plain_text_gets_plain_text_unless_told_otherwise(talk
 @pytest.mark.parametrize(
     ("overrides", "rows", "seen"),
     [
-        ((), None, "<|begin|>A"),
+        ((), None, "<|begin|><|user|>A<|end|><|assistant|>"),
         (("data.chat=false",), None, "<|begin|>A"),
         (("data.chat=true",), None, "<|begin|><|user|>A<|end|><|assistant|>"),
         (
@@ -161,6 +163,64 @@ def test_the_seed_the_temperature_and_the_nucleus_are_honoured(talk):
 
     assert reply() == reply() != reply("seed=1")
     assert reply("sampling.top_p=1e-6") == reply("sampling.temperature=0") != reply()
+
+
+@pytest.fixture
+def opinionated(tmp_path):
+    """Gives the setting that names a copy of the base model with this generation config."""
+    folder = shutil.copytree(BASE, tmp_path / "opinionated")
+
+    def name(**generation):
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 2} | generation))
+        return f"model.path={folder}"
+
+    return name
+
+
+@pytest.mark.parametrize(
+    ("name", "narrow", "off"), [("temperature", 1e-4, 1), ("top_k", 1, 0), ("top_p", 1e-6, 1), ("min_p", 1, 0)]
+)
+def test_the_models_own_setting_holds_unless_the_key_is_given(talk, opinionated, name, narrow, off):
+    def reply(model, *overrides):
+        return talk("Hi", model, "sampling.max_new_tokens=8", *overrides).out
+
+    (greedy,) = generated(BASE, ["Hi"])
+    assert reply(opinionated(do_sample=True), f"sampling.{name}={narrow}") == greedy
+    model = opinionated(do_sample=True, **{name: narrow})
+    assert reply(model) == greedy != reply(model, f"sampling.{name}={off}")
+
+
+def test_a_model_that_does_not_ask_to_sample_replies_as_generate_does_with_its_penalty(talk, opinionated):
+    model = opinionated(temperature=0.9, repetition_penalty=50.0)
+    (expected,) = generated(model.partition("=")[2], ["Hi"])
+    assert talk("Hi", model, "sampling.max_new_tokens=8").out == expected != next(generated(BASE, ["Hi"]))
+    assert talk("Hi", model, "sampling.max_new_tokens=8", "sampling.top_p=0.99").out != expected
+
+
+def test_a_reasoning_template_gets_room_to_think(talk, monkeypatch, tmp_path):
+    limits = []
+    monkeypatch.setattr(BuiltinSampler, "stream", lambda self, *_: limits.append(self.settings.max_new_tokens))
+    (file := tmp_path / "t.jinja").write_text(
+        tiny_tokenizer().chat_template + "{{ '<think>' * add_generation_prompt }}"
+    )
+    talk("Hi", "model=tiny")
+    talk("Hi", "model=tiny", f"data.template={file}")
+    assert limits[0] == 512 and limits[1] > 900
+
+
+@pytest.mark.parametrize(("length", "most"), [(1024, 1), (128, 2.5)])
+def test_a_turn_costs_its_new_tokens_also_past_the_context(talk, monkeypatch, length, most):
+    read, forward = [], torch.nn.Embedding.forward
+    monkeypatch.setattr(torch.nn.Embedding, "forward", lambda self, ids: read.append(ids.numel()) or forward(self, ids))
+    script(monkeypatch, "k" * 99)
+
+    def cost(turns):
+        read.clear()
+        lines = "".join(f"{turn:04}\n" for turn in range(turns))
+        talk(lines, "model=tiny", "sampling.max_new_tokens=1", f"data.max_length={length}")
+        return sum(read)
+
+    assert cost(41) - cost(1) <= most * 40 * 9  # a turn is five bytes and four markers
 
 
 def test_commands_long_questions_and_lines_that_cannot_be_used(talk, prompts, monkeypatch, caplog):

@@ -10,6 +10,7 @@ from transformers import LlamaTokenizer
 from conf.schema import Sampling
 from tests.trainers.architectures import VOCABULARY, build
 from trainers.sampling import decoding
+from trainers.sampling.prompt_cache import PromptCache
 from trainers.sampling.sampler import BuiltinSampler, Sample
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -66,14 +67,20 @@ def test_samples_depend_on_the_seed_and_not_on_batching_or_the_engine(family):
     assert len({len(sample.ids) for samples in draw() for sample in samples}) > 3
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.3, 1.0), (0.3, 0.5)])
-def test_tokens_are_drawn_with_the_models_probabilities(temperature, top_p):
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1.0, 0, 1.0, 0), (0.3, 0, 1.0, 0), (0.3, 0, 0.5, 0), (1.0, 5, 1.0, 0), (0.7, 0, 1.0, 0.3), (1.0, 20, 0.7, 0.1)],
+)
+def test_tokens_are_drawn_with_the_models_probabilities(temperature, top_k, top_p, min_p):
     model = build("llama")
     wanted = (model(torch.tensor([[5]])).logits[0, -1] / temperature).softmax(0).detach()
     ranked, order = wanted.sort(descending=True)
-    wanted[order[ranked.cumsum(0) - ranked >= top_p]] = 0
+    ranked[top_k or VOCABULARY :] = 0
+    ranked /= ranked.sum()
+    wanted[order[(ranked.cumsum(0) - ranked >= top_p) | (ranked <= min_p * ranked[0])]] = 0
     wanted /= wanted.sum()
-    (samples,) = sampler(model, max_new_tokens=1, temperature=temperature, top_p=top_p)([[5]], 8000, [[0]])
+    cuts = {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    (samples,) = sampler(model, max_new_tokens=1, temperature=temperature, **cuts)([[5]], 8000, [[0]])
     counts = Counter(sample.ids[0] for sample in samples)
     seen = torch.tensor([counts[token] / 8000 for token in range(VOCABULARY)])
     assert not seen[wanted == 0].any()
@@ -104,6 +111,40 @@ def test_a_prompt_is_computed_once_and_a_finished_row_no_more(family):
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
     (samples,) = draw(PROMPTS[:1], 6, SEEDS[:1])
     assert sum(tokens) == len(PROMPTS[0]) + sum(len(sample.ids) - 1 for sample in samples) < 8 + 6 * 9
+
+
+def test_the_cache_grows_with_the_replies_and_not_with_their_limit(monkeypatch):
+    capacities, layer = [], decoding.Cache.layer
+
+    def watched(self, *arguments):
+        capacities.append((found := layer(self, *arguments))[0].shape[2])
+        return found
+
+    draw = sampler(build("llama"), stops=MANY_STOPS, max_new_tokens=4096)
+    monkeypatch.setattr(decoding, "_SPARE", 1)
+    monkeypatch.setattr(decoding.Cache, "layer", watched)
+    drawn = draw(PROMPTS, 2, SEEDS)
+    longest = max(len(prompt) + sum(len(s.ids) for s in own) for prompt, own in zip(PROMPTS, drawn, strict=True))
+    assert min(capacities) < max(capacities) <= 1.5 * longest
+    assert to_rounding(drawn) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=4096)(PROMPTS, 2, SEEDS)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "bamba"])
+def test_a_kept_cache_gives_the_same_replies_and_a_turn_costs_no_more_as_a_chat_grows(family):
+    model, tokens, costs = build(family), [], []
+    drawing = BuiltinSampler(scorer := Scorer(model), Sampling(max_new_tokens=3), [2], VOCABULARY)
+    cache, prompt = PromptCache.of(scorer), [5, 6, 7]
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
+    for turn in range(7):
+        expected, reply = [], []
+        drawing.stream(prompt, [turn], expected.append)
+        tokens.clear()
+        drawing.stream(prompt, [turn], reply.append, cache)
+        assert reply == expected
+        costs.append(sum(tokens))
+        # After the first turn, the template rewrites the end of each prompt and its reply.
+        prompt = [*(prompt[:-1] if turn else prompt + reply), 30 + turn, 8, 9, 10]
+    assert costs[1] == 7 and costs[4] == costs[5] == costs[6] <= 9
 
 
 def test_only_the_reply_decides_whether_it_ended():

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import CancelledError
+from dataclasses import replace
 from itertools import count, pairwise
 
 import pytest
@@ -46,6 +47,27 @@ def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are
     assert all(r.finished == (r.reply_ids[-1] == 2) and (r.finished or len(r.reply_ids) == 4) for r in rollouts)
     seeds = sorted(body["seed"] for body in server.bodies("completions") if body["stop_token_ids"])
     assert len(seeds) == 4 and min(later - earlier for earlier, later in pairwise(seeds)) >= 16
+
+
+def test_top_k_and_min_p_reach_the_draw_and_not_the_probe(serve, tmp_path):
+    server = serve()
+    with opened(tmp_path, *on(server)) as session:
+        sampler = server_for(session.run, session.policy)
+        sampler.settings = replace(sampler.settings, top_k=3, min_p=0.2)  # which mode=grpo refuses with vLLM
+        session.sample()
+    asked = {(body["n"] == SAMPLES, body["top_k"], body["min_p"]) for body in server.bodies("completions")}
+    assert asked == {(True, 3, 0.2), (False, 0, 0.0)}
+
+
+def test_a_token_that_the_model_lacks_halts_the_run_and_names_the_server(serve, tmp_path):
+    server = serve()
+    with opened(tmp_path, *on(server)) as session:
+        for token in (-1, session.policy.scorer.model.config.vocab_size):
+            choice = {"token_ids": [token, 2], "finish_reason": "stop", "logprobs": {"token_logprobs": [-1, -1]}}
+            answer = {"choices": [choice | {"index": at} for at in range(SAMPLES)]}
+            at_request(1, server, lambda answer=answer: answer)
+            with pytest.raises(ServerLost, match=f"{server.url} drew the token id {token},"):
+                session.sample()
 
 
 @pytest.mark.parametrize(
