@@ -1,5 +1,6 @@
 """A run's trackers, as one. The trackers themselves are in pipeline/trackers/."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from pipeline.runs.stored import STAGES, read_lines
 from pipeline.runs.summary import Summary
 from pipeline.trackers import tracker
 from pipeline.trackers.courier import Call, Courier
+from pipeline.trackers.privacy import tracked_config
 from pipeline.trackers.tracker import Rows, TrackedRun, Tracker
 from pipeline.trackers.wandb import WandbTracker, wandb_mode
 
@@ -21,6 +23,7 @@ _PACKAGES = {"tensorboard": "tensorboard", "mlflow": "mlflow-skinny sqlalchemy a
 
 def require_trackers(config: Config) -> None:
     """Refuse a tracker whose packages are missing."""
+    _silence_libraries(config)
     for name in config.trackers or ():
         try:
             module = import_module(f"pipeline.trackers.{name}")
@@ -40,18 +43,20 @@ class Trackers:
         self._sweep = sweep
         self._couriers: list[Courier] = []
         self._history: dict[int, dict[str, float]] = {}
+        self._takes_samples = False
 
     def start(self, config: Config, folder: Path, summary: Summary, restart_step: int | None) -> None:
         """Begin tracking, and note in the summary the ids with which a restart joins the same tracked runs."""
+        _silence_libraries(config)
         chosen = dict(_chosen(config, summary))
         if not chosen:
             return
-        self._history = _history(folder, restart_step)
+        self._history, self._takes_samples = _history(folder, restart_step), config.log_samples
         folder = folder.resolve()
         staged = folder.parent if (folder.parent / STAGES).exists() else None
         name = f"{staged.name}/{folder.name}" if staged else folder.name
-        group = self._sweep or staged
-        run = TrackedRun(config, folder, name, group.name if group else None, restart_step, self._history)
+        group, shown = self._sweep or staged, tracked_config(config)
+        run = TrackedRun(shown, folder, name, group.name if group else None, restart_step, self._history)
         self._couriers = [Courier(title, each, run) for title, each in chosen.items()]
         deadline = time.monotonic() + tracker.PATIENCE_SECONDS
         for courier in self._couriers:
@@ -63,7 +68,8 @@ class Trackers:
             self._send("log", lambda each: each.log(step, new))
 
     def table(self, step: int, name: str, rows: Rows) -> None:
-        if copy := [dict(row) for row in rows]:
+        """Pass on prompts and replies, under `log_samples`."""
+        if self._takes_samples and (copy := [dict(row) for row in rows]):
             self._send("log a table", lambda each: each.table(step, name, copy))
 
     def finish(self, status: str) -> None:
@@ -76,6 +82,14 @@ class Trackers:
     def _send(self, what: str, call: Call) -> None:
         for courier in self._couriers:
             courier.send(what, call)
+
+
+def _silence_libraries(config: Config) -> None:
+    """Turn off what the libraries would report to their makers. Each reads its variable as early as its import."""
+    if "mlflow" in (config.trackers or ()):
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    if wandb_mode(config) != "disabled":
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
 
 
 def _chosen(config: Config, summary: Summary) -> Iterator[tuple[str, Tracker]]:

@@ -13,6 +13,19 @@ from pipeline.trackers.tracker import NoteId, Rows, TrackedRun
 
 log = logging.getLogger("preftune")
 
+# wandb would also upload the host, the command line, the git state, the code, the packages and the terminal's output.
+_PRIVATE: dict[str, Any] = {
+    "console": "off",
+    "host": "",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    "x_disable_stats": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+
 
 def wandb_mode(config: Config) -> str:
     """`wandb.mode`, which the variable WANDB_MODE can turn down but not up."""
@@ -52,7 +65,7 @@ class WandbTracker:
             dir=str(run.folder),
             mode=mode,
             reinit="create_new",
-            settings=wandb.Settings(init_timeout=tracker.PATIENCE_SECONDS, console="off", silent=mode == "offline"),
+            settings=wandb.Settings(init_timeout=tracker.PATIENCE_SECONDS, silent=mode == "offline", **_PRIVATE),
         )
         # wandb drops a step below its last, and a restart repeats those after its checkpoint.
         self._run.define_metric("*", step_metric="step")

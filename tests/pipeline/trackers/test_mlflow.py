@@ -16,7 +16,8 @@ ON = "trackers=[mlflow]"
 
 
 def test_mlflow_gets_the_metrics_the_settings_and_the_replies(run, pairs, mlflow, store, monkeypatch):
-    result = run(ON, f"data.eval_path={pairs}", "train.show_replies=2", "sampling.max_new_tokens=2", "mode.beta=0.3")
+    replies = ("log_samples=true", "train.show_replies=2", "sampling.max_new_tokens=2")
+    result = run(ON, *replies, f"data.eval_path={pairs}", "mode.beta=0.3")
     run_id, reader = result.summary["mlflow_id"], client(mlflow)
     assert curves_of_mlflow(mlflow, run_id) == curves_of_file(result.folder)
     tracked = reader.get_run(run_id)
@@ -54,7 +55,9 @@ def test_a_restart_whose_tracked_run_is_gone_sends_all_again(tmp_path, mlflow):
 
 
 def test_odd_names_stay_apart_and_text_stays_text(tmp_path, mlflow, caplog):
-    trackers = start(tmp_path, ON, "+data.sources.mine.path=" + "x" * 7000, summary=(summary := Summary()))
+    trackers = start(
+        tmp_path, ON, "log_samples=true", "+data.sources.mine.path=" + "x" * 7000, summary=(summary := Summary())
+    )
     trackers.log(1, {name: float(at) for at, name in enumerate(ODD_NAMES)})
     for _ in range(2):
         trackers.table(1, "samples", [{"reply": TEXT, "reward": None}])

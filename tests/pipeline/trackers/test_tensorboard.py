@@ -18,7 +18,8 @@ def assert_holds_the_metrics(folder):
 
 
 def test_tensorboard_gets_the_metrics_the_settings_and_the_replies(run, pairs):
-    result = run(ON, f"data.eval_path={pairs}", "train.show_replies=2", "sampling.max_new_tokens=2", "mode.beta=0.3")
+    replies = ("log_samples=true", "train.show_replies=2", "sampling.max_new_tokens=2")
+    result = run(ON, *replies, f"data.eval_path={pairs}", "mode.beta=0.3")
     assert_holds_the_metrics(result.folder)
     texts = events(result.folder, "text")
     ((step, (header, *rows)),) = texts["replies"]
@@ -42,7 +43,7 @@ def test_an_attempt_with_other_settings_leaves_no_step(run, stop_at):
 
 
 def test_odd_names_arrive_and_text_stays_text(tmp_path):
-    trackers = start(tmp_path, ON)
+    trackers = start(tmp_path, ON, "log_samples=true")
     trackers.log(1, {name: float(at) for at, name in enumerate(ODD_NAMES)})
     trackers.table(1, "replies", [{"reply": TEXT, "reward": None}, {"reply": "\ud800", "reward": 0.5}])
     trackers.finish("finished")

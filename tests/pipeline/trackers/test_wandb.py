@@ -1,4 +1,5 @@
 import socket
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -34,7 +35,7 @@ class TestWandb:
         assert not wandb.runs
 
     def test_it_gets_the_config_the_metrics_and_the_replies(self, run, wandb, pairs):
-        result = run("wandb.mode=online", f"data.eval_path={pairs}", "train.show_replies=2")
+        result = run("wandb.mode=online", f"data.eval_path={pairs}", "train.show_replies=2", "log_samples=true")
         (tracked,) = wandb.runs
         assert (tracked.options["config"]["mode"]["beta"], tracked.exit_code) == (0.1, 0)
         before, first, second, after = tracked.logged[:-1]
@@ -73,3 +74,16 @@ def test_real_wandb_falls_back_to_offline_when_its_server_does_not_answer(tmp_pa
     assert "Logging offline instead" in done.stdout
     assert "could not start offline" not in done.stdout
     assert len(list((tmp_path / "run" / "wandb").glob("offline-run-*"))) == 1
+
+
+@pytest.mark.slow
+def test_real_wandb_records_nothing_of_the_host_the_command_or_the_checkout(tmp_path):
+    git = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for words in ("init", "commit --allow-empty -m first", "remote add origin private-remote"):
+        subprocess.run([*git, *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    launch(tmp_path, *QUICK, "wandb.mode=offline", "run_dir=run", fresh=True, WANDB_HOST="private-host")
+    (folder,) = (tmp_path / "run" / "wandb").glob("offline-run-*")
+    (record,) = (file.read_bytes() for file in folder.glob("*.wandb"))
+    assert b"train/loss" in record and not [file for file in (folder / "files").rglob("*") if file.is_file()]
+    private = ("private-remote", "private-host", socket.gethostname(), "wandb.mode=offline", sys.executable)
+    assert [text for text in private if text.encode() in record] == []

@@ -1,0 +1,49 @@
+"""What trackers may know of a run's settings."""
+
+import re
+from dataclasses import fields, is_dataclass, replace
+from os.path import expanduser, isfile
+from typing import Any
+
+import xxhash
+
+from conf.schema import Config
+
+_SECRETS_OF_AN_ADDRESS = re.compile(r"(?<=://)[^/\s]*@|\?.*", re.DOTALL)
+
+
+def tracked_config(config: Config) -> Config:
+    """The config without an address's password and query, and unless `log_samples`, without text for a model to read.
+
+    Such text becomes its hash, by which runs can still be compared.
+    """
+
+    def cleaned(value: Any, name: str) -> Any:
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(
+                value, **{item.name: cleaned(getattr(value, item.name), item.name) for item in fields(value)}
+            )
+        if name == "template_options" and isinstance(value, dict):
+            return {key: cleaned(part, name) for key, part in value.items()}
+        if isinstance(value, dict):
+            return {key: cleaned(part, _last_name(str(key))) for key, part in value.items()}
+        if isinstance(value, list):
+            return [cleaned(part, name) for part in value]
+        if not isinstance(value, str):
+            return value
+        if _is_prose(name, value):
+            return value if config.log_samples else f"text {xxhash.xxh32_hexdigest(ascii(value).encode())}"
+        return _SECRETS_OF_AN_ADDRESS.sub("", value) if re.match(r"\w+://", value) else value
+
+    return cleaned(config, "")
+
+
+def _last_name(key: str) -> str:
+    """A stage's settings may go by their dotted names."""
+    return "template_options" if "template_options." in key else key.rpartition(".")[2]
+
+
+def _is_prose(name: str, value: str) -> bool:
+    if name == "rubric":
+        return not isfile(expanduser(value))  # noqa: PTH111, PTH113 - a Path refuses much that a rubric may say
+    return name == "template_options" and not re.fullmatch(r"[\w.-]{,16}", value, re.ASCII)  # as a system prompt
