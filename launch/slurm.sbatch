@@ -5,9 +5,13 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=32
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --requeue
+#SBATCH --open-mode=append
 #SBATCH --signal=TERM@300
+# --mem=0 takes all of a node's memory, as rank 0 holds the whole model there to load and save it.
+# --open-mode=append keeps the output from before a requeue.
 set -euo pipefail
 
 PATH="$PWD/.venv/bin:$PATH"  # a .venv in this folder need not be active

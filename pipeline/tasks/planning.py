@@ -16,7 +16,7 @@ from pipeline.runs.run import Run
 from pipeline.stages.data_stage import prepare_data, prompt_request
 from pipeline.stages.fitting import Demand, Sizer, host_warning, sizer_here
 from pipeline.stages.plan import checked_objective, plan_training
-from trainers.fitting.advice import Advice, advise
+from trainers.fitting.advice import MARGIN, Advice, advise, is_marginal
 from trainers.fitting.choice import choose
 from trainers.fitting.devices import gigabytes, named_gpus
 from trainers.fitting.estimate import OVERHEAD, Estimate, Split, Workload
@@ -38,10 +38,12 @@ def plan(run: Run) -> None:
     split = choose(workload, workload.of_steps)
     estimate = workload.estimate(split)
     fits = bool(estimate.peak <= workload.device.memory)
-    advice = None if fits else advise(workload, sizer)
+    marginal = is_marginal(estimate.peak, workload.device.memory)
+    advice = advise(workload, sizer) if marginal or not fits else None
     run.start()
     run.summary.plan = _figures(workload, demand, split, estimate) | {
         "fits": fits,
+        "marginal": marginal,
         "advice": advice.overrides if advice else [],
         "assumed": assumed,
     }
@@ -59,7 +61,8 @@ def _demand(run: Run) -> tuple[Demand, str | None]:
     else:
         view = checked_objective(config).view
     files = policy_files(config)
-    check_context(files, files.config(), config.data.max_length)
+    if "data.max_length" not in config.auto:
+        check_context(files, files.config(), config.data.max_length)
     try:
         files.tokenizer()
     except UserError as error:
@@ -79,7 +82,8 @@ def _longest_possible(config: Config, replies: int) -> tuple[Demand, str]:
         count = config.mode.prompts if config.mode.name == "iterative" else _training_rows(config)
         prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
         return Demand.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
-    steps = train.max_steps or train.epochs * max(1, _training_rows(config) // train.batch_size)
+    whole = math.floor if train.drop_last else math.ceil
+    steps = train.max_steps or train.epochs * max(1, whole(_training_rows(config) / train.batch_size))
     lengths = Lengths.at_most(data, replies, train.batch_size * min(steps, 1024))
     demand = Demand.of_steps(config, vocabulary, lengths, steps, data.prompt_floor)
     return demand, "each of a pair's replies fills" if replies == 2 else "each fills"
@@ -141,10 +145,17 @@ def _show(workload: Workload, demand: Demand, split: Split, estimate: Estimate) 
 
 
 def _show_verdict(workload: Workload, estimate: Estimate, fits: bool, advice: Advice | None) -> None:
-    verdict, style = ("fits", "bold green") if fits else ("does not fit", "bold yellow")
-    say(f"\nThe peak is {gigabytes(estimate.peak)}, so the run {verdict} {workload.device}.", style)
+    device, verdict, style = workload.device, "does not fit", "bold yellow"
+    if marginal := is_marginal(estimate.peak, device.memory):
+        verdict = "is marginal on"
+    elif fits:
+        verdict, style = "fits", "bold green"
+    say(f"\nThe peak is {gigabytes(estimate.peak)}, so the run {verdict} {device}.", style)
+    if marginal:
+        say(f"That leaves under {MARGIN:.0%} of the memory, which is within the estimate's error. It may run out.")
     if advice:
-        say(f"It would need {gigabytes(advice.peak)} with: {' '.join(advice.overrides)}")
+        barely = ", which is marginal," if is_marginal(advice.peak, device.memory) else ""
+        say(f"It would need {gigabytes(advice.peak)}{barely} with: {' '.join(advice.overrides)}")
     elif not fits:
         larger = "larger GPUs with plan.gpu_gb" if workload.device.kind == "cuda" else "GPUs with plan.gpu_gb=80"
         say(f"No settings make it fit. Name a smaller model, or plan for {larger}.")

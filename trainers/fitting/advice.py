@@ -16,6 +16,7 @@ from trainers.fitting.estimate import Workload
 Changes = dict[str, Any]  # by the config's dotted keys
 WorkloadOf = Callable[[Config], Workload]  # the same run under another config
 
+MARGIN = 0.05  # of the memory
 _RANK = 16
 _SHORTEST = 512  # a lower `data.max_length` leaves too little of most examples
 _FEWEST_SAMPLED = 2048
@@ -28,8 +29,20 @@ class Advice:
     peak: float
 
 
+def is_marginal(peak: float, memory: float) -> bool:
+    """Whether a peak fits by less than the estimate may be off."""
+    return bool((1 - MARGIN) * memory < peak <= memory)
+
+
 def advise(workload: Workload, workload_of: WorkloadOf) -> Advice | None:
-    """The first settings that fit, without any that they can do without.
+    """Settings that fit with the margin to spare, or else some that just fit, if they change anything."""
+    memory = workload.device.memory
+    advice = _first_within(workload, workload_of, (1 - MARGIN) * memory) or _first_within(workload, workload_of, memory)
+    return advice if advice and advice.overrides else None
+
+
+def _first_within(workload: Workload, workload_of: WorkloadOf, memory: float) -> Advice | None:
+    """The first settings that need no more memory than this, without any that they can do without.
 
     Those that keep the result come first, then other ways of training, then shorter examples, and last more GPUs.
     """
@@ -46,10 +59,10 @@ def advise(workload: Workload, workload_of: WorkloadOf) -> Advice | None:
         if costly.get("model.quantization", "none") != "none":  # quantized weights cannot be sharded
             changes = {key: value for key, value in changes.items() if key != "parallel"}
             changes |= {"parallel": "ddp"} if workload.config.parallel == "fsdp" else {}
-        if peak(changes) <= workload.device.memory:
+        if peak(changes) <= memory:
             for key in reversed([key for key in free if key in changes and key not in costly]):
                 fewer = {name: value for name, value in changes.items() if name != key}
-                changes = fewer if peak(fewer) <= workload.device.memory else changes
+                changes = fewer if peak(fewer) <= memory else changes
             return Advice([f"{key}={'null' if v is None else v}" for key, v in changes.items()], peak(changes))
     return None
 
@@ -74,7 +87,7 @@ def _changing_the_result(workload: Workload) -> Iterator[Changes]:
     yield from methods
     length = config.data.max_length
     least = max(_SHORTEST, 2 * config.sampling.max_new_tokens if config.mode.is_online else 0)
-    while config.data.overlong == "truncate" and (length := length // 2) >= least:
+    while config.data.overlong != "drop" and (length := length // 2) >= least:
         prompt = {"data.max_prompt_length": length // 2} if (config.data.max_prompt_length or 0) >= length else {}
         yield from (method | {"data.max_length": length} | prompt for method in methods)
     count = device.ranks

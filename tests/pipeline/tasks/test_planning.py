@@ -30,6 +30,16 @@ def test_the_plan_is_for_the_gpus_that_are_named(plan):
         assert found["peak_gb"] == pytest.approx(sum(found["parts"].values()), abs=0.01)
 
 
+def test_a_plan_with_little_to_spare_says_so_and_is_advised_more_room(plan, capsys):
+    fixed = ("train.micro_tokens=2048", "train.gradient_checkpointing=false", "data.max_length=1024")
+    roomy = plan(*fixed, "plan.gpu_gb=500")
+    assert not roomy["marginal"] and "marginal" not in capsys.readouterr().out
+    memory = f"plan.gpu_gb={roomy['peak_gb'] + 0.3}"
+    tight = plan(*fixed, memory)
+    assert tight["fits"] and tight["marginal"] and "the run is marginal on a GPU" in capsys.readouterr().out
+    assert plan(*fixed, memory, *tight["advice"])["peak_gb"] < 0.95 * tight["memory_gb"]
+
+
 def test_replicas_add_their_buckets_and_share_nothing(plan):
     parts = plan("plan.gpu_gb=200", "plan.gpus=8")["parts"]
     assert [parts["weights"], parts["gradients"]] == pytest.approx(
