@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import comb
+from math import comb, isnan
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,13 @@ class ScoredPairs(Sequence[tuple[int, int]]):
 
 def pairs_by_score(scores: list[float]) -> Sequence[tuple[int, int]]:
     return ScoredPairs(scores)
+
+
+def without_unscored(record: Record) -> Record:
+    """A record of scored replies, without those whose score is NaN."""
+    kept = [at for at, score in enumerate(record.scores or ()) if not isnan(score)]
+    scores = [score for score in record.scores or () if not isnan(score)]
+    return replace(record, replies=[record.replies[at] for at in kept], scores=scores, pairs=pairs_by_score(scores))
 
 
 def group_by_prompt(records: Iterable[Record]) -> list[Record]:

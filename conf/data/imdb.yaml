@@ -4,3 +4,4 @@ sources:
     path: stanfordnlp/imdb  # the hub id
     layout: review  # turns <br /> into line breaks
     eval_split: test  # the held-out rows
+    chat: false  # a review's first words are no question

@@ -1,5 +1,4 @@
-# Your own data: data=local data.path=FILE. `data.columns` maps its column names, and
-# data.chat=true puts plain questions through the chat template.
+# Your own data, which data.path=FILE selects. `data.columns` maps its column names.
 sources:
   local:
     path: ${data.path}  # a file, a folder, a glob or a hub id

@@ -112,6 +112,7 @@ def prepare(
 ) -> tuple[Path, Account]:
     """The Arrow file of a split's examples, from the cache if nothing that shapes them has changed."""
     reading = [split.origin, split.fingerprint, source.layout, source.encoding, source.sheets, source.columns]
+    reading.append(encoder.config.ties)
     shaping = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, request]
     key = [_code_fingerprint(), reading, shaping]
     folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
@@ -207,7 +208,7 @@ def check_losses(parts: list[Account], split: Split, config: Data) -> None:
 
 
 def row_reader(source: Source, config: Data, view: str) -> RowReader:
-    return RowReader(source.layout, source.columns, config.votes, view)
+    return RowReader(source.layout, source.columns, config.votes, view, config.ties)
 
 
 @contextmanager
@@ -331,9 +332,8 @@ class _Preparation:
             viewed = apply_view(self.request.view, record, notes, self.encoder.config.max_pairs)
         except BadValue as error:
             columns = excerpt(list(row.values), 200)
-            raise UserError(
-                f"{row.where}: the row, with the columns {columns}, {error}. Choose another mode. Or: {COLUMN_HELP}"
-            ) from None
+            remedy = self.reader.advice(row) or f"Choose another mode. Or: {COLUMN_HELP}"
+            raise UserError(f"{row.where}: the row, with the columns {columns}, {error}. {remedy}") from None
         drafter = self.encoder.drafter
         draft = drafter.draft_as_chat if self.source.chat else drafter.draft
         return [one for part in viewed for one in draft(part, notes)]

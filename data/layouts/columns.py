@@ -1,5 +1,8 @@
 """Which of a row's columns are the standard ones: by their names, or by the user's map."""
 
+import json
+import re
+import shlex
 from dataclasses import asdict
 from itertools import accumulate
 
@@ -11,9 +14,16 @@ from data.reading.rows import column_name
 
 ABSENT = "none"  # in a column map: no column has this meaning
 _REPLY_NAMES = ("response", "conversation", "messages", "answer", "completion", "output", "reply")
+_SYSTEM_NAMES = ("prompt", "message", "msg", "instruction", "instructions", "text", "content")
 # Other names of the standard columns, tried in this order when the standard one is absent.
 ALIASES = {
     "input": ("query",),
+    "system": (
+        *(f"{who}{gap}{what}" for who in ("system", "sys", "developer") for gap in ("_", "") for what in _SYSTEM_NAMES),
+        "preamble",
+    ),
+    "history": ("chat_history", "conversation_history"),
+    "tools": ("functions", "toolconfig", "tool_config", "available_tools", "tool_definitions", "function_definitions"),
     "completion": ("output", "response", "answer"),
     "label": ("tag", "kto_tag"),
     "messages": ("conversations", "conversation"),
@@ -21,11 +31,50 @@ ALIASES = {
     "scores": ("rewards", "score", "reward"),
     "response_a": tuple(name + end for name in _REPLY_NAMES for end in ("_a", "_1", "1")),
     "response_b": tuple(name + end for name in _REPLY_NAMES for end in ("_b", "_2", "2")),
-    "winner": ("preferred", "better", "choice", "vote"),
+    "winner": (
+        *("preferred", "better", "choice", "vote"),
+        *(f"{how}_{what}" for how in ("preferred", "better", "winning") for what in ("response", "answer", "reply")),
+    ),
     "preference": ("overall_preference", "preference_strength"),
 }
+# Names that are standard only beside another column: the standard name, the row's own, and that other column.
+_BESIDE = (
+    ("input", "context", "instruction"),  # Dolly
+    ("completion", "answers", "tools"),  # xLAM
+    ("responses", "generations", "ratings"),  # distilabel
+    ("scores", "ratings", "responses"),
+)
+_SIDES = [
+    (f"{good}_{what}", f"{bad}_{what}")
+    for good, bad in (("good", "bad"), ("better", "worse"), ("best", "worst"))
+    for what in ("answer", "response", "reply")
+]
+KNOWN_BESIDE = {theirs for _, theirs, _ in _BESIDE if theirs != "context"}.union(*_SIDES)
 # These may hold other things than labels, so they are tried only where a label is needed.
 LOOSE_LABELS = ("vote", "thumbs", "thumb", "feedback", "rating", "liked", "is_desirable")
+
+
+def setting(ours: str, theirs: str) -> str:
+    """The argument that maps a column, as it is typed in a shell."""
+    if re.fullmatch(r"[a-z][a-z0-9_.]*", name := column_name(theirs)):
+        return f"data.columns.{ours}={name}"
+    is_typable = theirs.isprintable() and len(theirs) < 80
+    return shlex.quote(f"data.columns.{ours}={json.dumps(theirs, ensure_ascii=False) if is_typable else 'NAME'}")
+
+
+def column_paths(values: Cells) -> list[str]:
+    """A row's columns, with those inside its objects as a map would name them."""
+    parts = (
+        [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name] for name, value in values.items()
+    )
+    return [name for names in parts for name in names]
+
+
+def _at(value: object, path: str) -> object:
+    for key in map(column_name, path.split(".")):
+        entries = value.items() if isinstance(value, dict) else ()
+        value = next((item for name, item in entries if column_name(name) == key), None)
+    return value
 
 
 class ColumnMap:
@@ -40,13 +89,22 @@ class ColumnMap:
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
 
     def opened(self, values: Cells) -> Cells:
-        """A row in which each object or list that the map reaches into is replaced by its parts, as `data.ask`."""
+        """A row in which each object or list that the map reaches into is replaced by its parts, as `data.ask`.
+
+        A key after a list is taken from each of its objects, as in `replies.text`.
+        """
         for path in self._paths:
             for step in accumulate(path.split(".")[:-1], lambda outer, key: f"{outer}.{key}"):
                 names = {column_name(name): name for name in values}
                 if column_name(path) in names or not (outer := names.get(column_name(step))):
                     continue
                 whole = as_structure(values[outer])
+                rest = path[len(step) + 1 :]
+                if isinstance(whole, list) and not rest.partition(".")[0].isdigit():
+                    taken = [_at(item, rest) for item in whole]
+                    if any(item is not None for item in taken):
+                        values = values | {path: taken}
+                    break
                 parts = dict(enumerate(whole)) if isinstance(whole, list) else whole
                 if isinstance(parts, dict):
                     values = {name: value for name, value in values.items() if name != outer}
@@ -64,7 +122,12 @@ class ColumnMap:
         columns = list(dict.fromkeys(name for values in rows for name in values))
         for ours, theirs in self.mapped.items():
             if column_name(theirs) not in map(column_name, columns):
-                raise BadValue(f"there is no column {theirs!r} among {excerpt(columns, 200)}. Correct columns.{ours}.")
+                lists = ((name, cell) for row in rows for name, cell in row.items() if isinstance(cell, list))
+                holders = (name for name, cell in lists if any(_at(item, theirs) is not None for item in cell))
+                remedy = next(
+                    (f"Set {setting(ours, f'{name}.{theirs}')}" for name in holders), f"Correct columns.{ours}"
+                )
+                raise BadValue(f"there is no column {theirs!r} among {excerpt(columns, 200)}. {remedy}.")
 
     def _find(self, columns: tuple[str, ...]) -> dict[str, str]:
         names = {column_name(name): name for name in columns}
@@ -75,11 +138,17 @@ class ColumnMap:
         aliases = ALIASES
         if self._needs_label and names.keys().isdisjoint(("response_a", *ALIASES["response_a"])):
             aliases = ALIASES | {"label": ALIASES["label"] + LOOSE_LABELS}
+        if names.keys().isdisjoint(("chosen", "rejected", "completion", *ALIASES["completion"], "response_a")):
+            for good, bad in _SIDES:
+                if good in names and bad in names:
+                    names["chosen"], names["rejected"] = names.pop(good), names.pop(bad)
+                    break
         for ours, others in aliases.items():
             if ours not in names and (alias := next((other for other in others if other in names), None)):
                 names[ours] = names.pop(alias)
-        if "instruction" in names and "input" not in names and "context" in names:
-            names["input"] = names.pop("context")  # Dolly's name for it
+        for ours, theirs, other in _BESIDE:
+            if ours not in names and theirs in names and other in names:
+                names[ours] = names.pop(theirs)
         ignored = self.absent | (self.mapped.keys() - mapped.keys())
         if named := self.mapped.keys() & PROMPT_COLUMNS:  # the user's choice comes before any other prompt
             ignored |= {*PROMPT_COLUMNS, "context"} - named - ({"input"} if "prompt" in named else set())

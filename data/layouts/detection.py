@@ -1,39 +1,36 @@
 """Which layout a file has, and its rows as records."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby, islice
 from operator import attrgetter
 from pathlib import Path
 
 from conf.schema import Columns, Votes
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt
-from data.layouts.columns import ABSENT, ALIASES, LOOSE_LABELS, ColumnMap
-from data.layouts.layouts import LAYOUTS, lists_replies, prompt_only, score_key, unread_beside_scores
-from data.layouts.messages import unread_keys
-from data.layouts.prompts import (
-    CONTEXT_COLUMNS,
-    PROMPT_COLUMNS,
-    Cells,
-    as_conversation,
-    prompt_columns,
-    without_exchanges,
-)
+from data.layouts import unread
+from data.layouts.advice import guess_map
+from data.layouts.columns import ABSENT, ALIASES, KNOWN_BESIDE, LOOSE_LABELS, ColumnMap, column_paths, setting
+from data.layouts.layouts import BLANK_SCORE, LAYOUTS, lists_replies, prompt_only, score_key
+from data.layouts.prompts import PROMPT_COLUMNS, Cells
+from data.layouts.survey import Survey, best_layout, survey_of
 from data.layouts.turns import is_transcript
-from data.layouts.unread import check_no_prompt, check_no_scores
-from data.layouts.values import as_list, as_options, is_blank, without_padding
-from data.layouts.votes import VoteReader
+from data.layouts.values import as_options, as_scores, is_blank, without_padding
+from data.layouts.votes import VoteReader, is_tie, score_columns, vote_columns
 from data.reading.files import WORKBOOK, file_format
 from data.reading.rows import Row, Unreadable, column_name
-from data.records import Record
+from data.records import Record, without_unscored
 
 MAX_TURNS = 1000
 FIRST_ROWS = 50  # so many rows decide a file's layout
 OPTIONS = "chat_template_kwargs"
 _NESTED = {list, dict}
-_NO_MESSAGES = (OPTIONS, "tools", "scores", "answers")
+_NO_MESSAGES = (OPTIONS, "system", "tools", "scores")
+_RANKS = re.compile(r"(^|[_.])ranks?$")
 COLUMN_HELP = (
     "Use prompt/chosen/rejected, prompt/completion, prompt/completion/label, prompt/response_a/response_b/winner or "
     "messages, or map your own names, as in data.columns.chosen=NAME (docs/data.md lists every layout)."
@@ -43,7 +40,7 @@ COLUMN_HELP = (
 def known_columns(columns: Columns) -> set[str]:
     """Every name that marks a line of a table as its header."""
     names = {name for layout in LAYOUTS.values() for name in layout.columns}
-    names.update(*ALIASES.values(), LOOSE_LABELS)
+    names.update(*ALIASES.values(), LOOSE_LABELS, KNOWN_BESIDE)
     mapped = [theirs for theirs in asdict(columns).values() if theirs and theirs != ABSENT]
     return names | {column_name(name) for theirs in mapped for name in (theirs, theirs.partition(".")[0])}
 
@@ -57,19 +54,17 @@ class _Form:
     prompted: bool  # whether a prompt column is among them
     read: list[str] = field(default_factory=list)  # standard names
     unread: list[str] = field(default_factory=list)  # the row's own
+    votes: list[str] = field(default_factory=list)  # the row's own that may rule its reply out of SFT
+    scores: list[tuple[str, str]] = field(default_factory=list)  # the row's own that score a pair's two sides
+    prompt_parts: dict[str, str] = field(default_factory=dict)  # the unread ones that may belong to the prompt
 
 
 @dataclass
 class _File:
-    """What a file's first rows say of all its rows."""
-
-    layout: str
+    survey: Survey
+    first_rows: list[Cells]
     votes: VoteReader
     is_workbook: bool
-    prompted: bool  # whether its rows have a prompt column
-    blanks: Cells  # the columns that count as empty in a row that lacks them
-    scored: bool  # whether its rows have a column of scores
-    before_input: str | None  # the column that starts its prompts, if `input` only ends them
     forms: dict[tuple[str, ...], _Form] = field(default_factory=dict)
 
 
@@ -77,12 +72,19 @@ class RowReader:
     """Turns a source's rows into records. `view` is what the mode takes from them."""
 
     def __init__(
-        self, layout: str | None = None, columns: Columns | None = None, votes: Votes | None = None, view: str = "pairs"
+        self,
+        layout: str | None = None,
+        columns: Columns | None = None,
+        votes: Votes | None = None,
+        view: str = "pairs",
+        ties: str = "drop",
     ) -> None:
         if layout is not None and layout not in LAYOUTS:
             raise UserError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
         self._fixed, self._votes, self._view = layout, votes or Votes(), view
-        self._columns = ColumnMap(columns or Columns(), needs_label=view == "labels")
+        self._drops_ties = ties == "drop" and view in ("pairs", "labels")
+        self._given = columns or Columns()
+        self._columns = ColumnMap(self._given, needs_label=view == "labels")
         self._files: dict[str, _File] = {}
         self.found: dict[str, list[str]] = {}  # each layout seen, with the columns that it read
         self.unread: set[str] = set()
@@ -112,10 +114,8 @@ class RowReader:
     def read(self, row: Row) -> Record:
         """The row as a record. Raises Drop for an unusable row, and UserError, with the place, for a malformed one."""
         file = self._files.get(row.origin) or self._detect([row])
-        try:
+        with _placed(row):
             record = self._record(file, self._columns.opened(row.values))
-        except BadValue as error:
-            raise UserError(f"{row.where}: {error}") from None
         if not isinstance(record.prompt, str):
             turns = len(record.prompt) + max(map(len, record.replies), default=0)
             if turns > MAX_TURNS:
@@ -123,64 +123,93 @@ class RowReader:
         return record
 
     def other_columns(self, row: Row) -> Cells:
-        """The row without its prompt."""
+        """The row without its prompt, as the file has it."""
         names = self._columns.names(tuple(self._columns.opened(row.values)))
         prompt = next((names[name] for name in (*PROMPT_COLUMNS, "text") if name in names), None)
-        others = {name: value for name, value in row.values.items() if name != prompt}
+        others = {name: row.with_nulls.get(name, value) for name, value in row.values.items() if name != prompt}
         return others | {name: None for name, value in others.items() if isinstance(value, Unreadable)}
+
+    def advice(self, row: Row) -> str | None:
+        """The column map with which a row that cannot serve the view would, if one can be guessed."""
+        guess = guess_map(row.values, self._columns.names(tuple(row.values)), self._view)
+        if not (guess := {ours: theirs for ours, theirs in guess.items() if not getattr(self._given, ours)}):
+            return None
+        try:
+            with suppress(Filtered):
+                record = RowReader(None, replace(self._given, **guess), self._votes, self._view).read(row)
+                if self._view in ("pairs", "labels") and record.scores is None and record.label is None:
+                    return _told(guess) if record.pairs else None
+        except (Drop, UserError):
+            return None
+        return _told(guess)
 
     def _record(self, file: _File, values: Cells) -> Record:
         form = file.forms.get(tuple(values)) or self._form(file, values)
-        cells = file.blanks.copy()
-        for ours, theirs in form.names.items():
-            cells[ours] = values[theirs]
-        layout, prompted = LAYOUTS[file.layout], form.prompted
-        read = layout.read
-        if form.lacking:
-            if not (prompted and self._view == "prompts"):
-                raise Drop(f"no {' or '.join(form.lacking)} column")
-            read = prompt_only
-        elif file.prompted and not prompted and _is_plain(cells.get("chosen")):
-            raise Drop("no prompt column")  # the replies would be split at a shared first word
-        else:
-            if (
-                file.scored
-                and "scores" not in cells
-                and self._view != "prompts"
-                and _ranks_by_order(file.layout, cells)
-            ):
-                raise Drop("no scores column")  # the list would be taken as best first
-            if form.unread:
-                self._check_unread(file.layout, cells, {column: values[column] for column in form.unread})
-            if file.is_workbook:
-                _check_readable(cells[name] for name in form.read)
-            self._read_vote(file, form, cells)
-        if not _NESTED.isdisjoint(map(type, cells.values())):
-            self._note_unread_keys(form, cells)
-            cells = without_padding(cells)
-        record = read(cells)
+        cells = file.survey.blanks | {ours: values[theirs] for ours, theirs in form.names.items()}
+        layout, to_sample = LAYOUTS[file.survey.layout], self._view == "prompts"
+        if form.lacking and not (form.prompted and to_sample):
+            raise Drop(f"no {' or '.join(form.lacking)} column")
+        others = {column: values[column] for column in form.unread}
+        if others and "images" not in self._columns.absent:
+            unread.check_no_media(others, form.names.get("images"))
+        try:
+            record = prompt_only(without_padding(cells)) if form.lacking else self._whole(file, form, cells, values)
+        except BadValue:
+            if not (to_sample and form.prompted):
+                raise
+            # What looked like replies or votes are columns for a reward. A fault in the prompt is raised again.
+            if isinstance(cells.get("prompt"), list):
+                cells.pop("input", None)
+            record = prompt_only(without_padding(cells))
+        if form.prompt_parts:
+            unread.check_prompt_is_whole(record.prompt, form.prompt_parts, form.names, values)
+        if record.scores and not to_sample and (unscored := sum(map(math.isnan, record.scores))):
+            if unscored == len(record.scores):
+                raise Filtered(BLANK_SCORE)
+            self.notes["replies left out of a list for a blank score"] += unscored
+            record = without_unscored(record)
         if OPTIONS in cells:
             record.options = as_options(cells[OPTIONS])
-        if (layout.templated or (file.is_workbook and prompted)) and isinstance(record.prompt, str):
+        if (layout.templated or (file.is_workbook and form.prompted)) and isinstance(record.prompt, str):
             record.adaptable = not record.whole
         return record
 
-    def _note_unread_keys(self, form: _Form, cells: Cells) -> None:
-        for name in form.read:
-            if name == "input" and isinstance(request := cells[name], dict) and "messages" in request:
-                self.unread.update(f"{form.names[name]}.{key}" for key in _unread_in_request(request))
-            if name not in _NO_MESSAGES and _may_hold_more(cells[name]):
-                cell = without_exchanges(cells[name]) if name == "messages" else cells[name]
-                keys = unread_beside_scores(cell) if name == "responses" else unread_keys(cell)
-                self.unread.update(f"{form.names[name]}[].{key}" for key in keys)
+    def _whole(self, file: _File, form: _Form, cells: Cells, values: Cells) -> Record:
+        """The record of a row that has all the columns of its file's layout."""
+        layout, cells = file.survey.layout, cells.copy()
+        if file.survey.prompted and not form.prompted and _is_plain(cells.get("chosen")):
+            raise Drop("no prompt column")  # the replies would be split at a shared first word
+        others = {column: values[column] for column in form.unread}
+        if layout == "pair" and not form.prompted and "prompt" not in self._columns.absent:
+            unread.check_no_prompt(cells["chosen"], others)
+        if file.is_workbook:
+            _check_readable(cells[name] for name in form.read)
+        if listed := _list_column(layout, cells):
+            needs_scores = "scores" not in cells and "scores" not in self._columns.absent
+            if needs_scores and file.survey.scored and self._view != "prompts" and not score_key(cells[listed]):
+                raise Filtered(BLANK_SCORE)  # the list would be taken as best first
+            unread.check_replies(form.names[listed], cells[listed], others, needs_scores)
+            if "scores" in cells and _RANKS.search(column_name(form.names["scores"])):
+                cells["scores"] = [-rank for rank in as_scores(cells["scores"])]
+        self._read_vote(file, form, cells, values)
+        if not _NESTED.isdisjoint(map(type, cells.values())):
+            for name in form.read:
+                if name not in _NO_MESSAGES and layout != "se":
+                    self.unread.update(form.names[name] + key for key in unread.unread_inside(name, cells[name]))
+            cells = without_padding(cells)
+        return LAYOUTS[layout].read(cells)
 
-    def _read_vote(self, file: _File, form: _Form, cells: Cells) -> None:
+    def _read_vote(self, file: _File, form: _Form, cells: Cells, values: Cells) -> None:
         """Put the meaning of the row's label or vote in its place. A prompt to sample from needs neither."""
+        if form.scores and is_tie(values, form.scores):
+            raise Filtered("tie")
         try:
-            if "label" in form.read or "label" in file.blanks:
-                cells["label"] = file.votes.label(cells["label"])
-            elif file.layout == "comparison":
+            if "label" in form.read or "label" in file.survey.blanks:
+                cells["label"] = file.votes.label(cells["label"], form.names.get("label", "label"))
+            elif file.survey.layout == "comparison":
                 cells["winner"] = file.votes.winner(cells)
+            elif form.votes and file.votes.is_against({column: values[column] for column in form.votes}):
+                cells["label"] = False
         except Filtered:
             if self._view != "prompts":
                 raise
@@ -194,57 +223,34 @@ class RowReader:
             with _placed(row):
                 names = self._columns.names(tuple(values))
                 cells = {ours: values[theirs] for ours, theirs in names.items()}
-                if name := self._best_layout(cells):
+                name = self._fixed or best_layout(cells, self._columns, self._view)
+                if name and not LAYOUTS[name].lacking(cells):
                     found.setdefault(name, []).append((names, cells))
         with _placed(rows[0]):
             self._columns.check_mapped(opened)
             if not found:
                 wanted = f"the layout {self._fixed}" if self._fixed else "a known layout"
-                raise BadValue(f"the columns {_listed(opened[0])} do not fit {wanted}. {COLUMN_HELP}")
-        name = max(filter(found.get, LAYOUTS), key=lambda name: (len(found[name]), LAYOUTS[name].paired))
-        first_rows = [cells for _, cells in found[name]]
-
-        def is_usual(*columns: str) -> bool:
-            return 2 * sum(not cells.keys().isdisjoint(columns) for cells in first_rows) >= len(first_rows)
-
-        blanks = dict.fromkeys(column for column in CONTEXT_COLUMNS if column in first_rows[0] or is_usual(column))
-        labelled = any("label" in row for row in first_rows) if self._view == "labels" else is_usual("label")
-        if labelled and "label" in LAYOUTS[name].columns:
-            blanks["label"] = None
-        starts = Counter(read[0] for read, _ in map(prompt_columns, first_rows) if len(read) == 2)
-        before_input = next((column for column, count in starts.items() if 2 * count >= len(first_rows)), None)
-        votes = VoteReader(self._votes, self.notes)
-        if name == "comparison":
-            votes.learn_sides(found[name][0][0], first_rows, mapped="preference" in self._columns.mapped)
+                columns = excerpt(column_paths(opened[0]), 200)
+                raise BadValue(f"the columns {columns} do not fit {wanted}. {self.advice(rows[0]) or COLUMN_HELP}")
+            name = max(filter(found.get, LAYOUTS), key=lambda name: (len(found[name]), LAYOUTS[name].paired))
+            names, first_rows = found[name][0][0], [cells for _, cells in found[name]]
+            votes = VoteReader(self._votes, self.notes)
+            if name == "comparison":
+                votes.learn_sides(names, first_rows, mapped="preference" in self._columns.mapped)
+                if self._view != "prompts":
+                    votes.check_sign(names, first_rows)
         is_workbook = file_format(Path(rows[0].origin)) == WORKBOOK
-        file = _File(name, votes, is_workbook, is_usual(*PROMPT_COLUMNS), blanks, is_usual("scores"), before_input)
+        file = _File(survey_of(name, first_rows, self._columns, self._view), opened, votes, is_workbook)
         self._files[rows[0].origin] = file
         return file
 
-    def _best_layout(self, cells: Cells) -> str | None:
-        """Of the layouts that fit a row, the one that reads most of the user's map and that serves the mode."""
-        if self._fixed:
-            return None if LAYOUTS[self._fixed].lacking(cells) else self._fixed
-        needs_pair = self._view == "pairs" or (self._view == "labels" and "label" not in cells)
-        needs_pair |= self._view == "targets" and _lacks_its_reply(cells)
-
-        def fits(name: str) -> bool:
-            with suppress(BadValue):  # the row's own reading will report it
-                return not LAYOUTS[name].lacking(cells) and (LAYOUTS[name].holds or bool)(cells)
-            return False
-
-        def demerit(name: str) -> tuple[int, bool]:
-            layout = LAYOUTS[name]
-            return len(self._columns.mapped.keys() - set(layout.columns)), needs_pair and not layout.paired
-
-        return min(filter(fits, LAYOUTS), key=demerit, default=None)
-
     def _form(self, file: _File, values: Cells) -> _Form:
         """Work out how a row with these columns is read, and note the columns that are and are not."""
-        names, layout = self._columns.names(tuple(values)), LAYOUTS[file.layout]
-        form = _Form(names, layout.lacking(names), not names.keys().isdisjoint(PROMPT_COLUMNS))
-        if file.before_input and names.keys() & PROMPT_COLUMNS == {"input"}:
-            form.lacking, form.prompted = [*form.lacking, file.before_input], False
+        names, name = self._columns.names(tuple(values)), file.survey.layout
+        layout, settled = LAYOUTS[name], {*self._columns.absent, *self._columns.mapped}
+        form = _Form(names, layout.lacking(names), not names.keys().isdisjoint(PROMPT_COLUMNS), unread=list(values))
+        if file.survey.before_input and names.keys() & PROMPT_COLUMNS == {"input"}:
+            form.lacking, form.prompted = [*form.lacking, file.survey.before_input], False
         if not form.lacking:
             cells = {ours: values[theirs] for ours, theirs in names.items()}
             if file.is_workbook:
@@ -253,17 +259,21 @@ class RowReader:
             form.read = [ours for ours in names if ours in read]
             used = [names[ours] for ours in form.read]
             form.unread = [column for column in values if column not in used]
-            self.found[file.layout] = list(dict.fromkeys(self.found.get(file.layout, []) + used))
-            self.unread.update(form.unread)
+            if self._view == "targets" and "label" in layout.columns and "label" not in {*names, *settled}:
+                form.votes = vote_columns(form.unread, file.first_rows)
+            if self._drops_ties and layout.paired:
+                form.scores = score_columns(form.unread, names)
+            if "system" in layout.columns:  # material beside a prompt to sample from may be for the reward
+                form.prompt_parts = unread.prompt_parts(
+                    form.unread, settled | {"prompt"} if self._view == "prompts" else settled
+                )
+            used += [*form.votes, *(column for twins in form.scores for column in twins)]
+            self.found[name] = list(dict.fromkeys(self.found.get(name, []) + used))
+            self.unread.update(
+                column for column in form.unread if not any(f"{own}.".startswith(f"{column}.") for own in used)
+            )
         file.forms[tuple(values)] = form
         return form
-
-    def _check_unread(self, layout: str, cells: Cells, unread: Cells) -> None:
-        absent = self._columns.absent
-        if layout == "pair" and "prompt" not in absent and cells.keys().isdisjoint(PROMPT_COLUMNS):
-            check_no_prompt(cells["chosen"], unread)
-        if _is_listed(layout, cells) and "scores" not in absent and "scores" not in cells:
-            check_no_scores(unread)
 
 
 @contextmanager
@@ -275,46 +285,19 @@ def _placed(row: Row) -> Iterator[None]:
         raise UserError(f"{row.where}: {error}") from None
 
 
-def _listed(values: Cells) -> str:
-    """A row's columns for a message, with those inside its objects as a map would name them."""
-    parts = (
-        [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name] for name, value in values.items()
-    )
-    return excerpt([name for names in parts for name in names], 200)
+def _told(guess: dict[str, str]) -> str:
+    return f"If this is what they hold, map them: {' '.join(setting(*named) for named in guess.items())}."
 
 
-def _may_hold_more(cell: object) -> bool:
-    """Whether a cell may hold a message with more than its role and its text."""
-    if not isinstance(cell, list):
-        return isinstance(cell, dict)
-    return any(type(item) is not dict or len(item) != 2 or type(item.get("content")) is list for item in cell)
-
-
-def _unread_in_request(request: Cells) -> list[str]:
-    """The keys of OpenAI's request that are not read, but for the one that only steers its own sampling."""
-    known = ("messages", "parallel_tool_calls", *CONTEXT_COLUMNS)
-    return [key for key, value in request.items() if key not in known and not is_blank(value)]
-
-
-def _is_listed(layout: str, cells: Cells) -> bool:
-    return layout == "ranked" or (layout == "completion" and lists_replies(cells["completion"]))
-
-
-def _ranks_by_order(layout: str, cells: Cells) -> bool:
-    """Whether the row lists replies that hold no scores of their own."""
-    return _is_listed(layout, cells) and not score_key(as_list(cells.get("responses")))
+def _list_column(layout: str, cells: Cells) -> str | None:
+    """The standard column in which the row lists its replies, if it does."""
+    if layout == "completion":
+        return "completion" if lists_replies(cells["completion"]) else None
+    return {"ranked": "responses", "nectar": "answers"}.get(layout)
 
 
 def _is_plain(reply: object) -> bool:
     return isinstance(reply, str) and not is_transcript(reply)
-
-
-def _lacks_its_reply(cells: Cells) -> bool:
-    """Whether the row's conversation ends with no reply, which other columns may hold."""
-    with suppress(BadValue):
-        turns = as_conversation(cells.get("messages"))
-        return "completion" not in cells and bool(turns) and turns[-1]["role"] != "assistant"
-    return False
 
 
 def _check_readable(cells: Iterable[object]) -> None:

@@ -1,5 +1,6 @@
 """Layouts: how a row's columns become a record. A new layout is one function and one line in LAYOUTS."""
 
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -22,17 +23,18 @@ from data.layouts.prompts import (
     split_reply,
 )
 from data.layouts.turns import turn
-from data.layouts.values import as_label, as_list, as_number, as_text
+from data.layouts.values import as_label, as_list, as_score, as_scores, as_structure, as_text
 from data.layouts.votes import VOTE_COLUMNS
 from data.reading.rows import is_message
-from data.records import Record, pairs_by_score
+from data.records import Content, Record, pairs_by_score
 
 MAX_REPLIES = 1000
+BLANK_SCORE = "blank score"
 
 _BESIDE_PROMPT = (*PROMPT_COLUMNS, *CONTEXT_COLUMNS)
-_SCORE_KEYS = ("score", "reward")
-_TEXT_KEYS = ("text", "response", "content")
-_SCORED_TEXT = {"role", *_SCORE_KEYS, *_TEXT_KEYS}
+_SCORE_KEYS = ("score", "reward", "overall_score", "rating", "rank")
+TEXT_KEYS = ("text", "response", "content", "answer", "completion", "output", "reply")
+_SCORED_TEXT = {"role", *_SCORE_KEYS, *TEXT_KEYS}
 
 
 def _label(cells: Cells) -> bool | None:
@@ -46,7 +48,9 @@ def _scored(question: str, answers: list[str], scores: list[float], ranks: Seque
 
 def shp(cells: Cells) -> Record:
     """Two Reddit comments, kept when one has at least twice the other's score."""
-    scores = [as_number(cells["score_a"]), as_number(cells["score_b"])]
+    scores = [as_score(cells["score_a"]), as_score(cells["score_b"])]
+    if any(map(math.isnan, scores)):
+        raise Filtered(BLANK_SCORE)
     if max(scores) <= 0 or max(scores) < 2 * min(scores):
         raise Filtered("scores too close")
     answers = [as_text(cells["human_ref_a"]), as_text(cells["human_ref_b"])]
@@ -56,59 +60,77 @@ def shp(cells: Cells) -> Record:
 def se(cells: Cells) -> Record:
     """A Stack Exchange question with its scored answers, in HTML."""
     answers = _reply_list(cells["answers"])
-    if not all(isinstance(answer, dict) and answer.keys() >= {"text", "pm_score"} for answer in answers):
+    if not all(isinstance(answer, dict) and "text" in answer for answer in answers):
         raise BadValue(f"answers holds {excerpt(answers)}. Give each answer a text and a pm_score.")
-    scores = [as_number(answer["pm_score"]) for answer in answers]
+    scores = [as_score(answer.get("pm_score")) for answer in answers]
     texts = [html_to_text(as_text(answer["text"])) for answer in answers]
     return _scored(html_to_text(as_text(cells["question"])), texts, scores, pairs_by_score(scores))
 
 
+def _has_voted_answers(cells: Cells) -> bool:
+    return any("pm_score" in answer for answer in objects_in(cells["answers"]))
+
+
+def objects_in(value: object) -> list[dict[str, Any]]:
+    """The objects in a cell's list."""
+    items = as_structure(value)
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
 def _reply_list(value: object) -> list[Any]:
-    replies = as_list(value)
+    replies = as_structure(value) if objects_in(value) else as_list(value)
     if len(replies) > MAX_REPLIES:
         raise BadValue(f"the row lists {len(replies):,} replies. Keep at most {MAX_REPLIES:,}.")
     return replies
 
 
-def score_key(replies: list[Any]) -> str | None:
-    """The key under which every reply of a list holds its score."""
-    holders = (key for key in _SCORE_KEYS if all(isinstance(reply, dict) and key in reply for reply in replies))
-    return next(holders, None) if replies else None
+def score_key(replies: object) -> str | None:
+    """The key under which the replies of a cell's list hold their scores."""
+    objects = objects_in(replies)
+    return next((key for key in _SCORE_KEYS if any(key in reply for reply in objects)), None)
 
 
 def _scored_reply(reply: dict[str, Any]) -> object:
     """The text of a reply that holds its score, or the whole message if it has a thought, a call or a mark."""
     if is_message(reply) and reply.keys() - _SCORED_TEXT and as_turns(reply)[0].keys() - {"role", "content", "name"}:
         return reply
-    return next((reply[key] for key in _TEXT_KEYS if key in reply), reply if len(reply) > 1 else "")
+    return next((reply[key] for key in TEXT_KEYS if key in reply), reply if is_message(reply) else "")
 
 
 def unread_beside_scores(replies: object) -> set[str]:
     """The keys of a list's replies that reach no record."""
-    objects = [reply for reply in replies if isinstance(reply, dict)] if isinstance(replies, list) else []
-    beside_texts = {key for reply in objects if not is_message(reply) for key in reply.keys() - set(_TEXT_KEYS)}
-    return (unread_keys(replies) | beside_texts) - set(_SCORE_KEYS)
+    beside_texts = {key for reply in objects_in(replies) if not is_message(reply) for key in reply.keys() - TEXT_KEYS}
+    return (unread_keys(replies) | beside_texts) - {score_key(replies)}
 
 
 def ranked(cells: Cells) -> Record:
-    """A list of replies: best first, or with scores beside or inside them."""
-    replies, given = _reply_list(cells["responses"]), as_list(cells.get("scores"))
-    objects = [reply for reply in replies if isinstance(reply, dict)]
-    if key := score_key(replies):
-        given = [reply[key] for reply in objects]
-        replies = list(map(_scored_reply, objects))
-    elif not given:
-        numbers = {name for reply in objects for name, value in reply.items() if isinstance(value, int | float)}
-        if unread := sorted(numbers - {"content", "value", "id", "index"}):
-            raise BadValue(
-                f"a reply has a number under {excerpt(unread[0])}, which may be its score. Give every reply a "
-                "`score`, higher for the better, or remove the number if the list is best first."
-            )
-    if (given or "scores" in cells) and len(given) != len(replies):
-        raise BadValue(f"{len(replies)} replies have {len(given)} scores. Give each reply one score.")
-    scores = [as_number(score) for score in given or range(len(replies), 0, -1)]
-    contents = [as_content(reply) for reply in replies]
-    return prompted(cells, contents, pairs=pairs_by_score(scores), scores=scores)
+    """A list of replies: best first, or with scores beside or inside them. A reply without its score gets NaN."""
+    replies, scores, key = (
+        _reply_list(cells["responses"]),
+        as_scores(cells.get("scores")),
+        score_key(cells["responses"]),
+    )
+    if key and not scores:
+        sign = -1 if key == "rank" else 1
+        scores = [sign * as_score(reply.get(key)) if isinstance(reply, dict) else math.nan for reply in replies]
+    elif not scores:
+        scores = [math.nan if "scores" in cells else float(place) for place in range(len(replies), 0, -1)]
+    if len(scores) != len(replies):
+        raise BadValue(f"{len(replies)} replies have {len(scores)} scores. Give each reply one score.")
+
+    def content(reply: object) -> Content:
+        return as_content(_scored_reply(reply) if isinstance(reply, dict) and (key or not is_message(reply)) else reply)
+
+    return prompted(cells, list(map(content, replies)), pairs=pairs_by_score(scores), scores=scores)
+
+
+def nectar(cells: Cells) -> Record:
+    """A list of `answers` that hold their ranks or scores."""
+    return ranked(cells | {"responses": cells["answers"], "scores": None})
+
+
+def _has_scored_answers(cells: Cells) -> bool:
+    return score_key(cells["answers"]) is not None
 
 
 def lists_replies(value: object) -> bool:
@@ -146,8 +168,9 @@ def monologue(cells: Cells) -> Record:
 
 def rated(cells: Cells) -> Record:
     """One of a prompt's replies, with its helpfulness."""
-    prompt = {"prompt": split_helpsteer(cells["prompt"])}
-    return prompted(prompt, [as_text(cells["completion"])], scores=[as_number(cells["helpfulness"])])
+    prompt = {name: cells[name] for name in CONTEXT_COLUMNS if name in cells}
+    prompt["prompt"] = split_helpsteer(cells["prompt"])
+    return prompted(prompt, [as_text(cells["completion"])], scores=[as_score(cells["helpfulness"])])
 
 
 def prompt_only(cells: Cells) -> Record:
@@ -210,13 +233,16 @@ _BESIDE_VOTE = (*_BESIDE_PROMPT, "context", "winner_model_b", "winner_tie")
 # Detection takes the first that fits, but one with pairs before any other if the mode needs them.
 LAYOUTS = {
     "shp": Layout(shp, _SHP, paired=True, grouped=True),
-    "se": Layout(se, ("question", "answers"), paired=True),
+    "se": Layout(se, ("question", "answers"), holds=_has_voted_answers, paired=True),
     "colossal": Layout(
         pairs.colossal, (*_PAIR, "context"), CONTEXT_COLUMNS, holds=pairs.has_context_turns, paired=True
     ),
     "pair": Layout(pairs.pair, _PAIR, _BESIDE_PROMPT, paired=True),
     "hh": Layout(pairs.hh, _PAIR, CONTEXT_COLUMNS, paired=True),
     "ranked": Layout(ranked, ("responses",), (*CONTEXT_COLUMNS, "scores"), PROMPT_COLUMNS, paired=True),
+    "nectar": Layout(
+        nectar, ("answers",), CONTEXT_COLUMNS, PROMPT_COLUMNS, holds=_has_scored_answers, paired=True, templated=True
+    ),
     "completion": Layout(completion, ("completion",), (*CONTEXT_COLUMNS, "label", "scores"), PROMPT_COLUMNS),
     "monologue": Layout(monologue, ("messages",), holds=_is_monologue),
     "conversation": Layout(conversation, ("messages",), ("system", "tools", "label")),
@@ -228,7 +254,9 @@ LAYOUTS = {
         pairs.swift, ("completion", "rejected_response"), _BESIDE_PROMPT, paired=True, templated=True
     ),
     "comparison": Layout(pairs.comparison, _COMPARED, _BESIDE_VOTE, VOTE_COLUMNS, paired=True, templated=True),
-    "rated": Layout(rated, ("prompt", "completion", "helpfulness"), paired=True, grouped=True, templated=True),
+    "rated": Layout(
+        rated, ("prompt", "completion", "helpfulness"), CONTEXT_COLUMNS, paired=True, grouped=True, templated=True
+    ),
     "prompt": Layout(prompt_only, (), CONTEXT_COLUMNS, PROMPT_COLUMNS),
     "text": Layout(text, ("text",)),
     "review": Layout(review, ("text",)),

@@ -1,10 +1,12 @@
-"""Reading messages and tools, however the file spells them."""
+"""Reading messages, however the file spells them."""
 
 from typing import Any
 
 from data.errors import BadValue, excerpt
+from data.layouts.parts import TEXT_KEYS, TOOL_PARTS, check_no_media, read_parts, typed
+from data.layouts.tools import as_call, bare_calls, listed
 from data.layouts.turns import THOUGHT_KEYS, join_distinct, turn
-from data.layouts.values import as_list, as_structure, as_text, is_blank, parsed
+from data.layouts.values import as_list, as_text, is_blank
 from data.reading.rows import SAID
 from data.records import Content, Message, Turns
 
@@ -24,32 +26,26 @@ _MARKS = {
     "masked": True,
 }
 _TRUTHS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_PART_TEXTS = ("text", "value", "content")  # the keys under which a part says something, besides its type's name
-_THOUGHT_PARTS = ("reasoning", "thinking")
-_ARGUMENTS = ("arguments", "parameters", "args", "input")  # the others are Llama's, LangChain's and Anthropic's
-_ABOUT_A_CALL = {"name", "id", "call_id", "type", "index", "description"}
+_FOR_THE_API = ("cache_control", "signature")  # keys of a part that say nothing to a model
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", "name", "tool_call_id"}
 
 
 def as_content(value: object) -> Content:
-    return as_turns(value) if isinstance(value, list | dict) else as_text(value)
+    if not isinstance(value, list | dict):
+        return as_text(value)
+    return [turn("assistant", "") | {"tool_calls": calls}] if (calls := bare_calls(value)) else as_turns(value)
 
 
 def as_turns(value: object) -> Turns:
     """The messages of a cell. Turns of the role `tool_call` that follow each other are one turn's calls."""
     turns: Turns = []
     for item in [value] if isinstance(value, dict) else as_list(value):
-        message = _as_message(item)
-        if "tool_calls" in message and _speaker(item) == "tool_call" and turns and _takes_calls(turns[-1], message):
-            turns[-1]["tool_calls"] += message["tool_calls"]
-        else:
-            turns.append(message)
+        for message in _as_messages(item):
+            if "tool_calls" in message and _speaker(item) == "tool_call" and turns and _takes_calls(turns[-1], message):
+                turns[-1]["tool_calls"] += message["tool_calls"]
+            else:
+                turns.append(message)
     return turns
-
-
-def as_tools(value: object) -> list[dict[str, Any]] | None:
-    return [_without_nulls(_as_function(tool)) for tool in as_list(as_structure(value)) if tool is not None] or None
 
 
 def unread_keys(value: object) -> set[str]:
@@ -72,10 +68,10 @@ def _unread_in_parts(message: dict[str, Any]) -> set[str]:
     trained = _ROLES.get(_speaker(message)) == "assistant" and not _is_marked(message)
     return {
         f"content[].{key}"
-        for part in parts
-        if part.get("type") != "tool_call"
+        for part in map(typed, parts)
+        if part.get("type") not in TOOL_PARTS
         for key, value in part.items()
-        if key not in ("type", *_PART_TEXTS, part.get("type"))
+        if key not in ("type", *TEXT_KEYS, *_FOR_THE_API, part.get("type"))
         and not is_blank(value)
         and _says_trained(key, value) is not trained
     }
@@ -117,71 +113,8 @@ def _is_followed(key: str, item: dict[str, Any]) -> bool:
     return trained is False or (trained is True and is_assistant)
 
 
-def _without_nulls(schema: Any) -> Any:
-    """A tool's schema without the nulls that a table adds for other rows' keys.
-
-    A default of null is kept in a schema that has no other nulls, where nothing suggests that it was added.
-    """
-
-    def stripped(value: Any, spared: str | None) -> Any:
-        if isinstance(value, dict):
-            return {key: stripped(item, spared) for key, item in value.items() if item is not None or key == spared}
-        return [stripped(item, spared) for item in value] if isinstance(value, list) else value
-
-    return schema if stripped(schema, "default") == schema else stripped(schema, None)
-
-
-def _as_function(item: object) -> dict[str, Any]:
-    """A tool or a call of one, in the nested form that chat templates read."""
-    outer = parsed(item)
-    function = (outer.get("function") or outer) if isinstance(outer, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadValue(f"expected a tool or a tool call, found {excerpt(item)}. Write an object with a name.")
-    return {"type": "function", "function": function} | ({"id": outer["id"]} if outer.get("id") else {})
-
-
-def _as_call(item: object) -> dict[str, Any]:
-    call = _as_function(item)
-    function = {key: value for key, value in call["function"].items() if value is not None}
-    if key := next((key for key in _ARGUMENTS if key in function), None):
-        function["arguments"] = function.pop(key)
-    elif others := sorted(function.keys() - _ABOUT_A_CALL):
-        raise BadValue(f"a tool call has {excerpt(others)} and no arguments. Put those in an object named `arguments`.")
-    arguments = function.get("arguments")
-    return call | {"function": function | {"arguments": {} if is_blank(arguments) else parsed(arguments)}}
-
-
-def _listed(calls: object) -> list[Any]:
-    found = parsed(calls)
-    return found if isinstance(found, list) else [found]
-
-
-def _refusal_of(part: object, kind: object) -> str:
-    if kind in ("tool_use", "tool_result"):
-        return (
-            f"a part of type {kind} is not read. Write calls under tool_calls, and results as turns of the role tool."
-        )
-    if isinstance(part, str):
-        return f"a message's content is a list that holds the text {excerpt(part)}. Join its texts into one string."
-    return f"only text can be trained on, found {excerpt(part)}. Remove such parts."
-
-
-def _read_parts(parts: list[Any]) -> tuple[str, str, list[Any]]:
-    """The text, the thought and the calls in a message's list of parts."""
-    texts, thoughts, calls = list[str](), list[str](), list[Any]()
-    for part in parts:
-        kind = part.get("type", "text" if "text" in part else None) if isinstance(part, dict) else None
-        if kind not in (*_TEXT_PARTS, *_THOUGHT_PARTS, "tool_call"):
-            raise BadValue(_refusal_of(part, kind))
-        said = next((part[key] for key in (*_PART_TEXTS, kind) if part.get(key) is not None), None)
-        if kind == "tool_call":
-            calls += _listed(part if said is None else said)
-        else:
-            (texts if kind in _TEXT_PARTS else thoughts).append(as_text(said))
-    return "".join(texts), "".join(thoughts), calls
-
-
-def _as_message(item: object) -> Message:
+def _as_messages(item: object) -> Turns:
+    """A message, after the tools' results that it holds as parts."""
     if not isinstance(item, dict) or not item.keys() & SAID:
         raise BadValue(f"expected a message, found {excerpt(item)}. Write role and content, or from and value.")
     speaker = _speaker(item)
@@ -189,22 +122,27 @@ def _as_message(item: object) -> Message:
         raise BadValue(f"unknown role {excerpt(speaker)}. Use system, user, assistant or tool.")
     content = item.get("value") if item.get("content") is None else item["content"]
     if len(item) == 2 and isinstance(content, str) and speaker not in _CALLERS:
-        return turn(_ROLES[speaker], content)
-    calls, thought = as_list(item.get("tool_calls")), ""
+        return [turn(_ROLES[speaker], content)]
+    check_no_media(item)
+    calls, thought, results = as_list(item.get("tool_calls")), "", Turns()
     if not calls and item.get("function_call"):
         calls = [item["function_call"]]
     if speaker in _CALLERS and not is_blank(content):
-        calls, content = _listed(content), ""
+        calls, content = listed(content), ""
     if isinstance(content, list):
-        content, thought, more = _read_parts(content)
+        content, thought, more, results = read_parts(content)
         calls = [*calls, *more]
+    if results and not (content or calls):
+        return results
+    if results and _ROLES[speaker] == "assistant":
+        raise BadValue("an assistant's turn holds a tool's result. Move the result to a turn of its own.")
     message = turn(_ROLES[speaker], as_text(content))
     if calls:
-        message["tool_calls"] = list(map(_as_call, calls))
+        message["tool_calls"] = list(map(as_call, calls))
     message |= {key: as_text(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
     message |= {key: item[key] for key in THOUGHT_KEYS if item.get(key) and isinstance(item[key], str)}
     if thought:
         message[THOUGHT_KEYS[0]] = join_distinct([message.get(THOUGHT_KEYS[0], ""), thought])
     if message["role"] == "assistant" and _is_marked(item):
         message["weight"] = 0
-    return message
+    return [*results, message]

@@ -110,6 +110,8 @@ def sides(chosen: str, rejected: str, cells: Cells) -> Record:
     asked = as_structure(cells.get("input"))
     if isinstance(asked, dict) and "messages" in asked:  # OpenAI's request, with its tools
         cells = {name: value for name, value in cells.items() if name != "input"} | asked
+        if asked.get("functions") and not asked.get("tools"):
+            cells["tools"] = asked["functions"]
     return _two(cells, cells[chosen], cells[rejected])
 
 

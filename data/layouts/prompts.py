@@ -4,16 +4,20 @@ import re
 from typing import Any
 
 from data.errors import BadValue, excerpt
-from data.layouts.messages import as_content, as_tools, as_turns
+from data.layouts.messages import as_content, as_turns
+from data.layouts.parts import text_of
+from data.layouts.tools import as_tools
 from data.layouts.turns import as_messages, turn
 from data.layouts.values import as_list, as_structure, as_text, is_blank
-from data.reading.rows import SAID
+from data.layouts.written_calls import with_structured_tools
+from data.reading.rows import SAID, is_message
 from data.records import Content, Record, Turns
 
 Cells = dict[str, Any]
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "messages")
 CONTEXT_COLUMNS = ("system", "history", "tools")
 _EXCHANGES = (("input", "output"), ("human", "assistant"))  # as xtuner and ms-swift name a question and its answer
+_NO_CHANCE = 8  # an input of so many characters is not part of its prompt by chance
 _HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 
 
@@ -65,27 +69,36 @@ def prompt_columns(cells: Cells) -> tuple[list[str], list[str]]:
 
 
 def _prompt(cells: Cells) -> tuple[str, Content]:
-    """The prompt's column, and the prompt. Another prompt column may only repeat it."""
+    """The prompt's column, and the prompt. Another prompt column may only repeat it, or a part of it."""
 
     def content(name: str) -> Content:
         return as_conversation(cells[name]) if name == "messages" else as_content(cells[name])
 
-    def asked(prompt: Content) -> Turns:
-        return [turn("user", prompt)] if isinstance(prompt, str) else split_reply(prompt)[0]
+    def asked(prompt: Content) -> list[str]:
+        return [prompt] if isinstance(prompt, str) else [message["content"] for message in split_reply(prompt)[0]]
 
     if isinstance(text := cells.get("prompt"), str) and cells.keys().isdisjoint(PROMPT_COLUMNS[1:]):
         return "prompt", text
     (column, *extra), others = prompt_columns(cells)
     prompt = content(column)
     if extra and isinstance(prompt, str):
-        prompt = join_input(prompt, cells["input"])
+        more = as_text(cells["input"])
+        if column != "prompt" or len(more) < _NO_CHANCE or not holds(prompt, [more]):
+            prompt = join_input(prompt, more)
     for other in others:
-        if not is_blank(cells[other]) and asked(content(other)) not in ([], asked(prompt)):
+        if not is_blank(cells[other]) and not holds(prompt, asked(content(other))):
             raise BadValue(
                 f"{column} and {other} hold different prompts. Join them in one column, or name the one to read: "
                 "data.columns.prompt=NAME, or data.columns.messages=NAME."
             )
     return column, prompt
+
+
+def holds(prompt: Content, texts: list[str]) -> bool:
+    """Whether each of the texts is in the prompt, however it is spaced."""
+    said = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
+    said = " ".join(said.split())
+    return all(" ".join(text.split()) in said for text in texts)
 
 
 def split_reply(turns: Turns) -> tuple[Turns, Turns]:
@@ -110,6 +123,8 @@ def prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
         return in_context(cells, earlier + record.prompt, record.replies, adaptable=True, **known)
     turns = earlier + ([turn("user", prompt)] if isinstance(prompt, str) else prompt)
     said = [[turn("assistant", reply)] if isinstance(reply, str) else reply for reply in replies]
+    if not said and column == "messages":
+        turns = split_reply(turns)[0]
     if said and turns and turns[-1]["role"] == "assistant":
         if any(reply[-1:] == turns[-1:] for reply in said):
             turns = turns[:-1]
@@ -127,10 +142,23 @@ def prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
 
 def in_context(cells: Cells, prompt: Turns, replies: list[Turns], **known: Any) -> Record:
     """A record of this prompt and these replies, with the row's system turn and tools."""
-    system = as_text(cells.get("system", ""))
+    system = _system(cells.get("system", ""))
     if system.strip() and prompt[:1] != [turn("system", system)]:
         prompt = [turn("system", system), *prompt]
-    return Record(prompt, replies, tools=as_tools(cells["tools"]) if "tools" in cells else None, **known)
+    tools = as_tools(cells["tools"]) if "tools" in cells else None
+    return with_structured_tools(Record(prompt, replies, tools=tools, **known))
+
+
+def _system(value: object) -> str:
+    """A system prompt: text, a message, or a list of parts."""
+    parts = as_structure(value)
+    parts = [parts] if isinstance(value, dict) else parts
+    if not isinstance(parts, list):
+        return as_text(value)
+    if parts and all(map(is_message, parts)):
+        return "\n\n".join(message["content"] for message in as_turns(parts))
+    is_text = isinstance(value, str) and not any(isinstance(part, dict) and "text" in part for part in parts)
+    return as_text(value) if is_text else text_of(parts)
 
 
 def join_input(instruction: str, extra: object) -> str:
@@ -139,8 +167,10 @@ def join_input(instruction: str, extra: object) -> str:
 
 
 def _history(value: object) -> Turns:
-    turns = []
-    for exchange in as_list(value):
+    turns, exchanges = [], as_list(value)
+    if exchanges and all(map(is_message, exchanges)):
+        return as_turns(exchanges)
+    for exchange in exchanges:
         if not isinstance(exchange, list) or len(exchange) != 2:
             raise BadValue(f"history holds {excerpt(exchange)}. Write each entry as [question, answer].")
         turns += [turn("user", as_text(exchange[0])), turn("assistant", as_text(exchange[1]))]

@@ -110,11 +110,16 @@ def _merged(first: Message, second: Message) -> Message:
 
 
 def merge_record(record: Record) -> Record:
-    """Merge speakers throughout. An assistant turn that ends the prompt becomes the start of each reply."""
+    """Merge speakers throughout. An assistant turn that ends the prompt becomes the start of each reply.
+
+    Without replies its text stays in the prompt, for the model to continue. A transcript asks for a new turn instead.
+    """
     assert not isinstance(record.prompt, str)
     prompt, replies = merge_speakers(record.prompt), record.replies
-    if len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-        prompt, replies = prompt[:-1], [prompt[-1:] + reply for reply in replies]
+    if len(prompt) > 1 and (last := prompt[-1])["role"] == "assistant":
+        says_nothing = not (last["content"] or thought_of(last) or "tool_calls" in last)
+        if replies or record.adaptable or says_nothing:
+            prompt, replies = prompt[:-1], [[last, *reply] for reply in replies]
     return replace(record, prompt=prompt, replies=[merge_speakers(reply) for reply in replies])
 
 

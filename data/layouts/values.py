@@ -8,7 +8,7 @@ from typing import Any
 
 from data.errors import BadValue, excerpt
 from data.reading.columnar import without_nulls
-from data.reading.rows import GOOD_VOTES, MAX_DEPTH, SpelledNumber, depth_of
+from data.reading.rows import GOOD_VOTES, MAX_DEPTH, SpelledNumber, column_name, depth_of
 from data.reading.tables import spelled_structure
 
 _BAD = "0 -1 false no 👎 down thumbsdown thumbdown downvote bad dislike disliked negative undesirable"
@@ -16,11 +16,29 @@ LABELS = dict.fromkeys(GOOD_VOTES.split(), 1) | dict.fromkeys(_BAD.split(), 0)
 _NEVER_CALL = ("system", "user", "human")
 # What separates a vote's words, the colons of :thumbsup:, and an emoji's variation and skin tone.
 _NOISE = re.compile("[\\s_:\ufe0f\U0001f3fb-\U0001f3ff]|(?<=[a-z])-")
+_NO_SCORE = ("n/a", "na", "nan", "none", "null")
+_MEDIA = re.compile(
+    r"((input|decoded|prompt|question)_)?(image|img|picture|photo|screenshot|video|audio|pixel_value)s?"
+    r"(_?(url|uri|path|file|filename|byte|data|base64|b64|list|\d+)s?)?"
+)
 
 
 def is_blank(value: object) -> bool:
     """Whether a cell is empty. NaN is how pandas writes an empty one."""
     return not value.strip() if isinstance(value, str) else value is None or value != value
+
+
+def is_empty(value: object) -> bool:
+    """Whether a cell is blank, or a list or an object of nothing else, also as a table spells one."""
+    if isinstance(value, list | dict):
+        return all(map(is_empty, value.values() if isinstance(value, dict) else value))
+    return is_blank(value) or value in ("[]", "{}")
+
+
+@lru_cache(1024)
+def is_media(name: str) -> bool:
+    """Whether a column or a key is named for images, videos or sounds."""
+    return bool(_MEDIA.fullmatch(column_name(name)))
 
 
 def as_text(value: object) -> str:
@@ -64,6 +82,18 @@ def as_number(value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadValue(f"expected a finite number, found {excerpt(value)}. Write it like 7 or 0.5.")
+
+
+def as_score(value: object) -> float:
+    """A reply's score, or NaN if it was given none."""
+    return math.nan if is_blank(value) or str(value).strip().lower() in _NO_SCORE else as_number(value)
+
+
+def as_scores(value: object) -> list[float]:
+    """A list of scores, also as pandas writes one into a table."""
+    if isinstance(value, str):
+        value = as_structure(re.sub(r"\bnan\b", "None", value))
+    return list(map(as_score, as_list(value)))
 
 
 def as_list(value: object) -> list[Any]:

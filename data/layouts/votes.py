@@ -2,18 +2,31 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
+from contextlib import suppress
 
 from conf.schema import Votes
 from data.errors import BadValue, Filtered, UserError, excerpt
-from data.layouts.columns import ALIASES
+from data.layouts.columns import ALIASES, setting
 from data.layouts.prompts import Cells
-from data.layouts.values import LABELS, as_label, as_number, is_blank, vote_word
+from data.layouts.values import LABELS, as_label, as_number, as_score, is_blank, vote_word
+from data.reading.rows import column_name
 
 VOTE_COLUMNS = ("winner", "preference", "winner_model_a")
 _TIES = {"tie", "tie(bothbad)", "draw", "equal", "same", "=", "both", "bothbad", "bothgood", "neither", "none"}
 _SIDES = (("a", "left", "first"), ("b", "right", "second"))
 _NUMBER = re.compile(r"-?\d[\d.]*")
-_ONE_SIDED = 20  # so many signed preferences without a negative one are no chance
+_ONE_SIDED = 3  # so many preferences without a negative one may have no sign
+_WHOSE = r"((user|human|customer|annotator|reviewer|response|reply|answer|overall|quality|is|was)_?)?"
+_AGAINST = re.compile(_WHOSE + r"(thumbs?_?down|downvoted?|disliked?)")
+_THUMB = re.compile(
+    _WHOSE
+    + r"(thumbs?(_?up)?(_?down)?|(up|down)?voted?|(dis)?liked?|feedback|reaction|helpful|desirable|approved|accepted)"
+    r"(_(type|value|label))?|(is|was)_(good|correct)"
+)
+_STARS = re.compile(_WHOSE + r"((star_|thumbs?_|feedback_)?rating|stars|(feedback|thumbs?|vote)_score)")
+_THUMB_WORDS = {"👍", "👎", "thumbsup", "thumbsdown", "upvote", "downvote"}
+_SCORE_WORDS = {"score", "scores", "rating", "reward", "rank", "grade"}
 _SIGNED = (
     "rows have a signed preference, read as negative for the first reply and positive for the second; if it is "
     "otherwise, name the column in data.columns.winner and its values in data.votes.a and data.votes.b"
@@ -35,7 +48,7 @@ class VoteReader:
         self._labels = _extended(LABELS, self._own_labels)
         self._sides: dict[str, int] = {}
         self._low: set[str] = set()  # which of 0 and -1 were seen as labels
-        self._is_signed = self._is_doubtful = False
+        self._is_signed = self._is_doubtful = self._lacks_sign = False
 
     def learn_sides(self, names: dict[str, str], first_rows: list[Cells], mapped: bool) -> None:
         """Take the words for each side from its column's name, and find out whether `preference` is signed."""
@@ -47,22 +60,52 @@ class VoteReader:
         has_negative = any(word.startswith("-") for word in given)
         is_helpsteers = vote_word(names.get("preference", "")) in map(vote_word, ALIASES["preference"])
         self._is_signed = mapped or (not self._own_sides and (is_helpsteers or has_negative))
-        self._is_doubtful = not mapped and (not is_helpsteers or (len(given) >= _ONE_SIDED and not has_negative))
+        self._is_doubtful = not mapped and not is_helpsteers
+        self._lacks_sign = self._is_signed and not mapped and not has_negative and "winner" not in names
 
-    def label(self, value: object) -> bool:
+    def check_sign(self, names: dict[str, str], first_rows: list[Cells]) -> None:
+        """Refuse a strength that is never negative, as the second reply would win every time."""
+        if not self._lacks_sign:
+            return
+        others = [ours for ours in names if ours not in ("preference", "response_a", "response_b")]
+        votes = {ours: {vote_word(row[ours]) for row in first_rows if not is_blank(row.get(ours))} for ours in others}
+        sides = {ours: {self._sides.get(word) for word in words - _TIES} for ours, words in votes.items()}
+        winner = next((names[ours] for ours in others if sides[ours] == {0, 1}), None)
+        if winner or len(first_rows) >= _ONE_SIDED:
+            mapping = setting("winner", winner) if winner else "data.columns.winner=NAME"
+            raise BadValue(
+                f"{excerpt(names['preference'])} is never negative in the first rows, so it does not say which reply "
+                f"won. Name the column that does: {mapping}. If it is negative where the first reply won, name it in "
+                "data.columns.preference."
+            )
+
+    def is_against(self, votes: Cells) -> bool:
+        """Whether the first of these cells that holds a vote is against the reply. A blank or a remark is no vote."""
+        for column, value in votes.items():
+            if is_blank(value) or isinstance(value, list):
+                continue
+            if isinstance(value, dict):
+                if inner := {f"{column}.{key}": value[key] for key in vote_columns(value, [value])}:
+                    return self.is_against(inner)
+            elif not isinstance(value, str) or len(value.split()) < 3 or vote_word(value) in self._labels:
+                return self.label(value, column) == bool(_AGAINST.fullmatch(column_name(column)))
+        return False
+
+    def label(self, value: object, column: str) -> bool:
         word = self._word(value, "blank label")
         if word not in self._labels:
             raise BadValue(
-                f"unknown label {excerpt(value)}. Use 1/0, 1/-1, true/false, yes/no, up/down, good/bad or thumbs, or "
-                "list your own: 'data.votes.good=[4,5]' 'data.votes.bad=[1,2]' 'data.votes.skip=[3]'. "
+                f"unknown label {excerpt(value)} in {excerpt(column)}. Use 1/0, 1/-1, true/false, yes/no, up/down, "
+                "good/bad or thumbs, or list your own: 'data.votes.good=[4,5]' 'data.votes.bad=[1,2]' "
+                "'data.votes.skip=[3]'. "
                 "If the column holds no labels, set data.columns.label=none."
             )
         if word in ("0", "-1") and word not in self._own_labels:
             self._low.add(word)
             if len(self._low) == 2:
                 raise BadValue(
-                    "the labels hold both 0 and -1, so 0 may be no vote. If it is, set 'data.votes.skip=[0]'. "
-                    "If both are undesirable, set 'data.votes.good=[1]' 'data.votes.bad=[0,-1]'."
+                    f"{excerpt(column)} holds both 0 and -1, so 0 may be no vote. If it is, set "
+                    "'data.votes.skip=[0]'. If both are undesirable, set 'data.votes.good=[1]' 'data.votes.bad=[0,-1]'."
                 )
         return bool(self._labels[word])
 
@@ -86,6 +129,9 @@ class VoteReader:
             return self._sides[word]
         if word in _TIES:
             raise Filtered("tie")
+        replies = [cells["response_a"], cells["response_b"]]
+        if replies.count(value) == 1 and len(word) > 1:  # the winning reply itself
+            return replies.index(value)
         models = [vote_word(cells.get(name, "")) for name in ("model_a", "model_b")]
         if models.count(word) == 1:
             return models.index(word)
@@ -101,6 +147,44 @@ class VoteReader:
         if (word := vote_word(value)) in self._skipped:
             raise Filtered("a vote in data.votes.skip")
         return word
+
+
+def vote_columns(columns: Collection[str], rows: list[Cells]) -> list[str]:
+    """The columns that judge a reply, by their names or by their thumbs in these rows. Ratings come last."""
+
+    def is_thumb(value: object) -> bool:
+        return isinstance(value, str) and len(value) < 20 and vote_word(value) in _THUMB_WORDS
+
+    thumbs = [
+        column
+        for column in columns
+        if _THUMB.fullmatch(column_name(column)) or any(is_thumb(row.get(column)) for row in rows)
+    ]
+    return thumbs + [column for column in columns if column not in thumbs and _STARS.fullmatch(column_name(column))]
+
+
+def score_columns(columns: Collection[str], names: dict[str, str]) -> list[tuple[str, str]]:
+    """The columns that score the chosen reply, as `score_chosen` does, each with its twin for the rejected one."""
+    spelled = {column_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\.", "_", column)): column for column in columns}
+    own = tuple(column_name(names.get(side, side)) for side in ("chosen", "rejected"))
+    sides = [("chosen", "rejected"), own, (own[0].partition("_")[0], own[1].partition("_")[0])]
+    twins = {
+        (column, spelled[twin]): None
+        for name, column in spelled.items()
+        if not _SCORE_WORDS.isdisjoint(name.split("_"))
+        for good, bad in sides
+        if (twin := name.replace(good, bad)) != name and twin in spelled
+    }
+    return list(twins)
+
+
+def is_tie(values: Cells, twins: list[tuple[str, str]]) -> bool:
+    """Whether the two replies have scores, and none of those tells them apart."""
+    gaps = []
+    for chosen, rejected in twins:
+        with suppress(BadValue):  # a column of remarks, or of lists
+            gaps.append(as_score(values[chosen]) - as_score(values[rejected]))
+    return {gap for gap in gaps if gap == gap} == {0}
 
 
 def _check_distinct(votes: Votes) -> None:

@@ -1,7 +1,7 @@
 """Parquet and Arrow as rows, as they were before they were stored.
 
 Arrow gives every object of a column the keys of all the others, with nulls. Those are taken out again, or a
-template would print one tool's arguments in another's call.
+template would print one tool's arguments in another's call. A reward gets the cells with their nulls.
 """
 
 import json
@@ -37,7 +37,13 @@ def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row
     for batch in batches:
         names, is_large = batch.schema.names, batch.nbytes > MAX_ROW_CHARS
         try:
-            columns = [_values(column) for column in batch.columns]
+            stored = [column.to_pylist() for column in batch.columns]
+            columns = [_restored(*both, _filled) or both[1] for both in zip(batch.columns, stored, strict=True)]
+            with_nulls = {
+                names[at]: _restored(batch.column(at), cells, None) or cells
+                for at, cells in enumerate(stored)
+                if columns[at] is not cells
+            }
         except (ValueError, RecursionError) as error:
             raise UserError(
                 f"{origin}, after row {number}: a cell does not hold what its column's type says. Save the rows again."
@@ -45,9 +51,10 @@ def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row
         for name, classes in _misleading_classes(batch.schema).items():
             at = names.index(name)
             columns[at] = [classes.get(index) for index in columns[at]]
-        for cells in zip(*columns, strict=True):
+        for at, cells in enumerate(zip(*columns, strict=True)):
             number += 1
-            row = Row(dict(zip(names, cells, strict=True)), origin, f"row {number}")
+            whole = {name: column[at] for name, column in with_nulls.items()}
+            row = Row(dict(zip(names, cells, strict=True)), origin, f"row {number}", whole)
             if is_large:
                 check_text(repr(row.values), row.where)
             yield row
@@ -79,31 +86,32 @@ def _filled(entries: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _values(column: pa.Array) -> list[Any]:
-    restore = _restorer(column)
-    return list(map(restore, column.to_pylist())) if restore else column.to_pylist()
+def _restored(column: pa.Array, cells: list[Any], unpad: Restorer | None) -> list[Any] | None:
+    """The originals of a column's cells, or None if they are the originals. `unpad` takes an object's nulls out."""
+    restore = _restorer(column, unpad)
+    return list(map(restore, cells)) if restore else None
 
 
-def _restorer(array: pa.Array) -> Restorer | None:
+def _restorer(array: pa.Array, unpad: Restorer | None) -> Restorer | None:
     """A function that gives back the original of one of the array's values, or None if they are the originals."""
-    restore = _restorer_of_filled(array)
+    restore = _restorer_of_filled(array, unpad)
     return restore and (lambda value: None if value is None else restore(value))
 
 
-def _restorer_of_filled(array: pa.Array) -> Restorer | None:
+def _restorer_of_filled(array: pa.Array, unpad: Restorer | None) -> Restorer | None:
     if isinstance(array.type, pa.JsonType):  # as `datasets` stores objects that differ. Its nulls are the user's.
         return json.loads
     if isinstance(array, pa.MapArray):
-        item = _restorer(array.items) or (lambda value: value)
+        item = _restorer(array.items, unpad) or (lambda value: value)
         return lambda pairs: {key: item(value) for key, value in pairs}
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
-        each = _restorer(array.flatten())
+        each = _restorer(array.flatten(), unpad)
         return each and (lambda items: list(map(each, items)))
     if isinstance(array, pa.StructArray):
         children = dict(zip(array.type.names, array.flatten(), strict=True))
-        inner = {name: restore for name, child in children.items() if (restore := _restorer(child))}
-        if inner or any(child.null_count for child in children.values()):
+        inner = {name: restore for name, child in children.items() if (restore := _restorer(child, unpad))}
+        if inner or (unpad and any(child.null_count for child in children.values())):
             return lambda entries: {
-                key: inner[key](item) if key in inner else item for key, item in _filled(entries).items()
+                key: inner[key](item) if key in inner else item for key, item in (unpad or dict)(entries).items()
             }
     return None

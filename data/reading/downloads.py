@@ -1,10 +1,11 @@
-"""Finding a hub dataset's earlier download when the hub is out of reach.
+"""Downloading one split of a hub dataset, and finding it again when the hub is out of reach.
 
 `datasets` finds no download of a subset without the hub, and offers its latest whatever the revision. So a
 note in its cache says which of its files each request was answered with.
 """
 
 import json
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +24,44 @@ class Download(NamedTuple):
     """One split, as the library stored it."""
 
     fingerprint: str
-    files: list[str]  # in Arrow's format
+    files: list[str]  # in Arrow's format; none if the split was not needed
 
 
-def remember(source: Source, cache_dir: str | None, splits: dict[str, Download]) -> None:
+def commit_in(files: list[str]) -> str | None:
+    """The commit that the first of these addresses or cached files names."""
+    found = re.findall(r"[@/]([0-9a-f]{40})/", files[0]) if files else []
+    return found[-1] if found else None
+
+
+def hash_addresses(files: list[str]) -> str:
+    """A hash of files on the hub, whose addresses hold the commit."""
+    return xxhash.xxh3_128_hexdigest(repr(files).encode())
+
+
+def download(source: Source, cache_dir: str | None, builder: Any, config: str | None, part: str) -> Any:
+    """One split as a Dataset. Given a split's name alone, the library would download all the others too."""
+    import datasets
+
+    found = {str(name): list(map(str, files)) for name, files in builder.config.data_files.items()}
+    dataset = datasets.load_dataset(
+        str(source.path),
+        name=config,
+        data_files={part: builder.config.data_files[part]},
+        split=part,
+        features=builder.info.features,
+        revision=source.revision,
+        cache_dir=cache_dir,
+        verification_mode="no_checks",  # the card lists the other splits too
+    )
+    splits = {name: Download(hash_addresses(files), []) for name, files in found.items()}
+    for name, earlier in recall(source, cache_dir).items():
+        if name in splits and earlier.fingerprint == splits[name].fingerprint:
+            splits[name] = earlier
+    _remember(source, cache_dir, splits | {part: splits[part]._replace(files=files_of(dataset))})
+    return dataset
+
+
+def _remember(source: Source, cache_dir: str | None, splits: dict[str, Download]) -> None:
     note = _note(source, cache_dir)
     with suppress(OSError):  # a shared cache may be read-only
         note.parent.mkdir(exist_ok=True)

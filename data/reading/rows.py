@@ -1,6 +1,7 @@
 """A row with its place, and the limits that every reader holds it to."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from data.errors import UserError, excerpt
@@ -16,6 +17,7 @@ class Row(NamedTuple):
     values: dict[str, Any]
     origin: str  # the file or dataset
     place: str  # "line 3" or "row 3"
+    with_nulls: Mapping[str, Any] = {}  # the cells from whose objects Arrow's nulls were removed, as they are stored
 
     @property
     def where(self) -> str:

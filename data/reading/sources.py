@@ -17,11 +17,12 @@ from conf.schema import Source
 from data.errors import UserError, excerpt, first_line
 from data.hub import is_hub_id
 from data.reading.columnar import read_batches
-from data.reading.downloads import Download, files_of, offered_by, recall, remember
+from data.reading.downloads import Download, commit_in, download, files_of, hash_addresses, offered_by, recall
 from data.reading.files import file_format, read_file
 from data.reading.folders import files_by_split, is_lock_file, warn_of_surprises
 from data.reading.given import EVAL_SPLITS, GivenRows, is_given
 from data.reading.rows import Row
+from data.reading.subsets import not_loading, open_builder
 from data.storage import file_digest, user_path
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Split:
     watched: tuple[Path, ...] = ()  # the files on this machine that the fingerprint speaks for
     stamp: str = ""  # of those, from before the fingerprint was taken
     folders: tuple[str, ...] = ()  # those of the files that hold the rows, in reading order
+    revision: str | None = None  # the commit of a hub dataset
 
     def check_unchanged(self) -> None:
         """Refuse rows that may not be those of the fingerprint, as a file was written to or replaced since."""
@@ -76,7 +78,8 @@ def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Spl
     if train.files and not _is_file(source) and not _mirror(str(source.path)):
         path = _local(str(source.path))
         folder = path / (source.subset or "") if path.is_dir() else None
-        warn_of_surprises(train.origin, folder, train.files, held_out.files if held_out else ())
+        if folder is None or folder.exists():  # else the subset is a config, which names its files
+            warn_of_surprises(train.origin, folder, train.files, held_out.files if held_out else ())
     return train, held_out
 
 
@@ -143,6 +146,8 @@ def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | 
         folder = _local(str(path / (source.subset or "")))
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             return _saved(folder, wanted)
+        if not folder.exists() and (path / "README.md").is_file():  # a clone of a hub dataset, whose card has configs
+            return _hub(source, cache_dir, path.absolute())
         return {split: of_files(files) for split, files in files_by_split(folder, wanted, source.eval_split).items()}
     if glob.has_magic(name):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
@@ -151,7 +156,7 @@ def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | 
         raise UserError(f"No file matches {name} (looked from {Path.cwd()}). Check the pattern.")
     if file_format(path) or not is_hub_id(name):
         raise UserError(f"{name} does not exist (looked from {Path.cwd()}). Check the path.")
-    return _hub(source, cache_dir)
+    return _hub(source, cache_dir, _mirror(name))
 
 
 def _hash_files(files: Collection[Path]) -> str:
@@ -231,44 +236,34 @@ def _mirror(name: str) -> Path | None:
     return folder if folder.is_dir() else None
 
 
-def _hub(source: Source, cache_dir: str | None) -> Splits:
+def _hub(source: Source, cache_dir: str | None, mirror: Path | None) -> Splits:
     """The splits of a hub dataset, from its local copy if there is one."""
     import datasets
 
-    name, mirror = str(source.path), _mirror(str(source.path))
-    revision = None if mirror else source.revision
-
-    def load(loader: Callable[..., Any], **options: Any) -> Any:
-        try:
-            place = str(mirror or name)
-            return loader(place, data_dir=source.subset, revision=revision, cache_dir=cache_dir, **options)
-        except Exception as error:
-            subset = f" (subset {source.subset})" if source.subset else ""
-            raise UserError(
-                f"{name}{subset} is not a path here, and does not load as a dataset from "
-                f"{mirror or 'the hub'}: {first_line(error)}\n"
-                f"Check the name and the network, or put a copy in $PREFTUNE_DATA_ROOT/{name}."
-            ) from error
+    name, place = str(source.path), str(mirror or source.path)
+    options = {"revision": None if mirror else source.revision, "cache_dir": cache_dir}
 
     def split(part: str) -> Split:
         paths = [Path(file) for file in found[part]]
         # The library finds a copy's files, but its reader would retype text, and its cache miss an edit.
         if mirror and all(file_format(path) for path in paths):
             return _of_files(paths, source)
-        key = _stamp_files(paths) if mirror else _hash_addresses(found[part])
-        if mirror or source.streaming:
-            dataset = load(datasets.load_dataset, split=part, streaming=True)
-        else:
-            whole = load(datasets.load_dataset)
-            stored = {at: Download(_hash_addresses(files), files_of(whole[at])) for at, files in found.items()}
-            remember(source, cache_dir, stored)
-            dataset = whole[part]
+        key = _stamp_files(paths) if mirror else hash_addresses(found[part])
+        try:
+            if mirror or source.streaming:
+                dataset = datasets.load_dataset(place, split=part, streaming=True, **subset, **options)
+            else:
+                dataset = download(source, cache_dir, builder, subset.get("name"), part)
+        except Exception as error:
+            raise not_loading(source, place, error) from error
         opened = replace(_of_dataset(dataset, f"{name} ({part})", key), folders=_folders(paths))
-        return replace(opened, watched=tuple(paths), stamp=key) if mirror else opened
+        if mirror:
+            return replace(opened, watched=tuple(paths), stamp=key)
+        return replace(opened, revision=commit_in(found[part]))
 
     earlier = {} if mirror else recall(source, cache_dir)
     try:
-        builder = load(datasets.load_dataset_builder)
+        builder, subset = open_builder(source, place, options)
     except UserError:
         if not earlier:
             raise
@@ -279,18 +274,17 @@ def _hub(source: Source, cache_dir: str | None) -> Splits:
     return {part: partial(split, part) for part in found}
 
 
-def _hash_addresses(files: list[str]) -> str:
-    """A hash of files on the hub, whose addresses hold the commit."""
-    return xxhash.xxh3_128_hexdigest(repr(files).encode())
-
-
 def _downloaded(name: str, splits: dict[str, Download]) -> Splits:
     """The splits of an earlier download."""
     import datasets
 
     def split(part: str) -> Split:
-        dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in splits[part].files])
-        return _of_dataset(dataset, f"{name} ({part})", splits[part].fingerprint)
+        if not (files := splits[part].files):
+            raise UserError(
+                f"The hub is out of reach, and {name} ({part}) was never downloaded. Connect to the network."
+            )
+        dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
+        return replace(_of_dataset(dataset, f"{name} ({part})", splits[part].fingerprint), revision=commit_in(files))
 
     log.warning(f"{name} cannot be reached on the hub, so its earlier download is read.")
     return {part: partial(split, part) for part in splits}

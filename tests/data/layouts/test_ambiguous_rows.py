@@ -13,13 +13,15 @@ BRIEFED = pair([system("S"), user("Q")])
 
 @pytest.fixture
 def mapped(tmp_path):
-    return lambda rows, **names: Source(path=str(write_jsonl(tmp_path / "a.jsonl", rows)), columns=Columns(**names))
+    return lambda rows, **names: Source(
+        path=str(write_jsonl(tmp_path / "a.jsonl", rows)), columns=Columns(**names), chat=False
+    )
 
 
 @pytest.mark.parametrize(("column", "text"), [("Prompt text", "Q"), ("ask", "What is it"), ("题", "天空")])
 def test_an_unread_column_that_may_be_a_pairs_prompt_stops_the_run(column, text, texts, mapped):
     rows = [{column: text} | SIDES]
-    with pytest.raises(UserError, match=rf"line 1.*{column}.*columns\.prompt=NAME.*columns\.prompt=none"):
+    with pytest.raises(UserError, match=rf"line 1.*{column}.*data\.columns\.prompt=.*that key to none"):
         texts(rows)
     assert texts(mapped(rows, prompt=column)) == texts([pair(text, *SIDES.values())])
     assert texts(mapped(rows, prompt="none")) == texts([SIDES])
@@ -48,12 +50,12 @@ def test_scores_under_a_near_name_are_read(name, texts):
 
 def test_unknown_numbers_with_a_list_of_replies_stop_the_run(texts, mapped):
     rows = [{"prompt": "Q", "responses": ["bad", "good"], "votes": [1, 9]}]
-    with pytest.raises(UserError, match=r"line 1.*votes.*columns\.scores=NAME"):
+    with pytest.raises(UserError, match=r"line 1.*votes.*columns\.scores=votes"):
         texts(rows)
     assert texts(mapped(rows, scores="votes")) == texts([pair()])
     assert texts(mapped(rows, scores="none")) == texts([pair("Q", "bad", "good")])
-    with pytest.raises(UserError, match=r"line 1.*rank.*`score`"):
-        texts([{"prompt": "Q", "responses": [assistant("bad") | {"rank": 2}, assistant("good") | {"rank": 1}]}])
+    with pytest.raises(UserError, match=r"line 1.*columns\.scores=responses\.stars"):
+        texts([{"prompt": "Q", "responses": [assistant("bad") | {"stars": 1}, assistant("good") | {"stars": 2}]}])
 
 
 @pytest.mark.parametrize("sides", [(GOOD, BAD), (GOOD[1], BAD[1]), ("good", "bad")])

@@ -36,6 +36,10 @@ def flags(a, b, tie):
 PAIRS = {
     "openai": ({"input": {"messages": [Q], "tools": [], "parallel_tool_calls": True}} | OUTPUTS, SINGLE),
     "openai with tools": ({"input": {"messages": [Q], "tools": [TOOL]}} | OUTPUTS, SINGLE | {"tools": [TOOL]}),
+    "openai with functions": (
+        {"input": {"messages": [Q], "functions": [TOOL["function"]]}} | OUTPUTS,
+        SINGLE | {"tools": [TOOL]},
+    ),
     "openai without the request": ({"messages": [Q]} | OUTPUTS, SINGLE),
     "swift": ({"messages": [Q, GOOD], "rejected_response": "bad"}, SINGLE),
     "swift, a message": ({"messages": [Q, GOOD], "rejected_response": [BAD]}, SINGLE),
@@ -182,7 +186,7 @@ def test_a_column_map_reaches_into_objects_and_lists(kind, load, texts, tmp_path
     if kind != "jsonl":
         (pd.DataFrame if kind == "csv" else pd.json_normalize)(rows).to_csv(path := tmp_path / "a.csv", index=False)
     columns = Columns(prompt="data.ask", chosen="data.replies.0.text", rejected="data.replies.1.text")
-    assert texts(Source(path=str(path), columns=columns)) == texts([pair()])
+    assert texts(Source(path=str(path), columns=columns, chat=False)) == texts([pair()])
     assert load(Source(path=str(path), columns=columns)).accounts["mine"].unread_columns == ["data.mood", "id"]
     with pytest.raises(UserError, match=r"no column 'data\.asks'.*'data\.ask'"):
         load(Source(path=str(path), columns=Columns(prompt="data.asks")))
@@ -199,5 +203,5 @@ def test_a_rows_template_options_are_read_without_those_of_other_rows(load, tmp_
 
 
 def test_the_unread_keys_of_openais_request_are_named(load):
-    request = {"messages": [Q], "tools": [], "parallel_tool_calls": True, "functions": [TOOL["function"]]}
-    assert load([{"input": request} | OUTPUTS]).accounts["mine"].unread_columns == ["input.functions"]
+    request = {"messages": [Q], "tools": [], "parallel_tool_calls": True, "seed": 1}
+    assert load([{"input": request} | OUTPUTS]).accounts["mine"].unread_columns == ["input.seed"]

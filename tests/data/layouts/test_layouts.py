@@ -112,7 +112,7 @@ def test_prompts_alone_keep_their_other_columns_and_leave_room_for_a_reply(load)
 
 def test_a_column_map_reads_other_names_and_unread_columns_are_reported(load, texts, tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", [{"Ask": "Q", "won": "good", "lost": "bad", "id": 1}])
-    source = Source(path=str(file), columns=Columns(prompt="ask", chosen="won", rejected="lost"))
+    source = Source(path=str(file), columns=Columns(prompt="ask", chosen="won", rejected="lost"), chat=False)
     assert texts(source) == texts([pair()])
     summary = load(source).summary()["sources"]["mine"]
     assert (summary["layouts"], summary["unread_columns"]) == ({"pair": ["Ask", "won", "lost"]}, ["id"])
@@ -125,7 +125,8 @@ def test_every_public_sample_loads_with_each_row_accounted_for(shared, load):
         text = file.read_text("utf-8")
         rows = len(json.loads(text)) if file.suffix == ".json" else text.strip().count("\n") + 1
         view = "labels" if "kto" in file.name else "pairs"
-        summary = load(file, "targets" if "sft" in file.name or "ultrachat" in file.name else view).summary()
+        view = "targets" if "sft" in file.name or "ultrachat" in file.name else view
+        summary = load(file, view, ties="keep").summary()
         assert summary["rows"] == summary["examples"] + sum(summary["dropped"].values()) == rows, file.name
         assert summary["examples"] >= 0.95 * rows, file.name
 

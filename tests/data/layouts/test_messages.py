@@ -6,7 +6,8 @@ import pandas as pd
 import pytest
 
 from data.errors import BadValue, UserError
-from data.layouts.messages import as_tools, as_turns, unread_keys
+from data.layouts.messages import as_turns, unread_keys
+from data.layouts.tools import as_tools
 from tests.data.samples import BEGIN, END, assistant, byte_tokenizer, pair, trained_text, user
 from tests.data.tokens.shipped import TOOLS, call, result, shipped_tokenizer
 
@@ -219,7 +220,6 @@ def test_a_part_that_is_text_is_read_without_a_type():
     assert as_turns([user([{"text": "Q"}])]) == [user("Q")]
 
 
-@pytest.mark.parametrize(("part", "cause"), [("Q", "Join its texts"), ({"type": "tool_use"}, "under tool_calls")])
-def test_a_text_or_a_call_in_an_unknown_form_is_not_said_to_be_untrainable(part, cause):
-    with pytest.raises(BadValue, match=cause):
-        as_turns([assistant([part])])
+def test_a_text_in_an_unknown_form_is_not_said_to_be_untrainable():
+    with pytest.raises(BadValue, match="Join its texts"):
+        as_turns([assistant(["Q"])])

@@ -70,8 +70,8 @@ def test_looking_ahead_raises_no_fault_that_a_limit_keeps_out_of_reach(load, tmp
 @pytest.mark.parametrize(
     ("row", "column", "view", "reason"),
     [
-        ({"prompt": "Q", "responses": ["bad", "good"], "scores": [1, 2]}, "scores", "pairs", "no scores column"),
-        ({"prompt": "Q", "output": ["bad", "good"], "scores": [1, 2]}, "scores", "targets", "no scores column"),
+        ({"prompt": "Q", "responses": ["bad", "good"], "scores": [1, 2]}, "scores", "pairs", "blank score"),
+        ({"prompt": "Q", "output": ["bad", "good"], "scores": [1, 2]}, "scores", "targets", "blank score"),
         ({"instruction": "Add", "input": "2+2", "output": "4"}, "instruction", "targets", "no instruction column"),
         ({"instruction": "Add", "input": "2+2"}, "instruction", "prompts", "no instruction column"),
         (pair() | {"input": "2+2"}, "prompt", "pairs", "no prompt column"),

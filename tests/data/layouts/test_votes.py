@@ -56,7 +56,7 @@ def test_zero_beside_minus_one_stops_the_run_until_it_has_a_meaning(labels):
 
 
 def test_one_star_is_no_approval_once_stars_are_listed(labels):
-    with pytest.raises(UserError, match=r"line 2: unknown label 1\..*data\.votes\.good"):
+    with pytest.raises(UserError, match=r"line 2: unknown label 1 in 'label'.*data\.votes\.good"):
         labels([5, 1], votes=Votes(good=["4", "5"]))
     assert labels([5, 1, 3, "yes"], votes=Votes(good=["5"], bad=["1"], skip=["3"])) == [True, False, True]
 

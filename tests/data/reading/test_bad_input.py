@@ -34,7 +34,7 @@ FAULTS = {
     "unpaired.jsonl": ('{"prompt": "Q", "completion": "A"}', "line 1", "no pair", "another mode"),
     "label.csv": ("prompt,completion,label\n\nQ,B,maybe\n", "line 3", "maybe", "yes/no"),
     "scores.jsonl": ('{"prompt": "Q", "responses": ["a", "b"], "scores": [1]}', "line 1", "1 scores", "Give"),
-    "nan.jsonl": ('{"prompt": "Q", "responses": ["a", "b"], "scores": [1, NaN]}', "line 1", "nan", "finite"),
+    "inf.jsonl": ('{"prompt": "Q", "responses": ["a", "b"], "scores": [1, Infinity]}', "line 1", "inf", "finite"),
     "wide.csv": (HEADER + '"Q\nQ",a,b\nQ,yes, sir,no\n', "line 4", "4 cells", "double quotes"),
     "narrow.csv": (HEADER + "Q,a,b\nQ,a\n", "line 3", "2 cells", "Give each column"),
     "quote.csv": (HEADER + 'Q,a,b\nQ,"a,b\nQ,a,b\n', "line 3", "not a valid table row", "Close"),
@@ -97,7 +97,7 @@ def test_unusable_rows_are_dropped_and_counted_by_reason_with_a_warning(load, ca
     diverging = pair("Q", [user("A"), assistant("x")], [user("B"), assistant("y")])
     unusable = [pair("Q", "a", "a"), pair("Q", " "), pair("Q", "a", None), pair(""), diverging]
     unusable += [pair("Q<|user|>"), pair("Q", f"a{END}b"), pair("Q\ud800")]
-    summary = load(numbered_pairs(8) + unusable).summary()
+    summary = load(numbered_pairs(8) + unusable, max_dropped=0.5).summary()
     assert (summary["rows"], summary["examples"]) == (16, 8)
     assert summary["dropped"] == {
         "identical replies": 1,
@@ -144,7 +144,7 @@ def test_held_out_prompts_are_judged_with_the_rest_of_their_source(corpora, toke
     rows = numbered_pairs(40)
     held = [tokenizer.decode(ids[1:]) for ids in corpora(rows, eval_fraction=0.1)[1].column("prompt_ids")]
     rows = [row | {"rejected": "good"} if row["prompt"] in held else row for row in rows]
-    train, held_out = corpora(rows, eval_fraction=0.1)
+    train, held_out = corpora(rows, eval_fraction=0.1, max_dropped=0.5)
     assert (len(train), held_out.summary()["dropped"]) == (40 - len(held), {"identical replies": len(held)})
 
 

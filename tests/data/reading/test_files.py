@@ -73,7 +73,7 @@ def test_every_form_gives_the_same_text(name, texts, tmp_path):
 
 def test_a_named_encoding_is_used(texts, tmp_path):
     (tmp_path / "a.csv").write_bytes(table(rows=[pair("Привет")]).encode("cp1251"))
-    assert texts(Source(path=str(tmp_path / "a.csv"), encoding="cp1251"))[0][0] == BEGIN + "Привет"
+    assert texts(Source(path=str(tmp_path / "a.csv"), encoding="cp1251", chat=False))[0][0] == BEGIN + "Привет"
 
 
 def test_a_space_after_the_separator_stays_in_the_text_with_a_warning(texts, tmp_path, caplog):
@@ -148,7 +148,7 @@ def test_a_reply_cell_that_spells_a_list_warns_and_can_be_mapped(texts, tmp_path
     (file := tmp_path / "a.csv").write_text('prompt,output\nQ,"[""good"",""bad""]"\n')
     assert texts(file, "targets") == [[BEGIN + "Q", '["good","bad"]' + END]]
     assert "data.columns.responses=NAME" in caplog.text
-    assert texts(Source(path=str(file), columns=Columns(responses="output"))) == texts([pair()])
+    assert texts(Source(path=str(file), columns=Columns(responses="output"), chat=False)) == texts([pair()])
 
 
 @pytest.mark.parametrize(
@@ -180,16 +180,16 @@ def test_an_early_bad_byte_in_a_utf8_file_is_an_error(gap, load, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
 def test_a_named_encoding_skips_the_bom(encoding, texts, tmp_path):
     (tmp_path / "a.csv").write_bytes(("\ufeff" + table()).encode(encoding))
-    assert texts(Source(path=str(tmp_path / "a.csv"), encoding=encoding)) == EXPECTED
+    assert texts(Source(path=str(tmp_path / "a.csv"), encoding=encoding, chat=False)) == EXPECTED
 
 
 def test_a_title_above_unknown_columns_points_to_the_column_map(texts, tmp_path):
     (file := tmp_path / "a.csv").write_text("My votes\nask,won,lost\nQ,good,bad\n")
     with pytest.raises(UserError, match=r"line 2.*'ask', 'won', 'lost'.*data\.columns"):
         texts(file)
-    assert texts(Source(path=str(file), columns=Columns(prompt="ask", chosen="won", rejected="lost"))) == texts(
-        [pair()]
-    )
+    assert texts(
+        Source(path=str(file), columns=Columns(prompt="ask", chosen="won", rejected="lost"), chat=False)
+    ) == texts([pair()])
 
 
 @pytest.mark.parametrize(

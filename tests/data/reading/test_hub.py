@@ -12,21 +12,30 @@ from huggingface_hub import HfFileSystem, constants
 
 from conf.schema import Source
 from data.errors import UserError
-from tests.data.samples import BEGIN, pair
+from data.reading.sources import open_source
+from tests.data.samples import BEGIN, pair, write_jsonl
 
 OLD, NEW = "a" * 40, "b" * 40
 COMMITS = {"v1": OLD, "main": NEW, OLD: OLD, NEW: NEW}
 NAMES = [f"{part}/{split}.jsonl" for part in ("art", "zoo") for split in ("train", "test")]
+CARD = """---
+configs:
+- {config_name: paint, data_files: [{split: train, path: art/train.jsonl}, {split: spare, path: art/test.jsonl}]}
+- {config_name: pets, data_files: [{split: train, path: zoo/train.jsonl}, {split: test, path: zoo/test.jsonl}]}
+---
+"""
 
 
 def content(commit, name):
     if name == "README.md":
-        return b"Pairs."
+        return Hub.card.encode()
     return json.dumps(pair(f"{commit[0]}:{name.removesuffix('.jsonl')}")).encode() if name in NAMES else None
 
 
 class Hub(BaseHTTPRequestHandler):
     """As much of the hub's interface as the library needs for the dataset me/mine."""
+
+    card = "Pairs."
 
     def answer(self):
         kind, revision, name = (*unquote(urlsplit(self.path).path).partition("me/mine/")[2].split("/", 2), "", "")[:3]
@@ -94,7 +103,7 @@ def prompts(corpora, tokenizer):
     """The training prompts, then the held-out ones."""
 
     def read(**settings):
-        sides = corpora(Source(path="me/mine", **settings))
+        sides = corpora(Source(path="me/mine", chat=False, **settings))
         return [tokenizer.decode(ids).removeprefix(BEGIN) for side in sides for ids in side.column("prompt_ids")]
 
     return read
@@ -123,3 +132,39 @@ def test_another_programs_download_loads_too_but_not_as_another_revision(disconn
     assert prompts() == prompts(revision="main") == ["b:art/train", "b:zoo/train", "b:art/test", "b:zoo/test"]
     with pytest.raises(UserError, match=f"commit {NEW}, which may not be v1"):
         prompts(revision="v1")
+
+
+def test_a_subset_names_a_config_or_a_folder_and_a_wrong_one_gets_the_list(disconnect, prompts, monkeypatch):
+    monkeypatch.setattr(Hub, "card", CARD)
+    assert prompts(subset="pets") == prompts(subset="zoo") == ["b:zoo/train", "b:zoo/test"]
+    for subset in (None, "plants"):
+        with pytest.raises(UserError, match=r"Its configs are: paint, pets\. .*data\.sources\.local\.subset"):
+            prompts(subset=subset)
+    disconnect()
+    assert prompts(subset="pets") == ["b:zoo/train", "b:zoo/test"]
+
+
+def test_only_the_splits_that_are_read_are_downloaded(disconnect, prompts, monkeypatch, tmp_path):
+    monkeypatch.setattr(Hub, "card", CARD)
+    assert prompts(subset="paint") == ["b:art/train"]
+    assert [file.name for file in (tmp_path / "hub").rglob("*.jsonl")] == ["train.jsonl"]
+    disconnect()
+    assert prompts(subset="paint") == ["b:art/train"]
+    with pytest.raises(UserError, match=r"\(spare\) was never downloaded"):
+        prompts(subset="paint", eval_split="spare")
+
+
+def test_a_split_names_its_commit(disconnect):
+    def commits(**settings):
+        return [split.revision for split in open_source(Source(path="me/mine", **settings))]
+
+    assert (commits(revision="v1"), commits(streaming=True)) == ([OLD, OLD], [NEW, NEW])
+    disconnect()
+    assert commits(revision="v1") == [OLD, OLD]
+
+
+def test_a_clone_of_a_dataset_has_its_configs(load, tmp_path):
+    for name in NAMES:
+        write_jsonl(tmp_path / "clone" / name, [pair()] * (2 if "zoo" in name else 1))
+    (tmp_path / "clone" / "README.md").write_text(CARD)
+    assert len(load(Source(path=str(tmp_path / "clone"), subset="pets"))) == 2

@@ -1,0 +1,97 @@
+"""A column map for a row that no layout serves, guessed from its columns' names and cells. It is only ever advised."""
+
+import re
+
+from data.layouts.layouts import objects_in
+from data.layouts.prompts import PROMPT_COLUMNS, Cells
+from data.layouts.unread import named_for_a_prompt, score_paths, text_path
+from data.layouts.values import LABELS, as_structure, vote_word
+from data.layouts.votes import vote_columns
+from data.reading.rows import column_name, is_message
+
+_BAD = (
+    "bad|worse|worst|rejected|reject|dispreferred|unpreferred|(non|not|less)_preferred|loser|losing|lost|lose|negative"
+    "|neg|wrong|incorrect|poor|weak|weaker|unsafe|unhelpful|disliked|original|draft|l|k"
+)
+_GOOD = (
+    "good|better|best|chosen|preferred|accepted|winner|winning|won|win|positive|pos|right|correct|ideal|gold|strong"
+    "|stronger|safe|helpful|liked|approved|corrected|revised|improved|edited|w|j"
+)
+_ASKS = "prompt|question|query|instruction|problem|request|ask|task|user|human|customer|q"
+_ANSWERS = "answers?|responses?|reply|completion|output|solution|target|assistant|bot|agent|summary|a"
+_VOTES = "winner|won|prefer|preferred|preference|better|best|choice|chosen|selected|pick|picked|vote|verdict|label"
+_FIRST, _SECOND = r"a|left|first|\w*?[01]", r"b|right|second|\w*?[12]"
+
+
+def guess_map(values: Cells, names: dict[str, str], view: str) -> dict[str, str]:
+    """The columns to map so that the row may serve the view. `names` has those that are standard already."""
+    cells = _flat(values)
+    asked = {names[name] for name in (*PROMPT_COLUMNS, "system", "tools", "history") if name in names}
+    free = {column: cell for column, cell in cells.items() if column not in asked}
+    texts = [column for column, cell in free.items() if _is_content(cell) and named_for_a_prompt(column) is not False]
+    guess = {}
+    has_prompt = not names.keys().isdisjoint(PROMPT_COLUMNS)
+    if not has_prompt and (prompt := _named(texts, _ASKS)):
+        guess["prompt"], has_prompt = prompt, True
+        texts.remove(prompt)
+    if view != "prompts":
+        guess |= _replies(free, texts, view, has_prompt)
+    rest = [column for column in texts if column not in guess.values()]
+    if not has_prompt and "messages" not in guess and rest:
+        guess = {"prompt": rest[0]} | guess
+    return {ours: theirs for ours, theirs in guess.items() if names.get(ours) != theirs}
+
+
+def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict[str, str]:
+    short = [column for column, cell in free.items() if len(str(cell)) < 16]
+    if (winner := _named(short[::-1], _VOTES)) and (first := _named([c for c in texts if c != winner], _FIRST)):
+        second = _named([column for column in texts if column not in (first, winner)], _SECOND)
+        if second:
+            return {"response_a": first, "response_b": second, "winner": winner}
+    if bad := _named(texts, _BAD):
+        others = [column for column in texts if column != bad]
+        if good := _named(others, _GOOD) or _named(others, _ANSWERS):
+            return {"chosen": good, "rejected": bad}
+    for column, cell in free.items():
+        is_list = isinstance(cell, list) and len(cell) > 1 and all(isinstance(item, str) for item in cell)
+        if (is_list or objects_in(cell)) and column not in texts:
+            scores = next(score_paths({column: cell} | free), None)
+            if scores or (is_list and _named([column], _ANSWERS + "|candidates|ranked")):
+                return {"responses": text_path(column, cell) or column} | ({"scores": scores} if scores else {})
+    if view == "pairs":
+        return {}
+    votes = [
+        column for column in short if vote_word(free[column]) in LABELS and named_for_a_prompt(column) is not False
+    ]
+    label = {"label": found[0]} if view == "labels" and (found := vote_columns(free, [free]) or votes) else {}
+    replies = [column for column in texts if column not in label.values()]
+    if not has_prompt and (talks := [column for column in replies if not isinstance(free[column], str)]):
+        return {"messages": talks[0]} | label
+    if not has_prompt and len(replies) == 1:
+        return {"text": replies[0]}
+    reply = _named(replies, _ANSWERS) or (replies[-1] if len(replies) == 2 - has_prompt else None)
+    return {"completion": reply} | label if reply else {}
+
+
+def _flat(values: Cells) -> Cells:
+    """The row with its objects' keys as columns."""
+    cells = {}
+    for column, value in values.items():
+        if isinstance(whole := as_structure(value), dict) and not is_message(whole):
+            cells |= {f"{column}.{key}": cell for key, cell in whole.items()}
+        else:
+            cells[column] = whole
+    return cells
+
+
+def _is_content(cell: object) -> bool:
+    if isinstance(cell, str):
+        return bool(cell.strip())
+    return is_message(cell) or (isinstance(cell, list) and bool(cell) and is_message(cell[0]))
+
+
+def _named(columns: list[str], words: str) -> str | None:
+    """The first column with one of these words in its name."""
+    spaced = (column_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", column)) for column in columns)
+    found = (column for column, name in zip(columns, spaced, strict=True) if re.search(rf"(^|_)({words})(_|$)", name))
+    return next(found, None)

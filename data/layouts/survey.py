@@ -1,0 +1,59 @@
+"""What a file's first rows say of all its rows: their layout, and which columns they should have."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from data.errors import BadValue
+from data.layouts.columns import ColumnMap
+from data.layouts.layouts import LAYOUTS, score_key
+from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, as_conversation, prompt_columns
+
+
+@dataclass
+class Survey:
+    layout: str
+    prompted: bool  # whether its rows have a prompt column
+    blanks: Cells  # the columns that count as empty in a row that lacks them
+    scored: bool  # whether its lists of replies have scores, beside or inside them
+    before_input: str | None  # the column that starts its prompts, if `input` only ends them
+
+
+def best_layout(cells: Cells, columns: ColumnMap, view: str) -> str | None:
+    """Of the layouts that fit a row, the one that reads most of the user's map and that serves the mode."""
+    needs_pair = view == "pairs" or (view == "labels" and "label" not in cells)
+    needs_pair |= view == "targets" and _lacks_its_reply(cells)
+
+    def fits(name: str) -> bool:
+        with suppress(BadValue):  # the row's own reading will report it
+            return not LAYOUTS[name].lacking(cells) and (LAYOUTS[name].holds or bool)(cells)
+        return False
+
+    def demerit(name: str) -> tuple[int, bool]:
+        layout = LAYOUTS[name]
+        return len(columns.mapped.keys() - set(layout.columns)), needs_pair and not layout.paired
+
+    return min(filter(fits, LAYOUTS), key=demerit, default=None)
+
+
+def survey_of(layout: str, first_rows: list[Cells], columns: ColumnMap, view: str) -> Survey:
+    def is_usual(*names: str) -> bool:
+        return 2 * sum(not cells.keys().isdisjoint(names) for cells in first_rows) >= len(first_rows)
+
+    blanks = dict.fromkeys(column for column in CONTEXT_COLUMNS if column in first_rows[0] or is_usual(column))
+    labelled = any("label" in row for row in first_rows) if view == "labels" else is_usual("label")
+    if labelled and "label" in LAYOUTS[layout].columns:
+        blanks["label"] = None
+    starts = Counter(read[0] for read, _ in map(prompt_columns, first_rows) if len(read) == 2)
+    before_input = next((column for column, count in starts.items() if 2 * count >= len(first_rows)), None)
+    scored_inside = 2 * sum(bool(score_key(cells.get("responses"))) for cells in first_rows) >= len(first_rows)
+    scored = scored_inside or is_usual("scores") or "scores" in columns.mapped
+    return Survey(layout, is_usual(*PROMPT_COLUMNS), blanks, scored, before_input)
+
+
+def _lacks_its_reply(cells: Cells) -> bool:
+    """Whether the row's conversation ends with no reply, which other columns may hold."""
+    with suppress(BadValue):
+        turns = as_conversation(cells.get("messages"))
+        return "completion" not in cells and bool(turns) and turns[-1]["role"] != "assistant"
+    return False

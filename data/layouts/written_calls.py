@@ -1,0 +1,113 @@
+"""Tool use that a row spells in its text, as Hermes' tags and xLAM's JSON do, turned into tools, calls and results.
+
+The chat template then writes each once, and in the form that the model's own parser reads.
+"""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+from data.errors import BadValue
+from data.layouts.tools import Tool, as_tools, bare_calls
+from data.layouts.values import as_structure
+from data.records import Message, Record, Turns
+
+_LISTING, _CALL, _RESULT = (
+    re.compile(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", re.DOTALL) for tag in ("tools", "tool_call", "tool_response")
+)
+_ESCAPED_BREAK = re.compile(r"^\s*\\n|\\n\s*$")  # some of Hermes' rows have one inside each tag
+_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
+_SENTENCE = re.compile(r".*?(?:[.!?] +|\n|$)")
+_ON_THE_FORMAT = re.compile(
+    r"</?tool(s|_call|_response)>|^# Tools$|^You may call one or more functions|for each tool call"
+)
+
+
+def with_structured_tools(record: Record) -> Record:
+    """The record, if it has tools or a result in tags, with no tool use left in its text."""
+    prompt = record.prompt
+    assert not isinstance(prompt, str)
+    results = (message for turns in (prompt, *record.replies) for message in turns if message["role"] == "tool")
+    if not record.tools and not any(map(_results_in, results)):
+        return record
+    tools = record.tools
+    if prompt and prompt[0]["role"] == "system":
+        text, tools = _without_listing(prompt[0]["content"], tools or [])
+        if text != prompt[0]["content"]:
+            prompt = ([prompt[0] | {"content": text}] if text else []) + prompt[1:]
+    replies = list(map(_structured, record.replies))
+    return replace(record, prompt=_structured(prompt), replies=replies, tools=tools or None)
+
+
+def _structured(turns: Turns) -> Turns:
+    structured = []
+    for message in turns:
+        if message["role"] == "assistant":
+            structured.append(_with_calls(message))
+        else:
+            structured += [message | {"role": "tool", "content": text} for text in _results_in(message)] or [message]
+    return structured
+
+
+def _inside(tagged: str) -> str:
+    return _ESCAPED_BREAK.sub("", tagged).strip()
+
+
+def _results_in(message: Message) -> list[str]:
+    """The results of a turn that holds nothing but results in tags."""
+    text = message["content"]
+    if not text.lstrip().startswith("<tool_response>") or _RESULT.sub("", text).strip():
+        return []
+    return list(map(_inside, _RESULT.findall(text)))
+
+
+def _with_calls(message: Message) -> Message:
+    """An assistant's turn with the calls that follow its reasoning. One that is malformed leaves the turn as it is."""
+    thought, closed, text = message["content"].rpartition("</think>")
+    tagged = _CALL.findall(text)
+    found = [bare_calls(as_structure(_inside(written))) for written in tagged or [text]]
+    if not all(found):
+        return message
+    rest = _CALL.sub("", text).rstrip() if tagged else ""
+    calls = message.get("tool_calls") or [call for calls in found for call in calls]
+    return message | {"content": thought + closed + rest, "tool_calls": calls}
+
+
+def _without_listing(system: str, tools: list[Tool]) -> tuple[str, list[Tool]]:
+    """A system prompt without its list of tools and what it says of their tags, and all the row's tools."""
+    text, names = system, {tool["function"]["name"] for tool in tools}
+    for tagged in _LISTING.finditer(system):
+        if listed := _tools_in(tagged[1]):
+            text = text.replace(tagged[0], "\n")
+            tools = tools + [tool for tool in listed if tool["function"]["name"] not in names]
+    if any(f'"{name}"' in text for name in names):
+        text = _without_schemas(text, names)
+    if text == system:
+        return system, tools
+    sentences = _SENTENCE.findall(_CALL.sub("<tool_call>", text))
+    kept = "".join(sentence for sentence in sentences if not _ON_THE_FORMAT.search(sentence))
+    return re.sub(r"\n{3,}", "\n\n", kept).strip(), tools
+
+
+def _tools_in(listing: str) -> list[Tool]:
+    """The tools in a list, or on a line each."""
+    for form in (_inside(listing), listing.strip().splitlines()):
+        with suppress(BadValue):
+            return as_tools(form) or []
+    return []
+
+
+def _without_schemas(text: str, names: set[str]) -> str:
+    """A text without the JSON that describes tools of these names."""
+    at = 0
+    while start := _OBJECT.search(text, at):
+        try:
+            value, at = json.JSONDecoder().raw_decode(text, start.start())
+            functions = [tool["function"] for tool in as_tools(value) or ()]
+        except (ValueError, RecursionError):
+            at = max(at, start.end())
+            continue
+        if functions and all(function["name"] in names and "description" in function for function in functions):
+            text, at = text[: start.start()] + text[at:], start.start()
+    return text
