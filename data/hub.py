@@ -2,8 +2,14 @@
 
 from pathlib import Path
 
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
+
+_PATIENCE_SECONDS = 30
+_USUAL_FILES = (
+    *("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
+    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md"),
+)
 
 
 def is_hub_id(name: str) -> bool:
@@ -18,3 +24,16 @@ def is_hub_id(name: str) -> bool:
 def holds_model(folder: Path) -> bool:
     """Whether a folder has the config of a model or of an adapter."""
     return any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
+
+
+def listed_files(model_id: str, commit: str) -> list[str]:
+    """The files at the top of a hub model: none if the hub is out of reach, and the usual ones if it gives no list."""
+    from huggingface_hub import HfApi
+
+    try:
+        found = HfApi().model_info(model_id, revision=commit, timeout=_PATIENCE_SECONDS).siblings or []
+    except HfHubHTTPError:  # as from a mirror that only serves files
+        return list(_USUAL_FILES)
+    except Exception:  # offline mode and each HTTP client have errors of their own
+        return []
+    return [file.rfilename for file in found if "/" not in file.rfilename]

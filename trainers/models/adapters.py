@@ -4,26 +4,29 @@ import json
 import re
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import safe_open
-from safetensors.torch import load_file
-from torch import Tensor
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from conf.schema import Lora
 from data.errors import UserError, first_line
-from data.storage import user_path
+from data.storage import atomic_write
+from trainers.models.adapter_base import SETTINGS
 from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
 from trainers.models.targets import choose_targets
+from trainers.models.token_rows import rows_for_peft, take_stored_rows, train_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _WEIGHTS = "adapter_model.safetensors"
 _BASE, _BASE_VERSION = "base_quantization.json", 1
+REWARD_CONFIG = "reward_config.json"  # what makes a language model's config that of the adapter's reward model
 
 
 def bare(model: PreTrainedModel) -> PreTrainedModel:
@@ -84,20 +87,38 @@ def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: boo
     if lora.rank and not (same and _has_targets(model, settings, lora)):
         raise UserError(
             f"{folder} is an adapter of rank {getattr(settings, 'r', None)}, whose rank, alpha and targets cannot "
-            "change. Set model.lora.rank to that, or start new adapters from its merged model/."
+            "change. Set model.lora.rank to that, or start new adapters from its merged model (see task=export)."
         )
     if (settings.task_type == "SEQ_CLS") != is_reward_model(model) and lora.rank:
         raise UserError(f"{folder} adapts a model with another head. Start from its merged model/.")
+    # With `save_embedding_layers`, peft stores a wholly trained layer a second time under its wrapper's names.
+    tensors = {name: tensor for name, tensor in tensors.items() if ".modules_to_save." not in name}
+    rows = take_stored_rows(model, getattr(settings, "trainable_token_indices", None), tensors)
+    _resize_embeddings(model, tensors, max((max(ids) + 1 for _, ids, _ in rows), default=0))
     if empty and merge:
         return model
-    settings.inference_mode = False
+    settings.inference_mode, settings.trainable_token_indices = False, None
     try:
         adapted = _wrapped(model, settings)
         if not empty and (unknown := peft.set_peft_model_state_dict(adapted, tensors).unexpected_keys):
             raise ValueError(f"the model has no place for {unknown[0]}")
+        for name, ids, values in rows:
+            train_rows(model, model.get_submodule(name), ids, values)
     except (ValueError, RuntimeError) as error:
         raise UserError(f"{folder} does not fit its base model: {first_line(error)}. Check both.") from error
     return merged(adapted).requires_grad_() if merge else adapted
+
+
+def _resize_embeddings(model: PreTrainedModel, tensors: dict[str, Tensor], least: int) -> None:
+    """Give the model as many tokens as an adapter's tensors have. Failing those, it needs the `least`."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    axes = {"weight": 0, "base_layer.weight": 0, "lora_embedding_A": 1, "lora_B.weight": 0}  # along the vocabulary
+    names = [f"base_model.model.{name_of(layer, model)}" for layer in (embeddings, head) if layer]
+    keys = {f"{name}.{leaf}": axis for name in names for leaf, axis in axes.items()}
+    rows = len(embeddings.weight)
+    wanted = next((tensors[key].shape[axis] for key, axis in keys.items() if key in tensors), max(rows, least))
+    if wanted != rows:
+        model.resize_token_embeddings(wanted, mean_resizing=False)
 
 
 def _has_targets(model: PreTrainedModel, settings: "PeftConfig", lora: Lora) -> bool:
@@ -124,9 +145,15 @@ def _fit_to_whole_model(
 
 
 def holds_embeddings(folder: Path) -> bool:
-    """Whether an adapter was saved with embeddings, as it is when tokens were added."""
+    """Whether an adapter was saved with whole embeddings."""
     with safe_open(folder / _WEIGHTS, "pt") as weights:
-        return any("lora_" not in name and "score" not in name for name in weights.keys())  # noqa: SIM118
+        return any(not re.search("lora_|score|trainable_tokens", name) for name in weights.keys())  # noqa: SIM118
+
+
+def plain_ends(model: PreTrainedModel) -> list[nn.Module]:
+    """Those of the embeddings and the head that have no adapter of their own. A reward model needs no head."""
+    ends = [model.get_input_embeddings(), None if is_reward_model(model) else model.get_output_embeddings()]
+    return [layer for layer in ends if isinstance(layer, nn.Embedding | nn.Linear)]
 
 
 def train_embeddings(model: PreTrainedModel) -> None:
@@ -135,15 +162,31 @@ def train_embeddings(model: PreTrainedModel) -> None:
         layer.requires_grad_()
 
 
-def save_adapter(adapted: "PeftModel", folder: Path, base_path: str, revision: str | None, quantized: str) -> None:
-    settings = adapted.peft_config["default"]
-    base = user_path(base_path)
-    settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else base_path
-    settings.revision = revision
+def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revision: str | None, quantized: str) -> None:
+    """Write an adapter as peft does. `base_id` is None for a local folder, which goes unnamed."""
+    adapted.peft_config["default"].revision, (indices, rows) = revision, rows_for_peft(bare(adapted))
     embeddings = adapted.get_input_embeddings().weight.requires_grad
     adapted.save_pretrained(str(folder), save_embedding_layers=embeddings)
+    stored = json.loads((folder / SETTINGS).read_text())
+    stored["base_model_name_or_path"] = base_id
+    stored["trainable_token_indices"] = indices or None
+    (folder / SETTINGS).write_text(json.dumps(stored, indent=2))
+    if rows:
+        tensors = {name: tensor for name, tensor in load_file(folder / _WEIGHTS).items() if "rows_lora_" not in name}
+        with atomic_write(folder / _WEIGHTS) as scratch:
+            save_file(tensors | rows, scratch, {"format": "pt"})
     if quantized != NONE:
         (folder / _BASE).write_text(json.dumps({"format_version": _BASE_VERSION, "quantization": quantized}))
+
+
+def config_changes(folder: Path) -> dict[str, Any]:
+    """What a saved adapter changes in its base's config."""
+    if not (file := folder / REWARD_CONFIG).exists():
+        return {}
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{file} is damaged. Restore it, or name the run's merged model/.") from error
 
 
 def base_quantization(folder: Path) -> str:

@@ -1,6 +1,6 @@
 """How a model is built: its head, its new tokens and its adapters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,8 @@ from trainers.models.files import ModelFiles, policy_files, trains_policy
 from trainers.models.quantization import BITSANDBYTES, NONE, is_foreign
 from trainers.models.quantized_linear import is_quantized, make_plain
 from trainers.models.structure import is_multimodal, is_reward_model, language_model
-from trainers.models.vocabulary import Vocabulary, add_embeddings
+from trainers.models.token_rows import delta_of, train_rows
+from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_markers
 
 # Version 1 took only the language model of some multimodal classes, froze no tower, and left LoRA's targets to peft.
 # A run goes on with the version that it began with, whose weights its checkpoints name.
@@ -48,6 +49,13 @@ class ModelBuilder:
     lora: Lora
     precision: torch.dtype
     version: int = BUILD_VERSION
+    _untrained: list[int] | None = field(default=None, repr=False)
+
+    @cached_property
+    def source(self) -> ModelFiles:
+        """The model under any adapter, at the hub's commit as it was when this was first asked."""
+        base = self.files.base()
+        return replace(base, revision=base.commit())
 
     @cached_property
     def quantized(self) -> str:
@@ -94,18 +102,19 @@ class ModelBuilder:
         if self.held_kind == NONE and is_quantized(model):
             make_plain(model)
             model.requires_grad_()
-        known = self.vocabulary.size if base == files else len(base.tokenizer())
+        first = tokenizer if base == files else base.tokenizer()
+        known = self.vocabulary.size if base == files else len(first)
         if (rows := model.get_input_embeddings().weight.shape[0]) < known:
             raise UserError(
                 f"{base.path} has embeddings for {rows:,} tokens, but the vocabulary has {known:,}. "
                 "Save the model together with its own tokenizer."
             )
-        new_tokens = len(tokenizer) > self.vocabulary.size
+        markers, whole_tables = self._untrained_markers(model), False
         if base != files:
             folder = user_path(files.path)
-            add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, self.vocabulary.eos))
+            add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, first.eos_token_id or 0))
             model = adapters.load_adapter(model, folder, lora, empty=empty, merge=merges)
-            new_tokens = new_tokens or adapters.holds_embeddings(folder)
+            whole_tables = adapters.holds_embeddings(folder)
         stop_like = (tokenizer.eos_token_id, self.vocabulary.eos)
         add_embeddings(adapters.bare(model), self.vocabulary.size, len(tokenizer), stop_like)
         if reward:
@@ -117,16 +126,45 @@ class ModelBuilder:
         if lora.rank and base == files and not is_foreign(self.held_kind):  # which only scores
             model = adapters.add_adapter(model, lora, targets_by_peft=self.version == 1)
         if lora.rank:
-            if new_tokens:
+            new_tokens = list(range(self.vocabulary.size, len(tokenizer)))
+            whole_tables |= bool(new_tokens) and not (lora.stop_tokens and _can_train_rows(adapters.bare(model)))
+            if whole_tables:
                 adapters.train_embeddings(model)
+            else:
+                _train_tokens(adapters.bare(model), sorted({*markers, *new_tokens}))
             trained = trained_dtype(self.config)
             for weight in model.parameters():
                 # Trained embeddings may make the residual stream fp32, which the norms must then match.
-                if weight.requires_grad or (new_tokens and weight.ndim == 1 and trained == torch.float32):
+                if weight.requires_grad or (whole_tables and weight.ndim == 1 and trained == torch.float32):
                     weight.data = weight.data.to(trained)
         if self.version > 1:
             _freeze_what_text_never_reaches(adapters.bare(model))
         return model
+
+    def _untrained_markers(self, model: PreTrainedModel) -> list[int]:
+        """The tokens that LoRA could not teach the model to write, unless their rows were trained."""
+        wanted = self.lora.rank and self.lora.stop_tokens and self.config.task == "train"
+        # A model that is built on the meta device is only measured, for which nothing should be downloaded.
+        if not wanted or self.config.mode.name == "reward" or torch.get_default_device().type == "meta":
+            return []
+        if self._untrained is None:
+            self._untrained = untrained_markers(self.files.base(), model, self.vocabulary)
+        return self._untrained
+
+
+def _can_train_rows(model: PreTrainedModel) -> bool:
+    """Whether an adapter can hold all of a new token by its rows. peft has none for a bias, or beside LoRA."""
+    ends = adapters.plain_ends(model)
+    return len(ends) == 2 - is_reward_model(model) and all(getattr(layer, "bias", None) is None for layer in ends)
+
+
+def _train_tokens(model: PreTrainedModel, tokens: list[int]) -> None:
+    """Train the rows of these tokens, unless the head has an adapter, which reaches every token."""
+    ends = adapters.plain_ends(model)
+    if tokens and (is_reward_model(model) or model.get_output_embeddings() in ends):
+        for layer in ends:
+            if layer is ends[0] or delta_of(layer) is not delta_of(ends[0]):  # a tied head has followed
+                train_rows(model, layer, tokens)
 
 
 def _freeze_what_text_never_reaches(model: PreTrainedModel) -> None:

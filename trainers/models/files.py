@@ -1,10 +1,12 @@
 """Loading a tokenizer, a config and weights from a hub id or a folder, with errors that a user can act on."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +18,19 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from conf.schema import Config
+from conf.schema import Config, Lora
 from data.errors import UserError, first_line
-from data.hub import holds_model, is_hub_id
+from data.hub import holds_model, is_hub_id, listed_files
 from data.storage import user_path
 from data.tokens.tokenizer import Tokenizer
-from trainers.models import quantization, tiny
+from trainers.models import adapters, quantization, tiny
+from trainers.models.adapter_base import SETTINGS, find_base
 from trainers.models.structure import is_multimodal
 from trainers.runtime.memory import is_out_of_memory
 
 _SCORE_HEAD = "preftune_score_head"
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_PICKLED = "It must be a whole model in safetensors files; pickled weights are not loaded."
 
 
 @dataclass(frozen=True)
@@ -38,19 +42,40 @@ class ModelFiles:
 
     def base(self) -> "ModelFiles":
         """The model that an adapter's folder adapts, or else these files themselves."""
-        settings = user_path(self.path) / "adapter_config.json"
+        settings = user_path(self.path) / SETTINGS
         if not settings.exists():
             return self
         with self._explained():
             stored = json.loads(settings.read_text())
-            path = stored["base_model_name_or_path"]
+            named = stored["base_model_name_or_path"]
+        path = find_base(settings.parent, named)
         return ModelFiles(path, f"the base model in {settings}", stored.get("revision"), self.trust_remote_code)
 
+    def saved_in(self, folder: Path) -> "ModelFiles":
+        """The files that a run has saved of this model."""
+        return ModelFiles(str(folder), "the saved model", None, self.trust_remote_code)
+
+    def commit(self) -> str | None:
+        """The commit of a model on the hub."""
+        is_local = self.path == tiny.NAME or user_path(self.path).is_dir()
+        return None if is_local or not (config := self.file("config.json")) else config.parent.name
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Those of the files at the top of the model's folder or repository."""
+        config, commit = self.file("config.json"), self.commit()
+        here = [path.name for path in config.parent.iterdir() if path.is_file()] if config else []
+        return sorted({*here, *(listed_files(self.path, commit) if commit else ())})
+
     def config(self) -> PreTrainedConfig:
-        base = self.base()
-        if base.path == tiny.NAME:
+        if (base := self.base()) != self:
+            config = base.config()
+            if changes := adapters.config_changes(user_path(self.path)):
+                config.update(changes | {"architectures": ["PeftModelForSequenceClassification"]})
+            return config
+        if self.path == tiny.NAME:
             return tiny.tiny_config()
-        with base._explained() as (path, options):
+        with self._explained() as (path, options):
             return transformers.AutoConfig.from_pretrained(path, **options)
 
     def tokenizer(self) -> Tokenizer:
@@ -93,6 +118,13 @@ class ModelFiles:
         among them, the model may gain a new head. It is read straight onto `device`, and an empty one is never
         `quantized`.
         """
+        if (base := self.base()) != self:
+            folder = user_path(self.path)
+            own = adapters.config_changes(folder)  # whose padding token the base may have no row for yet
+            changes = {name: value for name, value in own.items() if name != "pad_token_id"} | changes
+            model = base.weights(dtype, kind, empty=empty, quantized=quantized, device=device, **changes)
+            model.config.update(own)
+            return adapters.bare(adapters.load_adapter(model, folder, Lora(), empty=empty, merge=False)).eval()
         config, scores = self.config(), kind == "SequenceClassification"
         config.update(changes)
         if has_score_head(config) and not scores:
@@ -144,6 +176,9 @@ class ModelFiles:
                 return model.to(options["device_map"][""], dtype)
             return model.from_pretrained(None, config=config, state_dict=model.state_dict(), dtype=dtype, **options)
         quantization.prepare_config(config, empty=False)
+        # transformers would post the id of a model without safetensors to a service, and load from its pull request.
+        os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
+        self._require_safetensors(getattr(config, "transformers_weights", None))
         with self._explained() as (path, source):
             options = options | source | _shape(config, dtype)
             model, found = loader.from_pretrained(
@@ -158,6 +193,15 @@ class ModelFiles:
             _draw_head(model)
         return model
 
+    def _require_safetensors(self, named: str | None) -> None:
+        """`named` is the file of weights that the config gives, if any."""
+        names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
+        if not any(".safetensors" in name and self.file(name) for name in names):
+            raise UserError(
+                f"{self.setting}={self.path} has no {SAFE_WEIGHTS_NAME}. {_PICKLED} Name a revision or a copy that has "
+                "them. If you trust the model, transformers' from_pretrained and save_pretrained make one."
+            )
+
     def _attach_score_head(self, model: PreTrainedModel, empty: bool) -> None:
         """Give a language model the head of a reward model: the one that it was saved with, or a new one."""
         width, device = model.config.get_text_config().hidden_size, "meta" if empty else model.device
@@ -170,7 +214,8 @@ class ModelFiles:
 
     def tensor(self, name: str) -> torch.Tensor:
         """One tensor, as it is stored."""
-        with self._explained(), safe_open(self.tensor_files()[name], "pt") as stored:
+        file = self.tensor_files()[name]
+        with self._explained(), safe_open(self.file(file.name) or file, "pt") as stored:
             return stored.get_tensor(name)
 
     def stored_dtype(self) -> torch.dtype | None:
@@ -221,7 +266,7 @@ class ModelFiles:
             elif isinstance(error, ImportError):
                 remedy = "Install the library that it needs."
             elif folder.is_dir() or "safetensors" in str(error):
-                remedy = "It must be a whole model in safetensors files; pickled weights are not loaded."
+                remedy = _PICKLED
             raise UserError(f"{name} cannot be loaded: {first_line(error)}\n{remedy}") from error
 
 
@@ -244,7 +289,7 @@ def has_score_head(config: PreTrainedConfig) -> bool:
 
 def require_language_model(files: ModelFiles) -> None:
     """Refuse a reward model, or its adapter, before any weights load."""
-    config, adapter = files.config(), user_path(files.path) / "adapter_config.json"
+    config, adapter = files.config(), user_path(files.path) / SETTINGS
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     if adapter.exists():
         classifies = json.loads(adapter.read_text()).get("task_type") == "SEQ_CLS"

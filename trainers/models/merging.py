@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from trainers.models.quantized_linear import make_plain
 from trainers.models.structure import blocks
+from trainers.models.token_rows import delta_of, merge_rows
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -64,6 +65,7 @@ def merged(adapted: "PeftModel", rounding: Rounding | None = None) -> PreTrained
     model = adapted.get_base_model()
     rounding, exact = rounding or Rounding(model.dtype), _stays_fp32(model)
     _untie_adapted_embeddings(model)
+    merge_rows(model)
     done: set[Tensor] = set()
     for part in (*blocks(model), model):
         make_plain(part)
@@ -87,7 +89,8 @@ def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
     """Give the head its own matrix, if it shares the embeddings' and one of the two has an adapter."""
     layers = [model.get_input_embeddings(), model.get_output_embeddings()]
     embeddings, head = (getattr(layer, "base_layer", layer) for layer in layers)
-    if head is not None and head.weight is embeddings.weight and layers != [embeddings, head]:
+    differ = layers != [embeddings, head] or delta_of(head) is not delta_of(embeddings)
+    if head is not None and head.weight is embeddings.weight and differ:
         head.weight = nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)

@@ -1,9 +1,12 @@
 """Writing a trained model as model/, for plain `from_pretrained`, and its adapter as adapter/."""
 
+import json
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -12,9 +15,10 @@ from transformers import PreTrainedModel
 from data.errors import UserError, first_line
 from data.storage import atomic_write, is_write_failure
 from trainers.models import adapters, tiny
-from trainers.models.builder import ModelBuilder, saved_dtype
+from trainers.models.builder import CHAT_SETTING, ModelBuilder, saved_dtype
 from trainers.models.leftovers import add_unloaded_tensors, copy_processor
 from trainers.models.merging import Rounding, merged, round_weights
+from trainers.models.source_files import copy_notices, keep_config, keep_tokenizer, remove_local_paths
 from trainers.models.structure import is_multimodal, is_reward_model
 
 log = logging.getLogger("preftune")
@@ -26,40 +30,60 @@ def save_model(
     generation: transformers.GenerationConfig | None,
     folder: Path,
     card: str,
+    *,
+    merge: bool = True,
 ) -> float | None:
     """Save what `builder` built, with its tokenizer and its card. That ends the model's use.
 
-    Returns the share of the learned change that `model.save_dtype` loses, if it rounds and that can be known.
+    Without `merge`, an adapter is saved alone. Returns the share of the learned change that `model.save_dtype` loses,
+    if it rounds and that can be known.
     """
     rounding = Rounding(saved_dtype(builder.config))
     counted = rounding.dtype != torch.float32
-    tokenizer, base = builder.vocabulary.tokenizer, builder.files.base()
+    tokenizer, source = builder.vocabulary.tokenizer, builder.source
 
-    def save_beside_weights(scratch: Path) -> None:
-        if generation:
-            generation.to_json_file(scratch / "generation_config.json")
-        tokenizer.save_pretrained(scratch)
-        (scratch / "README.md").write_text(card, encoding="utf-8")
-
-    if builder.lora.rank:
-        with _new_folder(folder / "adapter") as scratch:
-            adapters.save_adapter(model, scratch, base.path, base.revision, builder.quantized)
-            save_beside_weights(scratch)
-        model = merged(model, rounding)
-    else:
-        start = _starting_model(builder) if counted else None
-        counted = start is not None
-        round_weights(model, rounding, start)
-        del start
-    with _new_folder(folder / "model") as scratch:
-        if generation:
-            # transformers loads some settings that it refuses to save, such as a temperature without sampling.
-            model.generation_config = transformers.GenerationConfig()
-        model.save_pretrained(scratch)
-        save_beside_weights(scratch)
-        if base.path != tiny.NAME:
-            _keep_whole(model, builder, scratch)
+    with TemporaryDirectory() as place:
+        common = Path(place, "common")  # what both folders get
+        with _explained(folder / "model"):
+            tokenizer.save_pretrained(common)
+            if generation:
+                generation.to_json_file(common / "generation_config.json")
+            if source.path != tiny.NAME:
+                with _unless_gone("its licence, and its own tokenizer files"):
+                    copy_notices(source, common)
+                    keep_tokenizer(source, tokenizer, common)
+            (common / "README.md").write_text(card, encoding="utf-8")
+        if builder.lora.rank:
+            with _new_folder(folder / "adapter") as scratch:
+                base_id = source.path if source.revision or source.path == tiny.NAME else None
+                adapters.save_adapter(model, scratch, base_id, source.revision, builder.quantized)
+                _save_reward_config(adapters.bare(model), scratch)
+                _finish(scratch, common)
+            if not merge:
+                return None
+            model = merged(model, rounding)
+        else:
+            start = _starting_model(builder) if counted else None
+            counted = start is not None
+            round_weights(model, rounding, start)
+            del start
+        with _new_folder(folder / "model") as scratch:
+            if generation:
+                # transformers loads some settings that it refuses to save, such as a temperature without sampling.
+                model.generation_config = transformers.GenerationConfig()
+            model.save_pretrained(scratch)
+            if source.path != tiny.NAME:
+                with _unless_gone("its own config, any processor files and unused tensors"):
+                    _keep_whole(model, builder, scratch)
+            _finish(scratch, common)
     return rounding.lost if counted else None
+
+
+def _save_reward_config(model: PreTrainedModel, folder: Path) -> None:
+    """Keep what an adapter lacks to be read as a reward model on top of a language model."""
+    if is_reward_model(model):
+        config = {name: getattr(model.config, name) for name in ("num_labels", "pad_token_id", CHAT_SETTING)}
+        (folder / adapters.REWARD_CONFIG).write_text(json.dumps(config))
 
 
 def _starting_model(builder: ModelBuilder) -> PreTrainedModel | None:
@@ -71,24 +95,42 @@ def _starting_model(builder: ModelBuilder) -> PreTrainedModel | None:
 
 
 def _keep_whole(model: PreTrainedModel, builder: ModelBuilder, folder: Path) -> None:
-    """Add what only the source's files hold. If those are gone, the trained weights are still worth saving."""
-    source = builder.files.base()
+    """Add what only the source's files hold."""
+    source = builder.source
+    keep_config(source, folder)
+    if is_multimodal(model.config):
+        is_its_own = source.tokenizer().chat_template == builder.vocabulary.tokenizer.chat_template
+        copy_processor(source, folder, with_template=is_its_own)
+    if not is_reward_model(model) and builder.version > 1:
+        add_unloaded_tensors(source, model, folder)
+
+
+def _finish(folder: Path, common: Path) -> None:
+    shutil.copytree(common, folder, dirs_exist_ok=True)
+    remove_local_paths(folder)
+
+
+@contextmanager
+def _unless_gone(what: str) -> Iterator[None]:
+    """A block that reads the source's files. If those are gone, the trained weights are still worth saving."""
     try:
-        if is_multimodal(model.config):
-            copy_processor(source, folder, with_template=not builder.config.data.template)
-        if not is_reward_model(model) and builder.version > 1:
-            add_unloaded_tensors(source, model, folder)
+        yield
     except UserError as error:
-        log.warning(f"model/ lacks any processor files and unused tensors of its source. {error}")
+        log.warning(f"The saved model lacks these of its source: {what}. {error}")
 
 
 @contextmanager
 def _new_folder(folder: Path) -> Iterator[Path]:
     """Yield a scratch folder that becomes `folder`. Only a run that was killed as it ended has one already."""
+    with _explained(folder), atomic_write(folder, folder.with_name(f".{folder.name}.part")) as scratch:
+        scratch.mkdir(parents=True)
+        yield scratch
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        with atomic_write(folder, folder.with_name(f".{folder.name}.part")) as scratch:
-            scratch.mkdir(parents=True)
-            yield scratch
+        yield
     except Exception as error:
         if not is_write_failure(error):
             raise

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from data.errors import UserError
 from trainers.models.quantized_linear import QuantizedLinear
 from trainers.models.structure import language_model, name_of, routers
+from trainers.models.token_rows import layers_with_rows
 
 log = logging.getLogger("preftune")
 
@@ -92,11 +93,12 @@ def choose_targets(model: PreTrainedModel, given: list[str] | None) -> list[Targ
 
 
 def adapted_counts(model: PreTrainedModel) -> dict[str, int]:
-    """How many matrices have an adapter, by their name within a block."""
+    """How many matrices have an adapter, by their name within a block, and how many tokens have trained rows."""
     names = []
     for name, layer in model.named_modules():
         if hasattr(layer, "lora_A"):
             parts = [*name.split("."), getattr(layer, "parameter_name", "weight")]
             kept = [part for part in parts if not part.isdigit() and part not in ("base_layer", "weight")]
             names.append(".".join(kept[-2:] if any(map(str.isdigit, parts)) else kept[-1:]))
+    names += ["token rows"] * max((len(layer.rows_lora_ids) for _, layer in layers_with_rows(model)), default=0)
     return dict(Counter(name.removeprefix("layers.") for name in names))

@@ -1,6 +1,6 @@
 """A run's tokenizer, and the embeddings of the tokens that the run adds to it."""
 
-import logging
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,14 +10,12 @@ from transformers import PreTrainedModel
 from conf.schema import Config
 from data.errors import UserError
 from data.tokens.endings import stop_token_ids
+from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer
-from trainers.models.files import check_context, policy_files, reference_files, trains_policy
-from trainers.models.structure import is_reward_model, name_of
-from trainers.runtime.sharding import whole
-
-log = logging.getLogger("preftune")
-
-_UNTRAINED = 0.08  # of the usual distance between rows. SmolLM2's stop token has 0.15, and its unused ones under 0.02.
+from trainers.models import tiny
+from trainers.models.files import ModelFiles, check_context, policy_files, reference_files, trains_policy
+from trainers.models.structure import name_of
+from trainers.models.token_rows import untrained
 
 
 @dataclass
@@ -82,22 +80,20 @@ def add_embeddings(model: PreTrainedModel, known: int, wanted: int, stop_like: t
         weight[stop_like[0]] = weight[stop_like[1]]
 
 
-@torch.no_grad()
-def warn_of_untrained_stops(model: PreTrainedModel, tokenizer: Tokenizer) -> None:
-    """Warn if a frozen head has never learned a stop token, as a base model's has not learned its template's.
+def untrained_markers(files: ModelFiles, model: PreTrainedModel, vocabulary: Vocabulary) -> list[int]:
+    """The stop tokens and the template's other markers that a head has never learned, as in many base models.
 
-    The row of such a token is next to zero, to the mean or to that of another unused token.
+    The head is read from the model's files, so `model` may be empty, and no precision or device changes the answer.
     """
-    head = model.get_output_embeddings()
-    if is_reward_model(model) or any(weight.requires_grad for weight in head.parameters()):
-        return
-    rows = whole(head.weight)
-    marks = [rows.new_zeros(1, rows.shape[1]), rows.mean(0, keepdim=True)]
-    for token in stop_token_ids(tokenizer):
-        distances = torch.cat([(part - rows[token]).norm(dim=1) for part in (*rows.split(4096), *marks)]).float()
-        if distances.kthvalue(2).values < _UNTRAINED * distances.median():
-            log.warning(
-                f"The model seems never to have learned the stop token {tokenizer.decode([token])!r}, and LoRA leaves "
-                "its head frozen, so replies that end in it will not learn to stop. Name the head among "
-                f"model.lora.targets, as in [q_proj,v_proj,{name_of(head, model)}], or set model.lora.rank=0."
-            )
+    tokenizer, head, embeddings = vocabulary.tokenizer, model.get_output_embeddings(), model.get_input_embeddings()
+    added, markers = tokenizer.get_added_vocab(), Template(tokenizer).markers if tokenizer.chat_template else []
+    tokens = {*stop_token_ids(tokenizer, vocabulary.stops), *(added[text] for text in markers if text in added)}
+    layers = [head, *([embeddings] if head.weight is embeddings.weight else [])]
+    leaves = {"lm_head", "embed_out", *(name_of(layer, model).rpartition(".")[2] for layer in layers)}
+    with suppress(UserError):  # loading says what is wrong with the files
+        for name in files.tensor_files() if files.path != tiny.NAME else ():
+            if name.endswith(".weight") and name.split(".")[-2] in leaves:
+                table = files.tensor(name)
+                if table.is_floating_point() and table.shape[1] == head.weight.shape[1]:
+                    return untrained(table, sorted(token for token in tokens if token < len(table)))
+    return []

@@ -19,7 +19,7 @@ from trainers.models.quantization import is_foreign
 from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
 from trainers.models.structure import blocks
-from trainers.models.vocabulary import Vocabulary, warn_of_untrained_stops
+from trainers.models.vocabulary import Vocabulary
 from trainers.runtime.memory import free_memory
 from trainers.runtime.ranks import Ranks
 from trainers.runtime.sharding import gather_into, is_sharded, scatter_into, shard
@@ -56,14 +56,18 @@ class LoadedModel:
         precision = torch.float32 if chooses and pinned == "fp32" else compute_precision(config, ranks.device)
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
         self.ranks, self.vocabulary = ranks, vocabulary
+        self.source = self.builder.source  # now, as the hub may have moved on by the time that the model is saved
         self._load()
         self._check_precision(may_change=chooses and not pinned)
         trains = config.task == "train" and is_policy
         if trains and config.mode.router_weight:
             require_balance(self.scorer, files.path)
-        if trains and lora.rank:
-            warn_of_untrained_stops(self.scorer.model, vocabulary.tokenizer)
-        elif trains and trained_dtype(config) == torch.bfloat16 and files.config().dtype == torch.float32:
+        if (
+            trains
+            and not lora.rank
+            and trained_dtype(config) == torch.bfloat16
+            and files.config().dtype == torch.float32
+        ):
             log.warning(
                 f"train.optimizer=adamw_bf16 rounds the fp32 weights of {files.path}, which loses any small change "
                 "that they have learned. train.optimizer=adamw_8bit keeps them."
@@ -173,8 +177,8 @@ class LoadedModel:
         gather_into(twin, model, self.ranks.device, in_bf16=matrices)
         return self.scorer.for_sampling(twin.requires_grad_(False))
 
-    def save(self, folder: Path, card: str) -> float | None:
-        """Write model/, and adapter/ if there is one, and return what `save_model` does. That ends the model's use."""
+    def save(self, folder: Path, card: str, *, merge: bool = True) -> float | None:
+        """Write what `save_model` writes, and return what it does. That ends the model's use."""
         built, model, generation = self._built, self.scorer.model, None
         if is_sharded(self.scorer):
             built = self.empty_twin() if self.ranks.main else None
@@ -187,7 +191,9 @@ class LoadedModel:
 
         def write() -> float | None:
             built.to("cpu")
-            saved = ModelFiles(str(folder / "model"), "the saved model", None, self.builder.files.trust_remote_code)
+            if not merge:
+                return save_model(built, self.builder, generation, folder, card, merge=False)
+            saved = self.source.saved_in(folder / "model")
             with checked_when_saved(adapters.bare(built), saved, saved_dtype(self.builder.config)):
                 lost = save_model(built, self.builder, generation, folder, card)
             _report_rounding(lost)

@@ -44,21 +44,6 @@ def test_an_adapter_stops_where_the_merged_model_does(tied, run):
         assert {9, TOKENIZER.eos_token_id} <= set(found.eos_token_id) and found.temperature == 0.5
 
 
-@pytest.mark.parametrize("row", ["learned", "zero", "like another", "the mean"])
-def test_lora_warns_of_a_stop_token_that_the_frozen_head_never_learned(row, run, tmp_path, caplog):
-    model, stop = build("llama"), TOKENIZER.eos_token_id
-    rows = model.lm_head.weight.data
-    rows[stop] = {"learned": rows[stop], "zero": 0, "like another": rows[-1] + 1e-3, "the mean": rows.mean(0)}[row]
-    usual = (f"model.path={saved(model, tmp_path / 'base')}", "mode=sft", "model.lora.rank=2", *QUICK)
-    run(*usual)
-    assert ("never to have learned the stop token" in caplog.text) == (row != "learned")
-    if row == "zero":
-        assert "[q_proj,v_proj,lm_head]" in caplog.text
-        caplog.clear()
-        head = run(*usual, "model.lora.targets=[q_proj,v_proj,lm_head]").weights()["lm_head.weight"]
-        assert "never to have learned" not in caplog.text and not torch.equal(head[stop], rows[stop])
-
-
 def test_a_reward_models_adapter_can_be_evaluated(run, pairs, tmp_path):
     source = saved(build("lfm2"), tmp_path / "source")
     result = run("mode=reward", f"model.path={source}", "model.lora.rank=2", *QUICK, *held_out(pairs))

@@ -1,0 +1,172 @@
+"""A saved model's small files: its source's own, with what training has changed.
+
+transformers writes a config and a tokenizer in the form of its own version, which older versions and other programs
+misread or refuse. So the source's files are kept. A change is a difference between what transformers writes for the
+source and for the trained model, and is carried over to them.
+"""
+
+import json
+import logging
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from data.errors import UserError
+from trainers.models.files import ModelFiles
+
+log = logging.getLogger("preftune")
+
+Json = dict[str, Any]
+
+_LEGAL = re.compile(r"(.*[-_])?(licen[cs]es?|notices?|copying|use_policy)([-_.].*)?", re.IGNORECASE)
+_NO_LEGAL_TEXT = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".py")
+_CODE = re.compile(r"(configuration|modeling|tokenization|(\w+_)?processing)_\w+\.py")
+_TOKENIZER = re.compile(
+    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken)\.json|(merges|vocab)\.txt"
+    r"|.*\.(model(\.v\d+)?|tiktoken)"
+)
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_OF_ONE_MACHINE = re.compile(r"_?name_or_path|(tokenizer|vocab|merges|\w+_map|added_tokens)_file|is_local|cache_dir")
+_NO_SETTINGS = ("transformers_version", "transformers_weights", "dtype", "_name_or_path")
+
+
+def copy_notices(source: ModelFiles, folder: Path) -> None:
+    """Copy the source's licence and notice files."""
+    _copy(source, folder, lambda name: _LEGAL.fullmatch(name) and not name.endswith(_NO_LEGAL_TEXT))
+
+
+def keep_config(source: ModelFiles, folder: Path) -> None:
+    """Replace the config.json that transformers wrote by the source's, with the same changes."""
+    file, saved = folder / "config.json", source.saved_in(folder)
+    own, before, after = _read(source.file(file.name)), json.loads(source.config().to_json_string()), _read(file)
+    if before.get("model_type") != after.get("model_type"):  # only its language model was taken
+        return
+    wanted = _settings(saved.config().to_dict())
+    own.pop("transformers_weights", None)  # the weights are in the usual files
+    changed = _with_changes(own, before, after)
+    # The second form serves where the source's keys are laid out otherwise than transformers lays them out.
+    for config in (changed, changed | after, after):
+        _write(file, config | dict.fromkeys(("dtype", "torch_dtype"), after["dtype"]))
+        if _settings(saved.config().to_dict()) == wanted:
+            return
+
+
+def keep_tokenizer(source: ModelFiles, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """Replace the files that `tokenizer` has written into `folder` by the source's, with the same changes."""
+    _copy(source, folder, _CODE.fullmatch)
+    with TemporaryDirectory() as scratch:
+        before, kept = Path(scratch, "before"), Path(scratch, "kept")
+        original = source.tokenizer()
+        original.save_pretrained(before)
+        shutil.copytree(folder, kept)
+        source.config().save_pretrained(kept)  # which may be all that names the tokenizer's class
+        names = _copy(source, kept, _TOKENIZER.fullmatch)
+        new = {
+            number: _token_entry(token)
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if original.added_tokens_decoder.get(number) != token
+        }
+        was, now = _read(before / _TOKENIZER_CONFIG), _read(folder / _TOKENIZER_CONFIG)
+        own = _read(kept / _TOKENIZER_CONFIG) if _TOKENIZER_CONFIG in names else {}
+        config = _with_changes(own, was, now)
+        if new and "added_tokens_decoder" in own:
+            config["added_tokens_decoder"] = own["added_tokens_decoder"] | {str(n): token for n, token in new.items()}
+        if isinstance(extra := config.get("extra_special_tokens"), list) and extra != own.get("extra_special_tokens"):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")  # as transformers 4 calls them
+        template = tokenizer.chat_template
+        if template != original.chat_template and ("chat_template" in own or not source.file("chat_template.jinja")):
+            named = isinstance(template, dict) and [{"name": name, "template": text} for name, text in template.items()]
+            config["chat_template"] = named or template
+        _write(kept / _TOKENIZER_CONFIG, config)
+        _add_tokens(
+            kept, names, new, {key: now[key] for key in now if key.endswith("_token") and now[key] != was.get(key)}
+        )
+        if _is_same(source.saved_in(kept), tokenizer):
+            for name in {*names, _TOKENIZER_CONFIG}:
+                shutil.copyfile(kept / name, folder / name)
+        else:  # an adapter has brought another tokenizer than its base's
+            log.warning(f"The tokenizer differs too much from that of {source.path} to be saved in that one's form.")
+
+
+def _token_entry(token: Any) -> Json:
+    return {
+        name: getattr(token, name) for name in ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
+    }
+
+
+def _add_tokens(folder: Path, names: list[str], new: dict[int, Json], roles: Json) -> None:
+    """Enter new tokens, and new `roles` such as eos_token, in those of the source's other files that list them."""
+    if roles and "special_tokens_map.json" in names:
+        _write(file := folder / "special_tokens_map.json", _read(file) | roles)
+    if new and "added_tokens.json" in names:
+        _write(file := folder / "added_tokens.json", _read(file) | {token["content"]: n for n, token in new.items()})
+    if new and "tokenizer.json" in names:
+        core = _read(file := folder / "tokenizer.json")
+        added = {token["id"]: token for token in core["added_tokens"]} | {n: {"id": n} | new[n] for n in new}
+        _write(file, core | {"added_tokens": [added[number] for number in sorted(added)]})
+
+
+def _is_same(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> bool:
+    try:
+        found = files.tokenizer()
+    except UserError:
+        return False
+    text = f" It's 12,345.\n\n  Ωmega {''.join(tokenizer.get_added_vocab())} end"
+
+    def facts(one: PreTrainedTokenizerBase) -> tuple[object, ...]:
+        return one.get_vocab(), one.chat_template or None, one.eos_token, one.pad_token, one(text).input_ids
+
+    return facts(found) == facts(tokenizer)
+
+
+def remove_local_paths(folder: Path) -> None:
+    """Remove from a saved model's settings those that name a place on the machine of whoever saved them."""
+
+    def cleaned(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {key: cleaned(part) for key, part in value.items() if not _OF_ONE_MACHINE.fullmatch(key)}
+
+    for file in (*folder.glob("*config.json"), *folder.glob("special_tokens_map.json")):
+        if (settings := cleaned(stored := _read(file))) != stored:
+            _write(file, settings)
+
+
+def _with_changes(own: Json, before: Json, after: Json) -> Json:
+    """`own` with the differences between `before` and `after`."""
+    changed = {key: value for key, value in own.items() if key in after or key not in before}
+    for key, value in after.items():
+        if key == "dtype":
+            changed |= {name: value for name in ("dtype", "torch_dtype") if name in own}
+        elif isinstance(value, dict) and isinstance(before.get(key), dict) and isinstance(own.get(key), dict):
+            changed[key] = _with_changes(own[key], before[key], value)
+        elif _settings({key: value}) != _settings({key: before.get(key, ...)}):
+            changed[key] = value
+    return changed
+
+
+def _settings(value: Any) -> Any:
+    """A config's values, without those that only say how it was saved."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _settings(part) for key, part in value.items() if key not in _NO_SETTINGS}
+
+
+def _copy(source: ModelFiles, folder: Path, is_wanted: Callable[[str], object]) -> list[str]:
+    found = {name: file for name in filter(is_wanted, source.names) if (file := source.file(name))}
+    for name, file in found.items():
+        shutil.copyfile(file, folder / name)
+    return list(found)
+
+
+def _read(file: Path | None) -> Json:
+    return json.loads(file.read_bytes()) if file else {}
+
+
+def _write(file: Path, content: Json) -> None:
+    file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -1,0 +1,119 @@
+"""Training single rows of the embeddings and the head under LoRA: those of tokens that the model has never learned.
+
+A layer stays what it is, with its frozen matrix, and gains a trained difference for each row. peft's own wrapper would
+copy the whole matrix in every pass, and hide the head from the tiled kernel. Adapters are saved in peft's form.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from trainers.kernels.head import without_autocast
+from trainers.models.structure import name_of
+
+_UNTRAINED = 0.08  # of the usual distance between rows. SmolLM2's stop token has 0.15, and its unused ones under 0.02.
+_STORED = "base_model.model.{}.token_adapter.trainable_tokens_delta"  # which, despite its name, holds whole rows
+
+
+def untrained(table: Tensor, tokens: Sequence[int]) -> list[int]:
+    """The tokens whose row is next to zero, to the mean or to another row, as those of unused tokens are."""
+    rows = table[list(tokens)].float()
+    marks = torch.stack([rows.new_zeros(rows.shape[1]), table.mean(0, dtype=torch.float32)])
+    distances = torch.cat([torch.cdist(rows, part.float()) for part in (*table.split(4096), marks)], 1)
+    is_near = distances.kthvalue(2).values < _UNTRAINED * distances.median(1).values  # the nearest is the row itself
+    return [token for token, near in zip(tokens, is_near, strict=True) if near]
+
+
+def delta_of(layer: nn.Module | None) -> Tensor | None:
+    """[ids, width] what training adds to some rows of a layer's matrix."""
+    return getattr(layer, "rows_lora_delta", None)
+
+
+def train_rows(model: PreTrainedModel, layer: Any, tokens: Sequence[int], values: Tensor | None = None) -> None:
+    """Train these rows of a layer too, from `values` or from what they are. A tied head follows the embeddings."""
+    weight, before, head = layer.weight, delta_of(layer), model.get_output_embeddings()
+    earlier = [] if before is None else layer.rows_lora_ids.tolist()
+    ids = list(dict.fromkeys([*earlier, *tokens]))
+    if not ids:
+        return
+    delta = weight.new_zeros((len(ids), weight.shape[1]), dtype=torch.float32)
+    if before is not None:
+        delta[: len(earlier)] = before.detach()
+    if values is not None and not weight.is_meta:
+        delta[[ids.index(token) for token in tokens]] = values.to(delta) - weight.detach()[list(tokens)]
+    follows = head is not layer and isinstance(head, nn.Linear) and head.weight is weight and delta_of(head) is before
+    trained = nn.Parameter(delta)
+    for part in (layer, head) if follows else (layer,):
+        if before is None:
+            part.register_forward_hook(_add_to_embeddings if isinstance(part, nn.Embedding) else _add_to_logits)
+        # With "lora_" in its name it counts as an adapter's weight, and without ".lora_" as none that vLLM can load.
+        part.rows_lora_delta = trained
+        device = "cpu" if weight.is_meta else weight.device
+        part.register_buffer("rows_lora_ids", torch.tensor(ids, device=device), persistent=False)
+
+
+def _add_to_embeddings(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    if (delta := delta_of(layer)) is None:
+        return output
+    with without_autocast(output):
+        added = (inputs[0][..., None] == layer.rows_lora_ids).float() @ delta.float()
+    return output + (added * getattr(layer, "embed_scale", 1)).to(output.dtype)
+
+
+def _add_to_logits(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    if (delta := delta_of(layer)) is None:
+        return output
+    with without_autocast(output):
+        return output.index_add_(-1, layer.rows_lora_ids, (inputs[0].float() @ delta.float().T).to(output.dtype))
+
+
+def layers_with_rows(model: PreTrainedModel) -> Iterator[tuple[str, Any]]:
+    """The layers that have trained rows, by name. A head that shares the embeddings' is not listed."""
+    seen: set[Tensor] = set()
+    for name, layer in model.named_modules():
+        if (delta := delta_of(layer)) is not None and delta not in seen:
+            seen.add(delta)
+            yield name, layer
+
+
+@torch.no_grad()
+def merge_rows(model: PreTrainedModel) -> None:
+    """Add the trained rows to their matrices, which become fp32."""
+    for _, layer in layers_with_rows(model):
+        layer.weight.data = layer.weight.float().index_add(0, layer.rows_lora_ids, layer.rows_lora_delta.float())
+    for layer in model.modules():
+        if delta_of(layer) is not None:
+            layer.rows_lora_delta = None
+
+
+@torch.no_grad()
+def rows_for_peft(model: PreTrainedModel) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
+    """peft's `trainable_token_indices` for the trained rows, and their tensors as it stores them."""
+    layers = dict(layers_with_rows(model))
+    return {name: layer.rows_lora_ids.tolist() for name, layer in layers.items()}, {
+        _STORED.format(name): layer.weight[layer.rows_lora_ids].float() + layer.rows_lora_delta
+        for name, layer in layers.items()
+    }
+
+
+def take_stored_rows(
+    model: PreTrainedModel, indices: list[int] | dict[str, list[int]] | None, tensors: dict[str, Tensor]
+) -> list[tuple[str, list[int], Tensor]]:
+    """Remove the trained rows from a saved adapter's tensors, and return each layer's name, ids and rows."""
+    if not indices:
+        return []
+    by_name = indices if isinstance(indices, dict) else {name_of(model.get_input_embeddings(), model): indices}
+    found = [
+        (name, ids, tensors[_STORED.format(name)])
+        for name, _ in model.named_modules()
+        for end, ids in by_name.items()
+        if name.endswith(end) and _STORED.format(name) in tensors
+    ]
+    for key in [key for key in tensors if ".token_adapter." in key]:
+        tensor = tensors.pop(key)
+        if ".token_adapter.base_layer." in key:  # a whole matrix that was saved with them
+            tensors[key.replace(".token_adapter.base_layer.", ".")] = tensor
+    return found
