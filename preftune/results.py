@@ -22,6 +22,7 @@ class Run:
     adapter_path: Path | None
     best_path: Path | None
     stages: dict[str, "Run"]  # by name and in order; empty for a run without stages
+    weights_path: Path | None = None  # what stands for the run: its best model, else its final one, else a checkpoint
 
     def __repr__(self) -> str:
         facts = [self.summary[name] for name in ("task", "mode", "status") if name in self.summary]
@@ -36,7 +37,7 @@ class Run:
 
 def load(run_dir: str | os.PathLike[str]) -> Run:
     """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
-    from pipeline.runs.stored import StoredRun, stage_folders, stage_names
+    from pipeline.runs.stored import StoredRun, result_stage, saved_weights, stage_folders, stage_names
 
     folder = user_path(run_dir).resolve()
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
@@ -44,6 +45,8 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
         if name != stage_names(folder)[-1]:  # an earlier stage's model is no result
             status = "interrupted" if last.summary["status"] == "finished" else last.summary["status"]
             last = Run(folder, last.summary | {"status": status}, last.metrics, last.config, None, None, None, {})
+        else:
+            last = replace(last, weights_path=stages[result_stage(folder, "run_dir").name].weights_path)
         return replace(last, folder=folder, stages=stages)
     if not (folder / "summary.json").exists():
         raise UserError(_why_no_run(folder))
@@ -51,7 +54,8 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     summary = json.loads((folder / "summary.json").read_bytes())
     model, adapter, best = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter", "best"))
     best = best if stored.config.train.keeps_best else None  # any other best/ is the user's
-    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {})
+    weights = next(iter(saved_weights(folder)), None)
+    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {}, weights)
 
 
 def _why_no_run(folder: Path) -> str:

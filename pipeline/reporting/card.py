@@ -1,13 +1,16 @@
-"""The model card: the README.md of a saved model."""
+"""The model card: the README.md of a saved model. It may be published, so it names no file, address or rubric."""
 
 import re
+from dataclasses import Field
 from pathlib import Path
+from typing import Any
 
 import yaml
 
-from conf.schema import Config
+from conf.schema import FALLBACK_TEMPLATE, Config, Source
 from data.hub import is_hub_id
 from data.reading.files import file_format
+from data.storage import user_path
 from pipeline.config.checks import is_read
 from pipeline.config.settings import settings
 from pipeline.reporting.pages import as_markdown, template
@@ -15,7 +18,8 @@ from pipeline.reporting.results import data_table, held_out_table
 from pipeline.runs.summary import Summary
 
 _DATA = ("data.sources.", "data.max_", "data.overlong", "data.chat", "data.template")
-_MAY_BE_PATHS = ("path", "eval_path", "reference", "template", "loss", "function", "rubric")
+_MAY_BE_PRIVATE = ("path", "eval_path", "reference", "template", "loss", "function", "rubric", "url")
+_HIDDEN = "not shown"
 
 
 def is_on_the_hub(path: str | None) -> bool:
@@ -26,51 +30,76 @@ def is_on_the_hub(path: str | None) -> bool:
 
 
 def model_card(config: Config, summary: Summary) -> str:
-    mode, paths = config.mode, {name: source.path for name, source in config.data.sources.items()}
+    mode, model, commits = config.mode, config.model, summary.revisions or {}
+    is_named = is_hub_id(model.path) and not user_path(model.path).exists()  # or it could not have been loaded
+    base = model.path if is_named else None
+    paths = {
+        name: source.path for name, source in config.data.sources.items() if _is_hub_dataset(source, name, summary)
+    }
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": "text-classification" if mode.name == "reward" else "text-generation",
-        "base_model": config.model.path if is_on_the_hub(config.model.path) else None,
-        "datasets": [path for path in dict.fromkeys(paths.values()) if is_on_the_hub(path)],
+        "base_model": base if is_on_the_hub(base) else None,
+        "datasets": list(dict.fromkeys(paths.values())),
         "tags": ["preftune", mode.name],
     }
     sections: tuple[str, ...] = ("seed", "mode.", "train.", *_DATA)
     if mode.is_online:
         sections += ("sampling.", "reward.")
-    if config.model.lora.rank:
+    if model.lora.rank:
         sections += ("model.lora.",)
-    shown = [
-        (name, str(value))
+    on_the_hub = {*commits, *(f"data.sources.{name}.{key}" for name in paths for key in ("path", "subset", "split"))}
+    shown = {
+        name: str(value) if name in on_the_hub or _is_public(value, item) else _HIDDEN
         for name, value, item in settings(config)
         if name.startswith(sections) and value is not None and not item.metadata.get("free") and is_read(item, mode)
-    ]
+    }
     body = template("card.md").render(
         config=config,
         summary=summary,
-        paths=paths,
-        continued=summary.continued and Path(summary.continued.folder).name,
-        settings=shown,
+        base=base,
+        revision=commits.get("model.path", model.revision),
+        reference=model.reference if "model.reference" in commits else "a local model",
+        loss=None if shown.get("mode.loss") == _HIDDEN else mode.loss,
+        options={name: value for name, value in config.data.template_options.items() if not _names_a_file(value)},
+        paths={name: paths.get(name, "local data") for name in config.data.sources},
+        settings=shown.items(),
         data=data_table(summary),
         results=held_out_table(summary),
     )
     return f"---\n{yaml.safe_dump({name: value for name, value in metadata.items() if value})}---\n\n{body}\n"
 
 
-def without_local_paths(card: str, config: Config) -> str:
-    """The card with each of the run's files named without its folders. It may be a card that the user has edited."""
-    short: dict[str, str] = {}
+def _is_hub_dataset(source: Source, name: str, summary: Summary) -> bool:
+    """A relative path has the form of an id too, and may be gone by now. The files that were read then tell."""
+    read = summary.data.train.sources.get(name) if summary.data else None
+    was_local = read and not read.revision and any(Path(file).is_relative_to(str(source.path)) for file in read.files)
+    return is_on_the_hub(source.path) and not was_local
+
+
+def _is_public(value: object, item: Field[Any]) -> bool:
+    """Whether a setting holds no words of the user's: it is a number, one of preftune's own names, or a layer's."""
+    if item.metadata.get("choices") or item.name == "targets":
+        return True
+    if item.name == "loss":
+        return ":" not in str(value)
+    if item.name == "template":
+        return value == FALLBACK_TEMPLATE
+    if item.name == "template_options":
+        return not _names_a_file(value)
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+    return all(isinstance(part, int | float) for part in parts)
+
+
+def _names_a_file(value: object) -> bool:
+    return bool(re.search(r"(?<![\w<])[~.]*/[\w.-]+/|://", str(value)))
+
+
+def without_private_values(card: str, config: Config) -> str:
+    """A card, perhaps edited by the user, without the paths, addresses and rubrics that earlier releases wrote."""
+    private: set[str] = set()
     for _, value, item in settings(config):
-        if item.name in _MAY_BE_PATHS and value and "/" in value and not is_on_the_hub(value):
-            if item.name == "rubric" and " " in value and not value.startswith(("/", "~/", "./", "../")):
-                continue  # the rubric's own text
-            name = _last_name(value)
-            short |= {value: name, as_markdown(value): as_markdown(name)}
-    if not short:
-        return card
-    return re.sub("|".join(map(re.escape, sorted(short, key=len, reverse=True))), lambda found: short[found[0]], card)
-
-
-def _last_name(place: str) -> str:
-    """The end of a path, or of an address without the query that may hold a key. A run's model keeps its run's name."""
-    path = Path(place.partition("?")[0] if "://" in place else place)
-    return f"{path.parent.name}/{path.name}" if path.name in ("model", "adapter", "best") else path.name
+        if item.name in _MAY_BE_PRIVATE and value and re.search(r"[/.\s]", value) and not is_on_the_hub(value):
+            private |= {value, as_markdown(value)}
+    pattern = "|".join(map(re.escape, sorted(private, key=len, reverse=True)))
+    return re.sub(rf"(?<!\S)({pattern})(?=[\s,]|$)", _HIDDEN, card) if private else card

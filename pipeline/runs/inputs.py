@@ -36,6 +36,12 @@ def model_files(config: Config) -> dict[str, ModelFiles]:
     return {files.setting: files for files in found}
 
 
+def revisions(models: dict[str, ModelFiles]) -> dict[str, str] | None:
+    """The commit of each of these models that is on the hub, by its key, or for an adapter's base by KEY.base."""
+    commits = {key if files.base() == files else f"{key}.base": files.base().commit() for key, files in models.items()}
+    return {key: commit for key, commit in commits.items() if commit} or None
+
+
 def stamp(files: ModelFiles) -> str:
     """A hash that changes whenever a model's files may have. It reads none of their weights."""
     facts: list[object] = []
@@ -46,8 +52,8 @@ def stamp(files: ModelFiles) -> str:
         elif folder.is_dir():
             stats = {path.name: path.stat() for path in sorted(folder.iterdir()) if path.is_file()}
             facts += [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
-        elif config := source.file("config.json"):
-            facts.append(config.parent.name)  # the hub's commit
+        elif commit := source.commit():
+            facts.append(commit)
     return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
 
 

@@ -1,70 +1,111 @@
 """The files that a run is for: whether the disk has room for them, and whether a finished run still has them."""
 
+import math
 import shutil
 from pathlib import Path
 
+import psutil
 from torch import nn
 
 from conf.schema import Config
 from data.errors import UserError
-from pipeline.runs.stored import BEST
+from pipeline.process.console import say
+from pipeline.runs.stored import BEST, FINAL, saved_weights
 from pipeline.runs.summary import Summary
+from trainers.fitting.devices import cgroup_limits
 from trainers.models.builder import saved_dtype
 from trainers.models.quantized_linear import weight_count
 from trainers.training.checkpoints import Checkpoints, checkpoint_bytes
 
 _OUTPUTS = ("model/*", "adapter/*", "metrics.jsonl", "examples.jsonl", "replies.jsonl")
 _NEVER_EDITED = (".safetensors", ".jsonl")
+_USABLE_MEMORY = 0.8  # of the host's. A merged model is whole in it before it is written.
 
 
 def require_room(
     config: Config, checkpoints: Checkpoints, model: nn.Module, saves: int, *, with_optimizer: bool
 ) -> None:
-    """Refuse to train if the disk cannot hold the result, and the checkpoints of `saves` more saves."""
+    """Say what the run will write. Refuse to train if the disk cannot hold the result, and `saves` more checkpoints."""
     folder, keep = checkpoints.folder.parent, config.train.keep_checkpoints
     each = checkpoint_bytes(model, with_optimizer=with_optimizer, optimizer=config.train.optimizer)
-    result = _result_bytes(config, model)
 
     def check() -> None:
         sizes = [sum(file.stat().st_size for file in saved.iterdir()) for saved in checkpoints.saved()]
         later = [*sizes, *[each] * min(saves, keep + 1)]
+        growth = sum(later[-keep:]) - sum(sizes) if saves else 0
+        unmerged = why_unmerged(config, folder, model, growth)
+        parts, free = _result_parts(config, model, merged=not unmerged), _free(folder)
+        result = sum(parts.values())
         # The oldest checkpoint goes only once a new one is whole.
-        peak = max(sum(later[-keep - 1 :]), sum(later[-keep:]) + result) if saves else sum(sizes) + result
-        needed, disk = peak - sum(sizes), shutil.disk_usage(folder)
-        if disk.total and disk.free < needed:  # a file system without a size has no known limit
-            fewer = " or set train.save_every=0," if saves and with_optimizer and disk.free >= result else ""
+        needed = max(sum(later[-keep - 1 :]) - sum(sizes) if saves else 0, growth + result)
+        if free < needed:
+            fewer = " or set train.save_every=0," if saves and with_optimizer and free >= result else ""
+            alone = " or set model.save_merged=false," if config.model.lora.rank and not unmerged else ""
             raise UserError(
-                f"The disk under {folder} has {_size(disk.free)} free, and the run needs {_size(needed)}: "
+                f"The disk under {folder} has {_size(free)} free, and the run needs {_size(needed)}: "
                 f"{_size(result)} for the model, and {_size(each)} for each checkpoint that is kept or being "
-                f"written. Free some disk space,{fewer} or set run_dir to a larger disk."
+                f"written. Free some disk space,{fewer}{alone} or set run_dir to a larger disk."
             )
+        has_state = config.train.final_state and free >= growth + result + each
+        parts |= {"checkpoints/": growth, f"{FINAL}/": each * has_state}
+        listed = ", ".join(f"{_size(size)} for {name}" for name, size in parts.items() if size)
+        room = f", of {_size(free)} free" if math.isfinite(free) else ""
+        say(f"The run will write {_size(sum(parts.values()))}{room}: {listed}.")
+        if has_state and each > result:
+            say(f"Only continue_from needs {FINAL}/. train.final_state=false keeps no optimizer state.")
+        if unmerged and config.model.save_merged == "auto":
+            say(f"{unmerged}, so adapter/ will be saved alone. task=export merges it.")
 
     checkpoints.ranks.on_main(check)
 
 
-def _result_bytes(config: Config, model: nn.Module) -> int:
+def why_unmerged(config: Config, folder: Path, model: nn.Module, reserved: int = 0) -> str | None:
+    """Why a run saves its adapter alone, if it does. `reserved` is the room that it needs for other files."""
+    wanted, size = config.model.save_merged, _merged_bytes(config, model)
+    if not config.model.lora.rank or wanted is True:
+        return None
+    if wanted is False:
+        return "model.save_merged is false"
+    if _free(folder) < reserved + sum(_result_parts(config, model, merged=True).values()):
+        return f"The disk has no room for a merged model of {_size(size)}"
+    if size > _USABLE_MEMORY * min([psutil.virtual_memory().total, *cgroup_limits()]):
+        return f"This machine has too little memory for a merged model of {_size(size)}"
+    return None
+
+
+def _merged_bytes(config: Config, model: nn.Module) -> int:
+    return saved_dtype(config).itemsize * weight_count(model)
+
+
+def _result_parts(config: Config, model: nn.Module, *, merged: bool) -> dict[str, int]:
     """The room that model/ and adapter/ take, and best/ with the checkpoint that it is made from."""
     trained = checkpoint_bytes(model, with_optimizer=False)
-    result = saved_dtype(config).itemsize * weight_count(model) + (trained if config.model.lora.rank else 0)
-    return 2 * result + trained if config.train.keeps_best else result
+    parts = {"model/": _merged_bytes(config, model) * merged, "adapter/": trained if config.model.lora.rank else 0}
+    return parts | {f"{BEST}/": sum(parts.values()) + trained if config.train.keeps_best else 0}
 
 
 def lack_of_room_for_state(config: Config, folder: Path, model: nn.Module) -> str | None:
     """What to say if the disk cannot hold a final state beside the result."""
-    with_optimizer, disk = config.mode.name != "iterative", shutil.disk_usage(folder)
-    size = checkpoint_bytes(model, with_optimizer=with_optimizer, optimizer=config.train.optimizer)
-    if disk.total and disk.free < size + _result_bytes(config, model):
+    size = checkpoint_bytes(model, with_optimizer=config.mode.name != "iterative", optimizer=config.train.optimizer)
+    if _free(folder) < size + sum(
+        _result_parts(config, model, merged=not why_unmerged(config, folder, model)).values()
+    ):
         return f"The disk has no room for the final state of {_size(size)} beside the model"
     return None
 
 
-def _size(count: int) -> str:
+def _free(folder: Path) -> float:
+    disk = shutil.disk_usage(folder)
+    return disk.free if disk.total else math.inf  # a file system without a size has no known limit
+
+
+def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def output_sizes(folder: Path, config: Config) -> dict[str, int]:
     """The size of each file that the run is for, by its path in the folder."""
-    patterns = (*_OUTPUTS, *([f"{BEST}/*"] if config.train.keeps_best else []))
+    patterns = (*_OUTPUTS, *([f"{BEST}/*", f"{BEST}/adapter/*"] if config.train.keeps_best else []))
     files = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.name != "README.md"]
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files if path.is_file()}
 
@@ -82,8 +123,8 @@ def require_outputs(config: Config, summary: Summary, checkpoints: Checkpoints) 
         elif size and found[name] < size and name.endswith(_NEVER_EDITED):
             lost.append(f"{name} is cut short")
     if lost:
-        saved = checkpoints.saved()
-        export = f" task=export run_dir={folder} makes a model of {saved[-1].name}." if saved else ""
+        saved = [path for path in saved_weights(folder) if path.name.startswith("step-")]
+        export = f" task=export checkpoint={saved[0]} makes a model of that step." if saved else ""
         raise UserError(
             f"The run in {folder} finished, but {', '.join(dict.fromkeys(lost))}. "
             f"Restore that, or move the folder away to run it again.{export}"

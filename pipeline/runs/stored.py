@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from typing import Any
 
 from conf.schema import FALLBACK_TEMPLATE, Config
 from data.errors import UserError, first_line
+from data.hub import holds_model
 from data.storage import user_path
 from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
@@ -80,8 +81,8 @@ class StoredRun:
 
     @classmethod
     def read(cls, folder: Path) -> "StoredRun":
-        summary = read_summary(folder)
-        return cls(folder, read_config(folder / "config.yaml"), summary, read_lines(folder / "metrics.jsonl"))
+        summary, config = read_summary(folder), with_stages_moved(read_config(folder / "config.yaml"), folder)
+        return cls(folder, config, summary, read_lines(folder / "metrics.jsonl"))
 
     def curve(self, name: str) -> list[tuple[int, float]]:
         """A metric's logged values, each with its step."""
@@ -150,6 +151,36 @@ def last_stage(folder: Path, key: str) -> Path:
     return started[-1]
 
 
+def result_stage(folder: Path, key: str, *, reward: bool = False) -> Path:
+    """The stage that stands for a staged run: the last that trains a policy, or a `reward` model, or else the last."""
+    last = last_stage(folder, key)
+    fitting = [stage for stage in stage_folders(folder) if (read_summary(stage).mode == "reward") == reward]
+    return fitting[-1] if fitting else last
+
+
+def saved_weights(folder: Path) -> list[Path]:
+    """A run's weights. The first stand for the run: the best, else the final, else the last checkpoint."""
+    summary = Summary()
+    with suppress(UserError):  # checkpoints hold a copy
+        summary = read_summary(folder)
+
+    def checkpoints(name: str) -> list[Path]:
+        found = [path for path in (folder / name).glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
+        return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))), reverse=True)
+
+    def models(*names: str) -> list[Path]:
+        return [folder / name for name in names if summary.status == "finished" and holds_model(folder / name)][:1]
+
+    best = models(BEST, f"{BEST}/adapter") if summary.best else []  # any other best/ is the user's
+    final = [*models("model", "adapter"), *checkpoints(FINAL)]
+    return [*best, *checkpoints(BEST_CHECKPOINT), *final, *checkpoints("checkpoints")]
+
+
+def adapter_of(model: Path) -> Path:
+    """Where the adapter is that a run has saved with one of its models."""
+    return model / "adapter" if model.name == BEST else model.with_name("adapter")
+
+
 def job_folders(root: Path) -> list[Path]:
     """The folders of a sweep's jobs that have started, including any that has lost its summary.
 
@@ -199,16 +230,36 @@ def _settings_by_stage(root: Path) -> dict[tuple[str, str], Any]:
     return found
 
 
-def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
-    """Name the models that come from earlier stages without their root, and return their keys."""
-    holders: dict[str, Any] = {"model.path": config.model, "reward.path": config.reward}
-    keys = []
+def _handed_on(config: Config, earlier: Sequence[str]) -> Iterator[tuple[str, Any, str]]:
+    """The paths that name a model of an earlier stage: the key, its section, and the path without the root."""
+    holders = {"model.path": config.model, "reward.path": config.reward}
     for key, holder in (holders | {"reward.terms.model.path": config.reward.terms.get("model")}).items():
         found = re.search(r"([^/]+)/(model|adapter|best|best/adapter)$", getattr(holder, "path", None) or "")
-        if holder and found and found[1] in earlier:
-            holder.path = found[0]
-            keys.append(key)
-    return keys
+        if found and found[1] in earlier:
+            yield key, holder, found[0]
+
+
+def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
+    """Name the models that come from earlier stages without their root, and return their keys."""
+    found = list(_handed_on(config, earlier))
+    for _, holder, short in found:
+        holder.path = short
+    return [key for key, _, _ in found]
+
+
+def with_stages_moved(config: Config, folder: Path) -> Config:
+    """A stage's stored config, with the models of earlier stages where they are now. The root may have moved."""
+    root = folder.parent if (folder.parent / STAGES).exists() else folder.resolve().parent
+    names, name = [], folder.resolve().name
+    with suppress(UserError):  # the stage is whole without its root's list
+        names = stage_names(root)
+    config = deepcopy(config)
+    for key, holder, short in _handed_on(config, names[: names.index(name)] if name in names else []):
+        was = user_path(holder.path)
+        is_handed_on = key == "model.path" and config.mode.name != "reward"  # other keys may name another run's stage
+        if was.resolve() != (root / short).resolve() and (is_handed_on or not was.exists()):
+            holder.path = str(root / short)
+    return config
 
 
 def finished_training(path: str) -> StoredRun:

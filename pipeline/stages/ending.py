@@ -4,10 +4,11 @@ from torch.optim import Optimizer
 
 from pipeline.process.console import say
 from pipeline.reporting.card import model_card
-from pipeline.runs.outputs import lack_of_room_for_state
+from pipeline.runs.outputs import lack_of_room_for_state, why_unmerged
 from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState
 from pipeline.stages.best import save_best
+from trainers.models.adapter_base import record_base
 from trainers.runtime.memory import free_memory
 from trainers.scoring.loaded import LoadedModel
 
@@ -28,12 +29,20 @@ def keep_final_state(run: Run, state: CheckpointState, policy: LoadedModel, opti
 
 def save_results(run: Run, policy: LoadedModel) -> None:
     """Write model/, adapter/ and best/, and mark the run as finished. That ends the policy's use."""
-    run.summary.lost_to_rounding = lost = policy.save(run.folder, model_card(run.config, run.summary))
+    config, ranks = run.config, run.ranks
+    unmerged = ranks.on_main(lambda: why_unmerged(config, run.folder, policy.scorer.model))
+    if unmerged and config.model.save_merged == "auto":
+        say(f"{unmerged}, so adapter/ is saved alone. task=export run_dir={run.folder} merges it.")
+    if config.model.lora.rank:
+        ranks.on_main(lambda: record_base(run.folder, policy.source.path))
+    run.summary.lost_to_rounding = lost = policy.save(run.folder, model_card(config, run.summary), merge=not unmerged)
     if lost is not None:
-        say(f"model/ is in {run.config.model.save_dtype}, and keeps {1 - lost:.1%} of the learned change.")
-    if run.config.train.keeps_best:
+        say(f"model/ is in {config.model.save_dtype}, and keeps {1 - lost:.1%} of the learned change.")
+    if config.train.keeps_best:
         policy.release()
         save_best(run)
     run.end("finished")
-    if run.config.train.keeps_best:
+    if config.train.keeps_best:
         run.best.clear()
+    if not config.train.final_state:  # only now, as until here a restart needs them
+        run.checkpoints.clear()

@@ -10,15 +10,14 @@ from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.runs.stored import (
     BEST,
-    BEST_CHECKPOINT,
     STAGES,
     StoredRun,
+    adapter_of,
     is_run,
     job_folders,
-    read_summary,
+    result_stage,
     run_around,
-    stage_folders,
-    stage_names,
+    saved_weights,
 )
 
 
@@ -47,25 +46,46 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
     """
     folder = user_path(path)
+    if folder.name in ("model", BEST) and not holds_model(folder) and holds_model(adapter := adapter_of(folder)):
+        say(f"{key}={path} was saved without a merged model, so {adapter} is taken.")
+        return str(adapter)
     if not folder.is_dir() or holds_model(folder):
         return path
     if not is_run(folder):
         if jobs := job_folders(folder):
             raise UserError(f"{key}={path} holds several runs. Name one, such as {jobs[0]}.")
         return path
-    run = StoredRun.read(_last_stage(folder, key, reward) if (folder / STAGES).is_file() else folder)
+    run = StoredRun.read(result_stage(folder, key, reward=reward))
     _require_model(run, f"{key}={path}", reward)
-    chosen, why, best = run.folder / "model", "", run.summary.best
-    if best and (run.folder / BEST).is_dir():
-        chosen, why = run.folder / BEST, f", of step {best.step:,}, which had the best {best.metric}"
-        why += f". The last step's is {run.folder / 'model'}"
-    elif as_trained and run.config.model.quantization != "none" and (run.folder / "adapter").is_dir():
-        chosen, why = run.folder / "adapter", f", on its base in {run.config.model.quantization}"
-        why += f". {run.folder / 'model'} needs no base"
-    if not chosen.is_dir():
-        raise UserError(f"{key}={path} is a finished run, but {chosen} is missing. Restore it, or name another model.")
+    weights, why, best = saved_weights(run.folder), "", run.summary.best
+    chosen = weights[0] if weights and holds_model(weights[0]) else _exported(run, weights, f"{key}={path}")
+    if best and chosen.is_relative_to(run.folder / BEST):
+        why = f", of step {best.step:,}, which had the best {best.metric}"
+    if as_trained and run.config.model.quantization != "none" and holds_model(adapter_of(chosen)):
+        chosen, why = adapter_of(chosen), f"{why}, on its base in {run.config.model.quantization}"
+    if best and len(weights) > 1 and holds_model(weights[1]):
+        why += f". The last step's is {weights[1]}"
     say(f"{key}={path} is a run. Its model is {chosen}{why}.")
     return str(chosen)
+
+
+def _exported(run: StoredRun, checkpoints: list[Path], named: str) -> Path:
+    """The model of the first whole checkpoint of a run that has no other, which is exported once."""
+    status = run.summary.status
+    if checkpoints:
+        from pipeline.stages.exporting import export_folder, first_whole, write_export
+        from trainers.runtime.ranks import join_ranks
+
+        ranks = join_ranks()
+        if checkpoint := first_whole(checkpoints, ranks):
+            say(f"{named} has saved no model (it is {status}), so its checkpoint {checkpoint} is taken.")
+            model = export_folder(checkpoint) / "model"
+            return model if ranks.on_main(model.exists) else write_export(checkpoint, model.parent, Config(), ranks)
+    if status == "finished":
+        raise UserError(
+            f"{named} is a finished run, but {run.folder / 'model'} is missing. Restore it, or name another."
+        )
+    raise UserError(f"{named} has saved no weights yet (it is {status}). Wait for it, or repeat its command.")
 
 
 def run_that_saved(path: str) -> StoredRun | None:
@@ -76,27 +96,9 @@ def run_that_saved(path: str) -> StoredRun | None:
     return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None
 
 
-def _last_stage(root: Path, key: str, reward: bool) -> Path:
-    """The last stage that trained the kind of model that is asked for, or else the last of all."""
-    started, names = stage_folders(root), stage_names(root)
-    if len(started) < len(names):
-        finished = [stage for stage in started if read_summary(stage).status == "finished"]
-        other = f", or name a finished stage, as in {key}={finished[-1]}" if finished else ""
-        raise UserError(f"{key}={root} has not finished its stages. Wait for it or repeat its command{other}.")
-    fitting = [stage for stage in started if (read_summary(stage).mode == "reward") == reward]
-    return (fitting or started)[-1]
-
-
 def _require_model(run: StoredRun, named: str, reward: bool) -> None:
-    summary, folder = run.summary, run.folder
+    summary = run.summary
     if summary.task != "train":
         raise UserError(f"{named} is a run of task={summary.task}, which saves no model. Name a training run.")
     if summary.mode == "reward" and not reward:
         raise UserError(f"{named} trained a reward model, which writes no replies. To evaluate it, set mode=reward.")
-    if summary.status != "finished":
-        ways = ["Wait for it, or repeat its command to finish it."]
-        if best := next(folder.glob(f"{BEST_CHECKPOINT}/step-*"), None):
-            ways.append(f"task=export checkpoint={best} makes a model of its best step so far.")
-        if any(folder.glob("checkpoints/step-*")):
-            ways.append(f"task=export run_dir={folder} makes a model of its last checkpoint.")
-        raise UserError(f"{named} is a run that has not finished (it is {summary.status}). {' '.join(ways)}")

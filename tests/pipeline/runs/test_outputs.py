@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -114,3 +115,28 @@ def test_a_line_that_was_lost_after_its_checkpoint_comes_back(run, stop_at, pair
         "".join(json.dumps(line) + "\n" for line in stopped.lines()[:3]) + "\0"
     )
     assert_identical(run(*settings, folder="stopped"), run(*settings))
+
+
+def test_a_run_says_what_it_will_write(run, capsys):
+    folder = run("train.max_steps=1").folder
+    said = re.search(r"will write .* free: ([\d.]+) MB for model/, ([\d.]+) MB for final/\.", capsys.readouterr().out)
+    model, final = (size(folder / name) / 1e6 for name in ("model", "final"))
+    assert float(said[1]) == pytest.approx(model, abs=0.1) and float(said[2]) == pytest.approx(final, rel=0.2)
+
+
+def test_without_a_final_state_a_finished_run_keeps_no_checkpoint(run):
+    folder = run("train.save_every=1", "train.final_state=false").folder
+    assert not [*folder.rglob("step-*")] and (folder / "model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("lacks", ["disk", "memory"])
+def test_an_adapter_is_saved_alone_where_the_merged_model_does_not_fit(lacks, run, monkeypatch, capsys):
+    if lacks == "disk":
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**12, free=200_000))
+        with pytest.raises(UserError, match=r"model\.save_merged=false"):
+            run("model.lora.rank=2", "model.save_merged=true")
+    else:
+        monkeypatch.setattr("pipeline.runs.outputs.cgroup_limits", lambda: [200_000])
+    folder = run("model.lora.rank=2", "train.max_steps=1").folder
+    assert (folder / "adapter").exists() and not (folder / "model").exists()
+    assert re.search(f"{lacks}.*adapter/ will be saved alone", capsys.readouterr().out)

@@ -16,6 +16,8 @@ def stored(folder, *models, **summary):
     """A finished run with these model folders, and these changes to its summary."""
     for name in (".", *models):
         (folder / name).mkdir(parents=True, exist_ok=True)
+    for name in models:
+        (folder / name / "config.json").touch()
     shutil.copy(FINISHED / "config.yaml", folder)
     (folder / "summary.json").write_text(json.dumps(json.loads((FINISHED / "summary.json").read_text()) | summary))
     return folder
@@ -57,7 +59,7 @@ def test_a_staged_run_gives_its_last_policy_or_its_reward_model_once_all_stages_
     root = staged(tmp_path, "sft", "dpo", "reward")
     assert model_of(root, "model.path") == str(tmp_path / "dpo" / "model")
     assert model_of(root, "reward.path", reward=True) == str(tmp_path / "reward" / "model")
-    with pytest.raises(UserError, match=f"has not finished its stages.*model.path={tmp_path / 'sft'}"):
+    with pytest.raises(UserError, match=f"kto of .* has not begun.*model.path={tmp_path / 'sft'}"):
         model_of(staged(tmp_path, "sft", "kto"), "model.path")
 
 
@@ -66,7 +68,7 @@ def test_a_staged_run_gives_its_last_policy_or_its_reward_model_once_all_stages_
     [
         ((), {}, "model is missing"),
         ((), {"task": "eval"}, "saves no model"),
-        (("best-checkpoint/step-2",), {"status": "interrupted"}, "it is interrupted.*best step so far"),
+        ((), {"status": "interrupted"}, "no weights yet .it is interrupted"),
     ],
 )
 def test_a_run_without_a_model_is_refused(tmp_path, models, summary, said):

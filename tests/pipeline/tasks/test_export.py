@@ -3,14 +3,23 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 from huggingface_hub import ModelCard, constants
+from safetensors.torch import load_file
 
+import preftune
 from data.errors import UserError
-from pipeline.reporting.card import model_card, without_local_paths
+from pipeline.reporting.card import model_card, without_private_values
+from pipeline.runs.run import AlreadyFinished
+from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Continued, Summary
-from pipeline.tasks import export as exporting
+from pipeline.stages import exporting
+from pipeline.stages.named_runs import model_of
+from pipeline.tasks import export as task
 from tests.pipeline.tasks.hub_stand_in import READ_TOKEN, TOKEN, Repo, serving
-from tests.support import ROOT, configure, free_port, launch, pair_rows, run_in_process, snapshot, write_rows
+from tests.support import ROOT, Result, configure, free_port, launch, pair_rows, run_in_process, snapshot, write_rows
+from trainers.models.files import ModelFiles
+from trainers.rewards.classifier import Classifier
 from trainers.runtime.ranks import join_ranks
 
 ID = "hub.id=me/mine"
@@ -44,7 +53,7 @@ def folder(trained, tmp_path):
 
 
 def export(*overrides):
-    exporting.export(configure("task=export", *overrides), join_ranks())
+    task.export(configure("task=export", *overrides), join_ranks())
 
 
 def assert_holds(repo, model):
@@ -60,15 +69,13 @@ def test_a_finished_runs_model_goes_to_a_private_repository(hub, folder):
     assert_holds(repo, folder / "model")
     assert (repo.private, repo.commits, snapshot(folder)) == (True, 1, before)
     card = ModelCard(repo.files["README.md"].decode())
-    assert card.data.tags == ["preftune", "dpo"] and "- local: my_pairs.jsonl" in card.text
-    assert "private_place" in (folder / "model" / "README.md").read_text()
+    assert card.data.tags == ["preftune", "dpo"] and "- local: local data" in card.text
     assert not any(b"private_place" in content for content in repo.files.values())
 
 
 def test_a_folder_under_the_wrong_key_is_told_its_key(folder):
-    shutil.rmtree(folder / "checkpoints")
     cases = {f"checkpoint={folder}": "as run_dir", f"run_dir={folder}/model": "as checkpoint"}
-    for override, said in (cases | {f"run_dir={folder}": "model, needs no export"}).items():
+    for override, said in cases.items():
         with pytest.raises(UserError, match=said):
             export(override)
 
@@ -134,6 +141,8 @@ def test_under_lora_the_merged_model_goes_up_and_an_adapter_if_its_base_is_there
         export(f"checkpoint={best}")
     with pytest.raises(UserError, match="not on the hub"):
         export(f"checkpoint={adapter}", ID)
+    export(f"run_dir={folder}", ID)
+    assert_holds(hub.repos["me/mine"], best)
     settings = json.loads((adapter / "adapter_config.json").read_text()) | {"base_model_name_or_path": "them/base"}
     (adapter / "adapter_config.json").write_text(json.dumps(settings))
     for model in (adapter, best):
@@ -197,25 +206,96 @@ def test_the_card_says_the_best_step_and_the_run_that_was_continued():
     summary = Summary(steps=6, best=Best(4, "eval/loss", 0.25, {}), continued=continued)
     card = model_card(configure(), summary)
     assert "**Best step:** 4, where eval/loss was 0.2500. These are the weights of a later step." in card
-    assert "the run first, from its step 2\n" in card and "/home" not in card
+    assert "an earlier run, from its step 2\n" in card and "/home" not in card
     assert "Best step" not in model_card(configure(), replace(summary, best=None))
 
 
-def test_a_shared_card_keeps_hub_ids_and_a_rubrics_text_but_no_folder_or_key():
+def test_a_card_keeps_hub_ids_but_no_path_address_or_rubric():
     config = configure(
+        *("mode=grpo", "reward=judge", "reward.url=http://127.0.0.1:1/v1", "reward.model=/home/judge"),
         *(
-            "mode=grpo",
-            "reward=judge",
-            "reward.url=http://127.0.0.1:1/v1",
-            "reward.model=j",
-            "reward.rubric='1/2 is fair'",
+            "reward.rubric='1/2 is secret'",
+            "data.template=secret.jinja",
+            "+data.template_options.enable_thinking=false",
         ),
         *("model.path=/home/_me/sft/model", "model.reference=them/base", "mode.loss=/home/_me/mine.py:loss"),
-        *("data=local", "data.path='https://127.0.0.1/home/rows.jsonl?key=secret/x'"),
+        *("data=local", "data.path='https://127.0.0.1/home/rows.jsonl?key=secret/x'", "+data.sources.b.path=them/rows"),
     )
-    card = without_local_paths(model_card(config, Summary()), config)
-    assert not any(word in card for word in ("home", "secret", "127.0.0.1"))
-    assert all(word in card for word in ("# sft/model,", "them/base", "mine.py:loss", "rows.jsonl", "1/2 is fair"))
+    card = model_card(config, Summary(revisions={"model.reference": "a" * 40}))
+    assert not any(word in card for word in ("home", "secret", "127.0.0.1", "sft", "mine", "rows.jsonl"))
+    assert all(word in card for word in ("them/base", "them/rows", "enable_thinking=False"))
+    older = "# /home/\\_me/sft/model, after\n| reward.rubric | 1/2 is secret |\nthem/base"
+    assert without_private_values(older, config) == "# not shown, after\n| reward.rubric | not shown |\nthem/base"
+
+
+def test_every_way_to_name_a_run_takes_the_best_else_the_final_else_the_last_checkpoint(folder, capsys):
+    def taken():
+        export(f"run_dir={folder}")
+        return capsys.readouterr().out, preftune.load(folder).weights_path, model_of(str(folder), "model.path")
+
+    def change_summary(**changes):
+        (folder / "summary.json").write_text(json.dumps(Result(folder).summary | changes))
+
+    said, loaded, named = taken()
+    assert f"is {folder / 'model'}, which needs no export" in said and str(loaded) == named == str(folder / "model")
+    shutil.copytree(folder / "model", folder / "best")
+    change_summary(best={"step": 1, "metric": "eval/loss", "value": 0.5, "eval": {}})
+    said, loaded, named = taken()
+    assert f"is {folder / 'best'}, which needs no export" in said and str(loaded) == named == str(folder / "best")
+    change_summary(status="interrupted")
+    _, loaded, named = taken()
+    assert (loaded, named) == (folder / "final" / "step-3", str(folder / "exports" / "final-step-3" / "model"))
+    shutil.rmtree(folder / "final")
+    assert model_of(str(folder), "model.path") == str(folder / "exports" / "step-2" / "model")  # exported for it
+    shutil.copytree(folder / "checkpoints" / "step-2", folder / "best-checkpoint" / "step-1")
+    assert preftune.load(folder).weights_path == folder / "best-checkpoint" / "step-1"
+
+
+def test_a_finished_runs_model_is_exported_in_bf16(folder):
+    export(f"run_dir={folder}", "model.save_dtype=bf16")
+    rounded = {name: weight.bfloat16() for name, weight in Result(folder).weights().items()}
+    torch.testing.assert_close(Result(folder / "exports" / "final").weights(), rounded, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["dpo", "reward"])
+def test_an_adapter_that_was_saved_alone_serves_and_is_merged_by_an_export(mode, run, pairs):
+    usual = (f"mode={mode}", "model.lora.rank=2", "train.keep_best=true", "train.max_steps=1", "train.lr=1e-2")
+    usual += (f"data.eval_path={pairs}", "data.max_eval_examples=2", "train.warmup_steps=0")
+    folder = run(*usual, "model.save_merged=false", folder="alone").folder
+    assert not [*folder.rglob("model.safetensors")]
+    with pytest.raises(AlreadyFinished):
+        run(*usual, folder="alone")
+    assert model_of(str(folder / "model"), "model.path") == str(folder / "adapter")
+    assert model_of(str(folder), "model.path", reward=True) == str(folder / "best" / "adapter")
+    export(f"run_dir={folder}")
+    exported, merged = folder / "exports" / "best" / "model", run(*usual).folder / "best"
+    torch.testing.assert_close(*(load_file(model / "model.safetensors") for model in (exported, merged)))
+    if mode == "reward":
+        scorers = [ModelFiles(str(model), "reward.path") for model in (folder / "best" / "adapter", merged)]
+        models = [Classifier(files, None, torch.device("cpu"), torch.float32)._model for files in scorers]
+        torch.testing.assert_close(*(model(torch.tensor([[5, 6, 2]])).logits for model in models))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [(), ("model.lora.rank=2",), ("model.lora.rank=2", "model.save_merged=false")])
+def test_a_moved_staged_run_is_exported_evaluated_continued_and_known_as_finished(more, pairs, tmp_path):
+    data = ("data=local", f"data.path={pairs}", f"data.eval_path={pairs}", "data.max_eval_examples=2")
+    usual = ("model=tiny", *data, "stages=[sft,dpo]", "train.max_steps=1", "train.show_replies=0", *more)
+    launch(tmp_path, *usual, "run_dir=root")
+    (tmp_path / "root").rename(tmp_path / "moved")
+    launch(tmp_path, "task=export", "run_dir=moved", "model.save_dtype=bf16")
+    assert (tmp_path / "moved" / "dpo" / "exports" / "final" / "model" / "model.safetensors").exists()
+    launch(tmp_path, "task=eval", "model.path=moved", *data, "train.show_replies=0")
+    launch(tmp_path, "continue_from=moved", "run_dir=longer")
+    assert launch(tmp_path, *usual, "run_dir=moved").stdout.count("is finished") == 2
+
+
+def test_a_stage_names_the_earlier_stages_model_where_it_is_now(folder, tmp_path):
+    (root := tmp_path / "moved").mkdir()
+    (root / "stages.json").write_text(json.dumps({"format_version": 1, "stages": ["sft", "dpo"]}))
+    config = folder.rename(root / "dpo") / "config.yaml"
+    config.write_text(config.read_text().replace("path: tiny", "path: root/sft/model"))
+    assert StoredRun.read(root / "dpo").config.model.path == str(root / "sft" / "model")
 
 
 @pytest.mark.slow
