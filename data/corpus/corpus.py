@@ -2,10 +2,8 @@
 
 import json
 import logging
-import math
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from pathlib import Path
@@ -16,22 +14,21 @@ import pyarrow as pa
 import xxhash
 from datasets import Dataset
 
-from conf.schema import FALLBACK_TEMPLATE, Data, Source
+from conf.schema import FALLBACK_TEMPLATE, Data
 from data.batching.loader import read_column
+from data.corpus.account import Account
 from data.corpus.mixing import fair_shares, mix
-from data.corpus.prepare import Account, Request, check_losses, prepare
+from data.corpus.prepare import Request
 from data.corpus.rendering import Rendering
+from data.corpus.splits import SIDES, Entry, SplitMaker, mapped
 from data.corpus.trials import Trial
-from data.errors import UserError, excerpt
 from data.examples import Example
-from data.layouts.detection import known_columns
-from data.reading.sources import Split, open_source
-from data.tokens.chat import install_template
+from data.tokens.chat import extend_template, install_template
 from data.tokens.encoder import NeedsTemplate
-from data.tokens.tokenizer import Tokenizer, tokenizer_fingerprint
+from data.tokens.extensions import Extension
+from data.tokens.tokenizer import Tokenizer
 
 log = logging.getLogger("preftune")
-CachedSplits = dict[str, tuple[Path, Account]]
 
 
 @dataclass
@@ -82,6 +79,7 @@ class Corpus:
             "dropped": dict(sum((account.dropped for account in accounts), Counter())),
             "repeated": len(self) - distinct,
             "unused": sum(account.examples for account in accounts) - distinct,
+            "lost_tokens": sum(a.lost_tokens for a in accounts) / max(1, sum(a.tokens for a in accounts)),
             "sources": {
                 name: {
                     "rows": account.rows,
@@ -110,22 +108,35 @@ def load_corpora(
     training: bool = True,
     trial: Trial | None = None,
     reward_reads: Callable[[str], bool] = lambda column: False,
+    pinned: Mapping[tuple[str, str], str] | None = None,
 ) -> tuple[Corpus, Corpus]:
-    """The training and the evaluation examples. The tokenizer gains a chat template if they need one.
+    """The training and the evaluation examples. The tokenizer gains the chat template or the extension that they need.
 
     `stops` and `today` are those of `Rendering`. Without `training`, the first corpus is left empty.
     `reward_reads` tells whether a reward may read a column, which then gets no warning for being unread.
+    `pinned` has a stored run's digests, by source and "train" or "eval". Where the rows now give other examples, or
+    are refused, those of the digest are taken from the cache if it still has them.
     """
     config = request.style.applied_to(config) if request.style else config
     rendering = Rendering(tokenizer, config, tuple(stops), today)
     if config.template:
         install_template(tokenizer, config.template)
+    maker = SplitMaker(rendering, request, seed, cache_dir, training, trial, reward_reads, pinned or {})
+
+    def prepared() -> dict[str, dict[str, Entry]]:
+        fresh = replace(maker)  # it remembers the tokenizer's fingerprint
+        return {name: fresh.splits(name, source) for name, source in config.sources.items()}
+
     try:
-        train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial, reward_reads)
+        splits = prepared()
     except NeedsTemplate:
         log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
         install_template(tokenizer, FALLBACK_TEMPLATE)
-        train, held_out = _prepare_sources(rendering, request, cache_dir, training, trial, reward_reads)
+        splits = prepared()
+    train, held_out = ({name: own[side] for name, own in splits.items() if side in own} for side in SIDES)
+    for _, account in (*train.values(), *held_out.values()):
+        if account.extension:
+            extend_template(tokenizer, Extension.loads(account.extension))
     weights = [source.weight for source in config.sources.values() if source.weight]
     probabilities = [weight / sum(weights) for weight in weights] if len(weights) > 1 else None
     return (
@@ -134,82 +145,12 @@ def load_corpora(
     )
 
 
-def _prepare_sources(
-    rendering: Rendering,
-    request: Request,
-    cache_dir: Path,
-    training: bool,
-    trial: Trial | None,
-    reward_reads: Callable[[str], bool],
-) -> tuple[CachedSplits, CachedSplits]:
-    """Prepare each source's training and held-out examples, and warn of what was left out."""
-    train: CachedSplits = {}
-    held_out: CachedSplits = {}
-    config, key = rendering.settings, tokenizer_fingerprint(rendering.tokenizer)
-
-    def prepared_split(split: Split, source: Source, wanted: Request) -> tuple[Path, Account]:
-        watcher = trial if wanted.limit is None else None
-        encoder = rendering.encoder(source.keep, request.reserve)
-        table, account = prepare(watcher.watching(split) if watcher else split, source, wanted, encoder, key, cache_dir)
-        if watcher:  # rows that come from the cache are not read
-            watcher.note(account.rows)
-        return table, account
-
-    for name, source in config.sources.items():
-        rows, eval_rows = open_source(source, known_columns(source.columns))
-        if request.all_rows:
-            eval_rows = eval_rows or rows
-        limit = config.max_eval_examples
-        fraction = config.eval_fraction if eval_rows is None and limit != 0 else 0.0
-        wanted = replace(request, limit=config.max_examples, fraction=fraction)
-        if training:
-            train[name] = prepared_split(rows, source, wanted)
-        if fraction and limit is None and config.max_examples:
-            # Held-out prompts stay in proportion, so that a limit spares the pass over the whole source.
-            limit = math.ceil(config.max_examples * fraction / (1 - fraction))
-        if limit != 0 and (eval_rows or fraction):
-            wanted = replace(wanted, limit=limit, held_out=eval_rows is None)
-            held_out[name] = prepared_split(eval_rows or rows, source, wanted)
-        trained, evaluated = ([side[name][1]] if name in side else [] for side in (train, held_out))
-        if eval_rows:
-            check_losses(trained, rows, config)
-            check_losses(evaluated, eval_rows, config)
-        elif training:
-            check_losses(trained + evaluated, rows, config)
-        else:  # the held-out share is only a part of its split, as the rows up to a limit are
-            check_losses([replace(account, stopped_early=True) for account in evaluated], rows, config)
-        if training and not (account := trained[0]).examples:
-            raise UserError(
-                f"{rows.origin} gives no training examples from {account.rows} rows. "
-                + (f"Left out: {account.losses()}. " if account.dropped else "")
-                + ("Add rows, or lower data.eval_fraction." if fraction else "Add rows.")
-            )
-        if unread := sorted({column for part in trained + evaluated for column in _unread(part, reward_reads)}):
-            log.warning(f"{name}: columns that are not read: {excerpt(unread, 300)}.")
-    for side, prepared in (("training", train), ("evaluation", held_out)):
-        for name, (_, account) in prepared.items():
-            if account.dropped:
-                lost = f"{account.dropped.total():,} of {account.rows:,} {side} rows"
-                log.warning(f"{name}: left out {lost}: {account.losses()}.")
-            for note, count in account.notes.items():
-                log.warning(f"{name}, {side}: {count:,} {note}.")
-    return train, held_out
-
-
-def _unread(account: Account, reward_reads: Callable[[str], bool]) -> Iterator[str]:
-    """The columns that nothing reads. A reward is not given a key of the prompt, such as `messages[].name`."""
-    read = {column for columns in account.layouts.values() for column in columns}
-    for column in account.unread_columns:
-        if re.split(r"[.\[]", column)[0] in read or not reward_reads(column):
-            yield column
-
-
 def _combine(
-    prepared: CachedSplits, limit: int | None, probabilities: list[float] | None, seed: int, stopping: str
+    prepared: dict[str, Entry], limit: int | None, probabilities: list[float] | None, seed: int, stopping: str
 ) -> Corpus:
     """Join or mix the prepared sources into one corpus of at most `limit` examples."""
     accounts = {name: account for name, (_, account) in prepared.items()}
-    parts = {name: _mapped(path) for name, (path, account) in prepared.items() if account.examples}
+    parts = {name: mapped(path) for name, (path, account) in prepared.items() if account.examples}
     if not parts:
         return Corpus(_dataset(pa.table({"index": []})), accounts)
     sizes = [len(part) for part in parts.values()]
@@ -219,7 +160,14 @@ def _combine(
     # Row numbers are mixed, not rows, so that the tokens stay in their memory-mapped files.
     shares = sizes if probabilities else fair_shares(sizes, limit)
     starts = np.cumsum([0, *sizes[:-1]])
-    numbers = [start + np.arange(share) for start, share in zip(starts, shares, strict=True)]
+    numbers = []
+    for name, start, size, share in zip(parts, starts, sizes, shares, strict=True):
+        own = (
+            np.arange(size)
+            if accounts[name].seed is None
+            else np.random.RandomState(accounts[name].seed).permutation(size)
+        )
+        numbers.append(start + (own if probabilities else np.sort(own[:share])))
     if probabilities:
         mixed = mix([_dataset(pa.table({"index": own})) for own in numbers], probabilities, seed, stopping)
         order = mixed.with_format("numpy")[:limit]["index"]
@@ -228,10 +176,6 @@ def _combine(
     if not np.array_equal(order, np.arange(len(table))):
         table = table.select(order, keep_in_memory=True, new_fingerprint="mixed")
     return Corpus(table, accounts)
-
-
-def _mapped(path: Path) -> pa.Table:
-    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 
 
 def _dataset(table: pa.Table) -> Dataset:

@@ -6,10 +6,10 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ import pyarrow as pa
 import xxhash
 
 from conf.schema import Data, Source
-from data.errors import BadValue, Drop, Filtered, UserError, excerpt, first_line
+from data.corpus.account import Account
+from data.corpus.sampling import in_random_order
+from data.errors import BadValue, Drop, UserError, excerpt
 from data.examples import SCHEMA, Example
 from data.layouts.detection import COLUMN_HELP, RowReader
 from data.layouts.turns import as_messages
 from data.locks import exclusive
 from data.reading.files import TABLES, file_format
-from data.reading.folders import list_files
 from data.reading.rows import Row
 from data.reading.sources import Split
 from data.records import Content, Record, group_by_prompt, pairs_by_score
@@ -36,25 +37,15 @@ from data.tokens.views import VIEWS, apply_view, offered
 log = logging.getLogger("preftune")
 
 FORMAT_VERSION = 1
+_DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError)  # what reading a damaged entry raises
 _CHUNK = 1000
-_SAMPLE = 1000  # so many rows must be read before a part of a source speaks for the whole
+_CHUNK_CHARACTERS = 8_000_000  # of documents, which are tokenized whole
 _LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _LIST_AS_TEXT = (
     "replies spell a list and are trained as that text; if they are ranked replies, set data.columns.responses=NAME"
 )
 # A prompt's other fields are stored only where they are set, so that adding one changes no run's digest.
 _ALWAYS_STORED = ("prompt", "replies", "pairs", "scores", "label", "tools", "adaptable", "whole")
-_NAME_THE_PROMPT = "If a column holds the prompt, name it: data.columns.prompt=NAME."
-_REMEDIES = {
-    "control token in the text": "If they are meant, set data.control_tokens=keep.",
-    "the prompt fills data.max_length": "Raise data.max_length.",
-    "identical replies once cut": "Raise data.max_length.",
-    "rejected by the chat template": "Try data.template=chatml.",
-    "identical replies in tokens": "The template may leave out what tells them apart, such as their thoughts.",
-    "no trained token is left once cut": "Raise data.max_length.",
-    "no shared prompt": _NAME_THE_PROMPT,
-    "no prompt column": _NAME_THE_PROMPT,
-}
 
 
 @dataclass(frozen=True)
@@ -62,49 +53,14 @@ class Request:
     """Which examples to make of a split."""
 
     view: str  # a key of VIEWS
-    limit: int | None = None  # stop reading at this many examples
+    limit: int | None = None  # stop at this many examples
+    seed: int | None = None  # of the sample that a limit takes. None: it takes the first rows.
     fraction: float = 0.0  # the share of prompts that is held out
     held_out: bool = False  # take that share, not the rest
     reserve: int = 0  # tokens left free for a sampled reply
     first_tokens: tuple[int, int] | None = None  # how many tokens of a document form its prompt
     style: PromptStyle | None = None  # how prompts are put, in place of `data.chat` and `data.template_options`
     all_rows: bool = False  # a source without an evaluation split is evaluated whole
-
-
-@dataclass
-class Account:
-    """What became of a split's rows."""
-
-    rows: int = 0
-    examples: int = 0
-    cut_replies: int = 0  # examples in which a reply lost its end
-    dropped: Counter[str] = field(default_factory=Counter)  # rows, by reason
-    by_design: int = 0  # those of the dropped rows that are no fault of the data
-    filtered: list[str] = field(default_factory=list)  # their reasons
-    first_dropped: dict[str, str] = field(default_factory=dict)  # a place for each reason
-    notes: Counter[str] = field(default_factory=Counter)  # changes short of losing a row
-    layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
-    unread_columns: list[str] = field(default_factory=list)
-    forms: dict[str, int] = field(default_factory=dict)  # examples, by the form of their prompt
-    offers: list[str] = field(default_factory=list)  # of pairs, labels and targets, what every record read can serve
-    files: list[str] = field(default_factory=list)  # the data files that hold the rows
-    stopped_early: bool = False  # by a limit on the examples
-    digest: str = ""  # of the examples
-
-    def drop(self, reason: Drop, where: str, rows: int = 1) -> None:
-        self.dropped[str(reason)] += rows
-        if isinstance(reason, Filtered):
-            self.by_design += rows
-            self.filtered = sorted({*self.filtered, str(reason)})
-        detail = f": {excerpt(first_line(reason.__cause__), 160)}" if reason.__cause__ else ""
-        self.first_dropped.setdefault(str(reason), where + detail)
-
-    def losses(self) -> str:
-        """The dropped rows in words: each reason with its count and its first place."""
-        return "; ".join(
-            f"{count:,} {reason} (first at {self.first_dropped[reason]})"
-            for reason, count in self.dropped.most_common()
-        )
 
 
 def prepare(
@@ -120,13 +76,23 @@ def prepare(
     if (account := _cached(table)) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
             account = _cached(table) or _write(_Preparation(split, source, request, encoder), table)
-    if account.stopped_early and len(split.folders) > 1 and not request.held_out:
-        log.warning(
-            f"{split.origin}: the limit on examples takes the first rows, so it may not reach the later of these "
-            f"folders: {list_files(split.folders)}. To draw from several, make each a source with its own subset."
-        )
     account.files = list(map(str, split.files))
     return table, account
+
+
+def entry_with_digest(digest: str, cache_dir: Path) -> tuple[Path, Account] | None:
+    """A whole entry of the cache that holds these examples, whichever release wrote it."""
+    for file in sorted((cache_dir / f"tokens-v{FORMAT_VERSION}").glob("*.json")):
+        table = file.with_suffix(".arrow")
+        with suppress(*_DAMAGED):
+            stored = json.loads(file.read_text())
+            if stored["digest"] != digest:
+                continue
+            if account := _cached(table):
+                return table, account
+            if stored.pop("bytes") == table.stat().st_size:  # the first release has a size in place of a checksum
+                return table, Account.from_stored(stored)
+    return None
 
 
 @cache
@@ -142,9 +108,9 @@ def _cached(table: Path) -> Account | None:
         stored = json.loads(table.with_suffix(".json").read_text())
         if stored.pop("checksum") != _checksum(table, stored):
             return None
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+    except _DAMAGED:
         return None
-    return Account(**stored | {"dropped": Counter(stored["dropped"]), "notes": Counter(stored["notes"])})
+    return Account.from_stored(stored)
 
 
 def _checksum(table: Path, account: dict[str, Any]) -> str:
@@ -180,31 +146,6 @@ def _write(preparation: "_Preparation", table: Path) -> Account:
     account.notes = +account.notes  # without those that count 0
     write_text(table.with_suffix(".json"), json.dumps(vars(account) | {"checksum": _checksum(table, vars(account))}))
     return account
-
-
-def check_losses(parts: list[Account], split: Split, config: Data) -> None:
-    """Stop if too much of a split is unusable. Its training and held-out parts are judged together."""
-    whole = Account()
-    for part in parts:
-        whole.rows += part.rows
-        whole.by_design += part.by_design
-        whole.dropped += Counter({why: rows for why, rows in part.dropped.items() if why not in part.filtered})
-        whole.first_dropped = part.first_dropped | whole.first_dropped
-    if whole.rows < _SAMPLE and any(part.stopped_early for part in parts):
-        return
-    lost, judged = whole.dropped.total(), whole.rows - whole.by_design
-    # One row is over 5% of a tiny file, and yet says nothing of the others.
-    is_tolerated = lost == 1 < judged and config.max_dropped == Data.max_dropped
-    if lost > config.max_dropped * judged and not is_tolerated:
-        allowing = f" To go on with the rest, set data.max_dropped={(100 * lost // judged + 1) / 100:g}."
-        remedy = _REMEDIES.get(whole.dropped.most_common(1)[0][0], "Check the rows and their columns.")
-        unread = sorted({column for part in parts for column in part.unread_columns})
-        raise UserError(
-            f"{split.origin}: {lost:,} of {whole.rows:,} rows are unusable: {whole.losses()}.\n"
-            + (f"Columns that are not read: {excerpt(unread, 200)}.\n" if unread else "")
-            + remedy
-            + (allowing if lost < judged else "")
-        )
 
 
 def row_reader(source: Source, config: Data, view: str) -> RowReader:
@@ -254,7 +195,7 @@ class _Preparation:
     def __init__(self, split: Split, source: Source, request: Request, encoder: Encoder) -> None:
         self.split, self.source, self.request, self.encoder = split, source, request, encoder
         self.reader = row_reader(source, encoder.config, request.view)
-        self.account = Account()
+        self.account = Account(seed=request.seed)
         self.offers: set[str] | None = None
 
     def chunks(self) -> Iterator[list[dict[str, Any]]]:
@@ -262,7 +203,7 @@ class _Preparation:
         while limit is None or account.examples < limit:
             # A record gives one example or more, so this reads little further than the limit needs.
             wanted = _CHUNK if limit is None else (limit - account.examples + 1) // 2
-            if not (chunk := list(islice(records, min(wanted, _CHUNK)))):
+            if not (chunk := self._next_chunk(islice(records, min(wanted, _CHUNK)))):
                 break
             if rows := self._encode(chunk):
                 account.examples += len(rows)
@@ -270,14 +211,35 @@ class _Preparation:
         account.stopped_early = limit is not None and account.examples >= limit
         if not self.request.held_out:
             account.notes += self.reader.notes
+        account.extension = self.encoder.drafter.chats.needed.dumps()
         account.layouts = self.reader.found
         account.unread_columns = sorted(self.reader.unread.difference(*self.reader.found.values()))
         account.offers = [view for view in VIEWS if view in (self.offers or ())]
 
+    def _next_chunk(self, records: Iterator[tuple[Row, int, Record]]) -> list[tuple[Row, int, Record]]:
+        chunk, characters = [], 0
+        for row, count, record in records:
+            chunk.append((row, count, record))
+            if record.whole and isinstance(record.prompt, str) and self.encoder.config.overlong == "auto":
+                characters += len(record.prompt)
+            if characters > _CHUNK_CHARACTERS:
+                break
+        return chunk
+
+    def _rows(self) -> Iterator[Row]:
+        """The rows, in the order in which a limit takes them. Those that are grouped are all read, in their own."""
+        request, rows = self.request, self.reader.survey(self.split.rows())
+        first = list(islice(rows, 1))
+        if request.seed is None or request.limit is None or self.reader.grouped:
+            return chain(first, rows)
+        passes = chain([chain(first, rows)], iter(lambda: self.reader.survey(self.split.rows()), None))
+        share = request.fraction if request.held_out else 1 - request.fraction
+        return in_random_order(lambda: next(passes), request.seed, request.limit, share)
+
     def _records(self) -> Iterator[tuple[Row, int, Record]]:
         """Yield each record, after its first row and the count of its rows."""
         account, grouped = self.account, []
-        for row in self.reader.survey(self.split.rows()):
+        for row in self._rows():
             try:
                 record = self.reader.read(row)
             except Drop as reason:
@@ -298,31 +260,52 @@ class _Preparation:
                 yield row, 1, record
         first_rows = {repr(record.prompt): row for row, record in reversed(grouped)}
         counts = Counter(repr(record.prompt) for _, record in grouped)
-        for record in group_by_prompt(record for _, record in grouped):
+        groups = group_by_prompt(record for _, record in grouped)
+        if self.request.seed is not None and self.request.limit is not None:
+            groups = list(in_random_order(groups.copy, self.request.seed, self.request.limit))
+        for record in groups:
             record.pairs = record.pairs or pairs_by_score(record.scores or [])
             yield first_rows[repr(record.prompt)], counts[repr(record.prompt)], record
 
     def _encode(self, chunk: list[tuple[Row, int, Record]]) -> list[dict[str, Any]]:
-        drafted: list[tuple[Row, int, list[Draft]]] = []
+        account, clipper = self.account, self.encoder.drafter.clipper
+        drafted: list[tuple[Row, int, list[Draft], int]] = []
         for row, count, record in chunk:
             try:
-                drafted.append((row, count, self._draft(row, record)))
+                before = clipper.removed
+                drafted.append((row, count, self._draft(row, record), clipper.removed - before))
             except Drop as reason:
-                self.account.drop(reason, row.where, count)
-        examples = iter(self.encoder.encode([draft for _, _, drafts in drafted for draft in drafts]))
+                account.drop(reason, row.where, count)
+        examples = iter(self.encoder.encode([draft for _, _, drafts, _ in drafted for draft in drafts]))
         rows = []
-        for row, count, drafts in drafted:
+        for row, count, drafts, clipped in drafted:
             encoded = [(draft, next(examples)) for draft in drafts]
+            finished: list[tuple[Draft, Example, dict[str, str]]] = []
             try:
-                finished = [self._finish(row, draft, example) for draft, example in encoded]
+                finished = [(draft, *made) for draft, example in encoded for made in self._finish(row, draft, example)]
             except Drop as reason:
-                self.account.drop(reason, row.where, count)
-                continue
-            rows += [example.to_row() | others for example, others in finished]
-            for draft in drafts:
-                self.account.forms[draft.form] = self.account.forms.get(draft.form, 0) + 1
-            self.account.cut_replies += sum(example.lost_an_end for example, _ in finished)
+                account.drop(reason, row.where, count)
+            self._count_tokens(encoded, [(draft, example) for draft, example, _ in finished], clipped)
+            for draft, example, others in finished:
+                rows.append(example.to_row() | others)
+                account.forms[draft.form] = account.forms.get(draft.form, 0) + 1
+                account.cut_replies += example.lost_an_end
         return rows
+
+    def _count_tokens(
+        self, whole: list[tuple[Draft, Example]], kept: list[tuple[Draft, Example]], clipped: int
+    ) -> None:
+        """Count a row's tokens, and those that the length rule took. `clipped` characters count at its rate."""
+
+        def tokens(examples: list[tuple[Draft, Example]]) -> int:
+            return sum(example.packed_tokens - draft.follows * len(example.prompt) for draft, example in examples)
+
+        total = tokens(whole)
+        if not all(self.encoder.fits(example) for _, example in whole):
+            rate = sum(example.packed_tokens for _, example in whole) / max(1, sum(d.characters for d, _ in whole))
+            total += round(clipped * rate)
+            self.account.lost_tokens += max(0, total - tokens(kept))
+        self.account.tokens += total
 
     def _draft(self, row: Row, record: Record) -> list[Draft]:
         notes, style = self.account.notes, self.request.style
@@ -338,10 +321,10 @@ class _Preparation:
         draft = drafter.draft_as_chat if self.source.chat else drafter.draft
         return [one for part in viewed for one in draft(part, notes)]
 
-    def _finish(self, row: Row, draft: Draft, example: Example) -> tuple[Example, dict[str, str]]:
-        """The example within the length, and its other columns."""
+    def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, str]]]:
+        """The examples within the length, each with its other columns."""
         if self.request.view != "prompts":
-            return self.encoder.fit(draft, example, self.account.notes), {}
+            return [(fitted, {}) for fitted in self.encoder.fit_all(draft, example, self.account.notes)]
         record = draft.given or draft.record
         prompt = record.prompt
         if record.whole and isinstance(prompt, str) and self.request.first_tokens:
@@ -355,4 +338,4 @@ class _Preparation:
             "record": fields | {"prompt": prompt},
             "columns": self.reader.other_columns(row),
         }
-        return self.encoder.fit(draft, example), {"context": json.dumps(context, default=str)}
+        return [(self.encoder.fit(draft, example), {"context": json.dumps(context, default=str)})]

@@ -42,7 +42,7 @@ class Trial:
         if keys:
             log.warning(
                 f"This run trains on at most {self.examples:,} examples, and prepares or evaluates far more rows. "
-                f"For a quick trial on the first rows only, add {' '.join(keys)}"
+                f"For a quick trial on a sample, add {' '.join(keys)}"
             )
 
     @property

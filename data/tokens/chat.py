@@ -9,17 +9,29 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from os.path import commonprefix
+from typing import Any
 
 from data.errors import Drop, UserError, excerpt, first_line
 from data.layouts.turns import UNTRAINED, is_trained, thought_of, without_thought
 from data.records import Message, Turns
 from data.storage import user_path
 from data.tokens.endings import Endings, stop_token_ids
-from data.tokens.template import ANSWER, QUESTION, Options, Template, Tools
+from data.tokens.extensions import Extension, without_extension
+from data.tokens.template import QUESTION, Options, Template, Tools
 from data.tokens.thoughts import TAG, THINK, Thoughts, is_unfinished
 from data.tokens.tokenizer import Tokenizer, adds_bos
 
-__all__ = ["CHATML", "LOST_THOUGHTS", "Chain", "Chat", "Piece", "install_template", "marked_pieces", "stop_token_ids"]
+__all__ = [
+    "CHATML",
+    "LOST_THOUGHTS",
+    "Chain",
+    "Chat",
+    "Piece",
+    "extend_template",
+    "install_template",
+    "marked_pieces",
+    "stop_token_ids",
+]
 
 CHATML = (
     "{% for message in messages %}"
@@ -36,6 +48,7 @@ _LOST_TEXTS = "texts beside a tool call left out, as the template has no place f
 # What a generation prompt may add to a finished turn's header: the start of a thought, or an empty one.
 _LEAD = re.compile(rf"\s*(?:{TAG}\w*\s*){{0,2}}")
 _HALF_A_TAG = re.compile(r"[<\[][^\s<>\[\]]*\Z")
+_CONTINUED = "SENTINELxCONTINUED"
 _NEAR = 200  # the most characters in such a lead
 
 Piece = tuple[str, bool]  # text, and whether it is trained
@@ -59,13 +72,12 @@ class Chat:
         self.thoughts = Thoughts(template, options)
 
     def prompt(self, turns: Turns, tools: Tools = None) -> str:
-        """The text that the model is given to answer these turns."""
-        return self.template.render(self._placed(turns), tools, self.options, generation=True)
-
-    def frame(self, turns: Turns, tools: Tools = None) -> tuple[str, str]:
-        """The prompt's text before and after what its last turn says."""
-        before, _, after = self.prompt([*turns[:-1], turns[-1] | {"content": ANSWER}], tools).partition(ANSWER)
-        return before, after
+        """The text that the model is given to answer these turns, or to continue the last if it is its own."""
+        if turns[-1]["role"] != "assistant":
+            return self.template.render(self._placed(turns), tools, self.options, generation=True)
+        prompt, begun = self.prompt(turns[:-1], tools), turns[-1] | {"content": turns[-1]["content"] + _CONTINUED}
+        *context, begun = self._placed([*turns[:-1], begun])
+        return prompt + self._reply(context, prompt, begun, tools, Counter()).partition(_CONTINUED)[0]
 
     def chains(
         self, turns: Turns, start: int, tools: Tools, notes: Counter[str], prompt: str | None = None
@@ -199,16 +211,33 @@ def marked_pieces(reply: str, message: Message) -> list[Piece]:
 
 
 def install_template(tokenizer: Tokenizer, name: str) -> None:
-    """Give the tokenizer ChatML or a file's template, the tokens that it needs, and its stop token as EOS."""
+    """Give the tokenizer ChatML or a file's template, the tokens that it needs, and its stop token as EOS.
+
+    A tokenizer that has the same template keeps its extension, and gains no more than the file's.
+    """
     if name == "chatml":
-        tokenizer.chat_template = ("{{ bos_token }}" if adds_bos(tokenizer) else "") + CHATML
+        source = ("{{ bos_token }}" if adds_bos(tokenizer) else "") + CHATML
     else:
         try:
-            tokenizer.chat_template = user_path(name).read_text(encoding="utf-8-sig")
+            source = user_path(name).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(
                 f"data.template={name} cannot be read: {first_line(error)}. Give chatml or a UTF-8 Jinja file."
             ) from error
+    if without_extension(source) != without_extension(str(tokenizer.chat_template)):
+        tokenizer.chat_template = source
+    elif extension := Extension.of(source):
+        extend_template(tokenizer, extension)
+        return
     known, markers = tokenizer.get_added_vocab(), Template(tokenizer).markers
     tokenizer.add_tokens([token for token in markers if token not in known], special_tokens=True)
     tokenizer.eos_token = Endings(Template(tokenizer)).answer.stop
+
+
+def extend_template(tokenizer: Tokenizer, extension: Extension) -> None:
+    """Add an extension to the tokenizer's template, or to each of its named ones."""
+    own: Any = tokenizer.chat_template
+    if own and extension:
+        extended = (Extension.of(own) | extension).applied_to
+        own = {name: extended(source) for name, source in own.items()} if isinstance(own, dict) else extended(own)
+        tokenizer.chat_template = own

@@ -13,12 +13,14 @@ class Clipper:
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self.tokenizer, self.tokens = tokenizer, max_length + _MARGIN
         self.long = 4 * _CHARACTERS * self.tokens  # a shorter text costs less to tokenize than to measure
+        self.removed = 0  # characters, from all the texts so far
 
     def middle(self, text: str) -> tuple[int, int]:
         """The start and the end of the stretch that no cut can keep."""
         if len(text) <= self.long:
             return 0, 0
         start, end = self._reach(text), len(text) - self._reach(text, from_end=True)
+        self.removed += max(0, end - start)
         return (start, end) if start < end else (0, 0)
 
     def both_ends(self, text: str) -> str:
@@ -26,7 +28,7 @@ class Clipper:
         return text[:start] + text[end:]
 
     def start(self, text: str) -> str:
-        return text if len(text) <= self.long else text[: self._reach(text)]
+        return "".join(kept for kept, _ in self.first_pieces([(text, True)]))
 
     def first_pieces(self, pieces: list[Piece]) -> list[Piece]:
         if sum(len(text) for text, _ in pieces) <= self.long:
@@ -36,6 +38,7 @@ class Clipper:
             if room > 0:
                 kept.append((text[:room], trained))
             room -= len(text)
+        self.removed -= room
         return kept
 
     def _reach(self, text: str, from_end: bool = False) -> int:

@@ -13,10 +13,10 @@ from data.errors import Drop, Filtered, UserError
 from data.layouts.turns import (
     ASSISTANT,
     as_messages,
-    as_transcript,
     calls_as_text,
     is_trained,
     merge_record,
+    merge_speakers,
     thought_of,
     tools_as_text,
     transcript,
@@ -25,20 +25,17 @@ from data.layouts.turns import (
     without_foreign_nulls,
 )
 from data.records import Message, Record, Turns
-from data.tokens.chat import LOST_THOUGHTS, Chain, Chat, Piece, marked_pieces
+from data.tokens.chat import LOST_THOUGHTS, Chain, Piece, marked_pieces
+from data.tokens.chats import Chats, messages_of
 from data.tokens.clipping import Clipper
-from data.tokens.endings import Endings
 from data.tokens.rendered import RenderedPrompts
-from data.tokens.template import RESERVED, Options, Template
+from data.tokens.template import ANSWER, RESERVED
 from data.tokens.thoughts import THINK
 from data.tokens.tokenizer import Tokenizer, adds_bos
 from data.tokens.views import NOTHING_TRAINED
 
 TEMPLATE, TRANSCRIPT, TEXT = "template", "transcript", "text"  # the forms in which a model gets a prompt
-WITHOUT_TEMPLATE = "plain prompts do not go through the model's chat template"
-CHAT_REMEDY = "If they are questions for a chat model, set data.chat=true; if plain text is meant, data.chat=false"
 _JOINING_SPACE = re.compile(r"\A (?=\S)")  # it joins a completion to plain text, and has no place in a turn
-_KEPT_CHATS = 64  # for as many different options, what was learned of the template is kept
 
 
 class NeedsTemplate(UserError):
@@ -62,12 +59,24 @@ class Draft:
     responses: list[list[Passage]]  # the last of each holds its last turn
     chat: bool
     given: Record | None = None  # the plain text from which `record` was made, in which form rewards get it
+    follows: bool = False  # its prompt is earlier turns of a conversation, which other drafts train
 
     @property
     def form(self) -> str:
         if self.chat:
             return TEMPLATE
-        return TRANSCRIPT if self.prompt.rstrip(" ").endswith(ASSISTANT) else TEXT
+        is_text = isinstance(self.record.prompt, str) and not self.prompt.rstrip(" ").endswith(ASSISTANT)
+        return TEXT if is_text else TRANSCRIPT
+
+    @property
+    def is_document(self) -> bool:
+        return self.record.whole and self.record.prompt == ""
+
+    @property
+    def characters(self) -> int:
+        return len(self.prompt) + sum(
+            len(text) for paths in self.responses for path in paths for text, _ in path.pieces
+        )
 
 
 class Drafter:
@@ -77,12 +86,11 @@ class Drafter:
         if reserved := sorted(RESERVED.intersection(config.template_options)):
             raise UserError(f"data.template_options.{reserved[0]} is not a variable that can be set. Remove it.")
         self.tokenizer, self.config = tokenizer, config
-        self.template = Template(tokenizer, today=today) if tokenizer.chat_template else None
+        self.chats = Chats(tokenizer, stops, today, config.reasoning == "keep")
+        self.template = self.chats.template if tokenizer.chat_template else None
         self.clipper = Clipper(tokenizer, config.max_length)
-        self._stops = stops
         self._bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
         self._eos = tokenizer.eos_token
-        self._chats: dict[str, Chat] = {}
 
     def draft_as_chat(self, record: Record, notes: Counter[str]) -> list[Draft]:
         """Render a record whose plain prompt is a question, to go through the template once if there is one."""
@@ -117,18 +125,14 @@ class Drafter:
         record = self._with_options(as_messages(record), notes) if chat else as_messages(record)
         if uses_tools(record):
             record = without_foreign_nulls(record)
-            calls = [message.get("tool_calls") for message in _messages(record)]
+            calls = [message.get("tool_calls") for message in messages_of(record)]
             self._check_text([json.dumps([record.tools, calls], ensure_ascii=False, default=str)])
-            if not (chat and self.template and self.template.renders_calls):
-                notes["rows with tools kept as text, as the template cannot render them"] += 1
+            if not chat:
                 record = tools_as_text(calls_as_text(record))
-            elif record.tools and not self.template.renders_tools:
-                notes["rows with their list of tools as text, as the template renders only calls"] += 1
-                record = tools_as_text(record)
-        record = merge_record(record)
+        record = _merged(record)
         assert not isinstance(record.prompt, str)
-        self._check_text([text for message in _messages(record) for text in _texts(message)])
-        if record.prompt[-1]["role"] == "assistant":
+        self._check_text([text for message in messages_of(record) for text in _texts(message)])
+        if (last := record.prompt[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
             raise Drop("the prompt ends with an assistant turn")
         if any(reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant" for reply in record.replies):
             raise Drop("the reply is not an assistant turn")
@@ -145,8 +149,8 @@ class Drafter:
         assert not isinstance(turns, str)
         if not chat:
             responses = [[Passage(self._transcript(reply, notes))] for reply in record.replies]
-            return [Draft(record, self.clipper.both_ends(str(as_transcript(record).prompt)), responses, chat=False)]
-        renderer = self._chat(record.options)
+            return [Draft(record, self.clipper.both_ends(_transcript_prompt(turns)), responses, chat=False)]
+        renderer = self.chats.of(record)
         prompt = renderer.prompt(turns, tools)
         replies = [renderer.chains(turns + reply, len(turns), tools, notes, prompt) for reply in record.replies]
         if len(replies) == 1 and record.label is None:
@@ -165,14 +169,15 @@ class Drafter:
         return [Draft(record, clipped, [list(map(passage, chains)) for chains in replies], chat=True)]
 
     def frame(self, draft: Draft) -> list[str]:
-        """The text of a conversation's prompt before and after what its last turn says."""
-        turns = draft.record.prompt
-        assert not isinstance(turns, str)
-        if draft.chat:
-            texts = self._chat(draft.record.options).frame(turns, draft.record.tools)
-        else:
-            texts = transcript([*turns[:-1], turns[-1] | {"content": ""}]), ASSISTANT
-        return list(map(self.clipper.both_ends, texts))
+        """The text of a conversation's prompt before and after what its last question or result says."""
+        record = draft.record
+        assert not isinstance(record.prompt, str)
+        turns = list(record.prompt)
+        at = -2 if turns[-1]["role"] == "assistant" else -1
+        turns[at] = turns[at] | {"content": ANSWER}
+        text = self.chats.of(record).prompt(turns, record.tools) if draft.chat else _transcript_prompt(turns)
+        before, _, after = text.partition(ANSWER)
+        return [self.clipper.both_ends(before), self.clipper.both_ends(after)]
 
     def _by_turn(self, record: Record, chains: Iterable[Chain]) -> list[Draft]:
         """A draft for each chain of a reply that is imitated, as its turns need no common score."""
@@ -180,7 +185,7 @@ class Drafter:
         for chain in chains:
             part = replace(record, prompt=turns[: chain.start], replies=[turns[chain.start : chain.end]], whole=False)
             passage = Passage(self.clipper.first_pieces(chain.pieces))
-            drafts.append(Draft(part, self.clipper.both_ends(chain.prompt), [[passage]], chat=True))
+            drafts.append(Draft(part, self.clipper.both_ends(chain.prompt), [[passage]], True, follows=bool(drafts)))
         if len(drafts) == 1:
             drafts[0].record.whole = record.whole
         return drafts
@@ -191,13 +196,14 @@ class Drafter:
         replies = [reply.removesuffix(self._eos) for reply in record.replies]
         record = replace(record, prompt=prompt, replies=replies)
         self._check_text([prompt, *replies])
-        responses = [[Passage([(self.clipper.start(reply), True)])] for reply in replies]
+        is_split = record.whole and self.config.overlong == "auto"
+        responses = [[Passage([(reply if is_split else self.clipper.start(reply), True)])] for reply in replies]
         return Draft(record, self.clipper.both_ends(prompt), responses, chat=False)
 
     def _as_rendered(self, record: Record) -> Draft:
         """A prompt in the template's own markers as it is, and replies that end as the template's do."""
-        prompt, closing = self._rendered.with_bos(str(record.prompt)), self._endings.closing
-        stop = self._endings.answer.stop
+        prompt, closing = self._rendered.with_bos(str(record.prompt)), self.chats.endings.closing
+        stop = self.chats.endings.answer.stop
         replies = [reply.rpartition(stop)[0] if reply.rstrip().endswith(stop) else reply for reply in record.replies]
         said = [text for reply in replies for text in _texts(turn("assistant", reply.removesuffix(self._eos)))]
         self._check_text([self._control.sub("", prompt), *said])
@@ -224,27 +230,16 @@ class Drafter:
                 notes[f"rows have the template option {name[:60]!r}, which the template does not read"] += 1
         return replace(record, options=options)
 
-    def _chat(self, options: Options | None) -> Chat:
-        assert self.template
-        key = repr(options)
-        if key not in self._chats:
-            if len(self._chats) >= _KEPT_CHATS:
-                self._chats.clear()
-            self._chats[key] = Chat(self.template, options, self._endings)
-        return self._chats[key]
-
-    @cached_property
-    def _endings(self) -> Endings:
-        assert self.template
-        return Endings(self.template, self._stops)
-
     def _transcript(self, reply: Turns, notes: Counter[str]) -> list[Piece]:
         """A reply in pieces, up to its last trained turn, without the marker that the prompt ends with."""
         pieces: list[Piece] = []
         for message in reply:
             if is_trained(message):
-                pieces += [(ASSISTANT, False), *marked_pieces(" " + message["content"], message)]
-                notes[LOST_THOUGHTS] += bool(thought_of(message))
+                thought, text = thought_of(message), message["content"]
+                if thought and self.config.reasoning == "keep" and "</think>" not in text:
+                    thought, text = "", THINK.around(thought) + text
+                pieces += [(ASSISTANT, False), *marked_pieces(" " + text, message)]
+                notes[LOST_THOUGHTS] += bool(thought)
             elif message["role"] == "assistant":
                 pieces += [(ASSISTANT, False), (" " + message["content"], False)]
             else:
@@ -272,15 +267,23 @@ class Drafter:
             raise Drop("half of a surrogate pair in the text") from None
 
 
+def _merged(record: Record) -> Record:
+    """Merge speakers. A prompt to sample from keeps the assistant turn that ends it, unless that is empty."""
+    assert not isinstance(record.prompt, str)
+    last = record.prompt[-1]
+    if record.replies or not (last["content"] or len(last) > 2):
+        return merge_record(record)
+    return replace(record, prompt=merge_speakers(record.prompt))
+
+
+def _transcript_prompt(turns: Turns) -> str:
+    return transcript(turns) + ("" if turns[-1]["role"] == "assistant" else ASSISTANT)
+
+
 def _is_one_exchange(record: Record) -> bool:
     """Whether the record is a user's turn with replies of one turn each, all of them text alone."""
     lengths = [len(turns) for turns in (record.prompt, *record.replies)]
-    return set(lengths) == {1} and not record.tools and all(len(message) == 2 for message in _messages(record))
-
-
-def _messages(record: Record) -> list[Message]:
-    assert not isinstance(record.prompt, str)
-    return [message for turns in (record.prompt, *record.replies) for message in turns]
+    return set(lengths) == {1} and not record.tools and all(len(message) == 2 for message in messages_of(record))
 
 
 def _texts(message: Message) -> list[str]:

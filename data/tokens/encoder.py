@@ -13,7 +13,15 @@ from data.layouts.turns import is_question, is_trained
 from data.records import Record
 from data.tokens.drafts import Draft, Drafter, NeedsTemplate, Passage
 from data.tokens.tokenizer import Tokenizer, adds_bos, shared_length, tokenize, tokenize_continuations
-from data.tokens.truncation import cut_prompt, cut_responses, prompt_allowance, without_equal_pairs
+from data.tokens.truncation import (
+    cut_head,
+    cut_prompt,
+    cut_responses,
+    first_turns,
+    prompt_allowance,
+    windows,
+    without_equal_pairs,
+)
 
 __all__ = ["Draft", "Encoder", "NeedsTemplate"]
 
@@ -21,7 +29,7 @@ __all__ = ["Draft", "Encoder", "NeedsTemplate"]
 class Encoder:
     """Renders, tokenizes and shortens records.
 
-    `keep` is the side of an overlong prompt that stays. `reserve` leaves room for a reply that is
+    `keep` is the source's side of an overlong prompt. `reserve` leaves room for a reply that is
     yet to be sampled. `stops` are the model's own stop tokens, and `today` is the date that a template may print.
     """
 
@@ -48,7 +56,15 @@ class Encoder:
         config, template = self.config, self.drafter.template
         lengths = [config.max_length, config.prompt_floor, config.overlong, self.keep]
         day = template and template.today
-        return [*lengths, config.chat, config.control_tokens, config.template_options, list(self.stops), day]
+        return [
+            *lengths,
+            config.chat,
+            config.control_tokens,
+            config.reasoning,
+            config.template_options,
+            list(self.stops),
+            day,
+        ]
 
     def draft(self, record: Record, notes: Counter[str]) -> list[Draft]:
         """Render a record. A conversation gives several drafts if the template rewrites its past."""
@@ -78,11 +94,24 @@ class Encoder:
             examples.append(Example(prompt, responses, list(draft.record.pairs), draft.record.label))
         return examples
 
+    def fit_all(self, draft: Draft, example: Example, notes: Counter[str] | None = None) -> list[Example]:
+        """The examples to train on: a document's windows, none for a turn that is too late to fit, or else `fit`'s."""
+        if self.config.overlong == "auto" and not self.fits(example):
+            if draft.is_document:
+                return windows(example, self.bos, self.config.max_length)
+            if draft.follows:
+                example = self._first_turns(example)
+                return [replace(example, truncated=True)] if self.fits(example) else []
+        return [self.fit(draft, example, notes)]
+
+    def fits(self, example: Example) -> bool:
+        return len(example.prompt) + max(example.longest_response, self.reserve) <= self.config.max_length
+
     def fit(self, draft: Draft, example: Example, notes: Counter[str] | None = None) -> Example:
         """Apply the length rule, and leave out the pairs whose replies have the same tokens."""
         if not example.prompt:
             raise Drop("empty prompt")
-        if self._fits(example):
+        if self.fits(example):
             fitted = without_equal_pairs(example, "identical replies in tokens")
         else:
             fitted = without_equal_pairs(self._cut(draft, example), "identical replies once cut")
@@ -109,13 +138,25 @@ class Encoder:
     def _cut(self, draft: Draft, example: Example) -> Example:
         if self.config.overlong == "drop":
             raise Filtered("longer than data.max_length")
-        if not isinstance(draft.record.prompt, str):
+        record, is_auto = draft.record, self.config.overlong == "auto"
+        if not isinstance(record.prompt, str):
+            if is_auto and len(record.replies) == 1 and record.label is None:  # it is imitated, turn by turn
+                example = self._first_turns(example)
+                if self.fits(example):
+                    return replace(example, truncated=True)
+                (reply,) = record.replies
+                first = next(at for at, message in enumerate(reply) if is_trained(message))
+                draft = replace(draft, record=replace(record, replies=[reply[: first + 1]], whole=False))
             draft, example = self._drop_oldest_turns(draft, example)
         longest = max(example.longest_response, self.reserve)
         length = prompt_allowance(longest, self.config.max_length, self._floor)
         if len(example.prompt) > length:
-            prompt = cut_prompt(example.prompt, length, self.keep, *self._frame(draft, example))
-            example = replace(example, prompt=prompt)
+            prompt, (head, tail) = example.prompt, self._frame(draft, example)
+            if is_auto and not isinstance(record.prompt, str) and record.prompt[0]["role"] == "system":
+                prompt, head = cut_head(prompt, length, head, tail)
+            # A question may stand before its long context or after it.
+            keep = "both" if is_auto and self.keep == "end" else self.keep
+            example = replace(example, prompt=cut_prompt(prompt, length, keep, head, tail))
         example = cut_responses(example, self.config.max_length - max(0, self.reserve - 1))
         if not all(response.trained for response in example.responses):
             raise Drop("no trained token is left once cut")
@@ -129,8 +170,10 @@ class Encoder:
         """
         return min(self.config.prompt_floor, self.config.max_length - self.reserve)
 
-    def _fits(self, example: Example) -> bool:
-        return len(example.prompt) + max(example.longest_response, self.reserve) <= self.config.max_length
+    def _first_turns(self, example: Example) -> Example:
+        return replace(
+            example, responses=[first_turns(example.responses[0], self.config.max_length - len(example.prompt))]
+        )
 
     def _drop_oldest_turns(self, draft: Draft, example: Example) -> tuple[Draft, Example]:
         """Leave out the fewest whole exchanges that will do. The system turn and the last question stay."""
@@ -155,7 +198,7 @@ class Encoder:
         def enough(count: int) -> bool:
             shorter = without(count)[1]
             at_floor = len(turns) == len(record.prompt) and len(shorter.prompt) <= self._floor
-            return at_floor or self._fits(shorter)
+            return at_floor or self.fits(shorter)
 
         return without(bisect_left(range(len(starts)), True, key=enough))
 

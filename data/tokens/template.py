@@ -11,6 +11,7 @@ import jinja2
 from data.errors import Drop, UserError, excerpt, first_line
 from data.layouts.turns import turn
 from data.records import Message, Turns
+from data.tokens.extensions import Extension
 from data.tokens.forms import in_parts, with_ids, with_text_arguments
 from data.tokens.tokenizer import Tokenizer
 
@@ -72,11 +73,19 @@ def _dated(source: str, today: date) -> str:
 class Template:
     """A tokenizer's chat template, or another one given as Jinja. The tokenizer is not changed.
 
-    `today` is the date for it to print. It is kept only by a template that asks for the date.
+    `today` is the date for it to print. It is kept only by a template that asks for the date. `extension` takes the
+    place of any that the template has.
     """
 
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None, today: date | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str | None = None,
+        today: date | None = None,
+        extension: Extension | None = None,
+    ) -> None:
         self.tokenizer, self.source = tokenizer, source
+        self._extension = None if extension is None or extension == Extension.of(tokenizer.chat_template) else extension
         self.today = today if today and self.mentions("strftime_now") else None
 
     def render(
@@ -116,10 +125,11 @@ class Template:
 
     def _source(self, tools: Tools = None) -> str:
         source = self.tokenizer.get_chat_template(self.source, tools)
+        source = source if self._extension is None else self._extension.applied_to(source)
         return _dated(source, self.today) if self.today else source
 
     def _apply(self, turns: Turns, tools: Tools, variables: Options, generation: bool) -> str:
-        source = self._source(tools) if self.today else self.source
+        source = self._source(tools) if self.today or self._extension is not None else self.source
         given = {name: value for name, value in (("tools", tools), ("chat_template", source)) if value}
         return self.tokenizer.apply_chat_template(
             turns, add_generation_prompt=generation, tokenize=False, **given, **variables

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from data.layouts.turns import THOUGHT_KEYS, join_distinct, thought_of, turn, without_thought
 from data.records import Message
+from data.tokens.extensions import Extension
 from data.tokens.template import ANSWER, CALL, QUESTION, TOOLS, Options, Template
 
 TAG = r"(?:<[^\s<>]+>|\[[^\s\[\]]+\])"
@@ -118,6 +119,20 @@ class Thoughts:
     def are_stripped(self) -> bool:
         """Whether the template cuts a written thought from every turn, which shows that its model writes them."""
         return ANSWER in self._as_written and _THOUGHT not in self._as_written
+
+    @cached_property
+    def extension(self) -> Extension:
+        """What the template needs to write a turn's thought after its generation prompt. Empty if nothing will do."""
+        if self._with_answer or self.closed_by(self._prompt):
+            return Extension()
+        opened = _OPENS.search(self._prompt[-_NEAR:])
+        marks = Marks(opened[0], f"\n</{opened[1]}>\n\n") if opened else self._marks or THINK
+        extension = Extension(
+            marks=(marks.opening, marks.closing), last_only=bool(opened or self._marks or self.are_stripped)
+        )
+        extended = Template(self.template.tokenizer, today=self.template.today, extension=extension)
+        text = extended.probe([turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: _THOUGHT}], None, self.options)
+        return extension if _THOUGHT in text and text.startswith(self._prompt) else Extension()
 
     def _written_thought(self, content: str) -> tuple[str, str, bool]:
         """The thought with which a text starts, the rest, and whether the template would misread it there."""

@@ -134,6 +134,8 @@ def _show_sources(data: DataSummary) -> None:
         ["examples kept", train.examples, held_out.examples],
         ["examples cut", train.truncated, held_out.truncated],
     ]
+    if train.lost_tokens or held_out.lost_tokens:
+        rows.append(["tokens lost to the length", f"{train.lost_tokens:.1%}", f"{held_out.lost_tokens:.1%}"])
     if train.repeated or held_out.repeated:
         rows.append(["repeated by the mix", train.repeated, held_out.repeated])
     if train.unused or held_out.unused:

@@ -36,12 +36,12 @@ def corpora(tmp_path, tokenizer):
             given = write_jsonl(tmp_path / f"rows{next(numbers)}.jsonl", given)
         return given if isinstance(given, Source) else Source(path=str(given), chat=chat)
 
-    def prepare(given, view="pairs", tokenizer=tokenizer, seed=0, questions=False, **settings):
+    def prepare(given, view="pairs", tokenizer=tokenizer, seed=0, questions=False, pinned=None, **settings):
         named = given if isinstance(given, dict) else {"mine": given}
         sources = {name: as_source(source, questions) for name, source in named.items()}
         config = Data(sources=sources, **{"eval_fraction": 0.0} | settings)
         request = view if isinstance(view, Request) else Request(view)
-        return load_corpora(config, tokenizer, request, seed, tmp_path / "cache")
+        return load_corpora(config, tokenizer, request, seed, tmp_path / "cache", pinned=pinned)
 
     return prepare
 

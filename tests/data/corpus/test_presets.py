@@ -107,12 +107,9 @@ def test_stack_exchange_is_read_only_as_far_as_the_limit_needs(mirror, corpora, 
         corpora(preset("se"))
 
 
-def test_a_limit_that_may_miss_later_sites_says_so(mirror, load, caplog):
+def test_streamed_sites_share_a_limit_as_sources_of_their_own(mirror, load):
     for site in ("art", "zoo"):
         mirror(SE, [se_row(f"{site}{number}", ("a", 1), ("b", 0)) for number in range(4)], f"data/{site}/train.jsonl")
-    assert (len(load(preset("se"))), caplog.text.count("first rows")) == (8, 0)
-    load(preset("se"), max_examples=2)
-    assert "takes the first rows, so it may not reach the later of these folders: art, zoo" in caplog.text
     sites = {site: replace(preset("se"), subset=f"data/{site}") for site in ("art", "zoo")}
     assert load(sites, max_examples=2).column("source") == ["art", "zoo"]
 
@@ -161,7 +158,7 @@ def test_joined_sources_keep_their_order_truncation_side_and_evaluation_rows(mir
         mirror(SHP, [shp_row(post, "good", 9, "bad", 1)], f"{split}.jsonl")
     train, held_out = corpora({"hh": preset("hh"), "shp": preset("shp"), "mine": [pair()]}, max_length=12)
     prompts = tokenizer.batch_decode(train.column("prompt_ids"))
-    assert prompts == [ASKED.replace("Q", "qq>"), ASKED.replace("Q", "<qq"), BEGIN + "Q"]
+    assert prompts == [ASKED.replace("Q", "<q>"), ASKED.replace("Q", "<qq"), BEGIN + "Q"]
     assert (train.column("source"), held_out.column("source")) == (["hh", "shp", "mine"], ["hh", "shp"])
 
 

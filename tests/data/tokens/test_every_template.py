@@ -152,14 +152,13 @@ def outcome(name, turns, options, labelled):
     places = [at for at, message in enumerate(turns) if message["role"] == "assistant"]
     record = Record(turns[: places[0]], [turns[places[0] :]], tools=oracle.tools, label=labelled or None)
     try:
-        examples = encoded(shipped_encoder(name, template_options=options), record, notes)
+        examples = encoded(shipped_encoder(name, template_options=options, reasoning="drop"), record, notes)
     except Drop as reason:
         assert oracle.cannot_render()
         return str(reason)
     assert len(examples) == 1 or not labelled
     found = [tuple(map(tokenizer.decode, pair)) for e in examples for pair in stretches(e.prompt, *e.responses)]
     if oracle.tools and not oracle.shows_calls():
-        assert notes["rows with tools kept as text, as the template cannot render them"] == 1
         for at, (context, reply) in zip(places, found, strict=True):
             assert "Looks outside" in context and turns[at - 1]["content"] in context
             assert all(said in reply for said in said_in(turns[at])) and reply.rstrip().endswith(tuple(stops_of(name)))

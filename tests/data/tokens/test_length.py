@@ -1,5 +1,6 @@
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,7 +8,8 @@ from conf.schema import Data
 from data.records import Record
 from data.tokens.encoder import Encoder
 from data.tokens.truncation import cut_prompt, keep_tokens
-from tests.data.samples import assistant, numbered_pairs, pair, system, user
+from tests.data.samples import BEGIN, END, assistant, byte_tokenizer, numbered_pairs, pair, system, user
+from tests.data.tokens.shipped import shipped_tokenizer
 from trainers.models.tiny import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -16,7 +18,7 @@ sides = st.sampled_from(["start", "end"])
 
 
 def whole_and_fitted(record, keep="end", **settings):
-    encoder = Encoder(TOKENIZER, Data(**settings), keep)
+    encoder = Encoder(TOKENIZER, Data(overlong="truncate", **settings), keep)
     (draft,) = encoder.draft(record, Counter())
     (whole,) = encoder.encode([draft])
     return whole, encoder.fit(draft, whole)
@@ -78,5 +80,62 @@ def test_a_reply_whose_only_pair_is_cut_away_is_left_out(load):
 def test_a_tool_result_kept_as_text_does_not_replace_the_question(texts):
     call = assistant("") | {"tool_calls": [{"name": "f", "arguments": "{}"}]}
     turns = [user("Why?"), call, {"role": "tool", "content": "r" * 200}, assistant("So.")]
-    ((prompt, response),) = texts([{"messages": turns}], "targets", max_length=200)
+    ((prompt, response),) = texts([{"messages": turns}], "targets", max_length=200, overlong="truncate")
     assert "Why?" in prompt and response.startswith("Tool call: ")
+
+
+EXCHANGES = [message for n in range(5) for message in (user(f"Q{n}"), assistant(f"A{n}"))]
+
+
+@pytest.mark.parametrize("length", [20, 27])
+def test_sft_on_an_overlong_conversation_loses_its_last_exchanges_whole(length, load):
+    corpus = load([{"messages": [system("S"), *EXCHANGES]}], "targets", max_length=length)
+    (example,) = corpus.examples()
+    assert TOKENIZER.decode(example.prompt) == f"{BEGIN}<|system|>S{END}<|user|>Q0{END}<|assistant|>"
+    assert TOKENIZER.decode(example.responses[0].ids) == f"A0{END}<|user|>Q1{END}<|assistant|>A1{END}"
+    assert (corpus.summary()["lost_tokens"], corpus.summary()["cut_replies"]) == (24 / 44, 0)
+
+
+def test_a_conversation_that_is_split_by_turn_loses_the_turns_that_cannot_see_its_opening(texts):
+    found = texts([{"messages": EXCHANGES}], "targets", tokenizer=shipped_tokenizer("qwen3"), max_length=75)
+    assert [prompt.count("Q") for prompt, _ in found] == [1, 2]
+    assert all("Q0" in prompt and reply.endswith("<|im_end|>\n") for prompt, reply in found)
+
+
+def test_a_first_reply_that_is_too_long_is_cut_after_its_own_question(texts):
+    turns = [user("First"), assistant("a" * 50), *EXCHANGES]
+    ((prompt, response),) = texts([{"messages": turns}], "targets", max_length=30)
+    assert "First" in prompt and response == "a" * 21
+
+
+@pytest.mark.parametrize("bos", [None, "<s>"])
+@pytest.mark.parametrize(("size", "length"), [(30, 2), (30, 8), (14, 8), (5000, 16)])
+def test_a_long_document_is_split_so_that_each_token_is_trained_once(size, length, bos, load):
+    tokenizer, text = byte_tokenizer(bos), "".join(chr(97 + at * at % 23) for at in range(size))
+    corpus = load([{"text": text}], "targets", tokenizer=tokenizer, max_length=length)
+    seen = corpus.examples()[0].prompt
+    for example in corpus.examples():
+        assert example.prompt[-1] == seen[-1] and example.packed_tokens <= length
+        assert (example.prompt[0] == tokenizer.bos_token_id) == bool(bos) or length == 2
+        seen = seen + example.responses[0].ids
+    assert seen == [*tokenizer(text)["input_ids"], tokenizer.eos_token_id] and corpus.summary()["lost_tokens"] == 0
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [[user("Who? " + "la " * 200)], [user("la " * 200 + "Who?")], [system("la " * 200), user("Who?")]],
+    ids=["before", "after", "after a system turn"],
+)
+def test_an_overlong_prompt_keeps_its_question(turns, load):
+    (example,) = load([pair(turns)], max_length=100).examples()
+    prompt = TOKENIZER.decode(example.prompt)
+    assert "Who?" in prompt and prompt.endswith(f"{END}<|assistant|>") and prompt.count("<|user|>") == 1
+    assert len(example.prompt) + example.longest_response == 100
+
+
+@pytest.mark.parametrize("letters", [196, 99_996], ids=["tokenized", "clipped first"])
+def test_what_is_lost_is_given_as_a_share_of_the_tokens(letters, load, caplog):
+    rows = [{"prompt": "Q?", "completion": "a" * letters}, {"prompt": "R?", "completion": "b" * 46}]
+    share = (letters + 4 - 100) / (letters + 4 + 50)
+    assert load(rows, "targets", max_length=100).summary()["lost_tokens"] == pytest.approx(share, abs=1e-4)
+    assert f"{share:.1%} of the training tokens" in caplog.text

@@ -7,6 +7,7 @@ import pytest
 
 from conf.schema import Source
 from tests.data.samples import BEGIN, END, asked, assistant, family_tokenizer, pair, user, write_jsonl
+from tests.data.tokens.shipped import shipped_tokenizer
 
 AS_CHAT = [[f"{BEGIN}<|user|>Q{END}<|assistant|>", "good" + END, "bad" + END]]
 
@@ -70,3 +71,25 @@ def test_rewards_get_a_plain_prompt_as_the_file_has_it(load, tokenizer):
     corpus = load([{"prompt": "Q"}], "prompts")
     assert tokenizer.decode(corpus.examples()[0].prompt) == AS_CHAT[0][0]
     assert json.loads(corpus.column("context")[0])["record"]["prompt"] == "Q"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "ending"),
+    [
+        ("qwen2_5", "First,\n", "<|im_start|>assistant\nFirst,\n"),
+        ("gemma3", "First, ", "<start_of_turn>model\nFirst, "),
+        ("qwen3", "<think>\nFirst,", "<|im_start|>assistant\n<think>\nFirst,"),
+        ("qwen2_5", "Well.\n<think>", "<|im_start|>assistant\nWell.\n<think>"),
+        ("deepseek_r1_distill", "<think>\nFirst,", "Q<｜Assistant｜><think>\nFirst,"),
+        ("qwen2_5", "", "Q<|im_end|>\n<|im_start|>assistant\n"),
+    ],
+)
+def test_sampling_continues_an_assistant_turn_that_ends_the_prompt(name, start, ending, texts):
+    ((prompt,),) = texts([{"prompt": [user("Q"), assistant(start)]}], "prompts", tokenizer=shipped_tokenizer(name))
+    assert prompt.endswith(ending)
+
+
+def test_a_begun_reply_survives_a_transcript_and_a_cut(texts):
+    row = {"prompt": [user("Q" * 99), assistant("First,")]}
+    assert texts([row], "prompts", chat=False) == [[f"{BEGIN}{asked('Q' * 99)} First,"]]
+    assert texts([row], "prompts", max_length=21) == [[f"{BEGIN}<|user|>{'Q' * 10}{END}<|assistant|>First,"]]

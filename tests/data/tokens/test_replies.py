@@ -70,12 +70,14 @@ def test_a_reply_is_spelled_as_the_model_writes_it(name, message, expected):
     ],
 )
 def test_what_the_template_has_no_place_for_is_counted_in_a_warning(name, message, note, load, caplog):
-    load([{"messages": [user("Q"), message]}], "targets", tokenizer=shipped_tokenizer(name))
+    load([{"messages": [user("Q"), message]}], "targets", tokenizer=shipped_tokenizer(name), reasoning="drop")
     assert note in caplog.text
 
 
-def test_a_thought_is_counted_as_left_out_of_a_transcript(load, caplog):
-    load([{"messages": [user("Q"), THINKING]}], "targets", chat=False)
+def test_a_transcript_has_a_thought_as_text_or_counts_it_as_left_out(texts, caplog):
+    rows = [{"messages": [user("Q"), THINKING]}]
+    assert texts(rows, "targets", chat=False)[0][1] == f" {WRITTEN['content']}<|end|>" and not caplog.text
+    assert texts(rows, "targets", chat=False, reasoning="drop")[0][1] == " A<|end|>"
     assert "1 thoughts left out" in caplog.text
 
 
@@ -102,7 +104,7 @@ def test_pairs_that_come_out_identical_in_tokens_are_dropped_and_counted(load):
         "pairs": [pair([user("Q")], [THINKING], [other]), pair([user("Q")], [THINKING], [assistant("B")])],
         "list": [{"prompt": [user("Q")], "responses": [[THINKING], [other], [assistant("B")]]}],
     }
-    corpus = load(rows)
+    corpus = load(rows, reasoning="drop")
     assert [example.pairs for example in corpus.examples()] == [[(0, 1)], [(0, 1), (2, 1)]]
     assert corpus.summary()["dropped"] == {"identical replies in tokens": 1}
     assert corpus.accounts["list"].notes["pairs left out of a list for having the same tokens"] == 1

@@ -128,12 +128,12 @@ def test_tools_stay_as_text_where_the_template_cannot_render_them(family, load, 
     assert "dry" in tokenizer.decode(example.responses[0].ids)
     trained = trained_text(tokenizer, example.responses[0])
     assert "Oslo" in trained and "dry" not in trained
-    assert "1 rows with tools kept as text" in caplog.text
+    assert not caplog.text
 
 
-def test_sft_on_an_overlong_conversation_keeps_the_newest_exchanges(texts):
+def test_truncating_a_conversation_for_sft_keeps_the_newest_exchanges(texts):
     turns = [message for n in range(5) for message in (user(f"Q{n}"), assistant(f"A{n}"))]
-    ((prompt, response),) = texts([{"messages": [system("S"), *turns]}], "targets", max_length=22)
+    ((prompt, response),) = texts([{"messages": [system("S"), *turns]}], "targets", max_length=22, overlong="truncate")
     assert prompt == f"{BEGIN}<|system|>S{END}<|user|>Q3{END}<|assistant|>"
     assert response == f"A3{END}<|user|>Q4{END}<|assistant|>A4{END}"
 

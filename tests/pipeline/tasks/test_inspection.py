@@ -26,7 +26,8 @@ def test_inspect_reports_what_would_be_trained_and_loads_no_weights(run, tmp_pat
         {"prompt": "[red]\x1b[2J", "chosen": "g", "rejected": "hi"},
         {"prompt": "j", "chosen": "same", "rejected": "same"},
     ]
-    result = run("task=inspect", f"data.eval_path={write_rows(tmp_path / 'eval.jsonl', rows[:1])}", rows=rows)
+    held_out = f"data.eval_path={write_rows(tmp_path / 'eval.jsonl', rows[:1])}"
+    result = run("task=inspect", "data.chat=false", held_out, rows=rows)
     train, figures = result.summary["data"]["train"], result.summary["inspect"]
     assert (train["rows"], train["examples"], train["dropped"]) == (4, 3, {"identical replies": 1})
     assert (figures["chosen_longer"], figures["duplicates"], figures["prompts_shared_with_eval"]) == (2, 1, 1)
