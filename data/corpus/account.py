@@ -39,6 +39,7 @@ class Account:
     forms: dict[str, int] = field(default_factory=dict)  # examples, by the form of their prompt
     offers: list[str] = field(default_factory=list)  # of pairs, labels and targets, what every record read can serve
     files: list[str] = field(default_factory=list)  # the data files that hold the rows
+    revision: str | None = None  # the commit of a hub dataset
     stopped_early: bool = False  # by a limit on the examples
     digest: str = ""  # of the examples
     tokens: int = 0  # before the length rule

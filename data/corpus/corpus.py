@@ -90,6 +90,7 @@ class Corpus:
                     "forms": account.forms,
                     "unread_columns": account.unread_columns,
                     "files": account.files,
+                    "revision": account.revision,
                 }
                 for name, account in self.accounts.items()
             },

@@ -76,7 +76,7 @@ def prepare(
     if (account := _cached(table)) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
             account = _cached(table) or _write(_Preparation(split, source, request, encoder), table)
-    account.files = list(map(str, split.files))
+    account.files, account.revision = list(map(str, split.files)), split.revision
     return table, account
 
 

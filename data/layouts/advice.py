@@ -6,7 +6,7 @@ from data.layouts.layouts import objects_in
 from data.layouts.prompts import PROMPT_COLUMNS, Cells
 from data.layouts.unread import named_for_a_prompt, score_paths, text_path
 from data.layouts.values import LABELS, as_structure, vote_word
-from data.layouts.votes import vote_columns
+from data.layouts.votes import thumbed, vote_columns
 from data.reading.rows import column_name, is_message
 
 _BAD = (
@@ -63,7 +63,7 @@ def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict
     votes = [
         column for column in short if vote_word(free[column]) in LABELS and named_for_a_prompt(column) is not False
     ]
-    label = {"label": found[0]} if view == "labels" and (found := vote_columns(free, [free]) or votes) else {}
+    label = {"label": found[0]} if view == "labels" and (found := vote_columns(free, thumbed([free])) or votes) else {}
     replies = [column for column in texts if column not in label.values()]
     if not has_prompt and (talks := [column for column in replies if not isinstance(free[column], str)]):
         return {"messages": talks[0]} | label

@@ -20,7 +20,7 @@ from data.layouts.prompts import PROMPT_COLUMNS, Cells
 from data.layouts.survey import Survey, best_layout, survey_of
 from data.layouts.turns import is_transcript
 from data.layouts.values import as_options, as_scores, is_blank, without_padding
-from data.layouts.votes import VoteReader, is_tie, score_columns, vote_columns
+from data.layouts.votes import VoteReader, is_tie, score_columns, thumbed, vote_columns
 from data.reading.files import WORKBOOK, file_format
 from data.reading.rows import Row, Unreadable, column_name
 from data.records import Record, without_unscored
@@ -62,7 +62,7 @@ class _Form:
 @dataclass
 class _File:
     survey: Survey
-    first_rows: list[Cells]
+    thumbed: set[str]  # the columns with a thumb in its first rows
     votes: VoteReader
     is_workbook: bool
     forms: dict[tuple[str, ...], _Form] = field(default_factory=dict)
@@ -159,7 +159,7 @@ class RowReader:
                 raise
             # What looked like replies or votes are columns for a reward. A fault in the prompt is raised again.
             if isinstance(cells.get("prompt"), list):
-                cells.pop("input", None)
+                cells = {name: cell for name, cell in cells.items() if name not in PROMPT_COLUMNS[1:]}
             record = prompt_only(without_padding(cells))
         if form.prompt_parts:
             unread.check_prompt_is_whole(record.prompt, form.prompt_parts, form.names, values)
@@ -240,7 +240,7 @@ class RowReader:
                 if self._view != "prompts":
                     votes.check_sign(names, first_rows)
         is_workbook = file_format(Path(rows[0].origin)) == WORKBOOK
-        file = _File(survey_of(name, first_rows, self._columns, self._view), opened, votes, is_workbook)
+        file = _File(survey_of(name, first_rows, self._columns, self._view), thumbed(opened), votes, is_workbook)
         self._files[rows[0].origin] = file
         return file
 
@@ -260,7 +260,7 @@ class RowReader:
             used = [names[ours] for ours in form.read]
             form.unread = [column for column in values if column not in used]
             if self._view == "targets" and "label" in layout.columns and "label" not in {*names, *settled}:
-                form.votes = vote_columns(form.unread, file.first_rows)
+                form.votes = vote_columns(form.unread, file.thumbed)
             if self._drops_ties and layout.paired:
                 form.scores = score_columns(form.unread, names)
             if "system" in layout.columns:  # material beside a prompt to sample from may be for the reward

@@ -6,9 +6,9 @@ from typing import Any
 from data.errors import BadValue, excerpt
 from data.layouts.messages import as_content, as_turns
 from data.layouts.parts import text_of
-from data.layouts.tools import as_tools
+from data.layouts.tools import as_tools, listed
 from data.layouts.turns import as_messages, turn
-from data.layouts.values import as_list, as_structure, as_text, is_blank
+from data.layouts.values import as_structure, as_text, is_blank
 from data.layouts.written_calls import with_structured_tools
 from data.reading.rows import SAID, is_message
 from data.records import Content, Record, Turns
@@ -88,8 +88,8 @@ def _prompt(cells: Cells) -> tuple[str, Content]:
     for other in others:
         if not is_blank(cells[other]) and not holds(prompt, asked(content(other))):
             raise BadValue(
-                f"{column} and {other} hold different prompts. Join them in one column, or name the one to read: "
-                "data.columns.prompt=NAME, or data.columns.messages=NAME."
+                f"{column} and {other} hold different prompts. Join them in one column, or name the one to read, "
+                f"as in data.columns.prompt={column}, or a whole conversation in data.columns.messages."
             )
     return column, prompt
 
@@ -167,11 +167,11 @@ def join_input(instruction: str, extra: object) -> str:
 
 
 def _history(value: object) -> Turns:
-    turns, exchanges = [], as_list(value)
+    turns, exchanges = [], [] if is_blank(value) else listed(value)
     if exchanges and all(map(is_message, exchanges)):
         return as_turns(exchanges)
     for exchange in exchanges:
         if not isinstance(exchange, list) or len(exchange) != 2:
-            raise BadValue(f"history holds {excerpt(exchange)}. Write each entry as [question, answer].")
+            raise BadValue(f"history holds {excerpt(exchange)}. Write it as messages, or as [question, answer] lists.")
         turns += [turn("user", as_text(exchange[0])), turn("assistant", as_text(exchange[1]))]
     return turns

@@ -47,7 +47,7 @@ def survey_of(layout: str, first_rows: list[Cells], columns: ColumnMap, view: st
     starts = Counter(read[0] for read, _ in map(prompt_columns, first_rows) if len(read) == 2)
     before_input = next((column for column, count in starts.items() if 2 * count >= len(first_rows)), None)
     scored_inside = 2 * sum(bool(score_key(cells.get("responses"))) for cells in first_rows) >= len(first_rows)
-    scored = scored_inside or is_usual("scores") or "scores" in columns.mapped
+    scored = layout == "nectar" or scored_inside or is_usual("scores") or "scores" in columns.mapped
     return Survey(layout, is_usual(*PROMPT_COLUMNS), blanks, scored, before_input)
 
 

@@ -21,6 +21,7 @@ _ABOUT_THE_ROW = re.compile(
 _PROMPT_NAME = re.compile(r"prompt|question|query|instruction|context|input|problem|request")
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S|[?=]\s*$|[^\x00-\u024f]")
 _NUMBERS = re.compile(r"\s*\[(?=.*\d)([-+.,eE\s\d]|None|null|nan|NaN)*\]\s*", re.DOTALL)
+_NO_SCORE = re.compile(r"(^|_)(id|index)$|^(tool_calls?|function_call|content|value)$")
 _MATERIAL = ("context", "contexts", "passage", "choices", "options")  # what a question may be about
 
 
@@ -55,9 +56,8 @@ def score_paths(values: Cells) -> Iterator[str]:
     """The columns, and the keys of their objects, that hold a list of numbers."""
     for column, value in values.items():
         if objects := objects_in(value):
-            numbers = (key for item in objects for key, inner in item.items() if _is_number(inner))
-            keys = dict.fromkeys(filter(None, (score_key(value), *numbers)))
-            yield from (f"{column}.{key}" for key in keys if key not in ("content", "value", "id", "index"))
+            keys = filter(None, (score_key(value), *(key for item in objects for key in _number_paths(item))))
+            yield from (f"{column}.{key}" for key in keys)
         elif isinstance(value, list | str) and not column.lower().endswith("ids") and _NUMBERS.fullmatch(str(value)):
             yield column
 
@@ -94,7 +94,8 @@ def check_no_media(unread: Cells, mapped: str | None) -> None:
     for column, value in unread.items():
         first = value[0] if isinstance(value, list) and value else value
         is_stored = isinstance(first, dict) and isinstance(first.get("bytes"), bytes)  # as `datasets` stores them
-        if is_stored or ((column == mapped or is_media(column)) and not is_empty(value)):
+        is_named = column == mapped or is_media(column)
+        if is_stored or (is_named and not is_empty(value) and not isinstance(value, int | float)):
             raise BadValue(
                 f"{excerpt(column)} holds images or other media, and only text can be trained on. Remove such rows. "
                 "If the text stands without them, set data.columns.images=none."
@@ -147,5 +148,12 @@ def _may_hold_more(cell: object) -> bool:
     return any(type(item) is not dict or len(item) != 2 or type(item.get("content")) is list for item in cell)
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, str) and bool(re.fullmatch(r"-?\d+(\.\d+)?", value)))
+def _number_paths(item: Cells) -> Iterator[str]:
+    """The keys of an object, at any depth, that hold a number. A rating may be one in quotes."""
+    for key, value in item.items():
+        if _NO_SCORE.search(name := column_name(key)) or name in TEXT_KEYS:
+            continue
+        if isinstance(value, dict):
+            yield from (f"{key}.{inner}" for inner in _number_paths(value))
+        elif isinstance(value, int | float) or (name.endswith(("rating", "score")) and str(value)[:1].isdigit()):
+            yield key

@@ -85,7 +85,7 @@ class VoteReader:
             if is_blank(value) or isinstance(value, list):
                 continue
             if isinstance(value, dict):
-                if inner := {f"{column}.{key}": value[key] for key in vote_columns(value, [value])}:
+                if inner := {f"{column}.{key}": value[key] for key in vote_columns(value, thumbed([value]))}:
                     return self.is_against(inner)
             elif not isinstance(value, str) or len(value.split()) < 3 or vote_word(value) in self._labels:
                 return self.label(value, column) == bool(_AGAINST.fullmatch(column_name(column)))
@@ -149,17 +149,15 @@ class VoteReader:
         return word
 
 
-def vote_columns(columns: Collection[str], rows: list[Cells]) -> list[str]:
-    """The columns that judge a reply, by their names or by their thumbs in these rows. Ratings come last."""
+def thumbed(rows: list[Cells]) -> set[str]:
+    """The columns in which one of these rows has a thumb."""
+    words = ((column, cell) for row in rows for column, cell in row.items() if isinstance(cell, str) and len(cell) < 20)
+    return {column for column, word in words if vote_word(word) in _THUMB_WORDS}
 
-    def is_thumb(value: object) -> bool:
-        return isinstance(value, str) and len(value) < 20 and vote_word(value) in _THUMB_WORDS
 
-    thumbs = [
-        column
-        for column in columns
-        if _THUMB.fullmatch(column_name(column)) or any(is_thumb(row.get(column)) for row in rows)
-    ]
+def vote_columns(columns: Collection[str], with_thumbs: Collection[str]) -> list[str]:
+    """The columns that judge a reply, by their names or by their thumbs. Ratings come last."""
+    thumbs = [column for column in columns if column in with_thumbs or _THUMB.fullmatch(column_name(column))]
     return thumbs + [column for column in columns if column not in thumbs and _STARS.fullmatch(column_name(column))]
 
 

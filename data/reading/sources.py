@@ -44,7 +44,6 @@ class Split:
     files: tuple[Path, ...] = ()  # where the rows are read from data files
     watched: tuple[Path, ...] = ()  # the files on this machine that the fingerprint speaks for
     stamp: str = ""  # of those, from before the fingerprint was taken
-    folders: tuple[str, ...] = ()  # those of the files that hold the rows, in reading order
     revision: str | None = None  # the commit of a hub dataset
 
     def check_unchanged(self) -> None:
@@ -188,11 +187,7 @@ def _of_files(files: list[Path], source: Source, known: Collection[str] = ()) ->
 
     paths, stamp = tuple(files), _stamp_files(files)
     fingerprint = stamp if source.streaming else _hash_files(files)
-    return Split(str(source.path), fingerprint, rows, files=paths, watched=paths, stamp=stamp, folders=_folders(files))
-
-
-def _folders(files: Collection[Path]) -> tuple[str, ...]:
-    return tuple(parent.name for parent in dict.fromkeys(file.parent for file in files))
+    return Split(str(source.path), fingerprint, rows, files=paths, watched=paths, stamp=stamp)
 
 
 def _of_dataset(dataset: "Dataset | IterableDataset", origin: str, fingerprint: str) -> Split:
@@ -256,7 +251,7 @@ def _hub(source: Source, cache_dir: str | None, mirror: Path | None) -> Splits:
                 dataset = download(source, cache_dir, builder, subset.get("name"), part)
         except Exception as error:
             raise not_loading(source, place, error) from error
-        opened = replace(_of_dataset(dataset, f"{name} ({part})", key), folders=_folders(paths))
+        opened = _of_dataset(dataset, f"{name} ({part})", key)
         if mirror:
             return replace(opened, watched=tuple(paths), stamp=key)
         return replace(opened, revision=commit_in(found[part]))

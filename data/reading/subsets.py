@@ -20,6 +20,8 @@ def open_builder(source: Source, place: str, options: dict[str, Any]) -> tuple[A
     for choice in choices:
         try:
             return datasets.load_dataset_builder(place, **choice, **options), choice
+        except (ConnectionError, datasets.exceptions.DatasetNotFoundError) as error:
+            raise not_loading(source, place, error) from error
         except Exception as error:  # the library passes on whatever the network and its readers raise
             errors.append(error)
     configs = []

@@ -72,7 +72,7 @@ def test_a_finished_conversation_beside_another_reply_stops_the_run(texts, mappe
 
 def test_two_different_prompts_stop_the_run_until_one_is_named(texts, load, mapped):
     rows = [{"instruction": "Translate", "question": "Q", "chosen": "good", "rejected": "bad"}]
-    with pytest.raises(UserError, match=r"line 1: instruction and question.*columns\.prompt=NAME"):
+    with pytest.raises(UserError, match=r"line 1: instruction and question.*columns\.prompt=instruction"):
         texts(rows)
     assert texts(mapped(rows, prompt="question")) == texts([pair()])
     assert load(mapped(rows, prompt="question")).accounts["mine"].unread_columns == ["instruction"]

@@ -110,6 +110,11 @@ def test_a_system_prompt_is_read_under_its_other_names(column, row, texts):
     assert texts([row | {column: "S"}], "targets") == texts([{"messages": [system("S"), *GOOD]}], "targets")
 
 
+def test_a_history_may_be_messages_under_another_name(texts):
+    row = SINGLE | {"chat_history": [user("Hi"), assistant("Hello")]}
+    assert texts([row], "targets") == texts([SINGLE | {"history": [["Hi", "Hello"]]}], "targets")
+
+
 def test_two_system_prompts_that_differ_are_refused(advised, texts):
     row, expected = SINGLE | {"system_prompt": "S"}, texts([SINGLE | {"system": "S"}], "targets")
     assert texts(advised([row | {"system": ""}], "targets"), "targets") == expected
@@ -173,6 +178,7 @@ def test_an_image_in_a_message_is_refused(message, load):
         {"answer": "4", "label": "sums"},
         {"answers": ["4"], "question": "What is 2+2?"},
         {"input": "2 2", "output": "4"},
+        {"question": "Add two and two."},
     ],
     ids=str,
 )
@@ -255,6 +261,11 @@ def test_scored_and_ranked_lists_load_as_they_are_published(row, wins, tmp_path)
 )
 def test_the_refusal_of_another_list_gives_its_map(row, advised, wins):
     assert wins(advised([row])) == [{"good": 2, "fair": 1}]
+
+
+def test_a_rating_deep_inside_each_reply_is_not_passed_over(advised, wins):
+    row = scored("completions", "response", "annotations", *({"honesty": {"Rating": n}} for n in ("2", "5", "N/A")))
+    assert wins(advised([row])) == [{"good": 1}]
 
 
 def test_a_map_that_names_a_key_of_the_replies_is_completed(load, mapped):

@@ -12,7 +12,6 @@ from huggingface_hub import HfFileSystem, constants
 
 from conf.schema import Source
 from data.errors import UserError
-from data.reading.sources import open_source
 from tests.data.samples import BEGIN, pair, write_jsonl
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -154,9 +153,9 @@ def test_only_the_splits_that_are_read_are_downloaded(disconnect, prompts, monke
         prompts(subset="paint", eval_split="spare")
 
 
-def test_a_split_names_its_commit(disconnect):
+def test_the_summary_names_the_commit(disconnect, corpora):
     def commits(**settings):
-        return [split.revision for split in open_source(Source(path="me/mine", **settings))]
+        return [side.summary()["sources"]["mine"]["revision"] for side in corpora(Source(path="me/mine", **settings))]
 
     assert (commits(revision="v1"), commits(streaming=True)) == ([OLD, OLD], [NEW, NEW])
     disconnect()
