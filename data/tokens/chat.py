@@ -40,10 +40,7 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 LOST_THOUGHTS = "thoughts left out, as the template has no place for them"
-_CLOSED_THOUGHTS = (
-    "thoughts left out, as the generation prompt closes the thought; to train them, turn thinking on, "
-    "as in +data.template_options.enable_thinking=true"
-)
+_CLOSED_THOUGHTS = "thoughts left out, as the generation prompt closes the thought under these template options"
 _LOST_TEXTS = "texts beside a tool call left out, as the template has no place for them"
 # What a generation prompt may add to a finished turn's header: the start of a thought, or an empty one.
 _LEAD = re.compile(rf"\s*(?:{TAG}\w*\s*){{0,2}}")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
+from typing import Any
 
 from data.layouts.turns import thought_of, uses_tools
 from data.records import Message, Record
@@ -10,8 +11,10 @@ from data.tokens.chat import Chat
 from data.tokens.endings import Endings
 from data.tokens.extensions import Extension
 from data.tokens.template import Options, Template
+from data.tokens.thoughts import has_thought
 from data.tokens.tokenizer import Tokenizer
 
+_SWITCHES = ("enable_thinking", "thinking")  # the options with which templates turn reasoning on
 _KEPT = 64  # for as many different options, what was learned of the template is kept
 
 
@@ -33,6 +36,17 @@ class Chats:
     @cached_property
     def endings(self) -> Endings:
         return Endings(self.template, self._stops)
+
+    def thinking_options(self, record: Record, options: dict[str, Any]) -> dict[str, bool]:
+        """The option that makes room for a reply's reasoning, where the template has it off and no option says so."""
+        replies = (message for reply in record.replies for message in reply if message["role"] == "assistant")
+        if not (self._keeps_reasoning and any(map(has_thought, replies))):
+            return {}
+        if options.keys().isdisjoint(_SWITCHES) and self._chat(options, Extension()).thoughts.are_off:
+            for switch in ({name: True} for name in _SWITCHES):
+                if not self._chat(options | switch, Extension()).thoughts.are_off:
+                    return switch
+        return {}
 
     def of(self, record: Record) -> Chat:
         plain, messages, extension = self._chat(record.options, Extension()), messages_of(record), Extension()

@@ -220,6 +220,7 @@ class Drafter:
     def _with_options(self, record: Record, notes: Counter[str]) -> Record:
         """The record with the run's template options under its own, so that they go wherever it goes."""
         options = self.config.template_options | (record.options or {})
+        options |= self.chats.thinking_options(record, options)
         if not options:
             return record
         if reserved := sorted(RESERVED.intersection(options)):

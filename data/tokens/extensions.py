@@ -68,8 +68,8 @@ _REASONING = """\
 {%- for message in messages -%}
     {%- set reasoning = message.reasoning_content or message.thinking or message.reasoning -%}
     {%- set text = text_of(message) -%}
-    {%- if text.lstrip().startswith('<think>') and '</think>' in text -%}
-        {%- set reasoning = text.split('</think>')[0].split('<think>', 1)[1].strip() if last_only else none -%}
+    {%- if (text.lstrip().startswith('<think>') and '</think>' in text) or '\\n</think>\\n' in text -%}
+        {%- set reasoning = text.split('</think>')[0].split('<think>', 1)[-1].strip() if last_only else none -%}
         {%- set text = text.split('</think>', 1)[1].lstrip() -%}
     {%- endif -%}
     {%- if message.role == 'assistant' and reasoning and (not last_only or (loop.last and not message.tool_calls)) -%}

@@ -46,6 +46,12 @@ def _starts_with_thought(content: str) -> bool:
     return bool(mark) and (is_unopened or head.lstrip().startswith("<think>"))
 
 
+def has_thought(message: Message) -> bool:
+    """Whether a turn holds a thought that is not empty, under a key or at the start of its text."""
+    content = message["content"]
+    return bool(thought_of(message) or (_starts_with_thought(content) and THINK.inside(THINK.split(content)[0])))
+
+
 def is_unfinished(message: Message) -> bool:
     """Whether a turn is a written thought that never ends, as a reply is that ran out of tokens."""
     content = message["content"]
@@ -120,10 +126,14 @@ class Thoughts:
         """Whether the template cuts a written thought from every turn, which shows that its model writes them."""
         return ANSWER in self._as_written and _THOUGHT not in self._as_written
 
+    @property
+    def are_off(self) -> bool:
+        return self.closed_by(self._prompt)
+
     @cached_property
     def extension(self) -> Extension:
         """What the template needs to write a turn's thought after its generation prompt. Empty if nothing will do."""
-        if self._with_answer or self.closed_by(self._prompt):
+        if self._with_answer or self.are_off:
             return Extension()
         opened = _OPENS.search(self._prompt[-_NEAR:])
         marks = Marks(opened[0], f"\n</{opened[1]}>\n\n") if opened else self._marks or THINK

@@ -1,6 +1,7 @@
 """The template that a run saves renders what it trained, tools and reasoning included."""
 
 import json
+from collections import Counter
 from copy import deepcopy
 
 import pytest
@@ -12,10 +13,11 @@ from data.tokens.extensions import Extension, without_extension
 from data.tokens.forms import in_parts
 from data.tokens.template import Template
 from tests.data.samples import BEGIN, END, SMOL, assistant, byte_tokenizer, system, user
-from tests.data.tokens.shipped import NAMES, TOOLS, call, encoded, result, shipped_encoder, shipped_tokenizer
+from tests.data.tokens.shipped import NAMES, TOOLS, call, result, shipped_encoder, shipped_tokenizer
 
 REASONED = [user("Prime?"), assistant("No.") | {"reasoning_content": "Three threes."}]
 WRITTEN = [user("Prime?"), assistant("<think>\nThree threes.\n</think>\n\nNo.")]
+UNOPENED = [user("Prime?"), assistant("Three threes.\n</think>\n\nNo.")]
 WITH_TOOLS = [
     system("Be brief."),
     user("Rain?"),
@@ -62,6 +64,14 @@ def test_reasoning_can_be_dropped_instead(load, tokenizer, caplog):
     assert tokenizer.chat_template == own and "1 thoughts left out" in caplog.text
 
 
+def test_a_row_with_reasoning_turns_thinking_on_unless_an_option_turns_it_off(texts):
+    rows, tokenizer = [{"messages": REASONED}, {"messages": PLAIN[:2]}], shipped_tokenizer("qwen3_5_nothink")
+    (thinking, reasoned), (direct, _) = texts(rows, "targets", tokenizer=tokenizer)
+    assert thinking.endswith("<think>\n") and reasoned.startswith("Three threes.") and direct.endswith("</think>\n\n")
+    off = texts(rows, "targets", tokenizer=tokenizer, template_options={"enable_thinking": False})
+    assert off[0][1] == "No.<|im_end|>\n"
+
+
 def test_a_template_is_extended_only_as_needed_and_once_also_from_the_cache(load, tokenizer, tmp_path):
     (file := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": REASONED}))
     own, second = tokenizer.chat_template, deepcopy(tokenizer)
@@ -99,16 +109,20 @@ def test_each_of_a_tokenizers_named_templates_is_extended(load, tokenizer):
 @pytest.mark.parametrize("name", EVERY)
 def test_any_extended_template_renders_what_was_trained_and_plain_chats_as_before(name):
     own = shipped_tokenizer(name)
-    for turns, tools in ((REASONED, None), (WRITTEN, None), ([*WITH_TOOLS[1:-1], REASONED[1]], TOOLS)):
+    for turns, tools in (
+        (REASONED, None),
+        (WRITTEN, None),
+        (UNOPENED, None),
+        ([*WITH_TOOLS[1:-1], REASONED[1]], TOOLS),
+    ):
         encoder = shipped_encoder(name)
         if tools and encoder.drafter.template.renders_calls:
             continue
-        example = encoded(encoder, Record(turns[:1], [turns[1:]], tools=tools))[-1]
+        draft = encoder.draft(Record(turns[:1], [turns[1:]], tools=tools), Counter())[-1]
+        (example,) = encoder.encode([draft])
         text = own.decode(example.prompt + example.responses[0].ids)
         if not (extension := encoder.drafter.chats.needed):
-            assert "Three threes." in text or encoder.drafter.chats.of(Record(PLAIN)).thoughts.closed_by(
-                own.decode(example.prompt)
-            )
+            assert "Three threes." in text
             continue
         saved = deepcopy(own)
         extend_template(saved, extension)
@@ -118,7 +132,7 @@ def test_any_extended_template_renders_what_was_trained_and_plain_chats_as_befor
         plain = PLAIN
         if Template(own)._wants_parts:
             plain, turns = in_parts(PLAIN), in_parts(turns)
-        rendered = saved.apply_chat_template(turns, tools=tools, tokenize=False)
+        rendered = saved.apply_chat_template(turns, tools=tools, tokenize=False, **draft.record.options or {})
         body = text.removesuffix(encoder.drafter.chats.endings.answer.missing)
         assert rendered.startswith(body) or encoder.drafter.template.today
         for generation in (False, True):

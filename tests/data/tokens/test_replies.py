@@ -194,7 +194,7 @@ def test_a_thought_under_a_key_has_its_tags_and_its_text_once(name, message):
 
 @pytest.mark.parametrize("thought", ["", "<think>T</think>"])
 def test_an_answer_that_speaks_of_another_models_tag_stays_whole(thought):
-    assert replies(shipped_encoder("gemma4_v10"), assistant(thought + "End with </think>.")) == [
+    assert replies(shipped_encoder("gemma4_v10", reasoning="drop"), assistant(thought + "End with </think>.")) == [
         "End with </think>.<turn|>\n"
     ]
 
