@@ -39,7 +39,7 @@ class ClassifierInputs:
         self.context = min(context_length(config) or 4096, self.tokenizer.model_max_length)
         self._is_ours = _is_ours(files, config)
         # Models of earlier releases do not say, and were trained on plain prompts as they are.
-        self._questions_as_chat = getattr(config, QUESTIONS_SETTING, not hasattr(config, CHAT_SETTING))
+        self._questions_as_chat = getattr(config, QUESTIONS_SETTING, not self._is_ours)
         chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
         rendering = rendering or Rendering(self.tokenizer, Data())
         self._rendering = rendering.for_model(self.tokenizer, files.stop_ids()).with_settings(
@@ -125,8 +125,8 @@ def _exchange(prompt: Turns, reply: str) -> tuple[Turns, str]:
 
 
 def _is_ours(files: ModelFiles, config: PreTrainedConfig) -> bool:
-    """Whether `mode=reward` trained it. An adapter has no config of its own, so its card's tag tells."""
-    if files.base() != files:
-        card = user_path(files.path) / "README.md"
-        return card.exists() and b"\n- preftune\n" in card.read_bytes()
-    return hasattr(config, CHAT_SETTING) or has_score_head(config) or files.path == tiny.NAME
+    """Whether `mode=reward` trained it. Of an earlier release's adapter, only the card's tag tells."""
+    if hasattr(config, CHAT_SETTING) or has_score_head(config) or files.path == tiny.NAME:
+        return True
+    card = user_path(files.path) / "README.md"
+    return files.base() != files and card.exists() and b"\n- preftune\n" in card.read_bytes()
