@@ -194,7 +194,17 @@ def _rows(data: Any, keyword: str) -> Iterable[Any]:
 
 
 def _rows_of_batches(batches: Iterable[pa.RecordBatch], keyword: str) -> Iterator[dict[str, Any]]:
-    return (row.values for row in read_batches(batches, _origin(keyword)))
+    """The rows with their nulls, which a reward may read, but for those that Arrow added to messages and tools."""
+    for row in read_batches(batches, _origin(keyword)):
+        yield row.values | {name: cell for name, cell in row.with_nulls.items() if not _holds_chat(cell)}
+
+
+def _holds_chat(value: Any) -> bool:
+    """Whether a cell holds a message, a tool or a call, at any depth."""
+    if not isinstance(value, dict):
+        return isinstance(value, list) and any(map(_holds_chat, value))
+    is_function = "name" in value and not value.keys().isdisjoint(("parameters", "input_schema", "arguments"))
+    return is_function or is_message(value) or any(map(_holds_chat, value.values()))
 
 
 def _rows_of_frame(frame: Any, keyword: str) -> Iterator[dict[str, Any]]:

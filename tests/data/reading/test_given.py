@@ -64,7 +64,7 @@ def test_rows_keep_the_keys_that_they_have():
         yield from RAGGED
 
     assert read(RAGGED) == read(IterableDataset.from_generator(stream)) == RAGGED
-    calls = [{"call": {"x": 1}}, {"call": {"y": 2}}]
+    calls = [{"call": {"arguments": arguments, "name": "f"}} for arguments in ({"x": 1}, {"y": 2})]
     assert read(Dataset(pa.Table.from_pylist(calls))) == calls  # Arrow has given each the other's key
 
 
@@ -141,3 +141,11 @@ def test_a_class_that_is_a_vote_keeps_its_meaning_whatever_its_index(names, read
     rows.save_to_disk(tmp_path / "saved")
     for path in (store_rows(rows, "data"), tmp_path / "rows.parquet", tmp_path / "saved"):
         assert [row.values["label"] for row in open_source(Source(path=str(path)))[0].rows()] == read
+
+
+def test_a_datasets_nulls_stay_but_for_those_in_messages():
+    infos, turns = [{"hint": None}, {"hint": "Add."}], [{"content": "Q", "role": "user"}]
+    rows = [
+        {"prompt": [turns[0] | {"name": name}], "info": info} for name, info in zip((None, "Al"), infos, strict=True)
+    ]
+    assert read(Dataset.from_list(rows))[0] == {"prompt": turns, "info": infos[0]}
