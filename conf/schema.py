@@ -59,6 +59,8 @@ class Columns:
     preference: str | None = None
     # The column that lists the tools which the model may call.
     tools: str | None = None
+    # The column that holds images. A row that has any is refused; `none` trains on its text alone.
+    images: str | None = None
 
 
 @dataclass

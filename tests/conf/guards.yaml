@@ -60,6 +60,8 @@ data.sources.NAME.columns.response_a: test_a_mapped_column_is_read_in_place_of_t
 data.sources.NAME.columns.response_b: test_a_mapped_column_is_read_in_place_of_the_standard_one[data.sources.NAME.columns.response_b]
 data.sources.NAME.columns.winner: test_a_mapped_column_is_read_in_place_of_the_standard_one[data.sources.NAME.columns.winner]
 data.sources.NAME.columns.preference: test_a_mapped_column_is_read_in_place_of_the_standard_one[data.sources.NAME.columns.preference]
+data.sources.NAME.columns.tools: test_a_mapped_column_lists_the_tools[data.sources.NAME.columns.tools]
+data.sources.NAME.columns.images: test_the_text_alone_is_trained_once_images_are_set_aside[data.sources.NAME.columns.images]
 data.sources.NAME.keep: test_an_overlong_prompt_can_keep_its_start
 data.sources.NAME.weight: test_weights_are_the_sources_shares_of_the_mix
 data.path: test_local_data_come_from_the_two_paths_and_the_held_out_rows_have_their_own_limit
@@ -78,6 +80,9 @@ data.columns.response_a: test_a_mapped_column_is_read_in_place_of_the_standard_o
 data.columns.response_b: test_a_mapped_column_is_read_in_place_of_the_standard_one[data.columns.response_b]
 data.columns.winner: test_a_mapped_column_is_read_in_place_of_the_standard_one[data.columns.winner]
 data.columns.preference: test_a_mapped_column_is_read_in_place_of_the_standard_one[data.columns.preference]
+data.columns.tools: test_a_mapped_column_lists_the_tools[data.columns.tools]
+data.columns.images: test_the_text_alone_is_trained_once_images_are_set_aside[data.columns.images]
+data.ties: test_ties_are_trained_if_they_are_kept
 data.votes.good: test_a_listed_vote_has_its_lists_meaning[data.votes.good]
 data.votes.bad: test_a_listed_vote_has_its_lists_meaning[data.votes.bad]
 data.votes.a: test_a_listed_vote_has_its_lists_meaning[data.votes.a]

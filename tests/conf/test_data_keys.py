@@ -87,6 +87,22 @@ def test_a_mapped_column_is_read_in_place_of_the_standard_one(key, inspected):
     assert inspected(f"mode={mode}", f"{key.replace('NAME', 'local')}=mine", rows=[row]) == [expected]
 
 
+@pytest.mark.parametrize("key", ["data.columns.tools", "data.sources.NAME.columns.tools"])
+def test_a_mapped_column_lists_the_tools(key, inspected):
+    rows = [{"prompt": "Q", "completion": "a", "mine": [{"name": "lookup"}]}]
+    assert "lookup" in inspected("mode=sft", f"{key.replace('NAME', 'local')}=mine", rows=rows)[0][0]
+
+
+@pytest.mark.parametrize("key", ["data.columns.images", "data.sources.NAME.columns.images"])
+def test_the_text_alone_is_trained_once_images_are_set_aside(key, inspected):
+    assert len(inspected(f"{key.replace('NAME', 'local')}=none", rows=[pair() | {"images": ["a.png"]}])) == 1
+
+
+def test_ties_are_trained_if_they_are_kept(inspected):
+    rows = [pair() | {"score_chosen": 7, "score_rejected": low} for low in (3, 7)]
+    assert len(inspected("data.ties=keep", rows=rows)) == 2
+
+
 def test_local_data_come_from_the_two_paths_and_the_held_out_rows_have_their_own_limit(run, tmp_path, pairs):
     held_out = write_rows(tmp_path / "held-out.jsonl", numbered_pairs(5))
     data = run("task=inspect", f"data.eval_path={held_out}", "data.max_eval_examples=3").summary["data"]
