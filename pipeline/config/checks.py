@@ -115,6 +115,10 @@ def _of_training(config: Config) -> Iterator[str]:
         yield "mode.options is read only by a loss of your own. Leave it out, or set mode.loss=file.py:function."
     if not config.model.lora.rank and config.model.lora != Lora():
         yield "model.lora.alpha and model.lora.targets have no effect without adapters. Set model.lora.rank."
+    if config.model.save_merged is False and not config.model.lora.rank and config.task in ("train", "plan"):
+        yield "model.save_merged=false has no effect without adapters. Set model.lora.rank, or leave it out."
+    if config.model.reference_revision and not config.model.reference:
+        yield "model.reference_revision has no effect without model.reference. Set that too, or leave it out."
     if (kind := config.model.quantization) != "none":
         if not config.model.lora.rank and config.task in ("train", "plan"):
             yield f"Weights in {kind} cannot be trained. Set model.lora.rank=16 to train adapters beside them."

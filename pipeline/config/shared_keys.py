@@ -60,6 +60,8 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
         "sampling.ahead": lambda config: config.mode.name == "grpo",
         "train.eval_every": lambda config: config.mode.name != "iterative",
         "model.reference": _has_reference,
+        "model.reference_revision": _has_reference,
+        "model.save_merged": lambda config: config.model.lora.rank > 0,
     }
 
 

@@ -14,7 +14,16 @@ from pipeline.config.conversion import read_config, typed_config
 from pipeline.config.migration import migrated
 from pipeline.config.settings import differences
 from pipeline.runs.state import CheckpointState, parse_state
-from pipeline.runs.stored import BEST, BEST_CHECKPOINT, FINAL, HELD_OUT, SAMPLES, read_summary, require_known_format
+from pipeline.runs.stored import (
+    BEST,
+    BEST_CHECKPOINT,
+    FINAL,
+    HELD_OUT,
+    SAMPLES,
+    read_summary,
+    require_known_format,
+    with_stages_moved,
+)
 from pipeline.runs.summary import Summary
 from trainers.training.checkpoints import Checkpoints
 
@@ -137,7 +146,7 @@ def _differences(was: Config, now: Config) -> list[str]:
 def stored_config(folder: Path, saved: CheckpointState | None) -> Config:
     """A run's config.yaml, or a checkpoint's copy if that cannot be read."""
     try:
-        return read_config(folder / "config.yaml")
+        return with_stages_moved(read_config(folder / "config.yaml"), folder)
     except UserError:
         if saved and saved.config:
             return typed_config(migrated(saved.config))

@@ -129,6 +129,7 @@ class Run:
         models = inputs.model_files(config)
         if self.summary.stamps is None:  # before any weights are read, so that no later change is missed
             self.summary.stamps = ranks.on_main(lambda: {key: inputs.stamp(files) for key, files in models.items()})
+            self.summary.revisions = ranks.on_main(lambda: inputs.revisions(models))
         if earlier.status != "finished":
             return
         ranks.on_main(lambda: outputs.require_outputs(config, earlier, self.checkpoints))

@@ -97,10 +97,12 @@ def save_best(run: Run) -> None:
     model = rebuild(config, run.summary, policy_files(config), ranks)
     kept.load(model.scorer.model)
     scratch = run.best.folder
-    model.save(scratch, model_card(config, replace(parse_state(kept.state).summary, steps=best.step)))
+    card = model_card(config, replace(parse_state(kept.state).summary, steps=best.step))
+    model.save(scratch, card, merge=ranks.on_main((run.folder / "model").exists))
 
     def move() -> None:
         if (scratch / "adapter").exists():
+            (scratch / "model").mkdir(exist_ok=True)  # which an adapter that is saved alone lacks
             (scratch / "adapter").rename(scratch / "model" / "adapter")
         with atomic_write(run.folder / BEST) as place:
             (scratch / "model").rename(place)

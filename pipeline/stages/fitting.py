@@ -104,8 +104,8 @@ class Sizer:
         reference = 0.0
         if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
-        rewards = [term.path for term in config.reward.terms.values() if term.path]
-        reward = sum(self._classifier_bytes(config, path) for path in rewards)
+        rewards = [term for term in config.reward.terms.values() if term.path]
+        reward = sum(self._classifier_bytes(config, str(term.path), term.revision) for term in rewards)
         # A sharded run on a fixed dataset shows no replies.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
         draws = [draw for draw in (demand.draw, demand.held_out) if draw and samples_here]
@@ -126,8 +126,8 @@ class Sizer:
             self._shapes[key] = ModelShape.unloaded(builder, self.device.kind)
         return replace(self._shapes[key], packed=config.train.layout != "padded")
 
-    def _classifier_bytes(self, config: Config, path: str) -> int:
-        files = ModelFiles(path, "The reward model", None, config.model.trust_remote_code)
+    def _classifier_bytes(self, config: Config, path: str, revision: str | None) -> int:
+        files = ModelFiles(path, "The reward model", revision, config.model.trust_remote_code)
         with torch.device("meta"):
             model = files.weights(self._precision(config), "SequenceClassification", empty=True)
         return sum(weight.nbytes for weight in model.parameters())

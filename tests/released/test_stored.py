@@ -88,7 +88,8 @@ def test_a_finished_run_is_known_as_finished_and_left_alone():
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_checkpoint_exports_the_weights_that_the_release_exported(name):
     require_its_transformers(name)
-    export(configure("task=export", f"run_dir=runs/{name}"), join_ranks())
+    named = f"run_dir=runs/{name}" if name in INTERRUPTED else f"checkpoint=runs/{name}/checkpoints/step-4"
+    export(configure("task=export", named), join_ranks())
     (exported,) = Path("runs", name).glob("exports/*/model/model.safetensors")
     assert_same_weights(exported, f"expected/{name}/{'exported' if name in INTERRUPTED else 'model'}.safetensors")
 

@@ -153,6 +153,8 @@ class Workload:
 
     @property
     def _saved(self) -> float:
+        if self.config.model.lora.rank and self.config.model.save_merged is not True:  # it is merged only if it fits
+            return 0
         return self.model.weights * saved_dtype(self.config).itemsize
 
     @property
