@@ -10,7 +10,6 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from conf.schema import Config
 from data.errors import UserError
 from data.storage import user_path
 from pipeline.config.checks import KEYS_OF_PRESETS
@@ -24,6 +23,7 @@ _OF_GROUPS = {
     "data": ("data.sources", "data.path", "data.eval_path", "data.columns", "data.votes"),
     "reward": ("reward.terms", *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names)),
 }
+_OF_THE_DATA = ("data.max_length", "data.eval_fraction", "train.epochs", "train.lr")
 # Presets read these keys through interpolations, which a stored config has lost.
 _READ_BY = {f"data.{name}": f"data.sources.local.{name}" for name in ("path", "eval_path")} | {
     f"reward.{name}": f"reward.terms.{preset}.{name}" for preset, names in KEYS_OF_PRESETS.items() for name in names
@@ -38,7 +38,7 @@ def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
         earlier = finished_training(str(raw.continue_from))
         _require_own_folder(raw.run_dir, earlier.folder)
         earlier.config.data.template = earlier.template  # which new data may not ask for by themselves
-        merged = _merged(raw, command, earlier.config)
+        merged = _merged(raw, command, earlier)
     except OmegaConfBaseException as error:
         raise explain(error) from None
     _require_same_model(merged, earlier)
@@ -59,8 +59,8 @@ def inherited_keys_named(raw: DictConfig, merged: DictConfig) -> Iterator[None]:
         raise
 
 
-def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
-    named = set(map(key_of, command.overrides))
+def _merged(raw: DictConfig, command: Command, run: StoredRun) -> DictConfig:
+    named, earlier = set(map(key_of, command.overrides)), run.config
     if named and named.isdisjoint(("mode", "experiment")) and command.config_name == Command.config_name:
         raw = replace(command, overrides=(f"mode={earlier.mode.name}", *command.overrides)).compose()
     ours, usual = _plain(raw), _plain(Command.of([f"mode={earlier.mode.name}"]).compose())
@@ -78,6 +78,8 @@ def _merged(raw: DictConfig, command: Command, earlier: Config) -> DictConfig:
         entries = [key for key in given if key.startswith(f"{keys[0]}.")]
         chosen = _at(ours, keys[0]).keys() != _at(usual, keys[0]).keys() and not named.issuperset(entries)
         anew += keys if group in named or chosen else ()
+    if "data.sources" in anew or "data.path" in named:  # what the run chose for its data does not suit others
+        anew += [key for key in _OF_THE_DATA if key in (run.summary.chosen or {})]
     given |= {key: _at(ours, key) for key in anew}
     merged = OmegaConf.create(escaped(asdict(earlier)))
     for key, value in given.items():

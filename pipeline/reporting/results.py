@@ -10,6 +10,7 @@ from pipeline.config.settings import settings
 from pipeline.process.console import cell_text, say, show_table
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.intervals import accuracy_interval, describe_intervals
+from pipeline.reporting.verdict import verdict
 from pipeline.runs.metric_names import best_sign, ranking_metrics
 from pipeline.runs.stored import BEST, StoredRun
 from pipeline.runs.summary import Metrics, Summary
@@ -249,3 +250,5 @@ def show_summary(run: StoredRun) -> None:
     for sentence in course(run):
         say(sentence)
     say(f"Results are in {run.folder}")
+    if found := verdict(run):
+        say(f"\n{found}", "bold")

@@ -72,8 +72,10 @@ def choose_held_out(config: Config, view: str) -> dict[str, str]:
     if "data.eval_fraction" not in config.auto:
         return {}
     share = held_out_fraction(config.data, view)
-    reasons = settle(config, {"data.eval_fraction": Choice(share, "enough held-out prompts for a file of this size")})
-    return reasons if share != Data.eval_fraction else {}
+    reason = (
+        "to hold out enough of a small file" if share > Data.eval_fraction else "where there is no evaluation split"
+    )
+    return settle(config, {"data.eval_fraction": Choice(share, reason if share else "too few prompts to hold any out")})
 
 
 def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:

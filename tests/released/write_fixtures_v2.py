@@ -36,7 +36,9 @@ def write_inputs(support):
     shutil.copytree(Path(__file__).with_name("v1") / "base", "base")
     pairs = support.pair_rows(60)
     support.write_rows(Path("pairs.jsonl"), pairs)
-    votes = [{"prompt": row["prompt"], "completion": row["chosen"], "label": at % 4 > 0} for at, row in enumerate(pairs)]
+    votes = [
+        {"prompt": row["prompt"], "completion": row["chosen"], "label": at % 4 > 0} for at, row in enumerate(pairs)
+    ]
     support.write_rows(Path("votes.jsonl"), votes[:19])
     support.write_rows(Path("columns.jsonl"), [row | {"system_prompt": "Be brief."} for row in pairs[:10]])
 

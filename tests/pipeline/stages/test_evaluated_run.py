@@ -1,0 +1,81 @@
+"""What `task=eval` measures, and what it takes from a run."""
+
+import pytest
+
+import preftune
+from data.errors import UserError
+from tests.support import Result, pair_rows, write_rows
+
+ROWS = pair_rows(70)
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "train.jsonl", ROWS[:30])
+    write_rows(tmp_path / "test.jsonl", ROWS[30:])
+
+
+def job(folder, *overrides):
+    return preftune.train("cache_dir=cache", "train.show_replies=0", *overrides, run_dir=folder).summary
+
+
+def trained(*overrides):
+    return job("run", "model=tiny", "data.path=train.jsonl", "train.lr=1e-2", "train.max_steps=2", *overrides)
+
+
+def evaluated(*overrides, folder="eval"):
+    return job(folder, "task=eval", "model.path=run", *overrides)
+
+
+def test_all_rows_of_a_named_file_are_measured_unless_a_share_is_given():
+    usual = ("task=eval", "model=tiny", "data.path=test.jsonl")
+    assert job("all", *usual)["data"]["eval"]["examples"] == 40
+    assert 0 < job("some", *usual, "data.eval_fraction=0.3")["data"]["eval"]["examples"] < 25
+
+
+def test_all_prompts_are_answered_with_a_reward(tmp_path):
+    write_rows(tmp_path / "many.jsonl", [{"prompt": f"{at}?"} for at in range(260)])
+    job("eval", "task=eval", "model=tiny", "data.eval_path=many.jsonl", "reward=brevity", "sampling.max_new_tokens=1")
+    assert len(Result(tmp_path / "eval").lines("replies.jsonl")) == 260
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "mode.beta=0.4 data.chat=false data.max_length=40",
+        "mode.loss=simpo",
+        "mode=sft",
+        "mode=reward",
+        "mode=kto mode.desirable_weight=3",
+        "model.lora.rank=2 model.quantization=int8",
+    ],
+)
+def test_an_evaluation_of_a_run_repeats_its_figures(settings):
+    own = trained("data.eval_path=test.jsonl", *settings.split())
+    assert own["eval"]["loss"] != pytest.approx(own["eval_before"]["loss"], rel=1e-3)
+    assert evaluated("data.path=test.jsonl")["eval"] == pytest.approx(own["eval"], rel=1e-4, abs=1e-4)
+
+
+def test_rows_that_the_run_trained_on_are_not_measured_and_a_given_key_wins():
+    own = trained()
+    assert 0 < own["data"]["eval"]["examples"] < 10
+    for folder, data in (("named", ["data.path=./train.jsonl"]), ("unnamed", [])):
+        assert evaluated(*data, folder=folder)["eval"] == pytest.approx(own["eval"], rel=1e-4, abs=1e-4)
+    doubled = evaluated("mode.beta=0.2")["eval"]
+    assert doubled["rewards/margins"] == pytest.approx(2 * own["eval"]["rewards/margins"], rel=1e-3)
+    assert evaluated("mode.beta=0.2")["eval"] == doubled  # it is finished
+
+
+def test_a_run_that_held_nothing_out_needs_other_rows():
+    trained("data.eval_fraction=0")
+    with pytest.raises(UserError, match=r"held no rows out.*data\.eval_path"):
+        evaluated()
+    assert evaluated("data.eval_path=train.jsonl")["data"]["eval"]["examples"] == 30
+
+
+def test_an_online_run_is_measured_by_its_reward_against_its_start():
+    own = trained("mode=grpo", "reward=brevity", "mode.samples=2", "sampling.max_new_tokens=6")
+    again = evaluated()
+    assert again["mode"] == "grpo" and again["eval"]["kl"] != 0 and again["eval"]["length"] <= 6
+    assert again["eval"]["reference_reward"] == pytest.approx(own["eval"]["reference_reward"])
