@@ -27,9 +27,8 @@ else
 endif
 	touch $@
 
-# Twelve steps need more than the usual rate to change a reply.
 demo: install
-	$(BIN)/python train.py train.lr=1.5e-5
+	$(BIN)/python train.py
 
 # Options go in ARGS, as in: make test ARGS="tests/data -x"
 test: install

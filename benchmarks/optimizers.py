@@ -103,7 +103,7 @@ def main() -> None:
         usual = [f"model.path='{args.model}'", "data=local", f"data.path='{train}'", f"data.eval_path='{held_out}'"]
         usual += [f"train.batch_size={args.batch_size}", f"train.micro_tokens={MICRO_TOKENS}"]
         usual += ["train.schedule=constant", "train.show_replies=0", "train.gradient_checkpointing=false"]
-        usual += ["train.final_state=false"]
+        usual += ["train.final_state=false", "train.epochs=1"]
         for case in args.cases:
             mode, rate = case.split(":")
             outcomes = {}

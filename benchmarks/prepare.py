@@ -91,7 +91,7 @@ def run_preftune(file: str, name: str, cache: Path, start: Clock, work: Clock) -
         from data.corpus.prepare import Request
 
         tokenizer = AutoTokenizer.from_pretrained(name)
-    config = Data(sources={"rows": Source(path=file)}, eval_fraction=0, max_length=MAX_LENGTH)
+    config = Data(sources={"rows": Source(path=file, chat=False)}, eval_fraction=0, max_length=MAX_LENGTH)
     with work:
         return len(load_corpora(config, tokenizer, Request("pairs"), 0, cache)[0])
 

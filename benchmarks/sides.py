@@ -106,6 +106,8 @@ def overrides(workload: Workload) -> list[str]:
         *("data.eval_fraction=0", f"data.max_length={workload.max_length}", f"data.shuffle={workload.shuffle}"),
         *(f"train.batch_size={workload.batch_size}", f"train.lr={workload.lr}", "train.schedule=constant"),
         "train.final_state=false",  # as TRL saves no optimizer
+        *("train.epochs=1", "data.sources.local.chat=false", "data.overlong=truncate"),  # and as it reads the rows
+        *(["mode.balance=false"] if workload.mode == "kto" else []),
         f"train.precision={'bf16' if workload.bf16 else 'fp32'}",
         *([] if workload.mode == "sft" else [f"mode.beta={workload.beta}"]),
         *(_sampling_overrides(workload) if workload.mode == "grpo" else []),

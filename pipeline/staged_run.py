@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import date
+from functools import cached_property
 from pathlib import Path
 
 import yaml
@@ -18,13 +19,15 @@ from data.errors import UserError
 from data.locks import lost_folder
 from data.reading.given import rows_of
 from data.storage import remove_scratch, user_path, write_text
-from pipeline.config.conversion import read_config
+from pipeline.config.conversion import read_config, typed_config
+from pipeline.config.migration import with_first_defaults
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder
 from pipeline.runs.metric_names import require_possible_metric
 from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, preview_in, read_summary, stage_folders, stage_names
 from pipeline.stages.best import require_evaluations
+from pipeline.stages.choices import choose_for_model, choose_held_out
 from pipeline.stages.data_stage import corpora, prompt_request
 from pipeline.stages.named_runs import with_models_of_runs
 from pipeline.stages.plan import checked_objective, require_batch
@@ -53,7 +56,8 @@ class StagedRun:
         for stage in self.stages:
             with _blamed(stage):
                 require_possible_metric(stage.config)
-        if len(waiting) < 2:  # a stage checks itself before it trains
+        # A stage checks itself before it trains, and an older run's stages were checked as it began.
+        if len(waiting) < 2 or self._has_first_defaults:
             return
         say(f"Checking the stages {', '.join(waiting)}.")
         checked: dict[str, Config] = {}
@@ -70,10 +74,18 @@ class StagedRun:
         """The config to run a stage with, once those before it have run. An error in the block names the stage."""
         with _blamed(stage):
             if stage.config.task == "train":
-                yield stage.under(self.ranks.on_main(lambda: self._root_of(stage)))
+                config = stage.under(self.ranks.on_main(lambda: self._root_of(stage)))
+                if self._has_first_defaults and not self.ranks.on_main(lambda: _binds(self.root / stage.name)):
+                    config = replace(typed_config(with_first_defaults(config)), typed=config.typed)
+                yield config
             else:  # nothing has trained, so the first model stands in
                 template = stage.config.data.template or self.ranks.on_main(lambda: self._template_for(stage))
                 yield replace(stage.config, data=replace(stage.config.data, template=template))
+
+    @cached_property
+    def _has_first_defaults(self) -> bool:
+        first = self.root / self.stages[0].name
+        return self.ranks.on_main(lambda: _binds(first) and not read_summary(first).defaults_version)
 
     def _template_for(self, stage: Stage) -> str | None:
         """The chat template that the stage before this one gives the model, if any."""
@@ -149,6 +161,11 @@ def _is_finished(folder: Path) -> bool:
     return False
 
 
+def _binds(folder: Path) -> bool:
+    """Whether a stage has saved work, and so has settings of its own."""
+    return _is_finished(folder) or ((folder / "summary.json").exists() and any(folder.glob("checkpoints/step-*")))
+
+
 def _root_in(stored: Config, stage: Stage) -> Path | None:
     """The root under which a stored config names the models that this stage takes."""
     root = None
@@ -179,6 +196,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
         config.model.reference = None
     config.reward.terms = {name: term for name, term in config.reward.terms.items() if not is_to_come(term.path)}
     config = with_models_of_runs(config)
+    choose_for_model(config)
     vocabulary = load_vocabulary(config)
     rendering = Rendering(vocabulary.tokenizer, config.data, vocabulary.stops, date.today())
     precision, trust = compute_precision(config, ranks.device), config.model.trust_remote_code
@@ -189,6 +207,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
         return config
     had_template = bool(vocabulary.tokenizer.chat_template)
     request = prompt_request(config) if mode.is_online else Request(view)
+    choose_held_out(config, request.view)
     train, held_out = corpora(config, rendering, request, training=True)
     require_evaluations(config, len(held_out))
     if mode.name != "iterative":

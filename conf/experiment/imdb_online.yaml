@@ -12,6 +12,7 @@ model:
 data:
   max_length: 64  # prompt and continuation need 32
   max_examples: 2000  # prompts to draw from
+  take: first  # the rows that the published figures were measured on
   max_eval_examples: 500  # held-out prompts
 sampling:
   min_first_tokens: 2  # a prompt is a review's first 2

@@ -8,7 +8,7 @@ from dataclasses import Field
 from typing import Any
 from urllib.parse import urlsplit
 
-from conf.schema import Columns, Config, Hub, Lora, Mode, Reward, Sampling, Term
+from conf.schema import Columns, Config, Data, Hub, Lora, Mode, Reward, Sampling, Term
 from data.errors import UserError
 from pipeline.config.settings import settings
 
@@ -38,7 +38,13 @@ _COLDEST, _HOTTEST = 0.01, 2  # of the temperatures above 0 that vLLM keeps to
 
 def check_config(config: Config) -> None:
     """Raise one UserError that lists every impossible setting."""
-    problems = [*_by_rule(config), *_of_data(config), *_of_training(config), *_of_ending(config)]
+    problems = [
+        *_by_rule(config),
+        *_of_data(config.data),
+        *of_lengths(config),
+        *_of_training(config),
+        *_of_ending(config),
+    ]
     problems += [*_of_rewards(config.reward), *_of_sampling(config)]
     problems += _of_groups(config) if config.mode.name == "grpo" else []
     if problems:
@@ -84,8 +90,7 @@ def _by_rule(config: Config) -> Iterator[str]:
                     yield f"{name}={value} is impossible: it must be {words} {rules[rule]}."
 
 
-def _of_data(config: Config) -> Iterator[str]:
-    data = config.data
+def _of_data(data: Data) -> Iterator[str]:
     if not data.sources:
         yield "No dataset is named. Set data=hh, or data.path=FILE."
     if "local" not in data.sources and (data.path or data.eval_path or data.columns != Columns()):
@@ -100,10 +105,22 @@ def _of_data(config: Config) -> Iterator[str]:
     unweighted = [name for name, source in data.sources.items() if source.weight is None]
     if 0 < len(unweighted) < len(data.sources):
         yield f"Weights go to every source or to none. Set data.sources.{unweighted[0]}.weight too."
-    if data.prompt_floor >= data.max_length and "data.max_length" not in config.auto:
+
+
+def of_lengths(config: Config) -> Iterator[str]:
+    """The problems of the limits on tokens, as far as they are given or chosen."""
+    data, samples = config.data, config.mode.is_online or config.reward.terms
+    if "data.max_length" in config.auto:
+        return
+    if data.prompt_floor >= data.max_length:
         yield (
             f"data.max_prompt_length={data.prompt_floor} leaves no room for a response. "
             f"Set it below data.max_length={data.max_length}."
+        )
+    if samples and "sampling.max_new_tokens" not in config.auto and config.sampling.max_new_tokens >= data.max_length:
+        yield (
+            f"sampling.max_new_tokens leaves no room for a prompt in data.max_length={data.max_length}. "
+            "Lower it, or raise data.max_length if the model's context allows."
         )
 
 
@@ -209,12 +226,6 @@ def _of_sampling(config: Config) -> Iterator[str]:
     yield from _of_engine(config)
     if sampling.min_first_tokens > sampling.max_first_tokens:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
-    are_known = config.auto.isdisjoint(("data.max_length", "sampling.max_new_tokens"))
-    if are_known and sampling.max_new_tokens >= config.data.max_length:
-        yield (
-            f"sampling.max_new_tokens leaves no room for a prompt in data.max_length={config.data.max_length}. "
-            "Lower it, or raise data.max_length if the model's context allows."
-        )
     compares = mode.processor != "csft" and mode.threshold is None
     if iterative and compares and (mode.samples < 2 or sampling.temperature == 0):
         yield (

@@ -7,8 +7,7 @@ from pipeline.runs.summary import Metrics
 _BARELY = 1.0  # nats, by which a held-out reply's log-probability has moved
 _BARELY_SHARE = 0.01  # of the SFT loss
 _BARELY_KL = 0.1  # nats in a sampled reply
-_FAR = 1.5  # nats a token. A model's own samples have about 1.
-_LEARNED = 0.25  # the share of the chosen replies' cost in nats that goes when a model takes on their style
+_FAR = 1.6  # nats a token. A style that a model has taken on costs it less, as its own samples do.
 
 
 def verdict(run: StoredRun) -> str | None:
@@ -56,23 +55,22 @@ def _of_rankings(run: StoredRun, before: Metrics, after: Metrics) -> str | None:
         )
     if interval[1] < was:
         return f"The model got worse: {finding}. {_slower(run)}"
-    remedy = _nearer_the_chosen(run, before, after)
+    remedy = _nearer_the_chosen(run, after)
     if interval[0] > was:
         return f"The model improved{' at ranking' if remedy else ''}: {finding}.{remedy}"
     return f"It is not clear that the model improved: {finding}.{remedy}" if remedy else _unsure(finding)
 
 
-def _nearer_the_chosen(run: StoredRun, before: Metrics, after: Metrics) -> str:
+def _nearer_the_chosen(run: StoredRun, after: Metrics) -> str:
     """Advice, if the chosen replies are still unlike the model's own. Preferences alone seldom bridge such a gap."""
     mode, tokens = run.config.mode, run.summary.chosen_tokens
     if not tokens or "logps/chosen" not in after or mode.sft_weight >= 1 or mode.loss in ("orpo", "apo_down"):
         return ""
-    cost, first_cost = -after["logps/chosen"], -before["logps/chosen"]
-    if cost / tokens < _FAR or cost < (1 - _LEARNED) * first_cost:
+    if (cost := -after["logps/chosen"] / tokens) < _FAR:
         return ""
     return (
-        f" But the chosen replies are far from what it writes, at {cost / tokens:.1f} nats a token, so it will not "
-        "take on their style: for that, add the SFT term with mode.sft_weight=1."
+        f" But the chosen replies are still far from what it writes, at {cost:.1f} nats a token: to teach it their "
+        "style, add the SFT term with mode.sft_weight=1."
     )
 
 

@@ -24,6 +24,7 @@ from data.locks import lost_folder
 from data.reading.given import ROWS, keep_rows, rows_of
 from data.storage import finite, make_folder, remove_scratch, user_path, write_text
 from pipeline.config.conversion import read_config
+from pipeline.config.migration import DEFAULTS_VERSION
 from pipeline.config.settings import settings
 from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, exits_refused
@@ -89,6 +90,7 @@ class Run:
             wandb_id=before.wandb_id,
             mlflow_id=before.mlflow_id,
             build_version=built.build_version or (1 if built.inputs else BUILD_VERSION),
+            defaults_version=before.defaults_version if earlier.binds else DEFAULTS_VERSION,
             date=before.date or built.date or self.ranks.gather(date.today().isoformat())[0],
         )
         self.started = False

@@ -178,6 +178,7 @@ class Summary:
     mlflow_id: str | None = None
     added_template: str | None = None  # the chat template, if the run gave the tokenizer one
     build_version: int | None = None  # of `ModelBuilder`. Runs that began with 1 do not name it.
+    defaults_version: int | None = None  # of the defaults and the readers of rows. Nor is this named if it is 1.
     date: str | None = None  # the day that it began, which a chat template may print
     error: str | None = None
     chosen: dict[str, str] | None = None  # the `auto` keys that the run has chosen, each with its reason

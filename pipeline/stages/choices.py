@@ -11,7 +11,7 @@ from data.corpus.held_out import held_out_fraction
 from data.errors import UserError
 from data.tokens.tokenizer import Tokenizer
 from pipeline.config import rules
-from pipeline.config.checks import check_config
+from pipeline.config.checks import of_lengths
 from pipeline.config.rules import Choice, Choices
 from pipeline.process.console import say
 from pipeline.runs.run import Run
@@ -60,7 +60,8 @@ def choose_for_model(config: Config) -> dict[str, str]:
         reasons |= settle(config, {"data.max_length": rules.max_length(run_context(config))})
     if samples and tokenizer:
         reasons |= choose_reply_length(config, tokenizer)
-    check_config(config)
+    if problems := list(of_lengths(config)):
+        raise UserError("\n".join(problems))
     return reasons
 
 
@@ -73,7 +74,7 @@ def choose_held_out(config: Config, view: str) -> dict[str, str]:
         return {}
     share = held_out_fraction(config.data, view)
     reason = (
-        "to hold out enough of a small file" if share > Data.eval_fraction else "where there is no evaluation split"
+        "to hold out enough of a small file" if share > Data.eval_fraction else "of a source with no evaluation split"
     )
     return settle(config, {"data.eval_fraction": Choice(share, reason if share else "too few prompts to hold any out")})
 

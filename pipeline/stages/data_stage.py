@@ -32,7 +32,7 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and request.view == "labels")
     note(run, choose_held_out(config, request.view))
-    train, held_out = corpora(config, rendering, request, training=training)
+    train, held_out = corpora(config, rendering, request, training=training, pinned=_as_first_read(run))
     if shorten_to_fit(run, vocabulary, train):
         train, held_out = corpora(config, rendering, request, training=training)
     fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
@@ -55,6 +55,13 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     return RunData(vocabulary, rendering, train, held_out)
 
 
+def _as_first_read(run: Run) -> dict[tuple[str, str], str]:
+    """The digests of a run's examples, by source and side, if it began when its rows were read otherwise."""
+    pins = {} if run.summary.defaults_version else run.summary.inputs
+    sides = [(name, side) for name in run.config.data.sources for side in ("train", "eval")]
+    return {(name, side): pins[key] for name, side in sides if (key := f"data.sources.{name}.{side}") in pins}
+
+
 def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
     """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
     accounts = data.held_out.accounts
@@ -72,12 +79,21 @@ def prompt_request(config: Config) -> Request:
     return Request("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
 
 
-def corpora(config: Config, rendering: Rendering, request: Request, *, training: bool) -> tuple[Corpus, Corpus]:
+def corpora(
+    config: Config,
+    rendering: Rendering,
+    request: Request,
+    *,
+    training: bool,
+    pinned: dict[tuple[str, str], str] | None = None,
+) -> tuple[Corpus, Corpus]:
     """The training and the held-out examples."""
     request = replace(request, all_rows=config.task == "eval" and not config.data.eval_fraction)
     given = (rendering.settings, rendering.tokenizer, request, config.seed, config.cache_folder)
     reads, trial = config.reward.may_read, _trial(config) if training else None
-    return load_corpora(*given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads)
+    return load_corpora(
+        *given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads, pinned=pinned
+    )
 
 
 def _trial(config: Config) -> Trial | None:

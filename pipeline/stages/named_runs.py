@@ -15,6 +15,7 @@ from pipeline.runs.stored import (
     adapter_of,
     is_run,
     job_folders,
+    read_summary,
     result_stage,
     run_around,
     saved_weights,
@@ -28,6 +29,8 @@ def with_models_of_runs(config: Config) -> Config:
     """
     config = deepcopy(config)
     model, scores, uses = config.model, config.mode.name == "reward", config.task in ("chat", "eval")
+    if config.task == "eval" and "mode" not in config.typed and is_run(folder := user_path(model.path)):
+        scores |= read_summary(result_stage(folder, "model.path")).mode == "reward"  # it takes the run's mode
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
     if uses and (trained := run_that_saved(model.path)):
         config.data.template_options = trained.config.data.template_options | config.data.template_options

@@ -23,9 +23,8 @@ def copy(tmp_path, monkeypatch):
 
 
 def repeat(name, *more):
-    return preftune.train(
-        *COMMANDS[name], *more, data=pair_rows(14) if name == "rows" else None, run_dir=f"runs/{name}"
-    )
+    rows = pair_rows(14) if name == "rows" else None
+    return preftune.train(*COMMANDS[name], *more, data=rows, run_dir=f"runs/{name}")
 
 
 def assert_ends_as_released(name):
@@ -41,6 +40,12 @@ def test_repeating_an_interrupted_runs_command_finishes_it_on_its_own_curve(name
         shutil.rmtree("cache")
     repeat(name)
     assert_ends_as_released(name)
+
+
+def test_a_stage_that_had_not_begun_gets_the_defaults_of_its_runs_release():
+    shutil.rmtree("runs/staged/dpo")
+    repeat("staged")
+    assert_ends_as_released("staged")
 
 
 def test_what_the_release_did_without_a_key_is_stored_as_a_value():

@@ -39,7 +39,7 @@ def test_an_accuracy_counts_only_beyond_its_interval():
 
 def test_chosen_replies_that_stay_far_from_the_models_own_get_the_advice_of_an_sft_term():
     assert "3.8 nats a token" in of_pairs(1.0, -38, -80) and "mode.sft_weight=1" in of_pairs(1.0, -38, -80)
-    assert "sft_weight" not in of_pairs(1.0, -18, -80) + of_pairs(1.0, -38, -80, sft_weight=1.0)
+    assert "sft_weight" not in of_pairs(1.0, -14, -80) + of_pairs(1.0, -38, -80, sft_weight=1.0)
 
 
 @pytest.mark.parametrize(

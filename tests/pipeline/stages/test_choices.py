@@ -3,7 +3,6 @@
 import signal
 
 import pytest
-import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
@@ -22,7 +21,7 @@ def test_a_run_prints_and_stores_what_it_chose_and_trains_with_it(run, capsys):
     result = run(*AUTO, "mode.loss=simpo", "train.schedule=constant", rows=pair_rows(60))
     config, said = stored(result), capsys.readouterr().out
     assert result.summary["data"]["eval"]["examples"] == 10
-    assert result.curve("train/lr") == [config["train"]["lr"]] * 35 and config["train"]["epochs"] == 5
+    assert result.curve("train/learning_rate") == [config["train"]["lr"]] * 35 and config["train"]["epochs"] == 5
     assert (config["mode"]["beta"], config["data"]["max_length"]) == (2.0, tiny.CONTEXT)
     for text in (f"train.lr={config['train']['lr']}", "mode.beta=2.0", "train.epochs=5", "data.max_length=4096"):
         assert text in said and text.partition("=")[0] in result.summary["chosen"]
@@ -61,18 +60,13 @@ def test_the_length_falls_to_what_the_memory_holds(run):
 
 @pytest.mark.parametrize("mode", ["sft", "kto"])
 def test_every_row_is_trained_unless_the_partial_batch_is_to_be_dropped(run, mode):
-    rows = [
-        {"prompt": "Q?", "completion": letter, "label": at % 2 == 0 or mode == "sft"}
-        for at, letter in enumerate("ABCDEFGHI")
-    ]
+    rows = [{"prompt": "Q?", "completion": letter, "label": mode == "sft" or letter < "F"} for letter in "ABCDEFGHI"]
     tokens = tiny.tiny_tokenizer().convert_tokens_to_ids(list("ABCDEFGHI"))
     first = tiny.tiny_model(AutoModelForCausalLM, tiny.tiny_config()).get_input_embeddings().weight[tokens]
 
     def trained(*overrides):
         last = run(f"mode={mode}", "train.schedule=constant", *overrides, rows=rows).weights()
-        return sum(
-            not torch.equal(*pair) for pair in zip(first, last["model.embed_tokens.weight"][tokens], strict=True)
-        )
+        return int((last["model.embed_tokens.weight"][tokens] != first).any(1).sum())
 
     assert trained() == trained("train.batch_size=16") == 9
     assert trained("train.drop_last=true") == 8
