@@ -1,5 +1,6 @@
 """A job's surroundings: the launcher's settings, signals, and how it ends when something is wrong."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -7,9 +8,11 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
+
+import psutil
 
 from conf.schema import Config
 from data.errors import UserError, first_line
@@ -25,8 +28,9 @@ _UNSUPPORTED = {
 }
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 _NOTICES = (signal.SIGUSR2, signal.SIGUSR1)  # a scheduler sends one before a time limit or a pre-emption
-_STOPS = (signal.SIGINT, signal.SIGTERM, *_NOTICES)
+STOPS = (signal.SIGINT, signal.SIGTERM, *_NOTICES)
 _received: list[int] = []  # every signal that this job has had
+_deferred: list[list[int]] = []  # those that wait, for each block that defers them
 
 
 class Interrupted(BaseException):
@@ -35,6 +39,10 @@ class Interrupted(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}")
         self.signal_number, self.exit_code = signal_number, 128 + signal_number
+
+
+class Abandoned(Interrupted):
+    """A signal has cut a reward short, which may have left threads behind. All ranks raise it together."""
 
 
 def is_one_of_many() -> bool:
@@ -62,14 +70,14 @@ def apply_launch_settings(config: Config) -> None:
 
 
 @contextmanager
-def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     """Send the signals that stop a run to `handler` while the block runs. Only the main thread can."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         _received.append(number)
         handler(number, frame)
 
-    numbers = _STOPS if threading.current_thread() is threading.main_thread() else ()
+    numbers = STOPS if threading.current_thread() is threading.main_thread() else ()
     before = {}
     for number in numbers:
         if signal.getsignal(number) is not None:  # a handler that Python did not install cannot be put back
@@ -88,7 +96,7 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 def signals_interrupt() -> AbstractContextManager[None]:
     """Make a signal raise Interrupted at once, as outside the loop there is nothing to save."""
     _received.clear()
-    return _handling(_interrupt)
+    return handling(_interrupt)
 
 
 @contextmanager
@@ -102,8 +110,17 @@ def signals_deferred() -> Iterator[list[int]]:
             raise Interrupted(number)
         received.append(number)
 
-    with _handling(note):
-        yield received
+    _deferred.append(received)
+    try:
+        with handling(note):
+            yield received
+    finally:
+        _deferred.pop()
+
+
+def waiting_signal() -> int:
+    """A signal that has been deferred, or 0."""
+    return max((number for received in _deferred for number in received), default=0)
 
 
 def _pass_on_notice() -> None:
@@ -117,12 +134,12 @@ def _pass_on_notice() -> None:
 @contextmanager
 def exits_refused() -> Iterator[None]:
     """Turn an exit in a user's function into an error, as it would pass for success."""
-    exit_at_once, process = os._exit, os.getpid()
+    real_exit, process = os._exit, os.getpid()
 
     def never_with_zero(status: int) -> NoReturn:
         if status == 0 and os.getpid() == process:  # a worker that the function has forked may end so
             raise SystemExit(status)
-        exit_at_once(status)
+        real_exit(status)
 
     os._exit = never_with_zero
     try:
@@ -135,7 +152,7 @@ def exits_refused() -> Iterator[None]:
             "was finished. Make it return its values."
         ) from error
     finally:
-        os._exit = exit_at_once
+        os._exit = real_exit
 
 
 def cause_of(error: BaseException) -> str | None:
@@ -189,10 +206,27 @@ def leave(error: BaseException) -> NoReturn:
     tell_other_ranks(error)
     if is_one_of_many():
         # In a sweep Hydra would move this rank on to the next job, and a clean exit can wait on the others.
-        sys.stdout.flush()
-        sys.stderr.flush()
         if not is_first_rank():
             time.sleep(1)  # if rank 0 failed too, let it record that before the launcher ends it
-        os._exit(code)
+        exit_at_once(code, with_children=isinstance(error, Abandoned))
     _pass_on_notice()
+    if isinstance(error, Abandoned) and _would_linger():
+        exit_at_once(code, with_children=True)
     sys.exit(code)
+
+
+def _would_linger() -> bool:
+    """Whether a normal exit would wait for a thread or a process. It waits for a pool's threads even if daemons."""
+    others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
+    has_thread = any(not thread.daemon or thread.name.startswith(("asyncio_", "ThreadPool")) for thread in others)
+    return has_thread or bool(multiprocessing.active_children())
+
+
+def exit_at_once(code: int, *, with_children: bool) -> NoReturn:
+    """End the process without waiting for its threads and, if asked, end the processes that it has started."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for child in psutil.Process().children(recursive=True) if with_children else ():
+        with suppress(psutil.Error):
+            child.kill()
+    os._exit(code)

@@ -1,6 +1,5 @@
 """Giving rollouts their rewards, with the work shared between the ranks."""
 
-import math
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 from accelerate.utils import set_seed
 
 from data.corpus.rendering import Rendering
-from data.errors import Halted, UserError
+from pipeline.process.abandoning import from_every_rank
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
 from pipeline.sampled.rollouts import Prompt, Rollout
@@ -25,7 +24,7 @@ def make_rewards(run: Run, rendering: Rendering) -> Rewards:
     """The run's rewards, checked as far as they can be without weights. A finished run needs no server."""
     config, device = run.config, run.ranks.device
     dtype, trust = compute_precision(config, device), config.model.trust_remote_code
-    rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder, config.mode.name == "grpo")
+    rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder)
     for name, judge in rewards.judges.items():  # one that has moved keeps its verdicts
         server, earlier = judge.server, (run.earlier.judges or {}).get(name, [])
         server.addresses = list(dict.fromkeys([*earlier, server.url]))
@@ -79,7 +78,7 @@ def score_rollouts(
         _count(run, grades)
     logged: dict[str, list[float]] = {}
     for name, values in (item for _, metrics in shares for item in metrics.items()):
-        logged.setdefault(name, []).extend(filter(math.isfinite, values))
+        logged.setdefault(name, []).extend(value for value in values if abs(value) < 1e300)  # their sum is finite
     return {name: fmean(values) for name, values in logged.items() if values}
 
 
@@ -101,22 +100,8 @@ def why_unscored(run: Run) -> str:
 
 
 def _from_every_rank(run: Run, work: Callable[[], T]) -> list[T]:
-    """Every rank's result of the work. If one is halted, as by a lost server, all raise that."""
-    outcome: T | Halted
-    try:
-        outcome = work()
-    except Halted as error:
-        outcome = type(error)(str(error))
-    except UserError as error:
-        if run.ranks.size > 1:  # the others may be waiting inside the user's function, and so never get here
-            raise
-        raise Halted(str(error)) from error.__cause__
-    results = []
-    for share in run.ranks.gather(outcome):
-        if isinstance(share, Halted):
-            raise share
-        results.append(share)
-    return results
+    """Every rank's result of the work. An error or a signal on one rank is raised on all, so that they can save."""
+    return from_every_rank(run.ranks, work, lambda stop: run.end("interrupted", str(stop)))
 
 
 def _warn_of(run: Run, judge: Judge) -> None:

@@ -38,7 +38,13 @@ class GroupSource:
         config = run.config
         self.run, self.policy, self.rewards, self.steps, self.seed = run, policy, rewards, steps, config.seed
         self.epochs, self.log = 0.0, SampleLog(run)
-        self._prompts = GlobalLoader(train.table, config.train.batch_size, config.seed, shuffle=config.data.shuffle)
+        self._prompts = GlobalLoader(
+            train.table,
+            config.train.batch_size,
+            config.seed,
+            shuffle=config.data.shuffle,
+            drop_last=config.train.drop_last,
+        )
         self._prompts_state = self._prompts.state_dict()  # after the present batch; the loader may be one ahead
         self._given = 0  # steps
         self._groups: Groups | None = None

@@ -11,6 +11,8 @@ from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress
 from pipeline.runs.run import Run
 from pipeline.sampled.engine import server_for
+from trainers.rewards.functions import as_json
+from trainers.rewards.reasoning import reasoning_of
 from trainers.sampling.sampler import BuiltinSampler, Sample, Sampler
 from trainers.scoring.loaded import LoadedModel
 
@@ -60,8 +62,12 @@ class Rollout:
 
 
 def rollout_of(prompt: Prompt, sample: Sample, tokenizer: Tokenizer) -> Rollout:
-    said = prompt.record.prompt
-    text = sample.text(tokenizer, prompt.ids if isinstance(said, str) else ())
+    """The sample with its text, which holds the markers of its reasoning, also one that the prompt ends with."""
+    said, reasoning = as_json(prompt.record.prompt), reasoning_of(tokenizer)
+    is_text = isinstance(said, str)
+    begun = said[-1]["content"] if not is_text and said and said[-1]["role"] == "assistant" else ""
+    opening = reasoning.opened_by(prompt.ids, tokenizer, begun)
+    text = opening + reasoning.decode(sample, tokenizer, prompt.ids if is_text or begun or opening else ())
     return Rollout(prompt.index, said, text, prompt.ids, sample.ids, sample.finished, log_probs=sample.log_probs)
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import xxhash
@@ -80,11 +81,12 @@ def _checksum(at: int, line: dict[str, Any]) -> str:
 def _verified(at: int, line: Any, prompt: Prompt, tokenizer: Tokenizer) -> Rollout:
     """A line as a sample for this prompt. Raises ValueError if it is none."""
     rollout = _parse(line)
+    sample = Sample(rollout.reply_ids, rollout.finished)
     if checksum := line.pop(_CHECKSUM, None):
         whole = checksum == _checksum(at, line)
     else:  # the first release wrote none, but a reply's text vouches for its ids
-        spelled = rollout_of(prompt, Sample(rollout.reply_ids, rollout.finished), tokenizer).reply
+        spelled = sample.text(tokenizer, prompt.ids if isinstance(prompt.record.prompt, str) else ())
         whole = line.keys() == rollout.line().keys() and rollout.reply == spelled
     if not whole or (rollout.index, rollout.prompt_ids) != (prompt.index, prompt.ids):
         raise ValueError(f"line {at + 1} is not the sample that was written")
-    return rollout
+    return replace(rollout, reply=rollout_of(prompt, sample, tokenizer).reply)  # an older text lacks the markers

@@ -10,8 +10,9 @@ import torch
 
 from data.batching.collators import Step
 from data.errors import Halted
+from pipeline.process.abandoning import saving_if_stuck
 from pipeline.process.console import progress, say
-from pipeline.process.launch import Interrupted, signals_deferred
+from pipeline.process.launch import Abandoned, Interrupted, signals_deferred
 from pipeline.runs.run import Run
 from pipeline.runs.state import CheckpointState, RoundState, parse_state
 from pipeline.runs.summary import Speed, Work
@@ -19,12 +20,15 @@ from pipeline.stages.fitting import fit_steps, note_split
 from pipeline.stages.held_out import prefixed
 from pipeline.stages.plan import Schedule
 from trainers.objectives.objectives import Metrics
+from trainers.rewards.reasoning import reasoning_of
 from trainers.runtime.ranks import Ranks
 from trainers.runtime.sharding import is_sharded
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.checkpoints import Checkpoint
 from trainers.training.loop import Loop, StepCost
+
+_SHOWN_TOKENS = 128  # of a greedy reply, unless the user sets a limit
 
 
 @contextmanager
@@ -47,10 +51,13 @@ def greedy_replies(run: Run, policy: LoadedModel, held_out: Step) -> list[tuple[
     if not prompts or config.mode.name == "reward" or is_sharded(policy.scorer):
         return []
     room = min(config.sampling.max_new_tokens, config.data.max_length - max(map(len, prompts)))
+    if "sampling.max_new_tokens" not in config.typed:
+        room = min(room, _SHOWN_TOKENS)
     settings = replace(config.sampling, temperature=0, max_new_tokens=room)
     sampler = BuiltinSampler(policy.scorer, settings, policy.stop_ids(), len(tokenizer))
     drawn = sampler.sample(prompts, 1, [[0]] * len(prompts))
-    return [(tokenizer.decode(ids), sample.text(tokenizer)) for ids, (sample,) in zip(prompts, drawn, strict=True)]
+    texts = [reasoning_of(tokenizer).decode(sample, tokenizer) for (sample,) in drawn]
+    return list(zip(map(tokenizer.decode, prompts), texts, strict=True))
 
 
 def run_steps(
@@ -92,14 +99,18 @@ def run_steps(
             say(f"Saved step {first + saved}. {run.how_to_go_on}")
             raise Interrupted(stop)
 
+    def save_and_say(error: BaseException) -> None:
+        if trainer.done:
+            save()
+            say(f"Saved step {first + saved}. {run.how_to_go_on if isinstance(error, Interrupted) else ''}".strip())
+
     @contextmanager
     def saved_if_halted() -> Iterator[None]:
         try:
-            yield
-        except Halted:
-            if trainer.done:
-                save()
-                say(f"Saved step {first + saved}.")
+            with saving_if_stuck(save_and_say):
+                yield
+        except (Halted, Abandoned) as error:
+            save_and_say(error)
             raise
 
     fit_steps(run, trainer.executor, plan)

@@ -230,14 +230,15 @@ class Rounds:
         if reasons:
             say(f"Prompts left out: {reasons}.")
         if count < config.train.batch_size:
-            log.warning(f"Round {number} has only {count} examples, so they form one smaller batch.")
             config = replace(config, train=replace(config.train, batch_size=count))
         table = pa.Table.from_pylist([example.to_row() for example in reduction.examples], SCHEMA)
         table = table.append_column("index", pa.array(range(count)))
         rows = Dataset(table)
         objective = weigh_classes(run, rows)
         # The first release left a partial batch out, and its runs go on so.
-        drop_last = began_in_first_release(run) or count % config.train.batch_size < least_batch
+        drop_last = (
+            config.train.drop_last or began_in_first_release(run) or count % config.train.batch_size < least_batch
+        )
         plan = Plan(rows, objective, config, config.seed + 1000 * number, drop_last)
         reduction.notes["examples in each epoch's last, partial batch, which is left out"] += plan.left_over
         if (untrained := count - plan.steps * config.train.batch_size) > 0:

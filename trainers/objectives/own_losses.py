@@ -12,6 +12,8 @@ from conf.schema import Mode
 from data.errors import UserError, first_line
 from trainers.objectives.losses import Scores, needs_reference
 from trainers.runtime.plugins import import_function
+from trainers.runtime.process_state import state_kept
+from trainers.runtime.user_files import forget_files
 
 _TRIAL = 3
 
@@ -23,7 +25,8 @@ def _imported(name: str) -> Callable[..., Tensor]:
 
     @wraps(function)
     def with_copies(*arguments: Any) -> Tensor:
-        return function(*map(_copy, arguments))
+        with state_kept():
+            return function(*map(_copy, arguments))
 
     vars(with_copies)["reference_free"] = not needs_reference(function)  # `wraps` misses a class's attribute
     return with_copies
@@ -37,8 +40,9 @@ def _copy(argument: Any) -> Any:
 
 
 def forget_losses() -> None:
-    """Let the next run of this process read its loss's file anew."""
+    """Let the next run of this process read the files of its loss and its rewards anew."""
     _imported.cache_clear()
+    forget_files()
 
 
 def import_loss(mode: Mode) -> Callable[..., Tensor]:

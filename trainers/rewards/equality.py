@@ -1,4 +1,4 @@
-"""The reward for an answer that is mathematically equal to the row's, as math-verify finds.
+"""Comparing two answers as mathematics, through math-verify.
 
 math-verify runs in a process of its own. Its timeouts need the main thread, and cannot stop arithmetic such as
 9^{9^{9^9}}. A limit on the process's CPU time can, and does not depend on how busy the machine is.
@@ -6,57 +6,45 @@ math-verify runs in a process of its own. Its timeouts need the main thread, and
 
 import json
 import logging
-import re
 import signal
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
 from contextlib import suppress
-from decimal import Decimal
 from importlib.util import find_spec
-from typing import Any
 
 from data.errors import UserError, excerpt
 from trainers.rewards import equality_worker
-from trainers.rewards.answers import BOX, final_part
-from trainers.rewards.terms import Reply, Skipped, answers_of
+from trainers.rewards.answers import BOX, Answer
+from trainers.rewards.exact import is_same_text
 
 log = logging.getLogger("preftune")
 
 CPU_SECONDS = 5.0  # for one comparison
-_DEPTH = 12  # of braces in a box
-# The marks of a Markdown heading: a line of words, perhaps numbered, with more text below it.
-_HEADING = re.compile(r"^ *#{4,}(?=[ *_]*(?:\d+[.):] [*_]*)?[^\W\d_]{2}.*\n\s*\S)", re.MULTILINE)
 
 
 class MathEquality:
-    """1 for a reply whose answer equals the one in the row's `column`, else 0."""
+    """Whether two answers are equal as mathematics, or else the same text."""
 
-    def __init__(self, column: str) -> None:
+    def __init__(self) -> None:
         if not find_spec("math_verify"):
             raise UserError("reward=math needs math-verify. Run: pip install math-verify")
-        self.column = column
         self._worker: subprocess.Popen[str] | None = None
         self._warned = False
 
-    def __call__(self, replies: Sequence[Reply]) -> list[float | Skipped]:
-        answers = map(_written, answers_of(replies, self.column))
-        cases = [(reply.text, answer) for reply, answer in zip(replies, answers, strict=True)]
-        found = {case: self._compare(*case) for case in dict.fromkeys(cases)}
-        return [found[case] for case in cases]
+    def __call__(self, given: Answer, wanted: Answer) -> bool:
+        return is_same_text(given, wanted) or self._compare(stated(given), stated(wanted))
 
-    def _compare(self, reply: str, answer: str) -> float | Skipped:
+    def _compare(self, reply: str, answer: str) -> bool:
         for _ in range(2):  # a signal may end a worker that is still starting
             worker = self._worker or self._start()
-            if line := _exchange(worker, json.dumps([stated(reply), stated(answer)])):
-                equal = json.loads(line)
-                return Skipped("the row's answer cannot be parsed") if equal is None else float(equal)
+            if line := _exchange(worker, json.dumps([reply, answer])):
+                return json.loads(line)
             code, self._worker = worker.wait(), None
             self._stop()
             if code == -signal.SIGPROF:
                 self._report_slow(reply)
-                return 0.0  # leaving it out would spare the policy the cost of such answers
+                return False  # leaving it out would spare the policy the cost of such answers
         raise UserError(f"math-verify's process ended with the code {code}. Run: pip install --upgrade math-verify")
 
     def _start(self) -> "subprocess.Popen[str]":
@@ -71,19 +59,9 @@ class MathEquality:
         self._warned = True
 
 
-def stated(text: str) -> str:
-    """The part of a text that math-verify is to read. A number after #### ends with its line."""
-    text = _HEADING.sub("", text).rstrip("# \n").replace(f"{BOX} {{", f"{BOX}{{")
-    mark, part = final_part(text, _DEPTH)
-    if mark == BOX:
-        return f"{BOX}{{{part}}}"
-    line = part.strip().partition("\n")[0]
-    return line if mark and re.search(r"\d", line) else part
-
-
-def _written(answer: Any) -> str:
-    """An answer as text. A float is written out, as 1e-05 would be read as a product with e."""
-    return f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else str(answer)
+def stated(answer: Answer) -> str:
+    """An answer as math-verify is to read it. In a box, words too are LaTeX."""
+    return f"{BOX}{{{answer.text}}}" if answer.mark == BOX else answer.text
 
 
 def _exchange(worker: "subprocess.Popen[str]", line: str) -> str:

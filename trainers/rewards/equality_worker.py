@@ -1,6 +1,6 @@
 """The process in which math-verify compares answers. It is run as a script, and imports nothing of preftune.
 
-It reads [reply, answer] from each line, and writes true, false, or null for an answer that it cannot parse.
+It reads [reply, answer] from each line, and writes true or false.
 """
 
 import json
@@ -36,13 +36,11 @@ def _is_unparsed(forms: list[Any]) -> bool:
     return all(isinstance(form, str) for form in forms)  # math-verify falls back on the text
 
 
-def is_equal(reply: str, answer: str) -> bool | None:
+def is_equal(reply: str, answer: str) -> bool:
     from math_verify import verify
 
     wanted = parsed(answer)
-    if _is_unparsed(wanted):
-        return None
-    return verify(wanted, parsed(reply), timeout_seconds=None)
+    return not _is_unparsed(wanted) and verify(wanted, parsed(reply), timeout_seconds=None)
 
 
 def serve(seconds: float) -> None:

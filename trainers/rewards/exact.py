@@ -1,34 +1,49 @@
-"""The reward for giving a row's exact answer."""
+"""Comparing two answers as text, as plain numbers, or as the letters of a multiple-choice question."""
 
 import re
-from collections.abc import Sequence
 from decimal import Decimal
 
-from trainers.rewards.answers import final_part
-from trainers.rewards.terms import Reply, RewardTerm, answers_of
+from trainers.rewards.answers import NUMBER, UNIT, Answer, first_sentence, has_words
 
-# The text's last number, unless it is part of a fraction, a power or a LaTeX command.
-_LAST_NUMBER = re.compile(r"(?<![\w./{^])(?<!\d,)(-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+))(?![/}^])\D*$")
-
-
-def final_answer(text: str) -> str:
-    """The text's final part, without what a comparison ignores."""
-    text = re.sub(r"\\?\$", "", text).replace("{,}", ",").replace("−", "-")
-    return " ".join(final_part(text, depth=1)[1].split()).removesuffix(".").casefold()
-
-
-def is_exact(reply: str, answer: str) -> bool:
-    """Whether the reply gives the answer. A number is compared by value with the reply's last number."""
-    given, wanted = final_answer(reply), final_answer(answer)
-    expected, found = _LAST_NUMBER.match(wanted), _LAST_NUMBER.search(given)
-    if expected and expected[1] == wanted and found:
-        return Decimal(found[1].replace(",", "")) == Decimal(wanted.replace(",", ""))
-    return given == wanted
+# The text's last number, unless it is part of a fraction, a power or a LaTeX command, or the second of two guesses.
+_LAST_NUMBER = re.compile(rf"(?<![\w./{{^])(?<!\d,)(?<!\d or )({NUMBER})(?![/}}^])\D*$")
+_QUANTITY = re.compile(rf"(?:.*[=≈:] ?)?[€£]?({NUMBER}){UNIT}")
+_STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
+_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^*_`]+)\1(?![\w(*])")  # Markdown's, and no product
+_LATEX_NOISE = re.compile(r"\\?\$|\\[()\[\]!]|\\(?:left|right)(?![a-z])|\\(?=[% ])")
+_CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-J])(?:$|[).:,]| [-–—(]| (?:because|since|as|is correct)\b)(.*)")
+_OTHER_CHOICE = re.compile(r"\b[A-J]\)|(?:\b(?:or|and)|^,?) \(?[A-J](?:$|[.,]| or| and)|\b[B-J]\. .* [C-J]\. ")
 
 
-def exact_term(column: str) -> RewardTerm:
-    def score(replies: Sequence[Reply]) -> list[float]:
-        answers = answers_of(replies, column)
-        return [float(is_exact(reply.text, str(answer))) for reply, answer in zip(replies, answers, strict=True)]
+def is_exact(given: Answer, wanted: Answer) -> bool:
+    """Whether two answers agree. A number is compared by value, with the last one of an answer in words."""
+    if not re.fullmatch(NUMBER, number := _plain(wanted.text)):
+        return is_same_text(given, wanted)
+    text = _plain(given.text)
+    found = _QUANTITY.fullmatch(text) if given.mark else None
+    if not found and (not given.mark or has_words(text)):
+        found = _LAST_NUMBER.search(text)
+    return found is not None and Decimal(found[1].replace(",", "")) == Decimal(number.replace(",", ""))
 
-    return score
+
+def is_same_text(given: Answer, wanted: Answer) -> bool:
+    """Whether two answers differ only in case, spacing and markup, or name the same choice."""
+    text, expected = _plain(given.text), _plain(wanted.text)
+    if (letter := re.fullmatch(r"\(?([A-Ja-j])\)?", expected)) and (choice := _CHOICE.match(text)):
+        return choice[1] == letter[1].upper() and not _OTHER_CHOICE.search(choice[2])
+    spellings = [text, _plain(first_sentence(given.text))] if given.mark else [text]
+    return _key(expected) in map(_key, spellings)
+
+
+def _plain(text: str) -> str:
+    """A text without markup, quotes around it, or a final full stop."""
+    text = _STYLE.sub(r"\1", _STYLE.sub(r"\1", re.sub(r"\^\{?\\circ\}?", "°", text)))
+    text = _LATEX_NOISE.sub("", re.sub(r"\\[dt]frac", r"\\frac", text)).replace("{,}", ",").replace("−", "-")
+    text = _EMPHASIS.sub(r"\2", " ".join(text.split())).removesuffix(".")
+    text = re.sub(r"^([^*]+)\*\*$", r"\1", text)  # the end of a line that is bold from its label on
+    return re.sub(r"""^["'“‘]([^"“”]+)["'”’]$""", r"\1", text).removesuffix(".")
+
+
+def _key(text: str) -> str:
+    """A text in one case, with spaces only between words."""
+    return re.sub(r"(?<!\w) | (?!\w)", "", re.sub(r"^\((\w)\)$", r"\1", text.casefold()))

@@ -1,23 +1,20 @@
 """Rewards that are Python functions: a user's own, written for preftune or for TRL, and the bundled one."""
 
 import inspect
-import logging
+import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from data.errors import first_line
+from data.errors import UserError, excerpt
 from data.layouts.turns import turn
 from data.records import Content
-from trainers.rewards.terms import Reply, column_of
+from trainers.rewards.terms import Reply
 
-log = logging.getLogger("preftune")
-
-_OF_THE_REPLY = {"completions", "completion_ids"}
-_OF_THE_RUN = {"trainer_state", "log_metric", "log_extra"}
-_Call = Callable[[Sequence[Reply]], Any]
+_OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
+_OF_TRL = ("prompts", "completions", "completion_ids", *_OF_THE_RUN)
 
 
 def brevity(prompts: list[Content], replies: list[str]) -> list[float]:
@@ -52,117 +49,86 @@ class Hooks:
         self.metrics[str(name)].append(float(value))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.extra[str(column)].extend(values)
+        self.extra[str(column)].extend(as_json(list(values)))
+
+
+def as_json(value: Any) -> Any:
+    """A copy of a value that JSON can hold, with None for NaN and the infinities."""
+
+    def plain(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else str(item)
+
+    return json.loads(json.dumps(value, default=plain, skipkeys=True), parse_constant=lambda name: None)
 
 
 class FunctionTerm:
-    """Calls a function as its signature asks: with (prompts, replies) in their places, or with TRL's keywords.
+    """Calls a function with what its parameters name: `replies` as strings, TRL's keywords, and the rows' columns.
 
-    A signature that suits both gets TRL's call `for_grpo`, and elsewhere what it got in the first release.
+    One that names neither `replies` nor `completions` gets the prompts and the replies in its first two places.
     Each reply comes with copies of its own, so whatever the function does to one reaches nothing else.
     """
 
-    def __init__(self, function: Callable[..., Any], hooks: Hooks, for_grpo: bool) -> None:
-        self.function, self.hooks, self.for_grpo = function, hooks, for_grpo
+    def __init__(self, function: Callable[..., Any], hooks: Hooks) -> None:
+        self.function, self.hooks = function, hooks
         parameters = list(inspect.signature(function).parameters.values())
         kinds = {p.kind for p in parameters}
         self.takes_all = inspect.Parameter.VAR_KEYWORD in kinds
-        self.takes_more_places = inspect.Parameter.VAR_POSITIONAL in kinds
-        self.places = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:2]
-        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self.named = {p.name for p in named}
-        self.required = [p.name for p in named if p.default is p.empty]
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        self._worked: _Call | None = None  # for a signature that suits both forms
-        self._absent: set[str] = set()  # columns that have been warned of
+        self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.places = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        names_reply = self.named.keys() & {"replies", "completions"} or set(self.places[:2]) & set(_OF_TRL[1:])
+        has_two = len(self.places) > 1 or (inspect.Parameter.VAR_POSITIONAL in kinds and not self.takes_all)
+        self.by_place = has_two and not names_reply
+
+    def require(self, columns: Sequence[str]) -> None:
+        """Refuse a parameter that would get no value from rows with these columns."""
+        for name, source in self._sources(columns).items():
+            if source == name and name not in (*columns, "replies", *_OF_TRL):
+                raise UserError(
+                    f"it takes {name!r}, and the data has no {name!r}, only {excerpt(list(columns), 200)}. "
+                    "Add that column, give the parameter a default, or name it `prompts`, `replies` or `completions`."
+                )
 
     def __call__(self, replies: Sequence[Reply]) -> Any:
-        if self._is_for_trl({*_present(replies), *self.hooks.columns}):
-            return self._by_keyword(replies)
-        if self.takes_all and self.places[1:] in ([], ["completions"]):
-            return self._either_way(replies)
-        for name in set(self.required) - {*self.places, "completion_ids", *_OF_THE_RUN}:
-            column_of(replies, name, "Add the column, or give the parameter a default.")
-        return self._by_place(replies)
+        columns = list(dict.fromkeys([*(name for reply in replies for name in reply.columns), *self.hooks.columns]))
+        self.require(columns)
+        given = {name: self._value(source, replies) for name, source in self._sources(columns).items()}
+        if self.takes_all:
+            more = {name: _column(name, replies) for name in columns}
+            if not self.by_place and "replies" not in self.named:
+                more |= {name: self._value(name, replies) for name in _OF_TRL}
+            given = more | given
+        if self.by_place:
+            others = {name: value for name, value in given.items() if name not in self.places[:2]}
+            return self.function(self._value("prompts", replies), self._value("replies", replies), **others)
+        is_plain = self.places[1:2] == ["replies"]  # a decorator's wrapper may take only *args
+        placed = [name for at, name in enumerate(self.places) if (is_plain and at < 2) or self._is_placed(name)]
+        return self.function(*[given.pop(name) for name in placed if name in given], **given)
 
-    def _is_for_trl(self, columns: set[str]) -> bool:
-        """Whether the signature rules out that its first two parameters are the prompts and the replies' texts."""
-        first, second = (*self.places, "", "")[:2]
-        if not second and not self.takes_more_places:
-            return self.takes_all or not self.named.isdisjoint(_OF_THE_REPLY)
-        if second == "completions":
-            names_more = (self.named & {"completion_ids", *_OF_THE_RUN}) - columns
-            takes_first = self.for_grpo and "prompts" in self.named if first == "prompts" else first in columns
-            return bool(names_more) or self.is_async or (self.takes_all and takes_first)
-        return first in _OF_THE_REPLY or second == "completion_ids" or "completions" in set(self.required) - columns
+    def _is_placed(self, name: str) -> bool:
+        return self.named[name].kind == inspect.Parameter.POSITIONAL_ONLY
 
-    def _either_way(self, replies: Sequence[Reply]) -> Any:
-        """Call a function that may be written for either in the mode's form, unless its first call objects to that."""
-        if self._worked:
-            return self._worked(replies)
-        first: _Call = self._by_place
-        second: _Call = self._by_keyword
-        given = "strings"
-        if self.for_grpo and not self.places:  # a wrapper, which hides the signature
-            first, second, given = second, first, "TRL's keywords"
-        try:
-            values = first(replies)
-            values, self._worked = list(values) if isinstance(values, Iterator) else values, first
-        except (TypeError, AssertionError, AttributeError, LookupError) as refusal:
-            self.hooks.extra.clear()
-            try:
-                values, self._worked = second(replies), second
-            except Exception as error:
-                error.add_note(f"Given {given}, it raised {type(refusal).__name__}: {first_line(refusal)}.")
-                raise
-        return values
+    def _sources(self, columns: Sequence[str]) -> dict[str, str]:
+        """For each parameter that is to get a value, the keyword or the column that gives it."""
+        known = {*columns, "replies", *_OF_TRL}
+        sources = {name: name for name, p in self.named.items() if name in known or p.default is p.empty}
+        if self.by_place:
+            return sources | dict(zip(self.places, ("prompts", "replies"), strict=False))
+        if self.places[1:2] in (["replies"], ["completions"]) and self.places[0] not in known:
+            sources[self.places[0]] = "prompts"
+        return sources
 
-    def _by_place(self, replies: Sequence[Reply]) -> Any:
-        """The call as (prompts, replies, ...), with those of TRL's keywords that it names and no column has."""
-        present = _present(replies)
-
-        def call(names: Iterable[str]) -> Any:
-            more = {name: value for name, value in self._more(replies).items() if name in self.named - set(present)}
-            given = self._columns(replies, names, set(self.places)) | more
-            return self.function([deepcopy(r.record.prompt) for r in replies], [r.text for r in replies], **given)
-
-        every = [*present, *self.hooks.columns]
-        if self.for_grpo or self.is_async:
-            return call(every)
-        try:  # a function of the first release may tell rows apart by the columns that it is given
-            values = call(present)
-            return list(values) if isinstance(values, Iterator) else values
-        except KeyError as error:
-            if not any(error.args == (name,) and name not in present for name in every):
-                raise
-        return call(every)
-
-    def _by_keyword(self, replies: Sequence[Reply]) -> Any:
-        """The call that TRL's GRPOTrainer makes, less the keywords that the function does not take."""
-        given = self._more(replies) | {
-            "prompts": [deepcopy(reply.record.prompt) for reply in replies],
-            "completions": [
-                r.text if isinstance(r.record.prompt, str) else [turn("assistant", r.text)] for r in replies
-            ],
-        }
-        taken = {name: value for name, value in given.items() if self.takes_all or name in self.named}
-        columns = self._columns(replies, [*_present(replies), *self.hooks.columns], set(given))
-        return self.function(**columns | taken)
-
-    def _more(self, replies: Sequence[Reply]) -> dict[str, Any]:
-        ids = [list(reply.ids) for reply in replies]
-        return {"completion_ids": ids} | {name: getattr(self.hooks, name) for name in sorted(_OF_THE_RUN)}
-
-    def _columns(self, replies: Sequence[Reply], names: Iterable[str], taken: set[str]) -> dict[str, list[Any]]:
-        """Those of these columns that the function names or `**` takes, with None for a row that lacks one."""
-        present = dict.fromkeys(names)
-        absent = set(self.required) - {*present, *taken, "completion_ids", *_OF_THE_RUN}
-        for name in sorted(absent - self._absent):
-            log.warning(f"A reward takes the column {name!r}, and gets None: the rows have only {list(present)}.")
-        self._absent |= absent
-        wanted = [name for name in (*present, *absent) if name not in taken and (self.takes_all or name in self.named)]
-        return {name: [deepcopy(reply.columns.get(name)) for reply in replies] for name in wanted}
+    def _value(self, name: str, replies: Sequence[Reply]) -> Any:
+        match name:
+            case "prompts":
+                return [deepcopy(reply.record.prompt) for reply in replies]
+            case "replies":
+                return [reply.text for reply in replies]
+            case "completions":
+                return [r.text if isinstance(r.record.prompt, str) else [turn("assistant", r.text)] for r in replies]
+            case "completion_ids":
+                return [list(reply.ids) for reply in replies]
+        return getattr(self.hooks, name) if name in _OF_THE_RUN else _column(name, replies)
 
 
-def _present(replies: Sequence[Reply]) -> list[str]:
-    return list(dict.fromkeys(name for reply in replies for name in reply.columns))
+def _column(name: str, replies: Sequence[Reply]) -> list[Any]:
+    return [deepcopy(reply.columns.get(name)) for reply in replies]

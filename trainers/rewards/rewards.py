@@ -1,7 +1,6 @@
 """Rewards: the terms that the config names, called, checked, weighted and summed."""
 
 import inspect
-import json
 import math
 import traceback
 from collections.abc import Awaitable, Iterable, Iterator, Sequence
@@ -15,22 +14,24 @@ from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
 from data.errors import Drop, Halted, UserError, excerpt, first_line
 from trainers.models.files import ModelFiles
+from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.classifier import Classifier
 from trainers.rewards.equality import MathEquality
-from trainers.rewards.exact import exact_term
+from trainers.rewards.exact import is_exact
 from trainers.rewards.functions import FunctionTerm, Hooks, TrainerState
 from trainers.rewards.judge import Judge
 from trainers.rewards.judge_server import JudgeServer
+from trainers.rewards.reasoning import reasoning_of
 from trainers.rewards.terms import Grade, Reply, RewardTerm, Skipped
 from trainers.rewards.waiting import wait_for
 from trainers.runtime.plugins import import_function
+from trainers.runtime.process_state import state_kept
+
+_LARGEST = 1e15  # of a weighted term. Beyond it, the square of a gradient overflows.
 
 
 class Rewards:
-    """Scores replies with the configured terms. Making it checks them; it loads no weights, and asks no server.
-
-    `for_grpo` is that of `FunctionTerm`.
-    """
+    """Scores replies with the configured terms. Making it checks them; it loads no weights, and asks no server."""
 
     def __init__(
         self,
@@ -40,7 +41,6 @@ class Rewards:
         dtype: torch.dtype,
         trust_remote_code: bool,
         cache: Path,
-        for_grpo: bool = False,
     ) -> None:
         def make_term(name: str, term: Term) -> RewardTerm:
             if term.path:
@@ -48,12 +48,13 @@ class Rewards:
                 return Classifier(files, term.label, device, dtype, rendering)
             if term.function:
                 function = import_function(term.function, f"reward.terms.{name}.function")
-                return FunctionTerm(function, self._hooks, for_grpo)
+                return FunctionTerm(function, self._hooks)
             if term.url:
                 own = config.timeout, term.api_key_env, term.reasoning_effort
                 server = JudgeServer(term.url, str(term.model), config.prefix(name), config.concurrency, cache, *own)
                 return Judge(server, str(term.rubric))
-            return (MathEquality if term.equality == "math" else exact_term)(str(term.column))
+            is_equal = MathEquality() if term.equality == "math" else is_exact
+            return KnownAnswer(str(term.column), is_equal, reasoning_of(rendering.tokenizer))
 
         self.config, self._hooks = config, Hooks()
         self.terms = {name: make_term(name, term) for name, term in config.terms.items()}
@@ -63,9 +64,12 @@ class Rewards:
         self.steps_per_epoch: int | None = None
 
     def expect_columns(self, names: Iterable[str]) -> None:
-        """Tell the functions which columns the run's rows have. Without a function, `names` is not read."""
-        if any(isinstance(term, FunctionTerm) for term in self.terms.values()):
-            self._hooks.columns = list(dict.fromkeys(names))
+        """Tell the functions which columns the run's rows have, and refuse one that takes another."""
+        functions = {name: term for name, term in self.terms.items() if isinstance(term, FunctionTerm)}
+        self._hooks.columns = list(dict.fromkeys(names)) if functions else []
+        for name, term in functions.items():
+            with _blamed(name, term):
+                term.require(self._hooks.columns)
 
     def __call__(
         self, replies: Sequence[Reply], step: int = 0, is_main: bool = True
@@ -76,15 +80,41 @@ class Rewards:
         returned = self._call_terms(replies) if replies else {}
         grades = [Grade() for _ in replies]
         for name in returned:
-            for grade, value in zip(grades, _checked(name, returned[name], replies), strict=True):
+            for grade, value in zip(grades, self._checked(name, returned[name], replies), strict=True):
                 if isinstance(value, Skipped):
                     grade.skipped[name] = value.reason
                 else:
                     grade.terms[name] = value
         for grade, reply in zip(grades, replies, strict=True):
-            grade.reward = self._total(grade.terms, reply) if grade.terms else None
+            grade.reward = self._total(grade.terms, reply) if grade.terms and not self._has_failed(grade) else None
         self._add_extra(grades)
         return grades, dict(self._hooks.metrics)
+
+    def _has_failed(self, grade: Grade) -> bool:
+        """Whether a judge or a classifier gave no grade. The other terms' sum would punish the reply for that."""
+        return any(
+            isinstance(self.terms[name], Judge | Classifier) and self.config.terms[name].weight
+            for name in grade.skipped
+        )
+
+    def _checked(self, name: str, returned: Any, replies: Sequence[Reply]) -> list[float | Skipped]:
+        """A term's values, refusing anything but a number of a usable size, None or NaN for each reply."""
+
+        def failure(problem: str) -> UserError:
+            return UserError(f"The reward {name} returned {problem}")
+
+        with _blamed(name, self.terms[name]):  # its objects run its code as they are read
+            values = _values(returned)
+            shown = excerpt(returned) if values is None else ""
+        if values is None:
+            raise failure(f"{shown}. Return a list with one number for each reply, or None in its place.")
+        if len(values) != len(replies):
+            raise failure(f"{len(values)} values for {len(replies)} replies. Return one for each.")
+        largest = _LARGEST / max(1, abs(self.config.terms[name].weight))
+        for value, reply in zip(values, replies, strict=True):
+            if isinstance(value, float) and abs(value) > largest:
+                raise failure(f"{value:g} for the reply {excerpt(reply.text)}. Return numbers within ±{largest:g}.")
+        return values
 
     def _total(self, terms: dict[str, float], reply: Reply) -> float:
         config = self.config
@@ -98,14 +128,16 @@ class Rewards:
         returned = {}
         try:
             for name, term in self.terms.items():
-                with _blamed(name):
+                with _blamed(name, term), state_kept():
                     returned[name] = _listed(term(replies))
         except BaseException:
             for coroutine in filter(inspect.iscoroutine, returned.values()):
                 coroutine.close()
             raise
-        pending = {name: _awaited(name, values) for name, values in returned.items() if inspect.isawaitable(values)}
-        return returned | dict(zip(pending, wait_for(*pending.values()), strict=True))
+        pending = [name for name, values in returned.items() if inspect.isawaitable(values)]
+        with state_kept():
+            awaited = wait_for(*(_awaited(name, self.terms[name], returned[name]) for name in pending))
+        return returned | dict(zip(pending, awaited, strict=True))
 
     def _add_extra(self, grades: list[Grade]) -> None:
         """Give each reply its values from `log_extra`. Of several functions that log one column, the last counts."""
@@ -116,58 +148,44 @@ class Rewards:
                     "Give one for each."
                 )
             for grade, value in zip(grades, values[-len(grades) :], strict=True):
-                grade.extra[column] = json.loads(json.dumps(value, default=_plain, skipkeys=True))
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+                grade.extra[column] = value
 
 
 def _listed(returned: Any) -> Any:
     return list(returned) if isinstance(returned, Iterator) else returned
 
 
-async def _awaited(name: str, pending: Awaitable[Any]) -> Any:
-    with _blamed(name):
+async def _awaited(name: str, term: RewardTerm, pending: Awaitable[Any]) -> Any:
+    with _blamed(name, term):
         return _listed(await pending)
 
 
 @contextmanager
-def _blamed(name: str) -> Iterator[None]:
-    """Turn what a term raises into an error that names it."""
+def _blamed(name: str, term: RewardTerm) -> Iterator[None]:
+    """Turn whatever a term raises into an error that names it. sys.exit() would end the run as a success."""
     try:
         yield
-    except (Halted, MemoryError, torch.OutOfMemoryError):
+    except Halted:
         raise
     except (UserError, Drop) as error:
         raise UserError(f"The reward {name} failed: {error}") from None
-    except (Exception, SystemExit) as error:  # sys.exit() would end the run as a success
+    except BaseException as error:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError) and not isinstance(term, FunctionTerm):
+            raise
         place = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{type(error).__name__} ({place.filename}, line {place.lineno}): {first_line(error)}."
         notes = getattr(error, "__notes__", [])
-        raise UserError(" ".join([f"The reward {name} raised", cause, *notes, "Mend it."])) from error
+        raise UserError(" ".join([f"The reward {name} raised", cause, *notes, "Fix it."])) from error
 
 
-def _checked(name: str, returned: Any, replies: Sequence[Reply]) -> list[float | Skipped]:
-    """A term's values, refusing anything but a finite number, None or NaN for each reply."""
-
-    def failure(problem: str) -> UserError:
-        return UserError(f"The reward {name} returned {problem}")
-
+def _values(returned: Any) -> list[float | Skipped] | None:
+    """What a term returned as a list of values, or None if it is no such thing."""
+    if isinstance(returned, str | bytes | dict | set):  # its characters or its keys might pass for numbers
+        return None
     try:
-        if isinstance(returned, str | dict):  # its characters or its keys might pass for numbers
-            raise TypeError
-        values = list(map(_value, returned))
+        return list(map(_value, returned))
     except (TypeError, ValueError):
-        raise failure(
-            f"{excerpt(returned)}. Return a list with one number for each reply, or None in its place."
-        ) from None
-    if len(values) != len(replies):
-        raise failure(f"{len(values)} values for {len(replies)} replies. Return one for each.")
-    for value, reply in zip(values, replies, strict=True):
-        if value in (math.inf, -math.inf):
-            raise failure(f"{value} for the reply {excerpt(reply.text)}. Return finite numbers.")
-    return values
+        return None
 
 
 def _value(value: Any) -> float | Skipped:
@@ -175,4 +193,8 @@ def _value(value: Any) -> float | Skipped:
         return Skipped("returned None")
     if isinstance(value, Skipped):
         return value
-    return Skipped("returned nan") if math.isnan(float(value)) else float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf if value > 0 else -math.inf
+    return Skipped("returned nan") if math.isnan(number) else number

@@ -25,7 +25,7 @@ def module_digest(module: ModuleType) -> str:
     for found in modules:
         for value in list(vars(found).values()):
             home = inspect.getmodule(value)
-            if home and home not in modules and _is_the_users(home):
+            if home and home not in modules and is_the_users(home):
                 modules.append(home)
     digests = sorted(xxhash.xxh3_128_digest(Path(_file(found)).read_bytes()) for found in modules)
     return xxhash.xxh3_128_hexdigest(b"".join(digests))
@@ -37,7 +37,7 @@ def _file(module: ModuleType) -> str:
     return file if module.__name__.partition(".")[0] not in _OUR_PACKAGES and Path(file).is_file() else ""
 
 
-def _is_the_users(module: ModuleType) -> bool:
+def is_the_users(module: ModuleType) -> bool:
     return bool(_file(module)) and _is_the_users_file(_file(module))
 
 
@@ -110,7 +110,7 @@ def _parts_of_function(function: FunctionType) -> Iterator[Any]:
     if _is_the_users_file(function.__code__.co_filename):
         read = list(_names_read(function.__code__))
         reached += [function.__globals__.get(name) for operation, name in read if operation == "LOAD_GLOBAL"]
-        modules = [vars(value) for value in reached if isinstance(value, ModuleType) and _is_the_users(value)]
+        modules = [vars(value) for value in reached if isinstance(value, ModuleType) and is_the_users(value)]
         yield from (function.__code__, *(module[name] for module in modules for _, name in read if name in module))
     yield from reached
 
@@ -126,4 +126,4 @@ def _names_read(code: CodeType) -> Iterator[tuple[str, str]]:
 
 def _is_the_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
-    return kind.__module__ == "__main__" or module is None or _is_the_users(module)
+    return kind.__module__ == "__main__" or module is None or is_the_users(module)

@@ -1,7 +1,6 @@
 """A user's own function: named in the config, and imported or given by a Python caller."""
 
 import importlib
-import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,8 @@ from typing import Any
 from data.errors import UserError, first_line
 from data.storage import user_path
 from trainers.runtime.digests import function_digest, module_digest
+from trainers.runtime.process_state import state_kept
+from trainers.runtime.user_files import load_file
 
 _GIVEN = re.compile(r"<(reward|loss)>:(\w+)")
 _given: dict[str, Callable[..., Any]] = {}  # by the call that is running
@@ -48,15 +49,8 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        if source.endswith(".py"):
-            spec = importlib.util.spec_from_file_location(f"_user_{Path(source).stem}", user_path(source))
-            assert spec
-            module = importlib.util.module_from_spec(spec)
-            sys.modules[spec.name] = module
-            # Python's cached bytecode would miss an edit that keeps the file's size within one second.
-            exec(compile(user_path(source).read_bytes(), str(spec.origin), "exec"), vars(module))
-        else:
-            module = importlib.import_module(source)
+        with state_kept():
+            module = load_file(user_path(source)) if source.endswith(".py") else importlib.import_module(source)
     except SystemExit:
         raise UserError(
             f"{setting}={name} calls sys.exit() as it is imported. "

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import Protocol, TypeVar
 
@@ -49,6 +50,7 @@ class Groups:
 @dataclass
 class PreparedGroups:
     groups: Groups
+    loss: GroupLoss  # for this many replies, as an epoch's last batch may have fewer
     share: Share
     tokens: Tokens  # on the CPU
     kept: int  # tokens of the replies that are not dropped, with or without a pass
@@ -78,7 +80,8 @@ class GroupTrainer(Loop[Groups, PreparedGroups, QueuedGroups]):
         return step.examples(range(len(step.replies)))
 
     def prepare(self, step: Groups) -> PreparedGroups:
-        loss, temperature, router_weight = self.loss, self.sampling.temperature, self.mode.router_weight
+        loss = replace(self.loss, replies=len(step.replies))
+        temperature, router_weight = self.sampling.temperature, self.mode.router_weight
         lengths = torch.tensor([len(reply) for reply in step.replies])
         kept = torch.tensor(step.finished) | (self.mode.unfinished == "train")
         advantages, metrics = self._advantages(step, kept, lengths)
@@ -99,7 +102,7 @@ class GroupTrainer(Loop[Groups, PreparedGroups, QueuedGroups]):
         # The mean of -log p over drawn tokens estimates the entropy that a pass would have found.
         skipped_entropy = -math.fsum(value for at in _places(kept & ~passed) for value in step.sampler[at])
         return PreparedGroups(
-            step, share, tokens, kept_tokens, skipped_entropy, loss.of_dropped(advantages[~kept]), metrics
+            step, loss, share, tokens, kept_tokens, skipped_entropy, loss.of_dropped(advantages[~kept]), metrics
         )
 
     def _advantages(self, step: Groups, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Metrics]:
@@ -121,33 +124,34 @@ class GroupTrainer(Loop[Groups, PreparedGroups, QueuedGroups]):
             step.reference = self.reference.use(lambda model: reply_log_probs(model.executor, *given)).tolist()
 
     def queue(self, prepared: PreparedGroups, lr: float) -> QueuedGroups:
-        tokens = prepared.tokens.to(self.executor.ranks.device)
-        scores = self.executor.backward(prepared.share, lambda micro, own: self._loss_of(own, tokens[micro.places]))
+        tokens, loss_of = prepared.tokens.to(self.executor.ranks.device), partial(self._loss_of, prepared.loss)
+        scores = self.executor.backward(prepared.share, lambda micro, own: loss_of(own, tokens[micro.places]))
         prepared.share.micro_batches = []  # they may hold the reference's states
-        queued = QueuedGroups(prepared, scores, self._loss_of(scores, tokens), gradient_norm(self.executor.scorer))
+        queued = QueuedGroups(prepared, scores, loss_of(scores, tokens), gradient_norm(self.executor.scorer))
         self._update(lr, queued.loss, queued.norm)
         return queued
 
-    def _loss_of(self, scores: Tensor, tokens: Tokens) -> Tensor:
-        loss, weight = self.loss(scores, tokens), self.mode.router_weight
-        return loss + weight * self._router_loss(scores, tokens) if weight else loss
-
-    def _router_loss(self, scores: Tensor, tokens: Tokens) -> Tensor:
-        """A share of the mean over the batch's replies. Each token carries its reply's."""
-        return (scores[3] / tokens.length).sum() / self.loss.replies
+    def _loss_of(self, loss: GroupLoss, scores: Tensor, tokens: Tokens) -> Tensor:
+        own, weight = loss(scores, tokens), self.mode.router_weight
+        return own + weight * _router_loss(loss, scores, tokens) if weight else own
 
     def read(self, queued: QueuedGroups) -> Metrics:
         prepared, scores = queued.prepared, queued.scores.cpu()
         groups, tokens = prepared.groups, prepared.tokens
         metrics = {"loss": queued.loss.item() + prepared.fixed_loss, "grad_norm": queued.norm.item()}
-        metrics |= prepared.metrics | self.loss.metrics(scores, tokens, prepared.kept)
+        metrics |= prepared.metrics | prepared.loss.metrics(scores, tokens, prepared.kept)
         if prepared.kept:
             metrics["entropy"] = (scores[1].sum().item() + prepared.skipped_entropy) / prepared.kept
         if self.mode.router_weight:
-            metrics["router_loss"] = self._router_loss(scores, tokens).item()
+            metrics["router_loss"] = _router_loss(prepared.loss, scores, tokens).item()
         if groups.old is None and self.mode.updates > 1:
             groups.old = scores[0].tolist()
         return metrics | {name: value for name, value in groups.metrics.items() if name not in metrics}
+
+
+def _router_loss(loss: GroupLoss, scores: Tensor, tokens: Tokens) -> Tensor:
+    """A share of the mean over the batch's replies. Each token carries its reply's."""
+    return (scores[3] / tokens.length).sum() / loss.replies
 
 
 def _places(flags: Tensor) -> list[int]:

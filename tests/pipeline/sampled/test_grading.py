@@ -12,7 +12,8 @@ from pipeline.sampled.rollouts import Rollout
 from pipeline.sampled.sample_metrics import comparison_metrics, sample_metrics, wilson_interval
 from tests.support import Result, launch, pair_rows, write_rows
 from tests.trainers.rewards.stand_in import by_marks, error, mark, serving
-from trainers.sampling.sampler import Sample
+from trainers.models.tiny import tiny_tokenizer
+from trainers.sampling.sampler import BuiltinSampler, Sample
 
 SMALL = ("mode=iterative", "mode.rounds=1", "mode.prompts=4", "sampling.max_new_tokens=6", "train.batch_size=2")
 ROWS = [{"prompt": f"Task {at}:", "graded": at} for at in range(4)]
@@ -105,7 +106,8 @@ def test_gsm8k_is_sampled_as_chat_and_rewarded_by_its_final_number(run, tmp_path
             rows = [{"question": f"How many of {n}?", "answer": f"<<2*36=72>>72\n#### {n + shift}"} for n in numbers]
             parquet.write_table(pa.Table.from_pylist(rows), folder / f"{split}-00000-of-00001.parquet")
     monkeypatch.setenv("PREFTUNE_DATA_ROOT", str(tmp_path))
-    monkeypatch.setattr(Sample, "text", lambda *_: r"So \boxed{\frac{144}{2}}")
+    said = tiny_tokenizer().encode(r"So \boxed{\frac{144}{2}}<|end|>", add_special_tokens=False)
+    monkeypatch.setattr(BuiltinSampler, "sample", lambda self, prompts, *_: [[Sample(said, True)] for _ in prompts])
     result = run("task=eval", "mode=grpo", "data=gsm8k", "reward=math", "sampling.max_new_tokens=2")
     asked = [(line["prompt"], line["policy_reward"]) for line in result.lines("replies.jsonl")]
     assert asked == [([{"role": "user", "content": f"How many of {n}?"}], float(n == 72)) for n in (72, 144)]

@@ -167,3 +167,11 @@ def test_an_evaluation_for_grpo_makes_trls_call_with_the_columns_of_rows_that_it
     result = run("task=eval", "mode=grpo", *function("by_solution"), *held_out, "sampling.max_new_tokens=2")
     assert result.summary["eval"]["reward"] == 1
     assert "columns that are not read: ['prompt[].mood']" in caplog.text
+
+
+def test_a_reply_that_the_judge_fails_on_has_no_reward_unless_the_judge_has_no_weight(run, server):
+    server.answer = lambda case: error(400, "Too long.") if "Task 1" in str(case["prompt"]) else by_marks(case)
+    settings = (*GRPO, "train.max_steps=1", *server.settings(), "reward=[judge,brevity]")
+    for weight in (1, 0):
+        samples = run(*settings, f"reward.terms.judge.weight={weight}", rows=ROWS).lines("samples.jsonl")
+        assert all((sample["reward"] is None) == (weight == sample["index"] == 1) for sample in samples)

@@ -117,6 +117,22 @@ def test_later_updates_on_a_batch_are_clipped_as_a_plain_loop_clips_them(run):
         assert [share > 0 for share in result.curve(f"train/clip_ratio/{side}_mean")] == [False, True, True] * 2
 
 
+@pytest.mark.parametrize(("count", "drop_last", "sizes"), [(3, False, [2, 1]), (1, False, [1]), (3, True, [2])])
+def test_an_epoch_takes_every_prompt_and_a_partial_batch_is_a_mean_of_its_own(run, count, drop_last, sizes):
+    settings = (*GRPO, f"train.max_steps={len(sizes)}", f"train.drop_last={drop_last}")
+    result = run(*settings, rows=pair_rows(count))
+    samples = result.lines("samples.jsonl")
+    assert [len(list(lines)) // SAMPLES for _, lines in groupby(line["step"] for line in samples)] == sizes
+    assert len({line["index"] for line in samples}) == sum(sizes) and result.curve("train/epoch")[-1] == 1
+    assert_follows(result, plain_loop(result))
+
+
+def test_a_loss_over_replies_divides_a_partial_batch_by_its_own_number(run):
+    settings = (*GRPO, "mode.loss=dr_grpo", "train.max_steps=1")
+    norms = [run(*settings, f"train.batch_size={size}", rows=pair_rows(2)).curve("train/grad_norm") for size in (2, 5)]
+    assert norms[0] == pytest.approx(norms[1]) and norms[0][0] > 0
+
+
 def test_dropped_replies_and_unscaled_advantages_give_a_plain_loops_step(run, tmp_path):
     settings = ("mode.unfinished=drop", "mode.scale_advantages=false", "train.micro_tokens=1")
     result = run(*GRPO, f"model.path={saved(ending_model(), tmp_path / 'model')}", *settings)

@@ -58,6 +58,7 @@ def test_a_run_stopped_before_a_partial_batch_goes_on_to_the_same_weights(run, s
     ("settings", "dropped"),
     [
         (("mode.prompts=7", "train.max_steps=1"), {"examples beyond train.max_steps": 3}),
+        (("mode.prompts=7", "train.drop_last=true"), {"examples in a partial batch": 3}),
         # A lone example has no other for KTO's estimate of the KL.
         (("mode.processor=labels", "train.batch_size=5"), {"examples in a partial batch": 1}),
     ],

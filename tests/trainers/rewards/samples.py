@@ -13,16 +13,16 @@ from trainers.rewards.terms import Reply
 CHAT = [turn("user", "Q")]
 
 
-def rewards_of(config, cache=None, for_grpo=False):
-    return Rewards(config, None, torch.device("cpu"), torch.float32, False, cache, for_grpo)
+def rewards_of(config, cache=None):
+    return Rewards(config, None, torch.device("cpu"), torch.float32, False, cache)
 
 
-def of_functions(*functions, for_grpo=False, **settings):
+def of_functions(*functions, **settings):
     """The terms are named a, b and c, and weigh 1, 10 and 100."""
     named = dict(zip("abc", functions, strict=False))
     terms = {name: Term(function=name, weight=10**at) for at, name in enumerate(named)}
     with patch("trainers.rewards.rewards.import_function", lambda name, setting: named[name]):
-        return rewards_of(Reward(terms, **settings), for_grpo=for_grpo)
+        return rewards_of(Reward(terms, **settings))
 
 
 def reply(text, prompt=CHAT, ids=(1, 2), **columns):

@@ -2,10 +2,12 @@
 
 import asyncio
 import math
+import os
 import sys
-from functools import partial
+from functools import partial, wraps
 
 import pytest
+import torch
 import trl.rewards as shipped
 
 from data.errors import UserError
@@ -56,115 +58,53 @@ def test_trls_form_gets_trls_keywords_and_logs_through_them():
     assert (logged, [grade.extra for grade in grades]) == ({"odd": [1, 0]}, [{"note": "x"}, {"note": "{3}"}])
 
 
-def forgiving(prompts, completions, **kwargs):
-    try:
-        return [len(completions[0][-1].get("content"))]
-    except Exception:
-        return [0]
-
-
-def insisting(prompts, completions, **kwargs):
-    assert completions == [SAID]
-    return [8]
-
-
 def decorated(function):
-    return lambda *args, **kwargs: function(*args, **kwargs)
+    return wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda completions, **kwargs: [8 * (completions == [SAID])],
-        lambda completions, level, **kwargs: [8 * (completions == [SAID] and level == [3])],
-        lambda level, completions, **kwargs: [8 * (completions == [SAID] and level == [3])],
-        lambda prompts, level, completions, **kwargs: [8 * (completions == [SAID] and level == [3])],
-        lambda prompts, completions, completion_ids, **kwargs: [8 * (completions == [SAID])],
-        lambda prompts, completions, level, **kwargs: [len(c[0]["content"]) for c in completions],
-        lambda prompts, completions, **kwargs: [len(message["content"]) for message in completions[0]],
-        lambda prompts, completions, **kwargs: [len((prompts[0] + completions[0])[1]["content"])],
-        lambda prompts, completions, **kwargs: [4 * len(kwargs.get("completion_ids")[0])],
-        lambda prompts, completions, **kwargs: [len(completions[0][-1].get("content"))],
-        insisting,
-        decorated(lambda completions, **kwargs: [8 * (completions == [SAID])]),
+        lambda completions: [completions == [SAID]],
+        lambda prompts, completions: [(prompts, completions) == ([CHAT], [SAID])],
+        lambda asked, completions: [(asked, completions) == ([CHAT], [SAID])],
+        lambda prompts, completions, /, level: [(prompts, completions, level) == ([CHAT], [SAID], [3])],
+        lambda level, completions, **kwargs: [(level, completions) == ([3], [SAID])],
+        lambda prompts, completions, **kwargs: [(completions, kwargs["completion_ids"]) == ([SAID], [[1, 2]])],
+        lambda *args, **kwargs: [kwargs["completions"] == [SAID]],
+        decorated(lambda prompts, completions, **kwargs: [completions == [SAID]]),
+        lambda replies: [replies == ["Hi there"]],
+        lambda replies, prompts: [(prompts, replies) == ([CHAT], ["Hi there"])],
+        lambda level, replies: [(level, replies) == ([3], ["Hi there"])],
+        lambda *, replies, completions: [(replies, completions) == (["Hi there"], [SAID])],
+        lambda prompts, replies, **columns: [(replies, columns) == (["Hi there"], {"level": [3]})],
+        lambda prompts, replies, completion_ids, other=5: [(completion_ids, other) == ([[1, 2]], 5)],
+        lambda asked, said, level: [(asked, said, level) == ([CHAT], ["Hi there"], [3])],
+        lambda *both: [both == ([CHAT], ["Hi there"])],
+        decorated(lambda prompts, replies, level: [replies == ["Hi there"]]),
     ],
 )
-@pytest.mark.parametrize("for_grpo", [False, True])
-def test_a_function_that_is_written_for_trl_gets_messages(function, for_grpo):
-    rewards = of_functions(function, for_grpo=for_grpo)
-    assert [totals(rewards, reply("Hi there", level=3)) for _ in range(2)] == [[8], [8]]
+def test_the_parameters_names_decide_what_a_function_gets(function):
+    assert totals(of_functions(function), reply("Hi there", level=3)) == [1]
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda prompts, replies: [len(replies[0])],
-        lambda prompts, replies, **columns: [len(replies[0]) * (columns == {"level": [3], "completions": ["old"]})],
-        lambda asked, said, completions: [len(said[0]) * (completions == ["old"])],
-        lambda prompts, completions: [len(completions[0]) * (type(completions[0]) is str)],
-        lambda prompts, completions, level, **columns: [len(completions[0])],
-        lambda prompts, completions, **kwargs: [8 * ("there" in completions[0] and completions[0][0] == "H")],
-        lambda prompts, replies, completion_ids: [len(replies[0]) * (completion_ids == [[1, 2]])],
-        decorated(lambda prompts, replies, level, completions: [len(replies[0])]),
-    ],
-)
-def test_a_function_of_prompts_and_replies_gets_strings_whatever_it_calls_them(function):
-    assert totals(of_functions(function), reply("Hi there", level=3, completions="old")) == [8]
+def test_a_function_that_raises_is_called_once():
+    calls = []
+    with pytest.raises(UserError, match="raised KeyError"):
+        totals(of_functions(lambda prompts, completions, **kwargs: calls.append(1) or kwargs["level"]), reply("Hi"))
+    assert calls == [1]
 
 
-@pytest.mark.parametrize("wrap", [lambda function: function, decorated])
-def test_a_function_that_runs_either_way_gets_trls_call_for_grpo_and_else_the_first_releases(wrap):
-    seen = []
-
-    def function(prompts, completions, **kwargs):
-        seen.append((type(completions[0]), completions, sorted(kwargs)))
-        return [0]
-
-    for for_grpo in (True, False):
-        totals(of_functions(wrap(function), for_grpo=for_grpo), reply("Hi there", level=3))
-    keywords = ["completion_ids", "level", "log_extra", "log_metric", "trainer_state"]
-    assert seen == [(list, [SAID], keywords), (str, ["Hi there"], ["level"])]
-    assert totals(of_functions(wrap(forgiving), for_grpo=True), reply("Hi there")) == [8]
-    assert totals(of_functions(wrap(lambda prompts, replies: [len(replies[0])]), for_grpo=True), reply("Hi")) == [2]
-
-
-@pytest.mark.parametrize("for_grpo", [False, True])
-def test_a_column_that_only_other_batches_have_is_none(for_grpo, caplog):
+def test_a_column_is_none_for_a_row_that_lacks_it_and_refused_if_all_do():
     rewards = of_functions(
         lambda completions, **kwargs: [kwargs["level"] == [None]],
-        lambda completions, level, **kwargs: [level == [None]],
-        lambda prompts, replies, **columns: [columns["level"] == [None] and replies == ["A"]],
-        for_grpo=for_grpo,
+        lambda prompts, replies, level: [level == [None]],
+        lambda prompts, replies, **columns: [columns["level"] == [None]],
     )
     rewards.expect_columns(["level"])
-    assert totals(rewards, reply("A")) == [111] and not caplog.text
-
-
-def test_a_function_of_the_first_release_may_still_tell_rows_apart_by_their_columns():
-    rewards = of_functions(lambda prompts, completions, **columns: [len(columns)], lambda p, r, level=[5]: level)
-    rewards.expect_columns(["level"])
-    assert totals(rewards, reply("A")) == [50]
-
-
-def test_a_fault_in_a_function_that_took_strings_is_not_hidden_by_giving_it_messages():
-    rewards = of_functions(lambda prompts, completions, level, **kwargs: [len(completions[0]) + level[0]])
-    with pytest.raises(UserError, match="Given strings, it raised TypeError"):
-        totals(rewards, reply("Hi", level="3"))
-
-    def function(prompts, completions, **kwargs):
-        assert completions[0]
-        return [len(completions[0])]
-
-    rewards = of_functions(function)
-    assert totals(rewards, reply("Hi")) == [2]
-    with pytest.raises(UserError, match="raised AssertionError"):
-        totals(rewards, reply(""))
-
-
-def test_a_column_that_no_row_has_is_none_for_trls_form_with_a_warning(caplog):
-    rewards = of_functions(lambda completions, solution, **kwargs: solution)
-    assert totals(rewards, reply("A", answer=1)) == totals(rewards, reply("A", answer=1)) == [None]
-    assert caplog.text.count("takes the column 'solution', and gets None: the rows have only ['answer']") == 1
+    assert totals(rewards, reply("A")) == totals(rewards, reply("A", level=None)) == [111]
+    with pytest.raises(UserError, match=r"The reward b failed: .* no 'level', only \['answer'\]"):
+        rewards.expect_columns(["answer"])
 
 
 def test_none_and_nan_leave_a_term_out_and_infinity_is_refused():
@@ -212,3 +152,52 @@ def test_extra_values_must_be_one_for_each_reply():
     rewards = of_functions(lambda completions, log_extra, **kwargs: log_extra("note", [1]) or [0, 0])
     with pytest.raises(UserError, match="log_extra 1 values of 'note' for 2 replies"):
         totals(rewards, reply("x"), reply("y"))
+
+
+def test_extra_values_are_valid_json():
+    values = [{"ratio": math.nan, "ends": torch.tensor([math.inf, 2])}]
+    grades, _ = of_functions(lambda completions, log_extra: log_extra("note", values) or [0])([reply("x")])
+    assert grades[0].extra == {"note": {"ratio": None, "ends": [None, 2]}}
+
+
+@pytest.mark.parametrize("value", [10**400, -(10**5000), 1e308, -1e20], ids="abcd")
+def test_a_number_too_large_to_train_on_is_refused(value):
+    with pytest.raises(UserError, match=r"The reward a returned .* Return numbers within"):
+        totals(of_functions(lambda p, r: [value]), reply("x"))
+
+
+@pytest.mark.parametrize("kind", [asyncio.CancelledError, KeyboardInterrupt, GeneratorExit, MemoryError, BaseException])
+def test_whatever_a_function_raises_is_an_error_that_names_it(kind):
+    def plain(replies):
+        raise kind
+
+    async def awaited(replies):
+        raise kind
+
+    for function in (plain, awaited):
+        with pytest.raises(UserError, match=f"The reward a raised {kind.__name__}"):
+            totals(of_functions(function), reply("x"))
+
+
+def test_what_a_function_changes_in_the_process_is_put_back(tmp_path):
+    def state():
+        made = torch.ones(2, 2, requires_grad=True) @ torch.ones(2, 2)
+        return os.path.realpath("."), sys.stdout, made.requires_grad, made.dtype, made.device, torch.get_num_threads()
+
+    def meddling(replies):
+        os.chdir(tmp_path)
+        sys.stdout = None
+        torch.set_grad_enabled(False)
+        torch.set_default_dtype(torch.float64)
+        torch.set_default_device("meta")
+        torch.set_num_threads(torch.get_num_threads() + 1)
+        torch.set_autocast_enabled("cpu", True)
+        return [0]
+
+    async def moving(replies):
+        os.chdir(tmp_path)
+        return [0]
+
+    before = state()
+    assert totals(of_functions(meddling, lambda replies: [state() == before], moving), reply("x")) == [10]
+    assert state() == before

@@ -13,7 +13,6 @@ from data.records import Record
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
-from trainers.rewards.exact import is_exact
 from trainers.rewards.rewards import Rewards
 from trainers.rewards.terms import Reply
 
@@ -26,35 +25,6 @@ def rewards(**term):
 
 def reply(prompt, text, **columns):
     return Reply(Record(prompt), columns, text, [0], True)
-
-
-@pytest.mark.parametrize(
-    ("text", "answer", "right"),
-    [
-        ("3 + 4 is 7.", "7", True),
-        ("It is 7, not 8", "7", False),
-        ("17", "7", False),
-        ("-7", "7", False),
-        ("10-7", "7", True),
-        ("So 1,200.0 in all", "Six boxes. #### 1200", True),
-        (r"\boxed{\frac{1}{2}} by step 3", r"\frac{1}{2}", True),
-        (r"\boxed{\frac{1}{2}}", "2", False),
-        (r"\boxed{\sqrt{3}}", "3", False),
-        ("4 or #### 3/4", "4", False),
-        ("-$7", "7", False),
-        ("−7", "-7", True),
-        ("About .5 kg", "0.5", True),
-        (r"\boxed{1{,}200}", "1200", True),
-        (" paris. ", "Paris", True),
-        ("Not Paris", "Paris", False),
-    ],
-)
-def test_exact_answers(text, answer, right):
-    assert is_exact(text, answer) is right
-
-
-def test_of_several_boxed_answers_the_last_counts():
-    assert [is_exact(r"\boxed{3}, or rather \boxed{4}", answer) for answer in "34"] == [False, True]
 
 
 def test_the_exact_reward_reads_its_column():

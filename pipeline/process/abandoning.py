@@ -1,0 +1,203 @@
+"""Calling a user's code on every rank, so that neither an error nor a hang in it keeps the run from saving.
+
+The code runs in the main thread, where its own timeouts by SIGALRM work. A signal raises an exception in it, and a
+watchdog thread repeats that, for code that waits again as it cleans up. If the code swallows these, or is stuck in C,
+the watchdog saves the run and ends the process.
+"""
+
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from data.errors import Halted, UserError
+from pipeline.process.launch import (
+    STOPS,
+    Abandoned,
+    Interrupted,
+    exit_at_once,
+    handling,
+    report,
+    tell_other_ranks,
+    waiting_signal,
+)
+from trainers.runtime.failures import SharedCall
+from trainers.runtime.ranks import Ranks
+
+T = TypeVar("T")
+
+STUCK_SECONDS = 3.0  # from a signal until the watchdog takes over
+_POLL_SECONDS = 0.5
+_FINISH_SECONDS = 3.0  # for the other ranks to finish their part after an error
+_LEAVE_SECONDS = 20.0  # and then to get out of the user's code
+_AGAIN = signal.SIGURG  # it is ignored by default, so one that comes late does nothing
+_savers: list[Callable[[Abandoned], None]] = []
+_watching: list[None] = []  # one while a call is watched
+
+
+@contextmanager
+def saving_if_stuck(save: Callable[[Abandoned], None]) -> Iterator[None]:
+    """Give the watchdog a way to save, for the calls within the block."""
+    _savers.append(save)
+    try:
+        yield
+    finally:
+        _savers.pop()
+
+
+def from_every_rank(ranks: Ranks, work: Callable[[], T], record_end: Callable[[Abandoned], None]) -> list[T]:
+    """Every rank's result of the work. After a signal all raise Abandoned, and after a UserError all raise Halted.
+
+    The watchdog calls `record_end` before it ends the process.
+    """
+    return _Call(ranks, work, record_end).results()
+
+
+@dataclass
+class _Outcome:
+    result: Any = None
+    error: Halted | None = None
+    signal_number: int = 0
+
+
+class _Call(Generic[T]):
+    def __init__(self, ranks: Ranks, work: Callable[[], T], record_end: Callable[[Abandoned], None]) -> None:
+        self.ranks, self.work, self.record_end, self.folder = ranks, work, record_end, Path.cwd()
+        self.shared = SharedCall() if ranks.size > 1 else None
+        self.stop: int | None = None  # the signal for which the work is given up, or 0 for another rank's error
+        self.is_working = False
+        self.leaving = threading.Lock()  # held by the one thread that goes on: the main one, or the watchdog
+
+    def results(self) -> list[T]:
+        with self._watched():
+            with handling(self._on_signal):
+                outcome = self._attempt()
+                self.leaving.acquire()
+            return self._meet(outcome if self.stop is None else _Outcome(signal_number=self.stop))
+
+    def _attempt(self) -> _Outcome:
+        try:
+            try:
+                self.is_working = True
+                if number := waiting_signal() or self.stop:
+                    self._on_signal(number, None)
+                return _Outcome(self.work())
+            finally:
+                self.is_working = False
+        except BaseException as error:
+            if self.stop is None and not isinstance(error, UserError):
+                raise
+            halted = (type(error) if isinstance(error, Halted) else Halted)(str(error))
+            halted.__cause__ = error.__cause__
+            return _Outcome(error=halted)
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if number != _AGAIN:
+            self.stop = number
+        if self.is_working and self.stop is not None:
+            raise Abandoned(self.stop or signal.SIGTERM)
+
+    def _meet(self, own: _Outcome) -> list[T]:
+        """Exchange the outcomes, once no rank is in the user's code."""
+        if shared := self.shared:
+            shared.leave()
+            if own.signal_number or (own.error and not shared.all_leave_within(_FINISH_SECONDS)):
+                shared.give_up(own.signal_number)
+                if not shared.all_leave_within(_LEAVE_SECONDS):  # then this rank ends them, and nothing is saved
+                    raise UserError(str(own.error)) if own.error else Interrupted(own.signal_number)
+        outcomes = self.ranks.gather(own)
+        if number := max(outcome.signal_number for outcome in outcomes):
+            raise Abandoned(number)
+        if error := own.error or next((outcome.error for outcome in outcomes if outcome.error), None):
+            raise error
+        return [outcome.result for outcome in outcomes]
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        """Run the watchdog. It learns of a signal from a socket, as Python's handlers wait while C code runs."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        with ExitStack() as stack:
+            signals, sender = map(stack.enter_context, socket.socketpair())
+            sender.setblocking(False)
+            signals.settimeout(_POLL_SECONDS)
+            watchdog = threading.Thread(target=self._watch, args=(signals,), name="watchdog", daemon=True)
+            watchdog.start()
+            stack.callback(watchdog.join)
+            stack.callback(sender.shutdown, socket.SHUT_WR)
+            stack.callback(signal.signal, _AGAIN, signal.signal(_AGAIN, self._on_signal) or signal.SIG_DFL)
+            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False))
+            _watching.append(None)
+            stack.callback(_watching.clear)
+            yield
+
+    def _watch(self, signals: socket.socket) -> None:
+        since = nudged = 0.0
+        while True:
+            with suppress(TimeoutError):
+                if not (numbers := signals.recv(64)):
+                    return
+                if stops := set(numbers) & set(STOPS):
+                    self.stop = max(stops)
+                    if self.shared:
+                        self.shared.give_up(self.stop)
+            if self.stop is None and self.shared:
+                with suppress(RuntimeError):  # the store is gone, which `watch_for_failures` answers
+                    if (told := self.shared.given_up()) is not None:
+                        self.stop = told
+            if self.stop is None or not self.is_working or (now := time.monotonic()) - nudged < _POLL_SECONDS:
+                continue
+            since, nudged = since or now, now
+            # Ctrl-C may be a notebook's, whose kernel must live on.
+            if now - since > STUCK_SECONDS and self.stop not in (0, signal.SIGINT) and self.leaving.acquire(False):
+                self._take_over(Abandoned(self.stop))
+            signal.pthread_kill(threading.main_thread().ident or 0, _AGAIN)
+
+    def _take_over(self, stop: Abandoned) -> None:
+        """Do what the main thread would have done had it come back."""
+        try:
+            os.chdir(self.folder)
+            if self.ranks.device.type == "cuda" and self.ranks.device.index is not None:
+                torch.cuda.set_device(self.ranks.device)  # each thread has its own
+            with suppress(Abandoned):
+                self._meet(_Outcome(signal_number=stop.signal_number))
+            for save in (*_savers, self.record_end):
+                save(stop)
+            report(stop)
+        except Exception as error:
+            report(error)
+        finally:
+            tell_other_ranks(stop)
+            exit_at_once(stop.exit_code, with_children=True)
+
+
+# A worker that the user's code forks must die of SIGTERM, and must not pass that on to the watchdog.
+def _mask_stops(how: int) -> None:
+    if _watching:
+        signal.pthread_sigmask(how, STOPS)
+
+
+def _reset_in_child() -> None:
+    if _watching:
+        signal.set_wakeup_fd(-1)
+        for number in (*STOPS, _AGAIN):
+            signal.signal(number, signal.SIG_DFL)
+        _mask_stops(signal.SIG_UNBLOCK)
+        _watching.clear()
+
+
+os.register_at_fork(
+    before=lambda: _mask_stops(signal.SIG_BLOCK),
+    after_in_parent=lambda: _mask_stops(signal.SIG_UNBLOCK),
+    after_in_child=_reset_in_child,
+)

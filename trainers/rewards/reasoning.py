@@ -1,0 +1,101 @@
+"""The markers around a reply's reasoning: keeping them when it is decoded, and finding the text after them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from data.layouts.turns import THOUGHT_KEYS, turn
+from data.tokens.template import ANSWER, QUESTION, Template
+from data.tokens.tokenizer import Tokenizer, decode_continuation, shared_length
+from trainers.sampling.sampler import Sample
+
+_NAME = r"(?:\w+:)?(?:think|thinking|thought|reasoning|scratchpad)"
+_OPENS = (
+    rf"<{_NAME}>|\[THINK\]|◁think▷|<\|begin_of_thought\|>|<\|START_THINKING\|>|<start_working_out>"
+    r"|<\|channel>thought|<\|channel\|>analysis<\|message\|>"
+)
+_CLOSES = (
+    rf"</{_NAME}>|\[/THINK\]|◁/think▷|<\|end_of_thought\|>|<\|END_THINKING\|>|<end_working_out>"
+    r"|<channel\|>|<\|channel\|>final(?:[^<]*<\|constrain\|>\w+)?<\|message\|>"
+)
+_MARKER_TOKEN = re.compile(r"think|thought|reasoning|scratchpad|working_out|channel|answer", re.IGNORECASE)
+_PIECE = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]|\w+|.", re.DOTALL)
+_THOUGHT = "SENTINELxTHOUGHT"
+_LAST_TOKENS = 40  # of a prompt, which hold an opening marker even as single bytes
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The markers of one model. Those of the well-known formats always count too."""
+
+    opening: str = ""  # what its chat template writes before the reasoning
+    closing: str = ""  # and between that and the answer
+    direct: str = ""  # and before an answer without reasoning
+    special: frozenset[int] = frozenset()  # its special tokens
+    markers: frozenset[int] = frozenset()  # those of them that a reply's text keeps
+
+    def after(self, text: str) -> str | None:
+        """What follows the reasoning, or None if that never ends."""
+        rest = re.split(_either(self.closing, _CLOSES), text)[-1]
+        return None if re.search(_either(self.opening, _OPENS), rest) else rest.lstrip().removeprefix(self.direct)
+
+    def decode(self, sample: Sample, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> str:
+        """The sample's text, with no special tokens but the markers."""
+        ids = sample.ids[:-1] if sample.finished else sample.ids
+        if self.markers.isdisjoint(ids):
+            return sample.text(tokenizer, continues)
+        kept = [token for token in ids if token in self.markers or token not in self.special]
+        return decode_continuation(tokenizer, continues, kept, skip_special_tokens=False)
+
+    def opened_by(self, prompt: Sequence[int], tokenizer: Tokenizer, begun: str = "") -> str:
+        """The opening marker that a prompt leaves open: at its end, or in the assistant's turn that it has `begun`."""
+        opens = f"(?:{_either(self.opening, _OPENS)})" + r"\s*"
+        found = re.search(opens + r"\Z", tokenizer.decode(prompt[-_LAST_TOKENS:]))
+        if not found and self.after(begun) is None:
+            found = re.search(opens, begun)
+        return found[0] if found else ""
+
+
+def reasoning_of(tokenizer: Tokenizer) -> Reasoning:
+    return _found(tokenizer, str(tokenizer.chat_template), len(tokenizer))
+
+
+@lru_cache(maxsize=2)
+def _found(tokenizer: Tokenizer, *state: object) -> Reasoning:
+    opening, closing, direct = _written_by(Template(tokenizer)) if tokenizer.chat_template else ("", "", "")
+    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    special |= set(tokenizer.all_special_ids)
+    spelled = {number: tokenizer.decode([number]) for number in special}
+    markers = (n for n, token in spelled.items() if token in opening + closing or _MARKER_TOKEN.search(token))
+    return Reasoning(opening, closing, direct, frozenset(special), frozenset(markers))
+
+
+def _written_by(template: Template) -> tuple[str, str, str]:
+    """The `opening`, `closing` and `direct` of a template, found by rendering a turn with reasoning and one without."""
+
+    def after_question(text: str) -> str:
+        return text.rpartition(QUESTION[0]["content"])[2]
+
+    plain = turn("assistant", ANSWER)
+    shown = (after_question(template.probe([plain | {key: _THOUGHT}])) for key in THOUGHT_KEYS)
+    before, _, rest = next((text for text in shown if _THOUGHT in text), "").partition(_THOUGHT)
+    closing = rest.partition(ANSWER)[0].strip()
+    if not closing or not before.strip():
+        return "", "", ""
+    prompt = after_question(template.probe([], generation=True))
+    bare = after_question(template.probe([plain])).partition(ANSWER)[0]
+    opening = max(_beyond(before, prompt), _beyond(before, bare), key=len)
+    if not opening and closing in bare:  # the template opens the reasoning in every turn
+        opening = _PIECE.findall(before.rstrip())[-1]
+    return opening, closing, _beyond(bare, prompt)
+
+
+def _beyond(text: str, other: str) -> str:
+    """The text from the first tag or word in which it differs from the other."""
+    pieces = _PIECE.findall(text)
+    return "".join(pieces[shared_length(pieces, _PIECE.findall(other)) :]).strip()
+
+
+def _either(own: str, known: str) -> str:
+    return f"{re.escape(own)}|(?i:{known})" if own else f"(?i:{known})"

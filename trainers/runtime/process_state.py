@@ -1,0 +1,49 @@
+"""The settings of a process that a user's function may change, and that training depends on."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # how it is read, and how it is set
+
+
+@contextmanager
+def state_kept() -> Iterator[None]:
+    """Put back the working folder, the standard streams and PyTorch's global modes after the block."""
+    before = [(read, write, _read(read)) for read, write in _settings()]
+    try:
+        yield
+    finally:
+        for read, write, value in before:
+            if value is not None and _read(read) != value:
+                write(value)
+
+
+def _read(read: Callable[[], Any]) -> Any:
+    with suppress(OSError, RuntimeError):  # the folder is deleted, or TF32 was set in two ways
+        return read()
+    return None
+
+
+@cache
+def _settings() -> list[Setting]:
+    import torch
+
+    settings: list[Setting] = [
+        (os.getcwd, os.chdir),
+        *((partial(getattr, sys, name), partial(setattr, sys, name)) for name in ("stdout", "stderr")),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+        (lambda: torch.cuda.current_device() if torch.cuda.is_initialized() else None, torch.cuda.set_device),
+    ]
+    for kind in ("cpu", "cuda"):
+        settings.append((partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)))
+    return settings
