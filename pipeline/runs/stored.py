@@ -13,6 +13,8 @@ from conf.schema import FALLBACK_TEMPLATE, Config
 from data.errors import UserError, first_line
 from data.hub import holds_model
 from data.storage import user_path
+from data.tokens.chat import CHATML
+from data.tokens.extensions import without_extension
 from pipeline.config.conversion import read_config
 from pipeline.config.settings import settings
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
@@ -98,7 +100,8 @@ class StoredRun:
     @property
     def template(self) -> str | None:
         """The `data.template` that gives its starting model the chat template that the run gave it, if it did."""
-        return self.config.data.template or (FALLBACK_TEMPLATE if self.summary.added_template else None)
+        is_chatml = without_extension(self.summary.added_template or "").endswith(CHATML)  # and not its own, extended
+        return self.config.data.template or (FALLBACK_TEMPLATE if is_chatml else None)
 
     @property
     def rounds(self) -> list[RoundSummary]:

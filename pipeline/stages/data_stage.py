@@ -9,6 +9,8 @@ from data.corpus.prepare import Request
 from data.corpus.rendering import Rendering
 from data.corpus.trials import Trial
 from data.errors import UserError
+from data.tokens.chat import extend_template
+from data.tokens.extensions import Extension
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
@@ -45,6 +47,8 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
                 f"{source}.{side}", account.digest, f"The {words} data of {source} ({config.data.sources[name].path})"
             )
     run.leave_if_finished()
+    if earlier := run.predecessor:  # the model has learned what that run's data needed
+        extend_template(vocabulary.tokenizer, Extension.of(earlier.summary.added_template))
     template = vocabulary.tokenizer.chat_template
     run.summary.added_template = template if config.data.template or template != own_template else None
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})

@@ -100,7 +100,7 @@ def test_a_trial_names_its_keys_while_it_reads_the_first_rows(run, tmp_path, dra
     run(*settings)
     run(*settings)  # from the cache
     assert drafted_by_then[0] <= 50
-    first, second = re.findall(r"For a quick trial on the first rows only, add (.*)", caplog.text)
+    first, second = re.findall(r"For a quick trial on a sample, add (.*)", caplog.text)
     assert first == second
     caplog.clear()
     data = run(*settings, *first.split()).summary["data"]
@@ -118,3 +118,14 @@ def test_samples_tags_held_out_pairs_and_the_reward_model_share_one_rendering(ru
     assert len(encoders) >= 4
     seen = {(tuple(e.stops), e.today.isoformat(), e.config.template_options["mood"]) for e in encoders}
     assert seen == {(ModelFiles("tiny", "").stop_ids(), result.summary["date"], "calm")}
+
+
+def test_a_run_that_goes_on_with_plain_chats_keeps_the_extended_template(run):
+    from transformers import AutoTokenizer
+
+    asked, said = {"role": "user", "content": "Prime?"}, {"role": "assistant", "content": "No."}
+    turns = [asked, said | {"reasoning_content": "Three threes."}]
+    first = run("mode=sft", "train.max_steps=1", rows=[{"messages": turns}])
+    second = run(f"continue_from={first.folder}", rows=[{"messages": [asked, said]}])
+    rendered = AutoTokenizer.from_pretrained(second.folder / "model").apply_chat_template(turns, tokenize=False)
+    assert rendered.endswith("<|assistant|><think>\nThree threes.\n</think>\n\nNo.<|end|>")
