@@ -23,6 +23,7 @@ from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_mar
 # A run goes on with the version that it began with, whose weights its checkpoints name.
 BUILD_VERSION = 2
 CHAT_SETTING = "preftune_chat"  # in a reward model's config: the `data.chat` that it was trained with
+QUESTIONS_SETTING = "preftune_chat_questions"  # and whether, under auto, its plain prompts got the template
 
 
 def compute_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -121,6 +122,7 @@ class ModelBuilder:
             if not hasattr(model, "score") or model.config.num_labels != 1:
                 raise UserError(f"{files.path} is no causal model with one score. Name one for mode=reward.")
             model.config.update({"pad_token_id": tokenizer.pad_token_id, CHAT_SETTING: self.config.data.chat})
+            model.config.update({QUESTIONS_SETTING: any(source.chat for source in self.config.data.sources.values())})
             if self.version > 1:
                 model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         if lora.rank and base == files and not is_foreign(self.held_kind):  # which only scores

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from data.errors import UserError, first_line
 from data.storage import atomic_write, is_write_failure
 from trainers.models import adapters, tiny
-from trainers.models.builder import CHAT_SETTING, ModelBuilder, saved_dtype
+from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING, ModelBuilder, saved_dtype
 from trainers.models.leftovers import add_unloaded_tensors, copy_processor
 from trainers.models.merging import Rounding, merged, round_weights
 from trainers.models.source_files import copy_notices, keep_config, keep_tokenizer, remove_local_paths
@@ -82,7 +82,8 @@ def save_model(
 def _save_reward_config(model: PreTrainedModel, folder: Path) -> None:
     """Keep what an adapter lacks to be read as a reward model on top of a language model."""
     if is_reward_model(model):
-        config = {name: getattr(model.config, name) for name in ("num_labels", "pad_token_id", CHAT_SETTING)}
+        names = ("num_labels", "pad_token_id", CHAT_SETTING, QUESTIONS_SETTING)
+        config = {name: getattr(model.config, name) for name in names}
         (folder / adapters.REWARD_CONFIG).write_text(json.dumps(config))
 
 

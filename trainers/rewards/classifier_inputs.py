@@ -17,10 +17,9 @@ from data.storage import user_path
 from data.tokens.encoder import Encoder
 from data.tokens.template import MARKER, Template
 from trainers.models import tiny
-from trainers.models.builder import CHAT_SETTING
+from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING
 from trainers.models.files import ModelFiles, context_length, has_score_head
 
-QUESTIONS_SETTING = "preftune_chat_questions"  # in a reward model's config: whether plain prompts got the template
 _CROSS_ENCODER_MARKS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
 

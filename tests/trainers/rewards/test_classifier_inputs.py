@@ -63,6 +63,14 @@ def test_our_own_model_reads_a_plain_question_as_it_was_trained_on_them(tmp_path
     assert scores(tmp_path, (record, "So."), (replace(record, adaptable=True), "So.")) == [score(tokenizer(text))] * 2
 
 
+def test_a_model_that_is_trained_on_plain_questions_today_reads_them_through_its_template(run):
+    folder = run("mode=reward", "train.max_steps=1", "data.chat=auto", "model.lora.rank=2").folder
+    ids = tiny.tiny_tokenizer()("<|user|>Why?<|end|><|assistant|>So.<|end|>", return_tensors="pt")
+    expected = AutoModelForSequenceClassification.from_pretrained(folder / "model")(**ids).logits.item()
+    for part in ("model", "adapter"):
+        assert scores(folder / part, ("Why?", "So.")) == pytest.approx([expected], abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("settings", "is_pair"),
     [

@@ -58,8 +58,9 @@ def test_a_classifier_reads_text_through_its_own_tokenizer_and_template(tmp_path
     model = AutoModelForSequenceClassification.from_config(config).eval()
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    texts = ["Say hello", "user says Hi;assistant says hello there;"]
-    expected = [model(**tokenizer(text, return_tensors="pt")).logits.softmax(1)[0, 1].item() for text in texts]
+    chat = [turn("user", "Hi"), turn("assistant", "hello there")]
+    inputs = tokenizer("Say hello", return_tensors="pt"), tokenizer.apply_chat_template(chat, return_tensors="pt")
+    expected = [model(**given).logits.softmax(1)[0, 1].item() for given in inputs]
     score = rewards(path=str(tmp_path), label="GOOD")
     assert score(reply("Say", " hello"), reply([turn("user", "Hi")], "hello there")) == pytest.approx(
         expected, abs=1e-5
@@ -81,7 +82,9 @@ def test_a_classifiers_template_gets_the_runs_date_and_options_under_the_rows(tm
     settings = Data(template_options={"mood": "calm", "tone": "low"})
     rendering = Rendering(tokenizer, settings, today=date(1999, 1, 2))
     classifier = Classifier(ModelFiles(str(tmp_path), ""), None, torch.device("cpu"), torch.float32, rendering)
-    expected = model(**tokenizer("1999 calm high Hi Hello", return_tensors="pt")).logits.item()
+    expected = model(
+        **tokenizer("1999 calm high Hi Hello", add_special_tokens=False, return_tensors="pt")
+    ).logits.item()
     record = Record([turn("user", "Hi")], options={"tone": "high"})
     assert classifier([Reply(record, {}, "Hello", [0], True)]) == pytest.approx([expected], abs=1e-5)
 
