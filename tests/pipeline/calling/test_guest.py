@@ -105,7 +105,7 @@ def test_a_signal_saves_the_run_and_a_repeated_call_goes_on(number, call, caplog
     stopped = preftune.load("a")
     assert (stopped.summary["status"], stopped.model_path) == ("interrupted", None)
     assert handled == (["interrupted"] if number == signal.SIGTERM else [])
-    assert call("mode=grpo", reward=reward, run_dir="a").summary["steps"] == len(calls) == 2
+    assert call("mode=grpo", reward=reward, run_dir="a").summary["steps"] == len(calls) - 1 == 2  # one was abandoned
     assert "changed" not in caplog.text  # though the function's own list has grown
 
 
