@@ -140,8 +140,6 @@ def _with_winner(table: Table, runs: Sequence[StoredRun], name: str) -> Table:
         return table
     top, word = (max(known), "highest") if signs == {1} else (min(known), "lowest")
     winners = [run for run, value in zip(runs, values, strict=True) if value == top]
-    if len(winners) == len(known):
-        return replace(table, note=f"The jobs tie at {name} {cell_text(top)}. More held-out rows may tell them apart.")
     who = f"The best job is {winners[0].folder}, with" if len(winners) == 1 else f"{len(winners)} jobs share"
     rows = [[*row, "best" if value == top else ""] for row, value in zip(table.rows, values, strict=True)]
     return Table(table.title, [*table.header, ""], rows, f"{who} the {word} {name}: {cell_text(top)}.")
