@@ -165,7 +165,7 @@ def test_a_folder_with_other_results_or_another_run_in_it_is_refused(run, tmp_pa
 
 def test_a_run_that_failed_before_any_result_can_be_corrected_in_place(run):
     with pytest.raises(UserError):
-        run("train.batch_size=99", folder="again")
+        run("train.batch_size=99", "train.drop_last=true", folder="again")
     assert run(folder="again").summary["status"] == "finished"
 
 
