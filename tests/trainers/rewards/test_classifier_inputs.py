@@ -3,12 +3,15 @@
 import string
 from dataclasses import replace
 
+import huggingface_hub
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BertTokenizer
 
 from data.layouts.turns import turn
 from data.records import Record
+from tests.support import configure
+from tests.trainers.rewards.samples import reply, rewards_of, totals
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
@@ -90,6 +93,18 @@ def test_a_cross_encoder_reads_a_text_pair(tmp_path, settings, is_pair):
     long = " ".join(string.ascii_lowercase)
     expected = [score(tokenizer("a b", text, truncation=True)) for text in ("c", "c d", long)]
     assert scores(tmp_path, ("a b", "c"), ([turn("user", "a b")], "c d"), ("a b", long)) == expected
+
+
+def test_a_reward_models_revision_is_the_commit_that_scores(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    (refs := tmp_path / "models--me--scorer" / "refs").mkdir(parents=True)
+    (tokenizer := tiny.tiny_tokenizer()).chat_template = None
+    for digit, name in enumerate(("main", "v1"), 1):
+        (refs / name).write_text(commit := str(digit) * 40)
+        score = saved(refs.with_name("snapshots") / commit, tiny.tiny_config(), tokenizer)
+    config = configure("mode=grpo", "reward=model", "reward.path=me/scorer", "reward.revision=v1")
+    assert totals(rewards_of(config.reward), reply(" fine", "It was")) == [score(tokenizer("It was fine"))]
 
 
 @pytest.mark.hub
