@@ -1,4 +1,4 @@
-"""`task=chat`: talking to a model, and to its reference beside it. It writes no file.
+"""`task=chat`: talking to a model, and to its reference beside it.
 
 The replies go to the standard output, and all else to the standard error.
 """

@@ -5,7 +5,8 @@ For a model of `mode=reward`, training's own encoder makes them. Any other gets 
 
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 from transformers import PreTrainedConfig
 
@@ -76,7 +77,7 @@ class ClassifierInputs:
         if any(getattr(config, mark, None) for mark in _CROSS_ENCODER_MARKS):
             return True
         ranks = config.num_labels == 1 and config.problem_type is None
-        return ranks and not is_causal and tokenizer.sep_token is not None
+        return ranks and not is_causal and "sep_token" in tokenizer.special_tokens_map
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -91,7 +92,7 @@ class ClassifierInputs:
             record = replace(record, prompt=prompt, replies=[[turn("assistant", reply)]], whole=False)
         render = encoder.drafter.draft_as_chat if self._questions_as_chat else encoder.drafter.draft
         draft = render(record, Counter())[0]
-        example = encoder.fit(draft, *encoder.encode([draft]))
+        example = encoder.fit(draft, encoder.encode([draft])[0])
         return Tokens(example.prompt + example.responses[0].ids, example.truncated)
 
     def _as_text(self, text: str, *, add_special_tokens: bool) -> Tokens:
@@ -108,10 +109,10 @@ class ClassifierInputs:
 
     def _tokenized(self, *texts: str, add_special_tokens: bool) -> Tokens:
         batch = [[text] for text in texts]  # outside a batch, an empty second text would count as none
-        found = self.tokenizer(*batch, add_special_tokens=add_special_tokens, verbose=False)
+        tokenize: Any = partial(self.tokenizer, *batch, add_special_tokens=add_special_tokens)
+        found = tokenize(verbose=False)
         if is_cut := len(found.input_ids[0]) > self.context:
-            limit = {"truncation": True, "max_length": self.context}
-            found = self.tokenizer(*batch, add_special_tokens=add_special_tokens, **limit)
+            found = tokenize(truncation=True, max_length=self.context)
         types = found["token_type_ids"][0] if len(texts) == 2 and "token_type_ids" in found else None
         return Tokens(found.input_ids[0], is_cut, types)
 

@@ -6,7 +6,7 @@ model's generation config.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -115,7 +115,7 @@ class BuiltinSampler:
                 drawn.append(int(tokens))
                 on_token(drawn[-1])
 
-        reading = cache.reading(prompt, drawn) if cache else nullcontext({})
+        reading: AbstractContextManager[dict[str, Any]] = cache.reading(prompt, drawn) if cache else nullcontext({})
         with self.scorer.autocast(keep_casts=True), reading as past:
             replies = self._continuations(1, seed)
             self._generate_rows([prompt], replies, on_draw, repetition_penalty=repetition_penalty, **past)

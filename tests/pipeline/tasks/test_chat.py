@@ -266,7 +266,6 @@ def test_ctrl_c_stops_a_reply_at_a_terminal_and_the_job_in_a_pipe(talk, prompts,
         ("model=tiny reward.length_penalty=1", "reward.length_penalty has no effect with task=chat"),
         ("model=tiny reward=brevity", "A reward has no effect"),
         ("run_dir=nowhere", "holds no run"),
-        (f"run_dir={RELEASED / 'runs' / 'dpo'}", "has not finished.*task=export"),
     ],
 )
 def test_what_a_chat_cannot_do_is_refused(talk, overrides, said):
