@@ -51,7 +51,7 @@ class PromptCache:
         self._ids = [*prompt, *drawn][:-1] if self._ids else []
 
     def _hold(self, ids: list[int]) -> None:
-        shared = len(commonprefix([self._ids, ids]))  # type: ignore[type-var]
+        shared = len(commonprefix([self._ids, ids]))
         if not shared:
             self._ids, self._cache = [], None
         elif shared < len(self._ids) and self._can_crop():
