@@ -59,7 +59,8 @@ def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict
             if scores or (is_list and _named([column], _ANSWERS + "|candidates|ranked")):
                 return {"responses": text_path(column, cell) or column} | ({"scores": scores} if scores else {})
     if view == "pairs":
-        return {}
+        sides = texts if has_prompt else texts[1:]
+        return {"chosen": sides[0], "rejected": sides[1]} if len(sides) == 2 and _are_alike(*sides) else {}
     votes = [
         column for column in short if vote_word(free[column]) in LABELS and named_for_a_prompt(column) is not False
     ]
@@ -73,9 +74,16 @@ def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict
     return {"completion": reply} | label if reply else {}
 
 
+def _are_alike(first: str, second: str) -> bool:
+    """Whether two columns may be two replies, unlike an `answer` and its `solution`."""
+    share_a_word = not set(column_name(first).split("_")).isdisjoint(column_name(second).split("_"))
+    is_numbered = _named([first], _FIRST) and _named([second], _SECOND)  # the order then says nothing
+    return not is_numbered and (share_a_word or not _named([first, second], _ANSWERS))
+
+
 def _flat(values: Cells) -> Cells:
     """The row with its objects' keys as columns."""
-    cells = {}
+    cells: Cells = {}
     for column, value in values.items():
         if isinstance(whole := as_structure(value), dict) and not is_message(whole):
             cells |= {f"{column}.{key}": cell for key, cell in whole.items()}

@@ -33,7 +33,11 @@ ALIASES = {
     "response_b": tuple(name + end for name in _REPLY_NAMES for end in ("_b", "_2", "2")),
     "winner": (
         *("preferred", "better", "choice", "vote"),
-        *(f"{how}_{what}" for how in ("preferred", "better", "winning") for what in ("response", "answer", "reply")),
+        *(
+            f"{how}_{what}"
+            for how in ("preferred", "better", "winning")
+            for what in ("response", "answer", "reply", "completion", "model")
+        ),
     ),
     "preference": ("overall_preference", "preference_strength"),
 }

@@ -142,7 +142,7 @@ def completion(cells: Cells) -> Record:
     reply = cells["completion"]
     if lists_replies(reply):
         return ranked(cells | {"responses": reply})
-    return prompted(cells, [as_content(reply)], label=_label(cells))
+    return prompted(cells, ["" if reply == [] else as_content(reply)], label=_label(cells))
 
 
 def conversation(cells: Cells) -> Record:

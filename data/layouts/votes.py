@@ -179,9 +179,11 @@ def score_columns(columns: Collection[str], names: dict[str, str]) -> list[tuple
 def is_tie(values: Cells, twins: list[tuple[str, str]]) -> bool:
     """Whether the two replies have scores, and none of those tells them apart."""
     gaps = []
-    for chosen, rejected in twins:
+    for twin in twins:
+        cells = (values[column] for column in twin)
         with suppress(BadValue):  # a column of remarks, or of lists
-            gaps.append(as_score(values[chosen]) - as_score(values[rejected]))
+            chosen, rejected = (as_score(cell.replace(",", ".") if isinstance(cell, str) else cell) for cell in cells)
+            gaps.append(chosen - rejected)
     return {gap for gap in gaps if gap == gap} == {0}
 
 

@@ -66,7 +66,10 @@ def _with_calls(message: Message) -> Message:
     """An assistant's turn with the calls that follow its reasoning. One that is malformed leaves the turn as it is."""
     thought, closed, text = message["content"].rpartition("</think>")
     tagged = _CALL.findall(text)
-    found = [bare_calls(as_structure(_inside(written))) for written in tagged or [text]]
+    written = [as_structure(_inside(inside)) for inside in tagged or [text]]
+    if tagged:  # the tag says that a name alone is a call
+        written = [{"arguments": {}} | call if isinstance(call, dict) and len(call) == 1 else call for call in written]
+    found = list(map(bare_calls, written))
     if not all(found):
         return message
     rest = _CALL.sub("", text).rstrip() if tagged else ""

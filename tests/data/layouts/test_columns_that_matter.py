@@ -130,7 +130,7 @@ def test_material_that_the_prompt_lacks_is_refused(material, advised, texts):
 
 @pytest.mark.parametrize("names", ["score_{}", "{}_score", "{}-rating", "{}Reward", "avg_rating_{}"])
 def test_a_pair_with_equal_scores_is_a_tie(names, load):
-    scores = [(8, 3), (7, 7.0), ("6", "6.0"), (None, None), (0, 0)]
+    scores = [(8, 3), (7, 7.0), ("6,5", "6,50"), (None, None), (0, 0)]
     rows = [pair() | {names.format("chosen"): high, names.format("rejected"): low} for high, low in scores]
     for view in ("pairs", "labels"):
         assert load(rows, view, max_dropped=0).summary()["dropped"] == {"tie": 3}
@@ -297,6 +297,7 @@ def test_a_good_and_a_bad_answer_are_a_pair(replies):
     [
         ({"Question": "Q", "Wrong reply": "bad", "Right reply (checked)": "good"}, "pairs"),
         ({"id": "7", "Customer": "Q", "loser": "bad", "winner": "good"}, "pairs"),
+        ({"Frage": "Q", "Gut": "good", "Schlecht": "bad"}, "pairs"),
         ({"prompt": "Q", "answer": "good", "rejected_answer": "bad"}, "pairs"),
         ({"prompt": "Q", "response_0": "bad", "response_1": "good", "better_response_id": 1}, "pairs"),
         ({"data": {"ask": "Q", "won": "good", "lost": "bad"}}, "labels"),
@@ -310,3 +311,13 @@ def test_a_good_and_a_bad_answer_are_a_pair(replies):
 def test_a_refusal_of_unknown_columns_gives_the_map_that_works(row, view, advised, texts):
     prompt, *read = texts(advised([row], view), view)[0]
     assert "Q" in prompt and read == ["good" + END, "bad" + END][: 2 if view == "pairs" else 1]
+
+
+@pytest.mark.parametrize("columns", [("answer", "solution"), ("response_a", "response_b")])
+def test_no_map_is_made_up_for_columns_that_do_not_say_which_reply_is_better(columns, load):
+    with pytest.raises(UserError, match="Choose another mode"):
+        load([{"prompt": "Q"} | dict(zip(columns, ("one", "two"), strict=True))])
+
+
+def test_an_empty_list_of_answers_leaves_the_prompt_as_it_is(texts):
+    assert texts([{"prompt": "Q", "answer": []}], "prompts") == texts([{"prompt": "Q"}], "prompts")

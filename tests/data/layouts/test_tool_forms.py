@@ -118,6 +118,13 @@ def test_a_reply_that_is_no_call_stays_text(text):
     assert read({"messages": [ASKED, assistant(text)], "tools": TOOLS}).replies == [[assistant(text)]]
 
 
+def test_a_tagged_call_needs_no_arguments():
+    ((reply,),) = read(
+        {"messages": [ASKED, assistant('<tool_call>{"name": "time"}</tool_call>')], "tools": TOOLS}
+    ).replies
+    assert [call["function"] for call in reply["tool_calls"]] == [{"name": "time", "arguments": {}}]
+
+
 def test_tags_stay_text_in_a_row_without_tools():
     turns = hermes(json.dumps(TOOLS))[:3]
     record = read({"messages": turns})
