@@ -15,6 +15,11 @@ from data.reading.rows import column_name
 ABSENT = "none"  # in a column map: no column has this meaning
 _REPLY_NAMES = ("response", "conversation", "messages", "answer", "completion", "output", "reply")
 _SYSTEM_NAMES = ("prompt", "message", "msg", "instruction", "instructions", "text", "content")
+_WINNER_NAMES = [
+    f"{how}_{what}"
+    for how in ("preferred", "better", "winning")
+    for what in ("response", "answer", "reply", "completion", "model")
+]
 # Other names of the standard columns, tried in this order when the standard one is absent.
 ALIASES = {
     "input": ("query",),
@@ -31,14 +36,7 @@ ALIASES = {
     "scores": ("rewards", "score", "reward"),
     "response_a": tuple(name + end for name in _REPLY_NAMES for end in ("_a", "_1", "1")),
     "response_b": tuple(name + end for name in _REPLY_NAMES for end in ("_b", "_2", "2")),
-    "winner": (
-        *("preferred", "better", "choice", "vote"),
-        *(
-            f"{how}_{what}"
-            for how in ("preferred", "better", "winning")
-            for what in ("response", "answer", "reply", "completion", "model")
-        ),
-    ),
+    "winner": ("preferred", "better", "choice", "vote", *_WINNER_NAMES),
     "preference": ("overall_preference", "preference_strength"),
 }
 # Names that are standard only beside another column: the standard name, the row's own, and that other column.

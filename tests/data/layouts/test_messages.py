@@ -62,7 +62,7 @@ def test_a_marked_turn_stays_context_when_it_is_merged_with_a_trained_one(load, 
 
 def test_an_overlong_conversation_does_not_train_a_marked_turn_once_it_is_the_first(load, tokenizer):
     turns = [user("x" * 50), assistant("old"), *corrected({"weight": 0})]
-    (example,) = load([{"messages": turns}], "targets", max_length=40).examples()
+    (example,) = load([{"messages": turns}], "targets", max_length=40, overlong="truncate").examples()
     assert trained_text(tokenizer, example.responses[0]) == "good" + END and "bad" in tokenizer.decode(example.prompt)
 
 

@@ -62,7 +62,7 @@ def test_each_file_of_a_folder_has_its_own_layout(load, tmp_path):
 def test_looking_ahead_raises_no_fault_that_a_limit_keeps_out_of_reach(load, tmp_path):
     file = write_jsonl(tmp_path / "a.jsonl", numbered_pairs(9))
     file.write_text(file.read_text() + "oops\n")
-    assert len(load(file, max_examples=2)) == 2
+    assert len(load(file, max_examples=2, take="first")) == 2
     with pytest.raises(UserError, match="line 10"):
         load(file)
 

@@ -157,6 +157,6 @@ def test_an_evaluation_file_is_judged_alone(corpora, tmp_path):
 
 def test_a_source_that_a_limit_cuts_short_is_judged_only_on_a_large_sample(load):
     bad = [pair("Q", "a", "a")]
-    assert len(load(bad * 3 + numbered_pairs(100), max_examples=2)) == 2
+    assert len(load(bad * 3 + numbered_pairs(100), max_examples=2, take="first")) == 2
     with pytest.raises(UserError, match="1,000 of 1,002 rows are unusable"):
-        load(bad * 1000 + numbered_pairs(100), max_examples=2)
+        load(bad * 1000 + numbered_pairs(100), max_examples=2, take="first")
