@@ -22,7 +22,7 @@ UNIT = rf"(?: ?[%°€£])?(?: ?(?:{_WORD}|[gmsh])\b(?:/\w+|\^\d)?){{0,2}}"
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(\w+))")
 _TAG = re.compile(r"<((?:final_)?answer|solution)>|<\|begin_of_box\|>", re.IGNORECASE)
 _END_TAG = re.compile(r"</(?:(?:final_)?answer|solution)>|<\|end_of_box\|>", re.IGNORECASE)
-_HASHES = re.compile(r"#{4,}(?!#)\s*([^\n#]*)")
+_HASHES = re.compile(r"#{4,}(?!#)\s*((?:(?! ?###).)*)")
 # What follows the marks of a Markdown heading: a line of words, perhaps numbered, with more text below it.
 _HEADING = re.compile(r"^ *#{4,}[ *_]*(?:\d+[.):] [*_]*)?[^\W\d_]{2}.*\n\s*\S", re.MULTILINE)
 _LABEL = re.compile(
@@ -59,7 +59,7 @@ def final_answer(text: str, like: str) -> Answer:
         if mark == HASHES and re.fullmatch(_AMOUNT, like) and (leading := _LEADING_NUMBER.match(part)):
             part = leading[0]
     part = " ".join(part.split()) if mark else part.strip()
-    return Answer(part if "!" in like else re.sub(r"!+(?=[*_]*$)", "", part), mark)
+    return Answer(part if "!" in like else re.sub(r"(?<!!)!+(?=[*_]*$)", "", part), mark)
 
 
 def first_sentence(text: str) -> str:

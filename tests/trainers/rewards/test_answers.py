@@ -77,6 +77,7 @@ def grade(compare, text, answer):
         ('The answer is "St. Louis".', "St. Louis", "Louis"),
         ("Answer: Oslo. Bergen is smaller.", "Oslo", "Bergen"),
         ("#### Oslo\nIt took 2 tries.", "Oslo", "2 tries"),
+        ("#### C#", "C#", "Java"),
         ("<answer>Apollo 11</answer>", "Apollo 11", "Apollo 12"),
         ("A is too small.\nAnswer: B", "B", "A"),
         ("The correct answer is (B) 12 apples.", "B", "C"),
