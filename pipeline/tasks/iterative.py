@@ -235,10 +235,9 @@ class Rounds:
         table = table.append_column("index", pa.array(range(count)))
         rows = Dataset(table)
         objective = weigh_classes(run, rows)
-        # The first release left a partial batch out, and its runs go on so.
-        drop_last = (
-            config.train.drop_last or began_in_first_release(run) or count % config.train.batch_size < least_batch
-        )
+        # Older runs resume as they began: the first release left out any partial batch, the second a lone KTO example.
+        drops_lone = not run.summary.defaults_version and count % config.train.batch_size < least_batch
+        drop_last = config.train.drop_last or began_in_first_release(run) or drops_lone
         plan = Plan(rows, objective, config, config.seed + 1000 * number, drop_last)
         reduction.notes["examples in each epoch's last, partial batch, which is left out"] += plan.left_over
         if (untrained := count - plan.steps * config.train.batch_size) > 0:

@@ -140,13 +140,18 @@ def test_rewards_are_weighted_summed_and_penalised(run):
         ("too_few", "returned 1 values for 16 replies"),
         ("not_finite", "returned nan"),
         ("not_numbers", "one number for each reply"),
-        ("easy_rows_score_high", "has no 'easy'"),
     ],
 )
 def test_a_reward_that_fails_stops_with_the_cause_and_keeps_the_samples(run, tmp_path, name, message):
     with pytest.raises(UserError, match=message):
         run(*SMALL, *reward(name), folder="failed")
     assert len(Result(tmp_path / "failed").lines("rounds/1/samples.jsonl")) == 16
+
+
+def test_a_reward_that_takes_a_missing_column_is_refused_before_weights_load(run, monkeypatch):
+    monkeypatch.setattr("pipeline.tasks.iterative.load_policy", lambda *_: pytest.fail("weights were loaded"))
+    with pytest.raises(UserError, match="has no 'easy'"):
+        run(*SMALL, *reward("easy_rows_score_high"))
 
 
 def test_a_reward_model_trained_here_learns_and_then_serves_as_the_reward(run, pairs):

@@ -59,8 +59,7 @@ def test_a_run_stopped_before_a_partial_batch_goes_on_to_the_same_weights(run, s
     [
         (("mode.prompts=7", "train.max_steps=1"), {"examples beyond train.max_steps": 3}),
         (("mode.prompts=7", "train.drop_last=true"), {"examples in a partial batch": 3}),
-        # A lone example has no other for KTO's estimate of the KL.
-        (("mode.processor=labels", "train.batch_size=5"), {"examples in a partial batch": 1}),
+        (("mode.processor=labels", "train.batch_size=5"), {}),  # 16 examples, the last in a step of its own
     ],
 )
 def test_examples_that_no_step_takes_are_counted_as_dropped(run, trained, settings, dropped):  # noqa: F811
