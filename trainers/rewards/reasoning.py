@@ -58,7 +58,7 @@ class Reasoning:
 
 
 def reasoning_of(tokenizer: Tokenizer) -> Reasoning:
-    return _found(tokenizer, str(tokenizer.chat_template), len(tokenizer))
+    return _found(tokenizer, str(tokenizer.chat_template), len(tokenizer))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=2)
