@@ -99,13 +99,13 @@ def test_a_signal_saves_the_run_and_a_repeated_call_goes_on(number, call, caplog
     previous = signal.signal(signal.SIGTERM, lambda *_: handled.append(preftune.load("a").summary["status"]))
     try:
         with pytest.raises(KeyboardInterrupt):
-            call("mode=grpo", reward=reward, run_dir="a")
+            call("mode=grpo", "train.epochs=1", reward=reward, run_dir="a")
     finally:
         signal.signal(signal.SIGTERM, previous)
     stopped = preftune.load("a")
     assert (stopped.summary["status"], stopped.model_path) == ("interrupted", None)
     assert handled == (["interrupted"] if number == signal.SIGTERM else [])
-    assert call("mode=grpo", reward=reward, run_dir="a").summary["steps"] == len(calls) - 1 == 2  # one was abandoned
+    assert call("mode=grpo", "train.epochs=1", reward=reward, run_dir="a").summary["steps"] == len(calls) - 1 == 2
     assert "changed" not in caplog.text  # though the function's own list has grown
 
 
