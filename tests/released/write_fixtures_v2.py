@@ -27,6 +27,7 @@ RUNS = {
     "staged": (["stages=[sft,dpo]", *PAIRS, "data.max_examples=14", FAST], 5),
     "best": ([*PAIRS, "data.max_examples=18", FAST, "train.keep_best=true", "train.eval_every=1"], 3),
     "qlora": ([*PAIRS, "data.max_examples=14", FAST, "model.lora.rank=2", "model.quantization=int8"], 2),
+    "reward": (["mode=reward", *PAIRS, "data.max_examples=14", FAST], 2),
     "rows": (["mode=sft", FAST], 2),
     "finished": ([*PAIRS, "data.max_examples=14", FAST, "train.keep_best=true", "train.eval_every=1"], None),
 }

@@ -25,6 +25,7 @@ from data.errors import UserError
 from data.examples import Example, Response
 from data.locks import exclusive
 from data.storage import atomic_write, make_folder
+from trainers.models.builder import QUESTIONS_SETTING
 from trainers.scoring.executor import Executor, OnProgress
 
 log = logging.getLogger("preftune")
@@ -34,7 +35,7 @@ _ENTRY = np.dtype([("key", "V16"), ("score", "<f4")])
 _EXAMPLES_PER_FILE = 2048
 # Config entries that cannot change a score.
 _INERT = {"_name_or_path", "transformers_version", "use_cache", "dtype", "architectures"}
-_INERT |= {"bos_token_id", "eos_token_id"}
+_INERT |= {"bos_token_id", "eos_token_id", QUESTIONS_SETTING}
 
 
 def sequence_key(prompt: list[int], response: Response) -> bytes:
