@@ -123,7 +123,7 @@ class Data:
     votes: Votes = field(default_factory=Votes)
     # The share of prompts held out from a source without an evaluation split. auto: 5%, and more of a small file.
     eval_fraction: float = key(0.05, least=0, below=1, auto=True)
-    # The most tokens in a prompt plus one response. auto: what the model's context and the memory allow.
+    # The most tokens in a prompt plus one response. auto: what the data need, within the context and the memory.
     max_length: int = key(1024, least=2, auto=True)
     # The prompt of an overlong example gives way down to this many tokens. Null: half of `max_length`.
     max_prompt_length: int | None = key(None, least=1)

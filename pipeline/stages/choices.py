@@ -1,5 +1,6 @@
 """Giving the `auto` keys their values, as the model and the data become known. It loads no weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import attrgetter
 
@@ -18,10 +19,11 @@ from pipeline.runs.run import Run
 from pipeline.stages.fitting import Demand, Sizer, sizer_of
 from pipeline.stages.plan import lengths_of, steps_per_epoch, total_steps
 from trainers.fitting.choice import choose
+from trainers.fitting.lengths import Lengths
 from trainers.models.files import policy_files, run_context
 from trainers.models.vocabulary import Vocabulary
 
-_SHORTEST = 1024  # of the lengths that memory may decide. Below it, other settings must give way.
+_SHORTEST = 1024  # of the lengths that a run chooses, unless its model's context is shorter
 _NAMED_WIDTHS = ("hidden_size", "d_model")
 
 
@@ -84,22 +86,55 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
     config = run.config
     if "data.max_length" not in (run.summary.chosen or {}) or not len(train):
         return False
-    lengths = lengths_of(train.table, np.arange(len(train)))
-    reply = config.sampling.max_new_tokens if config.mode.is_online else 0
-    longest, least = int((lengths.prompts + lengths.longest).max()) + reply, max(_SHORTEST, 2 * reply)
-    powers = [2**power for power in range(longest.bit_length(), 0, -1) if least <= 2**power < longest]
-    powers = [length for length in powers if length > (config.data.max_prompt_length or 0)]
-    if not powers:
+    longest, lengths = _longest(config, train), _lengths(train)
+    if not (shorter := [length for length in reversed(_round_lengths(config)) if length < longest]):
         return False
     demand = Demand.of_steps(config, vocabulary, lengths, 1, 0)
-    if reply:
+    if config.mode.is_online:
         demand = Demand.of_samples(config, vocabulary, lengths.prompts)
-    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, demand), powers))
+    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, demand), shorter))
     if fitting in (None, config.data.max_length):
         return False
-    config.auto |= {"data.max_length"}
-    note(run, settle(config, {"data.max_length": Choice(fitting, "the most that fits the memory")}))
+    _choose_length_again(run, Choice(fitting, "the most that fits the memory"))
     return True
+
+
+def shorten_to_data(run: Run, corpora: Sequence[Corpus]) -> None:
+    """Lower a chosen `data.max_length` as far as changes no example, as memory and servers are planned by it."""
+    config, filled = run.config, [corpus for corpus in corpora if len(corpus)]
+    if "data.max_length" not in (run.summary.chosen or {}) or any(any(part.column("truncated")) for part in filled):
+        return
+    longest = max((_longest(config, corpus) for corpus in filled), default=0)
+    enough = [length for length in _round_lengths(config) if length >= longest]
+    if enough and 2 * longest <= config.data.max_length:  # the parts of a split document are longer
+        _choose_length_again(run, Choice(enough[0], f"the longest example takes {longest:,} tokens"))
+
+
+def _choose_length_again(run: Run, choice: Choice) -> None:
+    run.config.auto |= {"data.max_length"}
+    note(run, settle(run.config, {"data.max_length": choice}))
+
+
+def _round_lengths(config: Config) -> list[int]:
+    """The powers of two below `data.max_length` that leave room for a prompt and a reply, rising."""
+    least = max(_SHORTEST, 2 * _sampled_tokens(config), (config.data.max_prompt_length or 0) + 1)
+    powers = (2**power for power in range(config.data.max_length.bit_length()))
+    return [length for length in powers if least <= length < config.data.max_length]
+
+
+def _sampled_tokens(config: Config) -> int:
+    samples = config.mode.is_online or config.reward.terms or "sampling.max_new_tokens" not in config.auto
+    return config.sampling.max_new_tokens if samples else 0
+
+
+def _lengths(corpus: Corpus) -> Lengths:
+    return lengths_of(corpus.table, np.arange(len(corpus)))
+
+
+def _longest(config: Config, corpus: Corpus) -> int:
+    """The most tokens in a prompt and one reply, sampled or given."""
+    lengths = _lengths(corpus)
+    return int((lengths.prompts + np.maximum(lengths.longest, _sampled_tokens(config))).max())
 
 
 def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int | None:

@@ -14,7 +14,14 @@ from data.tokens.extensions import Extension
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
-from pipeline.stages.choices import choose_for_steps, choose_held_out, note, shorten_to_fit, show_choices
+from pipeline.stages.choices import (
+    choose_for_steps,
+    choose_held_out,
+    note,
+    shorten_to_data,
+    shorten_to_fit,
+    show_choices,
+)
 from pipeline.stages.run_data import RunData
 from trainers.models.vocabulary import Vocabulary, load_vocabulary
 
@@ -37,6 +44,7 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     train, held_out = corpora(config, rendering, request, training=training, pinned=_as_first_read(run))
     if shorten_to_fit(run, vocabulary, train):
         train, held_out = corpora(config, rendering, request, training=training)
+    shorten_to_data(run, (train, held_out))
     fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
     if len(set(fingerprints)) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")

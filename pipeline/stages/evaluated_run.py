@@ -10,6 +10,7 @@ from data.storage import user_path
 from pipeline.config.layers import laid_over
 from pipeline.process.console import say
 from pipeline.runs.stored import StoredRun
+from trainers.models import tiny
 
 SAMPLED_PROMPTS = 256  # of the held-out ones in training, unless a key says otherwise
 # These say how text becomes tokens. The other keys of `data` say which rows are read.
@@ -22,6 +23,10 @@ def names_its_rows(config: Config, trained: Config) -> bool:
         return True
     places = {_place(source.path) for source in trained.data.sources.values()}
     return any(_place(source.path) in places and not source.eval_path for source in config.data.sources.values())
+
+
+def _has_cut_examples(run: StoredRun) -> bool:
+    return bool((data := run.summary.data) and data.train.truncated + data.eval.truncated)
 
 
 def _is_of_a_call(function: str | None) -> bool:
@@ -41,9 +46,12 @@ def with_settings_of(run: StoredRun, config: Config) -> Config:
         if "data.eval_fraction" in config.auto and run.summary.data and not run.summary.data.eval.examples:
             raise UserError(f"The run in {run.folder} held no rows out. Name the rows to measure: data.eval_path=FILE.")
         config.seed, taken = merged.seed, ["data"]
-    elif not any(source.chat for source in trained.data.sources.values()):
+    else:
+        if "data.max_length" in (run.summary.chosen or {}) and not _has_cut_examples(run):  # it suited its rows alone
+            taken.remove("data.max_length")
+        is_plain = not any(source.chat for source in trained.data.sources.values())
         for name, source in config.data.sources.items():
-            source.chat &= f"data.sources.{name}.chat" in config.typed
+            source.chat &= not is_plain or f"data.sources.{name}.chat" in config.typed
     if any(_is_of_a_call(term.function) for term in merged.reward.terms.values()):
         merged.reward = config.reward
     can_score = bool(merged.reward.terms) or not trained.mode.is_online
@@ -82,7 +90,15 @@ def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
     config.train.precision = merged.train.precision
     if "model.reference" in config.typed or model.reference or config.mode.name == "reward":
         return
-    start = (was.reference, was.reference_revision) if was.reference else (was.path, was.revision)
-    model.reference, model.reference_revision = start
+    key, path, revision = ("model.reference", was.reference, was.reference_revision)
+    if path is None:
+        key, path, revision = "model.path", was.path, was.revision
+    commit = (run.summary.revisions or {}).get(key)
+    if run.summary.defaults_version and not (commit or path == tiny.NAME or user_path(path).exists()):
+        raise UserError(
+            f"The run in {run.folder} is measured against {path}, which is not here. Set model.reference to where "
+            "that model is now, or to null to compare the model with itself."
+        )
+    model.reference, model.reference_revision = path, commit or revision
     if (user_path(model.path) / "adapter_config.json").exists():
         model.quantization = merged.model.quantization

@@ -14,11 +14,11 @@ from data.reading.sources import open_source
 from pipeline.process.console import say, show_table
 from pipeline.runs.run import Run
 from pipeline.stages.data_stage import prepare_data, prompt_request
-from pipeline.stages.fitting import Demand, Sizer, host_warning, sizer_here
+from pipeline.stages.fitting import Demand, host_warning, sizer_of
 from pipeline.stages.plan import checked_objective, plan_training
 from trainers.fitting.advice import MARGIN, Advice, advise, is_marginal
 from trainers.fitting.choice import choose
-from trainers.fitting.devices import gigabytes, named_gpus
+from trainers.fitting.devices import gigabytes
 from trainers.fitting.estimate import OVERHEAD, Estimate, Split, Workload
 from trainers.fitting.lengths import Lengths
 from trainers.models.files import check_context, policy_files
@@ -28,12 +28,9 @@ from trainers.objectives.groups import GroupLoss
 
 
 def plan(run: Run) -> None:
-    config, hardware = run.config, run.config.plan
+    config = run.config
     demand, assumed = _demand(run)
-    if hardware.gpu_gb:
-        sizer = Sizer(demand, named_gpus(hardware.gpus, hardware.gpu_gb), None)
-    else:
-        sizer = sizer_here(run, demand, max(hardware.gpus, run.ranks.size))
+    sizer = sizer_of(run, demand)
     workload = sizer(config)
     split = choose(workload, workload.of_steps)
     estimate = workload.estimate(split)

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import pytest
 from omegaconf import OmegaConf
 
+from pipeline.config.checks import KEYS_OF_PRESETS
 from pipeline.config.conversion import to_config
 from tests.conf.guards import GUARDS, files_with
 from tests.staged import perform_quickly
@@ -21,7 +22,7 @@ from tests.support import launch
 # These only hand their value on to a source or a term, as the config is built.
 _HANDED_ON = (
     *("data.path", "data.eval_path", "data.columns."),
-    *(f"reward.{name}" for name in ("path", "label", "function", "url", "model", "rubric")),
+    *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names),
 )
 
 

@@ -22,8 +22,8 @@ def test_a_run_prints_and_stores_what_it_chose_and_trains_with_it(run, capsys):
     config, said = stored(result), capsys.readouterr().out
     assert result.summary["data"]["eval"]["examples"] == 10
     assert result.curve("train/learning_rate") == [config["train"]["lr"]] * 35 and config["train"]["epochs"] == 5
-    assert (config["mode"]["beta"], config["data"]["max_length"]) == (2.0, tiny.CONTEXT)
-    for text in (f"train.lr={config['train']['lr']}", "mode.beta=2.0", "train.epochs=5", "data.max_length=4096"):
+    assert (config["mode"]["beta"], config["data"]["max_length"]) == (2.0, 1024)
+    for text in (f"train.lr={config['train']['lr']}", "mode.beta=2.0", "train.epochs=5", "data.max_length=1024"):
         assert text in said and text.partition("=")[0] in result.summary["chosen"]
 
 
@@ -42,6 +42,12 @@ def test_a_model_with_a_short_context_trains_at_that_length(run, tmp_path):
     settings = ("mode=grpo", "reward=brevity", "mode.samples=2", "train.batch_size=1", "train.max_steps=1")
     config = stored(run(f"model.path={tmp_path / 'short'}", *settings, "sampling.max_new_tokens=auto"))
     assert (config["data"]["max_length"], config["sampling"]["max_new_tokens"]) == (200, 100)
+
+
+@pytest.mark.parametrize(("words", "length"), [(100, 1024), (300, 2048), (600, 4096)])
+def test_the_length_is_what_the_longest_example_needs(run, words, length):
+    result = run("task=inspect", "mode=sft", rows=[{"prompt": "Q?", "completion": "word " * n} for n in (3, words)])
+    assert (stored(result)["data"]["max_length"], result.summary["data"]["train"]["truncated"]) == (length, 0)
 
 
 def test_the_length_falls_to_what_the_memory_holds(run):

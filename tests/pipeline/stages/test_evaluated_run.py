@@ -74,6 +74,15 @@ def test_a_run_that_held_nothing_out_needs_other_rows():
     assert evaluated("data.eval_path=train.jsonl")["data"]["eval"]["examples"] == 30
 
 
+def test_a_starting_model_that_is_gone_is_not_looked_for_on_the_hub(tmp_path):
+    job("first", "model=tiny", "data.path=train.jsonl", "train.max_steps=1")
+    trained("model.path=first/model")
+    (tmp_path / "first").rename(tmp_path / "moved")
+    with pytest.raises(UserError, match="first/model, which is not here"):
+        evaluated()
+    assert evaluated("model.reference=moved")["eval"]["rewards/margins"] != 0
+
+
 def test_an_online_run_is_measured_by_its_reward_against_its_start():
     own = trained("mode=grpo", "reward=brevity", "mode.samples=2", "sampling.max_new_tokens=6")
     again = evaluated()
