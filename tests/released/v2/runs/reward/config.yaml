@@ -1,0 +1,182 @@
+task: train
+seed: 0
+run_dir: runs/reward
+cache_dir: cache
+parallel: ddp
+metric: null
+metric_best: auto
+continue_from: null
+stages: null
+stage: {}
+trackers: null
+checkpoint: null
+mode:
+  name: reward
+  loss: null
+  beta: 0.1
+  label_smoothing: 0.0
+  gamma: 0.5
+  tau: 0.05
+  sft_weight: 0.0
+  router_weight: 0.0
+  options: {}
+  balance: false
+  desirable_weight: 1.0
+  undesirable_weight: 1.0
+  rounds: 3
+  prompts: 16
+  samples: 4
+  processor: iter_dpo
+  reference: start
+  min_gap: 0.0
+  threshold: null
+  mastered: null
+  reward_template: null
+  normalize_reward: false
+  updates: 1
+  clip: 0.2
+  clip_high: null
+  scale_advantages: null
+  unfinished: train
+  kl: sampled
+  importance_cap: 3.0
+data:
+  sources:
+    local:
+      path: pairs.jsonl
+      eval_path: null
+      subset: null
+      revision: null
+      split: train
+      eval_split: null
+      streaming: false
+      encoding: null
+      sheets: null
+      layout: null
+      columns:
+        prompt: null
+        completion: null
+        chosen: null
+        rejected: null
+        label: null
+        messages: null
+        system: null
+        responses: null
+        scores: null
+        text: null
+        response_a: null
+        response_b: null
+        winner: null
+        preference: null
+      keep: end
+      weight: null
+  path: pairs.jsonl
+  eval_path: null
+  columns:
+    prompt: null
+    completion: null
+    chosen: null
+    rejected: null
+    label: null
+    messages: null
+    system: null
+    responses: null
+    scores: null
+    text: null
+    response_a: null
+    response_b: null
+    winner: null
+    preference: null
+  votes:
+    good: null
+    bad: null
+    a: null
+    b: null
+    skip: null
+  eval_fraction: 0.05
+  max_length: 1024
+  max_prompt_length: null
+  overlong: truncate
+  max_examples: 14
+  max_eval_examples: null
+  max_pairs: 64
+  max_dropped: 0.5
+  shuffle: true
+  chat: auto
+  template: null
+  template_options: {}
+  control_tokens: drop
+  stopping: all_exhausted
+model:
+  path: base
+  reference: null
+  revision: null
+  trust_remote_code: false
+  quantization: none
+  save_dtype: fp32
+  lora:
+    rank: 0
+    alpha: null
+    targets: null
+train:
+  batch_size: 4
+  micro_tokens: null
+  epochs: 1
+  max_steps: null
+  lr: 0.001
+  schedule: linear
+  warmup_steps: 0
+  optimizer: adamw
+  betas:
+  - 0.9
+  - 0.999
+  eps: 1.0e-08
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  precision: fp32
+  layout: auto
+  gradient_checkpointing: auto
+  log_every: 1
+  eval_every: 0
+  save_every: 500
+  keep_checkpoints: 1
+  keep_best: false
+  patience: null
+  final_state: true
+  show_replies: 1
+sampling:
+  max_new_tokens: 64
+  temperature: 1.0
+  top_p: 1.0
+  min_first_tokens: 2
+  max_first_tokens: 8
+  eval_prompts: null
+  eval_samples: 1
+  batch_tokens: 32768
+  engine: builtin
+  url: null
+  folder: null
+  patience: 180.0
+  merge_lora: false
+  ahead: false
+reward:
+  terms: {}
+  path: null
+  label: null
+  function: null
+  url: null
+  model: null
+  rubric: null
+  concurrency: 16
+  length_penalty: 0.0
+  unfinished_penalty: 0.0
+plan:
+  gpus: 1
+  gpu_gb: null
+wandb:
+  mode: disabled
+  project: preftune
+  entity: null
+hub:
+  id: null
+  private: true
