@@ -1,7 +1,7 @@
 """What became of a split's rows, and whether too many of them are unusable."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conf.schema import Data
@@ -49,7 +49,7 @@ class Account:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Account":
-        return cls(**stored | {"dropped": Counter(stored["dropped"]), "notes": Counter(stored["notes"])})
+        return replace(cls(**stored), dropped=Counter(stored["dropped"]), notes=Counter(stored["notes"]))
 
     def drop(self, reason: Drop, where: str, rows: int = 1) -> None:
         self.dropped[str(reason)] += rows

@@ -181,7 +181,7 @@ class Drafter:
 
     def _by_turn(self, record: Record, chains: Iterable[Chain]) -> list[Draft]:
         """A draft for each chain of a reply that is imitated, as its turns need no common score."""
-        turns, drafts = record.prompt + record.replies[0], []
+        turns, drafts = record.prompt + record.replies[0], list[Draft]()
         for chain in chains:
             part = replace(record, prompt=turns[: chain.start], replies=[turns[chain.start : chain.end]], whole=False)
             passage = Passage(self.clipper.first_pieces(chain.pieces))
