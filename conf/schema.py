@@ -415,13 +415,13 @@ class Train:
     gradient_checkpointing: bool | int | str = key("auto", choices=("auto", True, False), free=True)
     # Steps between lines of metrics.jsonl.
     log_every: int = key(1, least=1, free=True)
-    # Steps between evaluations; 0 for before and after training only.
-    eval_every: int = key(0, least=0, free=True)
+    # Steps between evaluations; 0 for before and after training only. auto: 0, or with `keep_best` a tenth of the run.
+    eval_every: int = key(0, least=0, free=True, auto=True)
     # Steps between checkpoints; 0 saves only when the run is interrupted or a round ends. `mode=grpo` sets 50.
     save_every: int = key(500, least=0, free=True)
     # How many of the latest checkpoints stay.
     keep_checkpoints: int = key(2, least=1, free=True)
-    # Keep in best/ the weights of the evaluation with the best `metric`. It needs `eval_every`, or rounds.
+    # Keep in best/ the weights of the evaluation with the best `metric`.
     keep_best: bool = False
     # Stop after this many evaluations in a row that do not better `metric`, and keep the best. Null: never.
     patience: int | None = key(None, least=1)

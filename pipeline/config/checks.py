@@ -159,8 +159,9 @@ def _of_training(config: Config) -> Iterator[str]:
 def _of_ending(config: Config) -> Iterator[str]:
     """The problems of keeping the best, and of going on from another run's end."""
     train = config.train
-    if train.patience and not train.eval_every and config.mode.name != "iterative":
-        yield "train.patience counts evaluations, and none comes before the last step. Set train.eval_every too."
+    never = not train.eval_every and "train.eval_every" not in config.auto and config.mode.name != "iterative"
+    if train.patience and never:
+        yield "train.patience counts evaluations, and none comes before the last step. Set train.eval_every above 0."
     if train.keeps_best and config.metric and not config.metric.startswith("eval/"):
         yield f"train.keep_best goes by a held-out metric, and metric={config.metric} is none. Name one like eval/loss."
     if config.continue_from and config.task not in ("train", "plan", "inspect"):

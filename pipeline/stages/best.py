@@ -4,7 +4,6 @@ While the run goes on, those weights are a checkpoint of their own, which the ru
 At its end they become best/.
 """
 
-import logging
 import math
 from dataclasses import replace
 
@@ -25,8 +24,6 @@ from pipeline.stages.held_out import prefixed
 from trainers.models.files import policy_files
 from trainers.objectives.objectives import Metrics
 
-log = logging.getLogger("preftune")
-
 
 def followed_metric(config: Config) -> tuple[str, int]:
     """The metric that the best is chosen by, and 1 if its highest value is the best or -1 if its lowest is."""
@@ -45,8 +42,6 @@ def require_evaluations(config: Config, held_out: int) -> None:
             f"{needs} by held-out examples, and there are none. "
             "Set data.eval_path to a file, or raise data.eval_fraction or data.max_eval_examples."
         )
-    if keeps_best and not config.train.eval_every and config.mode.name != "iterative":
-        log.warning("Without train.eval_every, train.keep_best chooses only between the first step and the last.")
 
 
 def recall_best(run: Run, *, restarted: bool) -> None:

@@ -153,6 +153,9 @@ def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int 
 def choose_for_steps(config: Config, examples: int) -> dict[str, str]:
     """Choose what the number of training examples decides."""
     reasons = settle(config, rules.epochs(config, max(1, steps_per_epoch(config, examples))))
+    if config.train.keeps_best and config.mode.name != "iterative":
+        every = Choice(max(1, total_steps(config, examples) // 10), "a tenth of the run, to find the best")
+        reasons |= settle(config, {"train.eval_every": every})
     if "train.lr" in config.auto:
         text = policy_files(config).config().get_text_config()
         width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))

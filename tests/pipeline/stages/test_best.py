@@ -47,6 +47,11 @@ def test_the_best_weights_are_those_of_the_step_with_the_lowest_loss(run, overfi
     assert not (result.folder / "best-checkpoint").exists()
 
 
+def test_keeping_the_best_evaluates_on_the_way_unless_told_not_to(run, overfit):
+    settings = (overfit[0], "train.keep_best=true", "train.max_steps=3")
+    assert [len(run(*settings, *more).curve("eval/loss")) for more in ([], ["train.eval_every=0"])] == [4, 2]
+
+
 def test_patience_ends_the_run_so_many_evaluations_after_the_best(run, overfit):
     result = run(*overfit, "train.patience=2", "model.lora.rank=2", "train.lr=3e-2")
     step = result.summary["best"]["step"]
@@ -115,7 +120,7 @@ def test_online_modes_keep_the_highest_held_out_reward(run, overfit, settings, l
 
 def test_keeping_the_best_of_nothing_is_refused(run, overfit, tmp_path):
     with pytest.raises(UserError, match=r"Set train\.eval_every"):
-        configure("train.patience=2")
+        configure("train.patience=2", "train.eval_every=0")
     with pytest.raises(UserError, match="goes by a held-out metric"):
         configure("train.keep_best=true", "metric=train/loss")
     cases = {
