@@ -103,7 +103,7 @@ class Source(metaclass=ABCMeta):  # noqa: B024
     columns: Columns = field(default_factory=Columns)
     # False: under `data.chat=auto`, this source's plain prompts stay plain text. Its dialogues still get the template.
     chat: bool = True
-    # The part of an overlong prompt that stays.
+    # The part of an overlong prompt that stays. Under `data.overlong=auto`, end keeps its opening too.
     keep: str = key("end", choices=("end", "start"))
     # This source's share of a mix. Give one to every source, or to none to join them.
     weight: float | None = key(None, above=0)

@@ -26,6 +26,7 @@ class Record:
     options: dict[str, Any] | None = None  # variables for the chat template, over data.template_options
     adaptable: bool = False  # a transcript or an instruction: messages or text, as suits the tokenizer
     whole: bool = False  # a whole conversation or document, all of which SFT trains
+    is_excerpt: bool = False  # the prompt is the shared beginning of two documents, and no question
 
     @property
     def target(self) -> int:

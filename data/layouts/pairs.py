@@ -56,7 +56,9 @@ def pair(cells: Cells) -> Record:
         at = unspaced.end()
     if at == 0:
         raise Drop("no shared prompt")
-    return prompted(cells | {"prompt": chosen[:at]}, [chosen[at:], rejected[at:]], pairs=[(0, 1)])
+    record = prompted(cells | {"prompt": chosen[:at]}, [chosen[at:], rejected[at:]], pairs=[(0, 1)])
+    record.is_excerpt = isinstance(record.prompt, str)
+    return record
 
 
 def hh(cells: Cells) -> Record:

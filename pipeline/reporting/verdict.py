@@ -15,7 +15,7 @@ def verdict(run: StoredRun) -> str | None:
     summary = run.summary
     if summary.task != "train" or summary.status != "finished":
         return None
-    evaluations = [entry.eval for entry in summary.rounds or []] or [summary.eval_before, summary.eval]
+    evaluations = [entry.eval for entry in summary.rounds or []] or [summary.eval_before or {}, summary.eval or {}]
     before, after = evaluations[0], summary.best.eval if summary.best else evaluations[-1]
     if not before or not after:
         return (

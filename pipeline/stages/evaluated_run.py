@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conf.schema import Config
 from data.errors import UserError
@@ -74,7 +75,9 @@ def _as_in_training(run: StoredRun, merged: Config, config: Config, *, own_rows:
     """Set what training derived, and leave out the server that it sampled on."""
     if (labels := run.summary.labels) and merged.mode.name == "kto" and "mode.balance" in config.auto:
         weights = {"desirable_weight": labels.desirable_weight, "undesirable_weight": labels.undesirable_weight}
-        derived = {name: weight for name, weight in weights.items() if f"mode.{name}" not in config.typed}
+        derived: dict[str, Any] = {
+            name: weight for name, weight in weights.items() if f"mode.{name}" not in config.typed
+        }
         merged.mode = replace(merged.mode, balance=False, **derived)
     if config.sampling.engine == "builtin":
         merged.mode.importance_cap = config.mode.importance_cap
