@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import IntervalSweep, Override
+from hydra.core.override_parser.types import Override
 from hydra.experimental.callback import Callback
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -122,8 +122,8 @@ def _aim(hydra: DictConfig) -> None:
 def _first_choice(override: Override) -> str:
     if not override.is_sweep_override():
         return str(override.input_line)
-    sweep = override.value()
-    if isinstance(sweep, IntervalSweep):  # its ends may be bounds that no job may take
+    sweep: Any = override.value()
+    if override.is_interval_sweep():  # its ends may be bounds that no job may take
         first = sweep.start if isinstance(sweep.start, int) else (sweep.start + sweep.end) / 2
     else:
         first = next(override.sweep_string_iterator())

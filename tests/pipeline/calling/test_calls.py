@@ -15,7 +15,7 @@ from data.errors import UserError
 from pipeline.calling.guest import as_guest
 from pipeline.calling.keywords import Keywords, Request
 from pipeline.config.conversion import to_config
-from tests.support import Result, pair_rows, snapshot
+from tests.support import Result, launch, pair_rows, snapshot
 
 
 def config_of(*overrides, task=None, **keywords):
@@ -72,12 +72,24 @@ def test_rows_live_in_the_run_and_move_with_it(call, tmp_path):
     assert copy.parent == tmp_path / "a" / "rows"
     (tmp_path / "a").rename(tmp_path / "moved")
     later = call("continue_from=moved", data=None, run_dir="b")
-    assert later.summary["steps"] == 2 and (later.folder / "rows" / copy.name).exists()
+    assert later.summary["steps"] == 3 and (later.folder / "rows" / copy.name).exists()
+
+
+@pytest.mark.slow
+def test_two_ranks_share_the_copy_of_their_rows(tmp_path):
+    (script := tmp_path / "both.py").write_text(
+        "import preftune\n"
+        "usual = 'model=tiny mode=sft train.max_steps=1 train.show_replies=0 data.eval_fraction=0'.split()\n"
+        f"preftune.train(*usual, 'metric=train/loss', data={pair_rows(8)!r}, run_dir='a')\n"
+        "preftune.train('continue_from=a', run_dir='b')\n"
+    )
+    launch(tmp_path, script=script, ranks=2)
+    assert Result(tmp_path / "b").summary["steps"] == 2 and len(list(tmp_path.glob("?/rows/*"))) == 2
 
 
 def test_a_call_leaves_the_keys_that_it_does_not_give_to_the_run():
     with as_guest():
-        assert "train.epochs" in config_of("mode=sft").auto
+        assert "train.lr" in config_of("mode=sft").auto
 
 
 def test_each_kind_of_callable_is_a_term_even_under_a_running_event_loop(call):
