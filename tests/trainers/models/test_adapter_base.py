@@ -15,7 +15,7 @@ def test_an_adapter_goes_back_onto_the_revision_that_it_was_trained_on(run, tmp_
         (repository / "refs" / name).write_text(commit := str(number) * 40)
         saved(model, repository / "snapshots" / commit)
     (row,) = rows = pair_rows(1)
-    unmoved = ("mode=sft", "model.lora.rank=2", "train.batch_size=1", "train.lr=0")
+    unmoved = ("mode=sft", "model.lora.rank=2", "train.batch_size=1", "train.lr=0", "data.chat=false")
     adapter = run(*unmoved, "model.path=me/mine", "model.revision=v1", rows=rows).folder / "adapter"
     curve = run(*unmoved, f"model.path={adapter}", rows=rows).curve("train/logps/chosen")
     assert curve == pytest.approx([log_prob(model, row["prompt"], row["chosen"]).item()], rel=1e-5)

@@ -27,7 +27,8 @@ def add_tensors(folder, **extra):
 
 
 def held_out(pairs):
-    return f"data.eval_path={pairs}", "data.max_eval_examples=1"
+    """The first row alone, as plain text."""
+    return f"data.eval_path={pairs}", "data.max_eval_examples=1", "data.take=first", "data.chat=false"
 
 
 def assert_scores_as_trained(model, result):

@@ -37,7 +37,7 @@ def test_a_row_is_untrained_if_it_is_next_to_zero_the_mean_or_another():
 @pytest.mark.parametrize(("family", "tied"), [("llama", False), ("gemma3_text", True)])
 def test_an_untrained_stop_token_is_trained_alone_and_saved_for_plain_peft(family, tied, run, pairs, tmp_path):
     source = base_model(tmp_path, family, tie_word_embeddings=tied)
-    result = run(f"model.path={source}", *LORA, *held_out(pairs), "data.chat=false")
+    result = run(f"model.path={source}", *LORA, *held_out(pairs))
     start, model = (AutoModelForCausalLM.from_pretrained(folder) for folder in (source, result.folder / "model"))
     assert (model.lm_head.weight != start.lm_head.weight).any(1).nonzero().flatten().tolist() == [STOP]
     assert model.config.tie_word_embeddings == tied and result.summary["layout"] == "packed"
@@ -108,7 +108,7 @@ def test_an_adapter_with_resized_embeddings_gives_pefts_loss(tied, size, setting
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         weight.data += torch.randn_like(weight) / 10
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
-    usual = ("task=eval", "mode=sft", "data.chat=false")
+    usual = ("task=eval", "mode=sft")
     result = run(*usual, f"model.path={tmp_path / 'adapter'}", *held_out(pairs), rows=pair_rows(1))
     expected = log_prob(model, ROW["prompt"], ROW["chosen"]).item()
     assert result.summary["eval"]["logps/chosen"] == pytest.approx(expected, rel=1e-5)
