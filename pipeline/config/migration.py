@@ -20,7 +20,10 @@ def migrated(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def with_first_defaults(config: Config) -> dict[str, Any]:
-    """The settings of a stage that has not begun, in a staged run that has. Its `auto` keys hold their first values."""
+    """The settings of an older run that has stored none: it has lost them, or it is a stage that has not begun.
+
+    The `auto` keys already hold their first values, but for the rate.
+    """
     values = asdict(config)
     first = _without_keys(values) | {"data.overlong": "truncate", "data.max_dropped": 0.5}
     usual = dict(leaves("", asdict(Config())))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,11 @@ _MOST_EPOCHS = 5
 _NARROW, _WIDE = 1024, 3584  # the hidden sizes of models of about 0.5B and 7B
 # Peak rates for all weights: a narrow model's in a run of few and of many steps, and then a wide model's.
 _RATES = {
-    "preferences": ((2e-5, 5e-6), (1e-6, 5e-7)),
-    "imitation": ((1e-4, 2e-5), (2e-5, 1e-5)),
+    "preferences": ((3e-5, 5e-6), (1e-6, 5e-7)),
+    "imitation": ((3e-5, 2e-5), (2e-5, 1e-5)),
     "online": ((1e-5, 2e-6), (2e-6, 1e-6)),
 }
+_VARIED, _LEAST_VARIETY = 9, 1 / 3  # new token triples in a reply of one fresh sentence, and the lowest share of that
 _LORA_FACTOR, _LORA_ALPHA = 15, 32
 _BETAS = {"simpo": 2.0, "sigmoid_norm": 5.0}
 _REPLY_TOKENS, _REASONING_TOKENS = 512, 4096
@@ -60,15 +62,25 @@ def epochs(config: Config, steps_per_epoch: int) -> Choices:
     return {"train.epochs": Choice(wanted, f"one pass has only {steps_per_epoch} steps")}
 
 
-def learning_rate(config: Config, width: int, steps: int) -> Choice:
-    """The table's rate, interpolated on log scales between its run lengths and its widths."""
+def variety(replies: Sequence[Sequence[int]]) -> float:
+    """How far these replies differ from each other, from a third for copies of a few templates to 1."""
+    triples = {tuple(ids[at : at + 3]) for ids in replies for at in range(len(ids) - 2)}
+    return float(np.clip(len(triples) / len(replies) / _VARIED, _LEAST_VARIETY, 1)) if replies else 1.0
+
+
+def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) -> Choice:
+    """The table's rate, interpolated on log scales between its run lengths and its widths.
+
+    At its high rate for a short run, a narrow model would learn a few repeated replies as its answer to everything.
+    """
     mode, lora = config.mode, config.model.lora
-    imitates = mode.trains_as in ("sft", "reward") or mode.loss == "orpo" or mode.sft_weight >= 1
+    imitates = mode.trains_as in ("sft", "reward") or mode.loss == "orpo"
     rates = np.log(_RATES["online" if mode.name == "grpo" else "imitation" if imitates else "preferences"])
+    rates[0, 0] += np.log(variety)
     by_width = [np.interp(np.log(steps), np.log([_FEW_STEPS, _MANY_STEPS]), row) for row in rates]
     rate = np.exp(np.interp(np.log(width), np.log([_NARROW, _WIDE]), by_width))
     if lora.rank:  # with the scale alpha / rank, an adapter's first updates grow with alpha and not with the rank
         rate *= _LORA_FACTOR * math.sqrt(_LORA_ALPHA / (lora.alpha or 2 * lora.rank))
-    loss = (mode.loss or mode.trains_as) + (" with an SFT term" if mode.sft_weight else "")
+    loss = (mode.loss or mode.trains_as) + (" on repetitive replies" if variety < 0.7 else "")
     weights = "LoRA" if lora.rank else "all weights"
     return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a hidden size of {width:,} and {steps:,} steps")

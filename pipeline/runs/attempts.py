@@ -84,15 +84,6 @@ def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earl
     return Earlier(summary if results or binds else blank, binds)
 
 
-def binding_config(folder: Path, checkpoints: Checkpoints) -> Config | None:
-    """The settings of the attempt in a folder, if it has finished or saved weights."""
-    has_weights = checkpoints.saved() or any((folder / name).exists() for name in _MODELS)
-    if not has_weights and read_summary(folder).status != "finished":
-        return None
-    stored = checkpoints.last_state()
-    return stored_config(folder, parse_state(stored) if stored else None)
-
-
 def set_aside(folder: Path, config: Config) -> Path:
     """Move an attempt's files to a new folder under attempts/, and return that."""
     places = (folder / "attempts" / str(number) for number in count(1))

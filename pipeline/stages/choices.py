@@ -10,6 +10,7 @@ from conf.schema import Config, Data
 from data.corpus.corpus import Corpus
 from data.corpus.held_out import held_out_fraction
 from data.errors import UserError
+from data.examples import Example
 from data.tokens.tokenizer import Tokenizer
 from pipeline.config import rules
 from pipeline.config.checks import of_lengths
@@ -24,6 +25,7 @@ from trainers.models.files import policy_files, run_context
 from trainers.models.vocabulary import Vocabulary
 
 _SHORTEST = 1024  # of the lengths that a run chooses, unless its model's context is shorter
+_COMPARED = 64  # examples, whose replies show how repetitive the data are
 _NAMED_WIDTHS = ("hidden_size", "d_model")
 
 
@@ -150,8 +152,9 @@ def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int 
     return None
 
 
-def choose_for_steps(config: Config, examples: int) -> dict[str, str]:
-    """Choose what the number of training examples decides."""
+def choose_for_steps(config: Config, train: Corpus) -> dict[str, str]:
+    """Choose what the training examples decide."""
+    examples = len(train)
     reasons = settle(config, rules.epochs(config, max(1, steps_per_epoch(config, examples))))
     if config.train.keeps_best and config.mode.name != "iterative":
         every = Choice(max(1, total_steps(config, examples) // 10), "a tenth of the run, to find the best")
@@ -159,5 +162,14 @@ def choose_for_steps(config: Config, examples: int) -> dict[str, str]:
     if "train.lr" in config.auto:
         text = policy_files(config).config().get_text_config()
         width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))
-        reasons |= settle(config, {"train.lr": rules.learning_rate(config, width, total_steps(config, examples))})
+        replies = [ids for example in train.sample(_COMPARED).examples() for ids in _preferred(example)]
+        variety = rules.variety(replies if config.mode.name != "reward" else [])  # that model writes nothing
+        rate = rules.learning_rate(config, width, total_steps(config, examples), variety)
+        reasons |= settle(config, {"train.lr": rate})
     return reasons
+
+
+def _preferred(example: Example) -> list[list[int]]:
+    """The tokens of the replies that training raises. A prompt to sample from has none."""
+    winners = {chosen for chosen, _ in example.pairs} or range(len(example.responses) * (example.label is not False))
+    return [example.responses[at].ids for at in winners]

@@ -62,7 +62,7 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
     say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
-    note(run, choose_for_steps(config, len(train)) if config.task in ("train", "plan") else {})
+    note(run, choose_for_steps(config, train) if config.task in ("train", "plan") else {})
     show_choices(run)
     return RunData(vocabulary, rendering, train, held_out)
 

@@ -30,6 +30,13 @@ def test_a_short_run_takes_a_higher_rate_and_a_large_model_still_a_low_one():
     assert rate(width=LARGE, steps=10) == 1e-6
 
 
+def test_a_short_run_on_repetitive_replies_takes_a_lower_rate():
+    fresh = [list(range(20 * at, 20 * at + 11)) for at in range(12)]  # 9 triples each
+    assert [rules.variety(fresh[:count] * (12 // count)) for count in (12, 6, 1)] == [1, 0.5, pytest.approx(1 / 3)]
+    rates = [rules.learning_rate(configure(), SMALL, steps, 0.5).value for steps in (30, 500)]
+    assert rates == [rate(steps=30) / 2, rate(steps=500)]
+
+
 def test_a_loss_that_imitates_takes_the_rate_of_sft():
     assert rate("mode.loss=orpo") == rate("mode=sft") > rate("mode.loss=ipo")
 
