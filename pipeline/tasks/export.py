@@ -4,6 +4,7 @@ import json
 import logging
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -32,7 +33,8 @@ def export(request: Config, ranks: Ranks) -> None:
     model = ranks.on_main(lambda: _ready(weights, destination, request))
     repository = Repository(request.hub)
     if request.hub.id:
-        ranks.on_main(lambda: model and _require_fit_for_upload(model, request))
+        if model:
+            ranks.on_main(partial(_require_fit_for_upload, model, request))
         ranks.on_main(repository.prepare)
     elif model:
         say(f"The run's model is {model}, which needs no export. To upload it, add hub.id=YOU/NAME.")

@@ -265,5 +265,5 @@ def test_an_adapter_on_a_reward_model_serves_as_a_reward(run):
 def test_a_run_on_a_published_base_exports_whatever_its_parallel_was(source, run, tmp_path):
     published(source, tmp_path / "published", load_in_4bit=True)
     result = run(f"model.path={tmp_path / 'published'}", LORA, "parallel=fsdp", *QUICK, "train.save_every=1")
-    export(configure("task=export", f"run_dir={result.folder}"), join_ranks())
+    export(configure("task=export", f"checkpoint={result.folder}/checkpoints/step-1"), join_ranks())
     torch.testing.assert_close(tensors(result.folder / "exports" / "step-1" / "model"), result.weights())
