@@ -61,7 +61,7 @@ def test_a_later_job_finds_the_rows_and_asks_for_the_function(call, tmp_path):
     with pytest.raises(UserError, match=r"does not store functions.*loss=squared"):
         call("continue_from=a", data=None, run_dir="b")
     assert call("continue_from=a", data=None, loss=squared, run_dir="b").summary["steps"] == 4
-    assert call("task=export", data=None, run_dir="a") == first
+    assert call("task=export", "checkpoint=a/checkpoints/step-2", data=None, run_dir="a") == first
     assert (first.folder / "exports" / "step-2" / "model" / "model.safetensors").exists()
 
 

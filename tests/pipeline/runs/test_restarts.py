@@ -173,8 +173,8 @@ def test_a_run_that_failed_before_any_result_can_be_corrected_in_place(run):
 def test_an_exported_checkpoint_is_the_model_of_its_step(run, extra):
     constant = (*extra, "train.schedule=constant", "train.save_every=2")
     folder = run(*constant, "train.max_steps=4").folder
-    for request, step in ((f"checkpoint={folder}/checkpoints/step-2", 2), (f"run_dir={folder}", 4)):
-        export(configure("task=export", request), join_ranks())
+    for step in (2, 4):
+        export(configure("task=export", f"checkpoint={folder}/checkpoints/step-{step}"), join_ranks())
         exported, expected = folder / "exports" / f"step-{step}" / "model", run(*constant, f"train.max_steps={step}")
         torch.testing.assert_close(load_file(exported / "model.safetensors"), expected.weights(), rtol=0, atol=1e-6)
         for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):

@@ -60,7 +60,7 @@ def test_the_plan_the_card_and_an_export_agree_with_the_run(run):
     planned, trained = run("task=plan", *usual).summary["plan"], run(*usual)
     assert planned["steps"] == trained.summary["steps"] == 16 // 5 * 2
     assert planned["phases"]["steps"] == pytest.approx(trained.summary["memory"]["peak_gb"], abs=0.002)
-    export(configure("task=export", f"run_dir={trained.folder}"), join_ranks())
+    export(configure("task=export", f"checkpoint={trained.folder}/checkpoints/step-6"), join_ranks())
     exported = trained.folder / "exports" / "step-6" / "model"
     torch.testing.assert_close(load_file(exported / "model.safetensors"), trained.weights(), rtol=0, atol=0)
     for folder in (exported, trained.folder / "model"):
