@@ -69,7 +69,7 @@ class Classifier:
             return None
         try:
             stored = files.stored_dtype()
-        except UserError:  # loading says what is wrong, or finds the hub's conversion to safetensors
+        except UserError:  # loading says what is wrong
             return None
         if stored is None or stored == torch.float32:
             return None
