@@ -29,7 +29,7 @@ def test_a_run_prints_and_stores_what_it_chose_and_trains_with_it(run, capsys):
 
 def test_the_shared_beginning_of_two_documents_is_no_question(run):
     rows = [{"chosen": "The sky is blue.", "rejected": "The sky is green."}]
-    assert run("task=inspect", rows=rows).lines("examples.jsonl")[0]["prompt"] == "<|begin|>The sky is"
+    assert run("task=inspect", "data.sources.local.chat=true", rows=rows).lines("examples.jsonl")[0]["prompt"] == "<|begin|>The sky is"
 
 
 def test_a_given_value_wins_even_where_it_is_the_schemas_own(run):
