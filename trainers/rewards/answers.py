@@ -10,30 +10,39 @@ from typing import Any, NamedTuple
 
 from data.errors import UserError, excerpt
 from data.layouts.values import as_structure
+from trainers.rewards.quantities import AMOUNT, CURRENCY, first_sentence, has_words, is_value, sentences, stated_number
 from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Reply, Skipped
 
 BOX, TAG, HASHES, LABEL = "\\boxed", "<answer>", "####", "Answer:"
-NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
-_OPERATORS = r"(?:or|and|to|over|times|plus|minus|divided|squared|cubed|sqrt|pi|log|ln|sin|cos|tan)\b"
-_WORD = rf"(?!{_OPERATORS})[^\W\d_]{{2,}}"
-UNIT = rf"(?: ?[%°€£])?(?: ?(?:{_WORD}|[gmsh])\b(?:/\w+|\^\d)?){{0,2}}"
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +(\w+))")
 _TAG = re.compile(r"<((?:final_)?answer|solution)>|<\|begin_of_box\|>", re.IGNORECASE)
 _END_TAG = re.compile(r"</(?:(?:final_)?answer|solution)>|<\|end_of_box\|>", re.IGNORECASE)
 _HASHES = re.compile(r"#{4,}(?!#)\s*((?:(?! ?###).)*)")
-# What follows the marks of a Markdown heading: a line of words, perhaps numbered, with more text below it.
-_HEADING = re.compile(r"^ *#{4,}[ *_]*(?:\d+[.):] [*_]*)?[^\W\d_]{2}.*\n\s*\S", re.MULTILINE)
+# A Markdown heading: a line of words, perhaps after a symbol or a section's number, and the text below it.
+_HEADING = re.compile(
+    r" *#{4,}(?:[^\w\\$(\[{\n-]|_)*(?:(?:\(\d+\)|\d+[.):]|\d\ufe0f?\u20e3|\d+(?:\.\d+)+\.?(?= [*_]*[A-Z])) [*_]*)?"
+    rf"(?!{CURRENCY}\d)[^\W\d_]{{2}}.*(?P<below>\n\s*\S)?"
+)
 _LABEL = re.compile(
-    r"(?:(?<![^\W_])answer[*_]*(?: is\b[*_]*:?| ?:)|^[#*_ ]*(?:final )?answer[*_ ]*$)(?:[*_]+(?=\s))?\s*(?=(\S.*))",
+    r"(?:(?<![^\W_])answer[*_]*(?: is\b[*_]*:| ?:|(?P<prose> is\b))|^[#*_ ]*(?:final )?answer[*_ ]*$)"
+    r"(?:[*_]+(?=\s))?\s*(?=\S)",
     re.IGNORECASE | re.MULTILINE,
 )
-_SENTENCE_END = re.compile(r"\.\s+|(?<=!)\s+(?=[A-Z])|\n\s*(?=[A-Z][a-z]* )|,? (?:because|since) ")
+_DISPLAY = re.compile(r"\\\[(.+?)\\\]|\$\$(.+?)\$\$|```\w*\n(.+?)```|(\\begin\{(?:equation|align).+)\\end", re.DOTALL)
+_ALIGNED = re.compile(r"\\(?:begin|end)\{(?:equation|align|gather)[a-z]*\*?\}")
+# An "answer is" that speaks of an answer and gives none. One that takes it back is no mere remark.
+_REMARK = re.compile(
+    r"(?:(?i:\b(?:this|that|hope \w+) answer is )(?=[a-z]{2})(?!not\b|wrong|incorrect|actually)"
+    r"|(?i:answer is )(?:\w+ly )?(?:correct|right|helpful|useful|clear|consistent|found|\w+ed (?:on|by|from|in))\b)"
+)
+_TENTATIVE = re.compile(r"(?i)\b(?:at first|initially|so far|suppose|assum\w+)\b[^.\n]*\Z")
+_REVISION = re.compile(r"(?i:\b(?:wait|oops|correction|actually)[,:.!])|\A\W*(?:But|However)\b.{0,200}?(?:=|\b[Ss]o\b)")
+_LIST = re.compile(r"[*_]*1[.)][*_]* .*\n\s*[*_]*2[.)]", re.DOTALL)
+_CALCULATION = re.compile(r"\d[^=\d]{0,20}(?:[-+*/×÷x]|\\times|\\div|\\cdot)[^=]{1,80}=")
+_CHECK = re.compile(r"(?i)\b(?:check|verif)")
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
-_AMOUNT = rf"[*_]*\\?\$?{NUMBER}\$?[*_]*"
-_LEADING_NUMBER = re.compile(rf"{_AMOUNT}(?=%?[,;]? (?:\(|[-–—] {_WORD}|(?![^=]*=)(?:{_WORD}|I\b)).*\d)")
-_QUANTITY = re.compile(rf"{_AMOUNT}{UNIT}[*_]*")
 
 
 class Answer(NamedTuple):
@@ -44,35 +53,57 @@ class Answer(NamedTuple):
 def final_answer(text: str, like: str) -> Answer:
     """The answer that a text gives. `like` is the expected one, whose kind tells an answer from a heading or a step."""
     in_words = has_words(like) or not re.search(r"[\d\\]", like)
-    marked = [*_boxes(text), *_tags(text), *_hashes(text, in_words)]
+    is_number = bool(re.fullmatch(AMOUNT, like))
+    marked = [*_boxes(text), *_tags(text)]
+    marked += _hashes(text, in_words, is_marked=bool(marked))
     part, mark = max(marked)[1] if marked else Answer(_END_TAG.sub("", _CONTROL_TOKEN.sub("", text)))
     if mark == BOX:
-        return Answer(part, mark)
-    labelled = _LABEL.findall(part)
-    if labelled and (in_words or _is_value(first_sentence(labelled[-1]))):
-        part, mark = labelled[-1], mark or LABEL
+        return Answer(stated_number(part) if is_number and "\\text" in part else part, mark)
+    if labelled := _labelled(part, in_words, is_number):
+        part, mark = labelled.text, mark or labelled.mark
     elif not mark and in_words and (headings := _HASHES.findall(part)):
         part, mark = headings[-1], HASHES
     if mark and not in_words:
-        if _is_value(sentence := first_sentence(part.strip())):
-            part = sentence
-        if mark == HASHES and re.fullmatch(_AMOUNT, like) and (leading := _LEADING_NUMBER.match(part)):
-            part = leading[0]
+        first, *others = sentences(part.strip())
+        if is_value(first) and not _LIST.match(part) and (not is_number or re.search(r"\d", first)):
+            part = first
+        elif is_number and (counted := [each for each in (first, *others) if re.search(r"\d", each)]):
+            part = counted[0 if mark == HASHES else -1]
+        part = stated_number(part) if is_number else part
     part = " ".join(part.split()) if mark else part.strip()
     return Answer(part if "!" in like else re.sub(r"(?<!!)!+(?=[*_]*$)", "", part), mark)
 
 
-def first_sentence(text: str) -> str:
-    return _SENTENCE_END.split(text, maxsplit=1)[0]
+def _labelled(text: str, in_words: bool, is_number: bool) -> Answer | None:
+    """What the last label states. If it only opens a working or a first try, that is the rest of the text, unmarked."""
+    labels, remarks = list(_LABEL.finditer(text)), list(_REMARK.finditer(text))
+    stating = [label for label in labels if not any(r.start() <= label.start() < r.end() for r in remarks)]
+    if not labels:
+        return None
+    label = (stating or labels)[-1]
+    said, later = _statement(rest := text[label.end() :], in_words)
+    if in_words:
+        return Answer(said, LABEL)
+    working = _CHECK.split(later)[0]
+    if goes_on := bool(re.search(r"\d", working)):
+        is_tentative = _TENTATIVE.search(text[: label.start()][-80:]) or _REVISION.search(working)
+        is_step = _CALCULATION.search(said) and ("=" in working or "\n" in label[0])
+        if is_tentative or is_step or _LIST.match(rest):
+            return Answer(later)
+    has_number = re.match(AMOUNT, said) if label["prose"] else not goes_on and re.search(r"\d", said)
+    return Answer(said, LABEL) if is_value(said) or (is_number and has_number) else None
 
 
-def has_words(text: str) -> bool:
-    """Whether a text has a word outside LaTeX's commands and braces."""
-    return bool(re.search(r"[^\W\d_]{3}", re.sub(r"\\[a-zA-Z]+|\{[^{}]*\}|sqrt", " ", text)))
-
-
-def _is_value(text: str) -> bool:
-    return not has_words(text) or bool(_QUANTITY.fullmatch(text.rstrip(".! ")))
+def _statement(text: str, in_words: bool) -> tuple[str, str]:
+    """The display block, line or sentence with which a text begins, and what follows that."""
+    if display := _DISPLAY.match(text):
+        block = next(filter(None, display.groups()))
+        if _ALIGNED.search(block):  # a derivation, which ends in its result
+            block = re.split(r"\\\\|&\s*=", _ALIGNED.sub("", block).strip().removesuffix("\\\\"))[-1]
+        return block.strip(), text[display.end() :]
+    line = text.partition("\n")[0]
+    said = line if in_words else first_sentence(line)
+    return said, text[len(said) :]
 
 
 def _boxes(text: str) -> Iterator[tuple[int, Answer]]:
@@ -88,15 +119,17 @@ def _boxes(text: str) -> Iterator[tuple[int, Answer]]:
 
 
 def _tags(text: str) -> Iterator[tuple[int, Answer]]:
-    for tag in _TAG.finditer(text):
+    last_end = max((end.end() for end in _END_TAG.finditer(text)), default=len(text))
+    for tag in _TAG.finditer(text, 0, last_end):  # a tag that is left open after a closed one is only spoken of
         if inside := _END_TAG.split(text[tag.end() :], maxsplit=1)[0].strip():
             yield tag.start(), Answer(inside, TAG)
 
 
-def _hashes(text: str, in_words: bool) -> Iterator[tuple[int, Answer]]:
+def _hashes(text: str, in_words: bool, *, is_marked: bool) -> Iterator[tuple[int, Answer]]:
     for found in _HASHES.finditer(text):
         line = _END_TAG.sub("", found[1]).strip()
-        is_heading = _HEADING.match(text, text.rfind("\n", 0, found.start()) + 1)
+        heading = _HEADING.match(text, text.rfind("\n", 0, found.start()) + 1)
+        is_heading = heading and (heading["below"] or (is_marked and not in_words and not _LABEL.search(line)))
         if line and not is_heading and (in_words or re.search(r"\d", line) or not has_words(line)):
             yield found.start(), Answer(line, HASHES)
 
@@ -117,13 +150,16 @@ class KnownAnswer:
             return 0.0
         solutions = (self.reasoning.after(answer) or answer for answer in listed)
         wanted = (final_answer(solution, solution) for solution in solutions)
-        return float(any(self.is_equal(final_answer(said, answer.text), answer) for answer in wanted))
+        pairs = ((final_answer(said, answer.text), answer) for answer in wanted)
+        return float(any(given.text and self.is_equal(given, answer) for given, answer in pairs))
 
     def _listed(self, cell: Any) -> Iterator[str]:
-        """The right answers in a cell. A text that lists only numbers, as [0, 1], is one answer: an interval."""
+        """A cell's right answers. A text that spells a list counts whole too; an interval, as [0, 1], only whole."""
         if isinstance(cell, str) and isinstance(items := as_structure(cell), list):
             is_list = any(isinstance(item, str) for item in items) or len(items) == 1
-            cell = items if is_list else cell
+            if is_list:
+                listed = list(self._listed(items))
+                cell = [*listed, cell] if listed else []
         for answer in cell if isinstance(cell, list) else [cell]:
             if isinstance(answer, dict):
                 raise UserError(

@@ -3,14 +3,16 @@
 import re
 from decimal import Decimal
 
-from trainers.rewards.answers import NUMBER, UNIT, Answer, first_sentence, has_words
+from trainers.rewards.answers import Answer
+from trainers.rewards.quantities import CURRENCY, NUMBER, UNIT, first_sentence, has_words
 
 # The text's last number, unless it is part of a fraction, a power or a LaTeX command, or the second of two guesses.
 _LAST_NUMBER = re.compile(rf"(?<![\w./{{^])(?<!\d,)(?<!\d or )({NUMBER})(?![/}}^])\D*$")
-_QUANTITY = re.compile(rf"(?:.*[=≈:] ?)?[€£]?({NUMBER}){UNIT}")
+_QUANTITY = re.compile(rf"(?:.*[=≈:] ?)?(?:{CURRENCY})?\+?({NUMBER}){UNIT}")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
 _EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^*_`]+)\1(?![\w(*])")  # Markdown's, and no product
-_LATEX_NOISE = re.compile(r"\\?\$|\\[()\[\]!]|\\(?:left|right)(?![a-z])|\\(?=[% ])")
+_LATEX_NOISE = re.compile(r"\\?\$|\\[()\[\]!]|\\(?:left|right|(?:display|text)style)(?![a-z])|\\(?=[% ])")
+_LATEX_SPACE = re.compile(r"\\[,;:]|\\q?quad\b|~")
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-J])(?:$|[).:,]| [-–—(]| (?:because|since|as|is correct)\b)(.*)")
 _OTHER_CHOICE = re.compile(r"\b[A-J]\)|(?:\b(?:or|and)|^,?) \(?[A-J](?:$|[.,]| or| and)|\b[B-J]\. .* [C-J]\. ")
 
@@ -37,6 +39,7 @@ def is_same_text(given: Answer, wanted: Answer) -> bool:
 
 def _plain(text: str) -> str:
     """A text without markup, quotes around it, or a final full stop."""
+    text = _LATEX_SPACE.sub(" ", re.sub(r"(?<=\d)\\,(?=\d{3})", "", text))
     text = _STYLE.sub(r"\1", _STYLE.sub(r"\1", re.sub(r"\^\{?\\circ\}?", "°", text)))
     text = _LATEX_NOISE.sub("", re.sub(r"\\[dt]frac", r"\\frac", text)).replace("{,}", ",").replace("−", "-")
     text = _EMPHASIS.sub(r"\2", " ".join(text.split())).removesuffix(".")
