@@ -12,6 +12,7 @@ import xxhash
 from data.errors import UserError, first_line
 from data.records import Content
 from trainers.rewards.judge_server import JudgeServer, Question, Verdict
+from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Reply, Skipped
 from trainers.rewards.waiting import wait_for
 
@@ -34,9 +35,10 @@ _VERDICT = r"""(?ix)
     (?: (?:^|\n|[.!]\ ) [-*#_`\ ]* (?:(?:the|my|final|overall|total)\ )* {name} {scale}? [*_]*
         (?:\ ?[:：=] | \ is:? | \ [-–—]\  | \ *\n)
       | (?:^|\n) <{name}> | ^ | \n (?=\[\[|\$*\\boxed) )
-    [*_`$\s\[]* (?:\\boxed\{{)? {value} [*_`$\]}}]* {scale}? (?:\ points)? (?:</{name}>)? [*_`$.!\]}}\s]* \Z
+    [*_`$\s\[]* (?:\\boxed\{{)? {value} [*_`$\]}}]* (?:\ points?)? {scale}? (?:\ points)? [*_]*
+    (?:\ \((?![^)]*\b(?:of|or)\b)[^\d()\n]+\))? (?:</{name}>)? [*_`$.!\]}}\s]* \Z
 """
-_OF_TEN = r"(?:\ ?\(?(?:/|out\ of|of|(?<=\()0-)\ ?10(?:\.0)?\)?)"
+_OF_TEN = r"(?:\ ?\(?(?:/|out\ of|of|(?<=\()0-)\ ?[*_]*10(?:\.0)?[*_]*\)?)"
 _SCORE = re.compile(_VERDICT.format(name="(?:score|rating|grade)", value=r"(\d+(?:[.,]\d+)?)", scale=_OF_TEN))
 _WINNER = re.compile(
     _VERDICT.format(name="(?:winner|verdict)", value=r"(?:re(?:ply|sponse)\ )?(a|b|tie)", scale="(?:)")
@@ -100,7 +102,8 @@ def read_winner(said: str) -> float | None:
 
 def _conclusion(said: str) -> str:
     """The end of what follows any reasoning. An answer that is one JSON object gives its verdict as a line."""
-    said = said.rpartition("</think>")[2].strip()
+    after = Reasoning().after(said)  # None also where the judge merely names an opening marker
+    said = (said if after is None else after).strip()
     with suppress(ValueError, AttributeError, RecursionError):
         fields = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(said)) else said).items()
         said = "\n".join(f"{name}: {value}" for name, value in fields if name.lower() in ("score", "winner"))

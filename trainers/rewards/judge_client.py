@@ -21,7 +21,11 @@ _OPENAI_IDS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI
 _WHOLE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed", "finished")
 _AT_A_LIMIT = ("length", "max_tokens", "model_length", "content_filter")
 _TRANSIENT = (408, 409, 425, 429)  # besides the server's own errors
-_ABOUT_ROLES = re.compile("system|role|developer", re.IGNORECASE)
+_ABOUT_ROLES = re.compile(
+    r"(?:system|developer|assistant)\W+(?:role|message|prompt|turn|instruction)|(?:unknown|invalid|unsupported) role"
+    r"|\broles?\b.{0,40}\b(?:system|user|alternate)|(?:support|allow)\w*\W+system\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass

@@ -58,6 +58,8 @@ class JudgeServer:
         self.addresses = [self.url]  # all that the run has known this judge by, whose verdicts hold for it
         self.complaints: dict[str, str] = {}  # the first warning of each kind, by its opening words
         self._slots = asyncio.Semaphore(concurrency)
+        self._has_read = False  # a verdict on anything but the trial question
+        self._unread: Answer | None = None  # the last answer that held none
 
     async def check(self, trial: Question) -> None:
         """Refuse a wrong address, key or model, and a judge that cannot be read. A kept verdict spares the question."""
@@ -68,7 +70,10 @@ class JudgeServer:
                 raise UserError(str(error)) from None
 
     async def verdicts(self, questions: Sequence[Question], trial: Question) -> list[Verdict]:
-        """The judge's verdict on each question. It raises ServerLost if the judge fails on `trial` too."""
+        """The judge's verdict on each question. It raises ServerLost if the judge fails on `trial` too.
+
+        So it does if no answer of these can be read, and none on a real question ever could.
+        """
         probe: asyncio.Task[None] | None = None
         lost = False
 
@@ -93,6 +98,11 @@ class JudgeServer:
         # The fault may be the server's, as when credit runs out in the midst of a batch.
         if REFUSED in found.values() or (found and all(verdict in (UNREADABLE, CUT) for verdict in found.values())):
             await until_healthy()
+        self._has_read |= any(isinstance(verdict, float) for verdict in found.values())
+        if self._unread and not self._has_read:
+            deed, quoted, remedy = self._why_unread(self._unread)
+            judge = f"The judge {self.setting}model={self.model}"
+            raise ServerLost(f"{judge} has graded no reply so far, and {deed} ({quoted}). {remedy}")
         return [found[question] for question in questions]
 
     async def _verdict(self, question: Question, until_healthy: Callable[[], Awaitable[None]]) -> Verdict:
@@ -110,6 +120,7 @@ class JudgeServer:
             return self._complain(FAILED, "kept failing on a reply", failure.quoted, remedy)
         if (value := self._take(question, answer)) is not None:
             return value
+        self._unread = answer
         return self._complain(CUT if answer.limit else UNREADABLE, *self._why_unread(answer))
 
     async def _require_verdict(self, trial: Question, tries: int) -> None:

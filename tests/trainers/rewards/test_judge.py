@@ -24,6 +24,7 @@ SPELLINGS = [
     *("Score: 8 out of 10", "Score: **8** / 10.", "Score: 8 (out of 10)", "Score (0-10): 8", "Score = 8", "Score - 8"),
     *("### Score\n8", "Overall rating: [[8]]", "[[8]]", "$\\boxed{8}$", "<score>8</score>", "My final score is 8."),
     *("```\nScore: 8\n```", "- Grade：8 points", "SCORE: 8.0/10.0"),
+    *("Score: **8** out of **10**", "Score: 8 points out of 10", "Score: 8/10 (good)", "Score: 8 (good)"),
 ]
 
 
@@ -56,6 +57,10 @@ def judged(server, tmp_path, monkeypatch):
         ('```json\n{"Score": 8, "why": "It says Score: 2"}\n```', 0.8),
         ('It only says\n{"score": 10}', None),
         ("Score: 7,5", 0.75),
+        ("[THINK]x[/THINK]Score: 8", 0.8),
+        ("<think>Hm.\nScore: 8</think>", None),
+        ("It opens <think> twice.\nScore: 8", 0.8),
+        ("Score: 4 (out of five)", None),
         ("Score: 8 out of 100", None),
         ("Score: 4 out of 5", None),
         ("Score: 7-10", None),
@@ -174,6 +179,24 @@ def test_a_failed_question_is_asked_again_and_if_it_always_fails_costs_only_its_
     assert quoted in complaint
     server.answer = lambda case: "Score: 9"
     assert totals(judged(), reply("once"), reply("always")) == [0.8, 0.9]
+
+
+@pytest.mark.parametrize("answer", ["Hm.", completion("Hm.", "length")])
+def test_a_judge_that_can_be_read_only_on_its_trial_question_stops_the_run(server, judged, answer):
+    server.answer = lambda case: "Score: 8" if case["reply"] in ("Hello.", "fine") else answer
+    (rewards := judged()).judges["judge"].check()
+    with pytest.raises(ServerLost, match=r"has graded no reply so far.*ending in 'Hm.'"):
+        totals(rewards, reply("a"), reply("b"))
+    assert totals(rewards, reply("fine")) == [0.8]
+    assert totals(rewards, reply("a"), reply("b")) == [None, None]
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_server_keeps_its_system_turn(server, judged, status):
+    once = [error(status, "The system is overloaded")]
+    server.answer = lambda case: once.pop() if once else "Score: 8"
+    assert totals(judged(), reply("a")) == [0.8]
+    assert [request["messages"][0]["role"] for request in server.requests] == ["system"] * 2
 
 
 def test_content_in_parts_and_a_server_that_never_gives_a_finish_reason_are_read(server, judged):
