@@ -12,7 +12,7 @@ from pipeline.process.console import progress
 from pipeline.runs.run import Run
 from pipeline.sampled.engine import server_for
 from trainers.rewards.functions import as_json
-from trainers.rewards.reasoning import reasoning_of
+from trainers.rewards.reasoning import Reasoning, begun_turn, reasoning_of
 from trainers.sampling.sampler import BuiltinSampler, Sample, Sampler
 from trainers.scoring.loaded import LoadedModel
 
@@ -53,6 +53,11 @@ class Rollout:
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @property
+    def continuation(self) -> str:
+        """The reply in a row of data, where it follows the prompt."""
+        return Reasoning().continuing(self.prompt, self.reply)
+
+    @property
     def score(self) -> float:
         assert self.reward is not None
         return self.reward
@@ -64,8 +69,7 @@ class Rollout:
 def rollout_of(prompt: Prompt, sample: Sample, tokenizer: Tokenizer) -> Rollout:
     """The sample with its text, which holds the markers of its reasoning, also one that the prompt ends with."""
     said, reasoning = as_json(prompt.record.prompt), reasoning_of(tokenizer)
-    is_text = isinstance(said, str)
-    begun = said[-1]["content"] if not is_text and said and said[-1]["role"] == "assistant" else ""
+    is_text, begun = isinstance(said, str), begun_turn(said)
     opening = reasoning.opened_by(prompt.ids, tokenizer, begun)
     text = opening + reasoning.decode(sample, tokenizer, prompt.ids if is_text or begun or opening else ())
     return Rollout(prompt.index, said, text, prompt.ids, sample.ids, sample.finished, log_probs=sample.log_probs)

@@ -20,6 +20,7 @@ from data.tokens.template import MARKER, Template
 from trainers.models import tiny
 from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING
 from trainers.models.files import ModelFiles, context_length, has_score_head
+from trainers.rewards.reasoning import Reasoning, reasoning_of
 
 _CROSS_ENCODER_MARKS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
@@ -41,6 +42,7 @@ class ClassifierInputs:
         # Models of earlier releases do not say, and were trained on plain prompts as they are.
         self._questions_as_chat = getattr(config, QUESTIONS_SETTING, not self._is_ours)
         chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
+        self._reasoning = reasoning_of(rendering.tokenizer) if rendering else Reasoning()  # the policy's
         rendering = rendering or Rendering(self.tokenizer, Data())
         self._rendering = rendering.for_model(self.tokenizer, files.stop_ids()).with_settings(
             max_length=self.context, max_prompt_length=None, overlong="truncate", chat=chat, control_tokens="keep"
@@ -48,7 +50,7 @@ class ClassifierInputs:
         self._template = Template(self.tokenizer, today=rendering.today)
 
     def encode(self, record: Record, reply: str, *, is_causal: bool) -> Tokens:
-        prompt = record.prompt
+        prompt, reply = record.prompt, self._reasoning.continuing(record.prompt, reply)
         if self._is_ours:
             return self._as_trained(record, reply)
         if self._reads_pairs(is_causal=is_causal):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from data.layouts.turns import THOUGHT_KEYS, turn
+from data.records import Content
 from data.tokens.template import ANSWER, QUESTION, Template
 from data.tokens.tokenizer import Tokenizer, decode_continuation, shared_length
 from trainers.sampling.sampler import Sample
@@ -50,11 +51,25 @@ class Reasoning:
 
     def opened_by(self, prompt: Sequence[int], tokenizer: Tokenizer, begun: str = "") -> str:
         """The opening marker that a prompt leaves open: at its end, or in the assistant's turn that it has `begun`."""
+        return self._left_open(tokenizer.decode(prompt[-_LAST_TOKENS:]), begun)
+
+    def continuing(self, prompt: Content, reply: str) -> str:
+        """A reply as it is joined to its prompt: without an opening marker that the prompt's own text holds."""
+        begun = begun_turn(prompt)
+        opening = self._left_open(prompt if isinstance(prompt, str) else begun, begun)
+        return reply.removeprefix(opening if reply.startswith(opening) else opening.rstrip())  # templates may trim
+
+    def _left_open(self, text: str, begun: str) -> str:
         opens = f"(?:{_either(self.opening, _OPENS)})" + r"\s*"
-        found = re.search(opens + r"\Z", tokenizer.decode(prompt[-_LAST_TOKENS:]))
+        found = re.search(opens + r"\Z", text)
         if not found and self.after(begun) is None:
             found = re.search(opens, begun)
         return found[0] if found else ""
+
+
+def begun_turn(prompt: Content) -> str:
+    """The start of the reply, if the prompt's last turn is the assistant's."""
+    return prompt[-1]["content"] if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant" else ""
 
 
 def reasoning_of(tokenizer: Tokenizer) -> Reasoning:

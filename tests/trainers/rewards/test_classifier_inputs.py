@@ -54,6 +54,7 @@ def test_another_tools_model_without_a_template_reads_the_text_with_no_added_end
     (tokenizer := tiny.tiny_tokenizer()).chat_template = None
     score = saved(tmp_path, tiny.tiny_config(), tokenizer)
     assert scores(tmp_path, ("It was", " fine")) == [score(tokenizer("It was fine"))]
+    assert scores(tmp_path, ("Q<think>\n", "<think>\n So</think>4")) == [score(tokenizer("Q<think>\n So</think>4"))]
 
 
 @pytest.mark.parametrize(

@@ -67,3 +67,19 @@ def test_a_prompt_that_closes_the_reasoning_opens_none_and_a_begun_turn_may():
     tokenizer = tokenizer_of("qwen3", "<think> </think>")
     assert seen(tokenizer, " try 3", begun="<think>Let me") == ("<think> try 3", None)
     assert seen(tokenizer, " is 4", begun="<think>Hm</think>It") == (" is 4", "is 4")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "rendered", "continuation"),
+    [
+        ("Q\n<think>\n", "Q\n<think>\n", " see</think>4"),
+        ([*ASKED, turn("assistant", "<think>\nLet me")], "Q <think>\nLet me", " see</think>4"),
+        ([*ASKED, turn("assistant", "<think>\n")], "Q <think>", " see</think>4"),
+        (ASKED, "Q <think>", "<think> see</think>4"),
+    ],
+)
+def test_a_prompt_and_its_continuation_hold_the_opening_marker_once(prompt, rendered, continuation):
+    tokenizer = tiny.tiny_tokenizer()
+    asked, drawn = tokenizer([rendered, " see</think>4"], add_special_tokens=False).input_ids
+    rollout = rollout_of(Prompt(0, asked, Record(prompt), {}, ""), Sample(drawn, False), tokenizer)
+    assert rollout.reply.startswith("<think>") and rollout.continuation == continuation
