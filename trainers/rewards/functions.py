@@ -80,7 +80,13 @@ class FunctionTerm:
         self.by_place = has_two and not names_reply
 
     def require(self, columns: Sequence[str]) -> None:
-        """Refuse a parameter that would get no value from rows with these columns."""
+        """Refuse a parameter that would get no value from rows with these columns, or not the one that it names."""
+        for name, source in zip(self.places, ("prompts", "replies") if self.by_place else (), strict=False):
+            if name != source and name in (*columns, "prompts"):
+                raise UserError(
+                    f"it has no parameter `replies`, so by its place {name!r} would get the {source}. "
+                    "Name the parameter for the replies `replies`; the others then get what they name."
+                )
         for name, source in self._sources(columns).items():
             if source == name and name not in (*columns, "replies", *_OF_TRL):
                 raise UserError(

@@ -56,6 +56,8 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
             f"{setting}={name} calls sys.exit() as it is imported. "
             "Put a script's code under `if __name__ == '__main__':`."
         ) from None
+    except UserError as error:
+        raise UserError(f"{setting}={name}: {error}") from None
     except Exception as error:
         raise UserError(
             f"{setting}={name} cannot be imported: {type(error).__name__}: {first_line(error)}. "

@@ -13,9 +13,14 @@ Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # how it is read, and 
 @contextmanager
 def state_kept() -> Iterator[None]:
     """Put back the working folder, the standard streams and PyTorch's global modes after the block."""
+    import torch
+
     before = [(read, write, _read(read)) for read, write in _settings()]
+    has_gradients = torch.is_grad_enabled()
     try:
-        yield
+        # Inference mode has no setter, but leaving this guard restores it. Entering the guard sets the gradient mode.
+        with torch.inference_mode(torch.is_inference_mode_enabled()), torch.set_grad_enabled(has_gradients):
+            yield
     finally:
         for read, write, value in before:
             if value is not None and _read(read) != value:
@@ -35,7 +40,6 @@ def _settings() -> list[Setting]:
     settings: list[Setting] = [
         (os.getcwd, os.chdir),
         *((partial(getattr, sys, name), partial(setattr, sys, name)) for name in ("stdout", "stderr")),
-        (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         (torch.get_default_dtype, torch.set_default_dtype),
         (torch.get_default_device, lambda device: torch.set_default_device(None if device.type == "cpu" else device)),

@@ -1,7 +1,9 @@
 """Loading a user's Python file once for a run, with the imports that `python file.py` would give it."""
 
+import ast
 import importlib.util
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +12,11 @@ from types import ModuleType
 
 import xxhash
 
+from data.errors import UserError
 from trainers.runtime.digests import is_the_users, module_digest
+
+_OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
+_POOL = re.compile(rb"ProcessPoolExecutor|\bPool\(")
 
 _loaded: dict[Path, tuple[ModuleType, str]] = {}  # each with its digest
 _undo = ExitStack()
@@ -32,8 +38,10 @@ def load_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(_name_for(path), path)
     assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with _searched_first(folder):
+    with _searched_first(folder) as taken:
         exec(code, vars(module))
+        for file in {path, *map(_file, _modules_in(folder).values())} if taken else ():
+            _refuse_late_use(file, taken)
     new = [found for name, found in _modules_in(folder).items() if name not in earlier]
     for found in (*new, module):  # another term may name a file that this one has imported
         _loaded[Path(str(found.__file__)).resolve()] = found, module_digest(found)
@@ -56,14 +64,20 @@ def _name_for(path: Path) -> str:
 
 
 @contextmanager
-def _searched_first(folder: Path) -> Iterator[None]:
-    """Let the folder's modules come before others of their names, even imported ones such as preftune's `data`."""
+def _searched_first(folder: Path) -> Iterator[set[str]]:
+    """Let the folder's modules come before others of their names, even imported ones such as preftune's `data`.
+
+    It gives the names that are so taken over.
+    """
     beside = _names_in(folder)
     taken = {name for name in beside & sys.modules.keys() if not _file(sys.modules[name]).is_relative_to(folder)}
     hidden = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in taken}
     sys.path.insert(0, str(folder))
+    for name in taken & _bare_folders(folder):  # an import would prefer preftune's package, wherever it is on the path
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [str(folder / name)]
     try:
-        yield
+        yield taken
     finally:
         _leave_path(folder)
         for name in [name for name in sys.modules if name.partition(".")[0] in taken]:
@@ -71,8 +85,39 @@ def _searched_first(folder: Path) -> Iterator[None]:
         sys.modules.update(hidden)
 
 
+def _refuse_late_use(file: Path, taken: set[str]) -> None:
+    """Refuse a file that would look for one of these modules after loading, when its name is the other's again."""
+    tree = ast.parse(source := file.read_bytes())
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    late: list[tuple[ast.AST, str]] = [(function, "inside a function") for function in functions]
+    for scope, how in [*late, (tree, "and uses a process pool")] if _POOL.search(source) else late:
+        if names := sorted(_imported_in(scope) & taken):
+            raise UserError(
+                f"{file.name} imports `{names[0]}` {how}, where that name means a module of preftune or another "
+                f"that is loaded already. Rename your `{names[0]}`, as to `my_{names[0]}`."
+            )
+
+
+def _imported_in(scope: ast.AST) -> set[str]:
+    nodes = list(ast.walk(scope))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {name.partition(".")[0] for name in names}
+
+
 def _names_in(folder: Path) -> set[str]:
-    return {found.name for found in pkgutil.iter_modules([str(folder)])} - sys.stdlib_module_names - {"__main__"}
+    modules = {found.name for found in pkgutil.iter_modules([str(folder)])}
+    return (modules | _bare_folders(folder)) - sys.stdlib_module_names - {"__main__"}
+
+
+def _bare_folders(folder: Path) -> set[str]:
+    """The folders of Python files without an __init__.py that are named as one of preftune's packages."""
+    return {
+        name
+        for name in _OUR_PACKAGES
+        if not any((folder / file).exists() for file in (f"{name}.py", f"{name}/__init__.py"))
+        and any(any(folder.glob(f"{name}/{pattern}")) for pattern in ("*.py", "*/*.py"))
+    }
 
 
 def _modules_in(folder: Path) -> dict[str, ModuleType]:

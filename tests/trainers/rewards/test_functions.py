@@ -88,6 +88,40 @@ def test_the_parameters_names_decide_what_a_function_gets(function):
     assert totals(of_functions(function), reply("Hi there", level=3)) == [1]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda responses, answer: [],
+        lambda answer, responses: [],
+        lambda prompts, answer, **kwargs: [],
+        lambda outputs, prompts: [],
+    ],
+)
+def test_a_parameter_that_would_get_something_else_by_its_place_is_refused(function):
+    with pytest.raises(UserError, match="Name the parameter for the replies `replies`"):
+        of_functions(function).expect_columns(["answer"])
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_function_runs_in_the_callers_gradient_mode_and_cannot_stay_in_inference_mode(has_gradients):
+    mode = torch.inference_mode()
+
+    def staying(replies):
+        found = torch.is_grad_enabled()
+        mode.__enter__()
+        return [found]
+
+    try:
+        with torch.set_grad_enabled(has_gradients):
+            assert totals(of_functions(staying), reply("x")) == [has_gradients]
+        weight = torch.ones(1, requires_grad=True)
+        (weight * torch.full((1,), 3.0)).backward()
+        assert weight.grad == 3
+    finally:
+        with torch.enable_grad():
+            mode.__exit__(None, None, None)
+
+
 def test_a_function_that_raises_is_called_once():
     calls = []
     with pytest.raises(UserError, match="raised KeyError"):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import data
+from data.errors import UserError
 from trainers.runtime.plugins import import_function
 from trainers.runtime.user_files import forget_files
 
@@ -53,6 +54,26 @@ def test_each_file_gets_the_modules_beside_it_whatever_else_has_their_names(load
     named = load(**files, **{"a/json": code, "b/json": code, "a/late": "N = 0"})
     assert [named(f"{folder}/json.py:score")() for folder in "ab"] == [("a", "a", 0), ("b", "b", 0)]
     assert sys.modules["data"] is data and hasattr(sys.modules["json"], "loads")
+
+
+def test_a_folder_without_an_init_file_is_found_though_preftune_has_its_name(load):
+    named = load(**{"data/gold": "X = 7", "mine": "from data.gold import X\ndef f(): return X"})
+    assert named("mine.py:f")() == 7
+    assert sys.modules["data"] is data and "data.gold" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f():\n    from data import check",
+        "from concurrent.futures import ProcessPoolExecutor\nfrom data import check\ndef f(): pass",
+    ],
+)
+def test_a_name_of_preftunes_is_refused_where_it_would_be_looked_up_after_loading(load, code):
+    with pytest.raises(UserError, match=r"mine\.py imports `data` .* Rename your `data`"):
+        load(data="def check(): pass", mine=code)("mine.py:f")
+    assert sys.modules["data"] is data
+    load(my_data="def check(): pass", mine=code.replace("data", "my_data"))("mine.py:f")()
 
 
 def test_what_a_file_sets_as_it_is_imported_does_not_last(load):
