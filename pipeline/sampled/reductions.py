@@ -29,12 +29,12 @@ class Reduction:
         responses = [Response(sample.reply_ids) for sample in samples]
         self.examples.append(Example(samples[0].prompt_ids, responses, list(pairs)))
         for chosen, rejected in ((samples[a], samples[b]) for a, b in pairs):
-            line = {"prompt": chosen.prompt, "chosen": chosen.reply, "chosen_reward": chosen.reward}
-            self.lines.append(line | {"rejected": rejected.reply, "rejected_reward": rejected.reward})
+            line = {"prompt": chosen.prompt, "chosen": chosen.continuation, "chosen_reward": chosen.reward}
+            self.lines.append(line | {"rejected": rejected.continuation, "rejected_reward": rejected.reward})
 
     def add_single(self, sample: Rollout, label: bool | None = None) -> None:
         self.examples.append(sample.example(label))
-        line = {"prompt": sample.prompt, "completion": sample.reply, "reward": sample.reward}
+        line = {"prompt": sample.prompt, "completion": sample.continuation, "reward": sample.reward}
         self.lines.append(line if label is None else line | {"label": label})
 
 
