@@ -23,7 +23,15 @@ _OF_GROUPS = {
     "data": ("data.sources", "data.path", "data.eval_path", "data.columns", "data.votes"),
     "reward": ("reward.terms", *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names)),
 }
-_OF_THE_DATA = ("data.max_length", "data.eval_fraction", "train.epochs", "train.lr")
+# A value that the earlier run chose is chosen again if one of the keys that it followed is given.
+_DATA = ("data.sources", "data.path")
+_CHOSEN_BY: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("data.max_length", "data.eval_fraction", "train.epochs"), _DATA
+) | {
+    "train.lr": (*_DATA, "mode.loss"),
+    "mode.beta": ("mode.loss",),
+    "mode.balance": ("mode.desirable_weight", "mode.undesirable_weight"),
+}
 # Presets read these keys through interpolations, which a stored config has lost.
 _READ_BY = {f"data.{name}": f"data.sources.local.{name}" for name in ("path", "eval_path")} | {
     f"reward.{name}": f"reward.terms.{preset}.{name}" for preset, names in KEYS_OF_PRESETS.items() for name in names
@@ -76,10 +84,11 @@ def _merged(raw: DictConfig, command: Command, run: StoredRun) -> DictConfig:
         anew += ["train.patience", "metric_best"]
     for group, keys in _OF_GROUPS.items():
         entries = [key for key in given if key.startswith(f"{keys[0]}.")]
-        chosen = _at(ours, keys[0]).keys() != _at(usual, keys[0]).keys() and not named.issuperset(entries)
-        anew += keys if group in named or chosen else ()
-    if "data.sources" in anew or "data.path" in named:  # what the run chose for its data does not suit others
-        anew += [key for key in _OF_THE_DATA if key in (run.summary.chosen or {})]
+        is_other = _at(ours, keys[0]).keys() != _at(usual, keys[0]).keys() and not named.issuperset(entries)
+        anew += keys if group in named or is_other else ()
+    changed = {*given, *anew}
+    chosen = run.summary.chosen or {}
+    anew += [key for key, causes in _CHOSEN_BY.items() if key in chosen and not changed.isdisjoint(causes)]
     given |= {key: _at(ours, key) for key in anew}
     merged = OmegaConf.create(escaped(asdict(earlier)))
     for key, value in given.items():

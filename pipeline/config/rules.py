@@ -53,11 +53,11 @@ def max_new_tokens(data: Data, template: object) -> Choice:
     return Choice(wanted, f"room for {reply}") if 2 * wanted <= length else Choice(length // 2, "half of the length")
 
 
-def epochs(config: Config, steps_per_epoch: int) -> Choices:
+def epochs(config: Config, examples: int, steps_per_epoch: int) -> Choices:
     if config.train.max_steps or config.mode.name == "iterative":
         return {}
     wanted = min(math.ceil(_FEW_STEPS / steps_per_epoch), _MOST_EPOCHS)
-    if wanted == 1 or config.data.max_examples:  # a limit asks for a quick trial
+    if wanted == 1 or examples == config.data.max_examples:  # a limit that binds asks for a quick trial
         return {"train.epochs": Choice(1, f"{steps_per_epoch:,} steps")}
     return {"train.epochs": Choice(wanted, f"one pass has only {steps_per_epoch} steps")}
 
@@ -83,4 +83,4 @@ def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) 
         rate *= _LORA_FACTOR * math.sqrt(_LORA_ALPHA / (lora.alpha or 2 * lora.rank))
     loss = (mode.loss or mode.trains_as) + (" on repetitive replies" if variety < 0.7 else "")
     weights = "LoRA" if lora.rank else "all weights"
-    return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a hidden size of {width:,} and {steps:,} steps")
+    return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a width of {width:,} and {steps:,} steps")

@@ -1,8 +1,9 @@
 """A run's verdict: whether the model improved, how sure that is, and what to try if not."""
 
+from pipeline.reporting.diagnoses import rewards_alike
 from pipeline.reporting.intervals import ACCURACY, accuracy_interval, wilson_interval
 from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import Metrics
+from pipeline.runs.summary import Best, Metrics
 
 _BARELY = 1.0  # nats, by which a held-out reply's log-probability has moved
 _BARELY_SHARE = 0.01  # of the SFT loss
@@ -16,7 +17,7 @@ def verdict(run: StoredRun) -> str | None:
     if summary.task != "train" or summary.status != "finished":
         return None
     evaluations = [entry.eval for entry in summary.rounds or []] or [summary.eval_before or {}, summary.eval or {}]
-    before, after = evaluations[0], summary.best.eval if summary.best else evaluations[-1]
+    before, after = evaluations[0], best.eval if (best := _bettered(run)) else evaluations[-1]
     if not before or not after:
         return (
             "Nothing was held out, so there is no telling whether the model improved. "
@@ -27,7 +28,15 @@ def verdict(run: StoredRun) -> str | None:
     return _of_rankings(run, before, after) if ACCURACY in after else _of_imitation(run, before, after)
 
 
+def _bettered(run: StoredRun) -> Best | None:
+    """The best evaluation, if the run keeps one and it is not the one before training."""
+    best = run.summary.best
+    return best if best and best.step > run.summary.first_step else None
+
+
 def _faster(run: StoredRun) -> str:
+    if alike := next(rewards_alike(run), None):
+        return f"{alike.title}, which no learning rate can make up for."
     return f"Try train.lr={4 * run.config.train.lr:.2g}, or more steps."
 
 
@@ -55,6 +64,8 @@ def _of_rankings(run: StoredRun, before: Metrics, after: Metrics) -> str | None:
         )
     if interval[1] < was:
         return f"The model got worse: {finding}. {_slower(run)}"
+    if interval[0] <= was and after["loss"] > before["loss"]:
+        return f"The model did not improve: its held-out loss rose, and {finding}. {_slower(run)}"
     remedy = _nearer_the_chosen(run, after)
     if interval[0] > was:
         return f"The model improved{' at ranking' if remedy else ''}: {finding}.{remedy}"
@@ -77,8 +88,11 @@ def _nearer_the_chosen(run: StoredRun, after: Metrics) -> str:
 def _of_imitation(run: StoredRun, before: Metrics, after: Metrics) -> str:
     """For SFT, by a sign test: how many held-out examples became likelier."""
     was, now, counts = before["loss"], after["loss"], run.summary.likelier
-    if (best := run.summary.best) and best.step != run.summary.eval_step:  # the count is of the last evaluation
-        return f"The best held-out loss is {now:.3f}, at step {best.step:,}, against {was:.3f} before training."
+    if (best := _bettered(run)) and best.step != run.summary.eval_step:  # the count is of the last evaluation
+        return (
+            f"The model improved until step {best.step:,}, whose weights are kept: its held-out loss went from "
+            f"{was:.3f} to {now:.3f}. That step was chosen on the same rows, so measure it on others to be sure."
+        )
     finding = f"its held-out loss went from {was:.3f} to {now:.3f}"
     if abs(now - was) < _BARELY_SHARE * was:
         return f"The model barely moved: {finding}. {_faster(run)}"

@@ -88,9 +88,11 @@ def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, .
     """
     if config.metric:
         return (config.metric,)
+    keys, names = {split_stage(key)[1] for key in swept}, ["loss"]
+    if len(config.reward.terms) == 1 and not keys.isdisjoint(("reward.length_penalty", "reward.unfinished_penalty")):
+        return tuple(f"{part}/reward/{name}" for part in ("eval", "train") for name in config.reward.terms)
     if config.reward.terms:
         return ("eval/reward", "train/reward", "round/reward")
-    keys, names = {split_stage(key)[1] for key in swept}, ["loss"]
     if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # SFT may be among them
         names = ["rewards/accuracies", "logps/chosen"]
     elif config.mode.name != "sft" and any(key.startswith(("mode.", "model.reference")) for key in keys):

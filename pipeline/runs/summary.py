@@ -47,6 +47,14 @@ class DataSummary:
 
 
 @dataclass
+class Place:
+    """A local file or folder that a run was given."""
+
+    path: str  # absolute
+    digest: str | None = None  # of a file
+
+
+@dataclass
 class Labels:
     """KTO's class counts, and the weights in use."""
 
@@ -173,6 +181,7 @@ class Summary:
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints, which a restart must find again
     stamps: dict[str, str] | None = None  # of the models' files: while one holds, the model need not be read again
     revisions: dict[str, str] | None = None  # the commit of each hub model, by the key that names it
+    places: dict[str, Place] | None = None  # by the key that names each
     code: dict[str, str] | None = None  # digests of the user's functions, by the key that names each
     wandb_id: str | None = None
     mlflow_id: str | None = None

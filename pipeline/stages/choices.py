@@ -26,6 +26,7 @@ from trainers.models.vocabulary import Vocabulary
 
 _SHORTEST = 1024  # of the lengths that a run chooses, unless its model's context is shorter
 _COMPARED = 64  # examples, whose replies show how repetitive the data are
+_NAMED_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _NAMED_WIDTHS = ("hidden_size", "d_model")
 
 
@@ -101,15 +102,17 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
     return True
 
 
-def shorten_to_data(run: Run, corpora: Sequence[Corpus]) -> None:
+def shorten_to_data(run: Run, corpora: Sequence[Corpus]) -> bool:
     """Lower a chosen `data.max_length` as far as changes no example, as memory and servers are planned by it."""
     config, filled = run.config, [corpus for corpus in corpora if len(corpus)]
     if "data.max_length" not in (run.summary.chosen or {}) or any(any(part.column("truncated")) for part in filled):
-        return
+        return False
     longest = max((_longest(config, corpus) for corpus in filled), default=0)
     enough = [length for length in _round_lengths(config) if length >= longest]
-    if enough and 2 * longest <= config.data.max_length:  # the parts of a split document are longer
-        _choose_length_again(run, Choice(enough[0], f"the longest example takes {longest:,} tokens"))
+    if not enough or 2 * longest > config.data.max_length:  # as the parts of a split document are
+        return False
+    _choose_length_again(run, Choice(enough[0], f"the longest example takes {longest:,} tokens"))
+    return True
 
 
 def _choose_length_again(run: Run, choice: Choice) -> None:
@@ -155,13 +158,14 @@ def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int 
 def choose_for_steps(config: Config, train: Corpus) -> dict[str, str]:
     """Choose what the training examples decide."""
     examples = len(train)
-    reasons = settle(config, rules.epochs(config, max(1, steps_per_epoch(config, examples))))
+    reasons = settle(config, rules.epochs(config, examples, max(1, steps_per_epoch(config, examples))))
     if config.train.keeps_best and config.mode.name != "iterative":
         every = Choice(max(1, total_steps(config, examples) // 10), "a tenth of the run, to find the best")
         reasons |= settle(config, {"train.eval_every": every})
     if "train.lr" in config.auto:
         text = policy_files(config).config().get_text_config()
         width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))
+        width *= 2 if any(getattr(text, name, None) for name in _NAMED_EXPERTS) else 1  # an MoE is large for its width
         replies = [ids for example in train.sample(_COMPARED).examples() for ids in _preferred(example)]
         variety = rules.variety(replies if config.mode.name != "reward" else [])  # that model writes nothing
         rate = rules.learning_rate(config, width, total_steps(config, examples), variety)

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from conf.schema import Config
 from data.corpus.corpus import Corpus, load_corpora
-from data.corpus.prepare import Request
+from data.corpus.prepare import Request, quietly
 from data.corpus.rendering import Rendering
 from data.corpus.trials import Trial
 from data.errors import UserError
 from data.tokens.chat import extend_template
 from data.tokens.extensions import Extension
 from pipeline.process.console import say
+from pipeline.runs.places import places_of
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
 from pipeline.stages.choices import (
@@ -44,7 +45,10 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     train, held_out = corpora(config, rendering, request, training=training, pinned=_as_first_read(run))
     if shorten_to_fit(run, vocabulary, train):
         train, held_out = corpora(config, rendering, request, training=training)
-    shorten_to_data(run, (train, held_out))
+    # A limit may have left out examples that the shorter length cuts, and the digests cover those too.
+    if shorten_to_data(run, (train, held_out)) and any(part.summary()["unused"] for part in (train, held_out)):
+        with quietly():
+            train, held_out = corpora(config, rendering, request, training=training)
     fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
     if len(set(fingerprints)) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
@@ -59,6 +63,8 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
         extend_template(vocabulary.tokenizer, Extension.of(earlier.summary.added_template))
     template = vocabulary.tokenizer.chat_template
     run.summary.added_template = template if config.data.template or template != own_template else None
+    if config.task == "train":
+        run.summary.places = run.ranks.on_main(lambda: places_of(config))
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
     say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")

@@ -44,5 +44,6 @@ def save_results(run: Run, policy: LoadedModel) -> None:
     run.end("finished")
     if config.train.keeps_best:
         run.best.clear()
-    if not config.train.final_state:  # only now, as until here a restart needs them
+    # Only now, as until here a restart needs them.
+    if not config.train.final_state and "train.keep_checkpoints" not in config.typed:
         run.checkpoints.clear()

@@ -1,29 +1,75 @@
 """The settings of `task=eval` on a run's model: those that its command gives, and for the rest the run's."""
 
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from conf.schema import Config
+from conf.schema import Config, Source
+from data.corpus.prepare import quietly
 from data.errors import UserError
+from data.layouts.detection import FIRST_ROWS, known_columns
+from data.reading.sources import open_source
 from data.storage import user_path
 from pipeline.config.layers import laid_over
 from pipeline.process.console import say
+from pipeline.runs.places import place_of
 from pipeline.runs.stored import StoredRun
 from trainers.models import tiny
 
 SAMPLED_PROMPTS = 256  # of the held-out ones in training, unless a key says otherwise
-# These say how text becomes tokens. The other keys of `data` say which rows are read.
-_OF_TOKENS = ("max_length", "max_prompt_length", "overlong", "chat", "template_options", "reasoning", "control_tokens")
+# These say what values mean, and how text becomes tokens. The other keys of `data` say which rows are read.
+_OF_TOKENS = (
+    "max_length",
+    "max_prompt_length",
+    "overlong",
+    "chat",
+    "template_options",
+    "reasoning",
+    "control_tokens",
+    "votes",
+)
 
 
-def names_its_rows(config: Config, trained: Config) -> bool:
-    """Whether an evaluation is of the rows that the run held out: it names no data, or a source that was trained on."""
-    if "data" not in config.typed and list(config.data.sources) == ["demo"]:
-        return True
-    places = {_place(source.path) for source in trained.data.sources.values()}
-    return any(_place(source.path) in places and not source.eval_path for source in config.data.sources.values())
+def _names_no_data(config: Config) -> bool:
+    return "data" not in config.typed and list(config.data.sources) == ["demo"]
+
+
+def _was_trained_on(source: Source, run: StoredRun) -> bool:
+    """Whether a source's rows are the run's: those of the same place, or a copy of its file."""
+    place, places = place_of(source.path or ""), run.summary.places
+    for name, trained in run.config.data.sources.items():
+        was = place_of(trained.path or "") if places is None else places.get(f"data.sources.{name}.path")
+        if place and was and (place.path == was.path or (place.digest and place.digest == was.digest)):
+            return True
+        if not place and source.path == trained.path:  # a hub id, a glob, or rows that were given in Python
+            return True
+    return False
+
+
+def _found(run: StoredRun, key: str, path: str) -> str:
+    """A path of the run's config, which may be relative to another working folder."""
+    was, here = (run.summary.places or {}).get(key), user_path(path).resolve()
+    return was.path if was and was.path != str(here) and Path(was.path).exists() else path
+
+
+def _take_reading(config: Config, trained: Config) -> None:
+    """Read other rows as the run read its own: as plain text if it did, and by its columns where they have those."""
+    is_plain = not any(source.chat for source in trained.data.sources.values())
+    for name, source in config.data.sources.items():
+        source.chat &= not is_plain or f"data.sources.{name}.chat" in config.typed
+        was = trained.data.sources.get(name, source).columns
+        mapped = {ours: theirs for ours, theirs in asdict(was).items() if theirs and not getattr(source.columns, ours)}
+        if mapped:
+            with quietly():
+                rows, held_out = open_source(source, known_columns(replace(source.columns, **mapped)))
+                present = {
+                    "none",
+                    *(column for row in islice((held_out or rows).rows(), FIRST_ROWS) for column in row.values),
+                }
+            found = {ours: theirs for ours, theirs in mapped.items() if {theirs, theirs.partition(".")[0]} & present}
+            source.columns = replace(source.columns, **found)
 
 
 def _has_cut_examples(run: StoredRun) -> bool:
@@ -35,24 +81,23 @@ def _is_of_a_call(function: str | None) -> bool:
     return (function or "").startswith("<")
 
 
-def _place(path: str | None) -> Path:
-    return user_path(path or "").resolve()
-
-
 def with_settings_of(run: StoredRun, config: Config) -> Config:
     """The evaluation's config, with the mode, the tokens, the rewards and the reference of the run."""
     trained, merged, config = run.config, laid_over(run.config, config), deepcopy(config)
     taken = [f"data.{name}" for name in _OF_TOKENS]
-    if names_its_rows(config, trained):
+    named = [source for source in config.data.sources.values() if not source.eval_path]
+    if _names_no_data(config) or any(_was_trained_on(source, run) for source in named):
         if "data.eval_fraction" in config.auto and run.summary.data and not run.summary.data.eval.examples:
             raise UserError(f"The run in {run.folder} held no rows out. Name the rows to measure: data.eval_path=FILE.")
         config.seed, taken = merged.seed, ["data"]
+        for name, source in merged.data.sources.items():
+            if _names_no_data(config):
+                source.path = source.path and _found(run, f"data.sources.{name}.path", source.path)
+            source.eval_path = source.eval_path and _found(run, f"data.sources.{name}.eval_path", source.eval_path)
     else:
         if "data.max_length" in (run.summary.chosen or {}) and not _has_cut_examples(run):  # it suited its rows alone
             taken.remove("data.max_length")
-        is_plain = not any(source.chat for source in trained.data.sources.values())
-        for name, source in config.data.sources.items():
-            source.chat &= not is_plain or f"data.sources.{name}.chat" in config.typed
+        _take_reading(config, trained)
     if any(_is_of_a_call(term.function) for term in merged.reward.terms.values()):
         merged.reward = config.reward
     can_score = bool(merged.reward.terms) or not trained.mode.is_online
@@ -96,6 +141,7 @@ def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
     key, path, revision = ("model.reference", was.reference, was.reference_revision)
     if path is None:
         key, path, revision = "model.path", was.path, was.revision
+    path = _found(run, key, path)
     commit = (run.summary.revisions or {}).get(key)
     if run.summary.defaults_version and not (commit or path == tiny.NAME or user_path(path).exists()):
         raise UserError(

@@ -67,5 +67,5 @@ def test_a_sample_has_room_for_an_answer_and_its_reasoning_within_the_context(le
 
 @pytest.mark.parametrize(("steps", "epochs"), [(1, 5), (7, 5), (12, 3), (29, 2), (30, 1), (5000, 1)])
 def test_a_small_file_gets_more_epochs(steps, epochs):
-    assert rules.epochs(configure(), steps)["train.epochs"].value == epochs
-    assert rules.epochs(configure("data.max_examples=50"), steps)["train.epochs"].value == 1
+    assert rules.epochs(configure("data.max_examples=51"), 50, steps)["train.epochs"].value == epochs
+    assert rules.epochs(configure("data.max_examples=50"), 50, steps)["train.epochs"].value == 1

@@ -8,7 +8,7 @@ from pipeline.reporting.report import report_page
 from pipeline.reporting.results import show_summary
 from pipeline.reporting.verdict import verdict
 from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import AccuracyCount, Likelier, Summary
+from pipeline.runs.summary import AccuracyCount, Best, Likelier, Summary
 from tests.support import pair_rows
 
 
@@ -17,12 +17,13 @@ def said(before, after, mode=None, **facts):
     return verdict(StoredRun(Path("run"), Config(mode=mode or Mode()), summary))
 
 
-def of_pairs(accuracy, chosen, rejected, pairs=20, **mode):
+def of_pairs(accuracy, chosen, rejected, pairs=20, loss=0.5, best=None, **mode):
     """Chosen replies of 10 tokens, which cost 40 nats before training."""
-    before = {"rewards/accuracies": 0.5, "logps/chosen": -40.0, "logps/rejected": -30.0}
-    after = {"rewards/accuracies": accuracy, "logps/chosen": chosen, "logps/rejected": rejected}
+    before = {"loss": 0.69, "rewards/accuracies": 0.5, "logps/chosen": -40.0, "logps/rejected": -30.0}
+    after = {"loss": loss, "rewards/accuracies": accuracy, "logps/chosen": chosen, "logps/rejected": rejected}
     counts = {"rewards/accuracies": AccuracyCount(pairs, "pairs", pairs, pairs)}
-    return said(before, after, Mode(**mode), accuracy_counts=counts, chosen_tokens=10)
+    kept = None if best is None else Best(best, "eval/loss", 0.69, before)
+    return said(before, after, Mode(**mode), accuracy_counts=counts, chosen_tokens=10, best=kept)
 
 
 def test_a_perfect_accuracy_is_no_success_if_the_model_has_barely_moved():
@@ -35,6 +36,19 @@ def test_an_accuracy_counts_only_beyond_its_interval():
     assert "0.58 to 0.92" in of_pairs(0.8, -12, -40)
     assert of_pairs(0.8, -12, -40, pairs=5).startswith("It is not clear")
     assert of_pairs(0.2, -12, -20).startswith("The model got worse")
+
+
+def test_a_run_that_diverged_is_told_to_slow_down_even_if_it_keeps_its_first_weights():
+    text = of_pairs(0.5, -400, -500, loss=2.1, best=0)
+    assert text.startswith("The model did not improve") and "train.lr=2.5e-06" in text
+
+
+def test_rewards_that_never_differ_get_no_advice_on_the_rate(run):
+    settings = ("mode=grpo", "reward=exact", "mode.samples=2", "sampling.max_new_tokens=2", "data.eval_fraction=0.3")
+    result = run(*settings, rows=[{"prompt": f"{at}?", "answer": "seven"} for at in range(12)])
+    assert verdict(StoredRun.read(result.folder)).endswith(
+        "hardly ever differ, which no learning rate can make up for."
+    )
 
 
 def test_chosen_replies_that_stay_far_from_the_models_own_get_the_advice_of_an_sft_term():

@@ -7,7 +7,8 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from data.errors import UserError
-from tests.support import pair_rows, run_in_process
+from pipeline.runs.run import AlreadyFinished
+from tests.support import pair_rows, run_in_process, write_rows
 from trainers.models import tiny
 
 AUTO = ("train.lr=auto", "train.epochs=auto", "data.eval_fraction=auto")
@@ -29,7 +30,10 @@ def test_a_run_prints_and_stores_what_it_chose_and_trains_with_it(run, capsys):
 
 def test_the_shared_beginning_of_two_documents_is_no_question(run):
     rows = [{"chosen": "The sky is blue.", "rejected": "The sky is green."}]
-    assert run("task=inspect", "data.sources.local.chat=true", rows=rows).lines("examples.jsonl")[0]["prompt"] == "<|begin|>The sky is"
+    assert (
+        run("task=inspect", "data.sources.local.chat=true", rows=rows).lines("examples.jsonl")[0]["prompt"]
+        == "<|begin|>The sky is"
+    )
 
 
 def test_a_given_value_wins_even_where_it_is_the_schemas_own(run):
@@ -53,6 +57,20 @@ def test_a_model_with_a_short_context_trains_at_that_length(run, tmp_path):
 def test_the_length_is_what_the_longest_example_needs(run, words, length):
     result = run("task=inspect", "mode=sft", rows=[{"prompt": "Q?", "completion": "word " * n} for n in (3, words)])
     assert (stored(result)["data"]["max_length"], result.summary["data"]["train"]["truncated"]) == (length, 0)
+
+
+def test_a_run_is_known_again_although_its_limit_left_out_a_longer_example(run, tmp_path):
+    long = write_rows(tmp_path / "long.jsonl", [*pair_rows(3), pair_rows(4)[3] | {"chosen": "word " * 300}])
+    settings = (f"+data.sources.long.path={long}", "data.max_examples=4", "data.take=first")
+    assert stored(run(*settings, folder="same"))["data"]["max_length"] == 1024
+    with pytest.raises(AlreadyFinished):
+        run(*settings, folder="same")
+
+
+def test_a_continued_run_chooses_again_what_its_new_loss_decides(run):
+    first = run()
+    assert stored(run(f"continue_from={first.folder}", "mode.loss=sigmoid_norm"))["mode"]["beta"] == 5
+    assert stored(run(f"continue_from={run('mode.beta=0.3').folder}", "mode.loss=sigmoid_norm"))["mode"]["beta"] == 0.3
 
 
 def test_the_length_falls_to_what_the_memory_holds(run):

@@ -1,5 +1,7 @@
 """What `task=eval` measures, and what it takes from a run."""
 
+from pathlib import Path
+
 import pytest
 
 import preftune
@@ -65,6 +67,22 @@ def test_rows_that_the_run_trained_on_are_not_measured_and_a_given_key_wins():
     doubled = evaluated("mode.beta=0.2")["eval"]
     assert doubled["rewards/margins"] == pytest.approx(2 * own["eval"]["rewards/margins"], rel=1e-3)
     assert evaluated("mode.beta=0.2")["eval"] == doubled  # it is finished
+
+
+def test_the_runs_rows_are_known_by_their_place_and_content_from_any_folder(tmp_path, monkeypatch):
+    own = trained()["data"]["eval"]["examples"]
+    (tmp_path / "other").mkdir()
+    monkeypatch.chdir(tmp_path / "other")
+    write_rows(Path("train.jsonl"), ROWS[30:])
+    write_rows(Path("copy.jsonl"), ROWS[:30])
+    cases = {"data.path=train.jsonl": 40, "data.path=../train.jsonl": own, "data.path=copy.jsonl": own, "seed=0": own}
+    for at, (data, count) in enumerate(cases.items()):
+        assert job(f"eval-{at}", "task=eval", "model.path=../run", data)["data"]["eval"]["examples"] == count, data
+
+
+def test_other_rows_are_read_by_the_runs_columns_where_they_have_them(tmp_path):
+    own = trained("data.columns.chosen=rejected", "data.columns.rejected=chosen", "data.eval_path=test.jsonl")
+    assert evaluated("data.path=test.jsonl")["eval"] == pytest.approx(own["eval"], rel=1e-4, abs=1e-4)
 
 
 def test_a_run_that_held_nothing_out_needs_other_rows():
