@@ -11,10 +11,15 @@ LONG = pair("abcdefghij", "123456", "x")
 VOTED = {"prompt": "Q", "response_a": "a", "response_b": "b"}
 # The value, other settings, the rows, and the examples. A token is a byte.
 SHAPING = {
-    "data.max_length": (12, [], [LONG], [[BEGIN + "fghij", "123456", "x" + END]]),
-    "data.max_prompt_length": (9, ["data.max_length=12"], [LONG], [[BEGIN + "cdefghij", "123", "x" + END]]),
+    "data.max_length": (12, [], [LONG], [[BEGIN + "abhij", "123456", "x" + END]]),
+    "data.max_prompt_length": (9, ["data.max_length=12"], [LONG], [[BEGIN + "abcdghij", "123", "x" + END]]),
     "data.overlong": ("drop", ["data.max_length=12"], [LONG, pair()], [[BEGIN + "Q", "good" + END, "bad" + END]]),
-    "data.max_examples": (2, ["mode=sft"], numbered_pairs(5), [[BEGIN + q, "good" + END] for q in ("Q0", "Q1")]),
+    "data.max_examples": (
+        2,
+        ["mode=sft", "data.take=first"],
+        numbered_pairs(5),
+        [[BEGIN + q, "good" + END] for q in ("Q0", "Q1")],
+    ),
     "data.max_pairs": (1, [], [{"prompt": "Q", "responses": list("abc")}], [[BEGIN + "Q", "a" + END, "b" + END]]),
     "data.chat": ("true", [], [pair()], [[ASKED, "good" + END, "bad" + END]]),
     "data.template": (
@@ -125,7 +130,7 @@ def test_a_source_may_lose_the_share_that_is_allowed_and_no_more(inspected):
 
 def test_a_weighted_mix_can_end_when_its_first_source_runs_out(inspected, tmp_path):
     small = write_rows(tmp_path / "small.jsonl", numbered_pairs(2, "S"))
-    mix = [f"+data.sources.small.path={small}", "+data.sources.small.weight=1"]
+    mix = [f"+data.sources.small.path={small}", "+data.sources.small.weight=1", "data.chat=false"]
     seen = inspected(*mix, "data.sources.local.weight=1", "data.stopping=first_exhausted", rows=numbered_pairs(30))
     prompts = [example[0].removeprefix(BEGIN) for example in seen]
     assert [prompt for prompt in prompts if prompt[0] == "S"] == ["S0", "S1"]

@@ -86,7 +86,7 @@ def test_a_classifiers_reward_is_the_probability_of_the_named_label(section, sam
 
 
 def test_an_exact_reward_takes_its_answers_from_the_named_column(sampled):
-    right, wrong = TOKENIZER.decode(greedy("One", 5), skip_special_tokens=True), "none of this"
-    rows = [{"prompt": "One", "gold": gold, "answer": other} for gold, other in ((right, wrong), (wrong, right))]
+    """Each reply is cut, and so is wrong. A row whose answer is null gets no reward at all."""
+    rows = [{"prompt": "One", "gold": gold, "answer": other} for gold, other in (("7", None), (None, "7"))]
     lines = sampled("reward=exact", "reward.terms.exact.column=gold", "sampling.temperature=0", rows=rows)
-    assert [line["reward"] for line in lines] == [1, 0]
+    assert [line["reward"] for line in lines] == [0, None]

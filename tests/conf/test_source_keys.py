@@ -14,7 +14,7 @@ def mine(run):
 
     def inspect(**settings):
         given = (f"{MINE}.{name}={value}" for name, value in settings.items())
-        result = run("task=inspect", "data=[]", "data.eval_fraction=0", *given)
+        result = run("task=inspect", "data=[]", "data.eval_fraction=0", "data.chat=false", *given)
         prompts = [line["prompt"].removeprefix(BEGIN) for line in result.lines("examples.jsonl")]
         return prompts, result.summary["data"]["eval"]["rows"]
 
@@ -34,8 +34,8 @@ def hub(tmp_path, monkeypatch):
     """A stand-in for the hub: the library's own loaders, given a local folder for each revision of me/mine."""
 
     def local(load):
-        def load_locally(name, revision, cache_dir, **options):
-            assert name == "me/mine"
+        def load_locally(path, revision, cache_dir, **options):
+            assert path == "me/mine"
             return load(str(tmp_path / "hub" / (revision or "main")), cache_dir=str(tmp_path / "downloads"), **options)
 
         return load_locally

@@ -33,9 +33,9 @@ def test_the_weights_move_at_the_rates_of_the_schedule(schedule, run):
     assert (found - expected).norm() < 1e-3 * (expected - start).norm()
 
 
-def test_an_epoch_is_the_whole_batches_that_the_examples_fill(run):
+def test_an_epoch_takes_every_example_in_batches(run):
     summary = run(SFT, "train.batch_size=5", "train.epochs=2").summary
-    assert (summary["steps"], summary["work"]["examples"]) == (6, 30)
+    assert (summary["steps"], summary["work"]["examples"]) == (8, 32)
 
 
 @pytest.mark.parametrize(

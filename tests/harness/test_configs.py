@@ -18,7 +18,7 @@ def test_the_quick_composition_is_hydras_and_leaves_nothing_behind(overrides):
         assert OmegaConf.to_container(compose_quickly(items)) == OmegaConf.to_container(compose_afresh(items))
 
 
-@pytest.mark.parametrize("override", ["train.lrr=1", "train.lr=fast", "+seed=1"])
+@pytest.mark.parametrize("override", ["train.lrr=1", "train.eps=fast", "+seed=1"])
 def test_it_refuses_what_hydra_refuses(override):
     with pytest.raises(ConfigCompositionException) as expected:
         compose_afresh([override])

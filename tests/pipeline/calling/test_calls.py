@@ -26,7 +26,7 @@ def test_a_frame_and_a_loss_function_train_what_a_file_and_the_named_loss_do(cal
     def mine(chosen, rejected, mode):
         return -logsigmoid(mode.beta * (chosen.log_ratio - rejected.log_ratio))
 
-    expected = run("train.batch_size=4", "train.layout=padded", rows=pair_rows(8))
+    expected = run("train.batch_size=4", "train.layout=padded", "data.sources.local.chat=true", rows=pair_rows(8))
     found = call(data=pd.DataFrame(pair_rows(8), index=range(20, 12, -1)), loss=mine, run_dir="a")
     assert [line["train/loss"] for line in found.metrics] == pytest.approx(expected.curve(), abs=1e-6)
     torch.testing.assert_close(Result(found.folder).weights(), expected.weights())

@@ -41,7 +41,17 @@ def test_the_public_names_and_signatures_stay():
     for function in (preftune.train, preftune.inspect, preftune.evaluate):
         assert signature(function) == "(*overrides, data=None, eval_data=None, reward=None, loss=None, run_dir=None)"
     assert signature(preftune.load) == "(run_dir)"
-    names = ["folder", "summary", "metrics", "config", "model_path", "adapter_path", "best_path", "stages"]
+    names = [
+        "folder",
+        "summary",
+        "metrics",
+        "config",
+        "model_path",
+        "adapter_path",
+        "best_path",
+        "stages",
+        "weights_path",
+    ]
     assert [item.name for item in fields(preftune.Run)] == names
 
 

@@ -57,7 +57,7 @@ def test_an_impossible_setting_is_refused(overrides, message):
     [
         ("data.path=absent.jsonl", r"absent\.jsonl"),
         ("model.path=./absent/model", "is not a folder"),
-        ("train.batch_size=17", "16 training examples, fewer than one batch"),
+        ("train.batch_size=17 train.drop_last=true", "16 training examples, fewer than one batch"),
         ("data.max_length=5000", r"Set data\.max_length=4096"),
         ("mode.loss=sigmod", "Choose one of: sigmoid"),
         ("mode=kto train.batch_size=1", "2 or more"),

@@ -118,4 +118,4 @@ def test_an_ascii_terminal_gets_every_character_spelled_out(tmp_path, monkeypatc
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Où?", "completion": " Là."}] * 2)
     monkeypatch.setattr(sys, "stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     whole_job(tmp_path, "task=inspect", "data=local", f"data.path={rows}", "data.eval_fraction=0")
-    assert b"[[ L\\xe0." in screen.buffer.getvalue()
+    assert b"[[L\\xe0." in screen.buffer.getvalue()

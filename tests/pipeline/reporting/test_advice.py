@@ -66,7 +66,7 @@ def test_a_higher_limit_keeps_the_replies_whole(follow):
 
 @pytest.mark.parametrize("weight", [1, 3])
 def test_balancing_evens_the_classes_whatever_weights_were_set(weight, follow):
-    settings = ("mode=kto", "data.chat=false", f"mode.desirable_weight={weight}")
+    settings = ("mode=kto", "mode.balance=false", f"mode.desirable_weight={weight}")
     _, mended = follow("The KTO classes are unbalanced", *settings, rows=labelled(6, 2))
     assert mended.summary["labels"] == {
         "desirable": 6,

@@ -150,7 +150,7 @@ def test_cut_replies_and_class_counts_are_taken_from_the_data(run):
     rows = [
         {"prompt": "p" * (3 if at else 60), "completion": "c" * (60 if at else 3), "label": at > 0} for at in range(8)
     ]
-    result = run("mode=kto", "data.max_length=32", "data.chat=false", rows=rows)
+    result = run("mode=kto", "data.max_length=32", "mode.balance=false", rows=rows)
     assert [result.summary["data"]["train"][name] for name in ("truncated", "cut_replies")] == [8, 7]
     assert titles(result) == ["Most replies are cut", "The KTO classes are unbalanced"]
     assert titles(run("mode=kto", "train.lr=1e-5", "data.chat=false", rows=pair_rows(8))) == []

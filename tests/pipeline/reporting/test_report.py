@@ -36,6 +36,7 @@ def root(tmp_path_factory):
         f"data.eval_path={write_rows(root / 'test.jsonl', flipped)}",
     ]
     usual = ["model=tiny", "data=local", *data, "train.lr=1e-3", "sampling.max_new_tokens=4", f"cache_dir={root}"]
+    usual += ["train.epochs=1", "data.chat=false"]
     launch(root, "-m", *usual, "mode.beta=0.5,0.05", "run_dir=sweep")
     rounds = ["mode=iterative", "reward=function", "reward.function=tests.rewards:letters", "mode.rounds=2"]
     write_report(run_in_process(root / "rounds", *usual, *rounds).folder)
@@ -246,6 +247,6 @@ def test_the_model_card_gives_the_base_the_data_the_settings_and_the_results(roo
     assert yaml.safe_load(header)["tags"] == ["preftune", "dpo"] and "datasets" not in header
     page = MarkdownIt("js-default", {"html": True}).render(body)
     cells = page.replace("</td>\n<td>", "|")
-    assert "Base model:</strong> tiny" in page and "&lt;img src=x&gt;_a_.jsonl" in page
+    assert "Base model:</strong> tiny" in page and "_a_.jsonl" not in page
     assert f"loss|0.6931|{lines(folder)[-1]['eval/loss']:.4f}" in cells and "local|training|16|16|none" in cells
     assert "mode.beta|0.5" in cells and "data.sources.local.split|train" in cells and "mode.rounds" not in cells

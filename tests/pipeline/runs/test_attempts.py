@@ -54,7 +54,7 @@ def test_data_and_weights_may_be_mended_until_there_is_a_checkpoint(run, stop_at
 
 
 def test_a_failed_run_that_named_no_folder_says_how_to_go_on(tmp_path, monkeypatch, capsys):
-    def full(*_):
+    def full(*_, **__):
         raise Exception("No space left on device (os error 28)")
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
