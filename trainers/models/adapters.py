@@ -19,7 +19,7 @@ from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
 from trainers.models.targets import choose_targets
-from trainers.models.token_rows import rows_for_peft, take_stored_rows, train_rows
+from trainers.models.token_rows import layers_with_rows, rows_for_peft, take_stored_rows, train_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -164,17 +164,17 @@ def train_embeddings(model: PreTrainedModel) -> None:
 
 def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revision: str | None, quantized: str) -> None:
     """Write an adapter as peft does. `base_id` is None for a local folder, which goes unnamed."""
-    adapted.peft_config["default"].revision, (indices, rows) = revision, rows_for_peft(bare(adapted))
+    adapted.peft_config["default"].revision = revision
     embeddings = adapted.get_input_embeddings().weight.requires_grad
     adapted.save_pretrained(str(folder), save_embedding_layers=embeddings)
     stored = json.loads((folder / SETTINGS).read_text())
     stored["base_model_name_or_path"] = base_id
-    stored["trainable_token_indices"] = indices or None
-    (folder / SETTINGS).write_text(json.dumps(stored, indent=2))
-    if rows:
-        tensors = {name: tensor for name, tensor in load_file(folder / _WEIGHTS).items() if "rows_lora_" not in name}
+    if any(layers_with_rows(bare(adapted))):
+        indices, tensors = rows_for_peft(bare(adapted), load_file(folder / _WEIGHTS))
+        stored["trainable_token_indices"] = indices or None
         with atomic_write(folder / _WEIGHTS) as scratch:
-            save_file(tensors | rows, scratch, {"format": "pt"})
+            save_file(tensors, scratch, {"format": "pt"})
+    (folder / SETTINGS).write_text(json.dumps(stored, indent=2))
     if quantized != NONE:
         (folder / _BASE).write_text(json.dumps({"format_version": _BASE_VERSION, "quantization": quantized}))
 

@@ -24,7 +24,10 @@ log = logging.getLogger("preftune")
 Json = dict[str, Any]
 
 _LEGAL = re.compile(r"(.*[-_])?(licen[cs]es?|notices?|copying|use_policy)([-_.].*)?", re.IGNORECASE)
-_NO_LEGAL_TEXT = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".py")
+_NO_LEGAL_TEXT = re.compile(  # data, code, and what unlocks a licensed program
+    r"\.(jsonl?|[ct]sv|parquet|py|ya?ml|lic|dat|bin|pem|env)$|key|token|secret|serial|passw|credential|activation|server",
+    re.IGNORECASE,
+)
 _CODE = re.compile(r"(configuration|modeling|tokenization|(\w+_)?processing)_\w+\.py")
 _TOKENIZER = re.compile(
     r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|tekken)\.json|(merges|vocab)\.txt"
@@ -37,7 +40,7 @@ _NO_SETTINGS = ("transformers_version", "transformers_weights", "dtype", "_name_
 
 def copy_notices(source: ModelFiles, folder: Path) -> None:
     """Copy the source's licence and notice files."""
-    _copy(source, folder, lambda name: _LEGAL.fullmatch(name) and not name.endswith(_NO_LEGAL_TEXT))
+    _copy(source, folder, lambda name: _LEGAL.fullmatch(name) and not _NO_LEGAL_TEXT.search(name))
 
 
 def keep_config(source: ModelFiles, folder: Path) -> None:

@@ -16,6 +16,7 @@ from trainers.models.structure import name_of
 
 _UNTRAINED = 0.08  # of the usual distance between rows. SmolLM2's stop token has 0.15, and its unused ones under 0.02.
 _STORED = "base_model.model.{}.token_adapter.trainable_tokens_delta"  # which, despite its name, holds whole rows
+_WHOLE = "base_model.model.{}.weight"
 
 
 def untrained(table: Tensor, tokens: Sequence[int]) -> list[int]:
@@ -90,13 +91,22 @@ def merge_rows(model: PreTrainedModel) -> None:
 
 
 @torch.no_grad()
-def rows_for_peft(model: PreTrainedModel) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
-    """peft's `trainable_token_indices` for the trained rows, and their tensors as it stores them."""
-    layers = dict(layers_with_rows(model))
-    return {name: layer.rows_lora_ids.tolist() for name, layer in layers.items()}, {
-        _STORED.format(name): layer.weight[layer.rows_lora_ids].float() + layer.rows_lora_delta
-        for name, layer in layers.items()
-    }
+def rows_for_peft(model: PreTrainedModel, saved: dict[str, Tensor]) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
+    """peft's `trainable_token_indices` for the trained rows, and a saved adapter's tensors with those rows.
+
+    They go into their matrix where that is saved whole, as peft would not load it beside them under its plain name.
+    """
+    tensors, indices = {name: tensor for name, tensor in saved.items() if "rows_lora_" not in name}, {}
+    for name, layer in model.named_modules():
+        if (delta := delta_of(layer)) is not None and (key := _WHOLE.format(name)) in tensors:
+            tensors[key] = (
+                tensors[key].float().index_add(0, layer.get_buffer("rows_lora_ids").cpu(), delta.float().cpu())
+            )
+    for name, layer in layers_with_rows(model):
+        if _WHOLE.format(name) not in tensors:
+            indices[name] = layer.rows_lora_ids.tolist()
+            tensors[_STORED.format(name)] = layer.weight[layer.rows_lora_ids].float() + layer.rows_lora_delta
+    return indices, tensors
 
 
 def take_stored_rows(

@@ -19,6 +19,7 @@ from trainers.models.files import ModelFiles
 
 ROPE = {"rope_theta": 5e5, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
 KEPT = ("tokenizer.model", "LICENSE.txt", "NOTICE", "USE_POLICY.md")
+LEFT = ("notes.txt", "license_key.txt", "license.lic")
 
 
 def read(file):
@@ -40,7 +41,7 @@ def in_the_older_form(folder):
         "tokenizer_config.json": tokens | older,
         "special_tokens_map.json": tokens,
     }
-    for name, content in (contents | dict.fromkeys((*KEPT, "notes.txt"), "theirs")).items():
+    for name, content in (contents | dict.fromkeys((*KEPT, *LEFT), "theirs")).items():
         (folder / name).write_text(json.dumps(content))
     (folder / "chat_template.jinja").unlink()
     return folder
@@ -66,7 +67,7 @@ def test_only_the_type_changes_in_the_sources_files(run, tmp_path):
     config, tokens = read(source / "config.json"), read(source / "tokenizer_config.json")
     del config["_name_or_path"], tokens["name_or_path"]
     assert read(model / "config.json") == config | {"torch_dtype": "float32", "dtype": "float32"}
-    assert read(model / "tokenizer_config.json") == tokens and not (model / "notes.txt").exists()
+    assert read(model / "tokenizer_config.json") == tokens and not any((model / name).exists() for name in LEFT)
     for name in (*KEPT, "tokenizer.json", "special_tokens_map.json"):
         assert (model / name).read_bytes() == (source / name).read_bytes()
 

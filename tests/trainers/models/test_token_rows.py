@@ -114,6 +114,25 @@ def test_an_adapter_with_resized_embeddings_gives_pefts_loss(tied, size, setting
     assert result.summary["eval"]["logps/chosen"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_rows_beside_resized_embeddings_are_saved_so_that_peft_loads_both(tied, run, tmp_path):
+    source = saved(build("llama", tie_word_embeddings=tied), tmp_path / "base")
+
+    def resized():
+        model = AutoModelForCausalLM.from_pretrained(source)
+        model.resize_token_embeddings(720, mean_resizing=False)
+        return model
+
+    model = get_peft_model(resized(), LoraConfig(r=2, target_modules=["q_proj"], trainable_token_indices=[STOP, 710]))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    folder, ids = run("mode=sft", f"model.path={tmp_path / 'adapter'}", *LORA).folder, torch.tensor([[9, 710, 715]])
+    merged, adapted = (
+        AutoModelForCausalLM.from_pretrained(folder / "model"),
+        PeftModel.from_pretrained(resized(), folder / "adapter"),
+    )
+    torch.testing.assert_close(adapted(ids).logits, merged(ids).logits)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [("model.quantization=nf4",), ("train.precision=bf16",), ("train.optimizer=adamw_bf16",)]
