@@ -1,5 +1,6 @@
 """What became of a split's rows, and whether too many of them are unusable."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +9,8 @@ from conf.schema import Data
 from data.errors import Drop, Filtered, UserError, excerpt, first_line
 from data.reading.sources import Split
 
-_SAMPLE = 1000  # so many rows must be read before a part of a source speaks for the whole
+# So many rows must be read before they speak for the whole source: its first rows, or a random sample.
+_FIRST_ROWS, _SAMPLE = 1000, 100
 _NAME_THE_PROMPT = "If a column holds the prompt, name it: data.columns.prompt=NAME."
 _REMEDIES = {
     "control token in the text": "If they are meant, set data.control_tokens=keep.",
@@ -17,6 +19,10 @@ _REMEDIES = {
     "rejected by the chat template": "Try data.template=chatml.",
     "identical replies in tokens": "The template may leave out what tells them apart, such as their thoughts.",
     "no trained token is left once cut": "Raise data.max_length.",
+    "a rendered prompt among other turns": (
+        "It would get a second template. Give the bare question as the user's turn, or the whole rendered text alone "
+        "as the prompt. If a system column is all that stands beside it, data.columns.system=none leaves that out."
+    ),
     "no shared prompt": _NAME_THE_PROMPT,
     "no prompt column": _NAME_THE_PROMPT,
 }
@@ -68,19 +74,22 @@ class Account:
 
 
 def check_losses(parts: list[Account], split: Split, config: Data) -> None:
-    """Stop if too much of a split is unusable. Its training and held-out parts are judged together."""
+    """Stop if too much of a split is unusable. Its parts, the training part first, are judged together."""
     whole = Account()
     for part in parts:
         whole.rows += part.rows
         whole.by_design += part.by_design
         whole.dropped += Counter({why: rows for why, rows in part.dropped.items() if why not in part.filtered})
         whole.first_dropped = part.first_dropped | whole.first_dropped
-    if whole.rows < _SAMPLE and any(part.stopped_early for part in parts):
-        return
     lost, judged = whole.dropped.total(), whole.rows - whole.by_design
+    allowed = config.max_dropped * judged
+    if parts and parts[0].stopped_early and whole.rows < _FIRST_ROWS:
+        if parts[0].seed is None or whole.rows < _SAMPLE:
+            return
+        allowed += 2 * math.sqrt(allowed)  # two standard deviations, so that the seed seldom decides
     # One row is over 5% of a tiny file, and yet says nothing of the others.
     is_tolerated = lost == 1 < judged and config.max_dropped == Data.max_dropped
-    if lost > config.max_dropped * judged and not is_tolerated:
+    if lost > allowed and not is_tolerated:
         allowing = f" To go on with the rest, set data.max_dropped={(100 * lost // judged + 1) / 100:g}."
         remedy = _REMEDIES.get(whole.dropped.most_common(1)[0][0], "Check the rows and their columns.")
         unread = sorted({column for part in parts for column in part.unread_columns})

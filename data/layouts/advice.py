@@ -5,8 +5,8 @@ import re
 from data.layouts.layouts import objects_in
 from data.layouts.prompts import PROMPT_COLUMNS, Cells
 from data.layouts.unread import named_for_a_prompt, score_paths, text_path
-from data.layouts.values import LABELS, as_structure, vote_word
-from data.layouts.votes import thumbed, vote_columns
+from data.layouts.values import LABELS, as_structure, vote_word, words_of
+from data.layouts.vote_columns import VoteColumns
 from data.reading.rows import column_name, is_message
 
 _BAD = (
@@ -64,7 +64,8 @@ def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict
     votes = [
         column for column in short if vote_word(free[column]) in LABELS and named_for_a_prompt(column) is not False
     ]
-    label = {"label": found[0]} if view == "labels" and (found := vote_columns(free, thumbed([free])) or votes) else {}
+    votes = [vote.column for vote in VoteColumns([free]).votes(free)] or votes
+    label = {"label": votes[0]} if view == "labels" and votes else {}
     replies = [column for column in texts if column not in label.values()]
     if not has_prompt and (talks := [column for column in replies if not isinstance(free[column], str)]):
         return {"messages": talks[0]} | label
@@ -100,6 +101,4 @@ def _is_content(cell: object) -> bool:
 
 def _named(columns: list[str], words: str) -> str | None:
     """The first column with one of these words in its name."""
-    spaced = (column_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", column)) for column in columns)
-    found = (column for column, name in zip(columns, spaced, strict=True) if re.search(rf"(^|_)({words})(_|$)", name))
-    return next(found, None)
+    return next((column for column in columns if re.search(rf"(^|_)({words})(_|$)", words_of(column))), None)

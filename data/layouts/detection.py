@@ -1,7 +1,6 @@
 """Which layout a file has, and its rows as records."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,11 +15,12 @@ from data.layouts import unread
 from data.layouts.advice import guess_map
 from data.layouts.columns import ABSENT, ALIASES, KNOWN_BESIDE, LOOSE_LABELS, ColumnMap, column_paths, setting
 from data.layouts.layouts import BLANK_SCORE, LAYOUTS, lists_replies, prompt_only, score_key
-from data.layouts.prompts import PROMPT_COLUMNS, Cells
+from data.layouts.prompts import PROMPT_COLUMNS, Cells, prompt_columns
 from data.layouts.survey import Survey, best_layout, survey_of
 from data.layouts.turns import is_transcript
-from data.layouts.values import as_options, as_scores, is_blank, without_padding
-from data.layouts.votes import VoteReader, is_tie, score_columns, thumbed, vote_columns
+from data.layouts.values import as_options, as_scores, direction, is_blank, is_rank, without_padding
+from data.layouts.vote_columns import VoteColumns
+from data.layouts.votes import VoteReader, is_tie, score_columns
 from data.reading.files import WORKBOOK, file_format
 from data.reading.rows import Row, Unreadable, column_name
 from data.records import Record, without_unscored
@@ -30,7 +30,6 @@ FIRST_ROWS = 50  # so many rows decide a file's layout
 OPTIONS = "chat_template_kwargs"
 _NESTED = {list, dict}
 _NO_MESSAGES = (OPTIONS, "system", "tools", "scores")
-_RANKS = re.compile(r"(^|[_.])ranks?$")
 COLUMN_HELP = (
     "Use prompt/chosen/rejected, prompt/completion, prompt/completion/label, prompt/response_a/response_b/winner or "
     "messages, or map your own names, as in data.columns.chosen=NAME (docs/data.md lists every layout)."
@@ -62,7 +61,7 @@ class _Form:
 @dataclass
 class _File:
     survey: Survey
-    thumbed: set[str]  # the columns with a thumb in its first rows
+    vote_columns: VoteColumns
     votes: VoteReader
     is_workbook: bool
     forms: dict[tuple[str, ...], _Form] = field(default_factory=dict)
@@ -89,10 +88,7 @@ class RowReader:
         self.found: dict[str, list[str]] = {}  # each layout seen, with the columns that it read
         self.unread: set[str] = set()
         self.notes: Counter[str] = Counter()
-
-    @property
-    def grouped(self) -> bool:
-        return any(LAYOUTS[name].grouped for name in self.found)
+        self.grouped = False  # whether a file so far has a layout in which rows that share a prompt form one example
 
     def survey(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Yield the rows that are not blank, looking ahead in each file to find its layout."""
@@ -124,8 +120,10 @@ class RowReader:
 
     def other_columns(self, row: Row) -> Cells:
         """The row without its prompt, as the file has it."""
-        names = self._columns.names(tuple(self._columns.opened(row.values)))
-        prompt = next((names[name] for name in (*PROMPT_COLUMNS, "text") if name in names), None)
+        values = self._columns.opened(row.values)
+        names = self._columns.names(tuple(values))
+        read = prompt_columns({ours: values[theirs] for ours, theirs in names.items()})[0]
+        prompt = names.get(read[0] if read else "text")
         others = {name: row.with_nulls.get(name, value) for name, value in row.values.items() if name != prompt}
         return others | {name: None for name, value in others.items() if isinstance(value, Unreadable)}
 
@@ -189,13 +187,14 @@ class RowReader:
             if needs_scores and file.survey.scored and self._view != "prompts" and not score_key(cells[listed]):
                 raise Filtered(BLANK_SCORE)  # the list would be taken as best first
             unread.check_replies(form.names[listed], cells[listed], others, needs_scores)
-            if "scores" in cells and _RANKS.search(column_name(form.names["scores"])):
+            if "scores" in cells and is_rank(form.names["scores"]):
                 cells["scores"] = [-rank for rank in as_scores(cells["scores"])]
         self._read_vote(file, form, cells, values)
         if not _NESTED.isdisjoint(map(type, cells.values())):
             for name in form.read:
                 if name not in _NO_MESSAGES and layout != "se":
-                    self.unread.update(form.names[name] + key for key in unread.unread_inside(name, cells[name]))
+                    keys = (form.names[name] + key for key in unread.unread_inside(name, cells[name]))
+                    self.unread.update(key for key in keys if key.replace("[]", "") not in form.names.values())
             cells = without_padding(cells)
         return LAYOUTS[layout].read(cells)
 
@@ -208,8 +207,9 @@ class RowReader:
                 cells["label"] = file.votes.label(cells["label"], form.names.get("label", "label"))
             elif file.survey.layout == "comparison":
                 cells["winner"] = file.votes.winner(cells)
-            elif form.votes and file.votes.is_against({column: values[column] for column in form.votes}):
-                cells["label"] = False
+            elif form.votes:
+                votes = file.vote_columns.votes({column: values[column] for column in form.votes})
+                cells |= {"label": False} if file.votes.is_against(votes) else {}
         except Filtered:
             if self._view != "prompts":
                 raise
@@ -240,7 +240,9 @@ class RowReader:
                 if self._view != "prompts":
                     votes.check_sign(names, first_rows)
         is_workbook = file_format(Path(rows[0].origin)) == WORKBOOK
-        file = _File(survey_of(name, first_rows, self._columns, self._view), thumbed(opened), votes, is_workbook)
+        vote_columns = VoteColumns(opened if self._view == "targets" else [])
+        file = _File(survey_of(name, first_rows, self._columns, self._view), vote_columns, votes, is_workbook)
+        self.grouped |= LAYOUTS[name].grouped
         self._files[rows[0].origin] = file
         return file
 
@@ -260,14 +262,17 @@ class RowReader:
             used = [names[ours] for ours in form.read]
             form.unread = [column for column in values if column not in used]
             if self._view == "targets" and "label" in layout.columns and "label" not in {*names, *settled}:
-                form.votes = vote_columns(form.unread, file.thumbed)
+                form.votes = [column for column in form.unread if file.vote_columns.may_hold(column, values[column])]
             if self._drops_ties and layout.paired:
                 form.scores = score_columns(form.unread, names)
             if "system" in layout.columns:  # material beside a prompt to sample from may be for the reward
                 form.prompt_parts = unread.prompt_parts(
                     form.unread, settled | {"prompt"} if self._view == "prompts" else settled
                 )
-            used += [*form.votes, *(column for twins in form.scores for column in twins)]
+            used += [
+                *filter(file.vote_columns.is_read, form.votes),
+                *(column for twins in form.scores for column in twins),
+            ]
             self.found[name] = list(dict.fromkeys(self.found.get(name, []) + used))
             self.unread.update(
                 column for column in form.unread if not any(f"{own}.".startswith(f"{column}.") for own in used)
@@ -286,7 +291,8 @@ def _placed(row: Row) -> Iterator[None]:
 
 
 def _told(guess: dict[str, str]) -> str:
-    return f"If this is what they hold, map them: {' '.join(setting(*named) for named in guess.items())}."
+    told = f"If this is what they hold, map them: {' '.join(setting(*named) for named in guess.items())}."
+    return f"{told} {direction(guess['scores'])}" if "scores" in guess else told
 
 
 def _list_column(layout: str, cells: Cells) -> str | None:

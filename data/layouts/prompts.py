@@ -1,6 +1,8 @@
 """A row's prompt, from the columns that may hold its parts."""
 
 import re
+from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from data.errors import BadValue, excerpt
@@ -17,7 +19,7 @@ Cells = dict[str, Any]
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "messages")
 CONTEXT_COLUMNS = ("system", "history", "tools")
 _EXCHANGES = (("input", "output"), ("human", "assistant"))  # as xtuner and ms-swift name a question and its answer
-_NO_CHANCE = 8  # an input of so many characters is not part of its prompt by chance
+_NO_CHANCE = 8  # a text of so many characters is not part of its prompt by chance
 _HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 
 
@@ -63,9 +65,20 @@ def prompt_columns(cells: Cells) -> tuple[list[str], list[str]]:
     given = [name for name in PROMPT_COLUMNS if name in cells]
     if len(given) < 2:
         return given, []
+    if "messages" in given and _asks_more(cells["messages"], cells[given[0]]):
+        return ["messages"], given[:-1]
     joined = "input" in given[1:] and not isinstance(cells[given[0]], list | dict)
     read = [given[0], "input"] if joined else given[:1]
     return read, [name for name in given if name not in read]
+
+
+def _asks_more(messages: object, question: object) -> bool:
+    """Whether a conversation's last question holds this one, and the conversation says more than it."""
+    with suppress(BadValue):
+        if isinstance(question, str) and question.strip():
+            asked = split_reply(as_conversation(messages))[0]
+            return holds(asked[-1:], [question]) and not holds(question, [message["content"] for message in asked])
+    return False
 
 
 def _prompt(cells: Cells) -> tuple[str, Content]:
@@ -142,11 +155,26 @@ def prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
 
 def in_context(cells: Cells, prompt: Turns, replies: list[Turns], **known: Any) -> Record:
     """A record of this prompt and these replies, with the row's system turn and tools."""
-    system = _system(cells.get("system", ""))
-    if system.strip() and prompt[:1] != [turn("system", system)]:
-        prompt = [turn("system", system), *prompt]
+    prompt = _with_system(prompt, _system(cells.get("system", "")))
     tools = as_tools(cells["tools"]) if "tools" in cells else None
     return with_structured_tools(Record(prompt, replies, tools=tools, **known))
+
+
+def _with_system(prompt: Turns, system: str) -> Turns:
+    """The prompt with a column's system prompt, once."""
+    if not (text := system.strip()):
+        return prompt
+    if own := list(takewhile(lambda message: message["role"] == "system", prompt)):
+        if holds(own, [text]):
+            return prompt
+        if not holds(text, [message["content"] for message in own]):
+            raise BadValue(
+                f"the system column holds {excerpt(system)}, and the system turn {excerpt(own[0]['content'])}. "
+                "Join them in one place, or set data.columns.system=none to read the turn alone."
+            )
+    elif len(text) >= _NO_CHANCE and not text.isalnum() and holds(prompt[:1], [text]):
+        return prompt
+    return [turn("system", system), *prompt[len(own) :]]
 
 
 def _system(value: object) -> str:

@@ -10,7 +10,7 @@ from data.layouts.layouts import TEXT_KEYS, objects_in, score_key, unread_beside
 from data.layouts.messages import unread_keys
 from data.layouts.prompts import CONTEXT_COLUMNS, Cells, holds, without_exchanges
 from data.layouts.turns import is_transcript
-from data.layouts.values import is_blank, is_empty, is_media
+from data.layouts.values import as_structure, as_text, direction, is_blank, is_empty, is_media, names_media_file
 from data.reading.rows import column_name, is_message
 from data.records import Content
 
@@ -23,6 +23,7 @@ _PROSE = re.compile(r"[^\W\d_]\S*\s+\S|[?=]\s*$|[^\x00-\u024f]")
 _NUMBERS = re.compile(r"\s*\[(?=.*\d)([-+.,eE\s\d]|None|null|nan|NaN)*\]\s*", re.DOTALL)
 _NO_SCORE = re.compile(r"(^|_)(id|index)$|^(tool_calls?|function_call|content|value)$")
 _MATERIAL = ("context", "contexts", "passage", "choices", "options")  # what a question may be about
+_MATERIAL_KEY = re.compile(r"\w|(\w+_)?(text|content|sentence|passage|context|choice|option|value)s?", re.IGNORECASE)
 
 
 @cache
@@ -80,12 +81,13 @@ def check_replies(column: str, replies: object, unread: Cells, needs_scores: boo
     may_score = needs_scores and (texts or not score_key(replies))
     scores = next(score_paths({column: replies} | unread), None) if may_score else None
     mapping = " ".join(setting(ours, path) for ours, path in (("responses", texts), ("scores", scores)) if path)
+    told = f"{mapping}. {direction(scores)}" if scores else f"{mapping}."
     if texts:
-        raise BadValue(f"the replies in {excerpt(column)} have no `text`. If this is what they hold, set {mapping}.")
+        raise BadValue(f"the replies in {excerpt(column)} have no `text`. If this is what they hold, set {told}")
     if scores:
         raise BadValue(
-            f"the replies have no scores, and {excerpt(scores)} holds numbers. If those are scores or ranks, name "
-            f"them: {mapping}. If the list is best first, set that key to none."
+            f"the replies have no scores, and {excerpt(scores)} holds numbers. If those judge the replies, name "
+            f"them: {told} If the list is best first, set that key to none."
         )
 
 
@@ -94,7 +96,7 @@ def check_no_media(unread: Cells, mapped: str | None) -> None:
     for column, value in unread.items():
         first = value[0] if isinstance(value, list) and value else value
         is_stored = isinstance(first, dict) and isinstance(first.get("bytes"), bytes)  # as `datasets` stores them
-        is_named = column == mapped or is_media(column)
+        is_named = column == mapped or is_media(column) or names_media_file(column, first)
         if is_stored or (is_named and not is_empty(value) and not isinstance(value, int | float)):
             raise BadValue(
                 f"{excerpt(column)} holds images or other media, and only text can be trained on. Remove such rows. "
@@ -114,6 +116,8 @@ def check_prompt_is_whole(prompt: Content, parts: dict[str, str], names: dict[st
     for column, key in parts.items():
         value = values[column]
         texts = value if isinstance(value, list) else [value]
+        if key == "prompt":
+            texts = list(_material(as_structure(value), "context" not in column_name(column)))
         is_text = all(isinstance(text, str) for text in texts)
         if is_empty(value) or (is_text and holds(prompt, texts)):
             continue
@@ -123,11 +127,22 @@ def check_prompt_is_whole(prompt: Content, parts: dict[str, str], names: dict[st
                 f"read, as in {setting(key, column)}."
             )
         own = next((names[name] for name in ("prompt", "instruction", "question", "input") if name in names), None)
-        if key == "prompt" and is_text and own:
+        if key == "prompt" and own:
             raise BadValue(
                 f"{excerpt(column)} holds {excerpt(value)}, which the prompt lacks. To add it to the prompt, make it "
                 f"a text column named `input`. To train without it, name the whole prompt: {setting('prompt', own)}."
             )
+
+
+def _material(value: object, takes_numbers: bool) -> Iterator[str]:
+    """The texts in a cell: its own, its list's, and those that its objects hold under a letter or a name for text."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if _MATERIAL_KEY.fullmatch(str(key))]
+    if isinstance(value, str):
+        yield value
+    for item in value if isinstance(value, list) else ():
+        is_number = takes_numbers and isinstance(item, int | float)
+        yield from _material(as_text(item) if is_number else item, takes_numbers)
 
 
 def unread_inside(name: str, cell: object) -> Iterator[str]:

@@ -21,6 +21,14 @@ _MEDIA = re.compile(
     r"((input|decoded|prompt|question)_)?(image|img|picture|photo|screenshot|video|audio|pixel_value)s?"
     r"(_?(url|uri|path|file|filename|byte|data|base64|b64|list|\d+)s?)?"
 )
+_MEDIA_HOLDER = re.compile(
+    r"(^|_)(image|img|picture|photo|screenshot|figure|frame|video|audio)|^(file_?)?(file|name|path|url|attachment|media)s?$"
+)
+_MEDIA_FILE = re.compile(
+    r"\Adata:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a)(\?\S*)?\Z",
+    re.IGNORECASE,
+)
+_RANKS = re.compile(r"(^|_)(rank|ranking|position|place|placement)s?(_|$)(?!.*(score|reward|rating))")
 
 
 def is_blank(value: object) -> bool:
@@ -39,6 +47,34 @@ def is_empty(value: object) -> bool:
 def is_media(name: str) -> bool:
     """Whether a column or a key is named for images, videos or sounds."""
     return bool(_MEDIA.fullmatch(column_name(name)))
+
+
+def names_media_file(name: str, value: object) -> bool:
+    """Whether a column that is named for media or for files holds the name of an image, a video or a sound."""
+    return isinstance(value, str) and _may_name_media(name) and bool(_MEDIA_FILE.search(value))
+
+
+@lru_cache(1024)
+def _may_name_media(name: str) -> bool:
+    return bool(_MEDIA_HOLDER.search(words_of(name)))
+
+
+@lru_cache(1024)
+def is_rank(name: str) -> bool:
+    """Whether a column of numbers is named for ranks, of which the lowest is best, unlike a `ranking_score`."""
+    return bool(_RANKS.search(words_of(re.sub(r"\(.*?\)", "", name))))
+
+
+def direction(name: str) -> str:
+    """In words, which way a column that is mapped as scores is read."""
+    if is_rank(name):
+        return f"{excerpt(name)} is then read as ranks: the lowest is best."
+    return f"{excerpt(name)} is then read as scores: the highest is best. If it holds ranks, rename it `rank`."
+
+
+def words_of(name: str) -> str:
+    """A name as its words in lower case, with underscores between them."""
+    return column_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name))
 
 
 def as_text(value: object) -> str:

@@ -10,6 +10,7 @@ from data.errors import BadValue, Filtered, UserError, excerpt
 from data.layouts.columns import ALIASES, setting
 from data.layouts.prompts import Cells
 from data.layouts.values import LABELS, as_label, as_number, as_score, is_blank, vote_word
+from data.layouts.vote_columns import Kind, Vote
 from data.reading.rows import column_name
 
 VOTE_COLUMNS = ("winner", "preference", "winner_model_a")
@@ -17,16 +18,13 @@ _TIES = {"tie", "tie(bothbad)", "draw", "equal", "same", "=", "both", "bothbad",
 _SIDES = (("a", "left", "first"), ("b", "right", "second"))
 _NUMBER = re.compile(r"-?\d[\d.]*")
 _ONE_SIDED = 3  # so many preferences without a negative one may have no sign
-_WHOSE = r"((user|human|customer|annotator|reviewer|response|reply|answer|overall|quality|is|was)_?)?"
-_AGAINST = re.compile(_WHOSE + r"(thumbs?_?down|downvoted?|disliked?)")
-_THUMB = re.compile(
-    _WHOSE
-    + r"(thumbs?(_?up)?(_?down)?|(up|down)?voted?|(dis)?liked?|feedback|reaction|helpful|desirable|approved|accepted)"
-    r"(_(type|value|label))?|(is|was)_(good|correct)"
+# A vote that text follows: "👎 wrong city", "Bad: too long", "1 - Very bad", "1 out of 5".
+_LEADING = re.compile(
+    r"\s*(👍|👎|thumbs?[ _-]?(?:up|down)\b|[a-z]+(?=:\s|\s[-–—]\s)"
+    r"|(?P<number>[-+]?\d+(?:\.\d+)?)(?=\s*(?:[/:(=]|[-–—]\s*[a-z]|out of\b|stars?\b)))",
+    re.IGNORECASE,
 )
-_STARS = re.compile(_WHOSE + r"((star_|thumbs?_|feedback_)?rating|stars|(feedback|thumbs?|vote)_score)")
-_THUMB_WORDS = {"👍", "👎", "thumbsup", "thumbsdown", "upvote", "downvote"}
-_SCORE_WORDS = {"score", "scores", "rating", "reward", "rank", "grade"}
+_SCORE_WORDS = {"score", "scores", "rating", "reward", "rank", "ranking", "grade"}
 _SIGNED = (
     "rows have a signed preference, read as negative for the first reply and positive for the second; if it is "
     "otherwise, name the column in data.columns.winner and its values in data.votes.a and data.votes.b"
@@ -79,20 +77,28 @@ class VoteReader:
                 "data.columns.preference."
             )
 
-    def is_against(self, votes: Cells) -> bool:
-        """Whether the first of these cells that holds a vote is against the reply. A blank or a remark is no vote."""
-        for column, value in votes.items():
-            if is_blank(value) or isinstance(value, list):
+    def is_against(self, votes: list[Vote]) -> bool:
+        """Whether the first of these that is a vote, and no remark or count, is against the reply."""
+        for column, value, kind, is_inverse in votes:
+            said = self._without_remark(value)
+            word = vote_word(said)
+            if word not in self._labels and word not in self._skipped:
+                if kind is Kind.SIGNS or (kind is Kind.REMARKS and _is_remark(said)):
+                    continue
+            elif kind is Kind.SIGNS and word == "0" and word not in self._own_labels:
                 continue
-            if isinstance(value, dict):
-                if inner := {f"{column}.{key}": value[key] for key in vote_columns(value, thumbed([value]))}:
-                    return self.is_against(inner)
-            elif not isinstance(value, str) or len(value.split()) < 3 or vote_word(value) in self._labels:
-                return self.label(value, column) == bool(_AGAINST.fullmatch(column_name(column)))
+            return self.label(said, column) == is_inverse
         return False
 
+    def _without_remark(self, value: object) -> object:
+        """The vote with which a text starts, or else the value. A number must be listed, as 1 of 5 is no approval."""
+        if not isinstance(value, str) or not (start := _LEADING.match(value)):
+            return value
+        known = self._skipped.union(self._own_labels if start["number"] else self._labels)
+        return start[1] if vote_word(start[1]) in known and vote_word(value) not in known else value
+
     def label(self, value: object, column: str) -> bool:
-        word = self._word(value, "blank label")
+        word = self._word(self._without_remark(value), "blank label")
         if word not in self._labels:
             raise BadValue(
                 f"unknown label {excerpt(value)} in {excerpt(column)}. Use 1/0, 1/-1, true/false, yes/no, up/down, "
@@ -149,16 +155,11 @@ class VoteReader:
         return word
 
 
-def thumbed(rows: list[Cells]) -> set[str]:
-    """The columns in which one of these rows has a thumb."""
-    words = ((column, cell) for row in rows for column, cell in row.items() if isinstance(cell, str) and len(cell) < 20)
-    return {column for column, word in words if vote_word(word) in _THUMB_WORDS}
-
-
-def vote_columns(columns: Collection[str], with_thumbs: Collection[str]) -> list[str]:
-    """The columns that judge a reply, by their names or by their thumbs. Ratings come last."""
-    thumbs = [column for column in columns if column in with_thumbs or _THUMB.fullmatch(column_name(column))]
-    return thumbs + [column for column in columns if column not in thumbs and _STARS.fullmatch(column_name(column))]
+def _is_remark(value: object) -> bool:
+    """Whether a cell holds three words or more, which do not start with a rating."""
+    if not isinstance(value, str) or len(value.split()) < 3:
+        return False
+    return not ((start := _LEADING.match(value)) and start["number"])
 
 
 def score_columns(columns: Collection[str], names: dict[str, str]) -> list[tuple[str, str]]:

@@ -25,11 +25,10 @@ _ON_THE_FORMAT = re.compile(
 
 
 def with_structured_tools(record: Record) -> Record:
-    """The record, if it has tools or a result in tags, with no tool use left in its text."""
+    """The record, if it has tools or spells their use in tags, with no tool use left in its text."""
     prompt = record.prompt
     assert not isinstance(prompt, str)
-    results = (message for turns in (prompt, *record.replies) for message in turns if message["role"] == "tool")
-    if not record.tools and not any(map(_results_in, results)):
+    if not record.tools and not any(_is_tagged(message) for turns in (prompt, *record.replies) for message in turns):
         return record
     tools = record.tools
     if prompt and prompt[0]["role"] == "system":
@@ -38,6 +37,18 @@ def with_structured_tools(record: Record) -> Record:
             prompt = ([prompt[0] | {"content": text}] if text else []) + prompt[1:]
     replies = list(map(_structured, record.replies))
     return replace(record, prompt=_structured(prompt), replies=replies, tools=tools or None)
+
+
+def _is_tagged(message: Message) -> bool:
+    """Whether a turn lists tools, ends in a call or is a result, in tags. One that only speaks of the tags does not."""
+    role, text = message["role"], message["content"]
+    if "</tool" not in text:
+        return False
+    if role == "system":
+        return any(map(_tools_in, _LISTING.findall(text)))
+    if role == "assistant":
+        return text.rstrip().endswith("</tool_call>") and _with_calls(message) is not message
+    return bool(_results_in(message))
 
 
 def _structured(turns: Turns) -> Turns:

@@ -10,13 +10,13 @@ from functools import cached_property
 
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
+from data.layouts.prompts import holds
 from data.layouts.turns import (
     ASSISTANT,
     as_messages,
     calls_as_text,
     is_trained,
     merge_record,
-    merge_speakers,
     thought_of,
     tools_as_text,
     transcript,
@@ -35,6 +35,7 @@ from data.tokens.tokenizer import Tokenizer, adds_bos
 from data.tokens.views import NOTHING_TRAINED
 
 TEMPLATE, TRANSCRIPT, TEXT = "template", "transcript", "text"  # the forms in which a model gets a prompt
+_TEXT_KEYS = {"role", "content", "name"}
 _JOINING_SPACE = re.compile(r"\A (?=\S)")  # it joins a completion to plain text, and has no place in a turn
 
 
@@ -98,9 +99,11 @@ class Drafter:
         if self.template is None or self.config.chat is False or (record.whole and isinstance(prompt, str)):
             return self.draft(record, notes)
         if not isinstance(prompt, str):
-            if not (_is_one_exchange(record) and self._rendered.is_any(prompt[0]["content"])):
+            asked = [message["content"] for message in messages_of(record) if message["role"] == "user"]
+            # In a longer conversation, another model's markers are something that the user quotes.
+            if not any(map(self._rendered.is_turn if len(asked) == 1 else self._rendered.is_own, asked)):
                 return self.draft(record, notes)
-            prompt, replies = prompt[0]["content"], [reply[0]["content"] for reply in replies]
+            prompt, replies = _unwrapped(record)
         elif not self._rendered.is_any(prompt):
             prompt = prompt.removeprefix(self._bos)
             replies = [_JOINING_SPACE.sub("", reply.removesuffix(self._eos)) for reply in replies]
@@ -129,7 +132,7 @@ class Drafter:
             self._check_text([json.dumps([record.tools, calls], ensure_ascii=False, default=str)])
             if not chat:
                 record = tools_as_text(calls_as_text(record))
-        record = _merged(record)
+        record = merge_record(record)
         assert not isinstance(record.prompt, str)
         self._check_text([text for message in messages_of(record) for text in _texts(message)])
         if (last := record.prompt[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
@@ -268,23 +271,22 @@ class Drafter:
             raise Drop("half of a surrogate pair in the text") from None
 
 
-def _merged(record: Record) -> Record:
-    """Merge speakers. A prompt to sample from keeps the assistant turn that ends it, unless that is empty."""
-    assert not isinstance(record.prompt, str)
-    last = record.prompt[-1]
-    if record.replies or not (last["content"] or len(last) > 2):
-        return merge_record(record)
-    return replace(record, prompt=merge_speakers(record.prompt))
-
-
 def _transcript_prompt(turns: Turns) -> str:
     return transcript(turns) + ("" if turns[-1]["role"] == "assistant" else ASSISTANT)
 
 
-def _is_one_exchange(record: Record) -> bool:
-    """Whether the record is a user's turn with replies of one turn each, all of them text alone."""
-    lengths = [len(turns) for turns in (record.prompt, *record.replies)]
-    return set(lengths) == {1} and not record.tools and all(len(message) == 2 for message in messages_of(record))
+def _unwrapped(record: Record) -> tuple[str, list[str]]:
+    """The prompt and the replies of a record whose user's turn is a rendered prompt, which must be all its context."""
+    record = merge_record(record)
+    assert not isinstance(record.prompt, str)
+    said = {message["role"]: message["content"] for message in record.prompt}
+    is_one_exchange = len(said) == len(record.prompt) and all(len(reply) == 1 for reply in record.replies)
+    is_text = not uses_tools(record) and all(message.keys() <= _TEXT_KEYS for message in messages_of(record))
+    if not (is_one_exchange and is_text and "user" in said and holds(said["user"], [said.get("system", "")])):
+        raise Drop("a rendered prompt among other turns")
+    begun = said.get("assistant", "")
+    prompt = said["user"] if said["user"].rstrip().endswith(begun.strip()) else said["user"] + begun
+    return prompt, [reply[0]["content"] for reply in record.replies]
 
 
 def _texts(message: Message) -> list[str]:

@@ -35,6 +35,16 @@ def test_over_a_twentieth_of_unusable_rows_stops_the_run_with_a_remedy_that_work
     assert len(load(spoiled(100, 6), max_dropped=0.07)) == 94
 
 
+@pytest.mark.parametrize("limit", [{"max_eval_examples": 8}, {"max_examples": 60}], ids=str)
+def test_a_limit_does_not_hide_that_half_of_the_rows_are_unusable(limit, load):
+    with pytest.raises(UserError, match="rows are unusable"):
+        load(spoiled(600, 300), eval_fraction=0.05, **limit)
+
+
+def test_a_sample_of_a_file_within_the_share_passes_whatever_the_seed(load):
+    assert all(len(load(spoiled(300, 12), max_examples=100, seed=seed)) == 100 for seed in range(8))
+
+
 def test_one_unusable_row_of_a_tiny_file_stops_the_run_only_if_asked(load):
     assert len(load(spoiled(6, 1))) == 5
     for rows, settings in ((spoiled(6, 2), {}), (spoiled(6, 1), {"max_dropped": 0})):

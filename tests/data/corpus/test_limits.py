@@ -6,6 +6,7 @@ import pytest
 
 from conf.schema import Source
 from data.corpus.sampling import in_random_order
+from data.layouts.detection import RowReader
 from data.tokens.encoder import Encoder
 from tests.data.samples import numbered_pairs, pair, shp_row, write_jsonl
 
@@ -50,6 +51,13 @@ def test_rows_that_form_one_example_are_sampled_together(load, numbers):
     rows = [shp_row(f"Q{at}", "best", 9, worse, 1) for worse in ("poor", "bad") for at in range(90)]
     corpus = load(rows, max_examples=12)
     assert [len(example.pairs) for example in corpus.examples()] == [2] * 12 and max(numbers(corpus)) >= 45
+
+
+def test_rows_that_are_grouped_are_read_once_for_a_sample(load, monkeypatch):
+    survey, passes = RowReader.survey, []
+    monkeypatch.setattr(RowReader, "survey", lambda self, rows: passes.append(1) or survey(self, rows))
+    rows = [{"prompt": f"Q{at // 2}", "response": str(at), "helpfulness": at % 2} for at in range(400)]
+    assert len(load(rows, max_examples=4)) == 4 and len(passes) == 1
 
 
 def test_sources_that_share_a_limit_each_give_a_sample(load, numbers):

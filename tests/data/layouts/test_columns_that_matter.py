@@ -82,6 +82,14 @@ def test_a_strength_that_is_never_negative_is_refused(advised, replies, mapped):
         ("is_correct", True, False),
         ("feedback", {"rating": "up", "note": "Fine"}, {"rating": "down"}),
         ("mood", "👍", "👎"),
+        ("thumbs", "Thumbs up - just right", "Thumbs down - wrong"),
+        ("thumbs", "👍", "👎 wrong city given"),
+        ("feedback", "Could be shorter, really.", "Bad: wrong city given"),
+        ("Thumbs Up/Down", 1, -1),
+        ("Was this helpful?", "yes", "no"),
+        ("votes", 1, -1),
+        ("metadata", {"id": 7, "thumbs": "up"}, {"id": 8, "thumbs": "down"}),
+        ("metadata", '{"feedback": {"value": 1}}', '{"feedback": {"value": 0}}'),
     ],
 )
 @pytest.mark.parametrize("whole", [False, True])
@@ -91,6 +99,49 @@ def test_sft_leaves_out_a_reply_that_was_voted_down(column, up, down, whole, loa
     rows = [row | {column: vote} for row, (_, vote) in zip(rows, voted, strict=True)]
     assert replies(rows, "targets", max_dropped=0) == [["good"], ["unseen"]]
     assert load(rows, "targets").accounts["mine"].unread_columns == []
+
+
+@pytest.mark.parametrize(
+    ("column", "low", "high"),
+    [
+        ("rating", "1 - Very bad", "5 - Very good"),
+        ("rating", "1 out of 5", "5 out of 5"),
+        ("feedback", "1 out of 5", "5 out of 5"),
+        ("Rating (1-5)", 1, 5),
+        ("rating_1_to_5", "1/5", "5/5"),
+    ],
+)
+def test_a_rating_on_a_scale_is_refused_until_its_numbers_are_listed(column, low, high, replies):
+    rows = [SINGLE | {"completion": text, column: stars} for text, stars in (("bad", low), ("good", high))]
+    with pytest.raises(UserError, match="unknown label"):
+        replies(rows, "targets")
+    assert replies(rows, "targets", votes=Votes(good=["5"], bad=["1"])) == [["good"]]
+
+
+def test_a_remark_in_a_column_of_votes_is_refused(replies):
+    with pytest.raises(UserError, match="unknown label 'not at all' in 'helpful'"):
+        replies([SINGLE | {"helpful": "not at all"}], "targets")
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("votes", [1, -1, 0, 12]),
+        ("votes", [1] * 50 + [0, 12]),
+        ("upvotes", [0, 1]),
+        ("thumbs_up", [0, 12]),
+        ("stars", [0, 1200]),
+        ("sentiment", ["negative", "positive"]),
+        ("product", [{"rating": 1}, {"rating": 4.5}]),
+    ],
+)
+def test_counts_and_the_ratings_of_other_things_are_no_votes(column, cells, load):
+    assert len(load([SINGLE | {column: cell} for cell in cells], "targets")) == len(cells)
+
+
+def test_a_vote_inside_an_object_counts_when_the_first_rows_have_none(replies):
+    rows = [SINGLE | {"meta": {"id": 1}}] * 50 + [SINGLE | {"completion": "bad", "meta": {"thumbs": "down"}}]
+    assert replies(rows, "targets") == [["good"]] * 50
 
 
 def test_sft_asks_what_stars_mean_and_takes_a_remark_for_no_vote(replies, mapped):
@@ -121,7 +172,28 @@ def test_two_system_prompts_that_differ_are_refused(advised, texts):
     assert texts([row | {"system": "S"}], "targets") == expected
 
 
-@pytest.mark.parametrize("material", [{"context": "It rained."}, {"choices": ["wet", "dry"]}])
+@pytest.mark.parametrize(
+    "row", [{"messages": [system("Be\nbrief.\n"), *GOOD]}, {"instruction": "Be brief.\n\nQ", "output": "good"}]
+)
+def test_a_system_prompt_that_the_row_holds_already_is_not_added(row, texts):
+    assert texts([row | {"system_prompt": "Be brief."}], "targets") == texts([row], "targets")
+
+
+def test_a_system_column_that_differs_from_the_system_turn_is_refused(advised, texts):
+    row = {"messages": [system("Be brief."), *GOOD]}
+    assert texts(advised([row | {"system_prompt": "v2"}], "targets"), "targets") == texts([row], "targets")
+
+
+@pytest.mark.parametrize(
+    "material",
+    [
+        {"context": "It rained."},
+        {"choices": ["wet", "dry"]},
+        {"choices": {"text": ["wet", "dry"], "label": ["A", "B"]}},
+        {"choices": [{"text": "wet", "label": "A"}]},
+        {"options": {"A": "wet", "B": "dry"}},
+    ],
+)
 def test_material_that_the_prompt_lacks_is_refused(material, advised, texts):
     assert texts(advised([SINGLE | material], "targets"), "targets") == texts([SINGLE], "targets")
     assert len(texts([SINGLE | material | {"prompt": "It  rained. Is it wet or dry?"}], "targets")) == 1
@@ -144,12 +216,22 @@ def test_ties_can_be_kept_and_the_cache_tells_the_two_apart(load, tmp_path):
 
 
 @pytest.mark.parametrize("view", ["pairs", "prompts"])
-@pytest.mark.parametrize("media", [{"images": ["a.png"]}, {"Image URL": "a.png"}, {"videos": ["a.mp4"]}], ids=str)
+@pytest.mark.parametrize(
+    "media",
+    [
+        {"images": ["a.png"]},
+        {"Image URL": "a.png"},
+        {"videos": ["a.mp4"]},
+        {"image_name": "a.png"},
+        {"file_name": "a.JPG"},
+    ],
+    ids=str,
+)
 def test_a_column_of_images_is_refused_unless_it_is_empty(media, view, load):
     (column,) = media
     with pytest.raises(UserError, match=f"line 2: '{column}' holds images"):
         load([pair() | {column: []}, pair() | media], view)
-    assert len(load([pair() | {column: None, "docker_image": "python"}], view)) == 1
+    assert len(load([pair() | {column: None, "docker_image": "python", "path": "a.py", "avatar": "a.png"}], view)) == 1
 
 
 def test_stored_images_are_refused_under_any_name(load, tmp_path):
@@ -201,6 +283,18 @@ def test_parquets_nulls_stay_in_a_prompts_other_columns(load, tmp_path):
 @pytest.mark.parametrize("prompt", ["Reason first. What is 2+2?", [system("Reason first."), user("What is 2+2?")]])
 def test_a_question_that_the_prompt_holds_is_asked_once(column, prompt, texts):
     assert texts([pair(prompt) | {column: "What is 2+2?"}]) == texts([pair(prompt)])
+
+
+def test_a_question_and_its_answer_go_to_the_reward_beside_messages_that_ask_it(load, texts):
+    asked, columns = {"messages": [system("S"), user("Box it: 2+2?")]}, {"question": "2+2?", "answer": "4"}
+    (context,) = map(json.loads, load([columns | asked], "prompts").column("context"))
+    assert context["columns"] == columns and texts([columns | asked], "prompts") == texts([asked], "prompts")
+
+
+def test_a_transcript_that_ends_in_two_replies_asks_for_a_new_turn(texts):
+    start = "\n\nHuman: Q\n\nAssistant: Well.\n\nAssistant:"
+    row = {"chosen": start + " good", "rejected": start + " bad"}
+    assert texts([row], "prompts") == texts([{"prompt": GOOD[:1]}], "prompts")
 
 
 def test_the_start_of_a_reply_stays_in_a_prompt_to_sample_from():
@@ -257,10 +351,27 @@ def test_scored_and_ranked_lists_load_as_they_are_published(row, wins, tmp_path)
         scored("completions", "body", "score", 2, 9, 6),
         scored("Candidates", "body", "human rank", 3, 1, 2),
         beside(3, 1, 2, column="ranks"),
+        beside(3, 1, 2, column="ranking"),
+        beside(3, 1, 2, column="humanPlaces"),
+        beside(2, 9, 6, column="ranking_scores"),
+        scored("responses", "text", "ranking", 3, 1, 2),
+        scored("responses", "text", "position", 3, 1, 2),
     ],
 )
 def test_the_refusal_of_another_list_gives_its_map(row, advised, wins):
     assert wins(advised([row])) == [{"good": 2, "fair": 1}]
+
+
+@pytest.mark.parametrize(("column", "best"), [("ranking", "lowest"), ("marks", "highest")])
+@pytest.mark.parametrize("replies", ["responses", "candidates"])
+def test_that_refusal_says_which_way_the_numbers_would_be_read(column, best, replies, load):
+    with pytest.raises(UserError, match=f"'{column}' is then read as .*the {best} is best"):
+        load([{"prompt": "Q", replies: ["good", "bad"], column: [1, 2]}])
+
+
+def test_a_mapped_key_of_the_replies_counts_as_read(advised, load):
+    source = advised([scored("responses", "text", "ranking", 3, 1, 2)])
+    assert load(source).accounts["mine"].unread_columns == ["responses[].model"]
 
 
 def test_a_rating_deep_inside_each_reply_is_not_passed_over(advised, wins):

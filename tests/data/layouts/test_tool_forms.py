@@ -54,6 +54,7 @@ ROWS = {
     "hermes": {"tools": json.dumps(TOOLS), "messages": hermes(json.dumps(TOOLS))},
     "hermes, in Python's spelling": {"tools": TOOLS, "messages": hermes(repr(TOOLS), repr)},
     "hermes, without the column": {"messages": hermes(json.dumps(TOOLS))},
+    "results as a user's turn, without the column": {"messages": hermes(json.dumps(TOOLS), answerer="user")},
     "qwen's rendering": {"tools": TOOLS, "messages": hermes(json.dumps(TOOLS[0]), answerer="user")},
     "a schema in the system prompt": {
         "tools": TOOLS,
@@ -125,8 +126,12 @@ def test_a_tagged_call_needs_no_arguments():
     assert [call["function"] for call in reply["tool_calls"]] == [{"name": "time", "arguments": {}}]
 
 
-def test_tags_stay_text_in_a_row_without_tools():
-    turns = hermes(json.dumps(TOOLS))[:3]
+def test_a_row_without_the_column_or_a_result_has_the_same_form(check):
+    check({"messages": hermes(json.dumps(TOOLS))[:3]}, STANDARD[:3])
+
+
+def test_tags_that_are_only_spoken_of_stay_text():
+    turns = [system("Explain <tools></tools>."), ASKED, assistant('<tool_call>{"name": "time"}</tool_call> is a call.')]
     record = read({"messages": turns})
     assert (record.prompt + record.replies[0], record.tools) == (turns, None)
 

@@ -1,12 +1,14 @@
 """Which plain prompts go through the chat template, and that none does so twice."""
 
+import copy
 import json
 from functools import partial
 
 import pytest
 
 from conf.schema import Source
-from tests.data.samples import BEGIN, END, asked, assistant, family_tokenizer, pair, user, write_jsonl
+from data.errors import UserError
+from tests.data.samples import BEGIN, END, asked, assistant, family_tokenizer, pair, system, user, write_jsonl
 from tests.data.tokens.shipped import shipped_tokenizer
 
 AS_CHAT = [[f"{BEGIN}<|user|>Q{END}<|assistant|>", "good" + END, "bad" + END]]
@@ -60,6 +62,47 @@ def test_a_rendered_prompt_is_trained_as_its_messages_would_be(family, chat, tex
 @pytest.mark.parametrize("prompt", ["<s>[INST] Q [/INST]", "### Instruction:\nQ\n\n### Response:\n"])
 def test_a_prompt_in_another_models_template_stays_text(prompt, texts):
     assert texts([pair(prompt)])[0][0] == BEGIN + prompt
+
+
+@pytest.mark.parametrize("text", ["Summarise this.\n\n### Response:", "[INST] and [/INST]: what are these tags for?"])
+def test_a_turn_that_only_resembles_a_rendered_prompt_gets_the_template(text, texts):
+    assert texts([pair([user(text)])])[0][0] == f"{BEGIN}<|user|>{text}{END}<|assistant|>"
+
+
+@pytest.mark.parametrize(
+    "text", ["[INST] Q [/INST]", "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nSo.\n<think>"]
+)
+def test_a_turn_that_ends_in_another_models_header_stays_text(text, texts):
+    assert texts([pair([user(text)])])[0][0] == BEGIN + text
+
+
+RENDERED = f"<|system|>S{END}<|user|>Q{END}<|assistant|>"
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": RENDERED, "system_prompt": "S"}, RENDERED),
+        ({"prompt": [system("S"), user(RENDERED)]}, RENDERED),
+        ({"prompt": [user(RENDERED), assistant("<think>")]}, RENDERED + "<think>"),
+        ({"prompt": [user("Be brief.\n" + RENDERED)]}, "Be brief.\n" + RENDERED),
+    ],
+)
+def test_a_rendered_prompt_gets_no_second_template_whatever_stands_beside_it(row, expected, texts):
+    assert texts([row], "prompts", control_tokens="keep") == [[BEGIN + expected]]
+
+
+def test_a_bos_that_is_the_marker_of_every_turn_is_not_put_before_a_rendered_prompt(texts):
+    prompt = "Hi.\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n"
+    tokenizer = copy.deepcopy(family_tokenizer("qwen2_5"))
+    tokenizer.bos_token = "<|im_start|>"
+    assert texts([{"prompt": prompt}], "prompts", tokenizer=tokenizer) == [[prompt]]
+
+
+@pytest.mark.parametrize("before", [[system("Be kind.")], [user("Hi"), assistant("Hello")]])
+def test_a_rendered_prompt_that_lacks_the_turns_before_it_is_refused(before, load):
+    with pytest.raises(UserError, match=r"(?s)a rendered prompt among other turns.*bare question"):
+        load([{"prompt": [*before, user(RENDERED)]}], "prompts", control_tokens="keep")
 
 
 def test_a_question_that_only_spells_markers_is_still_dropped(load):
