@@ -76,8 +76,7 @@ def run(tmp_path, pairs):
         number = next(numbers)
         path = pairs if rows is None else write_rows(tmp_path / f"rows-{number}.jsonl", rows)
         local = not any(item.startswith("data=") for item in overrides)
-        # Most expectations are worked out for plain text, one pass and short replies.
-        data = ["data=local", f"data.path={path}", "data.eval_fraction=0", "data.sources.local.chat=false"] * local
+        data = ["data=local", f"data.path={path}", "data.eval_fraction=0"] if local else []
         usual = ["model=tiny", *data, "train.lr=1e-3", "train.precision=fp32", "train.show_replies=0"]
         usual += ["train.epochs=1"] if not any(item.startswith("continue_from") for item in overrides) else []
         usual += ["sampling.max_new_tokens=64"]

@@ -53,8 +53,16 @@ class Result:
         return load_file(self.folder / "model" / "model.safetensors")
 
 
+def plainly(overrides):
+    """Most expectations are worked out for plain text and one pass. A single run that names `data=local` gets those."""
+    if "data=local" not in overrides or "-m" in overrides:
+        return overrides
+    one_pass = ["train.epochs=1"] * (not any(str(item).startswith("continue_from") for item in overrides))
+    return ("data.sources.local.chat=false", *one_pass, *overrides)
+
+
 def run_in_process(folder, *overrides):
-    config = configure(f"run_dir={folder}", *overrides)
+    config = configure(f"run_dir={folder}", *plainly(overrides))
     with open_run(config, folder, join_ranks()) as run:
         run_task(run)
     return Result(folder)
@@ -106,6 +114,7 @@ def free_port():
 
 
 def command(*arguments, ranks=1, launcher=(), script=ROOT / "train.py"):
+    arguments = plainly(arguments) if script == ROOT / "train.py" else arguments
     if ranks == 1:
         return [sys.executable, str(script), *arguments]
     launcher = launcher or ["--num_machines", "1", "--main_process_port", str(free_port())]

@@ -317,8 +317,8 @@ class _Preparation:
             columns = excerpt(list(row.values), 200)
             remedy = self.reader.advice(row) or f"Choose another mode. Or: {COLUMN_HELP}"
             raise UserError(f"{row.where}: the row, with the columns {columns}, {error}. {remedy}") from None
-        drafter = self.encoder.drafter
-        draft = drafter.draft_as_chat if self.source.chat and not record.is_excerpt else drafter.draft
+        encoder = self.encoder
+        draft = encoder.drafter.draft_as_chat if self.source.chat and not record.is_excerpt else encoder.draft
         return [one for part in viewed for one in draft(replace(part, is_excerpt=False), notes)]
 
     def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, str]]]:

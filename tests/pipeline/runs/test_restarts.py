@@ -180,7 +180,7 @@ def test_an_exported_checkpoint_is_the_model_of_its_step(run, extra):
         for name in ("tokenizer.json", "chat_template.jinja", "generation_config.json"):
             assert (exported / name).read_text() == (expected.folder / "model" / name).read_text()
     with pytest.raises(UserError, match="exists already"):
-        export(configure("task=export", f"run_dir={folder}"), join_ranks())
+        export(configure("task=export", f"checkpoint={folder}/checkpoints/step-4"), join_ranks())
 
 
 def test_running_out_of_memory_names_the_settings_that_help():
@@ -194,7 +194,9 @@ def test_running_out_of_memory_names_the_settings_that_help():
 def test_a_signal_while_the_model_is_saved_lets_the_run_finish(run, monkeypatch, tmp_path):
     save = LoadedModel.save
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(LoadedModel, "save", lambda *arguments: os.kill(os.getpid(), signal.SIGTERM) or save(*arguments))
+        patch.setattr(
+            LoadedModel, "save", lambda *given, **named: os.kill(os.getpid(), signal.SIGTERM) or save(*given, **named)
+        )
         run(folder="late")
     assert Result(tmp_path / "late").summary["status"] == "finished"
     assert_identical(Result(tmp_path / "late"), run())
@@ -214,7 +216,7 @@ def test_adapters_are_not_exported_onto_another_base(run):
     folder = run(f"model.path={base}", "model.lora.rank=2", "train.save_every=2").folder
     (run().folder / "model" / "model.safetensors").replace(base / "model.safetensors")
     with pytest.raises(UserError, match="no longer the model"):
-        export(configure("task=export", f"run_dir={folder}"), join_ranks())
+        export(configure("task=export", f"checkpoint={folder}/checkpoints/step-2"), join_ranks())
 
 
 def test_a_folder_that_another_rank_cannot_see_is_refused_untouched(stop_at, monkeypatch):

@@ -23,6 +23,7 @@ def test_loss_and_gradient_norm_match_the_curve_recorded_with_trl(name, shared, 
         f"model.path={case['model']}",
         *settings,
         "data.shuffle=false",
+        *(["mode.balance=false"] if case["mode"] == "kto" else []),
         "train.schedule=constant",
         rows=case["rows"],
     )

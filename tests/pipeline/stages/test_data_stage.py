@@ -60,7 +60,7 @@ def test_rounds_tokenize_no_training_reply(run, eval_file, drafted):
     ("settings", "count"), [((), 5), (("sampling.eval_prompts=7",), 7), (("data.max_eval_examples=9",), 9)]
 )
 def test_only_so_many_held_out_prompts_are_sampled(run, eval_file, monkeypatch, capsys, settings, count):
-    monkeypatch.setattr(evaluator, "_SAMPLED_PROMPTS", 5)
+    monkeypatch.setattr(evaluator, "SAMPLED_PROMPTS", 5)
     result = run(*SMALL, *reward(), "mode.rounds=1", f"data.eval_path={eval_file}", *settings)
     asked = [[line["prompt"] for line in result.lines(f"rounds/{number}/replies.jsonl")] for number in (0, 1)]
     assert asked[0] == asked[1]
@@ -74,7 +74,8 @@ def test_the_sampled_prompts_come_from_all_of_each_source(run, tmp_path):
         for name, count in (("many", 600), ("few", 6))
     }
     few = [f"+data.sources.few.{key}={files['few']}" for key in ("path", "eval_path")]
-    result = run("task=eval", *reward(), "sampling.max_new_tokens=1", f"data.eval_path={files['many']}", *few)
+    settings = ("sampling.max_new_tokens=1", "sampling.eval_prompts=256", f"data.eval_path={files['many']}")
+    result = run("task=eval", *reward(), *settings, *few)
     asked = [line["prompt"].split() for line in result.lines("replies.jsonl")]
     assert Counter(name for name, _ in asked) == {"many": 250, "few": 6}
     assert {int(at) // 100 for _, at in asked} == set(range(6))
@@ -88,7 +89,7 @@ def test_a_run_of_the_first_release_goes_on_with_all_its_held_out_prompts(run, s
     stored = yaml.safe_load(file.read_text())
     del stored["sampling"]["eval_prompts"]
     file.write_text(yaml.safe_dump(stored))
-    monkeypatch.setattr(evaluator, "_SAMPLED_PROMPTS", 5)
+    monkeypatch.setattr(evaluator, "SAMPLED_PROMPTS", 5)
     assert len(run(*settings, folder="stopped").lines("rounds/2/replies.jsonl")) == 12
 
 

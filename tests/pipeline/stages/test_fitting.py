@@ -78,7 +78,7 @@ def test_a_hopeless_run_is_refused_before_any_weights_load(mode, run, machine, t
     with pytest.raises(UserError, match=r"does not fit this CPU with 80.0 GB.* at least 128.5 GB") as raised:
         run(*usual)
     advice = str(raised.value).rpartition("with: ")[2].split()
-    with pytest.raises(UserError, match="cannot be loaded"):  # the folder has no weights
+    with pytest.raises(UserError, match=r"has no model\.safetensors"):  # the folder has no weights
         run(*usual, *advice)
 
 
@@ -87,7 +87,7 @@ def test_a_run_that_swap_space_or_mapped_files_can_carry_is_only_warned_of(run, 
     for limit, stored, settings in ((32e9, "bfloat16", []), (None, "float32", ["model.lora.rank=2"])):
         machine(4e9, limit)
         caplog.clear()
-        with pytest.raises(UserError, match="cannot be loaded"):
+        with pytest.raises(UserError, match=r"has no model\.safetensors"):
             run(write_config(tmp_path / "8b", dtype=stored, num_hidden_layers=4), *settings)
         assert "may not fit this CPU with 4.0 GB" in caplog.text
 

@@ -74,7 +74,7 @@ def test_kto_follows_a_plain_loop_with_its_kl_taken_over_the_whole_step(run):
         gains = [(ratio(r["prompt"], r["completion"]) - kl) * (1 if r["label"] else -1) for r in rows]
         return (1 - torch.sigmoid(0.1 * torch.stack(gains))).mean()
 
-    result = run("mode=kto", *IN_ORDER, "train.batch_size=3", "train.micro_tokens=1", rows=rows)
+    result = run("mode=kto", "mode.balance=false", *IN_ORDER, "train.batch_size=3", "train.micro_tokens=1", rows=rows)
     assert max(result.curve("train/kl")) > 0.1
     assert both_curves(result) == pytest.approx(plain_loop(loss, 4), rel=1e-4)
 
@@ -120,6 +120,7 @@ def test_a_saved_model_of_another_family_trains_and_replies(run, family, pairs, 
         "train.max_steps=1",
         f"data.eval_path={pairs}",
         "data.max_eval_examples=1",
+        "data.take=first",
         "train.show_replies=1",
     )
     result = run(f"model.path={saved(model, tmp_path / family)}", *settings, "sampling.max_new_tokens=4")

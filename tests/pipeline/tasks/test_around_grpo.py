@@ -56,12 +56,12 @@ def test_an_evaluation_that_draws_more_than_a_step_sets_the_samplings_memory(run
 
 
 def test_the_plan_the_card_and_an_export_agree_with_the_run(run):
-    usual = (*SHORT, "train.batch_size=5", "mode.updates=2", "mode.beta=0.1", "train.save_every=6")
+    usual = (*SHORT, "train.batch_size=5", "mode.updates=2", "mode.beta=0.1", "train.save_every=8")
     planned, trained = run("task=plan", *usual).summary["plan"], run(*usual)
-    assert planned["steps"] == trained.summary["steps"] == 16 // 5 * 2
+    assert planned["steps"] == trained.summary["steps"] == 4 * 2
     assert planned["phases"]["steps"] == pytest.approx(trained.summary["memory"]["peak_gb"], abs=0.002)
-    export(configure("task=export", f"checkpoint={trained.folder}/checkpoints/step-6"), join_ranks())
-    exported = trained.folder / "exports" / "step-6" / "model"
+    export(configure("task=export", f"checkpoint={trained.folder}/checkpoints/step-8"), join_ranks())
+    exported = trained.folder / "exports" / "step-8" / "model"
     torch.testing.assert_close(load_file(exported / "model.safetensors"), trained.weights(), rtol=0, atol=0)
     for folder in (exported, trained.folder / "model"):
         card = (folder / "README.md").read_text()

@@ -17,7 +17,7 @@ RUN = ROOT / "tests" / "released" / "v1" / "runs" / "finished"  # trained on pla
 POLICY, BASE = RUN / "model", RUN.parent.parent / "base"
 QUESTIONS = [f"Is {count} a prime?" for count in range(6)]
 ROWS = [{"prompt": question} for question in QUESTIONS]
-BARE = ("task=eval", "data.eval_fraction=0.05", "sampling.max_new_tokens=6")
+BARE = ("task=eval", "sampling.max_new_tokens=6")
 BOTH = (f"model.path={POLICY}", f"model.reference={BASE}", "data.max_length=128")
 
 
@@ -87,11 +87,9 @@ def test_conversations_that_await_a_reply_are_prompts_and_unusable_rows_are_coun
     assert result.summary["data"]["eval"]["dropped"] == {"control token in the text": 1}
 
 
-def test_rows_with_replies_are_still_scored_and_only_those_held_out(run):
+def test_rows_with_replies_are_still_scored(run):
     rows = [{"messages": [user(question), assistant("No."), user("Sure?")]} for question in QUESTIONS]
     assert "loss" in run("task=eval", "mode=sft", "data.eval_fraction=0.5", rows=rows).summary["eval"]
-    with pytest.raises(UserError, match="no held-out examples"):
-        run("task=eval")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +110,7 @@ def test_a_key_that_the_evaluation_does_not_read_is_refused(run, rows, key):
 
 def test_a_reply_must_leave_room_for_its_prompt(run):
     with pytest.raises(UserError, match="leaves no room for a prompt"):
-        run("task=eval", "sampling.max_new_tokens=2000", rows=ROWS)
+        run("task=eval", "sampling.max_new_tokens=5000", rows=ROWS)
 
 
 @pytest.mark.slow

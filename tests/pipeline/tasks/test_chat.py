@@ -117,7 +117,7 @@ def test_a_released_run_of_plain_text_gets_plain_text_unless_told_otherwise(talk
 @pytest.mark.parametrize(
     ("overrides", "rows", "seen"),
     [
-        ((), None, "<|begin|><|user|>A<|end|><|assistant|>"),
+        (("data.sources.local.chat=true",), None, "<|begin|><|user|>A<|end|><|assistant|>"),
         (("data.chat=false",), None, "<|begin|>A"),
         (("data.chat=true",), None, "<|begin|><|user|>A<|end|><|assistant|>"),
         (

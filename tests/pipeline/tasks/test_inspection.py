@@ -56,7 +56,8 @@ def test_each_public_sample_trains_with_only_its_mode_and_path(run, shared, name
     assert {path.name for path in folder.iterdir()} == LAYOUT_FILES.keys()
     summary = run(f"mode={LAYOUT_FILES[name]}", "data=local", f"data.path={folder / name}", "train.max_steps=1").summary
     assert (summary["status"], summary["steps"]) == ("finished", 1)
-    assert summary["data"]["train"]["examples"] >= 0.85 * summary["data"]["train"]["rows"]
+    train = summary["data"]["train"]
+    assert train["examples"] >= 0.85 * (train["rows"] - 4 * name.startswith("ultrafeedback"))  # which has four ties
 
 
 def test_a_mixs_repeats_are_not_duplicates_and_its_files_are_shown(run, tmp_path, capsys):

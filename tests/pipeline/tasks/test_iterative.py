@@ -74,7 +74,7 @@ def test_conditional_sft_trains_tagged_prompts_and_then_asks_for_the_best_reward
 
 
 def test_conditional_sfts_kl_is_from_the_reference_after_the_untagged_prompt(run, pairs):
-    held_out = (f"data.eval_path={pairs}", "data.max_eval_examples=1", "sampling.temperature=0")
+    held_out = (f"data.eval_path={pairs}", "data.max_eval_examples=1", "data.take=first", "sampling.temperature=0")
     result = run(*SMALL, *reward("constant"), "mode.processor=csft", "mode.rounds=1", "train.lr=0", *held_out)
     plain = pair_rows(1)[0]["prompt"]
     drawn = greedy(tagged := f"{plain} <rm_score>: 1.00 ", 8)
@@ -207,8 +207,8 @@ def test_eval_measures_any_model_against_a_reference(run, pairs, monkeypatch):
 
 
 def test_eval_without_held_out_rows_is_refused(run):
-    with pytest.raises(UserError, match=r"no held-out examples\. Set data\.eval_path"):
-        run("task=eval")
+    with pytest.raises(UserError, match=r"no held-out examples\. .*data\.eval_path"):
+        run("task=eval", "data.max_eval_examples=0")
 
 
 def test_the_win_rates_interval_matches_a_value_worked_out_by_hand():

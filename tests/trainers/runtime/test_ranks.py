@@ -58,7 +58,6 @@ class Bench:
         saved(tiny_model(), folder / "llama")
         published(folder / "llama", folder / "4-bit", load_in_4bit=True)
         self.usual = [
-            *("train.epochs=1", "data.sources.local.chat=false"),
             f"model.path={folder / 'llama'}",
             "data=local",
             f"data.path={train}",

@@ -203,7 +203,6 @@ class Jobs:
         usual += [f"data.path={write_rows(folder / 'rows.jsonl', pair_rows(15))}", f"cache_dir={folder / 'cache'}"]
         usual += ["train.lr=1e-3", "train.batch_size=5", "train.micro_tokens=100", "train.precision=fp32"]
         usual += ["train.save_every=1", "train.keep_checkpoints=3", "train.show_replies=0"]
-        usual += ["train.epochs=1", "data.chat=false"]
         self.folder, self.overrides = folder, {name: [*usual, *own] for name, own in jobs.items()}
         self.launch({folder / name: name for name in jobs})
         self.launch({self.interrupted(name, "again"): name for name in jobs})
