@@ -61,8 +61,8 @@ def plainly(overrides):
     return ("data.sources.local.chat=false", *one_pass, *overrides)
 
 
-def run_in_process(folder, *overrides):
-    config = configure(f"run_dir={folder}", *plainly(overrides))
+def run_in_process(folder, *overrides, as_typed=False):
+    config = configure(f"run_dir={folder}", *(overrides if as_typed else plainly(overrides)))
     with open_run(config, folder, join_ranks()) as run:
         run_task(run)
     return Result(folder)

@@ -65,14 +65,14 @@ def assert_ends_as_released(result, name):
 def test_an_interrupted_run_goes_on_to_the_result_that_the_release_gave(name, capsys):
     require_its_transformers(name)
     done = Result(Path("runs", name)).lines()
-    result = run_in_process(Path("runs", name), *COMMANDS[name])
+    result = run_in_process(Path("runs", name), *COMMANDS[name], as_typed=True)
     assert "Going on from" in capsys.readouterr().out
     assert result.lines()[: len(done)] == done
     assert_ends_as_released(result, name)
 
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in BUILT_ANEW])
-def test_the_same_command_from_scratch_gives_the_result_that_the_release_gave(name, monkeypatch):
+def test_the_same_command_from_scratch_on_plain_text_gives_the_result_that_the_release_gave(name, monkeypatch):
     if name == "iterative":  # a new run also trains each round's partial batch, which the release threw away
         monkeypatch.setattr("pipeline.runs.run.BUILD_VERSION", 1)
     assert_ends_as_released(run_in_process(Path("again"), *COMMANDS[name], "cache_dir=empty"), name)
@@ -81,7 +81,7 @@ def test_the_same_command_from_scratch_gives_the_result_that_the_release_gave(na
 def test_a_finished_run_is_known_as_finished_and_left_alone():
     before = snapshot(folder := Path("runs/finished"))
     with pytest.raises(AlreadyFinished):
-        run_in_process(folder, *COMMANDS["finished"])
+        run_in_process(folder, *COMMANDS["finished"], as_typed=True)
     assert snapshot(folder) == before
 
 

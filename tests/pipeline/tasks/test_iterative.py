@@ -247,7 +247,7 @@ def test_a_prompt_leaves_room_for_its_sample(run):
 def test_eval_takes_a_base_model_that_lacks_the_templates_tokens_as_the_reference(run, pairs):
     folder = run("mode=sft", "data.chat=true", "data.template=chatml", "train.lr=0").folder / "model"
     models = (f"model.path={folder}", "model.reference=tiny", f"data.eval_path={pairs}", "data.chat=true")
-    result = run("task=eval", *models, "train.show_replies=2", "sampling.max_new_tokens=4")
+    result = run("task=eval", "mode=dpo", *models, "train.show_replies=2", "sampling.max_new_tokens=4")
     assert result.summary["eval"]["rewards/chosen"] == pytest.approx(0, abs=1e-5)
     assert [line["policy"] == line["reference"] for line in result.lines("replies.jsonl")] == [True, True]
 

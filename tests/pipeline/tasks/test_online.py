@@ -244,8 +244,8 @@ def test_an_epoch_gives_each_prompt_once_and_is_evaluated_before_during_and_afte
     assert sorted(line["index"] for line in result.lines("samples.jsonl")[::SAMPLES]) == sorted(
         {line["index"] for line in result.lines("samples.jsonl")}
     )
-    assert result.curve("train/epoch") == pytest.approx([1 / 3, 1 / 3, 2 / 3, 2 / 3, 1, 1])
-    assert [line["step"] for line in result.lines() if "eval/kl" in line] == [0, 4, 6]
+    assert result.curve("train/epoch") == pytest.approx([1 / 4, 1 / 4, 2 / 4, 2 / 4, 3 / 4, 3 / 4, 1, 1])
+    assert [line["step"] for line in result.lines() if "eval/kl" in line] == [0, 4, 8]
     assert result.summary["eval_before"]["kl"] == 0 != result.summary["eval"]["kl"]
     assert math.isclose(result.summary["eval"]["kl"], fmean(r["log_ratio"] for r in result.lines("replies.jsonl")))
 
@@ -337,7 +337,7 @@ def test_a_users_own_samples_file_is_in_the_way_of_grpo_alone(run, tmp_path):
     [
         ("mode.loss=sigmoid", "not a loss of grpo.*rloo"),
         ("mode.clip_high=0.28", "no effect with mode.updates=1"),
-        ("train.batch_size=17", "16 training examples, fewer than"),
+        ("train.batch_size=17 train.drop_last=true", "16 training examples, fewer than"),
     ],
 )
 def test_a_wrong_setting_is_refused_before_any_weights_load(setting, message, task, run, monkeypatch):

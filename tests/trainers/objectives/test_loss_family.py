@@ -175,7 +175,7 @@ def own(tmp_path):
 
 def test_a_users_own_loss_is_trained_with(run, own):
     assert run(own("margin"), "+mode.options.margin=1").curve()[0] == pytest.approx(1.3132617)  # ln(1 + e)
-    assert run("mode=kto", own("labelled"), "train.batch_size=4", rows=LABELLED).curve() == [
+    assert run("mode=kto", "mode.balance=false", own("labelled"), "train.batch_size=4", rows=LABELLED).curve() == [
         pytest.approx(0.25, abs=1e-4)
     ]
     free = run(own("likelihood"))

@@ -68,7 +68,7 @@ def test_our_own_model_reads_a_plain_question_as_it_was_trained_on_them(tmp_path
 
 
 def test_a_model_that_is_trained_on_plain_questions_today_reads_them_through_its_template(run):
-    folder = run("mode=reward", "train.max_steps=1", "data.chat=auto", "model.lora.rank=2").folder
+    folder = run("mode=reward", "train.max_steps=1", "data.sources.local.chat=true", "model.lora.rank=2").folder
     ids = tiny.tiny_tokenizer()("<|user|>Why?<|end|><|assistant|>So.<|end|>", return_tensors="pt")
     expected = AutoModelForSequenceClassification.from_pretrained(folder / "model")(**ids).logits.item()
     for part in ("model", "adapter"):
