@@ -47,6 +47,7 @@ def test_so_is_an_exit_that_would_skip_all_handlers(tmp_path):
     assert (done.returncode, "mine.py, line 2) called exit(0)" in done.stderr) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_sweep_fails_for_a_damaged_job_and_for_jobs_of_two_models(tmp_path):
     model = shutil.copytree(V1 / "base", tmp_path / "base")
     sweep = ("-m", *QUICK, "task=eval", "model.path=base", "run_dir=sweep")

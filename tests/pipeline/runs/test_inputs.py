@@ -32,6 +32,7 @@ def alter(model):
         ("model.path", ["model.lora.rank=2", "data.chat=true", "data.template=chatml", "train.precision=bf16"]),
     ],
 )
+@pytest.mark.slow
 def test_a_finished_run_is_refused_once_its_model_has_other_weights(run, pairs, key, extra, tmp_path, monkeypatch):
     model = shutil.copytree(V1 / "base", tmp_path / "base")
     settings = (f"model.path={V1 / 'base'}", f"{key}={model}", f"data.eval_path={pairs}", *extra)

@@ -41,6 +41,7 @@ def saved_steps(result):
 @pytest.mark.parametrize(
     "kind", ["kto", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("iterative", "grpo"))]
 )
+@pytest.mark.slow
 def test_a_run_killed_at_20_random_moments_ends_as_one_left_alone(kind, tmp_path, pairs):
     settings = ["model=tiny", "data=local", f"data.path={pairs}", f"data.eval_path={pairs}", "data.max_eval_examples=3"]
     settings += ["train.lr=1e-3", "train.save_every=2", "sampling.max_new_tokens=5"]

@@ -74,6 +74,7 @@ def test_the_best_is_the_highest_or_the_lowest_as_the_user_says(run, overfit):
     ("after_best", "number", "save_every"),
     [(1, signal.SIGTERM, 0), (2, None, 1), pytest.param(2, None, 0, marks=pytest.mark.slow), (3, None, "before")],
 )
+@pytest.mark.slow
 def test_a_restart_ends_at_the_same_step_with_the_same_best(run, stop_at, overfit, after_best, number, save_every):
     settings = (*overfit, "train.patience=3")
     whole = run(*settings)

@@ -8,7 +8,7 @@ import pytest
     "name",
     [
         "dpo_text",
-        "kto_text",
+        pytest.param("kto_text", marks=pytest.mark.slow),
         pytest.param("ipo_text", marks=pytest.mark.slow),
         pytest.param("dpo_chat", marks=pytest.mark.slow),
         pytest.param("sft_chat", marks=pytest.mark.slow),

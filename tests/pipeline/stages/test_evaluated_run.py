@@ -46,11 +46,11 @@ def test_all_prompts_are_answered_with_a_reward(tmp_path):
     "settings",
     [
         "mode.beta=0.4 data.chat=false data.max_length=40",
-        "mode.loss=simpo",
+        pytest.param("mode.loss=simpo", marks=pytest.mark.slow),
         "mode=sft",
         "mode=reward",
         "mode=kto mode.desirable_weight=3",
-        "model.lora.rank=2 model.quantization=int8",
+        pytest.param("model.lora.rank=2 model.quantization=int8", marks=pytest.mark.slow),
     ],
 )
 def test_an_evaluation_of_a_run_repeats_its_figures(settings):

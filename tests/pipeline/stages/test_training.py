@@ -267,6 +267,7 @@ class TestReferenceCache:
 
 @pytest.mark.hub
 @pytest.mark.parametrize("mode", ["dpo", *(pytest.param(mode, marks=pytest.mark.slow) for mode in ("sft", "kto"))])
+@pytest.mark.slow
 def test_a_real_model_trains_packed_on_hh(run, mode, shared, monkeypatch):
     monkeypatch.setenv("PREFTUNE_DATA_ROOT", str(shared / "data"))
     limits = ("data.max_examples=4", "data.max_eval_examples=2", "data.max_length=64", "train.batch_size=4")

@@ -51,6 +51,7 @@ def test_inspect_shows_class_balance_and_which_turns_are_trained(run, capsys):
 
 
 @pytest.mark.parametrize("name", LAYOUT_FILES)
+@pytest.mark.slow
 def test_each_public_sample_trains_with_only_its_mode_and_path(run, shared, name):
     folder = shared / "data" / "layouts"
     assert {path.name for path in folder.iterdir()} == LAYOUT_FILES.keys()
