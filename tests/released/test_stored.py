@@ -75,7 +75,8 @@ def test_an_interrupted_run_goes_on_to_the_result_that_the_release_gave(name, ca
 def test_the_same_command_from_scratch_on_plain_text_gives_the_result_that_the_release_gave(name, monkeypatch):
     if name == "iterative":  # a new run also trains each round's partial batch, which the release threw away
         monkeypatch.setattr("pipeline.runs.run.BUILD_VERSION", 1)
-    assert_ends_as_released(run_in_process(Path("again"), *COMMANDS[name], "cache_dir=empty"), name)
+    whole_embeddings = ["model.lora.stop_tokens=false"] * (name == "lora")  # for the tokens of its template
+    assert_ends_as_released(run_in_process(Path("again"), *COMMANDS[name], *whole_embeddings, "cache_dir=empty"), name)
 
 
 def test_a_finished_run_is_known_as_finished_and_left_alone():

@@ -343,7 +343,7 @@ def test_a_users_own_samples_file_is_in_the_way_of_grpo_alone(run, tmp_path):
 def test_a_wrong_setting_is_refused_before_any_weights_load(setting, message, task, run, monkeypatch):
     monkeypatch.setattr(LoadedModel, "_load", lambda *_: pytest.fail("a model was loaded"))
     with pytest.raises(UserError, match=message):
-        run(*GRPO, setting, f"task={task}")
+        run(*GRPO, *setting.split(), f"task={task}")
 
 
 @pytest.mark.slow
