@@ -63,9 +63,11 @@ def main() -> None:
     import transformers.modeling_utils  # noqa: F401
 
     import train
-    from pipeline.sampled import evaluator, groups
-    from pipeline.stages import model_stage
-    from pipeline.tasks import online, training
+    from pipeline.algorithms import grpo as online
+    from pipeline.algorithms import offline as training
+    from pipeline.algorithms import online as groups
+    from pipeline.evaluation import samples as evaluator
+    from pipeline.setup import models as model_stage
     from trainers.training.group_loop import GroupTrainer
     from trainers.training.loop import Trainer
 

@@ -28,11 +28,11 @@ from pipeline.process.console import allow_any_text, is_first_rank, route_warnin
 from pipeline.reporting.report import add_report, write_report
 from pipeline.reporting.results import chosen_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
-from pipeline.stages.named_runs import with_models_of_runs
+from pipeline.setup.named_runs import with_models_of_runs
 from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, prepare_process, return_freed_memory
 
 if TYPE_CHECKING:
-    from trainers.runtime.ranks import Ranks
+    from trainers.distributed.ranks import Ranks
 
 ConfigStore.instance().store(name="schema", node=schema_tree())
 OmegaConf.register_new_resolver("sweep_root", sweeps.choose_root, use_cache=True, replace=True)
@@ -126,7 +126,7 @@ def _run_stages(stages: list[Stage]) -> Outcome:
 
 def _join(configs: list[Config]) -> "Ranks":
     """Join the other ranks, and require that they have the same settings."""
-    from trainers.runtime.ranks import join_ranks
+    from trainers.distributed.ranks import join_ranks
 
     ranks = join_ranks()
     first, *others = ranks.gather([replace(config, cache_dir="") for config in configs])
@@ -170,8 +170,8 @@ def _run_in(
 
     `root` is the folder that the user names to go on, where it holds several runs.
     """
+    from pipeline.dispatch import run_task
     from pipeline.runs.run import AlreadyFinished, open_run
-    from pipeline.tasks.dispatch import run_task
 
     _prepare_device(config, ranks)
     with_report = with_report and config.task not in ("inspect", "plan")

@@ -26,16 +26,16 @@ from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder
 from pipeline.runs.metric_names import require_possible_metric
 from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, preview_in, read_summary, stage_folders, stage_names
-from pipeline.stages.best import require_evaluations
-from pipeline.stages.choices import choose_for_model, choose_held_out
-from pipeline.stages.data_stage import corpora, prompt_request
-from pipeline.stages.named_runs import with_models_of_runs
-from pipeline.stages.plan import checked_objective, require_batch
+from pipeline.saving.best import require_evaluations
+from pipeline.setup.auto_settings import choose_for_model, choose_held_out
+from pipeline.setup.data import corpora, prompt_request
+from pipeline.setup.named_runs import with_models_of_runs
+from pipeline.setup.schedule import checked_objective, require_batch
+from trainers.distributed.ranks import Ranks
+from trainers.losses.policy_gradient import GroupLoss
 from trainers.models.builder import compute_precision
 from trainers.models.vocabulary import load_vocabulary
-from trainers.objectives.groups import GroupLoss
 from trainers.rewards.rewards import Rewards
-from trainers.runtime.ranks import Ranks
 from trainers.training.optimizer import require_optimizer
 
 log = logging.getLogger("preftune")

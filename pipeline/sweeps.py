@@ -43,7 +43,7 @@ def choose_root(run_dir: object) -> str:
         return str(user_path(str(run_dir)))
     if not is_one_of_many():  # a login node that submits jobs needs no torch
         return str(new_folder("sweep"))
-    from trainers.runtime.ranks import join_ranks
+    from trainers.distributed.ranks import join_ranks
 
     return join_ranks().on_main(lambda: str(new_folder("sweep")))
 

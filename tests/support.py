@@ -15,12 +15,12 @@ from pipeline.config.command import Command
 from pipeline.config.conversion import to_config
 from pipeline.config.overrides import key_of
 from pipeline.continuing import with_earlier_settings
+from pipeline.dispatch import run_task
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines
-from pipeline.tasks.dispatch import run_task
 from tests.harness.configs import compose_quickly
 from tests.harness.forks import Server
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 
 ROOT = Path(__file__).parent.parent
 REWARDS = ROOT / "tests" / "rewards.py"

@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM
 
 from conf.schema import Sampling
 from data.batching.batches import packed_batch, to_device
-from tests.pipeline.stages.test_training import saved
-from tests.pipeline.tasks import test_online
+from tests.pipeline.algorithms import test_grpo as test_online
 from tests.support import pair_rows, plain_log_prob
+from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.layers.test_fusing import made
 from tests.trainers.models.test_published import assert_scores_as_trained, held_out
 from tests.trainers.models.test_quantization import rounded
+from tests.trainers.patches.test_fusing import made
 from tests.trainers.scoring.test_fast_paths import kernel_as_documented
 from tests.trainers.scoring.test_scoring import examples, gradients, plain_scores
 from tests.trainers.training import test_adamw

@@ -13,11 +13,11 @@ from transformers import AutoConfig
 from benchmarks.counts.fake_gpu import FakeGpu, fake_gpu
 from benchmarks.counts.steps import count_step, empty_model, load, pairs
 from conf.schema import Config, Lora, Model, Train
-from trainers.fitting.checkpointing import TILE_TOKENS, Checkpointing, checkpoint_blocks
-from trainers.fitting.devices import named_gpus
-from trainers.fitting.estimate import Split, Workload
-from trainers.fitting.lengths import Lengths
-from trainers.fitting.shapes import ModelShape
+from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing, checkpoint_blocks
+from trainers.memory.devices import named_gpus
+from trainers.memory.estimate import Split, Workload
+from trainers.memory.lengths import Lengths
+from trainers.memory.shapes import ModelShape
 from trainers.models.builder import trained_dtype
 
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size", "tie_word_embeddings")

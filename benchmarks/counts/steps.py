@@ -15,13 +15,13 @@ from benchmarks.counts.fake_gpu import GPU, FakeGpu, place
 from benchmarks.counts.tally import Tally
 from conf.schema import Lora, Mode, Train
 from data.examples import Example, Response
+from trainers.distributed.ranks import Ranks
 from trainers.kernels import rotary
-from trainers.layers import faster
+from trainers.losses.objectives import make_objective
 from trainers.models import adapters
 from trainers.models.quantization import quantized_layers
 from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, QuantizedLinear
-from trainers.objectives.objectives import make_objective
-from trainers.runtime.ranks import Ranks
+from trainers.patches import faster
 from trainers.scoring import fast_paths, gpu_paths
 from trainers.scoring.executor import Executor
 from trainers.scoring.probe import choose_packing

@@ -16,8 +16,8 @@ from benchmarks.gpu.machine import measured
 from benchmarks.profile import profiled, time_by_kind, timed
 from benchmarks.sides import Workload, overrides, read_curves
 from pipeline import job
-from pipeline.stages import model_stage
-from pipeline.tasks import training
+from pipeline.algorithms import offline as training
+from pipeline.setup import models as model_stage
 from trainers.models.files import ModelFiles
 from trainers.training.loop import Trainer
 

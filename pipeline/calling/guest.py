@@ -51,7 +51,7 @@ def libraries_set_aside() -> Iterator[None]:
     import transformers
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
-    from trainers.objectives.own_losses import forget_losses
+    from trainers.losses.custom import forget_losses
 
     with ExitStack() as stack:
         stack.callback(forget_losses)  # a closure may hold much

@@ -75,8 +75,8 @@ def _logs_its_metric(config: Config) -> bool:
 
 def _has_loss(config: Config) -> bool:
     # Imported here, so that other mistakes in the config do not wait for torch.
-    from trainers.objectives.groups import LOSSES
-    from trainers.objectives.objectives import make_objective
+    from trainers.losses.objectives import make_objective
+    from trainers.losses.policy_gradient import LOSSES
 
     mode = config.mode
     if mode.loss is None:  # it is not the one that was asked for
@@ -93,7 +93,7 @@ def _has_loss(config: Config) -> bool:
 
 
 def _has_reference(config: Config) -> bool:
-    from trainers.objectives.objectives import make_objective
+    from trainers.losses.objectives import make_objective
 
     return config.mode.is_online or make_objective(config.mode).uses_reference
 

@@ -30,8 +30,8 @@ from pipeline.process.launch import (
     tell_other_ranks,
     waiting_signal,
 )
-from trainers.runtime.failures import SharedCall
-from trainers.runtime.ranks import Ranks
+from trainers.distributed.failures import SharedCall
+from trainers.distributed.ranks import Ranks
 
 T = TypeVar("T")
 

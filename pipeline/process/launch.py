@@ -194,7 +194,7 @@ def report(error: BaseException) -> None:
 def tell_other_ranks(error: BaseException) -> None:
     """Let the other ranks, if there are any, know that this one has failed."""
     if is_one_of_many():
-        from trainers.runtime.failures import post_failure
+        from trainers.distributed.failures import post_failure
 
         post_failure(printable(cause_of(error) or repr(error)))
 

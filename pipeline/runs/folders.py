@@ -19,7 +19,7 @@ from data.storage import make_folder
 from pipeline.runs.stored import LOCK
 
 if TYPE_CHECKING:
-    from trainers.runtime.ranks import Ranks
+    from trainers.distributed.ranks import Ranks
 
 _NETWORK_DELAY_SECONDS = 65  # NFS may remember for a minute that a file was missing
 

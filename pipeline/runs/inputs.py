@@ -10,13 +10,13 @@ from conf.schema import Config
 from data.storage import user_path
 from data.tokens.chat import install_template
 from pipeline.runs.summary import Summary
+from trainers.distributed.ranks import Ranks
 from trainers.models import tiny
 from trainers.models.builder import compute_precision
 from trainers.models.files import ModelFiles, policy_files, reference_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.classifier import Classifier
 from trainers.runtime.plugins import code_digest
-from trainers.runtime.ranks import Ranks
 from trainers.scoring.loaded import LoadedModel
 
 

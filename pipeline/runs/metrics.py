@@ -8,6 +8,10 @@ from data.locks import require_held
 from data.storage import finite, write_text
 
 
+def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
 class MetricsFile:
     """A step's line waits in memory while more of its metrics are expected, and is then appended whole."""
 

@@ -12,7 +12,7 @@ from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.runs.stored import BEST, FINAL, saved_weights
 from pipeline.runs.summary import Summary
-from trainers.fitting.devices import cgroup_limits
+from trainers.memory.devices import cgroup_limits
 from trainers.models.builder import saved_dtype
 from trainers.models.quantized_linear import weight_count
 from trainers.training.checkpoints import Checkpoints, checkpoint_bytes

@@ -47,9 +47,9 @@ from pipeline.runs.stored import (
 )
 from pipeline.runs.summary import Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
+from trainers.distributed.ranks import Ranks
+from trainers.losses.custom import forget_losses
 from trainers.models.builder import BUILD_VERSION
-from trainers.objectives.own_losses import forget_losses
-from trainers.runtime.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints, Lacks
 
 log = logging.getLogger("preftune")

@@ -24,15 +24,15 @@ from pipeline.config.command import Command
 from pipeline.config.overrides import key_of
 from pipeline.config.rules import max_new_tokens
 from pipeline.config.unread import refuse_unread
+from pipeline.evaluation.prompt_style import choose_style
 from pipeline.process.console import console, printable, say
 from pipeline.process.launch import Interrupted
 from pipeline.runs.stored import StoredRun, is_run, stage_folders
-from pipeline.sampled.styles import choose_style
-from pipeline.stages.named_runs import with_models_of_runs
+from pipeline.setup.named_runs import with_models_of_runs
+from trainers.distributed.ranks import Ranks
 from trainers.models.builder import BUILD_VERSION
 from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, run_context
 from trainers.models.vocabulary import load_vocabulary
-from trainers.runtime.ranks import Ranks
 from trainers.sampling.generation import own_sampling
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.sampling.sampler import BuiltinSampler

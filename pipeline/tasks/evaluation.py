@@ -9,22 +9,23 @@ from data.corpus.prepare import Request
 from data.errors import UserError
 from pipeline.config.rules import Choice
 from pipeline.config.unread import refuse_unread
+from pipeline.evaluation.examples import HeldOutExamples
+from pipeline.evaluation.prompt_style import choose_style
+from pipeline.evaluation.samples import Evaluator, HeldOutData, prepare_sampling
+from pipeline.evaluation.settings import with_settings_of
 from pipeline.process.console import say
+from pipeline.rollouts.samplers import prepare_engine
+from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
-from pipeline.sampled.engine import prepare_engine
-from pipeline.sampled.evaluator import Evaluator, HeldOutData, prepare_sampling
-from pipeline.sampled.styles import choose_style
-from pipeline.stages.choices import choose_reply_length, note, settle
-from pipeline.stages.data_stage import prepare_data, prompt_request
-from pipeline.stages.evaluated_run import with_settings_of
-from pipeline.stages.held_out import HeldOutExamples, prefixed
-from pipeline.stages.model_stage import Reference, load_policy, reference_counts
-from pipeline.stages.named_runs import run_that_saved
-from pipeline.stages.plan import weigh_classes
-from pipeline.stages.run_data import RunData
+from pipeline.setup.auto_settings import choose_reply_length, note, settle
+from pipeline.setup.data import prepare_data, prompt_request
+from pipeline.setup.models import Reference, load_policy, reference_counts
+from pipeline.setup.named_runs import run_that_saved
+from pipeline.setup.run_data import RunData
+from pipeline.setup.schedule import weigh_classes
+from trainers.losses.objectives import Objective, make_objective
 from trainers.models.files import policy_files, reference_files, require_language_model
 from trainers.models.vocabulary import load_vocabulary
-from trainers.objectives.objectives import Objective, make_objective
 
 log = logging.getLogger("preftune")
 

@@ -18,9 +18,9 @@ from pipeline.process.console import say
 from pipeline.reporting.card import is_on_the_hub, without_private_values
 from pipeline.runs.outputs import require_outputs
 from pipeline.runs.stored import adapter_of, is_run, read_summary, result_stage, run_around, saved_weights
-from pipeline.stages.exporting import export_folder, first_whole, run_of, write_export
+from pipeline.saving.export import export_folder, first_whole, run_of, write_export
 from pipeline.tasks.upload import CARD, Repository
-from trainers.runtime.ranks import Ranks
+from trainers.distributed.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints
 
 log = logging.getLogger("preftune")

@@ -18,8 +18,8 @@ from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import console, printable, say, show_table
 from pipeline.runs.run import Run
 from pipeline.runs.summary import DataSummary
-from pipeline.stages.data_stage import prepare_data, prompt_request
-from trainers.objectives.objectives import make_objective
+from pipeline.setup.data import prepare_data, prompt_request
+from trainers.losses.objectives import make_objective
 
 _WRITTEN, _SHOWN, _BINS = 100, 3, 8
 

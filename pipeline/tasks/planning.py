@@ -13,18 +13,18 @@ from data.layouts.detection import known_columns
 from data.reading.sources import open_source
 from pipeline.process.console import say, show_table
 from pipeline.runs.run import Run
-from pipeline.stages.data_stage import prepare_data, prompt_request
-from pipeline.stages.fitting import Demand, host_warning, sizer_of
-from pipeline.stages.plan import checked_objective, plan_training
-from trainers.fitting.advice import MARGIN, Advice, advise, is_marginal
-from trainers.fitting.choice import choose
-from trainers.fitting.devices import gigabytes
-from trainers.fitting.estimate import OVERHEAD, Estimate, Split, Workload
-from trainers.fitting.lengths import Lengths
+from pipeline.setup.data import prepare_data, prompt_request
+from pipeline.setup.memory import Demand, host_warning, sizer_of
+from pipeline.setup.schedule import checked_objective, plan_training
+from trainers.losses.policy_gradient import GroupLoss
+from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
+from trainers.memory.choice import choose
+from trainers.memory.devices import gigabytes
+from trainers.memory.estimate import OVERHEAD, Estimate, Split, Workload
+from trainers.memory.lengths import Lengths
 from trainers.models.files import check_context, policy_files
 from trainers.models.tiny import tiny_tokenizer
 from trainers.models.vocabulary import Vocabulary
-from trainers.objectives.groups import GroupLoss
 
 
 def plan(run: Run) -> None:

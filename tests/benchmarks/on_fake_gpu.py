@@ -20,10 +20,10 @@ from benchmarks.counts.steps import count_step, empty_model, load
 from conf.schema import Config, Mode, Sampling, Train
 from data.examples import Example, Response
 from tests.trainers.architectures import PACKABLE, VOCABULARY
-from trainers.fitting.checkpointing import Checkpointing, checkpoint_blocks
+from trainers.distributed.ranks import Ranks
+from trainers.losses.policy_gradient import GroupLoss
+from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.structure import blocks
-from trainers.objectives.groups import GroupLoss
-from trainers.runtime.ranks import Ranks
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.executor import Executor
 from trainers.scoring.gpu_paths import use_spread_kernels

@@ -1,4 +1,4 @@
-"""The keys under `mode`. Those of single losses are compared with TRL's in tests/trainers/objectives."""
+"""The keys under `mode`. Those of single losses are compared with TRL's in tests/trainers/losses."""
 
 import pytest
 

@@ -9,8 +9,8 @@ import transformers.dynamic_module_utils
 from safetensors.torch import load_file
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import log_prob, saved, tiny_model
 from tests.support import pair_rows
+from tests.tiny import log_prob, saved, tiny_model
 
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, BertConfig
 
-from tests.pipeline.stages.test_training import TOKENIZER, saved, tiny_model
 from tests.support import write_rows
+from tests.tiny import TOKENIZER, saved, tiny_model
 
 PROMPTS = [{"prompt": prompt} for prompt in ("One", "Two?", "And three", "4")]
 BREVITY = "reward=brevity"

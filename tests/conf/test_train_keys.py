@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.conf.test_sampling_keys import greedy
-from tests.pipeline.stages.test_training import TOKENIZER, log_prob, tiny_model
 from tests.support import pair_rows
+from tests.tiny import TOKENIZER, log_prob, tiny_model
 
 SFT = "mode=sft"
 # Of five steps with two of warm-up, as shares of the peak.

@@ -14,7 +14,7 @@ from pipeline.reporting.report import write_report
 from pipeline.runs.run import AlreadyFinished
 from pipeline.tasks.export import export
 from tests.support import Result, configure, run_in_process, snapshot
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 
 V1 = Path(__file__).with_name("v1")
 COMMANDS = json.loads((V1 / "commands.json").read_text())

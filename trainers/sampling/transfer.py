@@ -15,12 +15,12 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from data.errors import Halted, first_line
 from data.storage import is_write_failure
+from trainers.distributed.sharding import is_sharded, whole
 from trainers.models import adapters
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.merging import Rounding, merged
 from trainers.models.quantized_linear import QuantizedLinear
 from trainers.models.structure import routers
-from trainers.runtime.sharding import is_sharded, whole
 from trainers.scoring.loaded import LoadedModel
 
 

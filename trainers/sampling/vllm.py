@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from conf.schema import Sampling
+from trainers.distributed.ranks import Ranks
 from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
-from trainers.runtime.ranks import Ranks
 from trainers.sampling.agreement import Agreement, Probe, own_log_probs
 from trainers.sampling.client import UNTOUCHED, Choice, Client, Served, Unready
 from trainers.sampling.sampler import Sample

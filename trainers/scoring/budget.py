@@ -1,14 +1,14 @@
-"""The micro-batch and the checkpointing of a loaded model, by the estimate of trainers/fitting."""
+"""The micro-batch and the checkpointing of a loaded model, by the estimate of trainers/memory."""
 
 from dataclasses import replace
 
 from conf.schema import Config
-from trainers.fitting.choice import checkpointings, choose, splits
-from trainers.fitting.devices import this_device
-from trainers.fitting.estimate import Estimate, Split, Workload
-from trainers.fitting.lengths import Lengths
-from trainers.fitting.shapes import ModelShape
-from trainers.runtime.ranks import Ranks
+from trainers.distributed.ranks import Ranks
+from trainers.memory.choice import checkpointings, choose, splits
+from trainers.memory.devices import this_device
+from trainers.memory.estimate import Estimate, Split, Workload
+from trainers.memory.lengths import Lengths
+from trainers.memory.shapes import ModelShape
 from trainers.scoring.executor import Executor
 from trainers.scoring.scorer import Scorer
 

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from data.batching.batches import Batch, batch_tokens, make_batch, plan_micro_batches, to_device
 from data.examples import Example, Response
-from trainers.fitting.checkpointing import Checkpointing, Switch, checkpoint_blocks
-from trainers.fitting.estimate import Split
+from trainers.distributed.ranks import Ranks
+from trainers.distributed.sharding import is_sharded, reshard
 from trainers.kernels.embeddings import stand_gradients
+from trainers.memory.checkpointing import Checkpointing, Switch, checkpoint_blocks
+from trainers.memory.estimate import Split
 from trainers.models.structure import is_multimodal, is_reward_model, routers
 from trainers.runtime.memory import free_memory, is_out_of_memory
-from trainers.runtime.ranks import Ranks
-from trainers.runtime.sharding import is_sharded, reshard
 from trainers.scoring.fast_paths import Results, proves
 from trainers.scoring.probe import probe_examples
 from trainers.scoring.scorer import Reading, Scorer

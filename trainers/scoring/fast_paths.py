@@ -20,6 +20,7 @@ from data.batching.batches import packed_batch
 from data.batching.forest import Forest, grow_forest
 from data.errors import first_line
 from data.examples import Example, Response
+from trainers.distributed.sharding import reshard
 from trainers.kernels import rotary
 from trainers.kernels.attention import SegmentAttention
 from trainers.kernels.embeddings import look_up_in_place
@@ -27,10 +28,9 @@ from trainers.kernels.hand_off import offer_hand_off
 from trainers.kernels.linear import speed_up_linear
 from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import Packing, packed_as, replace_function
-from trainers.layers import faster
-from trainers.layers.trimming import finish_needed_only
 from trainers.models.structure import language_model, last_feed_forward
-from trainers.runtime.sharding import reshard
+from trainers.patches import faster
+from trainers.patches.trimming import finish_needed_only
 from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")

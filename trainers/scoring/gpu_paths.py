@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from data.batching.batches import PackedBatch, make_batch
+from trainers.distributed.sharding import reshard
 from trainers.kernels import rotary
 from trainers.kernels.attention import SegmentAttention
 from trainers.kernels.head import Kernels, fused_kernels, with_fused_spread
 from trainers.kernels.packing import Packing, packed_as
 from trainers.kernels.varlen import VarlenAttention, suits_kernel
-from trainers.layers import fusing
-from trainers.layers.faster import Forward
 from trainers.models.structure import blocks, language_model, routers
-from trainers.runtime.sharding import reshard
+from trainers.patches import fusing
+from trainers.patches.faster import Forward
 from trainers.scoring.fast_paths import TRIAL_PAIR, Results, proves, random_tensors, trial_forest, with_gradients
 from trainers.scoring.scorer import Scorer
 

@@ -11,6 +11,8 @@ from transformers import PreTrainedModel
 
 from conf.schema import Config, Lora
 from data.tokens.endings import stop_token_ids
+from trainers.distributed.ranks import Ranks
+from trainers.distributed.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.models import adapters
 from trainers.models.builder import ModelBuilder, compute_precision, saved_dtype, trained_dtype
 from trainers.models.files import ModelFiles, policy_files
@@ -21,8 +23,6 @@ from trainers.models.saving import save_model
 from trainers.models.structure import blocks
 from trainers.models.vocabulary import Vocabulary
 from trainers.runtime.memory import free_memory
-from trainers.runtime.ranks import Ranks
-from trainers.runtime.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.scoring.budget import fitted_executor
 from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
 from trainers.scoring.gpu_paths import use_gpu_kernels, use_spread_kernels

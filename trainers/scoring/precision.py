@@ -5,9 +5,9 @@ import torch
 from data.batching.batches import make_batch
 from data.examples import Example, Response
 from data.tokens.tokenizer import Tokenizer
-from trainers.layers.widening import widen_layers
+from trainers.distributed.sharding import reshard
 from trainers.models.structure import is_reward_model
-from trainers.runtime.sharding import reshard
+from trainers.patches.widening import widen_layers
 from trainers.scoring.scorer import Scorer
 
 MOST_ERROR = 0.06  # nats for a token. GPT-2 and SmolLM2 measure up to 0.02, and pythia-70m 0.09 to 0.22.

@@ -12,10 +12,10 @@ from transformers import PreTrainedConfig
 from data.batching.batches import make_batch, packed_batch, padded_batch
 from data.errors import UserError, first_line
 from data.examples import Example, Response
+from trainers.distributed.sharding import is_sharded, reshard
 from trainers.kernels.head import LogitTransform
 from trainers.kernels.packing import CannotPack, Packing
 from trainers.models.structure import is_reward_model, language_model, routers
-from trainers.runtime.sharding import is_sharded, reshard
 from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")

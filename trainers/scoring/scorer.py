@@ -13,8 +13,8 @@ from trainers.kernels.attention import SegmentAttention
 from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs, without_autocast
 from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
-from trainers.layers.widening import dropping_copies, widen_layers, widened
 from trainers.models.structure import body, is_reward_model, language_model, name_of
+from trainers.patches.widening import dropping_copies, widen_layers, widened
 from trainers.scoring.balance import Routing, balance_losses, recorded_routing
 
 # Takes something else than each response's score from a pass, with a last dimension for the batch's scored tokens.

@@ -10,8 +10,8 @@ from torch import Tensor
 from data.batching.batches import Batch, batch_tokens
 from data.errors import UserError
 from data.examples import Example, Response
+from trainers.distributed.sharding import whole
 from trainers.kernels.head import OtherHead, token_spreads
-from trainers.runtime.sharding import whole
 from trainers.scoring.executor import Executor, Share
 from trainers.scoring.scorer import Scorer
 

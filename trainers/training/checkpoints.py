@@ -26,8 +26,8 @@ from torch.distributed.checkpoint import metadata as dcp_metadata
 from data.errors import UserError, first_line
 from data.locks import require_held
 from data.storage import atomic_write, file_digest
+from trainers.distributed.ranks import Ranks
 from trainers.runtime.moments import moment_bytes
-from trainers.runtime.ranks import Ranks
 from trainers.training.adamw import SCALES
 
 log = logging.getLogger("preftune")

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from conf.schema import Config
 from data.examples import Example, Response
-from trainers.objectives.groups import GroupLoss, Tokens
-from trainers.objectives.objectives import Metrics
+from trainers.losses.objectives import Metrics
+from trainers.losses.policy_gradient import GroupLoss, Tokens
 from trainers.scoring.executor import Executor, Share
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.tokens import against, reply_log_probs, require_exact_kl, token_share

@@ -23,8 +23,8 @@ from data.batching.batches import to_device
 from data.batching.collators import Counts, Step
 from data.errors import UserError, first_line
 from data.examples import Example
-from trainers.objectives.losses import Scores
-from trainers.objectives.objectives import Metrics, Objective, Totals, router_loss
+from trainers.losses.objectives import Metrics, Objective, Totals, router_loss
+from trainers.losses.preference import Scores
 from trainers.runtime.memory import is_out_of_memory
 from trainers.scoring.executor import Executor, MicroBatch, OnProgress, Share
 from trainers.scoring.reference import ReferenceScores

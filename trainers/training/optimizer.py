@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from conf.schema import Train
 from data.errors import UserError
+from trainers.distributed.sharding import whole
 from trainers.models.quantization import require_bitsandbytes
 from trainers.runtime.rounding import pieces
-from trainers.runtime.sharding import whole
 from trainers.training.adamw import AdamW8bit, AdamWBf16
 
 _OPTIMIZERS: dict[str, Any] = {

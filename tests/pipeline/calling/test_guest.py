@@ -26,7 +26,7 @@ from omegaconf import OmegaConf
 import preftune
 from data.errors import UserError
 from tests.support import REWARDS, Result
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 
 
 def state():

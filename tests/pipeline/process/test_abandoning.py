@@ -13,7 +13,7 @@ from pipeline.process.abandoning import from_every_rank
 from pipeline.process.launch import Abandoned, signals_deferred
 from tests.pipeline.runs.test_restarts import assert_identical, saved_steps
 from tests.support import Result, launch
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 
 GRPO = ("mode=grpo", "mode.samples=2", "train.batch_size=2", "train.max_steps=3", "sampling.max_new_tokens=3")
 REWARD = """

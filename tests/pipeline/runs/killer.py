@@ -16,11 +16,11 @@ sys.path.insert(0, str(Path(__file__).parents[3]))
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
+import pipeline.algorithms.grpo
+import pipeline.algorithms.iterative
+import pipeline.algorithms.offline
 import pipeline.tasks.export
 import pipeline.tasks.inspection
-import pipeline.tasks.iterative
-import pipeline.tasks.online
-import pipeline.tasks.training
 import train
 
 
@@ -28,14 +28,14 @@ def start(folder, overrides, draws):
     if pid := os.fork():
         return pid
     os.dup2(2, 1)
-    draw = pipeline.tasks.iterative.sample_rollouts
+    draw = pipeline.algorithms.iterative.sample_rollouts
 
     def recorded(run, model, prompts, count, stream):
         with draws.open("a") as log:
             log.write(f"{(folder / 'rounds' / str(stream[1]) / 'samples.jsonl').exists()}\n")
         return draw(run, model, prompts, count, stream)
 
-    pipeline.tasks.iterative.sample_rollouts = recorded
+    pipeline.algorithms.iterative.sample_rollouts = recorded
     sys.argv = ["train.py", f"run_dir={folder}", *overrides]
     try:
         train.main()

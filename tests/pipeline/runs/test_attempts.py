@@ -15,12 +15,12 @@ from data.errors import UserError
 from pipeline.process.launch import Interrupted, cause_of
 from pipeline.runs import run as run_module
 from pipeline.runs.run import AlreadyFinished, open_run
-from pipeline.stages import model_stage
+from pipeline.setup import models as model_stage
 from tests.pipeline.runs.test_restarts import ITERATIVE, SAVING, assert_identical
 from tests.pipeline.whole_job import whole_job
 from tests.released.test_stored import COMMANDS, V1
 from tests.support import REWARDS, Result, configure, pair_rows, run_in_process, snapshot, write_rows
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 
 DIVERGING = ("train.batch_size=4", "train.lr=1e30")
 

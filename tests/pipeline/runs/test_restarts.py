@@ -20,7 +20,7 @@ from pipeline.process.launch import Interrupted, cause_of
 from pipeline.runs.run import AlreadyFinished, open_run
 from pipeline.tasks.export import export
 from tests.support import REWARDS, Result, command, configure, environment, launch, pair_rows, snapshot, write_rows
-from trainers.runtime.ranks import Ranks, join_ranks
+from trainers.distributed.ranks import Ranks, join_ranks
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.checkpoints import Checkpoint
 

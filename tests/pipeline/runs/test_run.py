@@ -13,7 +13,7 @@ from pipeline.runs.run import open_run
 from pipeline.runs.state import parse_state
 from tests.pipeline.whole_job import whole_job
 from tests.support import configure, snapshot
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 from trainers.training.loop import Trainer
 
 FILES = ("summary.json", "metrics.jsonl", "replies.jsonl")

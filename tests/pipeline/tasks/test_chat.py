@@ -22,8 +22,8 @@ from pipeline.process.launch import Interrupted, signals_interrupt
 from pipeline.tasks.chat import chat
 from tests.data.samples import assistant, system, user
 from tests.support import ROOT, command, configure, environment, snapshot
+from trainers.distributed.ranks import join_ranks
 from trainers.models.tiny import tiny_tokenizer
-from trainers.runtime.ranks import join_ranks
 from trainers.sampling.sampler import BuiltinSampler
 
 RELEASED = ROOT / "tests" / "released" / "v1"

@@ -13,14 +13,14 @@ from pipeline.reporting.card import model_card, without_private_values
 from pipeline.runs.run import AlreadyFinished
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Continued, Summary
-from pipeline.stages import exporting
-from pipeline.stages.named_runs import model_of
+from pipeline.saving import export as exporting
+from pipeline.setup.named_runs import model_of
 from pipeline.tasks import export as task
 from tests.pipeline.tasks.hub_stand_in import READ_TOKEN, TOKEN, Repo, serving
 from tests.support import ROOT, Result, configure, free_port, launch, pair_rows, run_in_process, snapshot, write_rows
+from trainers.distributed.ranks import join_ranks
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
-from trainers.runtime.ranks import join_ranks
 
 ID = "hub.id=me/mine"
 RELEASED = ROOT / "tests" / "released" / "v1"

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.pipeline.stages.test_training import TOKENIZER
 from tests.support import write_rows
+from tests.tiny import TOKENIZER
 from trainers.models.files import ModelFiles
 
 LAYOUT_FILES = {

@@ -2,7 +2,7 @@ import pytest
 
 from data.errors import UserError
 from tests.support import launch, pair_rows, snapshot
-from tests.trainers.fitting.shapes import WEIGHTS_8B, write_config
+from tests.trainers.memory.shapes import WEIGHTS_8B, write_config
 from trainers.models.tiny import tiny_tokenizer
 
 QLORA = ("model.lora.rank=16", "model.quantization=nf4")

@@ -8,7 +8,7 @@ import pytest
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from data.errors import UserError
-from pipeline.stages import model_stage
+from pipeline.setup import models as model_stage
 from pipeline.trackers.courier import Courier
 
 

@@ -1,8 +1,8 @@
 import huggingface_hub.constants
 import pytest
 
-from tests.pipeline.stages.test_training import log_prob, saved, tiny_model
 from tests.support import pair_rows
+from tests.tiny import log_prob, saved, tiny_model
 
 
 def test_an_adapter_goes_back_onto_the_revision_that_it_was_trained_on(run, tmp_path, monkeypatch):

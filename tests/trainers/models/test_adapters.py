@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import tiny_model
+from tests.tiny import tiny_model
 
 LORA = "model.lora.rank=4"
 IDS = torch.arange(10, 40)[None]

@@ -12,7 +12,7 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import saved
+from tests.tiny import saved
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, held_out, tensors
 from tests.trainers.models.test_quantization import describe

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import TOKENIZER, saved
 from tests.support import pair_rows, plain_log_prob
+from tests.tiny import TOKENIZER, saved
 from tests.trainers.architectures import build
 
 ROW = pair_rows(1)[0]

@@ -14,16 +14,16 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from data.errors import UserError
 from pipeline.tasks.export import export
-from tests.pipeline.stages.test_training import TOKENIZER, saved
 from tests.support import REWARDS, configure
+from tests.tiny import TOKENIZER, saved
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, assert_scores_as_trained, held_out, tensors
+from trainers.distributed.ranks import join_ranks
 from trainers.models import quantization
 from trainers.models.adapters import base_quantization
 from trainers.models.files import ModelFiles
 from trainers.models.quantized_linear import QuantizedLinear, weight_count
 from trainers.rewards.classifier import Classifier
-from trainers.runtime.ranks import join_ranks
 from trainers.scoring.reference import digest_weights
 
 LORA = "model.lora.rank=2"

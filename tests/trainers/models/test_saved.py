@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import TOKENIZER, saved
+from tests.tiny import TOKENIZER, saved
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, assert_scores_as_trained, held_out, tensors
 from trainers.models import merging

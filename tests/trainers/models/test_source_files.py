@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoTokenizer, modeling_utils
 
 from data.errors import UserError
 from pipeline.runs.inputs import model_files, revisions
-from tests.pipeline.stages.test_training import TOKENIZER, saved, tiny_model
 from tests.support import configure, pair_rows, write_rows
+from tests.tiny import TOKENIZER, saved, tiny_model
 from tests.trainers.models.test_published import QUICK, held_out
 from trainers.models import files as model_loading
 from trainers.models.files import ModelFiles

@@ -4,7 +4,7 @@ import pytest
 from peft import PeftModel
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import saved
+from tests.tiny import saved
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, assert_scores_as_trained, held_out
 from trainers.models.targets import choose_targets

@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf.schema import Lora
-from tests.pipeline.stages.test_training import TOKENIZER, log_prob, saved
 from tests.support import Result, launch, pair_rows
+from tests.tiny import TOKENIZER, log_prob, saved
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import ROW, assert_scores_as_trained, held_out
 from trainers.kernels import head as tiled

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, BertConfig
 
-from tests.pipeline.stages.test_training import TOKENIZER, saved
+from tests.tiny import TOKENIZER, saved
 from tests.trainers.architectures import build
 from tests.trainers.rewards.test_rewards import reply
 from trainers.models.files import ModelFiles

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoModelForSequenceClassification, BertConfig
 
-from tests.pipeline.stages.test_training import TOKENIZER, saved
+from tests.tiny import TOKENIZER, saved
 from tests.trainers.rewards.test_rewards import reply, rewards
 
 

@@ -7,7 +7,7 @@ import trl
 
 from data.layouts.turns import turn
 from data.records import Record
-from pipeline.sampled.rollouts import Prompt, rollout_of
+from pipeline.rollouts.episodes import Prompt, rollout_of
 from trainers.models import tiny
 from trainers.rewards.reasoning import reasoning_of
 from trainers.sampling.sampler import Sample

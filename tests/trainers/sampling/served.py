@@ -12,13 +12,13 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM
 
+from pipeline.evaluation.samples import prepare_sampling
+from pipeline.rollouts.episodes import Prompt, sample_rollouts, start_rollouts
 from pipeline.runs.run import Run, open_run
-from pipeline.sampled.evaluator import prepare_sampling
-from pipeline.sampled.rollouts import Prompt, sample_rollouts, start_rollouts
-from pipeline.stages.model_stage import load_pinned
+from pipeline.setup.models import load_pinned
 from tests.support import configure, free_port, write_rows
+from trainers.distributed.ranks import join_ranks
 from trainers.models import tiny
-from trainers.runtime.ranks import join_ranks
 from trainers.scoring.loaded import LoadedModel
 
 PROMPTS = [{"prompt": prompt} for prompt in ("One", "Two?", "And three, at some length", "4")]

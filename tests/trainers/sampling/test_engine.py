@@ -7,8 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from data.errors import ServerLost, UserError
-from tests.pipeline.stages.test_training import tiny_model
 from tests.support import configure
+from tests.tiny import tiny_model
 from tests.trainers.sampling.served import PROMPTS, ROUNDS, SMALL, on, opened, plain_model, saved
 from tests.trainers.sampling.stand_in import DROP
 from trainers.sampling.client import Client

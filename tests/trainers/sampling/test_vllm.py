@@ -8,7 +8,7 @@ from itertools import count, pairwise
 import pytest
 
 from data.errors import ServerLost
-from pipeline.sampled.engine import server_for
+from pipeline.rollouts.samplers import server_for
 from tests.trainers.sampling.served import ASKED_TO_STOP, on, opened, opinionated_model, plain_model, saved
 from tests.trainers.sampling.stand_in import DROP
 from trainers.sampling import vllm

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from data.errors import UserError
-from tests.pipeline.stages.test_training import TOKENIZER, log_prob, saved
 from tests.support import pair_rows
+from tests.tiny import TOKENIZER, log_prob, saved
 from tests.trainers.architectures import build
 
 ROWS = pair_rows(3)

@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def without_fused_layers(monkeypatch):
-    """They are tested in tests/trainers/layers/test_fusing.py."""
+    """They are tested in tests/trainers/patches/test_fusing.py."""
     monkeypatch.setattr(gpu_paths, "fuse_layers", lambda scorer: None)
 
 

@@ -7,8 +7,8 @@ import torch
 from conf.schema import Sampling
 from data.batching.batches import make_batch
 from data.examples import Example, Response
-from tests.pipeline.stages.test_training import saved
 from tests.support import plain_log_prob
+from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
 from tests.trainers.models.test_published import held_out
 from trainers.sampling.sampler import BuiltinSampler

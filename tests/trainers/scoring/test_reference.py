@@ -8,7 +8,7 @@ import pytest
 from data.examples import Example, Response
 from tests.data.samples import END, assistant, pair, user
 from tests.data.waiting import held_until_announced
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 from trainers.scoring import reference
 from trainers.scoring.reference import score_reference, sequence_key
 

@@ -11,8 +11,8 @@ from data.errors import UserError
 from data.examples import Example, Response
 from tests.support import plain_log_prob
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, UNPACKABLE, VOCABULARY, build
-from trainers.fitting.checkpointing import checkpoint_blocks
 from trainers.kernels import head
+from trainers.memory.checkpointing import checkpoint_blocks
 from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer

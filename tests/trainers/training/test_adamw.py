@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from conf.schema import Train
 from data.errors import UserError
 from tests.pipeline.runs.test_restarts import ITERATIVE, assert_identical
-from tests.pipeline.stages.test_training import log_prob, saved, tiny_model
 from tests.support import REWARDS, Result, launch, pair_rows, run_in_process, write_rows
+from tests.tiny import log_prob, saved, tiny_model
 from trainers.runtime import rounding
 from trainers.training.checkpoints import checkpoint_bytes
 from trainers.training.optimizer import gradient_norm, make_optimizer, require_optimizer, update
@@ -210,7 +210,7 @@ class Jobs:
     def launch(self, names):
         jobs = {str(folder): self.overrides[name] for folder, name in names.items()}
         (file := self.folder / "jobs.json").write_text(json.dumps(jobs))
-        launch(self.folder, str(file), ranks=2, script=Path(__file__).parents[1] / "runtime" / "jobs.py")
+        launch(self.folder, str(file), ranks=2, script=Path(__file__).parents[1] / "distributed" / "jobs.py")
 
     def interrupted(self, name, label):
         whole, later = Result(self.folder / name), shutil.ignore_patterns("model", "adapter", "step-[23]")

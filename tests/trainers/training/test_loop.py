@@ -11,9 +11,9 @@ from data.examples import Example
 from tests.trainers.architectures import build
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import examples
+from trainers.distributed.ranks import join_ranks
 from trainers.kernels.embeddings import stand_gradients
-from trainers.objectives.objectives import make_objective
-from trainers.runtime.ranks import join_ranks
+from trainers.losses.objectives import make_objective
 from trainers.scoring.executor import Executor
 from trainers.training.loop import Trainer
 

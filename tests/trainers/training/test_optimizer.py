@@ -9,7 +9,7 @@ from transformers import get_scheduler
 
 from conf.schema import Train
 from tests.pipeline.runs.test_restarts import assert_identical
-from trainers.runtime.ranks import join_ranks
+from trainers.distributed.ranks import join_ranks
 from trainers.training import loop
 from trainers.training.checkpoints import Checkpoints
 from trainers.training.optimizer import gradient_norm, learning_rate, update

@@ -1,0 +1,1 @@
+"""The training algorithms, which `pipeline/fit.py` drives."""

@@ -1,0 +1,1 @@
+"""Evaluators, which measure a policy on held-out data."""

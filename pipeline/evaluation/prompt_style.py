@@ -1,0 +1,59 @@
+"""How questions are put to a model that is not being trained: as the settings say, or else as its training did."""
+
+from collections import Counter
+
+from conf.schema import Config
+from data.layouts.turns import ASSISTANT
+from data.tokens.conversation import PromptStyle
+from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
+from data.tokens.template import Template
+from data.tokens.tokenizer import Tokenizer
+from pipeline.process.console import say
+from pipeline.runs.stored import HELD_OUT, StoredRun, read_lines
+from pipeline.setup.named_runs import run_that_saved
+
+_IN_WORDS = {
+    TEMPLATE: "through the chat template",
+    TRANSCRIPT: "as a Human/Assistant transcript",
+    TEXT: "as plain text",
+}
+_DOCUMENTS = {"text", "review", "monologue"}
+_CONVERSATIONS = {"hh", "shp", "se", "colossal", "conversation", "swift"}
+
+
+def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
+    """The style for the policy, which is also said. Its reference gets the same, as it does in training."""
+    data, run = config.data, run_that_saved(config.model.path)
+    trained = _trained_form(run, tokenizer) if run else None
+    if data.chat is False:
+        form = TRANSCRIPT if trained == TRANSCRIPT else TEXT
+    elif data.chat is True or data.template:
+        form = TEMPLATE
+    else:
+        form = trained or (TEMPLATE if tokenizer.chat_template else TEXT)
+    options = data.template_options
+    said = f"The model gets each question {_IN_WORDS[form]}{', as in its training' if form == trained else ''}."
+    if form == TEMPLATE and options:
+        said += f" The template's options are {', '.join(f'{name}={value}' for name, value in options.items())}."
+    elif form != TEMPLATE and tokenizer.chat_template and data.chat == "auto":
+        said += " For its chat template, set data.chat=true."
+    say(said)
+    return PromptStyle(form, options)
+
+
+def _trained_form(run: StoredRun, tokenizer: Tokenizer) -> str:
+    """The form of most of the run's prompts. Where the summary does not count them, it is told from their traces."""
+    sources = list(run.summary.data.train.sources.values()) if run.summary.data else []
+    if forms := sum((Counter(source.forms) for source in sources), Counter[str]()):
+        return forms.most_common(1)[0][0]
+    layouts, chat = {name for source in sources for name in source.layouts}, run.config.data.chat
+    if layouts and layouts <= _DOCUMENTS:
+        return TEXT
+    cases = [*(run.summary.replies or []), *read_lines(run.folder / HELD_OUT)]
+    prompts = [case["prompt"] for case in cases]
+    if chat is not False and tokenizer.chat_template:
+        header = Template(tokenizer).probe([], None, run.config.data.template_options, generation=True)[-8:].strip()
+        if chat is True or not prompts or any(prompt.strip().endswith(header) for prompt in prompts):
+            return TEMPLATE
+    is_transcript = prompts[0].endswith(ASSISTANT) if prompts else bool(layouts & _CONVERSATIONS)
+    return TRANSCRIPT if is_transcript else TEXT

@@ -1,0 +1,1 @@
+"""A run's results: the final model, the best one, and exports."""

@@ -1,0 +1,107 @@
+"""`train.keep_best` and `train.patience`: following one held-out metric, and keeping the weights of its best value.
+
+While the run goes on, those weights are a checkpoint of their own, which the run's other checkpoints do not displace.
+At its end they become best/.
+"""
+
+import math
+from dataclasses import replace
+
+from torch import nn
+
+from conf.schema import Config
+from data.errors import UserError
+from data.storage import atomic_write, finite
+from pipeline.process.console import say
+from pipeline.reporting.card import model_card
+from pipeline.runs.inputs import rebuild
+from pipeline.runs.metric_names import required_sign, unknown_metric
+from pipeline.runs.metrics import prefixed
+from pipeline.runs.run import Run
+from pipeline.runs.state import CheckpointState, parse_state
+from pipeline.runs.stored import BEST
+from pipeline.runs.summary import Best
+from trainers.losses.objectives import Metrics
+from trainers.models.files import policy_files
+
+
+def followed_metric(config: Config) -> tuple[str, int]:
+    """The metric that the best is chosen by, and 1 if its highest value is the best or -1 if its lowest is."""
+    name = config.metric or ("eval/reward" if config.mode.is_online else "eval/loss")
+    return name, required_sign(config, name)
+
+
+def require_evaluations(config: Config, held_out: int) -> None:
+    """Refuse to go by a held-out metric where nothing would be measured. It needs no weights."""
+    keeps_best = config.train.keeps_best
+    if keeps_best:
+        followed_metric(config)
+    if not held_out and (keeps_best or (config.metric or "").startswith("eval/")):
+        needs = "train.keep_best and train.patience go" if keeps_best else f"metric={config.metric} goes"
+        raise UserError(
+            f"{needs} by held-out examples, and there are none. "
+            "Set data.eval_path to a file, or raise data.eval_fraction or data.max_eval_examples."
+        )
+
+
+def recall_best(run: Run, *, restarted: bool) -> None:
+    """Bring the summary's best into line with the kept weights, which may be of a step that is to be redone."""
+    if not run.config.train.keeps_best:
+        return
+    if not restarted:
+        run.best.clear()
+        return
+    kept, known = run.best.latest(), run.summary.best
+    best = parse_state(kept.state).summary.best if kept else None
+    if known and not best:
+        run.warn(f"The weights of step {known.step}, the best so far, are lost. best/ is chosen among the later steps.")
+    if not (best and known and best.step == known.step):
+        run.summary.best = best
+
+
+def judge_step(run: Run, model: nn.Module, step: int, metrics: Metrics, *, is_last: bool) -> None:
+    """Keep the weights if this evaluation is the best so far, and end the run if `train.patience` is used up.
+
+    An evaluation that a restart repeats counts once.
+    """
+    config, summary = run.config, run.summary
+    if not config.train.keeps_best:
+        return
+    (name, sign), best, found = followed_metric(config), summary.best, prefixed("eval", finite(metrics, omit=True))
+    if name not in found and not best:
+        raise unknown_metric(name, found)
+    value = run.ranks.gather(found.get(name, math.nan))[0]  # all ranks must decide alike
+    if not best or (step > best.step and sign * value > sign * best.value):
+        summary.best = Best(step, name, value, metrics)
+        run.save(CheckpointState(step, summary), model, None, run.best)
+    elif step > best.step:
+        best.later = sorted({*best.later, step})
+        if len(best.later) >= (config.train.patience or math.inf) and not is_last:
+            summary.ended_early = (
+                f"{name} was at its best at step {best.step:,}, and train.patience={config.train.patience} "
+                "evaluations since have not bettered it."
+            )
+            say(f"The run ends after step {step:,}. {summary.ended_early}")
+
+
+def save_best(run: Run) -> None:
+    """Write best/ from the kept weights. It loads the model again, so the policy should have left the memory."""
+    config, ranks, best, kept = run.config, run.ranks, run.summary.best, run.best.latest()
+    if not (best and kept):
+        raise UserError(f"The best weights in {run.best.folder} are lost. {run.folder / 'model'} holds the last ones.")
+    model = rebuild(config, run.summary, policy_files(config), ranks)
+    kept.load(model.scorer.model)
+    scratch = run.best.folder
+    card = model_card(config, replace(parse_state(kept.state).summary, steps=best.step))
+    model.save(scratch, card, merge=ranks.on_main((run.folder / "model").exists))
+
+    def move() -> None:
+        if (scratch / "adapter").exists():
+            (scratch / "model").mkdir(exist_ok=True)  # which an adapter that is saved alone lacks
+            (scratch / "adapter").rename(scratch / "model" / "adapter")
+        with atomic_write(run.folder / BEST) as place:
+            (scratch / "model").rename(place)
+
+    ranks.on_main(move)
+    if best.step == run.summary.first_step:
+        run.warn(f"No step bettered {best.metric}, so best/ holds the weights that this run began with.")

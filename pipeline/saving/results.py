@@ -1,0 +1,49 @@
+"""The end of a training: its final state, its model, and the best one if that is kept."""
+
+from torch.optim import Optimizer
+
+from pipeline.process.console import say
+from pipeline.reporting.card import model_card
+from pipeline.runs.outputs import lack_of_room_for_state, why_unmerged
+from pipeline.runs.run import Run
+from pipeline.runs.state import CheckpointState
+from pipeline.saving.best import save_best
+from trainers.models.adapter_base import record_base
+from trainers.runtime.memory import free_memory
+from trainers.scoring.loaded import LoadedModel
+
+
+def keep_final_state(run: Run, state: CheckpointState, policy: LoadedModel, optimizer: Optimizer | None) -> None:
+    """Save what `continue_from` needs, unless the model would then not fit the disk. The optimizer's state is freed."""
+    model = policy.scorer.model
+    run.final.clear()
+    if run.config.train.final_state:
+        if lack := run.ranks.on_main(lambda: lack_of_room_for_state(run.config, run.folder, model)):
+            run.warn(f"{lack}, so it is not kept. continue_from can still go on from the model.")
+        else:
+            run.save(state, model, optimizer, run.final)
+    if optimizer:
+        optimizer.state.clear()
+    free_memory()
+
+
+def save_results(run: Run, policy: LoadedModel) -> None:
+    """Write model/, adapter/ and best/, and mark the run as finished. That ends the policy's use."""
+    config, ranks = run.config, run.ranks
+    unmerged = ranks.on_main(lambda: why_unmerged(config, run.folder, policy.scorer.model))
+    if unmerged and config.model.save_merged == "auto":
+        say(f"{unmerged}, so adapter/ is saved alone. task=export run_dir={run.folder} merges it.")
+    if config.model.lora.rank:
+        ranks.on_main(lambda: record_base(run.folder, policy.source.path))
+    run.summary.lost_to_rounding = lost = policy.save(run.folder, model_card(config, run.summary), merge=not unmerged)
+    if lost is not None:
+        say(f"model/ is in {config.model.save_dtype}, and keeps {1 - lost:.1%} of the learned change.")
+    if config.train.keeps_best:
+        policy.release()
+        save_best(run)
+    run.end("finished")
+    if config.train.keeps_best:
+        run.best.clear()
+    # Only now, as until here a restart needs them.
+    if not config.train.final_state and "train.keep_checkpoints" not in config.typed:
+        run.checkpoints.clear()

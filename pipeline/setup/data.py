@@ -1,0 +1,124 @@
+"""The data stage: sources -> examples -> tokens. It loads no weights."""
+
+import math
+from dataclasses import replace
+
+from conf.schema import Config
+from data.corpus.corpus import Corpus, load_corpora
+from data.corpus.prepare import Request, quietly
+from data.corpus.rendering import Rendering
+from data.corpus.trials import Trial
+from data.errors import UserError
+from data.tokens.chat import extend_template
+from data.tokens.extensions import Extension
+from pipeline.process.console import say
+from pipeline.runs.places import places_of
+from pipeline.runs.run import Run
+from pipeline.runs.summary import parse_data
+from pipeline.setup.auto_settings import (
+    choose_for_steps,
+    choose_held_out,
+    note,
+    shorten_to_data,
+    shorten_to_fit,
+    show_choices,
+)
+from pipeline.setup.run_data import RunData
+from trainers.models.vocabulary import Vocabulary, load_vocabulary
+
+
+def rendering_of(run: Run, vocabulary: Vocabulary) -> Rendering:
+    return Rendering(vocabulary.tokenizer, run.config.data, vocabulary.stops, run.today)
+
+
+def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = None) -> RunData:
+    """The tokenizer, unless it is given, and the examples.
+
+    All ranks call this: one on each file system prepares, and the rest wait.
+    """
+    config = run.config
+    vocabulary = vocabulary or load_vocabulary(config)
+    rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
+    # An evaluation takes nothing from the training rows but the ratio of their labels.
+    training = config.task != "eval" or (config.mode.balance and request.view == "labels")
+    note(run, choose_held_out(config, request.view))
+    train, held_out = corpora(config, rendering, request, training=training, pinned=_as_first_read(run))
+    if shorten_to_fit(run, vocabulary, train):
+        train, held_out = corpora(config, rendering, request, training=training)
+    # A limit may have left out examples that the shorter length cuts, and the digests cover those too.
+    if shorten_to_data(run, (train, held_out)) and any(part.summary()["unused"] for part in (train, held_out)):
+        with quietly():
+            train, held_out = corpora(config, rendering, request, training=training)
+    fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
+    if len(set(fingerprints)) > 1:
+        raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
+    for side, corpus, words in (("train", train, "training"), ("eval", held_out, "held-out")):
+        for name, account in corpus.accounts.items():
+            source = f"data.sources.{name}"
+            run.pin(
+                f"{source}.{side}", account.digest, f"The {words} data of {source} ({config.data.sources[name].path})"
+            )
+    run.leave_if_finished()
+    if earlier := run.predecessor:  # the model has learned what that run's data needed
+        extend_template(vocabulary.tokenizer, Extension.of(earlier.summary.added_template))
+    template = vocabulary.tokenizer.chat_template
+    run.summary.added_template = template if config.data.template or template != own_template else None
+    if config.task == "train":
+        run.summary.places = run.ranks.on_main(lambda: places_of(config))
+    run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
+    trained = f"{len(train):,} training and " if training else ""
+    say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
+    note(run, choose_for_steps(config, train) if config.task in ("train", "plan") else {})
+    show_choices(run)
+    return RunData(vocabulary, rendering, train, held_out)
+
+
+def _as_first_read(run: Run) -> dict[tuple[str, str], str]:
+    """The digests of a run's examples, by source and side, if it began when its rows were read otherwise."""
+    pins = {} if run.summary.defaults_version else run.summary.inputs
+    sides = [(name, side) for name in run.config.data.sources for side in ("train", "eval")]
+    return {(name, side): pins[key] for name, side in sides if (key := f"data.sources.{name}.{side}") in pins}
+
+
+def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
+    """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
+    accounts = data.held_out.accounts
+    sources = {name: config.data.sources[name] for name in accounts if view in accounts[name].offers}
+    if not sources:
+        return None
+    # Only the prompts are trained on, so the state of the replies must not stop the run.
+    rendering = data.rendering.with_settings(sources=sources, max_dropped=1.0)
+    return corpora(config, rendering, Request(view), training=False)[1]
+
+
+def prompt_request(config: Config) -> Request:
+    sampling = config.sampling
+    first_tokens = (sampling.min_first_tokens, sampling.max_first_tokens)
+    return Request("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
+
+
+def corpora(
+    config: Config,
+    rendering: Rendering,
+    request: Request,
+    *,
+    training: bool,
+    pinned: dict[tuple[str, str], str] | None = None,
+) -> tuple[Corpus, Corpus]:
+    """The training and the held-out examples."""
+    request = replace(request, all_rows=config.task == "eval" and not config.data.eval_fraction)
+    given = (rendering.settings, rendering.tokenizer, request, config.seed, config.cache_folder)
+    reads, trial = config.reward.may_read, _trial(config) if training else None
+    return load_corpora(
+        *given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads, pinned=pinned
+    )
+
+
+def _trial(config: Config) -> Trial | None:
+    """The run as a trial, if its settings bound the examples that it takes."""
+    mode, train = config.mode, config.train
+    if config.task == "train" and mode.name == "iterative":
+        return Trial(mode.rounds * mode.prompts, config.data)
+    if config.task == "train" and train.max_steps:
+        return Trial(math.ceil(train.max_steps / mode.updates) * train.batch_size, config.data)
+    return None

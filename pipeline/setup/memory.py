@@ -1,0 +1,204 @@
+"""Making a run fit: what it will ask of its device, refusing it if that is hopeless, and splitting its steps."""
+
+import logging
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from conf.schema import Config, Hardware, Lora
+from data.corpus.corpus import Corpus
+from data.errors import UserError
+from pipeline.process.console import say
+from pipeline.runs.run import Run
+from pipeline.runs.summary import Memory
+from pipeline.setup.run_data import RunData
+from pipeline.setup.schedule import Plan, Schedule, lengths_of, require_batch, round_examples, total_steps
+from trainers.memory.advice import advise
+from trainers.memory.choice import checkpointings, choose, splits
+from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
+from trainers.memory.estimate import Draw, Workload
+from trainers.memory.lengths import Lengths
+from trainers.memory.shapes import ModelShape
+from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision
+from trainers.models.files import ModelFiles, policy_files, reference_files
+from trainers.models.vocabulary import Vocabulary
+from trainers.scoring.budget import fit_to_steps
+from trainers.scoring.executor import Executor
+
+log = logging.getLogger("preftune")
+
+
+@dataclass
+class Demand:
+    """What a run's data ask of a model."""
+
+    vocabulary: Vocabulary
+    lengths: Lengths
+    steps: int
+    tokens: int  # of all steps, with each prompt once
+    draw: Draw | None
+    held_out: Draw | None = None  # the samples of an evaluation
+
+    @classmethod
+    def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> "Demand":
+        """`shown` is the longest of the prompts that the model answers before and after, or 0 if there is none."""
+        replies = config.train.show_replies if config.mode.name != "reward" else 0
+        tokens = round(steps * config.train.batch_size * lengths.tokens().mean())
+        return cls(vocabulary, lengths, steps, tokens, Draw(replies, 1, shown) if replies and shown else None)
+
+    @classmethod
+    def of_plan(cls, plan: Plan, data: RunData) -> "Demand":
+        answered = data.held_out.examples(plan.config.train.show_replies)
+        shown = max((len(example.prompt) for example in answered), default=0)
+        return cls.of_steps(plan.config, data.vocabulary, plan.lengths(), plan.steps, shown)
+
+    @classmethod
+    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+        """From the lengths of all prompts. Every reply is taken to reach `sampling.max_new_tokens`."""
+        return (cls._of_groups if config.mode.name == "grpo" else cls._of_rounds)(config, vocabulary, prompts)
+
+    @classmethod
+    def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+        mode, train = config.mode, config.train
+        steps = total_steps(config, len(prompts))
+        lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, mode.samples)
+        tokens = round(steps * train.batch_size * lengths.tokens().mean())
+        return cls(vocabulary, lengths, steps, tokens, Draw(train.batch_size, mode.samples, int(prompts.max())))
+
+    @classmethod
+    def _of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+        mode, train, reply = config.mode, config.train, config.sampling.max_new_tokens
+        replies = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
+        drawn, examples = min(mode.prompts, len(prompts)), round_examples(config, len(prompts))
+        steps = total_steps(config, len(prompts))
+        lengths = Lengths.of_groups(prompts, reply, replies)
+        tokens = round(steps * min(train.batch_size, examples) * lengths.tokens().mean())
+        return cls(vocabulary, lengths, steps, tokens, Draw(drawn, mode.samples, int(prompts.max())))
+
+    @classmethod
+    def of_prompts(cls, config: Config, data: RunData) -> "Demand":
+        def prompt_lengths(corpus: Corpus) -> np.ndarray:
+            return lengths_of(corpus.table, np.arange(len(corpus))).prompts
+
+        if config.mode.name == "grpo":
+            require_batch(config, len(data.train))
+        demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
+        if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):
+            demand.held_out = Draw(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
+        return demand
+
+
+@dataclass
+class Sizer:
+    """Gives a demand's workload under any config. It builds empty models, each kind once, and reads no weights."""
+
+    demand: Demand
+    device: Device
+    like: torch.device | None  # what decides `train.precision=auto`. None: a GPU that has bf16.
+    version: int = BUILD_VERSION
+    _shapes: dict[str, ModelShape] = field(default_factory=dict)
+
+    def __call__(self, config: Config) -> Workload:
+        policy, demand = self._shape(config, policy_files(config), config.model.lora), self.demand
+        reference = 0.0
+        if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
+            reference = self._shape(config, reference_files(config), Lora()).weight_bytes
+        rewards = [term for term in config.reward.terms.values() if term.path]
+        reward = sum(self._classifier_bytes(config, str(term.path), term.revision) for term in rewards)
+        # A sharded run on a fixed dataset shows no replies.
+        samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
+        draws = [draw for draw in (demand.draw, demand.held_out) if draw and samples_here]
+        return Workload(config, policy, self.device, demand.lengths, demand.steps, draws, reference, reward)
+
+    def _precision(self, config: Config) -> torch.dtype:
+        if self.like is None:
+            return torch.float32 if config.train.precision == "fp32" else torch.bfloat16
+        return compute_precision(config, self.like)
+
+    def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
+        vocabulary = self.demand.vocabulary
+        if files != policy_files(config):  # a reference may know fewer tokens, and gains the rest
+            vocabulary = replace(vocabulary, size=1)
+        builder = ModelBuilder(config, files, vocabulary, lora, self._precision(config), self.version)
+        key = repr((files, lora, config.model, config.parallel, config.train.optimizer, builder.precision))
+        if key not in self._shapes:
+            self._shapes[key] = ModelShape.unloaded(builder, self.device.kind)
+        return replace(self._shapes[key], packed=config.train.layout != "padded")
+
+    def _classifier_bytes(self, config: Config, path: str, revision: str | None) -> int:
+        files = ModelFiles(path, "The reward model", revision, config.model.trust_remote_code)
+        with torch.device("meta"):
+            model = files.weights(self._precision(config), "SequenceClassification", empty=True)
+        return sum(weight.nbytes for weight in model.parameters())
+
+
+def sizer_here(run: Run, demand: Demand, ranks: int) -> Sizer:
+    device = run.ranks.device
+    return Sizer(demand, this_device(device, ranks), device, run.summary.build_version or 1)
+
+
+def sizer_of(run: Run, demand: Demand) -> Sizer:
+    """A sizer for the GPUs that a plan names, or else for this machine."""
+    hardware = run.config.plan if run.config.task == "plan" else Hardware()
+    if hardware.gpu_gb:
+        return Sizer(demand, named_gpus(hardware.gpus, hardware.gpu_gb), None)
+    return sizer_here(run, demand, max(hardware.gpus, run.ranks.size))
+
+
+def require_fit(run: Run, demand: Demand) -> None:
+    """Refuse a run that cannot fit, and warn of one that probably does not. It loads no weights."""
+    sizer = sizer_here(run, demand, run.ranks.size)
+    try:
+        if run.config.model.lora.rank and _has_room_to_train_all(run.config, sizer):
+            return
+        workload, device = sizer(run.config), sizer.device
+    except Exception:  # loading says what is wrong, and a model with its own code may load though it cannot be empty
+        return
+    estimate = workload.estimate(choose(workload, workload.of_steps))
+    if warning := host_warning(device, estimate.host):
+        log.warning(warning)
+    floor = workload.floor(checkpointings(run.config, device.kind)[-1])
+    if max(floor, estimate.peak) <= device.memory:
+        return
+    advice = advise(workload, sizer)
+    remedy = "Name a smaller model, or add task=plan run_dir=null plan.gpu_gb=80 to see what GPUs it would take."
+    if advice:
+        remedy = f"It would need {gigabytes(advice.peak)} with: {' '.join(advice.overrides)}"
+    needs = f"about {gigabytes(estimate.peak)} of memory"
+    if floor > device.limit:
+        raise UserError(f"This run does not fit {device}: it needs {needs}, and at least {gigabytes(floor)}.\n{remedy}")
+    log.warning(f"This run may not fit {device}: it needs {needs} for its {estimate.phase}. {remedy}")
+
+
+def _has_room_to_train_all(config: Config, sizer: Sizer) -> bool:
+    """Whether all weights could be trained twice over, which spares the half second that empty adapters take."""
+    workload = sizer(replace(config, model=replace(config.model, lora=Lora(), quantization="none")))
+    estimate, device = workload.estimate(choose(workload, workload.of_steps)), sizer.device
+    return 2 * estimate.peak <= device.memory and not host_warning(device, estimate.host)
+
+
+def host_warning(device: Device, needed: float) -> str | None:
+    """What to say if a GPU's host has too little memory for saving or for offloading."""
+    if device.kind != "cuda" or device.host is None or needed <= device.host * device.neighbours:
+        return None
+    return (
+        f"The host has {gigabytes(device.host * device.neighbours)} of memory, and saving the model or offloading "
+        f"takes about {gigabytes(needed)} of it. With LoRA, model.save_dtype=bf16 halves what saving takes."
+    )
+
+
+def fit_steps(run: Run, executor: Executor, plan: Schedule) -> None:
+    """Choose the micro-batch and the checkpointing for a plan's steps, and say so if memory has decided them."""
+    estimate = fit_to_steps(executor, plan.config, plan.lengths(), plan.steps)
+    split = executor.split
+    if split != next(splits(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
+        say(f"To fit the memory, steps use micro-batches of {split.micro_tokens:,} tokens and {split.checkpointing}.")
+    sizes = (round(size / 1e9, 3) for size in (estimate.peak, estimate.tensors))
+    run.summary.memory = Memory(split.micro_tokens, str(split.checkpointing), *sizes)
+
+
+def note_split(run: Run, executor: Executor) -> None:
+    """Keep the summary true after an out-of-memory error has changed the split."""
+    if memory := run.summary.memory:
+        memory.micro_tokens, memory.checkpointing = executor.micro_tokens, str(executor.checkpointing)

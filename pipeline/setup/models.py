@@ -1,0 +1,111 @@
+"""The model stage: loading the policy, taking what is needed from the reference, and saving the result."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import TypeVar
+
+from data.batching.collators import Step
+from data.errors import UserError
+from data.examples import Example
+from pipeline.process.console import progress, say
+from pipeline.runs.run import Run
+from pipeline.runs.summary import ReferenceCounts
+from pipeline.setup.schedule import Plan
+from trainers.models.files import policy_files, reference_files
+from trainers.models.targets import adapted_counts
+from trainers.models.vocabulary import Vocabulary
+from trainers.runtime.memory import free_memory
+from trainers.scoring.loaded import LoadedModel
+from trainers.scoring.reference import ReferenceScores, cache_folder, score_reference
+from trainers.training.snapshot import TrainedWeights
+
+T = TypeVar("T")
+
+
+def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> tuple[LoadedModel, str]:
+    """The policy or the reference, with its fingerprint. A restart must find the same model."""
+    files = (reference_files if reference else policy_files)(run.config)
+    inherited = run.predecessor.summary.inputs if run.predecessor else {}
+    version, precision = run.summary.build_version or 1, (inherited | run.summary.inputs).get("train.precision")
+    model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
+    fingerprint = model.fingerprint()
+    if inherited.get(files.setting, fingerprint) != fingerprint:
+        raise UserError(
+            f"The model at {files.setting}={files.path} is not the one that {run.config.continue_from} began with, "
+            f"or not in its precision ({precision}), or a chat template has given it other tokens. Restore that, or "
+            "start a new training from that run's model/, with model.path in place of continue_from."
+        )
+    run.pin("train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use")
+    run.pin(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
+    return model, fingerprint
+
+
+def load_policy(
+    run: Run, vocabulary: Vocabulary, use_reference: Callable[[LoadedModel, str], T]
+) -> tuple[LoadedModel, T]:
+    """The policy, and what `use_reference` returns. A separate reference is gone before the policy loads."""
+    model, fingerprint = load_pinned(run, vocabulary, reference=True)
+    taken = use_reference(model, fingerprint)
+    if run.config.model.reference is not None:
+        del model
+        free_memory()
+        model, _ = load_pinned(run, vocabulary)
+    run.summary.layout = "packed" if model.scorer.packed else "padded"
+    if adapted := adapted_counts(model.scorer.model):
+        run.summary.adapted = adapted
+        say(f"LoRA adapts {', '.join(f'{count} {name}' for name, count in adapted.items())}.")
+    run.write_summary()
+    return model, taken
+
+
+class Reference:
+    """The reference of a policy that is already loaded. Make it before the policy is trained or restored.
+
+    Where adapters train on the reference itself, that is the policy with their first values. Any other reference is
+    loaded for each use, so that it takes no memory in between, unless it is to be kept.
+    """
+
+    def __init__(self, run: Run, policy: LoadedModel, *, keep: bool = False) -> None:
+        self.run, self.policy, model = run, policy, run.config.model
+        shares_base = model.lora.rank and model.reference is None and run.config.task == "train"
+        self._start = TrainedWeights(policy.scorer.model) if shares_base else None
+        self._kept = self._load() if keep and not shares_base else None
+
+    def use(self, work: Callable[[LoadedModel], T]) -> T:
+        if self._start:
+            with self._start.restored():
+                return work(self.policy)
+        if self._kept:
+            return work(self._kept)
+        result = work(self._load())
+        free_memory()
+        return result
+
+    def _load(self) -> LoadedModel:
+        return load_pinned(self.run, self.policy.vocabulary, reference=True)[0]
+
+
+def load_models(run: Run, vocabulary: Vocabulary, plan: Plan, held_out: Step) -> tuple[LoadedModel, ReferenceScores]:
+    """The policy, and the reference's scores for all that training and evaluation will see."""
+
+    def score(reference: LoadedModel, fingerprint: str) -> ReferenceScores:
+        if not plan.objective.uses_reference:
+            return ReferenceScores()
+        count = plan.example_count + len(held_out.scored)
+        return cached_scores(run, reference, fingerprint, lambda: chain(plan.examples(), held_out.scored), count)
+
+    return load_policy(run, vocabulary, score)
+
+
+def cached_scores(
+    run: Run, reference: LoadedModel, fingerprint: str, examples: Callable[[], Iterable[Example]], count: int
+) -> ReferenceScores:
+    """The reference's scores for `count` examples, through the cache."""
+    with progress("Reference", count) as bar:
+        return score_reference(reference.executor, examples, cache_folder(run.config.cache_folder, fingerprint), bar)
+
+
+def reference_counts(reference: ReferenceScores, earlier: ReferenceCounts | None = None) -> ReferenceCounts:
+    """How many sequences were scored and how many were cached, with those of earlier rounds."""
+    earlier = earlier or ReferenceCounts()
+    return ReferenceCounts(earlier.scored + reference.scored, earlier.cached + reference.cached)

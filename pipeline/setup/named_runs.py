@@ -1,0 +1,107 @@
+"""A run's folder where a model is named, and the model that this means. Importing this loads no torch."""
+
+from copy import deepcopy
+from pathlib import Path
+
+from conf.schema import Config
+from data.errors import UserError
+from data.hub import holds_model
+from data.storage import user_path
+from pipeline.process.console import say
+from pipeline.runs.stored import (
+    BEST,
+    STAGES,
+    StoredRun,
+    adapter_of,
+    is_run,
+    job_folders,
+    read_summary,
+    result_stage,
+    run_around,
+    saved_weights,
+)
+
+
+def with_models_of_runs(config: Config) -> Config:
+    """The config with each run's folder that it names as a model replaced by that run's model.
+
+    A task that uses a run's model also takes the options that the run gave its template.
+    """
+    config = deepcopy(config)
+    model, scores, uses = config.model, config.mode.name == "reward", config.task in ("chat", "eval")
+    if config.task == "eval" and "mode" not in config.typed and is_run(folder := user_path(model.path)):
+        scores |= read_summary(result_stage(folder, "model.path")).mode == "reward"  # it takes the run's mode
+    model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
+    if uses and (trained := run_that_saved(model.path)):
+        config.data.template_options = trained.config.data.template_options | config.data.template_options
+    if model.reference:
+        model.reference = model_of(model.reference, "model.reference", reward=scores, as_trained=uses)
+    for name, term in config.reward.terms.items():
+        if term.path:
+            key = "reward.path" if name == "model" else f"reward.terms.{name}.path"
+            term.path = model_of(term.path, key, reward=True)
+    return config
+
+
+def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = False) -> str:
+    """The model of the run in `path`, or else `path` itself. `key` is the setting that names it.
+
+    `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
+    """
+    folder = user_path(path)
+    if folder.name in ("model", BEST) and not holds_model(folder) and holds_model(adapter := adapter_of(folder)):
+        say(f"{key}={path} was saved without a merged model, so {adapter} is taken.")
+        return str(adapter)
+    if not folder.is_dir() or holds_model(folder):
+        return path
+    if not is_run(folder):
+        if jobs := job_folders(folder):
+            raise UserError(f"{key}={path} holds several runs. Name one, such as {jobs[0]}.")
+        return path
+    run = StoredRun.read(result_stage(folder, key, reward=reward))
+    _require_model(run, f"{key}={path}", reward)
+    weights, why, best = saved_weights(run.folder), "", run.summary.best
+    chosen = weights[0] if weights and holds_model(weights[0]) else _exported(run, weights, f"{key}={path}")
+    if best and chosen.is_relative_to(run.folder / BEST):
+        why = f", of step {best.step:,}, which had the best {best.metric}"
+    if as_trained and run.config.model.quantization != "none" and holds_model(adapter_of(chosen)):
+        chosen, why = adapter_of(chosen), f"{why}, on its base in {run.config.model.quantization}"
+    if best and len(weights) > 1 and holds_model(weights[1]):
+        why += f". The last step's is {weights[1]}"
+    say(f"{key}={path} is a run. Its model is {chosen}{why}.")
+    return str(chosen)
+
+
+def _exported(run: StoredRun, checkpoints: list[Path], named: str) -> Path:
+    """The model of the first whole checkpoint of a run that has no other, which is exported once."""
+    status = run.summary.status
+    if checkpoints:
+        from pipeline.saving.export import export_folder, first_whole, write_export
+        from trainers.distributed.ranks import join_ranks
+
+        ranks = join_ranks()
+        if checkpoint := first_whole(checkpoints, ranks):
+            say(f"{named} has saved no model (it is {status}), so its checkpoint {checkpoint} is taken.")
+            model = export_folder(checkpoint) / "model"
+            return model if ranks.on_main(model.exists) else write_export(checkpoint, model.parent, Config(), ranks)
+    if status == "finished":
+        raise UserError(
+            f"{named} is a finished run, but {run.folder / 'model'} is missing. Restore it, or name another."
+        )
+    raise UserError(f"{named} has saved no weights yet (it is {status}). Wait for it, or repeat its command.")
+
+
+def run_that_saved(path: str) -> StoredRun | None:
+    """The run in whose folder this model lies, as its result or as an export."""
+    folder = user_path(path).resolve()
+    home = run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
+    is_ours = home and folder.relative_to(home).parts[0] in ("model", "adapter", BEST, "exports")
+    return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None
+
+
+def _require_model(run: StoredRun, named: str, reward: bool) -> None:
+    summary = run.summary
+    if summary.task != "train":
+        raise UserError(f"{named} is a run of task={summary.task}, which saves no model. Name a training run.")
+    if summary.mode == "reward" and not reward:
+        raise UserError(f"{named} trained a reward model, which writes no replies. To evaluate it, set mode=reward.")

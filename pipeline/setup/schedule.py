@@ -1,0 +1,179 @@
+"""What will be trained: the objective, and the steps that a table of examples gives."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow.compute as pc
+from datasets import Dataset
+
+from conf.schema import Config
+from data.batching.collators import Step
+from data.batching.loader import GlobalLoader, read_column
+from data.corpus.corpus import Corpus
+from data.errors import UserError
+from data.examples import Example
+from pipeline.runs.run import Run
+from pipeline.runs.summary import Labels
+from trainers.losses.objectives import Objective, make_objective
+from trainers.memory.lengths import Lengths
+from trainers.training.loop import Source
+
+log = logging.getLogger("preftune")
+
+
+def checked_objective(config: Config) -> Objective:
+    """The mode's objective, after the checks of the settings that depend on its loss."""
+    mode, objective = config.mode, make_objective(config.mode)
+    if config.train.batch_size < objective.least_batch:
+        raise UserError("KTO estimates its KL term from the batch's other examples. Set train.batch_size to 2 or more.")
+    # Rounds are measured against model.reference whatever their loss.
+    if mode.name == "iterative":
+        key, given = "mode.reference", mode.reference != "start"
+    else:
+        key, given = "model.reference", bool(config.model.reference)
+    if given and not objective.uses_reference:
+        chosen = f"mode.loss={mode.loss}" if mode.loss else f"mode={mode.name}"
+        raise UserError(f"{chosen} uses no reference. Leave {key} out.")
+    return objective
+
+
+class Schedule(Protocol):
+    """What the loop must know of its steps."""
+
+    @property
+    def config(self) -> Config: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    def lengths(self) -> Lengths: ...
+
+    def loader(self) -> Source[Any]: ...
+
+
+def warn_of_long_warm_up(schedule: Schedule) -> None:
+    if schedule.config.train.warmup_steps >= schedule.steps and not schedule.config.continue_from:
+        log.warning(f"Over {schedule.steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
+
+
+def require_batch(config: Config, count: int) -> None:
+    if count < config.train.batch_size and config.train.drop_last:
+        raise UserError(
+            f"The data give {count} training examples, fewer than one batch of "
+            f"train.batch_size={config.train.batch_size}. Lower that, or leave train.drop_last out."
+        )
+
+
+def round_examples(config: Config, prompts: int) -> int:
+    """The most examples that a round of iterative training makes of so many prompts."""
+    mode = config.mode
+    return min(mode.prompts, prompts) * (mode.samples if mode.processor in ("labels", "csft") else 1)
+
+
+def steps_per_epoch(config: Config, examples: int) -> int:
+    """The optimizer steps of one pass over so many examples, or under GRPO, prompts."""
+    train = config.train
+    batches = examples // train.batch_size if train.drop_last else math.ceil(examples / train.batch_size)
+    return batches * config.mode.updates
+
+
+def total_steps(config: Config, examples: int) -> int:
+    """The most steps that a run on so many examples or prompts takes."""
+    train, rounds = config.train, 1
+    if config.mode.name == "iterative":
+        rounds, examples = config.mode.rounds, round_examples(config, examples)
+    return rounds * (train.max_steps or train.epochs * max(1, steps_per_epoch(config, examples)))
+
+
+@dataclass
+class Plan:
+    """The steps that a table of examples gives."""
+
+    table: Dataset
+    objective: Objective
+    config: Config
+    seed: int
+    drop_last: bool = False  # whether an epoch leaves out the examples that form only a partial batch
+    place: dict[str, Any] = field(default_factory=dict)  # the loader's state before the first step; empty at the start
+
+    def __post_init__(self) -> None:
+        warn_of_long_warm_up(self)
+
+    @property
+    def left_over(self) -> int:
+        """How many examples an epoch leaves out, as they form only a partial batch."""
+        return len(self.table) % self.config.train.batch_size if self.drop_last else 0
+
+    @property
+    def steps(self) -> int:
+        train = self.config.train
+        return train.max_steps or train.epochs * math.ceil((len(self.table) - self.left_over) / train.batch_size)
+
+    def loader(self) -> GlobalLoader:
+        """A loader of steps for a world of one rank, so that every rank draws the same global batch."""
+
+        def collate(rows: list[dict[str, Any]]) -> Step:
+            return self.objective.collate([Example.from_row(row) for row in rows], self.config.data.max_length)
+
+        size, shuffle = self.config.train.batch_size, self.config.data.shuffle
+        loader = GlobalLoader(self.table, size, self.seed, collate, shuffle=shuffle, drop_last=self.drop_last)
+        if self.place:
+            loader.load_state_dict(self.place)
+        return loader
+
+    def examples(self) -> Iterator[Example]:
+        """Yield every example that the steps will score, in order."""
+        loader = self.loader()
+        for _ in range(self.steps):
+            yield from next(loader).scored
+
+    def lengths(self) -> Lengths:
+        """Those of the examples that the first epoch takes, or of all if the steps begin within the data."""
+        count = min(len(self.table) - self.left_over, self.steps * self.config.train.batch_size)
+        return lengths_of(self.table, self.loader().order[: None if self.place else count])
+
+    @property
+    def example_count(self) -> int:
+        """How many examples `examples` yields."""
+        loader, size = self.loader(), self.config.train.batch_size
+        first = loader.get_mock_batch()
+        partial = (loader.batches_processed + self.steps) // len(loader) * (-(len(self.table) - self.left_over) % size)
+        return (self.steps * size - partial) * len(first.scored) // len(first.examples)
+
+
+def lengths_of(table: Dataset, places: np.ndarray) -> Lengths:
+    """The lengths of the examples at these places. It reads the offsets of the stored lists, and no token."""
+    stored = table.data.table  # each example once, in the order of its index
+    rows = np.searchsorted(stored["index"].to_numpy(), read_column(table, "index").to_numpy()[places])
+    prompts, counts = (pc.list_value_length(stored[name]).to_numpy() for name in ("prompt_ids", "response_ids"))
+    sizes = pc.list_value_length(pc.list_flatten(stored["response_ids"])).to_numpy()
+    owners, (replies, longest) = np.repeat(np.arange(len(counts)), counts), np.zeros((2, len(counts)), np.int64)
+    np.add.at(replies, owners, sizes.astype(np.int64))
+    np.maximum.at(longest, owners, sizes.astype(np.int64))
+    return Lengths(*(column[rows].astype(np.int64) for column in (prompts, replies, longest, counts)))
+
+
+def weigh_classes(run: Run, table: Dataset) -> Objective:
+    """The objective for these training examples. KTO's class counts and weights go into the summary."""
+    mode = run.config.mode
+    if mode.trains_as == "kto":
+        labels = read_column(table, "label").to_pylist()
+        good, bad = labels.count(True), labels.count(False)
+        if not good or not bad:
+            log.warning("Every training example has the same label. KTO learns best from both kinds.")
+        elif mode.balance:
+            mode = replace(mode, desirable_weight=mode.desirable_weight * max(1, bad / good))
+            mode = replace(mode, undesirable_weight=mode.undesirable_weight * max(1, good / bad))
+        run.summary.labels = Labels(good, bad, mode.desirable_weight, mode.undesirable_weight)
+        run.write_summary()
+    return make_objective(mode)
+
+
+def plan_training(run: Run, train: Corpus, place: dict[str, Any] | None = None) -> Plan:
+    config = run.config
+    require_batch(config, len(train))
+    return Plan(train.table, weigh_classes(run, train.table), config, config.seed, config.train.drop_last, place or {})

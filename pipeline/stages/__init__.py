@@ -1,1 +1,0 @@
-"""The parts that tasks are made of: data, model and loop."""

@@ -1,0 +1,89 @@
+"""The counted activations beside those that a real pass keeps."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
+from conf.schema import Lora
+from data.batching.batches import make_batch
+from data.examples import Example, Response
+from tests.trainers.architectures import build
+from trainers.memory import estimate
+from trainers.memory.activations import Pass
+from trainers.memory.checkpointing import Checkpointing
+from trainers.memory.lengths import Lengths
+from trainers.memory.shapes import ModelShape
+from trainers.models.adapters import add_adapter, bare
+from trainers.models.structure import blocks
+from trainers.sampling import sampler
+from trainers.scoring.fast_paths import speed_up_layers
+from trainers.scoring.probe import choose_packing
+from trainers.scoring.scorer import Scorer
+
+PROMPT, REPLY, PAIRS = 64, 64, 2
+WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
+EXPERTS = WIDE | {"moe_intermediate_size": 96}
+DELTA = WIDE | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+MAMBA = WIDE | {"mamba_n_heads": 8, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 32}
+CASES = {
+    "llama": WIDE,
+    "qwen3": WIDE,
+    "gpt2": {"n_embd": 128},
+    "gpt_neox": {"hidden_size": 128, "intermediate_size": 512},
+    "gemma2": WIDE | {"sliding_window": 512},
+    "gemma3_text": WIDE | {"sliding_window": 512},
+    "mixtral": WIDE,
+    "qwen3_moe": EXPERTS,
+    "gpt_oss": WIDE | {"sliding_window": 512},
+    "qwen3_5_text": DELTA | {"head_dim": 16},
+    "lfm2": WIDE,
+    "bamba": MAMBA,
+    "mamba": {"hidden_size": 128, "state_size": 16},
+}
+
+
+def kept_and_counted(family, rank=0, layout="packed"):
+    model = build(family, **CASES[family])
+    model.set_attn_implementation("eager" if family in ("gemma2", "gpt_oss", "mamba") else "sdpa")
+    model = bare(add_adapter(model, Lora(rank=rank))) if rank else model
+    speed_up_layers(model, torch.device("cpu"))
+    choose_packing(scorer := Scorer(model), layout, 256)
+    weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    storages, hooks = {}, saved_tensors_hooks(lambda tensor: keep(tensor), lambda tensor: tensor)
+
+    def keep(tensor):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in weights:
+            storages[storage.data_ptr()] = storage
+        return tensor.detach()
+
+    model.enable_input_require_grads()  # so that the first block is like any other
+    blocks(model)[0].register_forward_pre_hook(lambda *_: hooks.__enter__())
+    blocks(model)[-1].register_forward_hook(lambda *_: hooks.__exit__())
+    pairs = [Example([3 + at] * PROMPT, [Response([token] * REPLY) for token in (8, 9)]) for at in range(PAIRS)]
+    scorer(make_batch(pairs, scorer.packed))
+    shape = replace(ModelShape.of(model, torch.float32, "cpu"), packed=scorer.packed)
+    lengths = Lengths.alike(PROMPT, REPLY, 2, PAIRS)
+    counted = Pass(
+        shape, lengths.load(lengths.tokens(scorer.packed).sum(), scorer.packed), "cpu", Checkpointing(), False
+    )
+    return sum(storage.nbytes() for storage in storages.values()), sum(map(counted.kept, shape.blocks)), counted.least()
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("family", CASES)
+def test_the_count_is_near_what_autograd_keeps_and_the_floor_is_below_it(family, rank):
+    kept, counted, least = kept_and_counted(family, rank)
+    assert counted == pytest.approx(kept, rel=0.15) and 0 < least < kept
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_also_in_the_padded_layout(family):
+    kept, counted, _ = kept_and_counted(family, layout="padded")
+    assert counted == pytest.approx(kept, rel=0.15)
+
+
+def test_the_estimate_knows_how_many_rows_the_sampler_draws_for():
+    assert estimate.MOST_ROWS == sampler._MOST_ROWS

@@ -1,0 +1,1 @@
+"""Ranks, sharding, and errors across ranks."""

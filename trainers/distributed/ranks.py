@@ -1,0 +1,84 @@
+"""The processes of a run, and the few things that they say to each other."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, InitProcessGroupKwargs
+from torch import Tensor
+
+from data.errors import Halted, UserError
+from trainers.distributed.failures import watch_for_failures
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    accelerator: Accelerator
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def main(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor over the ranks, in place, and return it."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def largest(self, number: int) -> int:
+        if self.size == 1:
+            return number
+        shared = torch.tensor(number, device=self.device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        return int(shared)
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item, on every rank."""
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item)
+        return items
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do the work on rank 0 while the others wait. All get its result, or its UserError."""
+        outcome: list[Any] = [None]
+        if self.main:
+            try:
+                outcome = [work()]
+            except UserError as error:
+                outcome = [(type(error) if isinstance(error, Halted) else UserError)(str(error))]
+        if self.size > 1:
+            dist.broadcast_object_list(outcome)
+        if isinstance(outcome[0], UserError):
+            raise outcome[0]
+        return outcome[0]
+
+
+@cache
+def join_ranks() -> Ranks:
+    """Join the other processes, once: the jobs of a sweep share one process group."""
+    # Rank 0 may spend hours on a large dataset while the others wait.
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=6))
+    # The scorer applies the precision, so that jobs of one sweep can differ in it.
+    accelerator = Accelerator(
+        cpu=not torch.accelerator.is_available(), mixed_precision="no", kwargs_handlers=[patience]
+    )
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if launched != accelerator.num_processes:
+        raise UserError(
+            f"{launched} processes were launched, but this one sees {accelerator.num_processes}. "
+            "Launch with one of the configs in docs/scaling.md."
+        )
+    if launched > 1:
+        watch_for_failures()
+    return Ranks(accelerator, accelerator.process_index, accelerator.num_processes, accelerator.device)

@@ -1,0 +1,176 @@
+"""A mode is a view of the data, a collator, a loss and its metrics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conf.schema import Mode
+from data.batching.batches import to_device
+from data.batching.collators import Counts, Step, collate, collate_kto
+from data.errors import UserError
+from data.examples import Example
+from trainers.losses import preference
+from trainers.losses.custom import import_loss
+from trainers.losses.preference import Scores
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """What a micro-batch must know of its whole step."""
+
+    counts: Counts
+    kl: Tensor  # KTO's reference point, a single number
+
+
+@dataclass(frozen=True)
+class Objective:
+    view: str  # what it takes from a row; see data.tokens.views
+    collate: Callable[[list[Example], int], Step]
+    loss: Callable[[Scores, Sequence[Example], Totals], Tensor]  # these examples' share of the step's loss
+    metrics: Callable[[Scores, Sequence[Example], Totals], Metrics]
+    uses_reference: bool = True
+    # For each pair or labelled example, by how much reward the policy has it right. Below 0, it has it wrong.
+    margins: Callable[[Scores, Sequence[Example], Totals], Tensor] | None = None
+    router_weight: float = 0.0  # of `router_loss`, which training adds
+
+    @property
+    def least_batch(self) -> int:
+        return 2 if self.collate is collate_kto else 1
+
+
+def make_objective(mode: Mode) -> Objective:
+    objective = {"sft": _sft, "dpo": _dpo, "kto": _kto, "reward": _reward}[mode.trains_as](mode)
+    return replace(objective, router_weight=mode.router_weight)
+
+
+def _choose(mode: Mode, known: Sequence[Any]) -> Any:
+    names = {loss.__name__: loss for loss in known}
+    if mode.has_own_loss:
+        return import_loss(mode)
+    if mode.loss and mode.loss not in names:
+        raise UserError(
+            f"mode.loss={mode.loss} is not a loss of {mode.trains_as}. Choose one of: {', '.join(names)}; "
+            "or name your own, as file.py:function."
+        )
+    return names[mode.loss] if mode.loss else known[0]
+
+
+def pair_sides(scores: Scores, examples: Sequence[Example]) -> tuple[Scores, Scores]:
+    places, start = [], 0
+    for example in examples:
+        places += [(start + chosen, start + rejected) for chosen, rejected in example.pairs]
+        start += len(example.responses)
+    sides = to_device(torch.tensor(places), scores.policy.device)
+    return scores[sides[:, 0]], scores[sides[:, 1]]
+
+
+def router_loss(balances: Tensor, examples: Sequence[Example], totals: Totals) -> Tensor:
+    """These examples' share of the step's load-balancing loss: a mean over examples, of a mean over their sequences."""
+    shares = [1 / len(example.responses) for example in examples for _ in example.responses]
+    return (balances * to_device(torch.tensor(shares), balances.device)).sum() / totals.counts.examples
+
+
+def accuracy(margins: Tensor) -> float:
+    """The share of margins above 0. A tie counts half, so a policy that equals its reference scores 0.5."""
+    return ((margins.sign() + 1) / 2).mean().item()
+
+
+def _reward_of(scores: Scores, mode: Mode, uses_reference: bool) -> Tensor:
+    if mode.name == "reward":
+        return scores.policy
+    return mode.beta * (scores.log_ratio if uses_reference else scores.mean_log_ratio)
+
+
+def _side_metrics(chosen: Scores, rejected: Scores, mode: Mode, uses_reference: bool) -> Metrics:
+    metrics = {}
+    for name, side in (("chosen", chosen), ("rejected", rejected)):
+        if len(side.policy):
+            metrics[f"rewards/{name}"] = _reward_of(side, mode, uses_reference).mean().item()
+            if mode.name != "reward":  # its scores are no log-probabilities
+                metrics[f"logps/{name}"] = side.policy.mean().item()
+    if len(chosen.policy) and len(rejected.policy):
+        metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
+    return metrics
+
+
+def _sft_term(preferred: Tensor, totals: Totals) -> Tensor:
+    """The SFT loss of chosen or desirable replies, from their log-probabilities, as a share of the step's mean."""
+    return -preferred.sum() / max(totals.counts.preferred_tokens, 1)
+
+
+def _sft(mode: Mode) -> Objective:
+    if mode.loss not in (None, "nll"):
+        raise UserError(f"mode.loss={mode.loss} is not a loss of sft, which has only nll. Leave it out.")
+
+    def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        return -scores.policy.sum() / totals.counts.tokens
+
+    def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
+        return {"logps/chosen": scores.policy.mean().item()}
+
+    return Objective("targets", collate, loss, metrics, uses_reference=False)
+
+
+def _over_pairs(pair_loss: preference.PairLoss, mode: Mode, uses_reference: bool) -> Objective:
+    sft_weight = mode.sft_weight + (pair_loss in preference.WITH_SFT_TERM)
+
+    def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        chosen, rejected = pair_sides(scores, examples)
+        own = pair_loss(chosen, rejected, mode).sum() / totals.counts.pairs
+        return own + sft_weight * _sft_term(chosen.policy, totals)
+
+    def lead(chosen: Scores, rejected: Scores) -> Tensor:
+        return _reward_of(chosen, mode, uses_reference) - _reward_of(rejected, mode, uses_reference)
+
+    def margins(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        chosen, rejected = pair_sides(scores, examples)
+        if pair_loss in preference.PER_TOKEN:
+            return mode.beta * (chosen.mean_log_ratio - rejected.mean_log_ratio)
+        return lead(chosen, rejected)
+
+    def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
+        sides = pair_sides(scores, examples)
+        return _side_metrics(*sides, mode, uses_reference) | {"rewards/accuracies": accuracy(lead(*sides))}
+
+    return Objective("pairs", collate, loss, metrics, uses_reference, margins)
+
+
+def _dpo(mode: Mode) -> Objective:
+    loss = _choose(mode, preference.PAIR_LOSSES)
+    return _over_pairs(loss, mode, preference.needs_reference(loss))
+
+
+def _reward(mode: Mode) -> Objective:
+    return _over_pairs(_choose(mode, preference.REWARD_LOSSES), mode, uses_reference=False)
+
+
+def _kto(mode: Mode) -> Objective:
+    label_loss = _choose(mode, preference.LABEL_LOSSES)
+    uses_reference = preference.needs_reference(label_loss)
+    estimates_kl = uses_reference and label_loss not in preference.WITHOUT_KL
+
+    def labels(scores: Scores, examples: Sequence[Example]) -> Tensor:
+        return to_device(torch.tensor([example.label for example in examples]), scores.policy.device)
+
+    def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        desirable = labels(scores, examples)
+        weights = torch.where(desirable, mode.desirable_weight, mode.undesirable_weight)
+        own = (weights * label_loss(scores, desirable, totals.kl, mode)).sum() / totals.counts.examples
+        return own + mode.sft_weight * _sft_term(scores.policy * desirable, totals)
+
+    def margins(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
+        gain = _reward_of(scores, mode, uses_reference) - mode.beta * totals.kl
+        return torch.where(labels(scores, examples), gain, -gain)
+
+    def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
+        desirable = labels(scores, examples)
+        found = _side_metrics(scores[desirable], scores[~desirable], mode, uses_reference)
+        found["rewards/accuracies"] = accuracy(margins(scores, examples, totals))
+        return found | ({"kl": totals.kl.item()} if estimates_kl else {})
+
+    return Objective("labels", collate_kto if estimates_kl else collate, loss, metrics, uses_reference, margins)

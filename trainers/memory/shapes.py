@@ -1,0 +1,214 @@
+"""The sizes of a model that its memory depends on, read from its layers. It may be empty."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.initialization import no_init_weights
+
+from trainers.kernels.mixers import owns_convolution
+from trainers.memory.checkpointing import feed_forward
+from trainers.models.adapters import bare
+from trainers.models.builder import ModelBuilder
+from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers
+from trainers.models.quantized_linear import is_quantized, weight_count
+from trainers.models.structure import blocks, is_reward_model
+from trainers.patches.faster import faster_forward
+from trainers.patches.fusing import fused_forward
+
+log = logging.getLogger("preftune")
+
+DELTA_CHUNK = 64
+_USUAL_HEAD = 64
+_EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
+
+
+@dataclass(frozen=True)
+class Block:
+    """One repeated layer. Widths count numbers for one token."""
+
+    weights: int  # how many it has
+    norms: int  # those over the model's width
+    heads: int
+    queries: int
+    keys: int  # with the values
+    head_norms: bool
+    inner: float  # of its feed-forward layers, with the experts that a token reaches
+    gated: bool
+    wide: int  # how many tensors of that width the backward pass needs
+    routed: int  # the experts that a token reaches
+    convolved: int  # the channels of a convolution or recurrent layer
+    mixed: int  # the width of that layer's output, before its projection
+    state: int  # and the size of its recurrent state
+    scanned: float  # what transformers' own code for that recurrence keeps, in fp32
+    hands_off: bool  # whether that layer runs once on a packed row
+    merged: int  # weights of stacked experts to which peft adds an adapter before their product
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    width: int
+    vocabulary: int  # 0 for a reward model
+    blocks: tuple[Block, ...]
+    precision: int  # bytes of a number in a matrix product
+    held: int  # and of one in the embeddings, as most weights are held
+    weights: int  # how many there are, without adapters
+    frozen_bytes: float
+    trained: tuple[int, ...]  # the size of each trained weight
+    trained_bytes: float
+    embedding_weights: int  # with those of the head, and all else outside the blocks
+    trained_embedding_weights: int
+    largest_matrix: int
+    quantized: bool
+    written_out: bool  # whether its attention has a cap or sinks, which no fused kernel computes
+    tiled_head: bool
+    packed: bool = True
+    stored: int | None = None  # bytes of a number in its files, if its config says
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE) -> "ModelShape":
+        """`quantized` is the form that an empty model's plain layers stand for."""
+        text, layers = model.config.get_text_config(), blocks(model)
+        embeddings, weights = model.get_input_embeddings().weight, list(model.parameters())
+        trained = [weight for weight in weights if weight.requires_grad]
+        adapters = [weight for name, weight in model.named_parameters() if "lora_" in name]
+        inside = {weight for block in layers for weight in block.parameters()}
+        outside = [weight for weight in weights if weight not in inside]
+        sizes = [size for block in layers for _, size, _ in _matrices(block)]
+        sinks = any(hasattr(layer, "sinks") for block in layers for layer in block.children())
+        return cls(
+            width=embeddings.shape[1],
+            vocabulary=0 if is_reward_model(model) else embeddings.shape[0],
+            blocks=tuple(_block(block, text, embeddings.shape[1], torch.device(device), precision) for block in layers),
+            precision=precision.itemsize,
+            held=embeddings.element_size(),
+            weights=weight_count(model) - sum(weight.numel() for weight in adapters),
+            frozen_bytes=_frozen_bytes(model, quantized),
+            trained=tuple(weight.numel() for weight in trained),
+            trained_bytes=sum(weight.nbytes for weight in trained),
+            embedding_weights=sum(weight.numel() for weight in outside),
+            trained_embedding_weights=sum(weight.numel() for weight in outside if weight.requires_grad),
+            largest_matrix=max(sizes, default=0),
+            quantized=quantized != NONE or is_quantized(model),
+            written_out=sinks or bool(getattr(text, "attn_logit_softcapping", None)),
+            tiled_head=isinstance(model.get_output_embeddings(), nn.Linear),
+        )
+
+    @classmethod
+    def unloaded(cls, builder: ModelBuilder, device: str) -> "ModelShape":
+        """The shape of what a builder would load. It is taken to pass the proof of the packed layout."""
+        with torch.device("meta"), no_init_weights(), _without_warnings():  # loading gives them
+            model = bare(builder.build(empty=True))
+        stored = builder.files.config().dtype
+        expanded = builder.config.parallel == "fsdp" and builder.held_kind in BITSANDBYTES  # to be sharded
+        return replace(
+            cls.of(model, builder.precision, device, NONE if expanded else builder.held_kind),
+            stored=stored.itemsize if isinstance(stored, torch.dtype) else None,
+        )
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.frozen_bytes + self.trained_bytes
+
+
+@contextmanager
+def _without_warnings() -> Iterator[None]:
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
+def _frozen_bytes(model: PreTrainedModel, quantized: str) -> float:
+    layers = quantized_layers(model).values() if quantized != NONE else ()
+    narrow = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 2}
+    frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
+    return sum(tensor.numel() * bytes_per_weight(quantized) if tensor in narrow else tensor.nbytes for tensor in frozen)
+
+
+def _matrices(part: nn.Module) -> Iterator[tuple[str, int, int]]:
+    """The name and the size of each matrix but those of adapters, and how many experts it holds."""
+    for name, layer in part.named_modules():
+        if "lora_" in name or isinstance(layer, nn.Conv1d):
+            continue
+        if isinstance(layer, nn.Linear):  # its weight may be quantized
+            yield name, layer.in_features * layer.out_features, 1
+            continue
+        for own, weight in layer.named_parameters(recurse=False):
+            if weight.ndim > 1:
+                yield f"{name}.{own}", weight.numel(), len(weight) if weight.ndim == 3 else 1
+
+
+def _block(block: nn.Module, text: Any, width: int, device: torch.device, precision: torch.dtype) -> Block:
+    layers = dict(block.named_modules())
+    mixers = {name: layer for name, layer in layers.items() if owns_convolution(layer)}
+    attention = {name: layer for name, layer in layers.items() if "Attention" in type(layer).__name__}
+    attention = {name: layer for name, layer in attention.items() if name not in mixers}
+    routed = next((count for key in _EXPERTS_PER_TOKEN if isinstance(count := getattr(text, key, None), int)), 2)
+    matrices = list(_matrices(block))
+    others = tuple(f"{name}." for name in (*mixers, *attention))
+    feed_forward = [matrix for matrix in matrices if not matrix[0].startswith(others)]
+    listed = {found[0] for name, *_ in feed_forward if (found := re.search(r"experts\.\d+", name))}
+    reached = sum(
+        size * (routed / (len(listed) or stacked) if re.search(r"(^|\.)experts\.", name) else 1)
+        for name, size, stacked in feed_forward
+    )
+    gated = any(re.search(r"gate_proj|gate_up|w3|input_linear", name) for name, *_ in feed_forward)
+    norms = [name for name, layer in layers.items() if "Norm" in type(layer).__name__]
+    return Block(
+        weights=sum(size for _, size, _ in matrices),
+        norms=sum(not name.startswith(others) for name in norms),
+        **_attention(list(attention.values()), width),
+        head_norms=any(name.endswith(("q_norm", "q_layernorm")) for name in norms),
+        inner=reached / width / (3 if gated else 2),
+        gated=gated,
+        wide=_wide_tensors(block, device, precision) if gated else 2,
+        routed=routed if any(name.endswith("experts") for name in layers) else 0,
+        **_mixer(next(iter(mixers.values()), None), width),
+        merged=sum(layer.get_param().numel() for layer in layers.values() if hasattr(layer, "parameter_name")),
+    )
+
+
+def _attention(layers: list[nn.Module], width: int) -> dict[str, Any]:
+    """Its sizes, from the layer itself, as a config may have others for each layer. Some come in a wrapper."""
+    if not layers:
+        return {"heads": 0, "queries": 0, "keys": 0}
+    outputs = (size for name, size, _ in _matrices(layers[0]) if re.search(r"o_proj|out_proj|c_proj|dense", name))
+    queries, own = next(outputs, width * width) // width, vars(layers[-1])
+    size = own.get("head_dim") or own.get("v_head_dim") or own.get("head_size") or _USUAL_HEAD
+    return {"heads": queries // size, "queries": queries, "keys": 2 * queries // own.get("num_key_value_groups", 1)}
+
+
+def _wide_tensors(block: nn.Module, device: torch.device, precision: torch.dtype) -> int:
+    """Of a gated feed-forward layer. Plain autograd keeps both projections, the activation and the product."""
+    layer = feed_forward(block)
+    if any(hasattr(part, "limit") for part in block.modules()):  # gpt-oss clamps both, and spells its activation out
+        return 7
+    if device.type == "cuda" and precision == torch.bfloat16 and layer is not None:
+        return 3 if fused_forward(layer, narrows=False) else 4
+    return 2 if precision == torch.float32 and faster_forward(layer, device) else 4
+
+
+def _mixer(mixer: Any, width: int) -> dict[str, Any]:
+    if mixer is None:
+        return {"convolved": 0, "mixed": 0, "state": 0, "scanned": 0, "hands_off": False}
+    convolved = sum(layer.out_channels for layer in mixer.children() if isinstance(layer, nn.Conv1d))
+    mixed = getattr(getattr(mixer, "out_proj", None), "in_features", width)
+    delta, size = getattr(mixer, "head_k_dim", 0), getattr(mixer, "ssm_state_size", 0)
+    if not size:  # a delta rule, or a convolution alone
+        scanned = bool(delta) * mixed * (21 + delta / DELTA_CHUNK)
+    elif chunk := getattr(mixer, "chunk_size", 0):  # Mamba 2: products within a chunk, and a state for each
+        scanned = getattr(mixer, "num_heads", mixed // _USUAL_HEAD) * 4 * (chunk + size) + mixed * (
+            7 + 2 * size / chunk
+        )
+    else:  # Mamba: a state for each token
+        scanned = 3 * mixed * size
+    state = mixed * (delta or size)
+    return {"convolved": convolved, "mixed": mixed, "state": state, "scanned": scanned, "hands_off": not size}
