@@ -10,6 +10,8 @@ from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from conf.modes import MODES, PROCESSORS, Traits
+
 FALLBACK_TEMPLATE = "chatml"  # for conversations, where the tokenizer has no chat template
 
 if TYPE_CHECKING:
@@ -196,16 +198,16 @@ class Model:
 
 
 ITERATIVE, GRPO = ("iterative",), ("grpo",)
-# The mode that trains on what each processor makes of a round's samples.
-PROCESSORS = {"iter_dpo": "dpo", "ranked": "dpo", "labels": "kto", "rs": "sft", "csft": "sft"}
 
 
 @dataclass
 class Mode:
     # Set by `mode=...`.
-    name: str = key("dpo", choices=("sft", "dpo", "kto", "reward", "iterative", "grpo"))
+    name: str = key("dpo", choices=tuple(MODES))
     # One of those in docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's first.
     loss: str | None = None
+    # Your own subclass of the mode's algorithm, as file.py:Class; see docs/architecture.md. Null: the mode's.
+    algorithm: str | None = None
     # How strongly the policy is held to the reference. auto: by the loss. `mode=grpo` sets 0, and needs no reference.
     beta: float = key(0.1, least=0, modes=("dpo", "kto", "iterative", "grpo"), auto=True)
     # The share of preferences assumed to be flipped.
@@ -218,7 +220,7 @@ class Mode:
     sft_weight: float = key(0.0, least=0, modes=("dpo", "kto"))
     # For a mixture of experts: the weight of its load-balancing loss, which is taken for each example.
     router_weight: float = key(0.0, least=0)
-    # Numbers for your own loss to read, set as `+mode.options.NAME=VALUE`.
+    # Numbers for your own loss or algorithm to read, set as `+mode.options.NAME=VALUE`.
     options: dict[str, float] = field(default_factory=dict)
     # Multiply the rarer class's weight by the ratio of the class counts. auto: unless a weight is given.
     balance: bool = key(False, modes=("kto",), auto=True)
@@ -262,13 +264,43 @@ class Mode:
     importance_cap: float = key(3.0, least=1, modes=GRPO)
 
     @property
+    def traits(self) -> Traits:
+        return MODES.get(self.name, MODES[Mode.name])  # the checks refuse an unknown name
+
+    @property
     def is_online(self) -> bool:
         """Whether it trains on its own samples."""
-        return self.name in ITERATIVE + GRPO
+        return self.traits.sampling != "never"
+
+    @property
+    def has_rounds(self) -> bool:
+        return self.traits.sampling == "each round"
+
+    @property
+    def samples_each_step(self) -> bool:
+        return self.traits.sampling == "each step"
+
+    @property
+    def trains_reward_model(self) -> bool:
+        return self.traits.is_reward_model
 
     @property
     def trains_as(self) -> str:
-        return PROCESSORS.get(self.processor, "dpo") if self.name == "iterative" else self.name
+        """The mode whose loss it uses."""
+        return PROCESSORS.get(self.processor, Mode.name) if self.has_rounds else self.name
+
+    @property
+    def loss_traits(self) -> Traits:
+        return MODES.get(self.trains_as, self.traits)
+
+    @property
+    def loss_input(self) -> str:
+        return self.loss_traits.loss_input
+
+    @property
+    def has_implicit_reward(self) -> bool:
+        """Whether its loss treats beta times the policy's log-ratio as a reward, as DPO and KTO do."""
+        return self.loss_input in ("pairs", "labels") and not self.trains_reward_model
 
     @property
     def has_own_loss(self) -> bool:
@@ -485,6 +517,8 @@ class Config:
     stage: dict[str, Any] = field(default_factory=dict)
     # Where else the metrics go: tensorboard, mlflow or both, as in 'trackers=[tensorboard]'.
     trackers: list[str] | None = field(default=None, metadata={"free": True})
+    # Functions to call after each step, as in 'callbacks=[file.py:name]'. Each may add metrics, or stop training.
+    callbacks: list[str] | None = field(default=None, metadata={"free": True})
     # Whether trackers also get prompts and replies, beside metrics and settings.
     log_samples: bool = key(False, free=True)
     # For `task=export`: the checkpoint's folder. Null: the run's best model, else its final one, else its last.

@@ -19,13 +19,22 @@ from data.errors import UserError
 from data.locks import lost_folder
 from data.reading.given import rows_of
 from data.storage import remove_scratch, user_path, write_text
-from pipeline.config.conversion import read_config, typed_config
-from pipeline.config.migration import with_first_defaults
+from pipeline.config.conversion import typed_config
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder
 from pipeline.runs.metric_names import require_possible_metric
-from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, preview_in, read_summary, stage_folders, stage_names
+from pipeline.runs.migrate import with_first_defaults
+from pipeline.runs.stored import (
+    STAGES,
+    STAGES_VERSION,
+    StoredRun,
+    preview_in,
+    read_config,
+    read_summary,
+    stage_folders,
+    stage_names,
+)
 from pipeline.saving.best import require_evaluations
 from pipeline.setup.auto_settings import choose_for_model, choose_held_out
 from pipeline.setup.data import corpora, prompt_request
@@ -188,9 +197,9 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
         return any(map(user_path(path or "").resolve().is_relative_to, unwritten))
 
     mode = config.mode
-    if mode.name == "grpo":
+    if mode.samples_each_step:
         GroupLoss.of(config)
-    view = "prompts" if mode.name == "grpo" else checked_objective(config).view
+    view = "prompts" if mode.samples_each_step else checked_objective(config).view
     require_optimizer(config.train, ranks.device)
     if is_to_come(config.model.reference):
         config.model.reference = None
@@ -210,7 +219,7 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     choose_held_out(config, request.view)
     train, held_out = corpora(config, rendering, request, training=True)
     require_evaluations(config, len(held_out))
-    if mode.name != "iterative":
+    if not mode.has_rounds:
         require_batch(config, len(train))
     if vocabulary.tokenizer.chat_template and not had_template:
         config.data.template = config.data.template or FALLBACK_TEMPLATE

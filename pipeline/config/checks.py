@@ -46,7 +46,7 @@ def check_config(config: Config) -> None:
         *_of_ending(config),
     ]
     problems += [*_of_rewards(config.reward), *_of_sampling(config)]
-    problems += _of_groups(config) if config.mode.name == "grpo" else []
+    problems += _of_groups(config) if config.mode.samples_each_step else []
     if problems:
         raise UserError("\n".join(problems))
 
@@ -57,12 +57,12 @@ def is_read(item: Field[Any], mode: Mode) -> bool:
 
 
 def _suits_mode(item: Field[Any], mode: Mode) -> bool:
-    active = [mode.name, *([mode.trains_as, mode.processor] if mode.name == "iterative" else [])]
+    active = [mode.name, *([mode.trains_as, mode.processor] if mode.has_rounds else [])]
     return not set(active).isdisjoint(item.metadata.get("modes", active))
 
 
 def _loss(mode: Mode) -> str:
-    return mode.loss or ("grpo" if mode.name == "grpo" else "sigmoid")  # no other mode's losses have keys of their own
+    return mode.loss or mode.loss_traits.default_loss
 
 
 def _by_rule(config: Config) -> Iterator[str]:
@@ -79,7 +79,7 @@ def _by_rule(config: Config) -> Iterator[str]:
         elif "choices" in rules and value not in rules["choices"]:
             yield f"{name}={value} is unknown. Choose one of: {', '.join(map(str, rules['choices'])).lower()}."
         elif not _suits_mode(item, mode) and value != item.default:
-            chosen = f"mode={mode.name}" + (f" and mode.processor={mode.processor}" if mode.name == "iterative" else "")
+            chosen = f"mode={mode.name}" + (f" and mode.processor={mode.processor}" if mode.has_rounds else "")
             yield f"{name} has no effect with {chosen}. Leave it out; it is for {', '.join(rules['modes'])}."
         elif not is_read(item, mode) and value != item.default:
             losses = ", ".join(rules["losses"])
@@ -126,7 +126,7 @@ def of_lengths(config: Config) -> Iterator[str]:
 
 def _of_training(config: Config) -> Iterator[str]:
     mode = config.mode
-    if mode.beta == 0 and mode.name != "grpo":
+    if mode.beta == 0 and not mode.samples_each_step:
         yield f"mode.beta={mode.beta} is impossible: it must be above 0."
     if mode.options and not mode.has_own_loss:
         yield "mode.options is read only by a loss of your own. Leave it out, or set mode.loss=file.py:function."
@@ -159,7 +159,7 @@ def _of_training(config: Config) -> Iterator[str]:
 def _of_ending(config: Config) -> Iterator[str]:
     """The problems of keeping the best, and of going on from another run's end."""
     train = config.train
-    never = not train.eval_every and "train.eval_every" not in config.auto and config.mode.name != "iterative"
+    never = not train.eval_every and "train.eval_every" not in config.auto and not config.mode.has_rounds
     if train.patience and never:
         yield "train.patience counts evaluations, and none comes before the last step. Set train.eval_every above 0."
     if train.keeps_best and config.metric and not config.metric.startswith("eval/"):
@@ -208,10 +208,10 @@ def _of_judge(term: Term, prefix: str) -> Iterator[str]:
 
 def _of_sampling(config: Config) -> Iterator[str]:
     mode, sampling, reward = config.mode, config.sampling, config.reward
-    iterative = mode.name == "iterative"
+    iterative = mode.has_rounds
     if mode.is_online and not reward.terms and config.task != "inspect":
         yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
-    if reward.terms and not mode.is_online and (config.task == "train" or mode.name == "reward"):
+    if reward.terms and not mode.is_online and (config.task == "train" or mode.trains_reward_model):
         yield f"A reward has no effect in mode={mode.name}. It is for grpo, iterative, and task=eval of a policy."
     if iterative and config.train.eval_every:
         yield "train.eval_every has no effect with mode=iterative, which evaluates after each round. Leave it out."
@@ -236,7 +236,7 @@ def _of_sampling(config: Config) -> Iterator[str]:
 
 
 def _of_engine(config: Config) -> Iterator[str]:
-    sampling, learns = config.sampling, config.mode.name == "grpo" and config.task in ("train", "plan")
+    sampling, learns = config.sampling, config.mode.samples_each_step and config.task in ("train", "plan")
     if sampling.engine != "vllm":
         for name, value, item in settings(sampling, "sampling."):
             if item.name in _READ_BY_VLLM and value != item.default:
@@ -247,7 +247,7 @@ def _of_engine(config: Config) -> Iterator[str]:
             "sampling.engine=vllm needs the server's address, as in sampling.url=http://127.0.0.1:8000. "
             "A key for it goes in the environment variable VLLM_API_KEY."
         )
-    if sampling.ahead and config.mode.name != "grpo":
+    if sampling.ahead and not config.mode.samples_each_step:
         yield f"sampling.ahead has no effect with mode={config.mode.name}. Leave it out; it is for grpo."
     if sampling.merge_lora and not config.model.lora.rank:
         yield "sampling.merge_lora has no effect without adapters. Leave it out, or set model.lora.rank."

@@ -3,10 +3,8 @@
 import re
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-import yaml
 from omegaconf import BooleanNode, DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
@@ -14,7 +12,6 @@ from conf.schema import Config, Term
 from data.errors import UserError, first_line
 from pipeline.config.checks import check_config
 from pipeline.config.keys import find_key
-from pipeline.config.migration import migrated
 from pipeline.config.settings import settings
 
 AUTO_KEYS = [name for name, _, item in settings(Config()) if item.metadata.get("auto")]
@@ -61,19 +58,6 @@ def completed(config: Config) -> Config:
         config.train.gradient_checkpointing = BooleanNode(config.train.gradient_checkpointing) == True  # noqa: E712
     check_config(config)
     return config
-
-
-def read_config(path: Path) -> Config:
-    """A run's config.yaml. Keys that it lacks, being newer than it, take their defaults."""
-    try:
-        values = yaml.safe_load(path.read_text(encoding="utf-8"))
-        if not isinstance(values, dict):
-            raise ValueError("it holds no settings")
-        return typed_config(migrated(values))
-    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(
-            f"{path} is not a run's config: {first_line(error)}. Restore it, or move {path.parent} away."
-        ) from None
 
 
 def typed_config(values: object) -> Config:

@@ -34,12 +34,12 @@ _WITHOUT_CONTEXT = 32768  # for a model that has no limit, such as a state space
 
 
 def for_loss(mode: Mode) -> Choices:
-    if mode.trains_as not in ("dpo", "kto"):
+    if not mode.has_implicit_reward:
         return {}
     beta = Choice(_BETAS.get(mode.loss or "", Mode.beta), f"usual for {mode.loss or mode.trains_as}")
     is_weighted = mode.desirable_weight != 1 or mode.undesirable_weight != 1
     balance = Choice(False, "class weights are given") if is_weighted else Choice(True, "both labels weigh the same")
-    return {"mode.beta": beta} | ({"mode.balance": balance} if mode.trains_as == "kto" else {})
+    return {"mode.beta": beta} | ({"mode.balance": balance} if mode.loss_input == "labels" else {})
 
 
 def max_length(context: int | None) -> Choice:
@@ -54,7 +54,7 @@ def max_new_tokens(data: Data, template: object) -> Choice:
 
 
 def epochs(config: Config, examples: int, steps_per_epoch: int) -> Choices:
-    if config.train.max_steps or config.mode.name == "iterative":
+    if config.train.max_steps or config.mode.has_rounds:
         return {}
     wanted = min(math.ceil(_FEW_STEPS / steps_per_epoch), _MOST_EPOCHS)
     if wanted == 1 or examples == config.data.max_examples:  # a limit that binds asks for a quick trial
@@ -74,8 +74,8 @@ def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) 
     At its high rate for a short run, a narrow model would learn a few repeated replies as its answer to everything.
     """
     mode, lora = config.mode, config.model.lora
-    imitates = mode.trains_as in ("sft", "reward") or mode.loss == "orpo"
-    rates = np.log(_RATES["online" if mode.name == "grpo" else "imitation" if imitates else "preferences"])
+    imitates = not mode.has_implicit_reward or mode.loss == "orpo"
+    rates = np.log(_RATES["online" if mode.samples_each_step else "imitation" if imitates else "preferences"])
     rates[0, 0] += np.log(variety)
     by_width = [np.interp(np.log(steps), np.log([_FEW_STEPS, _MANY_STEPS]), row) for row in rates]
     rate = np.exp(np.interp(np.log(width), np.log([_NARROW, _WIDE]), by_width))

@@ -24,7 +24,7 @@ def drop_unread(configs: Sequence[Config], own_keys: Sequence[Sequence[str]]) ->
         sharing = [config for config, own in zip(configs, own_keys, strict=True) if not _is_own(key, own)]
         idle = [config for config in sharing if attrgetter(key)(config) != default and not reads(config)]
         if idle and not any(map(reads, configs)):
-            idle = sorted(idle, key=lambda config: config.mode.trains_as != "sft")[:-1]  # SFT's message helps least
+            idle = sorted(idle, key=lambda config: config.mode.loss_input != "targets")[:-1]  # SFT's message is vague
         for config in idle:
             setattr(attrgetter(section)(config) if section else config, name, deepcopy(default))
         if key == "mode.loss":
@@ -57,8 +57,8 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
         "metric": lambda config: config is configs[-1] or follows_metric(config),
         "metric_best": lambda config: config is configs[-1] or follows_metric(config),
         "mode.options": lambda config: config.mode.has_own_loss,
-        "sampling.ahead": lambda config: config.mode.name == "grpo",
-        "train.eval_every": lambda config: config.mode.name != "iterative",
+        "sampling.ahead": lambda config: config.mode.samples_each_step,
+        "train.eval_every": lambda config: not config.mode.has_rounds,
         "model.reference": _has_reference,
         "model.reference_revision": _has_reference,
         "model.save_merged": lambda config: config.model.lora.rank > 0,
@@ -67,9 +67,9 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
 
 def _logs_its_metric(config: Config) -> bool:
     """Whether the metric is one that every run of this mode has."""
-    mode, name = config.mode.name, config.metric or ""
+    mode, name = config.mode, config.metric or ""
     if "/rewards/" in name or "/logps/" in name:
-        return mode in ("dpo", "kto")
+        return mode.has_implicit_reward and not mode.is_online
     return config.mode.is_online and name in ("eval/reward", "eval/win_rate", "eval/kl")
 
 
@@ -81,10 +81,10 @@ def _has_loss(config: Config) -> bool:
     mode = config.mode
     if mode.loss is None:  # it is not the one that was asked for
         return False
-    if mode.name == "grpo":
+    if mode.samples_each_step:
         return mode.loss in LOSSES
     if mode.has_own_loss:
-        return mode.trains_as != "sft"
+        return mode.loss_input != "targets"
     try:
         make_objective(mode)
     except UserError:

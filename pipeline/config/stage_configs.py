@@ -35,7 +35,7 @@ class Stage:
 
     @property
     def trains_policy(self) -> bool:
-        return self.config.mode.name != "reward"
+        return not self.config.mode.trains_reward_model
 
     @property
     def source(self) -> str | None:

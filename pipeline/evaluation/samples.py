@@ -52,11 +52,11 @@ class HeldOutData:
         """The prompts to sample from, and the held-out pairs or labels if the rows have any."""
         config = run.config
         mode = config.mode
-        if mode.trains_as == "sft" and mode.name == "iterative":
+        if mode.loss_input == "targets" and mode.has_rounds:
             mode = replace(mode, name="dpo", loss=None)
         limit = _most_prompts(run)
         prompts = _chosen_prompts(data.held_out, limit)
-        if mode.name == "grpo":  # its loss is one of samples, so labelled replies have none
+        if mode.samples_each_step:  # its loss is one of samples, so labelled replies have none
             return cls(make_objective(Mode()), prompts=prompts)
         held_out = cls(make_objective(mode), prompts=prompts)
         if corpus := other_view(config, data, held_out.objective.view):

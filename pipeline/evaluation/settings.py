@@ -136,7 +136,7 @@ def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
     """Measure against the run's reference, or else its starting model, held and computed as in training."""
     model, was = config.model, run.config.model
     config.train.precision = merged.train.precision
-    if "model.reference" in config.typed or model.reference or config.mode.name == "reward":
+    if "model.reference" in config.typed or model.reference or config.mode.trains_reward_model:
         return
     key, path, revision = ("model.reference", was.reference, was.reference_revision)
     if path is None:

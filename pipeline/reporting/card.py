@@ -38,7 +38,7 @@ def model_card(config: Config, summary: Summary) -> str:
     }
     metadata = {
         "library_name": "transformers",
-        "pipeline_tag": "text-classification" if mode.name == "reward" else "text-generation",
+        "pipeline_tag": "text-classification" if mode.trains_reward_model else "text-generation",
         "base_model": base if is_on_the_hub(base) else None,
         "datasets": list(dict.fromkeys(paths.values())),
         "tags": ["preftune", mode.name],

@@ -45,8 +45,8 @@ _OF_GRPO = {
     "Share of weights that are capped": ("cispo_clip_ratio", None),
     "Gap to vLLM's log-probabilities": ("sampling/sampling_logp_difference/mean", None),
 }
-# In rounds that train as these modes, the held-out figure is another quantity: DPO's loss, and a KL from samples.
-_UNLIKE_IN_ROUNDS = {("sft", "eval/loss"), ("kto", "eval/kl")}
+# In rounds that train on targets or labels, the held-out figure is another quantity: DPO's loss, and a KL from samples.
+_UNLIKE_IN_ROUNDS = {("targets", "eval/loss"), ("labels", "eval/kl")}
 
 
 def colour(number: int) -> str:
@@ -93,16 +93,16 @@ def stretch_means(curve: Curve) -> dict[str, list[float]]:
 
 def _curves(run: StoredRun, name: str, label: str, shade: str) -> Iterator[dict[str, Any]]:
     mode = run.config.mode
-    if mode.name == "grpo" and name == "kl":  # it has a chart of its own, as it counts by the token
+    if mode.samples_each_step and name == "kl":  # it has a chart of its own, as it counts by the token
         return
-    unlike = mode.name == "iterative" and (mode.trains_as, f"eval/{name}") in _UNLIKE_IN_ROUNDS
+    unlike = mode.has_rounds and (mode.loss_input, f"eval/{name}") in _UNLIKE_IN_ROUNDS
     yield from _traces(run, name, None if unlike else name, label, shade)
 
 
 def _curves_of_grpo(runs: Sequence[StoredRun], name: str, held_out: str | None) -> Iterator[dict[str, Any]]:
     for at, run in enumerate(runs):
         never_clips = "clip_ratio" in name and not any(value for _, value in run.curve(f"train/{name}"))
-        if run.config.mode.name == "grpo" and not never_clips:
+        if run.config.mode.samples_each_step and not never_clips:
             yield from _traces(run, name, held_out, _job_name(runs, at), colour(at))
 
 

@@ -19,7 +19,7 @@ class Diagnosis:
 
 def diagnose(run: StoredRun) -> list[Diagnosis]:
     of_training = (both_falling, length_alone, held_out_rising, mostly_cut, unbalanced, kl_running_away)
-    of_grpo = (entropy_collapsing, rewards_alike, replies_growing) if run.config.mode.name == "grpo" else ()
+    of_grpo = (entropy_collapsing, rewards_alike, replies_growing) if run.config.mode.samples_each_step else ()
     checks = (*of_grpo, *of_training) if run.config.task == "train" else ()
     return [diagnosis for check in checks for diagnosis in check(run)]
 
@@ -30,7 +30,7 @@ def _is_online(run: StoredRun) -> bool:
 
 
 def _has_reference(run: StoredRun) -> bool:
-    return run.config.mode.trains_as != "sft" and run.summary.reference not in (None, ReferenceCounts())
+    return run.config.mode.loss_input != "targets" and run.summary.reference not in (None, ReferenceCounts())
 
 
 def _recent(run: StoredRun, name: str) -> float | None:
@@ -58,7 +58,7 @@ def _slower(run: StoredRun) -> str:
 
 def _closer_to_the_start(run: StoredRun) -> str:
     """The advice for a policy that moves too far. Only in GRPO does a higher beta reliably hold it back."""
-    return f"Try {_kl_term(run) if run.config.mode.name == 'grpo' else ''}{_slower(run)}."
+    return f"Try {_kl_term(run) if run.config.mode.samples_each_step else ''}{_slower(run)}."
 
 
 def _kl_term(run: StoredRun) -> str:
@@ -113,7 +113,7 @@ def _before_and_after(run: StoredRun, side: str) -> tuple[float, float] | None:
 
 def both_falling(run: StoredRun) -> Iterator[Diagnosis]:
     mode, chosen, rejected = run.config.mode, _before_and_after(run, "chosen"), _before_and_after(run, "rejected")
-    if mode.trains_as not in ("dpo", "kto") or mode.loss == "apo_down":  # that loss is meant to lower both
+    if not mode.has_implicit_reward or mode.loss == "apo_down":  # that loss is meant to lower both
         return
     if chosen and rejected and chosen[1] < min(1.1 * chosen[0], chosen[0] - 1) and rejected[1] < rejected[0]:
         yield Diagnosis(
@@ -134,7 +134,7 @@ def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
     chance = 0.5 * math.sqrt(1 / weak.pairs + 1 / strong.pairs)  # the gap's standard error, at most
     if weak.accuracy < 0.5 and gap >= max(0.4, 3 * chance) and learned >= 0.2:
         mode = run.config.mode
-        plain = mode.name == "dpo" and mode.loss in (None, "sigmoid") and not mode.label_smoothing
+        plain = (mode.loss or mode.traits.default_loss) == "sigmoid" and not mode.label_smoothing
         yield Diagnosis(
             "The model is learning length",
             f"It ranks {strong.accuracy:.0%} of the {strong.pairs:,} held-out pairs rightly where the "
@@ -234,7 +234,7 @@ def kl_running_away(run: StoredRun) -> Iterator[Diagnosis]:
                 f"{when} the held-out KL went from {earlier['kl']:.1f} to {last['kl']:.1f} nats, while "
                 f"the reward moved by {gain:+.3f}."
             )
-    elif mode.trains_as == "kto" and (kl := _recent(run, "train/kl")) and mode.beta * kl > 1:
+    elif mode.loss_input == "labels" and (kl := _recent(run, "train/kl")) and mode.beta * kl > 1:
         seen = f"KTO's estimate has reached {kl:.1f} nats: the policy raises replies that belong to other prompts."
     if seen:
         yield Diagnosis("The KL is running away", seen, _closer_to_the_start(run))

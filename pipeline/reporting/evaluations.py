@@ -11,7 +11,7 @@ def evaluations(run: StoredRun) -> dict[int, Metrics]:
     """
     if run.config.task == "eval" and "reference_length" in (figures := run.summary.eval or {}):
         return {0: figures}
-    if run.config.mode.name != "grpo" or run.config.task != "train":
+    if not run.config.mode.samples_each_step or run.config.task != "train":
         return {entry.round: entry.eval for entry in run.rounds}
     return {
         line["step"]: {name.removeprefix("eval/"): value for name, value in line.items() if name.startswith("eval/")}

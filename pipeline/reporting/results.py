@@ -36,7 +36,7 @@ class Table:
 
 
 def _headline(run: StoredRun) -> tuple[str, ...]:
-    return _HEADLINE_OF_GRPO if run.config.mode.name == "grpo" else _HEADLINE
+    return _HEADLINE_OF_GRPO if run.config.mode.samples_each_step else _HEADLINE
 
 
 def _results(run: StoredRun) -> Metrics:

@@ -8,11 +8,11 @@ from datetime import date
 from itertools import count
 from pathlib import Path
 
-from conf.schema import Config
+from conf.schema import Config, Mode
 from data.errors import UserError
-from pipeline.config.conversion import read_config, typed_config
-from pipeline.config.migration import migrated
+from pipeline.config.conversion import typed_config
 from pipeline.config.settings import differences
+from pipeline.runs.migrate import migrated
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import (
     BEST,
@@ -20,6 +20,7 @@ from pipeline.runs.stored import (
     FINAL,
     HELD_OUT,
     SAMPLES,
+    read_config,
     read_summary,
     require_known_format,
     with_stages_moved,
@@ -98,10 +99,11 @@ def set_aside(folder: Path, config: Config) -> Path:
 
 def _results(folder: Path, config: Config) -> list[str]:
     """The folder's files that are a run's. A samples.jsonl or a best/ is the user's, unless a run would write it."""
-    modes = {config.mode.name}
+    modes = [config.mode]
     with suppress(UserError):
-        modes.add(read_summary(folder).mode)
-    names = [*_RESULTS, *([SAMPLES] if "grpo" in modes else []), *([BEST] if config.train.keeps_best else [])]
+        modes.append(Mode(read_summary(folder).mode))
+    has_samples = any(mode.samples_each_step for mode in modes)
+    names = [*_RESULTS, *([SAMPLES] if has_samples else []), *([BEST] if config.train.keeps_best else [])]
     return [name for name in names if (folder / name).exists()]
 
 

@@ -15,7 +15,7 @@ _HIGHEST = re.compile(
 )
 _OF_REWARDS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 _OF_PAIRS = (*_OF_REWARDS, "logps/chosen", "logps/rejected")
-_OF_OBJECTIVES = {"sft": ("loss", "logps/chosen"), "reward": _OF_REWARDS, "dpo": _OF_PAIRS, "kto": (*_OF_PAIRS, "kl")}
+_OF_LOSSES = {"targets": ("loss", "logps/chosen"), "pairs": _OF_PAIRS, "labels": (*_OF_PAIRS, "kl")}
 _OF_STEPS = ("grad_norm", "learning_rate", "epoch", "tokens_per_second", "memory_gb", "router_loss")
 _OF_SAMPLES = (
     *("reward", "reward_stderr", "reference_reward", "kl", "kl_stderr"),
@@ -34,16 +34,16 @@ _OF_GROUPS = (
 def own_metrics(config: Config) -> list[str]:
     """The metrics that a training of this config may log, without those that a user's reward function adds."""
     mode, terms, sources = config.mode, config.reward.terms, config.data.sources
-    if mode.name == "grpo":
+    if mode.samples_each_step:
         held_out = []
         train = [*_OF_GROUPS, *(f"rewards/{term}/{kind}" for term in terms for kind in ("mean", "std"))]
     else:
-        train = [*_OF_OBJECTIVES[mode.trains_as]]
-        held_out = [*_OF_PAIRS] if mode.is_online and mode.trains_as == "sft" else [*train]
+        train = [*(_OF_REWARDS if mode.trains_reward_model else _OF_LOSSES[mode.loss_input])]
+        held_out = [*_OF_PAIRS] if mode.is_online and mode.loss_input == "targets" else [*train]
     if mode.is_online:
         held_out += [*_OF_SAMPLES, *(f"{kind}/{term}" for term in terms for kind in ("reward", "unscored"))]
     held_out += [f"{source}/{name}" for source in sources for name in held_out if len(sources) > 1]
-    rounds = ["round", "reward", "examples"] if mode.name == "iterative" else []
+    rounds = ["round", "reward", "examples"] if mode.has_rounds else []
     parts = {"eval": held_out, "train": [*train, *_OF_STEPS], "round": rounds}
     return list(dict.fromkeys(f"{part}/{name}" for part, names in parts.items() for name in names))
 
@@ -55,7 +55,7 @@ def require_possible_metric(config: Config) -> None:
         return
     functions = [term.function for term in config.reward.terms.values() if term.function]
     may_log = any(not function.startswith("trainers.rewards") for function in functions)
-    if not (may_log and name.startswith(("eval/", "train/" if config.mode.name == "grpo" else "round/"))):
+    if not (may_log and name.startswith(("eval/", "train/" if config.mode.samples_each_step else "round/"))):
         raise unknown_metric(name, known)
 
 
@@ -95,6 +95,6 @@ def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, .
         return ("eval/reward", "train/reward", "round/reward")
     if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # SFT may be among them
         names = ["rewards/accuracies", "logps/chosen"]
-    elif config.mode.name != "sft" and any(key.startswith(("mode.", "model.reference")) for key in keys):
+    elif config.mode.loss_input != "targets" and any(key.startswith(("mode.", "model.reference")) for key in keys):
         names = ["rewards/accuracies"]
     return tuple(f"{part}/{name}" for part in ("eval", "train") for name in names)

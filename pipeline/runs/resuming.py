@@ -8,8 +8,8 @@ from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.conversion import typed_config
 from pipeline.config.layers import laid_over
-from pipeline.config.migration import migrated, with_first_defaults
 from pipeline.runs.attempts import stored_config
+from pipeline.runs.migrate import migrated, with_first_defaults
 from pipeline.runs.state import parse_state
 from pipeline.runs.stored import read_summary, with_stages_moved
 from trainers.training.checkpoints import Checkpoints

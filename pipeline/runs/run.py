@@ -23,8 +23,6 @@ from data.errors import UserError, first_line
 from data.locks import lost_folder
 from data.reading.given import ROWS, keep_rows, rows_of
 from data.storage import finite, make_folder, remove_scratch, user_path, write_text
-from pipeline.config.conversion import read_config
-from pipeline.config.migration import DEFAULTS_VERSION
 from pipeline.config.settings import settings
 from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, exits_refused
@@ -34,6 +32,7 @@ from pipeline.runs.folders import hold_folder, new_folder, remove_folder, requir
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metric_names import own_metrics, require_possible_metric, unknown_metric
 from pipeline.runs.metrics import MetricsFile
+from pipeline.runs.migrate import DEFAULTS_VERSION
 from pipeline.runs.resuming import with_stored_settings
 from pipeline.runs.state import CheckpointState, parse_state
 from pipeline.runs.stored import (
@@ -41,6 +40,7 @@ from pipeline.runs.stored import (
     FINAL,
     finished_training,
     preview_in,
+    read_config,
     read_lines,
     run_around,
     stage_folders,

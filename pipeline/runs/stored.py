@@ -9,14 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+from omegaconf.errors import OmegaConfBaseException
+
 from conf.schema import FALLBACK_TEMPLATE, Config
 from data.errors import UserError, first_line
 from data.hub import holds_model
 from data.storage import user_path
 from data.tokens.chat import CHATML
 from data.tokens.extensions import without_extension
-from pipeline.config.conversion import read_config
+from pipeline.config.conversion import typed_config
 from pipeline.config.settings import settings
+from pipeline.runs.migrate import migrated
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
 BEST, BEST_CHECKPOINT, FINAL = "best", "best-checkpoint", "final"
@@ -47,6 +51,19 @@ def read_summary(folder: Path) -> Summary:
     except _UNREADABLE as error:
         cause = first_line(error) if not path.is_file() or path.stat().st_size else "it is empty"
         raise UserError(f"{path} is not a run's summary: {cause}. Restore it, or move {folder} away.") from None
+
+
+def read_config(path: Path) -> Config:
+    """A run's config.yaml. Keys that it lacks, being newer than it, take their defaults."""
+    try:
+        values = yaml.safe_load(path.read_text(encoding="utf-8"))
+        if not isinstance(values, dict):
+            raise ValueError("it holds no settings")
+        return typed_config(migrated(values))
+    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(
+            f"{path} is not a run's config: {first_line(error)}. Restore it, or move {path.parent} away."
+        ) from None
 
 
 def preview_in(folder: Path) -> str | None:
@@ -157,7 +174,7 @@ def last_stage(folder: Path, key: str) -> Path:
 def result_stage(folder: Path, key: str, *, reward: bool = False) -> Path:
     """The stage that stands for a staged run: the last that trains a policy, or a `reward` model, or else the last."""
     last = last_stage(folder, key)
-    fitting = [stage for stage in stage_folders(folder) if (read_summary(stage).mode == "reward") == reward]
+    fitting = [stage for stage in stage_folders(folder) if read_summary(stage).is_reward_model == reward]
     return fitting[-1] if fitting else last
 
 
@@ -259,7 +276,9 @@ def with_stages_moved(config: Config, folder: Path) -> Config:
     config = deepcopy(config)
     for key, holder, short in _handed_on(config, names[: names.index(name)] if name in names else []):
         was = user_path(holder.path)
-        is_handed_on = key == "model.path" and config.mode.name != "reward"  # other keys may name another run's stage
+        is_handed_on = (
+            key == "model.path" and not config.mode.trains_reward_model
+        )  # other keys may name another run's stage
         if was.resolve() != (root / short).resolve() and (is_handed_on or not was.exists()):
             holder.path = str(root / short)
     return config

@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from conf.schema import Mode
+
 FORMAT_VERSION = 1
 _WRITTEN_AS_NULL = ("wandb_id", "added_template")
 
@@ -221,6 +223,10 @@ class Summary:
     plan: dict[str, Any] | None = None  # and those of task=plan
     lost_to_rounding: float | None = None  # the share of the learned change that model.save_dtype loses
     outputs: dict[str, int] | None = None  # the size of each file that a finished run is for
+
+    @property
+    def is_reward_model(self) -> bool:
+        return Mode(self.mode).trains_reward_model
 
     @property
     def first_step(self) -> int:

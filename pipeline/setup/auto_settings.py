@@ -159,7 +159,7 @@ def choose_for_steps(config: Config, train: Corpus) -> dict[str, str]:
     """Choose what the training examples decide."""
     examples = len(train)
     reasons = settle(config, rules.epochs(config, examples, max(1, steps_per_epoch(config, examples))))
-    if config.train.keeps_best and config.mode.name != "iterative":
+    if config.train.keeps_best and not config.mode.has_rounds:
         every = Choice(max(1, total_steps(config, examples) // 10), "a tenth of the run, to find the best")
         reasons |= settle(config, {"train.eval_every": every})
     if "train.lr" in config.auto:
@@ -167,7 +167,7 @@ def choose_for_steps(config: Config, train: Corpus) -> dict[str, str]:
         width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))
         width *= 2 if any(getattr(text, name, None) for name in _NAMED_EXPERTS) else 1  # an MoE is large for its width
         replies = [ids for example in train.sample(_COMPARED).examples() for ids in _preferred(example)]
-        variety = rules.variety(replies if config.mode.name != "reward" else [])  # that model writes nothing
+        variety = rules.variety(replies if not config.mode.trains_reward_model else [])  # that model writes nothing
         rate = rules.learning_rate(config, width, total_steps(config, examples), variety)
         reasons |= settle(config, {"train.lr": rate})
     return reasons

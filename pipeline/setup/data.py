@@ -117,7 +117,7 @@ def corpora(
 def _trial(config: Config) -> Trial | None:
     """The run as a trial, if its settings bound the examples that it takes."""
     mode, train = config.mode, config.train
-    if config.task == "train" and mode.name == "iterative":
+    if config.task == "train" and mode.has_rounds:
         return Trial(mode.rounds * mode.prompts, config.data)
     if config.task == "train" and train.max_steps:
         return Trial(math.ceil(train.max_steps / mode.updates) * train.batch_size, config.data)

@@ -48,7 +48,7 @@ def greedy_replies(run: Run, policy: LoadedModel, held_out: Step) -> list[tuple[
     """The first held-out prompts, each with a reply. A sharded model may not fit one device, so it gives none."""
     config, tokenizer = run.config, policy.vocabulary.tokenizer
     prompts = [example.prompt for example in held_out.examples[: config.train.show_replies]]
-    if not prompts or config.mode.name == "reward" or is_sharded(policy.scorer):
+    if not prompts or config.mode.trains_reward_model or is_sharded(policy.scorer):
         return []
     room = min(config.sampling.max_new_tokens, config.data.max_length - max(map(len, prompts)))
     if "sampling.max_new_tokens" not in config.typed:

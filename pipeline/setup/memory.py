@@ -43,7 +43,7 @@ class Demand:
     @classmethod
     def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> "Demand":
         """`shown` is the longest of the prompts that the model answers before and after, or 0 if there is none."""
-        replies = config.train.show_replies if config.mode.name != "reward" else 0
+        replies = config.train.show_replies if not config.mode.trains_reward_model else 0
         tokens = round(steps * config.train.batch_size * lengths.tokens().mean())
         return cls(vocabulary, lengths, steps, tokens, Draw(replies, 1, shown) if replies and shown else None)
 
@@ -56,7 +56,7 @@ class Demand:
     @classmethod
     def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
         """From the lengths of all prompts. Every reply is taken to reach `sampling.max_new_tokens`."""
-        return (cls._of_groups if config.mode.name == "grpo" else cls._of_rounds)(config, vocabulary, prompts)
+        return (cls._of_groups if config.mode.samples_each_step else cls._of_rounds)(config, vocabulary, prompts)
 
     @classmethod
     def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
@@ -81,7 +81,7 @@ class Demand:
         def prompt_lengths(corpus: Corpus) -> np.ndarray:
             return lengths_of(corpus.table, np.arange(len(corpus))).prompts
 
-        if config.mode.name == "grpo":
+        if config.mode.samples_each_step:
             require_batch(config, len(data.train))
         demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
         if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):

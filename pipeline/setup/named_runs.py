@@ -28,9 +28,9 @@ def with_models_of_runs(config: Config) -> Config:
     A task that uses a run's model also takes the options that the run gave its template.
     """
     config = deepcopy(config)
-    model, scores, uses = config.model, config.mode.name == "reward", config.task in ("chat", "eval")
+    model, scores, uses = config.model, config.mode.trains_reward_model, config.task in ("chat", "eval")
     if config.task == "eval" and "mode" not in config.typed and is_run(folder := user_path(model.path)):
-        scores |= read_summary(result_stage(folder, "model.path")).mode == "reward"  # it takes the run's mode
+        scores |= read_summary(result_stage(folder, "model.path")).is_reward_model  # it takes the run's mode
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
     if uses and (trained := run_that_saved(model.path)):
         config.data.template_options = trained.config.data.template_options | config.data.template_options
@@ -103,5 +103,5 @@ def _require_model(run: StoredRun, named: str, reward: bool) -> None:
     summary = run.summary
     if summary.task != "train":
         raise UserError(f"{named} is a run of task={summary.task}, which saves no model. Name a training run.")
-    if summary.mode == "reward" and not reward:
+    if summary.is_reward_model and not reward:
         raise UserError(f"{named} trained a reward model, which writes no replies. To evaluate it, set mode=reward.")

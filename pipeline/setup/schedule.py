@@ -31,7 +31,7 @@ def checked_objective(config: Config) -> Objective:
     if config.train.batch_size < objective.least_batch:
         raise UserError("KTO estimates its KL term from the batch's other examples. Set train.batch_size to 2 or more.")
     # Rounds are measured against model.reference whatever their loss.
-    if mode.name == "iterative":
+    if mode.has_rounds:
         key, given = "mode.reference", mode.reference != "start"
     else:
         key, given = "model.reference", bool(config.model.reference)
@@ -84,7 +84,7 @@ def steps_per_epoch(config: Config, examples: int) -> int:
 def total_steps(config: Config, examples: int) -> int:
     """The most steps that a run on so many examples or prompts takes."""
     train, rounds = config.train, 1
-    if config.mode.name == "iterative":
+    if config.mode.has_rounds:
         rounds, examples = config.mode.rounds, round_examples(config, examples)
     return rounds * (train.max_steps or train.epochs * max(1, steps_per_epoch(config, examples)))
 
@@ -160,7 +160,7 @@ def lengths_of(table: Dataset, places: np.ndarray) -> Lengths:
 def weigh_classes(run: Run, table: Dataset) -> Objective:
     """The objective for these training examples. KTO's class counts and weights go into the summary."""
     mode = run.config.mode
-    if mode.trains_as == "kto":
+    if mode.loss_input == "labels":
         labels = read_column(table, "label").to_pylist()
         good, bad = labels.count(True), labels.count(False)
         if not good or not bad:

@@ -39,7 +39,7 @@ class Origin:
         run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {earlier.folder}")
         same_data = _has_same_data(config, run.summary, earlier)
         origin = cls(step, _place(config, earlier, state) if same_data else {}, weights=final or _saved(earlier))
-        if config.mode.name == "iterative":
+        if config.mode.has_rounds:
             last = earlier.summary.rounds[-1].round if earlier.summary.rounds else 0
             origin.rounds = RoundState(
                 last, step, origin.place, state.progress.tag if state and state.progress else None
@@ -91,7 +91,7 @@ def _place(config: Config, earlier: StoredRun, state: CheckpointState | None) ->
     was, summary = earlier.config, earlier.summary
     if state:
         place = state.progress.prompts if state.progress else state.loader.get("prompts", state.loader)
-    elif was.mode.name != "iterative" and summary.data and not summary.continued:
+    elif not was.mode.has_rounds and summary.data and not summary.continued:
         batches = math.ceil((summary.steps or 0) / was.mode.updates)
         epoch, taken = divmod(batches, steps_per_epoch(was, summary.data.train.examples) // was.mode.updates)
         place = {"epoch": epoch, "batches_processed": taken, "excluded_indices": []}
@@ -101,4 +101,4 @@ def _place(config: Config, earlier: StoredRun, state: CheckpointState | None) ->
 
 
 def _batch(config: Config) -> int:
-    return config.mode.prompts if config.mode.name == "iterative" else config.train.batch_size
+    return config.mode.prompts if config.mode.has_rounds else config.train.batch_size

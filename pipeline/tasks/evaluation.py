@@ -54,7 +54,7 @@ def evaluate(run: Run) -> None:
         held_out = HeldOutData.of_prompts(run, data)
     else:
         objective = make_objective(config.mode)
-        is_bare = config.mode.name != "reward" and has_only_prompts(config.data, objective.view)
+        is_bare = not config.mode.trains_reward_model and has_only_prompts(config.data, objective.view)
         data, held_out = (_bare_prompts if is_bare else _labelled_replies)(run, objective)
     if not len(data.held_out):
         raise UserError("There are no held-out examples. Name the rows to measure, as in data.eval_path=FILE.")

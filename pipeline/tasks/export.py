@@ -13,11 +13,10 @@ from conf.schema import Config
 from data.errors import UserError, first_line
 from data.hub import holds_model
 from data.storage import user_path
-from pipeline.config.conversion import read_config
 from pipeline.process.console import say
 from pipeline.reporting.card import is_on_the_hub, without_private_values
 from pipeline.runs.outputs import require_outputs
-from pipeline.runs.stored import adapter_of, is_run, read_summary, result_stage, run_around, saved_weights
+from pipeline.runs.stored import adapter_of, is_run, read_config, read_summary, result_stage, run_around, saved_weights
 from pipeline.saving.export import export_folder, first_whole, run_of, write_export
 from pipeline.tasks.upload import CARD, Repository
 from trainers.distributed.ranks import Ranks
@@ -58,7 +57,7 @@ def _named(request: Config, ranks: Ranks) -> Path:
 
 def _of_run(request: Config, ranks: Ranks) -> Path:
     """The weights that stand for the run in `run_dir`."""
-    folder = result_stage(user_path(str(request.run_dir)), "run_dir", reward=request.mode.name == "reward")
+    folder = result_stage(user_path(str(request.run_dir)), "run_dir", reward=request.mode.trains_reward_model)
     if holds_model(folder):
         raise UserError(f"run_dir={folder} is a model's folder. To upload it, give it as checkpoint instead.")
     if not (weights := first_whole(ranks.on_main(lambda: saved_weights(folder)), ranks)):

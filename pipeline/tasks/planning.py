@@ -53,7 +53,7 @@ def plan(run: Run) -> None:
 def _demand(run: Run) -> tuple[Demand, str | None]:
     """What the data ask, and what had to be assumed of them."""
     config, view = run.config, "prompts"
-    if config.mode.name == "grpo":
+    if config.mode.samples_each_step:
         GroupLoss.of(config)  # which refuses a wrong loss
     else:
         view = checked_objective(config).view
@@ -76,7 +76,7 @@ def _demand(run: Run) -> tuple[Demand, str | None]:
 def _longest_possible(config: Config, replies: int) -> tuple[Demand, str]:
     train, data, vocabulary = config.train, config.data, _stand_in_vocabulary(config)
     if config.mode.is_online:
-        count = config.mode.prompts if config.mode.name == "iterative" else _training_rows(config)
+        count = config.mode.prompts if config.mode.has_rounds else _training_rows(config)
         prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
         return Demand.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
     whole = math.floor if train.drop_last else math.ceil
@@ -90,7 +90,7 @@ def _stand_in_vocabulary(config: Config) -> Vocabulary:
     """One that builds the same weights. A reward model gains a token, unless it has one of its own for padding."""
     tokenizer, text = tiny_tokenizer(), policy_files(config).config().get_text_config()
     padding = getattr(text, "pad_token_id", None)
-    gains = config.mode.name == "reward" and padding in (None, *np.ravel(getattr(text, "eos_token_id", ())))
+    gains = config.mode.trains_reward_model and padding in (None, *np.ravel(getattr(text, "eos_token_id", ())))
     return Vocabulary(tokenizer, len(tokenizer) - gains, tokenizer.eos_token_id)
 
 

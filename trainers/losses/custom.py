@@ -47,10 +47,10 @@ def forget_losses() -> None:
 
 def import_loss(mode: Mode) -> Callable[..., Tensor]:
     function = _imported(str(mode.loss))
-    labelled = mode.trains_as == "kto"
+    labelled = mode.loss_input == "labels"
     unit, signature = ("example", "scores, desirable, kl, mode") if labelled else ("pair", "chosen, rejected, mode")
     policy = torch.tensor([[-3.0, -9.0, -5.0], [-8.0, -4.0, -6.5]], requires_grad=True)
-    reference = torch.tensor([-5.0, -6.0, -7.0]) * (mode.name != "reward" and needs_reference(function))
+    reference = torch.tensor([-5.0, -6.0, -7.0]) * (not mode.trains_reward_model and needs_reference(function))
     first, second = (Scores(row, reference, torch.tensor([2.0, 4.0, 3.0])) for row in policy)
 
     def call(which: Tensor) -> Any:

@@ -44,7 +44,8 @@ class Objective:
 
 
 def make_objective(mode: Mode) -> Objective:
-    objective = {"sft": _sft, "dpo": _dpo, "kto": _kto, "reward": _reward}[mode.trains_as](mode)
+    of_pairs = _reward if mode.trains_reward_model else _dpo
+    objective = {"targets": _sft, "pairs": of_pairs, "labels": _kto}[mode.loss_input](mode)
     return replace(objective, router_weight=mode.router_weight)
 
 
@@ -81,7 +82,7 @@ def accuracy(margins: Tensor) -> float:
 
 
 def _reward_of(scores: Scores, mode: Mode, uses_reference: bool) -> Tensor:
-    if mode.name == "reward":
+    if mode.trains_reward_model:
         return scores.policy
     return mode.beta * (scores.log_ratio if uses_reference else scores.mean_log_ratio)
 
@@ -91,7 +92,7 @@ def _side_metrics(chosen: Scores, rejected: Scores, mode: Mode, uses_reference: 
     for name, side in (("chosen", chosen), ("rejected", rejected)):
         if len(side.policy):
             metrics[f"rewards/{name}"] = _reward_of(side, mode, uses_reference).mean().item()
-            if mode.name != "reward":  # its scores are no log-probabilities
+            if not mode.trains_reward_model:  # its scores are no log-probabilities
                 metrics[f"logps/{name}"] = side.policy.mean().item()
     if len(chosen.policy) and len(rejected.policy):
         metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]

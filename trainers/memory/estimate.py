@@ -142,13 +142,13 @@ class Workload:
     def _kept_reference(self) -> float:
         """The reference that a KL term needs at every step. Unless its size is given, it has the policy's."""
         mode, model = self.config.mode, self.config.model
-        is_kept = mode.name == "grpo" and mode.beta and (model.reference or not model.lora.rank)
+        is_kept = mode.samples_each_step and mode.beta and (model.reference or not model.lora.rank)
         return self._part(self.reference or self.model.weight_bytes) if is_kept else 0
 
     @property
     def _between_steps(self) -> Parts:
         """What stays beside the weights while a run samples and evaluates. A round's optimizer is gone by then."""
-        is_one_loop = self.config.mode.name == "grpo"
+        is_one_loop = self.config.mode.samples_each_step
         return {"optimizer": self._optimizer, "reference": self._kept_reference} if is_one_loop else {}
 
     @property
@@ -184,7 +184,7 @@ class Workload:
 
     def _examples(self, split: Split) -> Lengths:
         """What micro-batches are made of. Only a group of samples can be divided, as each has a loss of its own."""
-        is_divided = self.config.mode.name == "grpo"
+        is_divided = self.config.mode.samples_each_step
         return self.lengths.divided(split.micro_tokens, self.model.packed) if is_divided else self.lengths
 
     def _gathered(self, *, training: bool) -> float:

@@ -88,7 +88,7 @@ class ModelBuilder:
 
     def build(self, *, empty: bool = False, device: torch.device | None = None) -> PreTrainedModel:
         files, lora, tokenizer = self.files, self.lora, self.vocabulary.tokenizer
-        base, reward = files.base(), self.config.mode.name == "reward"
+        base, reward = files.base(), self.config.mode.trains_reward_model
         set_seed(self.config.seed)  # for a new head or new adapters
         head: dict[str, Any] = {"pad_token_id": None} if reward else {}
         if reward and (self.config.task != "eval" or base != files):
@@ -147,7 +147,7 @@ class ModelBuilder:
         """The tokens that LoRA could not teach the model to write, unless their rows were trained."""
         wanted = self.lora.rank and self.lora.stop_tokens and self.config.task == "train"
         # A model that is built on the meta device is only measured, for which nothing should be downloaded.
-        if not wanted or self.config.mode.name == "reward" or torch.get_default_device().type == "meta":
+        if not wanted or self.config.mode.trains_reward_model or torch.get_default_device().type == "meta":
             return []
         if self._untrained is None:
             self._untrained = untrained_markers(self.files.base(), model, self.vocabulary)

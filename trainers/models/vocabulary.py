@@ -52,9 +52,9 @@ def load_vocabulary(config: Config) -> Vocabulary:
                 "Name a reference with the same tokenizer."
             )
     # A reward model is saved without a generation config, so its replies end as the tokenizer alone says.
-    stops = () if config.mode.name == "reward" else policy.stop_ids()
+    stops = () if config.mode.trains_reward_model else policy.stop_ids()
     vocabulary = Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id, stops)
-    if config.mode.name == "reward" and config.task != "eval" and tokenizer.pad_token in (None, tokenizer.eos_token):
+    if config.mode.trains_reward_model and config.task != "eval" and tokenizer.pad_token in (None, tokenizer.eos_token):
         # transformers reads a classifier at its last token that is not padding, which must be the end token.
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
     return vocabulary

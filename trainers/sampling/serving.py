@@ -59,7 +59,7 @@ class Serving:
     @property
     def gives_log_probs(self) -> bool:
         """Whether the run reads the log-probabilities of its samples."""
-        return self.config.mode.name == "grpo" and self.config.task == "train"
+        return self.config.mode.samples_each_step and self.config.task == "train"
 
     @property
     def command(self) -> str:

@@ -76,7 +76,7 @@ class LoadedModel:
             trim_last_block(self.scorer)
         if ranks.device.type == "cuda":
             use_gpu_kernels(self.scorer)
-            if config.task == "train" and config.mode.name == "grpo":
+            if config.task == "train" and config.mode.samples_each_step:
                 use_spread_kernels(self.scorer, config.sampling.temperature, with_kl=config.mode.kl == "exact")
         self.executor = fitted_executor(self.scorer, config, ranks, trains=trains)
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from data.errors import UserError
 from pipeline.config.arguments import for_hydra
-from pipeline.config.conversion import escaped, read_config, typed_config
+from pipeline.config.conversion import escaped, typed_config
+from pipeline.runs.stored import read_config
 from tests.support import Result, configure, launch
 
 QUICK = ("model=tiny", "mode=sft", "train.max_steps=1", "data.max_eval_examples=0")

@@ -4,8 +4,8 @@ import pytest
 
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
-from pipeline.config.conversion import read_config
 from pipeline.job import perform
+from pipeline.runs.stored import read_config
 from tests.pipeline.config.test_stage_configs import configs
 from tests.support import configure, pair_rows, write_rows
 

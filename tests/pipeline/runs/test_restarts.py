@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import filesystem
 
 from data.errors import UserError
-from pipeline.config.conversion import read_config
 from pipeline.process.launch import Interrupted, cause_of
 from pipeline.runs.run import AlreadyFinished, open_run
+from pipeline.runs.stored import read_config
 from pipeline.tasks.export import export
 from tests.support import REWARDS, Result, command, configure, environment, launch, pair_rows, snapshot, write_rows
 from trainers.distributed.ranks import Ranks, join_ranks
