@@ -118,7 +118,7 @@ def with_settings_of(run: StoredRun, config: Config) -> Config:
 
 def _as_in_training(run: StoredRun, merged: Config, config: Config, *, own_rows: bool) -> None:
     """Set what training derived, and leave out the server that it sampled on."""
-    if (labels := run.summary.labels) and merged.mode.name == "kto" and "mode.balance" in config.auto:
+    if (labels := run.summary.labels) and merged.mode.traits.loss_input == "labels" and "mode.balance" in config.auto:
         weights = {"desirable_weight": labels.desirable_weight, "undesirable_weight": labels.undesirable_weight}
         derived: dict[str, Any] = {
             name: weight for name, weight in weights.items() if f"mode.{name}" not in config.typed

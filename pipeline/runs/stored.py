@@ -276,9 +276,8 @@ def with_stages_moved(config: Config, folder: Path) -> Config:
     config = deepcopy(config)
     for key, holder, short in _handed_on(config, names[: names.index(name)] if name in names else []):
         was = user_path(holder.path)
-        is_handed_on = (
-            key == "model.path" and not config.mode.trains_reward_model
-        )  # other keys may name another run's stage
+        # Other keys may name another run's stage.
+        is_handed_on = key == "model.path" and not config.mode.trains_reward_model
         if was.resolve() != (root / short).resolve() and (is_handed_on or not was.exists()):
             holder.path = str(root / short)
     return config

@@ -81,7 +81,7 @@ def test_files_are_read_in_the_named_encoding(mine, tmp_path):
 def test_the_named_sheets_are_read(mine, tmp_path):
     sheets = {name: [list(pair()), [name, "a", "b"]] for name in ("May", "June", "July")}
     prompts, _ = mine(path=write_workbook(tmp_path / "a.xlsx", **sheets), sheets="[July,May]")
-    assert prompts == [f"<|user|>{name}{END}<|assistant|>" for name in ("July", "May")]
+    assert prompts == ["July", "May"]
 
 
 def test_rows_are_read_in_the_named_layout(inspected):

@@ -249,4 +249,5 @@ def test_the_model_card_gives_the_base_the_data_the_settings_and_the_results(roo
     cells = page.replace("</td>\n<td>", "|")
     assert "Base model:</strong> tiny" in page and "_a_.jsonl" not in page
     assert f"loss|0.6931|{lines(folder)[-1]['eval/loss']:.4f}" in cells and "local|training|16|16|none" in cells
-    assert "mode.beta|0.5" in cells and "data.sources.local.split|train" in cells and "mode.rounds" not in cells
+    assert "mode.beta|0.5" in cells and "data.sources.local.split|not shown" in cells
+    assert "mode.rounds" not in cells
