@@ -14,7 +14,7 @@ from trainers.runtime.digests import function_digest, module_digest
 from trainers.runtime.process_state import state_kept
 from trainers.runtime.user_files import load_file
 
-_GIVEN = re.compile(r"<(reward|loss)>:(\w+)")
+_GIVEN = re.compile(r"<(reward|loss|callbacks)>:(\w+)")
 _given: dict[str, Callable[..., Any]] = {}  # by the call that is running
 _digests: dict[str, str] = {}
 _before_use: dict[str, str] = {}  # for the digest that a run has left a function with, the one that it had
@@ -72,9 +72,12 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
 
 def _given_function(name: str, setting: str, keyword: str, word: str) -> Callable[..., Any]:
     if name not in _given:
+        argument, override = f"{keyword}={word}", f"{setting}=FILE.py:NAME"
+        if keyword == "callbacks":  # a list
+            argument, override = f"callbacks=[{word}]", "'callbacks=[FILE.py:NAME]'"
         raise UserError(
             f"{setting}={name} is a function that was given in Python, and a run does not store functions. "
-            f"Give it again, as in preftune.train(..., {keyword}={word}), or set {setting}=FILE.py:NAME."
+            f"Give it again, as in preftune.train(..., {argument}), or set {override}."
         )
     if name not in _digests:
         digest = function_digest(_given[name])
