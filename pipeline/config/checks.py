@@ -53,12 +53,13 @@ def check_config(config: Config) -> None:
 
 def is_read(item: Field[Any], mode: Mode) -> bool:
     """Whether this mode and its loss read the key. A user's own loss may read those of any other."""
-    return _suits_mode(item, mode) and (mode.has_own_loss or _loss(mode) in item.metadata.get("losses", [_loss(mode)]))
+    suits_loss = mode.has_own_loss or _loss(mode) in item.metadata.get("losses", [_loss(mode)])
+    return bool(mode.algorithm) or (_suits_mode(item, mode) and suits_loss)
 
 
 def _suits_mode(item: Field[Any], mode: Mode) -> bool:
     active = [mode.name, *([mode.trains_as, mode.processor] if mode.has_rounds else [])]
-    return not set(active).isdisjoint(item.metadata.get("modes", active))
+    return bool(mode.algorithm) or not set(active).isdisjoint(item.metadata.get("modes", active))
 
 
 def _loss(mode: Mode) -> str:
@@ -128,7 +129,7 @@ def _of_training(config: Config) -> Iterator[str]:
     mode = config.mode
     if mode.beta == 0 and not mode.samples_each_step:
         yield f"mode.beta={mode.beta} is impossible: it must be above 0."
-    if mode.options and not mode.has_own_loss:
+    if mode.options and not (mode.has_own_loss or mode.algorithm):
         yield "mode.options is read only by a loss of your own. Leave it out, or set mode.loss=file.py:function."
     if not config.model.lora.rank and config.model.lora != Lora():
         yield "model.lora.alpha and model.lora.targets have no effect without adapters. Set model.lora.rank."

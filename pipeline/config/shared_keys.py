@@ -56,7 +56,7 @@ def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
     return readers | {
         "metric": lambda config: config is configs[-1] or follows_metric(config),
         "metric_best": lambda config: config is configs[-1] or follows_metric(config),
-        "mode.options": lambda config: config.mode.has_own_loss,
+        "mode.options": lambda config: config.mode.has_own_loss or bool(config.mode.algorithm),
         "sampling.ahead": lambda config: config.mode.samples_each_step,
         "train.eval_every": lambda config: not config.mode.has_rounds,
         "model.reference": _has_reference,
@@ -81,10 +81,10 @@ def _has_loss(config: Config) -> bool:
     mode = config.mode
     if mode.loss is None:  # it is not the one that was asked for
         return False
+    if mode.has_own_loss:
+        return True
     if mode.samples_each_step:
         return mode.loss in LOSSES
-    if mode.has_own_loss:
-        return mode.loss_input != "targets"
     try:
         make_objective(mode)
     except UserError:
@@ -100,8 +100,9 @@ def _has_reference(config: Config) -> bool:
 
 def _require_one_kind(configs: Sequence[Config]) -> None:
     """Refuse a user's loss that is shared by stages which would call it with different things."""
-    kinds = dict.fromkeys(config.mode.trains_as for config in configs if config.mode.has_own_loss)
+    kinds = {config.mode.loss_input: config.mode.trains_as for config in configs if config.mode.has_own_loss}
     if len(kinds) > 1:
         raise UserError(
-            f"Your own loss could be for {' or '.join(kinds)}. Give it to its stage, as +stage.NAME.mode.loss=..."
+            f"Your own loss could be for {' or '.join(kinds.values())}. "
+            "Give it to its stage, as +stage.NAME.mode.loss=..."
         )

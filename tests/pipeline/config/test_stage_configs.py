@@ -46,7 +46,7 @@ SAME = {
         f"mode=dpo mode.loss=simpo mode.gamma=1 mode.beta=2 {AFTER_SFT}",
         "mode=kto mode.beta=2 model.reference=base metric=train/loss model.path=R/dpo/model",
     ],
-    f"stages=[dpo,sft] {PAIR_LOSS} +mode.options.a=1": [
+    f"stages=[dpo,sft] stage.dpo.{PAIR_LOSS} +mode.options.a=1": [
         f"mode=dpo {PAIR_LOSS} +mode.options.a=1",
         "mode=sft model.path=R/dpo/model",
     ],
@@ -115,6 +115,7 @@ MISTAKES = {
     "stages=[sft,dpo] continue_from=a": "continue_from does not go with stages",
     "stages=[sft,dpo] task=eval run_dir=a": "model.path=a/dpo/model",
     f"stages=[dpo,kto] {PAIR_LOSS}": "could be for dpo or kto",
+    f"stages=[sft,dpo] {PAIR_LOSS}": "could be for sft or dpo",
     f"stages=[sft,dpo] {QLORA} stage.dpo.model.lora.rank=8": "would lose most of what it has learned",
     "stages=[reward,grpo] reward=model reward.path=a/b": "reward.path cannot name another",
     "+stage.dpo.train.lr=1": "stage.dpo.train.lr has no effect without stages",
