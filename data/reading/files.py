@@ -10,12 +10,12 @@ import logging
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from itertools import filterfalse, islice
+from itertools import chain, filterfalse, islice
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
 import pyarrow as pa
-from bs4 import UnicodeDammit
 
 from data.errors import UserError, excerpt, first_line
 from data.reading.columnar import read_columnar
@@ -30,10 +30,9 @@ TABLES = (".csv", ".tsv", WORKBOOK)
 FORMATS = (".jsonl", ".ndjson", ".json", *TABLES, ".parquet", ".arrow")
 _BLOCK = 1 << 20
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten or remove it."
-_VOTERS = 500  # so many runs of characters that are not ASCII decide the encoding
-_NOT_ASCII = re.compile(r"[A-Za-z]?[^\x00-\x7f]+")
-# In Windows-1252, ß or Ü before a quote or an ellipsis is valid UTF-8 for one letter of N'Ko or Syriac.
-_ACCIDENT = re.compile(r"(?<=[A-Za-z])[\u0700-\u07ff](?![\u0700-\u07ff])")
+# chardet, because charset-normalizer takes some short UTF-8 and Windows-1252 files for UTF-16.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252"]
+_ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 
 
 def file_format(path: Path) -> str | None:
@@ -80,26 +79,19 @@ def _open(path: Path, mode: str, **options: Any) -> IO[Any]:
 
 
 def _encoding(path: Path) -> str:
-    """The encoding that a BOM or zero bytes show, or else that of most of the first text that is not ASCII.
-
-    A word can be UTF-8 by chance, and one damaged byte must not make a UTF-8 file Windows-1252.
-    """
+    """Detect a file's encoding from its first non-ASCII text, which may come after any number of ASCII rows."""
     with _open(path, "rb") as stream:
-        if (marked := json.detect_encoding(stream.read(4))) != "utf-8":
-            return marked
-    with _open(path, "rt", encoding="utf-8", errors="surrogateescape") as stream:
-        lines = iter(lambda: stream.readline(_BLOCK), "")
-        runs = (run for line in filterfalse(str.isascii, lines) for run in _NOT_ASCII.findall(line))
-        votes = [_is_utf8(run) for run in islice(runs, _VOTERS)]
-    if 2 * sum(votes) >= len(votes):
-        return "utf-8"
-    log.warning(f"{path} is not UTF-8 and is read as Windows-1252. If that is wrong, set its `encoding`.")
-    return "cp1252"
-
-
-def _is_utf8(run: str) -> bool:
-    found = UnicodeDammit(run.encode(errors="surrogateescape"), user_encodings=["utf-8", "windows-1252"])
-    return found.original_encoding == "utf-8" and not _ACCIDENT.search(run)
+        first, blocks = stream.read(_BLOCK), iter(lambda: stream.read(_BLOCK), b"")
+        sample = next(filterfalse(bytes.isascii, chain([first], blocks)), first) + stream.read(_BLOCK)
+    encoding = chardet.detect(
+        sample, max_bytes=2 * _BLOCK, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
+    )["encoding"]
+    if encoding == "cp1252":
+        log.warning(
+            f"{path} is not valid UTF-8, so it is read as Windows-1252. If that is wrong, set the source's `encoding`; "
+            "with utf-8, the error names the line of the first invalid byte."
+        )
+    return encoding or "utf-8"  # if nothing fits, reading as UTF-8 names the line of the first invalid byte
 
 
 class _JsonReader:

@@ -23,7 +23,7 @@ FAULTS = {
     "list.jsonl": (third([1, 2]), "line 3", "[1, 2]", "object"),
     "array.json": (f"[\n{GOOD}{GOOD}]", "line 3", "expected ','", "Mend"),
     "bytes.jsonl": (
-        "é".join(third(pair("\0")).split("Q")).encode().replace(b"\\u0000", b"\xff"),
+        "é".join(third(pair("\0")).split("Q")).encode().replace(b"\\u0000", b"\x81"),
         "line 3",
         "undecodable",
         "UTF-8",

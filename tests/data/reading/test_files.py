@@ -12,6 +12,7 @@ from pyarrow import parquet
 
 from conf.schema import Columns, Source
 from data.errors import UserError
+from data.reading.files import read_file
 from tests.data.samples import BEGIN, END, assistant, numbered_pairs, pair, user, write_jsonl
 
 ROWS = [pair("Café, “€5”?", 'Say "oui";\nthen go', "NA"), pair("007", "null", "2024-01-02")]
@@ -157,7 +158,7 @@ def test_a_reply_cell_that_spells_a_list_warns_and_can_be_mapped(texts, tmp_path
         (["Größe", "„Gruß“"], "cp1252"),
         (["Ça, thé", "CAFÉ\xa0?"], "cp1252"),
         (["CAFÉ\xa0?", "Ça, thé"], "cp1252"),
-        (["Gruß…"], "cp1252"),
+        (["Gruß…", "Größe"], "cp1252"),
         (["Gruß"], "utf-8"),
         (["Fix Ã© please", "and Ã¼ too", *["déjà vu"] * 3], "cp1252"),
         (["the letter xߊ", "déjà vu"], "utf-8"),
@@ -169,12 +170,35 @@ def test_a_chance_utf8_sequence_does_not_decide_the_encoding(prompts, encoding, 
     assert texts(tmp_path / "a.csv") == texts(rows)
 
 
-@pytest.mark.parametrize("gap", [b"\n", b" "])
-def test_an_early_bad_byte_in_a_utf8_file_is_an_error(gap, load, tmp_path):
-    rows = [json.dumps(pair("déjà vu"), ensure_ascii=False).encode()] * 3
-    (tmp_path / "a.jsonl").write_bytes(gap.join([b'{"prompt": "caf\xe9"}', *rows]))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("text", ["£5", "ÅÄÖ", "café", "½ × ¾", "<meta charset='utf-16'>", "# coding: cp1252 é"])
+def test_a_short_file_without_a_last_line_break_is_decoded(text, encoding, tmp_path):
+    (tmp_path / "a.csv").write_bytes(f"text\r\n{text}".encode(encoding))
+    assert [row.values for row in read_file(tmp_path / "a.csv")] == [{"text": text}]
+
+
+def test_a_file_that_fits_no_encoding_is_an_error(load, tmp_path):
+    row = json.dumps(pair("“déjà vu”"), ensure_ascii=False).encode()
+    (tmp_path / "a.jsonl").write_bytes(b'{"prompt": "caf\xe9"}\n' + row)
     with pytest.raises(UserError, match="line 1: undecodable bytes"):
         load(tmp_path / "a.jsonl")
+
+
+def test_an_early_bad_byte_in_a_utf8_file_gives_a_warning_whose_advice_finds_it(tmp_path, caplog):
+    (file := tmp_path / "a.jsonl").write_bytes('{"text": "déjà vu"}\n'.encode() + b'{"text": "caf\xe9"}')
+    list(read_file(file))
+    assert "not valid UTF-8, so it is read as Windows-1252" in caplog.text
+    with pytest.raises(UserError, match="line 2: undecodable bytes"):
+        list(read_file(file, encoding="utf-8"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("start", range(62, 65))
+def test_the_only_accent_may_lie_at_the_edge_of_a_block(start, encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr("data.reading.files._BLOCK", 64)
+    text = "x" * (start - len("text\n")) + "é" + "x" * 200
+    (tmp_path / "a.csv").write_bytes(f"text\n{text}".encode(encoding))
+    assert [row.values for row in read_file(tmp_path / "a.csv")] == [{"text": text}]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
