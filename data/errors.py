@@ -1,5 +1,8 @@
 """The two ways in which input can be wrong: it stops the run, or one row is left out and counted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(ValueError):
     """A mistake that the user can mend. The message names the cause and the remedy."""
@@ -23,6 +26,15 @@ class Filtered(Drop):
 
 class BadValue(UserError):
     """A value of the wrong form. Whoever knows the file and the line adds them."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Turn a BadValue from the block into a UserError that starts with the value's location."""
+    try:
+        yield
+    except BadValue as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 def excerpt(value: object, limit: int = 80) -> str:

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -21,23 +20,9 @@ class FolderLost(UserError):
     """The folder that a job holds was removed or moved, and what is there now may be another job's."""
 
 
-@dataclass
-class _Hold:
-    lock: Path  # absolute
-    real_folder: Path  # without links
-    file: os.stat_result  # of the lock file. While it is open, no other file gets its inode.
-
-    def covers(self, path: Path) -> bool:
-        return path.is_relative_to(self.lock.parent) or path.is_relative_to(self.real_folder)
-
-    def is_lost(self) -> bool:
-        try:
-            return not os.path.samestat(self.file, self.lock.stat())
-        except OSError as error:
-            return error.errno in _GONE
-
-
-_holds: dict[Path, _Hold] = {}  # of this process, by their lock files
+# For each lock file that this process holds: its folder without symlinks, and its stat. No other file can get its inode
+# while it is open.
+_held: dict[Path, tuple[Path, os.stat_result]] = {}
 
 
 @contextmanager
@@ -48,7 +33,7 @@ def holding(lock: Path) -> Iterator[None]:
     """
     lock = lock.absolute()
     with FileLock(lock, timeout=0):
-        _holds[lock] = _Hold(lock, lock.parent.resolve(), lock.stat())
+        _held[lock] = lock.parent.resolve(), lock.stat()
         try:
             yield
         except Exception:
@@ -57,19 +42,27 @@ def holding(lock: Path) -> Iterator[None]:
         else:
             require_held(lock)
         finally:
-            _holds.pop(lock, None)
+            _held.pop(lock, None)
 
 
 def let_go(lock: Path) -> None:
     """Stop watching a folder that its holder is about to remove."""
     require_held(lock)
-    del _holds[lock.absolute()]
+    del _held[lock.absolute()]
 
 
 def lost_folder(path: Path) -> Path | None:
     """The folder around this path that the process has locked and lost, if there is one."""
-    lost = (hold for hold in list(_holds.values()) if hold.covers(path.absolute()) and hold.is_lost())
-    return next((hold.lock.parent for hold in lost), None)
+    path = path.absolute()
+    for lock, (real_folder, stat) in list(_held.items()):
+        if path.is_relative_to(lock.parent) or path.is_relative_to(real_folder):
+            try:
+                is_lost = not os.path.samestat(stat, lock.stat())
+            except OSError as error:
+                is_lost = error.errno in _GONE
+            if is_lost:
+                return lock.parent
+    return None
 
 
 def require_held(path: Path) -> None:
@@ -86,11 +79,9 @@ def exclusive(path: Path, work: str) -> Iterator[None]:
     """Hold a lock file for the block. If another process has it, say that it is doing `work`, and wait."""
     lock = FileLock(path)
     try:
-        lock.acquire(blocking=False)
+        acquired = lock.acquire(blocking=False)
     except Timeout:
         log.warning(f"Waiting for another process, which is {work} and holds {path}.")
-        lock.acquire()
-    try:
+        acquired = lock.acquire()
+    with acquired:
         yield
-    finally:
-        lock.release()

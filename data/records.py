@@ -1,9 +1,10 @@
 """A row once its layout is understood, and before it is tokenized."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from math import comb, isnan
+from math import comb
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,17 @@ class Record:
     adaptable: bool = False  # a transcript or an instruction: messages or text, as suits the tokenizer
     whole: bool = False  # a whole conversation or document, all of which SFT trains
     is_excerpt: bool = False  # the prompt is the shared beginning of two documents, and no question
+
+    @property
+    def turns(self) -> Turns:
+        """The prompt of a record that is known to hold messages."""
+        assert not isinstance(self.prompt, str)
+        return self.prompt
+
+    @property
+    def messages(self) -> Turns:
+        """The messages of the prompt and of all replies."""
+        return [message for turns in (self.turns, *self.replies) for message in turns]
 
     @property
     def target(self) -> int:
@@ -66,11 +78,15 @@ def pairs_by_score(scores: list[float]) -> Sequence[tuple[int, int]]:
     return ScoredPairs(scores)
 
 
-def without_unscored(record: Record) -> Record:
-    """A record of scored replies, without those whose score is NaN."""
-    kept = [at for at, score in enumerate(record.scores or ()) if not isnan(score)]
-    scores = [score for score in record.scores or () if not isnan(score)]
-    return replace(record, replies=[record.replies[at] for at in kept], scores=scores, pairs=pairs_by_score(scores))
+def renumbered(pairs: Sequence[Sequence[int]]) -> tuple[list[int], list[tuple[int, int]]]:
+    """The indices that the pairs use, in order of appearance, and the pairs as positions in that list."""
+    position = {index: new for new, index in enumerate(dict.fromkeys(index for pair in pairs for index in pair))}
+    return list(position), [(position[chosen], position[rejected]) for chosen, rejected in pairs]
+
+
+def to_json(value: object) -> str:
+    """JSON as a model reads it, with non-ASCII characters unescaped."""
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def group_by_prompt(records: Iterable[Record]) -> list[Record]:

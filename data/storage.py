@@ -93,6 +93,11 @@ def _is_not_finite(value: object) -> bool:
     return isinstance(value, float) and not math.isfinite(value)
 
 
+def digest_of(value: object) -> str:
+    """A hash of a value's repr."""
+    return xxhash.xxh3_128_hexdigest(ascii(value).encode())
+
+
 def file_digest(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()

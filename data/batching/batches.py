@@ -40,10 +40,8 @@ class Batch:
     paths: list[np.ndarray]  # for each response, the places of its prompt's input tokens and its own path's
 
     def to(self, device: torch.device) -> Self:
-        values = {item.name: getattr(self, item.name) for item in fields(self)}
-        moved: dict[str, Any] = {
-            name: to_device(value, device) for name, value in values.items() if torch.is_tensor(value)
-        }
+        tensors = {item.name: value for item in fields(self) if torch.is_tensor(value := getattr(self, item.name))}
+        moved: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in tensors.items()}
         return replace(self, **moved)
 
 

@@ -24,7 +24,7 @@ from data.corpus.splits import SIDES, Entry, SplitMaker, mapped
 from data.corpus.trials import Trial
 from data.examples import Example
 from data.tokens.chat import extend_template, install_template
-from data.tokens.encoder import NeedsTemplate
+from data.tokens.drafts import NeedsTemplate
 from data.tokens.extensions import Extension
 from data.tokens.tokenizer import Tokenizer
 
@@ -81,17 +81,9 @@ class Corpus:
             "unused": sum(account.examples for account in accounts) - distinct,
             "lost_tokens": sum(a.lost_tokens for a in accounts) / max(1, sum(a.tokens for a in accounts)),
             "sources": {
-                name: {
-                    "rows": account.rows,
-                    "examples": used[name],
-                    "dropped": dict(account.dropped),
-                    "notes": dict(account.notes),
-                    "layouts": account.layouts,
-                    "forms": account.forms,
-                    "unread_columns": account.unread_columns,
-                    "files": account.files,
-                    "revision": account.revision,
-                }
+                name: {"rows": account.rows, "examples": used[name]}
+                | {"dropped": dict(account.dropped), "notes": dict(account.notes)}
+                | {key: getattr(account, key) for key in ("layouts", "forms", "unread_columns", "files", "revision")}
                 for name, account in self.accounts.items()
             },
         }
@@ -163,11 +155,8 @@ def _combine(
     starts = np.cumsum([0, *sizes[:-1]])
     numbers = []
     for name, start, size, share in zip(parts, starts, sizes, shares, strict=True):
-        own = (
-            np.arange(size)
-            if accounts[name].seed is None
-            else np.random.RandomState(accounts[name].seed).permutation(size)
-        )
+        sample_seed = accounts[name].seed
+        own = np.arange(size) if sample_seed is None else np.random.RandomState(sample_seed).permutation(size)
         numbers.append(start + (own if probabilities else np.sort(own[:share])))
     if probabilities:
         mixed = mix([_dataset(pa.table({"index": own})) for own in numbers], probabilities, seed, stopping)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import xxhash
 
 from conf.schema import Data, Source
 from data.corpus.account import Account
-from data.corpus.sampling import in_random_order
+from data.corpus.mixing import in_random_order
 from data.errors import BadValue, Drop, UserError, excerpt
 from data.examples import SCHEMA, Example
 from data.layouts.detection import COLUMN_HELP, RowReader
@@ -28,10 +28,10 @@ from data.reading.files import TABLES, file_format
 from data.reading.rows import Row
 from data.reading.sources import Split
 from data.records import Content, Record, group_by_prompt, pairs_by_score
-from data.storage import atomic_write, file_digest, make_folder, write_text
+from data.storage import atomic_write, digest_of, file_digest, make_folder, write_text
 from data.tokens.conversation import PromptStyle
-from data.tokens.drafts import TRANSCRIPT
-from data.tokens.encoder import Draft, Encoder
+from data.tokens.drafts import TRANSCRIPT, Draft
+from data.tokens.encoder import Encoder
 from data.tokens.views import VIEWS, apply_view, offered
 
 log = logging.getLogger("preftune")
@@ -46,6 +46,7 @@ _LIST_AS_TEXT = (
 )
 # A prompt's other fields are stored only where they are set, so that adding one changes no run's digest.
 _ALWAYS_STORED = ("prompt", "replies", "pairs", "scores", "label", "tools", "adaptable", "whole")
+_Item = tuple[Row, int, Record]  # a record, after its first row and the number of its rows
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def prepare(
     shaping = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, request]
     key = [_code_fingerprint(), reading, shaping]
     folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
-    table = folder / f"{xxhash.xxh3_128_hexdigest(ascii(key).encode())}.arrow"
+    table = folder / f"{digest_of(key)}.arrow"
     if (account := _cached(table)) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
             account = _cached(table) or _write(_Preparation(split, source, request, encoder), table)
@@ -179,14 +180,14 @@ def prompt_hash(record: Record) -> int:
 
 
 def _spells_a_list(row: Row, reply: Content) -> bool:
-    """Whether a table's reply looks like a list of texts.
-
-    Only a table leaves it open whether a list or its spelling is meant.
-    """
-    if not reply:
-        return False
-    text = reply if isinstance(reply, str) else reply[0]["content"]
+    """Whether a table's reply looks like a list of texts. In other formats a list and a string cannot be confused."""
+    text = reply if isinstance(reply, str) else reply[0]["content"] if reply else ""
     return bool(_LIST_OF_TEXTS.fullmatch(text)) and file_format(Path(row.origin)) in TABLES
+
+
+def _new_tokens(draft: Draft, example: Example) -> int:
+    """The example's tokens, without a prompt that an earlier draft of the same conversation has counted."""
+    return example.packed_tokens - draft.follows * len(example.prompt)
 
 
 class _Preparation:
@@ -216,7 +217,7 @@ class _Preparation:
         account.unread_columns = sorted(self.reader.unread.difference(*self.reader.found.values()))
         account.offers = [view for view in VIEWS if view in (self.offers or ())]
 
-    def _next_chunk(self, records: Iterator[tuple[Row, int, Record]]) -> list[tuple[Row, int, Record]]:
+    def _next_chunk(self, records: Iterator[_Item]) -> list[_Item]:
         chunk, characters = [], 0
         for row, count, record in records:
             chunk.append((row, count, record))
@@ -236,8 +237,7 @@ class _Preparation:
         share = request.fraction if request.held_out else 1 - request.fraction
         return in_random_order(lambda: next(passes), request.seed, request.limit, share)
 
-    def _records(self) -> Iterator[tuple[Row, int, Record]]:
-        """Yield each record, after its first row and the count of its rows."""
+    def _records(self) -> Iterator[_Item]:
         account, grouped = self.account, []
         for row in self._rows():
             try:
@@ -267,7 +267,7 @@ class _Preparation:
             record.pairs = record.pairs or pairs_by_score(record.scores or [])
             yield first_rows[repr(record.prompt)], counts[repr(record.prompt)], record
 
-    def _encode(self, chunk: list[tuple[Row, int, Record]]) -> list[dict[str, Any]]:
+    def _encode(self, chunk: list[_Item]) -> list[dict[str, Any]]:
         account, clipper = self.account, self.encoder.drafter.clipper
         drafted: list[tuple[Row, int, list[Draft], int]] = []
         for row, count, record in chunk:
@@ -280,32 +280,24 @@ class _Preparation:
         rows = []
         for row, count, drafts, clipped in drafted:
             encoded = [(draft, next(examples)) for draft in drafts]
-            finished: list[tuple[Draft, Example, dict[str, str]]] = []
             try:
                 finished = [(draft, *made) for draft, example in encoded for made in self._finish(row, draft, example)]
             except Drop as reason:
+                finished = []
                 account.drop(reason, row.where, count)
-            self._count_tokens(encoded, [(draft, example) for draft, example, _ in finished], clipped)
+            total, kept = sum(starmap(_new_tokens, encoded)), 0
             for draft, example, others in finished:
                 rows.append(example.to_row() | others)
                 account.forms[draft.form] = account.forms.get(draft.form, 0) + 1
                 account.cut_replies += example.lost_an_end
+                kept += _new_tokens(draft, example)
+            if not all(self.encoder.fits(example) for _, example in encoded):
+                # Clipped characters were never tokenized, so they count at the row's rate of tokens per character.
+                rate = sum(example.packed_tokens for _, example in encoded) / max(1, sum(d.characters for d in drafts))
+                total += round(clipped * rate)
+                account.lost_tokens += max(0, total - kept)
+            account.tokens += total
         return rows
-
-    def _count_tokens(
-        self, whole: list[tuple[Draft, Example]], kept: list[tuple[Draft, Example]], clipped: int
-    ) -> None:
-        """Count a row's tokens, and those that the length rule took. `clipped` characters count at its rate."""
-
-        def tokens(examples: list[tuple[Draft, Example]]) -> int:
-            return sum(example.packed_tokens - draft.follows * len(example.prompt) for draft, example in examples)
-
-        total = tokens(whole)
-        if not all(self.encoder.fits(example) for _, example in whole):
-            rate = sum(example.packed_tokens for _, example in whole) / max(1, sum(d.characters for d, _ in whole))
-            total += round(clipped * rate)
-            self.account.lost_tokens += max(0, total - tokens(kept))
-        self.account.tokens += total
 
     def _draft(self, row: Row, record: Record) -> list[Draft]:
         notes, style = self.account.notes, self.request.style
@@ -334,8 +326,5 @@ class _Preparation:
             example.prompt = example.prompt[: bos + length]
             prompt = self.encoder.tokenizer.decode(example.prompt[bos:])
         fields = {name: value for name, value in asdict(record).items() if value or name in _ALWAYS_STORED}
-        context = {
-            "record": fields | {"prompt": prompt},
-            "columns": self.reader.other_columns(row),
-        }
+        context = {"record": fields | {"prompt": prompt}, "columns": self.reader.other_columns(row)}
         return [(self.encoder.fit(draft, example), {"context": json.dumps(context, default=str)})]

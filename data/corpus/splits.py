@@ -51,14 +51,12 @@ class SplitMaker:
         sides = [side for side in SIDES if (name, side) in self.pinned and (self.training or side == EVAL)]
         try:
             entries = self._prepared(name, source)
-        except UserError as error:
-            if (
-                isinstance(error, NeedsTemplate)
-                or not sides
-                or len(entries := self._as_pinned(name, sides)) < len(sides)
-            ):
+        except NeedsTemplate:
+            raise
+        except UserError:
+            entries = replaced = self._as_pinned(name, sides)
+            if not sides or len(entries) < len(sides):
                 raise
-            replaced = entries
         else:
             changed = [s for s in sides if s not in entries or entries[s][1].digest != self.pinned[name, s]]
             replaced = self._as_pinned(name, changed)

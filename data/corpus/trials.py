@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from conf.schema import Data
-from data.reading.files import Row
+from data.reading.rows import Row
 from data.reading.sources import Split
 
 log = logging.getLogger("preftune")

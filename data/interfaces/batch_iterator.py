@@ -19,8 +19,8 @@ from data.batching.batches import flatten, pad, pad_mask
 from data.errors import Drop, UserError
 from data.interfaces import log, report_skips
 from data.layouts.detection import RowReader
-from data.layouts.turns import as_transcript
-from data.reading.files import Row
+from data.layouts.turns import ASSISTANT, transcript
+from data.reading.rows import Row
 from data.reading.sources import open_split, preset
 from data.records import Record, group_by_prompt
 from data.tokens.tokenizer import Tokenizer, pad_token_id, tokenize
@@ -89,7 +89,7 @@ def _load(name: str, split: str, eos: str, sft: bool, silent: bool, cache_dir: s
     hidden = silent or not console.is_terminal
     for row in track(_rows(name, split, cache_dir), f"Reading {name}", console=console, disable=hidden):
         try:
-            records.append(as_transcript(reader.read(row)))
+            records.append(_as_transcript(reader.read(row)))
         except Drop as reason:
             skipped[str(reason)] += 1
     groups = []
@@ -101,6 +101,14 @@ def _load(name: str, split: str, eos: str, sft: bool, silent: bool, cache_dir: s
         groups.append(kept)
     report_skips(f"get_batch_iterator ({name}, {split})", skipped)
     return groups
+
+
+def _as_transcript(record: Record) -> Record:
+    """A record of messages as text. Each reply must be one turn."""
+    if isinstance(record.prompt, str):
+        return record
+    replies = [" " + reply[0]["content"] for reply in record.replies]
+    return replace(record, prompt=transcript(record.prompt) + ASSISTANT, replies=replies)
 
 
 def _rows(name: str, split: str, cache_dir: str | None) -> Iterator[Row]:

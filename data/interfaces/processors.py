@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from data.errors import BadValue, UserError, excerpt
+from data.errors import UserError, excerpt, located
 from data.interfaces import report_skips
 from data.layouts.values import as_number
 from data.records import Record, group_by_prompt
@@ -19,10 +19,8 @@ _REWARD_TEMPLATE = "{input} <rm_score>: {reward} "
 def _reward(sample: Sample, position: int) -> float:
     if missing := [key for key in ("input", "output", "reward") if key not in sample]:
         raise UserError(f"Sample {position} has no {missing[0]!r}. Give each an input, output and reward.")
-    try:
+    with located(f"The reward of sample {position}"):
         return as_number(sample["reward"])
-    except BadValue as error:
-        raise UserError(f"The reward of sample {position}: {error}") from None
 
 
 def _groups(samples: Iterable[Sample]) -> list[Record]:
@@ -42,15 +40,9 @@ def iterative_dpo_processor(args: Any, objs: Iterable[Sample]) -> list[dict[str,
         elif group.replies[best] == group.replies[worst]:
             skipped["with identical replies"] += 1
         else:
-            pairs.append(
-                {
-                    "prompt": group.prompt,
-                    "chosen": group.replies[best],
-                    "chosen_reward": rewards[best],
-                    "rejected": group.replies[worst],
-                    "rejected_reward": rewards[worst],
-                }
-            )
+            chosen = {"chosen": group.replies[best], "chosen_reward": rewards[best]}
+            rejected = {"rejected": group.replies[worst], "rejected_reward": rewards[worst]}
+            pairs.append({"prompt": group.prompt} | chosen | rejected)
     report_skips("iter_dpo", skipped)
     return pairs
 

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from data.batching.batches import pad, pad_mask
 from data.batching.collators import rotate
-from data.errors import BadValue, Drop, UserError, excerpt
+from data.errors import BadValue, Drop, UserError, excerpt, located
 from data.interfaces import log, report_skips
 from data.layouts.messages import as_content
 from data.layouts.turns import turn
@@ -104,9 +104,8 @@ class UnpairedPreferenceDataset(Dataset[Item]):
         skipped: Counter[str] = Counter()
         for number, data in enumerate(dataset, 1):
             try:
-                row = self.process_data(data)
-            except BadValue as error:
-                raise UserError(f"Row {number} of the dataset: {error}") from None
+                with located(f"Row {number} of the dataset"):
+                    row = self.process_data(data)
             except _Unusable as reason:
                 skipped[str(reason)] += 1
                 continue
@@ -118,14 +117,8 @@ class UnpairedPreferenceDataset(Dataset[Item]):
 
     def process_data(self, data: Any) -> dict[str, Any]:
         """One row's item, by name. `prompt` is None if it leaves no room for a response."""
-        prompt, response, label = preprocess_data(
-            data,
-            self.input_template,
-            self.input_key,
-            self.output_key,
-            self.label_key,
-            self.apply_chat_template,
-        )
+        keys = self.input_key, self.output_key, self.label_key
+        prompt, response, label = preprocess_data(data, self.input_template, *keys, self.apply_chat_template)
         alone, joined = tokenize(self.tokenizer, [prompt, self._join(prompt, response)])
         return {
             "prompt": prompt if len(alone) < self.max_length - 2 else None,
@@ -155,12 +148,7 @@ class UnpairedPreferenceDataset(Dataset[Item]):
         # Another response may merge with the prompt's last token where its own does not.
         lengths = [item[3] for item in item_list] + list(map(shared_length, ids[2 * size :], rows[size:]))
         labels = torch.tensor([item[2] for item in item_list] + [_MISMATCHED] * size, dtype=torch.long)
-        return (
-            pad(rows, pad_token_id(self.tokenizer)),
-            pad_mask(rows),
-            labels,
-            lengths,
-        )
+        return pad(rows, pad_token_id(self.tokenizer)), pad_mask(rows), labels, lengths
 
     def _join(self, prompt: str, response: str) -> str:
         text, eos = (prompt + response).rstrip("\n"), self.tokenizer.eos_token

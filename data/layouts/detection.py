@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from operator import attrgetter
 from pathlib import Path
 
 from conf.schema import Columns, Votes
-from data.errors import BadValue, Drop, Filtered, UserError, excerpt
+from data.errors import BadValue, Drop, Filtered, UserError, excerpt, located
 from data.layouts import unread
 from data.layouts.advice import guess_map
 from data.layouts.columns import ABSENT, ALIASES, KNOWN_BESIDE, LOOSE_LABELS, ColumnMap, column_paths, setting
@@ -23,7 +23,7 @@ from data.layouts.vote_columns import VoteColumns
 from data.layouts.votes import VoteReader, is_tie, score_columns
 from data.reading.files import WORKBOOK, file_format
 from data.reading.rows import Row, Unreadable, column_name
-from data.records import Record, without_unscored
+from data.records import Record, pairs_by_score
 
 MAX_TURNS = 1000
 FIRST_ROWS = 50  # so many rows decide a file's layout
@@ -110,7 +110,7 @@ class RowReader:
     def read(self, row: Row) -> Record:
         """The row as a record. Raises Drop for an unusable row, and UserError, with the place, for a malformed one."""
         file = self._files.get(row.origin) or self._detect([row])
-        with _placed(row):
+        with located(row.where):
             record = self._record(file, self._columns.opened(row.values))
         if not isinstance(record.prompt, str):
             turns = len(record.prompt) + max(map(len, record.replies), default=0)
@@ -135,11 +135,13 @@ class RowReader:
         try:
             with suppress(Filtered):
                 record = RowReader(None, replace(self._given, **guess), self._votes, self._view).read(row)
-                if self._view in ("pairs", "labels") and record.scores is None and record.label is None:
-                    return _told(guess) if record.pairs else None
+                is_judged = record.pairs or record.scores is not None or record.label is not None
+                if self._view in ("pairs", "labels") and not is_judged:
+                    return None
         except (Drop, UserError):
             return None
-        return _told(guess)
+        advice = f"If this is what they hold, map them: {' '.join(setting(*named) for named in guess.items())}."
+        return f"{advice} {direction(guess['scores'])}" if "scores" in guess else advice
 
     def _record(self, file: _File, values: Cells) -> Record:
         form = file.forms.get(tuple(values)) or self._form(file, values)
@@ -151,7 +153,7 @@ class RowReader:
         if others and "images" not in self._columns.absent:
             unread.check_no_media(others, form.names.get("images"))
         try:
-            record = prompt_only(without_padding(cells)) if form.lacking else self._whole(file, form, cells, values)
+            record = prompt_only(without_padding(cells)) if form.lacking else self._whole(file, form, cells, others)
         except BadValue:
             if not (to_sample and form.prompted):
                 raise
@@ -161,25 +163,26 @@ class RowReader:
             record = prompt_only(without_padding(cells))
         if form.prompt_parts:
             unread.check_prompt_is_whole(record.prompt, form.prompt_parts, form.names, values)
-        if record.scores and not to_sample and (unscored := sum(map(math.isnan, record.scores))):
-            if unscored == len(record.scores):
+        if record.scores and not to_sample and any(map(math.isnan, record.scores)):
+            if not (kept := [at for at, score in enumerate(record.scores) if not math.isnan(score)]):
                 raise Filtered(BLANK_SCORE)
-            self.notes["replies left out of a list for a blank score"] += unscored
-            record = without_unscored(record)
+            self.notes["replies left out of a list for a blank score"] += len(record.scores) - len(kept)
+            record.replies, record.scores = [record.replies[at] for at in kept], [record.scores[at] for at in kept]
+            record.pairs = pairs_by_score(record.scores)
         if OPTIONS in cells:
             record.options = as_options(cells[OPTIONS])
         if (layout.templated or (file.is_workbook and form.prompted)) and isinstance(record.prompt, str):
             record.adaptable = not record.whole
         return record
 
-    def _whole(self, file: _File, form: _Form, cells: Cells, values: Cells) -> Record:
+    def _whole(self, file: _File, form: _Form, cells: Cells, others: Cells) -> Record:
         """The record of a row that has all the columns of its file's layout."""
         layout, cells = file.survey.layout, cells.copy()
-        if file.survey.prompted and not form.prompted and _is_plain(cells.get("chosen")):
+        chosen = cells.get("chosen")
+        if file.survey.prompted and not form.prompted and isinstance(chosen, str) and not is_transcript(chosen):
             raise Drop("no prompt column")  # the replies would be split at a shared first word
-        others = {column: values[column] for column in form.unread}
         if layout == "pair" and not form.prompted and "prompt" not in self._columns.absent:
-            unread.check_no_prompt(cells["chosen"], others)
+            unread.check_no_prompt(chosen, others)
         if file.is_workbook:
             _check_readable(cells[name] for name in form.read)
         if listed := _list_column(layout, cells):
@@ -189,7 +192,7 @@ class RowReader:
             unread.check_replies(form.names[listed], cells[listed], others, needs_scores)
             if "scores" in cells and is_rank(form.names["scores"]):
                 cells["scores"] = [-rank for rank in as_scores(cells["scores"])]
-        self._read_vote(file, form, cells, values)
+        self._read_vote(file, form, cells, others)
         if not _NESTED.isdisjoint(map(type, cells.values())):
             for name in form.read:
                 if name not in _NO_MESSAGES and layout != "se":
@@ -198,9 +201,9 @@ class RowReader:
             cells = without_padding(cells)
         return LAYOUTS[layout].read(cells)
 
-    def _read_vote(self, file: _File, form: _Form, cells: Cells, values: Cells) -> None:
+    def _read_vote(self, file: _File, form: _Form, cells: Cells, others: Cells) -> None:
         """Put the meaning of the row's label or vote in its place. A prompt to sample from needs neither."""
-        if form.scores and is_tie(values, form.scores):
+        if form.scores and is_tie(others, form.scores):
             raise Filtered("tie")
         try:
             if "label" in form.read or "label" in file.survey.blanks:
@@ -208,7 +211,7 @@ class RowReader:
             elif file.survey.layout == "comparison":
                 cells["winner"] = file.votes.winner(cells)
             elif form.votes:
-                votes = file.vote_columns.votes({column: values[column] for column in form.votes})
+                votes = file.vote_columns.votes({column: others[column] for column in form.votes})
                 cells |= {"label": False} if file.votes.is_against(votes) else {}
         except Filtered:
             if self._view != "prompts":
@@ -220,13 +223,13 @@ class RowReader:
         opened = [self._columns.opened(row.values) for row in rows]
         found: dict[str, list[tuple[dict[str, str], Cells]]] = {}
         for row, values in zip(rows, opened, strict=True):
-            with _placed(row):
+            with located(row.where):
                 names = self._columns.names(tuple(values))
                 cells = {ours: values[theirs] for ours, theirs in names.items()}
                 name = self._fixed or best_layout(cells, self._columns, self._view)
                 if name and not LAYOUTS[name].lacking(cells):
                     found.setdefault(name, []).append((names, cells))
-        with _placed(rows[0]):
+        with located(rows[0].where):
             self._columns.check_mapped(opened)
             if not found:
                 wanted = f"the layout {self._fixed}" if self._fixed else "a known layout"
@@ -265,14 +268,11 @@ class RowReader:
                 form.votes = [column for column in form.unread if file.vote_columns.may_hold(column, values[column])]
             if self._drops_ties and layout.paired:
                 form.scores = score_columns(form.unread, names)
-            if "system" in layout.columns:  # material beside a prompt to sample from may be for the reward
-                form.prompt_parts = unread.prompt_parts(
-                    form.unread, settled | {"prompt"} if self._view == "prompts" else settled
-                )
-            used += [
-                *filter(file.vote_columns.is_read, form.votes),
-                *(column for twins in form.scores for column in twins),
-            ]
+            if self._view == "prompts":  # material beside a prompt to sample from may be for the reward
+                settled.add("prompt")
+            if "system" in layout.columns:
+                form.prompt_parts = unread.prompt_parts(form.unread, settled)
+            used += [*filter(file.vote_columns.is_read, form.votes), *chain.from_iterable(form.scores)]
             self.found[name] = list(dict.fromkeys(self.found.get(name, []) + used))
             self.unread.update(
                 column for column in form.unread if not any(f"{own}.".startswith(f"{column}.") for own in used)
@@ -281,29 +281,11 @@ class RowReader:
         return form
 
 
-@contextmanager
-def _placed(row: Row) -> Iterator[None]:
-    """Give a bad value's error the row's place."""
-    try:
-        yield
-    except BadValue as error:
-        raise UserError(f"{row.where}: {error}") from None
-
-
-def _told(guess: dict[str, str]) -> str:
-    told = f"If this is what they hold, map them: {' '.join(setting(*named) for named in guess.items())}."
-    return f"{told} {direction(guess['scores'])}" if "scores" in guess else told
-
-
 def _list_column(layout: str, cells: Cells) -> str | None:
     """The standard column in which the row lists its replies, if it does."""
     if layout == "completion":
         return "completion" if lists_replies(cells["completion"]) else None
     return {"ranked": "responses", "nectar": "answers"}.get(layout)
-
-
-def _is_plain(reply: object) -> bool:
-    return isinstance(reply, str) and not is_transcript(reply)
 
 
 def _check_readable(cells: Iterable[object]) -> None:

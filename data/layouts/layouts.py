@@ -10,19 +10,9 @@ from typing import Any
 from data.errors import BadValue, Drop, Filtered, excerpt
 from data.layouts import pairs
 from data.layouts.html import html_to_text
-from data.layouts.messages import as_content, as_turns, unread_keys
-from data.layouts.prompts import (
-    CONTEXT_COLUMNS,
-    PROMPT_COLUMNS,
-    Cells,
-    as_conversation,
-    in_context,
-    prompt_columns,
-    prompted,
-    split_helpsteer,
-    split_reply,
-)
-from data.layouts.turns import turn
+from data.layouts.messages import as_content, as_conversation, as_turns, unread_keys
+from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, in_context, prompt_columns, prompted
+from data.layouts.turns import split_helpsteer, split_reply, turn
 from data.layouts.values import as_label, as_list, as_score, as_scores, as_structure, as_text
 from data.layouts.votes import VOTE_COLUMNS
 from data.reading.rows import is_message
@@ -105,11 +95,8 @@ def unread_beside_scores(replies: object) -> set[str]:
 
 def ranked(cells: Cells) -> Record:
     """A list of replies: best first, or with scores beside or inside them. A reply without its score gets NaN."""
-    replies, scores, key = (
-        _reply_list(cells["responses"]),
-        as_scores(cells.get("scores")),
-        score_key(cells["responses"]),
-    )
+    replies, scores = _reply_list(cells["responses"]), as_scores(cells.get("scores"))
+    key = score_key(cells["responses"])
     if key and not scores:
         sign = -1 if key == "rank" else 1
         scores = [sign * as_score(reply.get(key)) if isinstance(reply, dict) else math.nan for reply in replies]

@@ -6,9 +6,9 @@ from data.errors import BadValue, excerpt
 from data.layouts.parts import TEXT_KEYS, TOOL_PARTS, check_no_media, read_parts, typed
 from data.layouts.tools import as_call, bare_calls, listed
 from data.layouts.turns import THOUGHT_KEYS, join_distinct, turn
-from data.layouts.values import as_list, as_text, is_blank
+from data.layouts.values import as_list, as_structure, as_text, is_blank
 from data.reading.rows import SAID
-from data.records import Content, Message, Turns
+from data.records import Content, Turns
 
 _CALLERS = ("function_call", "tool_call")  # roles whose content is a call
 _ROLES = {
@@ -27,6 +27,7 @@ _MARKS = {
 }
 _TRUTHS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(("0", "0.0", "false", "no"), False)
 _FOR_THE_API = ("cache_control", "signature")  # keys of a part that say nothing to a model
+_EXCHANGES = (("input", "output"), ("human", "assistant"))  # as xtuner and ms-swift name a question and its answer
 _READ = {"role", "from", "content", "value", "tool_calls", "function_call", "name", "tool_call_id"}
 
 
@@ -41,10 +42,40 @@ def as_turns(value: object) -> Turns:
     turns: Turns = []
     for item in [value] if isinstance(value, dict) else as_list(value):
         for message in _as_messages(item):
-            if "tool_calls" in message and _speaker(item) == "tool_call" and turns and _takes_calls(turns[-1], message):
+            is_call = "tool_calls" in message and _speaker(item) == "tool_call"
+            if is_call and turns and "tool_calls" in turns[-1] and turns[-1].get("weight") == message.get("weight"):
                 turns[-1]["tool_calls"] += message["tool_calls"]
             else:
                 turns.append(message)
+    return turns
+
+
+def as_conversation(value: object) -> Turns:
+    """A list of messages, or of exchanges that each hold a question and its answer, as turns."""
+    return as_turns(without_exchanges(as_structure(value)))
+
+
+def without_exchanges(items: object) -> object:
+    """A list of exchanges as messages, in which the answer has an exchange's other keys. Anything else as it is."""
+    if isinstance(items, list) and items and _exchange_keys(items[0]):
+        return [message for item in items for message in _exchange(item)]
+    return items
+
+
+def _exchange_keys(item: object) -> tuple[str, str] | None:
+    if not isinstance(item, dict) or not SAID.isdisjoint(item):
+        return None
+    return next((keys for keys in _EXCHANGES if not item.keys().isdisjoint(keys)), None)
+
+
+def _exchange(item: Any) -> list[Any]:
+    if not (keys := _exchange_keys(item)):
+        return [item]
+    system, question, answer = (as_text(item.get(key)) for key in ("system", *keys))
+    turns = [turn(role, text) for role, text in (("system", system), ("user", question)) if text.strip()]
+    if keys[1] in item:
+        others = {key: value for key, value in item.items() if key not in ("system", *keys)}
+        turns.append(others | turn("assistant", answer))
     return turns
 
 
@@ -85,17 +116,12 @@ def _parts(message: dict[str, Any]) -> list[dict[str, Any]]:
 def _is_marked(item: dict[str, Any]) -> bool:
     """Whether a message or a part is marked as not to be trained, itself or in each of its parts."""
     parts = _parts(item)
-    return any(_says_trained(*entry) is False for entry in item.items()) or (
-        bool(parts) and all(map(_is_marked, parts))
-    )
+    is_marked = any(_says_trained(*entry) is False for entry in item.items())
+    return is_marked or (bool(parts) and all(map(_is_marked, parts)))
 
 
 def _speaker(item: dict[str, Any]) -> str:
     return str(item.get("role") or item.get("from")).strip().lower()
-
-
-def _takes_calls(last: Message, message: Message) -> bool:
-    return "tool_calls" in last and last.get("weight") == message.get("weight")
 
 
 def _says_trained(key: str, value: object) -> bool | None:

@@ -5,18 +5,9 @@ from dataclasses import replace
 from os.path import commonprefix
 
 from data.errors import BadValue, Drop, excerpt
-from data.layouts.messages import as_content, as_turns
-from data.layouts.prompts import (
-    CONTEXT_COLUMNS,
-    PROMPT_COLUMNS,
-    Cells,
-    as_conversation,
-    in_context,
-    prompted,
-    split_helpsteer,
-    split_reply,
-)
-from data.layouts.turns import is_transcript, merge_speakers, split_transcripts, turn
+from data.layouts.messages import as_content, as_conversation, as_turns
+from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, in_context, prompted
+from data.layouts.turns import is_transcript, merge_speakers, split_helpsteer, split_reply, split_transcripts, turn
 from data.layouts.values import as_structure, as_text, is_blank
 from data.records import Content, Record, Turns
 
@@ -36,15 +27,20 @@ def hold_their_prompt(cells: Cells, chosen: Content, rejected: Content) -> bool:
     return whole and (not isinstance(given, list) or not given or as_turns(given[-1:])[0]["role"] == "assistant")
 
 
-def pair(cells: Cells) -> Record:
-    """Chosen and rejected, after a prompt or each holding it."""
-    chosen, rejected = as_content(cells["chosen"]), as_content(cells["rejected"])
+def _with_prompt(cells: Cells, chosen: Content, rejected: Content, *, may_part_early: bool) -> Record | None:
+    """The record of two whole conversations, or of two replies beside a prompt column. None for other rows."""
     if not chosen or not rejected:
         raise Drop("empty reply")
     if isinstance(chosen, list) and isinstance(rejected, list) and hold_their_prompt(cells, chosen, rejected):
-        return _conversations(cells, chosen, rejected, may_part_early=False)
-    if cells.keys() & PROMPT_COLUMNS:
-        return prompted(cells, [chosen, rejected], pairs=[(0, 1)])
+        return _conversations(cells, chosen, rejected, may_part_early=may_part_early)
+    return prompted(cells, [chosen, rejected], pairs=[(0, 1)]) if cells.keys() & PROMPT_COLUMNS else None
+
+
+def pair(cells: Cells) -> Record:
+    """Chosen and rejected, after a prompt or each holding it."""
+    chosen, rejected = as_content(cells["chosen"]), as_content(cells["rejected"])
+    if record := _with_prompt(cells, chosen, rejected, may_part_early=False):
+        return record
     if not isinstance(chosen, str) or not isinstance(rejected, str):
         raise BadValue("one side is text and the other is messages. Write both in one form.")
     if is_transcript(chosen):
@@ -119,14 +115,10 @@ def sides(chosen: str, rejected: str, cells: Cells) -> Record:
 
 def _two(cells: Cells, better: object, worse: object) -> Record:
     chosen, rejected = as_content(better), as_content(worse)
-    if not chosen or not rejected:
-        raise Drop("empty reply")
     if has_context(cells):
         cells = cells | {"prompt": cells["context"]}
-    if isinstance(chosen, list) and isinstance(rejected, list) and hold_their_prompt(cells, chosen, rejected):
-        return _conversations(cells, chosen, rejected, may_part_early=True)
-    if cells.keys() & PROMPT_COLUMNS:
-        return prompted(cells, [chosen, rejected], pairs=[(0, 1)])
+    if record := _with_prompt(cells, chosen, rejected, may_part_early=True):
+        return record
     if isinstance(chosen, str) and is_transcript(chosen):
         return hh(cells | {"chosen": chosen, "rejected": rejected})
     raise Drop("no prompt column")

@@ -1,13 +1,12 @@
 """A message's content as a list of parts, as OpenAI, Anthropic, Bedrock and other trainers write it."""
 
-import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from data.errors import BadValue, excerpt
 from data.layouts.tools import listed
 from data.layouts.turns import turn
 from data.layouts.values import as_text, is_empty, is_media
-from data.records import Turns
+from data.records import Turns, to_json
 
 _TEXTS = ("text", "input_text", "output_text")
 _THOUGHTS = ("reasoning", "thinking")
@@ -15,14 +14,8 @@ TOOL_PARTS = ("tool_call", "tool_use", "tool_result")
 TEXT_KEYS = ("text", "value", "content")  # the keys under which a part says something, besides its type's name
 
 
-class Parts(NamedTuple):
-    text: str
-    thought: str
-    calls: list[Any]
-    results: Turns  # of tools, which Anthropic and Bedrock put in a user's turn
-
-
-def read_parts(parts: list[Any]) -> Parts:
+def read_parts(parts: list[Any]) -> tuple[str, str, list[Any], Turns]:
+    """The text, thought, tool calls and tool results. Anthropic and Bedrock put the results in a user turn."""
     texts, thoughts, calls, results = list[str](), list[str](), list[Any](), Turns()
     for given in parts:
         if isinstance(given, str):
@@ -45,14 +38,14 @@ def read_parts(parts: list[Any]) -> Parts:
             results.append(turn("tool", text_of(said)) | answers)
         else:
             (texts if kind in _TEXTS else thoughts).append(as_text(said))
-    return Parts("".join(texts), "".join(thoughts), calls, results)
+    return "".join(texts), "".join(thoughts), calls, results
 
 
 def text_of(content: object) -> str:
     """The text of a system prompt or of a tool's result, whose parts are paragraphs."""
     if not isinstance(content, list):
-        return _dumped(content) if isinstance(content, dict) else as_text(content)
-    return "\n\n".join(filter(None, (read_parts([part]).text for part in content)))
+        return to_json(content) if isinstance(content, dict) else as_text(content)
+    return "\n\n".join(filter(None, (read_parts([part])[0] for part in content)))
 
 
 def check_no_media(item: dict[str, Any]) -> None:
@@ -76,9 +69,5 @@ def typed(part: dict[str, Any]) -> dict[str, Any]:
         thought = reasoning.get("reasoningText")
         return {"type": "reasoning", "text": thought.get("text") if isinstance(thought, dict) else thought}
     if part.get("json") is not None:
-        return {"type": "text", "text": _dumped(part["json"])}
+        return {"type": "text", "text": to_json(part["json"])}
     return part | {"type": "text"} if "text" in part else part
-
-
-def _dumped(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -1,63 +1,23 @@
 """A row's prompt, from the columns that may hold its parts."""
 
-import re
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from data.errors import BadValue, excerpt
-from data.layouts.messages import as_content, as_turns
+from data.layouts.messages import as_content, as_conversation, as_turns
 from data.layouts.parts import text_of
 from data.layouts.tools import as_tools, listed
-from data.layouts.turns import as_messages, turn
+from data.layouts.turns import as_messages, split_reply, turn
 from data.layouts.values import as_structure, as_text, is_blank
 from data.layouts.written_calls import with_structured_tools
-from data.reading.rows import SAID, is_message
+from data.reading.rows import is_message
 from data.records import Content, Record, Turns
 
 Cells = dict[str, Any]
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "messages")
 CONTEXT_COLUMNS = ("system", "history", "tools")
-_EXCHANGES = (("input", "output"), ("human", "assistant"))  # as xtuner and ms-swift name a question and its answer
 _NO_CHANCE = 8  # a text of so many characters is not part of its prompt by chance
-_HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
-
-
-def as_conversation(value: object) -> Turns:
-    """A list of messages, or of exchanges that each hold a question and its answer, as turns."""
-    return as_turns(without_exchanges(as_structure(value)))
-
-
-def without_exchanges(items: object) -> object:
-    """A list of exchanges as messages, in which the answer has an exchange's other keys. Anything else as it is."""
-    if isinstance(items, list) and items and _exchange_keys(items[0]):
-        return [message for item in items for message in _exchange(item)]
-    return items
-
-
-def _exchange_keys(item: object) -> tuple[str, str] | None:
-    if not isinstance(item, dict) or not SAID.isdisjoint(item):
-        return None
-    return next((keys for keys in _EXCHANGES if not item.keys().isdisjoint(keys)), None)
-
-
-def _exchange(item: Any) -> list[Any]:
-    if not (keys := _exchange_keys(item)):
-        return [item]
-    system, question, answer = (as_text(item.get(key)) for key in ("system", *keys))
-    turns = [turn(role, text) for role, text in (("system", system), ("user", question)) if text.strip()]
-    if keys[1] in item:
-        others = {key: value for key, value in item.items() if key not in ("system", *keys)}
-        turns.append(others | turn("assistant", answer))
-    return turns
-
-
-def split_helpsteer(prompt: object) -> object:
-    """A prompt as messages if HelpSteer's markers divide it into turns, or else as it is."""
-    if not isinstance(prompt, str) or len(parts := _HELPSTEER_TURN.split(prompt)) == 1:
-        return prompt
-    turns = [turn(role.lower(), text) for role, text in zip(["user", *parts[1::2]], parts[::2], strict=True)]
-    return [message for message in turns if message["content"]]
 
 
 def prompt_columns(cells: Cells) -> tuple[list[str], list[str]]:
@@ -114,14 +74,6 @@ def holds(prompt: Content, texts: list[str]) -> bool:
     return all(" ".join(text.split()) in said for text in texts)
 
 
-def split_reply(turns: Turns) -> tuple[Turns, Turns]:
-    """Split a conversation in two, before the assistant turns that end it."""
-    end = len(turns)
-    while end and turns[end - 1]["role"] == "assistant":
-        end -= 1
-    return turns[:end], turns[end:]
-
-
 def prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
     """A record from the row's prompt columns and these replies."""
     column, prompt = _prompt(cells)
@@ -132,8 +84,7 @@ def prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
         if column not in ("instruction", "question") and cells.keys().isdisjoint(CONTEXT_COLUMNS):
             return record
         record = as_messages(record)
-        assert not isinstance(record.prompt, str)
-        return in_context(cells, earlier + record.prompt, record.replies, adaptable=True, **known)
+        return in_context(cells, earlier + record.turns, record.replies, adaptable=True, **known)
     turns = earlier + ([turn("user", prompt)] if isinstance(prompt, str) else prompt)
     said = [[turn("assistant", reply)] if isinstance(reply, str) else reply for reply in replies]
     if not said and column == "messages":

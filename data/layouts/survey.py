@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from data.errors import BadValue
 from data.layouts.columns import ColumnMap
 from data.layouts.layouts import LAYOUTS, score_key
-from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, as_conversation, prompt_columns
+from data.layouts.messages import as_conversation
+from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, prompt_columns
 
 
 @dataclass

@@ -1,9 +1,13 @@
 """Tools and calls of them, in the nested form that chat templates read."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from data.errors import BadValue, excerpt
+from data.layouts.turns import THOUGHT_KEYS, TOOL_RESULT, UNTRAINED, turn
 from data.layouts.values import as_list, as_structure, is_blank, parsed
+from data.records import Message, Record, to_json
 
 Tool = dict[str, Any]
 _ARGUMENTS = ("arguments", "parameters", "args", "input")  # the others are Llama's, LangChain's and Anthropic's
@@ -94,3 +98,56 @@ def _without_nulls(schema: Any) -> Any:
         return [stripped(item, spared) for item in value] if isinstance(value, list) else value
 
     return schema if stripped(schema, "default") == schema else stripped(schema, None)
+
+
+def uses_tools(record: Record) -> bool:
+    return bool(record.tools) or any(m["role"] == "tool" or "tool_calls" in m for m in record.messages)
+
+
+def map_messages(record: Record, change: Callable[[Message], Message]) -> Record:
+    replies = [list(map(change, reply)) for reply in record.replies]
+    return replace(record, prompt=list(map(change, record.turns)), replies=replies)
+
+
+def map_calls(message: Message, change: Callable[[Tool], Tool]) -> Message:
+    return message | {"tool_calls": list(map(change, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def without_foreign_nulls(record: Record) -> Record:
+    """The record without the null arguments that a call's tool does not take: a table adds those of other rows."""
+    takes = {}
+    for tool in record.tools or ():
+        parameters = tool["function"].get("parameters")
+        if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
+            takes[tool["function"]["name"]] = parameters["properties"]
+
+    def own(call: Tool) -> Tool:
+        function = call["function"]
+        if function["name"] not in takes or not isinstance(function.get("arguments"), dict):
+            return call
+        given = function["arguments"].items()
+        arguments = {name: value for name, value in given if value is not None or name in takes[function["name"]]}
+        return call | {"function": function | {"arguments": arguments}}
+
+    return map_messages(record, lambda message: map_calls(message, own))
+
+
+def calls_as_text(record: Record) -> Record:
+    """Write calls and results into the turns' text, for a template that cannot render them."""
+
+    def plain(message: Message) -> Message:
+        if message["role"] == "tool":
+            return turn("user", TOOL_RESULT + message["content"])
+        calls = ["Tool call: " + to_json(call["function"]) for call in message.get("tool_calls", [])]
+        kept = {key: message[key] for key in (*THOUGHT_KEYS, "weight", UNTRAINED) if key in message}
+        return turn(message["role"], "\n".join(filter(None, [message["content"], *calls]))) | kept
+
+    return map_messages(record, plain)
+
+
+def tools_as_text(record: Record) -> Record:
+    """Write the list of tools before the first turn, which it joins when speakers are merged."""
+    if not record.tools:
+        return record
+    listed = turn(record.turns[0]["role"], "\n".join(["Tools:", *(to_json(tool["function"]) for tool in record.tools)]))
+    return replace(record, prompt=[listed, *record.turns], tools=None)

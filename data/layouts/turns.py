@@ -1,11 +1,9 @@
 """Conversations as messages and as Human/Assistant transcripts, and the way between the two."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 from os.path import commonprefix
-from typing import Any
 
 from data.errors import Drop
 from data.records import Message, Record, Turns
@@ -14,8 +12,9 @@ HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 # In a turn merged from trained and untrained ones: the texts of the latter, or None for one that is more than text.
 UNTRAINED = "untrained"
-_TOOL_RESULT = "Tool result: "
+TOOL_RESULT = "Tool result: "
 _MARKER = re.compile(r"(?:^\n?|\n\n)(Human|Assistant):")
+_HELPSTEER_TURN = re.compile(r"\n?<extra_id_1>(User|Assistant)\n")
 
 
 def turn(role: str, content: str) -> Message:
@@ -42,7 +41,7 @@ def without_thought(message: Message) -> Message:
 
 def is_question(message: Message) -> bool:
     """Whether this is a user's turn, and not a tool's result that was written as one."""
-    return message["role"] == "user" and not message["content"].startswith(_TOOL_RESULT)
+    return message["role"] == "user" and not message["content"].startswith(TOOL_RESULT)
 
 
 def is_transcript(text: str) -> bool:
@@ -56,6 +55,22 @@ def split_transcripts(chosen: str, rejected: str) -> tuple[str, str, str]:
         raise Drop("no shared prompt")
     at += len(ASSISTANT)
     return chosen[:at], chosen[at:], rejected[at:]
+
+
+def split_helpsteer(prompt: object) -> object:
+    """A prompt as messages if HelpSteer's markers divide it into turns, or else as it is."""
+    if not isinstance(prompt, str) or len(parts := _HELPSTEER_TURN.split(prompt)) == 1:
+        return prompt
+    turns = [turn(role.lower(), text) for role, text in zip(["user", *parts[1::2]], parts[::2], strict=True)]
+    return [message for message in turns if message["content"]]
+
+
+def split_reply(turns: Turns) -> tuple[Turns, Turns]:
+    """Split a conversation in two, before the assistant turns that end it."""
+    end = len(turns)
+    while end and turns[end - 1]["role"] == "assistant":
+        end -= 1
+    return turns[:end], turns[end:]
 
 
 def as_messages(record: Record) -> Record:
@@ -74,14 +89,6 @@ def as_messages(record: Record) -> Record:
 def transcript(turns: Turns) -> str:
     markers = {"system": "", "user": HUMAN + " ", "assistant": ASSISTANT + " "}
     return "".join(markers[message["role"]] + message["content"] for message in turns)
-
-
-def as_transcript(record: Record) -> Record:
-    """A record of messages as text. Each reply must be one turn."""
-    if isinstance(record.prompt, str):
-        return record
-    replies = [" " + reply[0]["content"] for reply in record.replies]
-    return replace(record, prompt=transcript(record.prompt) + ASSISTANT, replies=replies)
 
 
 def merge_speakers(turns: Turns) -> Turns:
@@ -114,68 +121,9 @@ def merge_record(record: Record) -> Record:
 
     Without replies its text stays in the prompt, for the model to continue. A transcript asks for a new turn instead.
     """
-    assert not isinstance(record.prompt, str)
-    prompt, replies = merge_speakers(record.prompt), record.replies
+    prompt, replies = merge_speakers(record.turns), record.replies
     if len(prompt) > 1 and (last := prompt[-1])["role"] == "assistant":
         says_nothing = not (last["content"] or thought_of(last) or "tool_calls" in last)
         if replies or record.adaptable or says_nothing:
             prompt, replies = prompt[:-1], [[last, *reply] for reply in replies]
     return replace(record, prompt=prompt, replies=[merge_speakers(reply) for reply in replies])
-
-
-def uses_tools(record: Record) -> bool:
-    conversations: list[Any] = [record.prompt, *record.replies]
-    return bool(record.tools) or any(
-        message["role"] == "tool" or "tool_calls" in message for turns in conversations for message in turns
-    )
-
-
-def without_foreign_nulls(record: Record) -> Record:
-    """The record without the null arguments that a call's tool does not take: a table adds those of other rows."""
-    takes = {}
-    for tool in record.tools or ():
-        parameters = tool["function"].get("parameters")
-        if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
-            takes[tool["function"]["name"]] = parameters["properties"]
-
-    def own(call: dict[str, Any]) -> dict[str, Any]:
-        function = call["function"]
-        if function["name"] not in takes or not isinstance(function.get("arguments"), dict):
-            return call
-        given = function["arguments"].items()
-        arguments = {name: value for name, value in given if value is not None or name in takes[function["name"]]}
-        return call | {"function": function | {"arguments": arguments}}
-
-    def cleaned(turns: Turns) -> Turns:
-        return [m | {"tool_calls": list(map(own, m["tool_calls"]))} if "tool_calls" in m else m for m in turns]
-
-    assert not isinstance(record.prompt, str)
-    return replace(record, prompt=cleaned(record.prompt), replies=list(map(cleaned, record.replies)))
-
-
-def _dumped(items: list[Message]) -> list[str]:
-    return [json.dumps(item["function"], ensure_ascii=False, default=str) for item in items]
-
-
-def calls_as_text(record: Record) -> Record:
-    """Write calls and results into the turns' text, for a template that cannot render them."""
-
-    def plain(message: Message) -> Message:
-        if message["role"] == "tool":
-            return turn("user", _TOOL_RESULT + message["content"])
-        calls = ["Tool call: " + call for call in _dumped(message.get("tool_calls", []))]
-        kept = {key: message[key] for key in (*THOUGHT_KEYS, "weight", UNTRAINED) if key in message}
-        return turn(message["role"], "\n".join(filter(None, [message["content"], *calls]))) | kept
-
-    assert not isinstance(record.prompt, str)
-    replies = [list(map(plain, reply)) for reply in record.replies]
-    return replace(record, prompt=list(map(plain, record.prompt)), replies=replies)
-
-
-def tools_as_text(record: Record) -> Record:
-    """Write the list of tools before the first turn, which it joins when speakers are merged."""
-    if not record.tools:
-        return record
-    assert not isinstance(record.prompt, str)
-    listed = turn(record.prompt[0]["role"], "\n".join(["Tools:", *_dumped(record.tools)]))
-    return replace(record, prompt=[listed, *record.prompt], tools=None)

@@ -7,10 +7,10 @@ from functools import cache
 from data.errors import BadValue, excerpt
 from data.layouts.columns import ALIASES, setting
 from data.layouts.layouts import TEXT_KEYS, objects_in, score_key, unread_beside_scores
-from data.layouts.messages import unread_keys
-from data.layouts.prompts import CONTEXT_COLUMNS, Cells, holds, without_exchanges
+from data.layouts.messages import unread_keys, without_exchanges
+from data.layouts.prompts import CONTEXT_COLUMNS, Cells, holds
 from data.layouts.turns import is_transcript
-from data.layouts.values import as_structure, as_text, direction, is_blank, is_empty, is_media, names_media_file
+from data.layouts.values import as_structure, as_text, direction, is_blank, is_empty, is_media, may_name_media
 from data.reading.rows import column_name, is_message
 from data.records import Content
 
@@ -22,6 +22,10 @@ _PROMPT_NAME = re.compile(r"prompt|question|query|instruction|context|input|prob
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S|[?=]\s*$|[^\x00-\u024f]")
 _NUMBERS = re.compile(r"\s*\[(?=.*\d)([-+.,eE\s\d]|None|null|nan|NaN)*\]\s*", re.DOTALL)
 _NO_SCORE = re.compile(r"(^|_)(id|index)$|^(tool_calls?|function_call|content|value)$")
+_MEDIA_FILE = re.compile(
+    r"\Adata:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a)(\?\S*)?\Z",
+    re.IGNORECASE,
+)
 _MATERIAL = ("context", "contexts", "passage", "choices", "options")  # what a question may be about
 _MATERIAL_KEY = re.compile(r"\w|(\w+_)?(text|content|sentence|passage|context|choice|option|value)s?", re.IGNORECASE)
 
@@ -96,7 +100,8 @@ def check_no_media(unread: Cells, mapped: str | None) -> None:
     for column, value in unread.items():
         first = value[0] if isinstance(value, list) and value else value
         is_stored = isinstance(first, dict) and isinstance(first.get("bytes"), bytes)  # as `datasets` stores them
-        is_named = column == mapped or is_media(column) or names_media_file(column, first)
+        is_file = isinstance(first, str) and may_name_media(column) and _MEDIA_FILE.search(first)
+        is_named = column == mapped or is_media(column) or is_file
         if is_stored or (is_named and not is_empty(value) and not isinstance(value, int | float)):
             raise BadValue(
                 f"{excerpt(column)} holds images or other media, and only text can be trained on. Remove such rows. "

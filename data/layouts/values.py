@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -23,10 +24,6 @@ _MEDIA = re.compile(
 )
 _MEDIA_HOLDER = re.compile(
     r"(^|_)(image|img|picture|photo|screenshot|figure|frame|video|audio)|^(file_?)?(file|name|path|url|attachment|media)s?$"
-)
-_MEDIA_FILE = re.compile(
-    r"\Adata:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a)(\?\S*)?\Z",
-    re.IGNORECASE,
 )
 _RANKS = re.compile(r"(^|_)(rank|ranking|position|place|placement)s?(_|$)(?!.*(score|reward|rating))")
 
@@ -49,13 +46,9 @@ def is_media(name: str) -> bool:
     return bool(_MEDIA.fullmatch(column_name(name)))
 
 
-def names_media_file(name: str, value: object) -> bool:
-    """Whether a column that is named for media or for files holds the name of an image, a video or a sound."""
-    return isinstance(value, str) and _may_name_media(name) and bool(_MEDIA_FILE.search(value))
-
-
 @lru_cache(1024)
-def _may_name_media(name: str) -> bool:
+def may_name_media(name: str) -> bool:
+    """Whether a column is named for media or for files."""
     return bool(_MEDIA_HOLDER.search(words_of(name)))
 
 
@@ -104,19 +97,15 @@ def _vote_word(text: str) -> str:
 
 
 def as_label(value: object) -> bool:
-    try:
-        return bool(LABELS[vote_word(value)])
-    except KeyError:
-        raise BadValue(f"unknown label {excerpt(value)}. Use 1/0, true/false or yes/no.") from None
+    if (word := vote_word(value)) not in LABELS:
+        raise BadValue(f"unknown label {excerpt(value)}. Use 1/0, true/false or yes/no.")
+    return bool(LABELS[word])
 
 
 def as_number(value: Any) -> float:
-    try:
-        number = float(value)
-        if math.isfinite(number):
+    with suppress(TypeError, ValueError, OverflowError):
+        if math.isfinite(number := float(value)):
             return number
-    except (TypeError, ValueError, OverflowError):
-        pass
     raise BadValue(f"expected a finite number, found {excerpt(value)}. Write it like 7 or 0.5.")
 
 
@@ -168,16 +157,19 @@ def without_padding(cells: dict[str, Any]) -> dict[str, Any]:
     tools = cells.get("tools")
     is_padded = isinstance(tools, list) and any(None in _parameters(tool).values() for tool in tools)
     is_padded = is_padded or any(map(_opens_with_null_calls, cells.values()))
-    return {name: without_nulls(cell) for name, cell in cells.items()} if is_padded else cells
+    return {name: _unpadded(cell) for name, cell in cells.items()} if is_padded else cells
+
+
+def _unpadded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return without_nulls({key: _unpadded(item) for key, item in value.items()})
+    return [_unpadded(item) for item in value] if isinstance(value, list) else value
 
 
 def _opens_with_null_calls(cell: object) -> bool:
-    first = cell[0] if isinstance(cell, list) and cell else None
-    return (
-        isinstance(first, dict)
-        and first.get("tool_calls", ()) is None
-        and first.get("role", first.get("from")) in _NEVER_CALL
-    )
+    first: Any = cell[0] if isinstance(cell, list) and cell else None
+    has_null_calls = isinstance(first, dict) and first.get("tool_calls", ()) is None
+    return has_null_calls and first.get("role", first.get("from")) in _NEVER_CALL
 
 
 def _parameters(tool: Any) -> dict[str, Any]:

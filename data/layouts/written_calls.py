@@ -26,11 +26,9 @@ _ON_THE_FORMAT = re.compile(
 
 def with_structured_tools(record: Record) -> Record:
     """The record, if it has tools or spells their use in tags, with no tool use left in its text."""
-    prompt = record.prompt
-    assert not isinstance(prompt, str)
-    if not record.tools and not any(_is_tagged(message) for turns in (prompt, *record.replies) for message in turns):
+    if not record.tools and not any(map(_is_tagged, record.messages)):
         return record
-    tools = record.tools
+    prompt, tools = record.turns, record.tools
     if prompt and prompt[0]["role"] == "system":
         text, tools = _without_listing(prompt[0]["content"], tools or [])
         if text != prompt[0]["content"]:

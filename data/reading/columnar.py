@@ -31,6 +31,12 @@ def read_columnar(stream: IO[bytes], origin: str, kind: str) -> Iterator[Row]:
     return read_batches(batches, origin)
 
 
+def batches_of(dataset: Any) -> Iterator[pa.RecordBatch]:
+    """The Arrow batches of a Dataset or an IterableDataset."""
+    for table in dataset.with_format("arrow").iter(batch_size=500):
+        yield from table.to_batches()
+
+
 def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row]:
     """Yield the rows of Arrow batches, each with its number as its place."""
     number = 0
@@ -38,9 +44,9 @@ def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row
         names, is_large = batch.schema.names, batch.nbytes > MAX_ROW_CHARS
         try:
             stored = [column.to_pylist() for column in batch.columns]
-            columns = [_restored(*both, _filled) or both[1] for both in zip(batch.columns, stored, strict=True)]
+            columns = [_restored(*both, without_nulls) for both in zip(batch.columns, stored, strict=True)]
             with_nulls = {
-                names[at]: _restored(batch.column(at), cells, None) or cells
+                names[at]: _restored(batch.column(at), cells, None)
                 for at, cells in enumerate(stored)
                 if columns[at] is not cells
             }
@@ -71,14 +77,7 @@ def _misleading_classes(schema: pa.Schema) -> dict[str, dict[int, str]]:
     }
 
 
-def without_nulls(value: Any) -> Any:
-    """A value with no null in any of its objects."""
-    if isinstance(value, dict):
-        return _filled({key: without_nulls(item) for key, item in value.items()})
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _filled(entries: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
     """An object without its nulls. A message that says nothing stays a message."""
     kept = {key: item for key, item in entries.items() if item is not None}
     if SAID.isdisjoint(kept) and is_message(entries) and kept.get("role", kept.get("from")) in SPEAKERS:
@@ -86,32 +85,30 @@ def _filled(entries: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _restored(column: pa.Array, cells: list[Any], unpad: Restorer | None) -> list[Any] | None:
-    """The originals of a column's cells, or None if they are the originals. `unpad` takes an object's nulls out."""
+def _restored(column: pa.Array, cells: list[Any], unpad: Restorer | None) -> list[Any]:
+    """A column's cells as they were before Arrow stored them: the same list if none of them changes."""
     restore = _restorer(column, unpad)
-    return list(map(restore, cells)) if restore else None
+    return list(map(restore, cells)) if restore else cells
 
 
 def _restorer(array: pa.Array, unpad: Restorer | None) -> Restorer | None:
-    """A function that gives back the original of one of the array's values, or None if they are the originals."""
-    restore = _restorer_of_filled(array, unpad)
-    return restore and (lambda value: None if value is None else restore(value))
+    """A function that restores one value of the array, or None if no value needs it. `unpad` removes a dict's nulls."""
 
+    def unless_null(restore: Restorer) -> Restorer:
+        return lambda value: None if value is None else restore(value)
 
-def _restorer_of_filled(array: pa.Array, unpad: Restorer | None) -> Restorer | None:
     if isinstance(array.type, pa.JsonType):  # as `datasets` stores objects that differ. Its nulls are the user's.
-        return json.loads
+        return unless_null(json.loads)
     if isinstance(array, pa.MapArray):
         item = _restorer(array.items, unpad) or (lambda value: value)
-        return lambda pairs: {key: item(value) for key, value in pairs}
+        return unless_null(lambda pairs: {key: item(value) for key, value in pairs})
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         each = _restorer(array.flatten(), unpad)
-        return each and (lambda items: list(map(each, items)))
+        return each and unless_null(lambda items: list(map(each, items)))
     if isinstance(array, pa.StructArray):
         children = dict(zip(array.type.names, array.flatten(), strict=True))
         inner = {name: restore for name, child in children.items() if (restore := _restorer(child, unpad))}
         if inner or (unpad and any(child.null_count for child in children.values())):
-            return lambda entries: {
-                key: inner[key](item) if key in inner else item for key, item in (unpad or dict)(entries).items()
-            }
+            keep = unpad or dict
+            return unless_null(lambda cell: {k: inner[k](v) if k in inner else v for k, v in keep(cell).items()})
     return None

@@ -14,10 +14,12 @@ import xxhash
 from huggingface_hub import try_to_load_from_cache
 
 from conf.schema import Source
-from data.errors import UserError
-from data.storage import user_path, write_text
+from data.errors import UserError, first_line
+from data.reading.folders import list_files
+from data.storage import digest_of, user_path, write_text
 
 FORMAT_VERSION = 1
+_LISTED = 60  # the most config names in one message
 
 
 class Download(NamedTuple):
@@ -25,6 +27,56 @@ class Download(NamedTuple):
 
     fingerprint: str
     files: list[str]  # in Arrow's format; none if the split was not needed
+
+
+def open_builder(source: Source, place: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The library's builder for the source's subset at `place`, and the option that chose that subset."""
+    import datasets
+
+    choices = [{"data_dir": source.subset}]
+    if source.subset and "/" not in source.subset:  # no config's name has a slash
+        choices.insert(0, {"name": source.subset})
+    errors = []
+    for choice in choices:
+        try:
+            return datasets.load_dataset_builder(place, **choice, **options), choice
+        except (ConnectionError, datasets.exceptions.DatasetNotFoundError) as error:
+            raise not_loading(source, place, error) from error
+        except Exception as error:  # the library passes on whatever the network and its readers raise
+            errors.append(error)
+    configs = []
+    with suppress(Exception):
+        configs = datasets.get_dataset_config_names(place, revision=options["revision"])
+    # Without the hub, the library calls any dataset's one config `default`.
+    is_missing = isinstance(errors[-1], datasets.data_files.EmptyDatasetError)
+    if source.subset and source.subset not in configs and (is_missing or configs not in ([], ["default"])):
+        problem = f"has no subset {source.subset}, as a config or as a folder"
+    elif not source.subset and len(configs) > 1:
+        problem = "has several configs, and no default"
+    else:
+        raise not_loading(source, place, errors[0 if source.subset in configs else -1]) from errors[-1]
+    raise UserError(
+        f"{source.path} {problem}. "
+        + (f"Its configs are: {list_files(configs, _LISTED)}. " if configs else "")
+        + "Name one in the source's subset, which for data.path is data.sources.local.subset."
+    ) from errors[-1]
+
+
+def not_loading(source: Source, place: str, error: Exception) -> UserError:
+    name, subset = source.path, f" (subset {source.subset})" if source.subset else ""
+    if place != name:
+        return UserError(
+            f"{name}{subset} does not load as a dataset from {place}: {first_line(error)}\nCheck its files."
+        )
+    return UserError(
+        f"{name}{subset} is not a path here, and does not load as a dataset from the hub: {first_line(error)}\n"
+        f"Check the name and the network, or put a copy in $PREFTUNE_DATA_ROOT/{name}."
+    )
+
+
+def data_files(builder: Any) -> dict[str, list[str]]:
+    """The URLs or paths of each split's files."""
+    return {str(name): list(map(str, files)) for name, files in builder.config.data_files.items()}
 
 
 def commit_in(files: list[str]) -> str | None:
@@ -42,7 +94,6 @@ def download(source: Source, cache_dir: str | None, builder: Any, config: str | 
     """One split as a Dataset. Given a split's name alone, the library would download all the others too."""
     import datasets
 
-    found = {str(name): list(map(str, files)) for name, files in builder.config.data_files.items()}
     dataset = datasets.load_dataset(
         str(source.path),
         name=config,
@@ -53,19 +104,16 @@ def download(source: Source, cache_dir: str | None, builder: Any, config: str | 
         cache_dir=cache_dir,
         verification_mode="no_checks",  # the card lists the other splits too
     )
-    splits = {name: Download(hash_addresses(files), []) for name, files in found.items()}
+    splits = {name: Download(hash_addresses(files), []) for name, files in data_files(builder).items()}
     for name, earlier in recall(source, cache_dir).items():
         if name in splits and earlier.fingerprint == splits[name].fingerprint:
             splits[name] = earlier
-    _remember(source, cache_dir, splits | {part: splits[part]._replace(files=files_of(dataset))})
-    return dataset
-
-
-def _remember(source: Source, cache_dir: str | None, splits: dict[str, Download]) -> None:
+    splits[part] = splits[part]._replace(files=files_of(dataset))
     note = _note(source, cache_dir)
     with suppress(OSError):  # a shared cache may be read-only
         note.parent.mkdir(exist_ok=True)
         write_text(note, json.dumps(splits))
+    return dataset
 
 
 def recall(source: Source, cache_dir: str | None) -> dict[str, Download]:
@@ -97,6 +145,6 @@ def offered_by(builder: Any, source: Source) -> dict[str, Download]:
 def _note(source: Source, cache_dir: str | None) -> Path:
     import datasets
 
-    request = xxhash.xxh3_128_hexdigest(ascii((source.path, source.subset, source.revision)).encode())
+    request = digest_of((source.path, source.subset, source.revision))
     cache = user_path(cache_dir or datasets.config.HF_DATASETS_CACHE)
     return cache / f"preftune-v{FORMAT_VERSION}" / f"{request}.json"

@@ -49,13 +49,12 @@ def read_file(
     if kind is None:
         raise UserError(f"{path} is not a data file. Use one of {', '.join(FORMATS)}, gzipped or not.")
     try:
-        if kind in (".parquet", ".arrow"):
+        if kind in (".parquet", ".arrow", WORKBOOK):
             with _open(path, "rb") as stream:
-                yield from read_columnar(stream, str(path), kind)
-            return
-        if kind == WORKBOOK:
-            with _open(path, "rb") as stream:
-                yield from read_workbook(stream, str(path), known, sheets)
+                if kind == WORKBOOK:
+                    yield from read_workbook(stream, str(path), known, sheets)
+                else:
+                    yield from read_columnar(stream, str(path), kind)
             return
         encoding = encoding or _encoding(path)
         # Undecodable bytes become lone surrogates, so that the readers can name their line.
@@ -149,8 +148,7 @@ class _JsonReader:
                 fault = getattr(error, "pos", self.at)
                 if self.text.find("\n", fault) < 0:
                     check_text(self.text[self.at :], where)
-                    read_more = self._fill()
-                    if read_more:
+                    if self._fill():
                         continue
                 lines_on = self.text.count("\n", self.at, fault)
                 seen = f", seen on line {self.line + lines_on}" if lines_on else ""
@@ -177,11 +175,8 @@ class _JsonReader:
         """The next character that is not white space, or nothing at the end."""
         while True:
             self._advance(self._space.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text):
-                return self.text[self.at]
-            read_more = self._fill()
-            if not read_more:
-                return ""
+            if self.at < len(self.text) or not self._fill():
+                return self.text[self.at : self.at + 1]
 
     def _advance(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)

@@ -16,7 +16,6 @@ _SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
 _EVAL_WORD = re.compile(rf"(?<![a-z])({'|'.join(word for word in _SPLIT_WORDS if word != 'train')})(?![a-z])")
 _SHARD = r"([-_.]?\d+(-of-\d+(-[0-9a-f]+)?)?)?"
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json"}
-_LISTED = 8
 
 
 def is_lock_file(file: Path) -> bool:
@@ -71,10 +70,10 @@ def files_by_split(folder: Path, *named: str | None) -> dict[str, list[Path]]:
     return splits
 
 
-def list_files(files: Collection[object]) -> str:
+def list_files(files: Collection[object], limit: int = 8) -> str:
     """The first few names and a count of the rest, for a message."""
-    more = f" and {len(files) - _LISTED:,} more" if len(files) > _LISTED else ""
-    return ", ".join(map(str, list(files)[:_LISTED])) + more
+    more = f" and {len(files) - limit:,} more" if len(files) > limit else ""
+    return ", ".join(map(str, list(files)[:limit])) + more
 
 
 def warn_of_surprises(origin: str, folder: Path | None, train: Collection[Path], held_out: Collection[Path]) -> None:

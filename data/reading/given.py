@@ -16,7 +16,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import date, time, timedelta
 from decimal import Decimal
-from itertools import chain
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -26,7 +25,7 @@ import xxhash
 
 from conf.schema import Data
 from data.errors import UserError, excerpt
-from data.reading.columnar import read_batches
+from data.reading.columnar import batches_of, read_batches
 from data.reading.rows import MAX_DEPTH, Row, SpelledNumber, check_text, is_message
 from data.storage import atomic_write, file_digest, is_disk_full, make_folder, user_path
 
@@ -35,6 +34,7 @@ log = logging.getLogger("preftune")
 ROWS = "rows"
 EVAL_SPLITS = ("validation", "test")
 _NAME = re.compile(r"<(data|eval_data)>:([0-9a-f]{32})")
+_ORIGIN, _PLACE = "`{}`", "row {} (counting from 0)"  # where a row is, for error messages
 _KINDS = "Give a path, a Dataset, a DataFrame or a list of dicts."
 _of_the_call: dict[str, mmap.mmap] = {}  # by digest
 _runs: list[Path] = []  # the run folders whose rows the present job may read
@@ -76,7 +76,7 @@ def store_rows(data: Any, keyword: str) -> str:
     try:
         with tempfile.TemporaryFile() as stream:
             for at, row in enumerate(_rows(data, keyword)):
-                line = _line(row, f"{_origin(keyword)}, {_place(at)}").encode("ascii")
+                line = _line(row, f"{_ORIGIN.format(keyword)}, {_PLACE.format(at)}").encode("ascii")
                 digest.update(line)
                 stream.write(line)
             if not stream.tell():
@@ -127,7 +127,7 @@ class GivenRows:
 
     def __init__(self, path: str) -> None:
         keyword, self.digest = _NAME.findall(path)[0]
-        self.origin = _origin(keyword)
+        self.origin = _ORIGIN.format(keyword)
         copies = (folder / f"{self.digest}.jsonl" for folder in (*(run / ROWS for run in _runs), _earlier_store()))
         content = _of_the_call.get(self.digest) or next((file for file in copies if _holds(file, self.digest)), None)
         if content is None:
@@ -149,7 +149,7 @@ class GivenRows:
 
     def __call__(self) -> Iterator[Row]:
         for at, line in enumerate(self.lines()):
-            yield Row(json.loads(line, parse_float=SpelledNumber), self.origin, _place(at))
+            yield Row(json.loads(line, parse_float=SpelledNumber), self.origin, _PLACE.format(at))
 
 
 def _holds(file: Path, digest: str) -> bool:
@@ -159,14 +159,6 @@ def _holds(file: Path, digest: str) -> bool:
 def _earlier_store() -> Path:
     """Where the runs of earlier releases have their rows. It is only read."""
     return user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "preftune" / "rows-v1"
-
-
-def _origin(keyword: str) -> str:
-    return f"`{keyword}`"
-
-
-def _place(at: int) -> str:
-    return f"row {at} (counting from 0)"
 
 
 def _rows(data: Any, keyword: str) -> Iterable[Any]:
@@ -180,10 +172,8 @@ def _rows(data: Any, keyword: str) -> Iterable[Any]:
         log.warning(f"{keyword}= is a stream, and is read to its end first. For a part of it, give stream.take(COUNT).")
     if isinstance(data, Dataset | IterableDataset):
         is_computed = data.features is None or (isinstance(data, Dataset) and data.format["type"] == "custom")
-        if is_computed:  # by the user's function, whose rows may differ in their keys
-            return data
-        tables = data.with_format("arrow").iter(batch_size=500)
-        return _rows_of_batches(chain.from_iterable(table.to_batches() for table in tables), keyword)
+        # A user's function computes such rows, and they may differ in their keys.
+        return data if is_computed else _rows_of_batches(batches_of(data), keyword)
     if hasattr(data, "__arrow_c_stream__") and not isinstance(data, pd.Series):
         return _rows_of_batches(pa.RecordBatchReader.from_stream(data), keyword)
     if isinstance(data, Mapping):
@@ -195,7 +185,7 @@ def _rows(data: Any, keyword: str) -> Iterable[Any]:
 
 def _rows_of_batches(batches: Iterable[pa.RecordBatch], keyword: str) -> Iterator[dict[str, Any]]:
     """The rows with their nulls, which a reward may read, but for those that Arrow added to messages and tools."""
-    for row in read_batches(batches, _origin(keyword)):
+    for row in read_batches(batches, _ORIGIN.format(keyword)):
         yield row.values | {name: cell for name, cell in row.with_nulls.items() if not _holds_chat(cell)}
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from typing import IO, Any
 
-from data.errors import BadValue, UserError, excerpt, first_line
+from data.errors import UserError, excerpt, first_line, located
 from data.reading.rows import Row, SpelledNumber, Unreadable, check_text
 from data.reading.tables import TITLE_LINES, check_header, header_merit, read_cell
 
@@ -87,10 +87,8 @@ class _Workbook:
                 continue
             row = Row({}, self.origin, f"sheet {name!r}, row {number}")
             check_text("".join(cell for cell in cells if isinstance(cell, str)), row.where)
-            try:
+            with located(row.where):
                 row.values.update(_by_column(header, cells))
-            except BadValue as error:
-                raise UserError(f"{row.where}: {error}") from None
             yield row
 
     def _header(self, name: str) -> tuple[int, list[str]]:
@@ -104,13 +102,10 @@ class _Workbook:
 
     def _lines(self, name: str) -> Iterator[list[Any]]:
         """The values of each row of a sheet. The results of formulas are parsed only as far as there are any."""
-
-        def results() -> Iterator[tuple[int, Any]]:
-            yield from enumerate(self.results[name].iter_rows())
-
-        computed = results()
+        computed = None
         for number, cells in enumerate(self.typed[name].iter_rows()):
             if any(cell.data_type == "f" for cell in cells):
+                computed = computed or enumerate(self.results[name].iter_rows())
                 stored = next(row for at, row in computed if at == number)
                 yield [self._result(cell, result) for cell, result in zip(cells, stored, strict=True)]
             else:

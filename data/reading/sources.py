@@ -10,20 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-import xxhash
-
 from conf import schema
 from conf.schema import Source
 from data.errors import UserError, excerpt, first_line
 from data.hub import is_hub_id
-from data.reading.columnar import read_batches
-from data.reading.downloads import Download, commit_in, download, files_of, hash_addresses, offered_by, recall
+from data.reading import downloads
+from data.reading.columnar import batches_of, read_batches
 from data.reading.files import file_format, read_file
 from data.reading.folders import files_by_split, is_lock_file, warn_of_surprises
 from data.reading.given import EVAL_SPLITS, GivenRows, is_given
 from data.reading.rows import Row
-from data.reading.subsets import not_loading, open_builder
-from data.storage import file_digest, user_path
+from data.storage import digest_of, file_digest, user_path
 
 if TYPE_CHECKING:
     from datasets import Dataset, IterableDataset
@@ -67,8 +64,7 @@ def preset(name: str) -> Source:
 
 def open_split(source: Source, split: str, known: Collection[str] = (), cache_dir: str | None = None) -> Split:
     """One split of a source. A lone file has only the source's own. Hub downloads go to `cache_dir`."""
-    splits = _find(source, source.split if _is_file(source) else split, known, cache_dir)
-    return _pick(splits, split, source)
+    return _pick(_find(source, source.split if _is_file(source) else split, known, cache_dir), split, source)
 
 
 def open_source(source: Source, known: Collection[str] = ()) -> tuple[Split, Split | None]:
@@ -135,23 +131,20 @@ def _find(source: Source, wanted: str, known: Collection[str], cache_dir: str | 
     path = _local(name)
     if path.suffix.lower() == ".py":
         raise UserError(f"{name} is a script, and scripts are never run. Export its rows to a data file.")
-
-    def of_files(files: list[Path]) -> Callable[[], Split]:
-        return partial(_of_files, files, source, known)
-
     if path.is_file():
-        return {wanted: of_files([path])}
+        return {wanted: partial(_of_files, [path], source, known)}
     if path.is_dir():
         folder = _local(str(path / (source.subset or "")))
         if (folder / "state.json").exists() or (folder / "dataset_dict.json").exists():
             return _saved(folder, wanted)
         if not folder.exists() and (path / "README.md").is_file():  # a clone of a hub dataset, whose card has configs
             return _hub(source, cache_dir, path.absolute())
-        return {split: of_files(files) for split, files in files_by_split(folder, wanted, source.eval_split).items()}
+        by_split = files_by_split(folder, wanted, source.eval_split)
+        return {split: partial(_of_files, files, source, known) for split, files in by_split.items()}
     if glob.has_magic(name):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
         if files := [match for match in matches if match.is_file() and not is_lock_file(match)]:
-            return {wanted: of_files(files)}
+            return {wanted: partial(_of_files, files, source, known)}
         raise UserError(f"No file matches {name} (looked from {Path.cwd()}). Check the pattern.")
     if file_format(path) or not is_hub_id(name):
         raise UserError(f"{name} does not exist (looked from {Path.cwd()}). Check the path.")
@@ -164,7 +157,7 @@ def _hash_files(files: Collection[Path]) -> str:
         digests = [(file.name, file_digest(file)) for file in files]
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from error
-    return xxhash.xxh3_128_hexdigest(ascii(digests).encode())
+    return digest_of(digests)
 
 
 def _stamp_files(files: Collection[Path]) -> str:
@@ -177,7 +170,7 @@ def _stamp_files(files: Collection[Path]) -> str:
         with suppress(FileNotFoundError):
             stat = file.stat()
             stamps.append((str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return xxhash.xxh3_128_hexdigest(ascii(stamps).encode())
+    return digest_of(stamps)
 
 
 def _of_files(files: list[Path], source: Source, known: Collection[str] = ()) -> Split:
@@ -190,17 +183,16 @@ def _of_files(files: list[Path], source: Source, known: Collection[str] = ()) ->
     return Split(str(source.path), fingerprint, rows, files=paths, watched=paths, stamp=stamp)
 
 
-def _of_dataset(dataset: "Dataset | IterableDataset", origin: str, fingerprint: str) -> Split:
+def _of_dataset(dataset: "Dataset | IterableDataset", origin: str, fingerprint: str, **fields: Any) -> Split:
     def batches() -> Iterator[Any]:
         try:
-            for table in dataset.with_format("arrow").iter(batch_size=500):
-                yield from table.to_batches()
+            yield from batches_of(dataset)
         except Exception as error:  # a stream passes on whatever the network and the library's readers raise
             raise UserError(
                 f"{origin} cannot be read to its end: {first_line(error)}. Check its files and the network."
             ) from error
 
-    return Split(origin, fingerprint, lambda: read_batches(batches(), origin), dataset)
+    return Split(origin, fingerprint, lambda: read_batches(batches(), origin), dataset, **fields)
 
 
 def _saved(folder: Path, wanted: str) -> Splits:
@@ -215,8 +207,8 @@ def _saved(folder: Path, wanted: str) -> Splits:
         raise UserError(f"{folder} is not a whole saved dataset: {first_line(error)}. Save it again.") from error
 
     def split(name: str, dataset: "Dataset") -> Split:
-        files = list(map(Path, files_of(dataset)))
-        return replace(_of_dataset(dataset, f"{folder} ({name})", _hash_files(files)), watched=watched, stamp=stamp)
+        files = list(map(Path, downloads.files_of(dataset)))
+        return _of_dataset(dataset, f"{folder} ({name})", _hash_files(files), watched=watched, stamp=stamp)
 
     parts = saved if isinstance(saved, dict) else {wanted: saved}
     return {name: partial(split, name, dataset) for name, dataset in parts.items()}
@@ -225,10 +217,7 @@ def _saved(folder: Path, wanted: str) -> Splits:
 def _mirror(name: str) -> Path | None:
     """The local copy of a hub dataset under $PREFTUNE_DATA_ROOT, if there is one."""
     root = os.environ.get("PREFTUNE_DATA_ROOT")
-    if not root:
-        return None
-    folder = user_path(root) / name
-    return folder if folder.is_dir() else None
+    return folder if root and (folder := user_path(root) / name).is_dir() else None
 
 
 def _hub(source: Source, cache_dir: str | None, mirror: Path | None) -> Splits:
@@ -243,33 +232,32 @@ def _hub(source: Source, cache_dir: str | None, mirror: Path | None) -> Splits:
         # The library finds a copy's files, but its reader would retype text, and its cache miss an edit.
         if mirror and all(file_format(path) for path in paths):
             return _of_files(paths, source)
-        key = _stamp_files(paths) if mirror else hash_addresses(found[part])
+        key = _stamp_files(paths) if mirror else downloads.hash_addresses(found[part])
         try:
             if mirror or source.streaming:
                 dataset = datasets.load_dataset(place, split=part, streaming=True, **subset, **options)
             else:
-                dataset = download(source, cache_dir, builder, subset.get("name"), part)
+                dataset = downloads.download(source, cache_dir, builder, subset.get("name"), part)
         except Exception as error:
-            raise not_loading(source, place, error) from error
-        opened = _of_dataset(dataset, f"{name} ({part})", key)
+            raise downloads.not_loading(source, place, error) from error
         if mirror:
-            return replace(opened, watched=tuple(paths), stamp=key)
-        return replace(opened, revision=commit_in(found[part]))
+            return _of_dataset(dataset, f"{name} ({part})", key, watched=tuple(paths), stamp=key)
+        return _of_dataset(dataset, f"{name} ({part})", key, revision=downloads.commit_in(found[part]))
 
-    earlier = {} if mirror else recall(source, cache_dir)
+    earlier = {} if mirror else downloads.recall(source, cache_dir)
     try:
-        builder, subset = open_builder(source, place, options)
+        builder, subset = downloads.open_builder(source, place, options)
     except UserError:
         if not earlier:
             raise
         return _downloaded(name, earlier)
     if builder.config.data_files is None:  # the hub is out of reach, and the library offers its latest download
-        return _downloaded(name, earlier or offered_by(builder, source))
-    found = {str(part): list(map(str, files)) for part, files in builder.config.data_files.items()}
+        return _downloaded(name, earlier or downloads.offered_by(builder, source))
+    found = downloads.data_files(builder)
     return {part: partial(split, part) for part in found}
 
 
-def _downloaded(name: str, splits: dict[str, Download]) -> Splits:
+def _downloaded(name: str, splits: dict[str, downloads.Download]) -> Splits:
     """The splits of an earlier download."""
     import datasets
 
@@ -279,7 +267,7 @@ def _downloaded(name: str, splits: dict[str, Download]) -> Splits:
                 f"The hub is out of reach, and {name} ({part}) was never downloaded. Connect to the network."
             )
         dataset = datasets.concatenate_datasets([datasets.Dataset.from_file(file) for file in files])
-        return replace(_of_dataset(dataset, f"{name} ({part})", splits[part].fingerprint), revision=commit_in(files))
+        return _of_dataset(dataset, f"{name} ({part})", splits[part].fingerprint, revision=downloads.commit_in(files))
 
     log.warning(f"{name} cannot be reached on the hub, so its earlier download is read.")
     return {part: partial(split, part) for part in splits}

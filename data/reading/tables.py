@@ -121,13 +121,12 @@ def read_csv(stream: IO[str], origin: str, known: Collection[str], usual: str) -
             if any(cell.strip() for cell in cells):
                 if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                     if set(map(column_name, header)).isdisjoint(known) and width < len(cells):
-                        raise UserError(
-                            f"{origin}, line {line}: {excerpt(cells, 200)} stands under {excerpt(header)}, and "
-                            "neither has a known column. Name the columns, as in data.columns.chosen=NAME; "
-                            "a title above them is then skipped."
+                        raise BadValue(
+                            f"{excerpt(cells, 200)} stands under {excerpt(header)}, and neither has a known column. "
+                            "Name the columns, as in data.columns.chosen=NAME; a title above them is then skipped."
                         )
-                    raise UserError(
-                        f"{origin}, line {line}: {len(cells)} cells under {width} columns: {excerpt(cells)}. "
+                    raise BadValue(
+                        f"{len(cells)} cells under {width} columns: {excerpt(cells)}. "
                         f"Give each column a cell, and put double quotes around text with {delimiter!r}."
                     )
                 values = {name: read_cell(cell) for name, cell in zip(header, cells, strict=False) if name.strip()}

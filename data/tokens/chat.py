@@ -15,23 +15,11 @@ from data.errors import Drop, UserError, excerpt, first_line
 from data.layouts.turns import UNTRAINED, is_trained, thought_of, without_thought
 from data.records import Message, Turns
 from data.storage import user_path
-from data.tokens.endings import Endings, stop_token_ids
+from data.tokens.endings import Endings
 from data.tokens.extensions import Extension, without_extension
 from data.tokens.template import QUESTION, Options, Template, Tools
 from data.tokens.thoughts import TAG, THINK, Thoughts, is_unfinished
 from data.tokens.tokenizer import Tokenizer, adds_bos
-
-__all__ = [
-    "CHATML",
-    "LOST_THOUGHTS",
-    "Chain",
-    "Chat",
-    "Piece",
-    "extend_template",
-    "install_template",
-    "marked_pieces",
-    "stop_token_ids",
-]
 
 CHATML = (
     "{% for message in messages %}"

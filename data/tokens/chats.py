@@ -5,8 +5,9 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from data.layouts.turns import thought_of, uses_tools
-from data.records import Message, Record
+from data.layouts.tools import uses_tools
+from data.layouts.turns import thought_of
+from data.records import Record
 from data.tokens.chat import Chat
 from data.tokens.endings import Endings
 from data.tokens.extensions import Extension
@@ -16,11 +17,6 @@ from data.tokens.tokenizer import Tokenizer
 
 _SWITCHES = ("enable_thinking", "thinking")  # the options with which templates turn reasoning on
 _KEPT = 64  # for as many different options, what was learned of the template is kept
-
-
-def messages_of(record: Record) -> list[Message]:
-    assert not isinstance(record.prompt, str)
-    return [message for turns in (record.prompt, *record.replies) for message in turns]
 
 
 class Chats:
@@ -49,7 +45,7 @@ class Chats:
         return {}
 
     def of(self, record: Record) -> Chat:
-        plain, messages, extension = self._chat(record.options, Extension()), messages_of(record), Extension()
+        plain, messages, extension = self._chat(record.options, Extension()), record.messages, Extension()
         if uses_tools(record) and not self.template.renders_tools:
             extension = Extension(tools=True, calls=not self.template.renders_calls)
         if self._keeps_reasoning and any(

@@ -13,9 +13,8 @@ from data.records import Message, Record, Turns
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from data.tokens.encoder import Encoder
 from data.tokens.template import ANSWER, QUESTION
+from data.tokens.thoughts import THOUGHT
 from data.tokens.tokenizer import Tokenizer, decode_continuation
-
-_THOUGHT = "SENTINELxTHOUGHT"
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,9 @@ class Conversation:
         self._opening = self._between = self._lead = ""
         if self.form == TEMPLATE:
             self._lead = self._trained_text(turn("assistant", ANSWER))
-            thinking = self._trained_text(turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: _THOUGHT})
-            if _THOUGHT in thinking:
-                self._opening, self._between = (part.strip() for part in thinking.split(_THOUGHT, 1))
+            thinking = self._trained_text(turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: THOUGHT})
+            if THOUGHT in thinking:
+                self._opening, self._between = (part.strip() for part in thinking.split(THOUGHT, 1))
         marks = self._opening + self._between + self._lead + "<think></think>"
         special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = {number for number, token in special.items() if token not in marks}

@@ -1,6 +1,5 @@
 """Records to text, as plain text, as a transcript or through the chat template."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,22 +10,11 @@ from functools import cached_property
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
 from data.layouts.prompts import holds
-from data.layouts.turns import (
-    ASSISTANT,
-    as_messages,
-    calls_as_text,
-    is_trained,
-    merge_record,
-    thought_of,
-    tools_as_text,
-    transcript,
-    turn,
-    uses_tools,
-    without_foreign_nulls,
-)
-from data.records import Message, Record, Turns
+from data.layouts.tools import calls_as_text, tools_as_text, uses_tools, without_foreign_nulls
+from data.layouts.turns import ASSISTANT, as_messages, is_trained, merge_record, thought_of, transcript, turn
+from data.records import Message, Record, Turns, to_json
 from data.tokens.chat import LOST_THOUGHTS, Chain, Piece, marked_pieces
-from data.tokens.chats import Chats, messages_of
+from data.tokens.chats import Chats
 from data.tokens.clipping import Clipper
 from data.tokens.rendered import RenderedPrompts
 from data.tokens.template import ANSWER, RESERVED
@@ -75,9 +63,8 @@ class Draft:
 
     @property
     def characters(self) -> int:
-        return len(self.prompt) + sum(
-            len(text) for paths in self.responses for path in paths for text, _ in path.pieces
-        )
+        texts = (text for paths in self.responses for path in paths for text, _ in path.pieces)
+        return len(self.prompt) + sum(map(len, texts))
 
 
 class Drafter:
@@ -99,7 +86,7 @@ class Drafter:
         if self.template is None or self.config.chat is False or (record.whole and isinstance(prompt, str)):
             return self.draft(record, notes)
         if not isinstance(prompt, str):
-            asked = [message["content"] for message in messages_of(record) if message["role"] == "user"]
+            asked = [message["content"] for message in record.messages if message["role"] == "user"]
             # In a longer conversation, another model's markers are something that the user quotes.
             if not any(map(self._rendered.is_turn if len(asked) == 1 else self._rendered.is_own, asked)):
                 return self.draft(record, notes)
@@ -128,14 +115,13 @@ class Drafter:
         record = self._with_options(as_messages(record), notes) if chat else as_messages(record)
         if uses_tools(record):
             record = without_foreign_nulls(record)
-            calls = [message.get("tool_calls") for message in messages_of(record)]
-            self._check_text([json.dumps([record.tools, calls], ensure_ascii=False, default=str)])
+            calls = [message.get("tool_calls") for message in record.messages]
+            self._check_text([to_json([record.tools, calls])])
             if not chat:
                 record = tools_as_text(calls_as_text(record))
         record = merge_record(record)
-        assert not isinstance(record.prompt, str)
-        self._check_text([text for message in messages_of(record) for text in _texts(message)])
-        if (last := record.prompt[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
+        self._check_text([text for message in record.messages for text in _texts(message)])
+        if (last := record.turns[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
             raise Drop("the prompt ends with an assistant turn")
         if any(reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant" for reply in record.replies):
             raise Drop("the reply is not an assistant turn")
@@ -148,8 +134,7 @@ class Drafter:
 
     def render(self, record: Record, chat: bool, notes: Counter[str]) -> list[Draft]:
         """The drafts of a record of messages that has passed the checks of `draft`."""
-        turns, tools = record.prompt, record.tools
-        assert not isinstance(turns, str)
+        turns, tools = record.turns, record.tools
         if not chat:
             responses = [[Passage(self._transcript(reply, notes))] for reply in record.replies]
             return [Draft(record, self.clipper.both_ends(_transcript_prompt(turns)), responses, chat=False)]
@@ -173,9 +158,7 @@ class Drafter:
 
     def frame(self, draft: Draft) -> list[str]:
         """The text of a conversation's prompt before and after what its last question or result says."""
-        record = draft.record
-        assert not isinstance(record.prompt, str)
-        turns = list(record.prompt)
+        record, turns = draft.record, list(draft.record.turns)
         at = -2 if turns[-1]["role"] == "assistant" else -1
         turns[at] = turns[at] | {"content": ANSWER}
         text = self.chats.of(record).prompt(turns, record.tools) if draft.chat else _transcript_prompt(turns)
@@ -184,7 +167,7 @@ class Drafter:
 
     def _by_turn(self, record: Record, chains: Iterable[Chain]) -> list[Draft]:
         """A draft for each chain of a reply that is imitated, as its turns need no common score."""
-        turns, drafts = record.prompt + record.replies[0], list[Draft]()
+        turns, drafts = record.turns + record.replies[0], list[Draft]()
         for chain in chains:
             part = replace(record, prompt=turns[: chain.start], replies=[turns[chain.start : chain.end]], whole=False)
             passage = Passage(self.clipper.first_pieces(chain.pieces))
@@ -208,11 +191,10 @@ class Drafter:
         prompt, closing = self._rendered.with_bos(str(record.prompt)), self.chats.endings.closing
         stop = self.chats.endings.answer.stop
         replies = [reply.rpartition(stop)[0] if reply.rstrip().endswith(stop) else reply for reply in record.replies]
-        said = [text for reply in replies for text in _texts(turn("assistant", reply.removesuffix(self._eos)))]
+        replies = [reply.removesuffix(self._eos) for reply in replies]
+        said = [text for reply in replies for text in _texts(turn("assistant", reply))]
         self._check_text([self._control.sub("", prompt), *said])
-        responses = [
-            [Passage([(self.clipper.start(reply.removesuffix(self._eos) + closing), True)])] for reply in replies
-        ]
+        responses = [[Passage([(self.clipper.start(reply + closing), True)])] for reply in replies]
         return Draft(record, self.clipper.both_ends(prompt), responses, chat=True)
 
     @cached_property
@@ -228,7 +210,7 @@ class Drafter:
             return record
         if reserved := sorted(RESERVED.intersection(options)):
             raise Drop("a template option with a reserved name") from ValueError(reserved[0])
-        self._check_text([json.dumps(record.options, ensure_ascii=False, default=str)])
+        self._check_text([to_json(record.options)])
         for name in options:
             if self.template and not self.template.mentions(name):
                 notes[f"rows have the template option {name[:60]!r}, which the template does not read"] += 1
@@ -278,10 +260,9 @@ def _transcript_prompt(turns: Turns) -> str:
 def _unwrapped(record: Record) -> tuple[str, list[str]]:
     """The prompt and the replies of a record whose user's turn is a rendered prompt, which must be all its context."""
     record = merge_record(record)
-    assert not isinstance(record.prompt, str)
-    said = {message["role"]: message["content"] for message in record.prompt}
+    said = {message["role"]: message["content"] for message in record.turns}
     is_one_exchange = len(said) == len(record.prompt) and all(len(reply) == 1 for reply in record.replies)
-    is_text = not uses_tools(record) and all(message.keys() <= _TEXT_KEYS for message in messages_of(record))
+    is_text = not uses_tools(record) and all(message.keys() <= _TEXT_KEYS for message in record.messages)
     if not (is_one_exchange and is_text and "user" in said and holds(said["user"], [said.get("system", "")])):
         raise Drop("a rendered prompt among other turns")
     begun = said.get("assistant", "")

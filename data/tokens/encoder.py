@@ -11,19 +11,9 @@ from data.errors import Drop, Filtered, UserError
 from data.examples import Example, Response
 from data.layouts.turns import is_question, is_trained
 from data.records import Record
-from data.tokens.drafts import Draft, Drafter, NeedsTemplate, Passage
+from data.tokens.drafts import Draft, Drafter, Passage
 from data.tokens.tokenizer import Tokenizer, adds_bos, shared_length, tokenize, tokenize_continuations
-from data.tokens.truncation import (
-    cut_head,
-    cut_prompt,
-    cut_responses,
-    first_turns,
-    prompt_allowance,
-    windows,
-    without_equal_pairs,
-)
-
-__all__ = ["Draft", "Encoder", "NeedsTemplate"]
+from data.tokens.truncation import cut_head, cut_prompt, cut_responses, first_turns, windows, without_equal_pairs
 
 
 class Encoder:
@@ -55,16 +45,8 @@ class Encoder:
         """All besides the tokenizer that shapes its tokens, for the key of a cache."""
         config, template = self.config, self.drafter.template
         lengths = [config.max_length, config.prompt_floor, config.overlong, self.keep]
-        day = template and template.today
-        return [
-            *lengths,
-            config.chat,
-            config.control_tokens,
-            config.reasoning,
-            config.template_options,
-            list(self.stops),
-            day,
-        ]
+        text = [config.chat, config.control_tokens, config.reasoning, config.template_options]
+        return [*lengths, *text, list(self.stops), template and template.today]
 
     def draft(self, record: Record, notes: Counter[str]) -> list[Draft]:
         """Render a record. A conversation gives several drafts if the template rewrites its past."""
@@ -100,7 +82,7 @@ class Encoder:
             if draft.is_document:
                 return windows(example, self.bos, self.config.max_length)
             if draft.follows:
-                example = self._first_turns(example)
+                example = first_turns(example, self.config.max_length)
                 return [replace(example, truncated=True)] if self.fits(example) else []
         return [self.fit(draft, example, notes)]
 
@@ -141,7 +123,7 @@ class Encoder:
         record, is_auto = draft.record, self.config.overlong == "auto"
         if not isinstance(record.prompt, str):
             if is_auto and len(record.replies) == 1 and record.label is None:  # it is imitated, turn by turn
-                example = self._first_turns(example)
+                example = first_turns(example, self.config.max_length)
                 if self.fits(example):
                     return replace(example, truncated=True)
                 (reply,) = record.replies
@@ -149,7 +131,7 @@ class Encoder:
                 draft = replace(draft, record=replace(record, replies=[reply[: first + 1]], whole=False))
             draft, example = self._drop_oldest_turns(draft, example)
         longest = max(example.longest_response, self.reserve)
-        length = prompt_allowance(longest, self.config.max_length, self._floor)
+        length = max(self.config.max_length - longest, self._floor)  # the prompt is truncated first, down to the floor
         if len(example.prompt) > length:
             prompt, (head, tail) = example.prompt, self._frame(draft, example)
             if is_auto and not isinstance(record.prompt, str) and record.prompt[0]["role"] == "system":
@@ -170,16 +152,10 @@ class Encoder:
         """
         return min(self.config.prompt_floor, self.config.max_length - self.reserve)
 
-    def _first_turns(self, example: Example) -> Example:
-        return replace(
-            example, responses=[first_turns(example.responses[0], self.config.max_length - len(example.prompt))]
-        )
-
     def _drop_oldest_turns(self, draft: Draft, example: Example) -> tuple[Draft, Example]:
         """Leave out the fewest whole exchanges that will do. The system turn and the last question stay."""
         record = draft.record
-        assert not isinstance(record.prompt, str)
-        turns = record.prompt + (record.replies[0] if record.whole and record.replies else [])
+        turns = record.turns + (record.replies[0] if record.whole and record.replies else [])
         system = turns[:1] if turns[0]["role"] == "system" else []
         starts = [at for at, message in enumerate(turns) if is_question(message) and at > len(system)]
         tried = {0: (draft, example)}

@@ -75,7 +75,7 @@ class Endings:
         """The text that closes an answer, and the text that then opens a user's turn."""
         closing = self.template.sample.rpartition(ANSWER)[2]
         longer = self.template.probe([turn("assistant", ANSWER), turn("user", RESULT)], generation=True)
-        return closing, self._following(longer, ANSWER, closing)
+        return closing, longer.rpartition(ANSWER)[2].partition(RESULT)[0].removeprefix(closing)
 
     @cached_property
     def _after_call(self) -> tuple[str, str]:
@@ -84,11 +84,7 @@ class Endings:
             return "", ""
         closing = self.template.probe([CALL], TOOLS).rpartition(ARGUMENT)[2]
         longer = self.template.probe([CALL, turn("tool", RESULT)], TOOLS, generation=True)
-        return closing, self._following(longer, ARGUMENT, closing)
-
-    @staticmethod
-    def _following(text: str, said: str, closing: str) -> str:
-        return text.rpartition(said)[2].partition(RESULT)[0].removeprefix(closing)
+        return closing, longer.rpartition(ARGUMENT)[2].partition(RESULT)[0].removeprefix(closing)
 
     def _by_known_stop(self, closing: str, following: str) -> Ending | None:
         if found := re.search(self._known, closing):
@@ -102,14 +98,9 @@ class Endings:
         markers = list(re.finditer(self._added, closing))
         if not markers:
             return Ending(self._eos, missing=self._eos)
-        found = markers[0 if self._always_prompts else -1]
-        return Ending(found[0], surplus=closing[found.end() :].lstrip() if self._always_prompts else "")
-
-    @cached_property
-    def _always_prompts(self) -> bool:
-        """Whether a finished reply is followed by the same text as a question that awaits one."""
-        closing = self._after_answer[0]
-        return self.template.probe([], generation=True).endswith(closing)
+        if self.template.probe([], generation=True).endswith(self._after_answer[0]):
+            return Ending(markers[0][0], surplus=closing[markers[0].end() :].lstrip())
+        return Ending(markers[-1][0])
 
 
 def stop_token_ids(tokenizer: Tokenizer, stops: Sequence[int] = ()) -> list[int]:

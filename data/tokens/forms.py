@@ -1,8 +1,7 @@
 """Forms of a conversation that some templates insist on. A template gets one only if it fails without."""
 
-import json
-
-from data.records import Message, Turns
+from data.layouts.tools import map_calls
+from data.records import Message, Turns, to_json
 
 
 def in_parts(turns: Turns) -> Turns:
@@ -34,7 +33,7 @@ def with_text_arguments(turns: Turns) -> Turns:
 
     def spelled(call: Message) -> Message:
         arguments = call["function"].get("arguments")
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
+        text = arguments if isinstance(arguments, str) else to_json(arguments)
         return call | {"function": call["function"] | {"arguments": text}}
 
-    return [m | {"tool_calls": list(map(spelled, m["tool_calls"]))} if "tool_calls" in m else m for m in turns]
+    return [map_calls(message, spelled) for message in turns]

@@ -10,7 +10,7 @@ from data.tokens.extensions import Extension
 from data.tokens.template import ANSWER, CALL, QUESTION, TOOLS, Options, Template
 
 TAG = r"(?:<[^\s<>]+>|\[[^\s\[\]]+\])"
-_THOUGHT = "SENTINELxTHOUGHT"
+THOUGHT = "SENTINELxTHOUGHT"
 _OPENS = re.compile(r"<([\w:]*(?:think|thought|reason)\w*)>\s*$")
 _CLOSES = re.compile(r"(?:</[\w:]*(?:think|thought|reason)\w*>|<\w+\|>)\s*$")
 _NEAR = 200  # characters at the end of a prompt, among which its last tag is
@@ -36,7 +36,7 @@ class Marks(NamedTuple):
 
 
 THINK = Marks("<think>\n", "\n</think>\n\n")  # how a thought is written inside a reply
-_WRITTEN = turn("assistant", THINK.around(_THOUGHT) + ANSWER)
+_WRITTEN = turn("assistant", THINK.around(THOUGHT) + ANSWER)
 
 
 def _starts_with_thought(content: str) -> bool:
@@ -65,7 +65,7 @@ def _untagged(thought: str) -> str:
 
 
 def _marks_in(text: str) -> Marks | None:
-    before, _, after = text.partition(_THOUGHT)
+    before, _, after = text.partition(THOUGHT)
     opening, closing = re.search(rf"{TAG}\w*\s*$", before[-_NEAR:]), re.match(rf"\s*{TAG}\s*", after)
     return Marks(opening[0], closing[0]) if opening and closing else None
 
@@ -91,7 +91,7 @@ class Thoughts:
             thought = ""
         if thought and content and "tool_calls" in message and self._refuses_both:
             thought, content = "", join_distinct([thought, content])
-        keys = dict.fromkeys(self._keys, thought) if thought else {}
+        keys = dict.fromkeys(self._shown[:1] if self._shown else THOUGHT_KEYS, thought) if thought else {}
         return without_thought(message) | {"content": content} | keys
 
     def opened_by(self, prompt: str, lead: str = "") -> Marks | None:
@@ -124,7 +124,7 @@ class Thoughts:
     @cached_property
     def are_stripped(self) -> bool:
         """Whether the template cuts a written thought from every turn, which shows that its model writes them."""
-        return ANSWER in self._as_written and _THOUGHT not in self._as_written
+        return ANSWER in self._as_written and THOUGHT not in self._as_written
 
     @property
     def are_off(self) -> bool:
@@ -141,8 +141,8 @@ class Thoughts:
             marks=(marks.opening, marks.closing), last_only=bool(opened or self._marks or self.are_stripped)
         )
         extended = Template(self.template.tokenizer, today=self.template.today, extension=extension)
-        text = extended.probe([turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: _THOUGHT}], None, self.options)
-        return extension if _THOUGHT in text and text.startswith(self._prompt) else Extension()
+        text = extended.probe([turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: THOUGHT}], None, self.options)
+        return extension if THOUGHT in text and text.startswith(self._prompt) else Extension()
 
     def _written_thought(self, content: str) -> tuple[str, str, bool]:
         """The thought with which a text starts, the rest, and whether the template would misread it there."""
@@ -151,13 +151,10 @@ class Thoughts:
             is_opened = (
                 _starts_with_thought(content) if marks is THINK else head.lstrip().startswith(marks.opening.strip())
             )
-            if mark and (is_opened or self._continues(marks)):
+            # The generation prompt may hold the opening mark, and then replies lack it.
+            if mark and (is_opened or self._prompt.rstrip().endswith(marks.opening.strip())):
                 return marks.inside(head), answer.lstrip(), self._misreads(marks)
         return "", content, False
-
-    def _continues(self, marks: Marks) -> bool:
-        """Whether replies lack the opening mark, as the generation prompt holds it."""
-        return self._prompt.rstrip().endswith(marks.opening.strip())
 
     def _misreads(self, marks: Marks) -> bool:
         """Whether a thought in these marks, left in the text, would be doubled, cut or shown as the answer."""
@@ -173,8 +170,8 @@ class Thoughts:
 
     def _first_shown(self, message: Message) -> tuple[str, str] | None:
         """The first key under which the template shows this turn's thought, and that rendering."""
-        shown = ((key, self._render(message | {key: _THOUGHT})) for key in THOUGHT_KEYS)
-        return next(((key, text) for key, text in shown if _THOUGHT in text), None)
+        shown = ((key, self._render(message | {key: THOUGHT})) for key in THOUGHT_KEYS)
+        return next(((key, text) for key, text in shown if THOUGHT in text), None)
 
     @cached_property
     def _with_answer(self) -> tuple[str, str] | None:
@@ -183,10 +180,6 @@ class Thoughts:
     @cached_property
     def _shown(self) -> tuple[str, str] | None:
         return self._with_answer or self._first_shown(CALL)
-
-    @property
-    def _keys(self) -> tuple[str, ...]:
-        return self._shown[:1] if self._shown else THOUGHT_KEYS
 
     @cached_property
     def _marks(self) -> Marks | None:
@@ -207,4 +200,4 @@ class Thoughts:
     @cached_property
     def _refuses_both(self) -> bool:
         """Whether the template rejects a call that has both text and a thought, as it takes the text for one."""
-        return self._shown is not None and not self._render(CALL | {"content": ANSWER, self._shown[0]: _THOUGHT})
+        return self._shown is not None and not self._render(CALL | {"content": ANSWER, self._shown[0]: THOUGHT})

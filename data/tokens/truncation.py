@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from data.errors import Drop
 from data.examples import Example, Response
+from data.records import renumbered
 
 _FEWEST = 32  # tokens of a system turn and the markers around it that stay, so that no marker is cut
 
@@ -14,11 +15,6 @@ def keep_tokens(ids: list[int], length: int, keep: str) -> list[int]:
     if keep == "both" and len(ids) > length:
         return ids[: length // 2] + ids[len(ids) - (length + 1) // 2 :]
     return ids[:length] if keep == "start" else ids[max(0, len(ids) - length) :]
-
-
-def prompt_allowance(longest_response: int, max_length: int, floor: int) -> int:
-    """How many tokens a prompt may keep: it gives way as far as the longest response needs, but not below the floor."""
-    return max(max_length - longest_response, floor)
 
 
 def cut_prompt(ids: list[int], length: int, keep: str, head: int = 0, tail: int = 0) -> list[int]:
@@ -51,11 +47,12 @@ def cut_responses(example: Example, max_length: int) -> Example:
     return replace(example, responses=responses, lost_an_end=example.longest_response > room)
 
 
-def first_turns(response: Response, room: int) -> Response:
-    """A response up to the last of its trained turns that ends within `room`, or else up to its first."""
-    mask = response.mask or []
-    ends = [at for at, (trained, following) in enumerate(pairwise(mask), 1) if trained and not following]
-    return response.cut(max((end for end in ends if end <= room), default=ends[0])) if ends else response
+def first_turns(example: Example, max_length: int) -> Example:
+    """The example up to the last trained turn that fits. The first trained turn always stays."""
+    response, room = example.responses[0], max_length - len(example.prompt)
+    if ends := [at for at, (trained, after) in enumerate(pairwise(response.mask or []), 1) if trained and not after]:
+        response = response.cut(max((end for end in ends if end <= room), default=ends[0]))
+    return replace(example, responses=[response])
 
 
 def windows(document: Example, bos: list[int], max_length: int) -> list[Example]:
@@ -75,6 +72,5 @@ def without_equal_pairs(example: Example, reason: str) -> Example:
         return example
     if not pairs:
         raise Drop(reason)
-    number = {at: new for new, at in enumerate(dict.fromkeys(at for pair in pairs for at in pair))}
-    responses = [example.responses[at] for at in number]
-    return replace(example, responses=responses, pairs=[(number[a], number[b]) for a, b in pairs])
+    kept, pairs = renumbered(pairs)
+    return replace(example, responses=[example.responses[at] for at in kept], pairs=pairs)

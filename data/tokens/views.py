@@ -8,7 +8,7 @@ import numpy as np
 
 from data.errors import BadValue, Drop, Filtered
 from data.layouts.turns import is_trained
-from data.records import Content, Record
+from data.records import Content, Record, renumbered
 
 View = Callable[[Record, Counter[str], int], list[Record]]
 NOTHING_TRAINED = "no turn is marked to be trained"
@@ -55,11 +55,8 @@ def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
     if len(usable) > max_pairs:
         notes["pairs over data.max_pairs"] += len(usable) - max_pairs
         usable = usable[np.arange(max_pairs) * len(usable) // max_pairs]
-    kept = usable.tolist()
-    number = {at: new for new, at in enumerate(dict.fromkeys(at for pair in kept for at in pair))}
-    renumbered = [(number[chosen], number[rejected]) for chosen, rejected in kept]
-    replies = [record.replies[at] for at in number]
-    return [replace(record, replies=replies, pairs=renumbered, scores=None, whole=False)]
+    kept, kept_pairs = renumbered(usable.tolist())
+    return [replace(record, replies=[record.replies[at] for at in kept], pairs=kept_pairs, scores=None, whole=False)]
 
 
 def labels(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from conf.schema import Source
-from data.corpus.sampling import in_random_order
+from data.corpus.mixing import in_random_order
 from data.layouts.detection import RowReader
 from data.tokens.encoder import Encoder
 from tests.data.samples import numbered_pairs, pair, shp_row, write_jsonl

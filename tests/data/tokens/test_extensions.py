@@ -8,7 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from data.records import Record
-from data.tokens.chat import extend_template, install_template, stop_token_ids
+from data.tokens.chat import extend_template, install_template
+from data.tokens.endings import stop_token_ids
 from data.tokens.extensions import Extension, without_extension
 from data.tokens.forms import in_parts
 from data.tokens.template import Template

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from data.errors import Drop, UserError
-from data.tokens.chat import stop_token_ids
+from data.tokens.endings import stop_token_ids
 from data.tokens.template import Template
 from tests.data.samples import (
     BEGIN,

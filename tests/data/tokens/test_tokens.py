@@ -2,7 +2,8 @@
 
 import pytest
 
-from data.tokens.chat import CHATML, stop_token_ids
+from data.tokens.chat import CHATML
+from data.tokens.endings import stop_token_ids
 from tests.data.samples import (
     FAMILIES,
     GPT2,
