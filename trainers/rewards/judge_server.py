@@ -13,6 +13,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
+
 from conf.schema import Reward
 from data.errors import ServerLost, UserError
 from data.storage import make_folder, write_text
@@ -55,6 +57,7 @@ class JudgeServer:
     ) -> None:
         self.url, self.model, self.setting, self.folder = url.rstrip("/"), model, setting, cache / FOLDER
         self._client, self._timeout = JudgeClient(self.url, model, setting, api_key_env, reasoning_effort), timeout
+        self._title = f"The judge {setting}model={model}"
         self.addresses = [self.url]  # all that the run has known this judge by, whose verdicts hold for it
         self.complaints: dict[str, str] = {}  # the first warning of each kind, by its opening words
         self._slots = asyncio.Semaphore(concurrency)
@@ -101,8 +104,7 @@ class JudgeServer:
         self._has_read |= any(isinstance(verdict, float) for verdict in found.values())
         if self._unread and not self._has_read:
             deed, quoted, remedy = self._why_unread(self._unread)
-            judge = f"The judge {self.setting}model={self.model}"
-            raise ServerLost(f"{judge} has graded no reply so far, and {deed} ({quoted}). {remedy}")
+            raise ServerLost(f"{self._title} has graded no reply so far, and {deed} ({quoted}). {remedy}")
         return [found[question] for question in questions]
 
     async def _verdict(self, question: Question, until_healthy: Callable[[], Awaitable[None]]) -> Verdict:
@@ -131,24 +133,33 @@ class JudgeServer:
             raise ServerLost(self._explain(failure)) from None
         if self._take(trial, answer) is None:
             deed, quoted, remedy = self._why_unread(answer)
-            judge = f"The judge {self.setting}model={self.model}"
-            raise ServerLost(f"{judge} {deed} to a trial question ({quoted}). {remedy}")
+            raise ServerLost(f"{self._title} {deed} to a trial question ({quoted}). {remedy}")
 
     async def _ask(
         self, question: Question, tries: int, until_healthy: Callable[[], Awaitable[None]] | None = None
     ) -> Answer:
         """Ask until there is an answer, or raise the last failure. Tries are not spent on a server that is down."""
-        tried = stalls = 0
-        while True:
+        failures: list[Failure] = []
+
+        async def attempt() -> Answer:
+            timeout = self._timeout * 2 ** sum(failure.stalled for failure in failures)
             try:
-                return await self._client.ask(question.instructions, question.case, self._timeout * 2**stalls)
+                return await self._client.ask(question.instructions, question.case, timeout)
             except Failure as failure:
-                tried, stalls, is_limited = tried + 1, stalls + failure.stalled, failure.status == 429
-                if failure.is_refusal or stalls == STALLS or tried >= (PATIENT_TRIES if is_limited else tries):
-                    raise
-                if until_healthy and not is_limited and (failure.stalled or tried > 1):
-                    await until_healthy()
-                await asyncio.sleep(_pause(failure, tried))
+                failures.append(failure)
+                raise
+
+        async def check_health(state: RetryCallState) -> None:
+            if until_healthy and failures[-1].status != 429 and (failures[-1].stalled or len(failures) > 1):
+                await until_healthy()
+
+        return await AsyncRetrying(
+            retry=retry_if_exception(lambda error: isinstance(error, Failure) and not error.is_refusal),
+            stop=lambda state: _is_exhausted(failures, tries),
+            wait=lambda state: _pause(failures[-1], state),
+            before_sleep=check_health,
+            reraise=True,
+        )(attempt)
 
     def _file(self, address: str, question: Question) -> Path:
         effort = [self._client.reasoning_effort] if self._client.reasoning_effort else []
@@ -185,7 +196,7 @@ class JudgeServer:
 
     def _complain(self, kind: Skipped, deed: str, quoted: str, remedy: str) -> Skipped:
         rest = f" ({quoted}). Each such reply goes without a reward. {remedy}"
-        self.complaints.setdefault(f"The judge {self.setting}model={self.model} {deed}", rest)
+        self.complaints.setdefault(f"{self._title} {deed}", rest)
         return kind
 
     def _explain(self, failure: Failure) -> str:
@@ -210,8 +221,13 @@ class JudgeServer:
         return f"{server} keeps failing ({quoted}). Fix that, wait, or lower reward.concurrency."
 
 
-def _pause(failure: Failure, tried: int) -> float:
+def _is_exhausted(failures: list[Failure], tries: int) -> bool:
+    limit = PATIENT_TRIES if failures[-1].status == 429 else tries
+    return len(failures) >= limit or sum(failure.stalled for failure in failures) == STALLS
+
+
+def _pause(failure: Failure, state: RetryCallState) -> float:
     """Seconds before the next try. They vary, so that questions which failed together do not return together."""
     if failure.retry_after:
         return min(failure.retry_after, _LONGEST_RETRY_AFTER)
-    return min(FIRST_PAUSE * 2 ** (tried - 1), _LONGEST_PAUSE) * _JITTER.uniform(0.75, 1.25)
+    return wait_exponential(FIRST_PAUSE, max=_LONGEST_PAUSE)(state) * _JITTER.uniform(0.75, 1.25)

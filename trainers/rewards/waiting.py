@@ -2,13 +2,16 @@
 
 import asyncio
 import os
-import threading
 from collections.abc import Awaitable, Iterable
-from contextlib import suppress
 from functools import cache
 from typing import TypeVar
 
+from trainers.runtime.event_loop import start_portal
+
 T = TypeVar("T")
+
+# One loop for the life of each process, because a reward's clients and locks are bound to their first loop.
+_portal = cache(lambda pid: start_portal("rewards"))
 
 
 async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -25,22 +28,8 @@ def wait_for(*awaitables: Awaitable[T]) -> list[T]:
     """Run them together and return their results. A signal that interrupts the wait cancels them."""
     if not awaitables:
         return []
-    future = asyncio.run_coroutine_threadsafe(all_of(awaitables), _loop(os.getpid()))
+    future = _portal(os.getpid()).start_task_soon(all_of, awaitables)
     try:
         return future.result()
     finally:
         future.cancel()
-
-
-@cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """A process's one loop for rewards, in a thread. It lasts, as clients and locks belong to their first loop."""
-    loop = asyncio.new_event_loop()
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # a task's; whoever awaits the task gets it too
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="rewards", daemon=True).start()
-    return loop

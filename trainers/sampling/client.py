@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -10,18 +9,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import anyio
 import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, retry_if_result, wait_exponential
 
 from data.errors import ServerLost, excerpt, first_line
 from trainers.runtime.api_keys import read_key, without_key
+from trainers.runtime.event_loop import start_portal
 
 log = logging.getLogger("preftune")
 
 T = TypeVar("T")
 UNTOUCHED = "default"  # the label of the weights that a server started with
 _CONNECT_SECONDS = 10
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_BACKOFF = wait_exponential(0.1, max=5)  # seconds
 _LOADING = 5  # loading weights may take so many times the patience
 _BUSY = (429, 503)
 
@@ -39,6 +41,10 @@ class Rejected(Exception):
             said = reply.json()["error"]["message"]
         super().__init__(f"answered {route} with {reply.status_code} {excerpt(without_key(str(said), key), 400)}")
         self.status = reply.status_code
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, Unready) or (isinstance(error, Rejected) and error.status >= 500)
 
 
 class Served(BaseModel):
@@ -82,57 +88,53 @@ class Client:
             trust_env=False,  # a proxy has no place on a private network
         )
         self._loading: asyncio.Task[Any] | None = None
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._portal = start_portal("vllm")
 
     def begin(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._portal.start_task_soon(lambda: work)
 
     def close(self, adapter: str | None) -> None:
         """Drop all requests and unload the adapter. It waits for weights that are loading, whose files must stay."""
+        self._portal.call(self._shut_down, adapter)
 
-        async def leave() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in others - {self._loading}:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
+    async def _shut_down(self, adapter: str | None) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._portal.stop(cancel_remaining=True)
+            if self._loading:
+                await asyncio.gather(self._loading, return_exceptions=True)
             if adapter:
                 with suppress(Unready, Rejected, ServerLost, TimeoutError):
                     await asyncio.wait_for(self.unload_adapter(adapter), _CONNECT_SECONDS)
             await self._http.aclose()
-
-        try:
-            self.begin(leave()).result()
-        finally:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
 
     def lost(self, how: str) -> ServerLost:
         return ServerLost(f"The vLLM server at {self.url} {how}.\n{self.remedy}")
 
     async def patiently(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
         """Repeat an attempt, which is told whether it is a repeat, while the server is unready and patience lasts."""
-        left, pause, again = self.patience if patience is None else patience, _FIRST_PAUSE, False
-        while True:
-            began = time.monotonic()
-            try:
-                return await attempt(again)
-            except Rejected as error:
-                if error.status < 500:
-                    raise self.lost(str(error)) from error
-                how = str(error)
-            except Unready as error:
-                how = str(error)
-            if again:  # an attempt that took longer was at work, and not waiting
-                left -= min(time.monotonic() - began, _CONNECT_SECONDS)
-            if left <= 0:
-                raise self.lost(how)
-            if not again:
-                log.warning(f"The vLLM server {how}. Trying again for up to {left:g} s.")
-            await asyncio.sleep(min(pause, left))
-            left, pause, again = left - pause, min(2 * pause, _LONGEST_PAUSE), True
+        budget = self.patience if patience is None else patience
+
+        def warn_once(state: RetryCallState) -> None:
+            if state.attempt_number == 1 and state.outcome:
+                log.warning(f"The vLLM server {state.outcome.exception()}. Trying again for up to {budget:g} s.")
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception(_is_transient),
+            wait=lambda state: min(_BACKOFF(state), budget - state.idle_for),
+            stop=lambda state: state.idle_for >= budget,
+            before_sleep=warn_once,
+            reraise=True,
+        )
+        try:
+            async for trial in retrying:
+                is_retry, began = trial.retry_state.attempt_number > 1, time.monotonic()
+                with trial:
+                    result = await attempt(is_retry)
+                if is_retry:  # an attempt that took longer was at work, and not waiting
+                    budget -= min(time.monotonic() - began, _CONNECT_SECONDS)
+        except (Unready, Rejected) as error:
+            raise self.lost(str(error)) from error
+        return result
 
     async def served(self) -> Served:
         return self._parsed(list[Served], await self._call("GET", "/v1/models"), "data")[0]
@@ -218,12 +220,11 @@ class Client:
 
     async def _call(self, method: str, route: str, body: Any = None, slower: int | None = 1) -> dict[str, Any] | None:
         """A route's answer, if it is JSON. A busy server is asked again, for `slower` times the patience in all."""
-        pause, limit = _FIRST_PAUSE, slower and slower * self.patience
+        limit = slower and slower * self.patience
+        while_busy = AsyncRetrying(retry=retry_if_result(lambda reply: reply.status_code in _BUSY), wait=_BACKOFF)
         try:
             async with asyncio.timeout(limit):
-                while (reply := await self._http.request(method, route, json=body)).status_code in _BUSY:
-                    await asyncio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE)
+                reply: httpx.Response = await while_busy(self._http.request, method, route, json=body)
         except TimeoutError:
             raise self.lost(f"was silent or busy for {limit:g} s at {route}") from None
         except httpx.RequestError as error:
