@@ -1,20 +1,21 @@
 """Digests of a user's code, by which a run notices that a function of theirs was edited."""
 
-import dis
 import inspect
 import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
+from dill.detect import freevars, nestedglobals
 
-_OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
+# Starts the digest of a function in memory. Earlier releases computed those differently, and stored no prefix.
+FUNCTION_PREFIX = "v2:"
+OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
 _PLAIN = (str, bytes, int, float, complex, type(None), PurePath, range)
 _MOST_VALUES = 1_000_000  # of those that a function reaches
 
@@ -34,7 +35,7 @@ def module_digest(module: ModuleType) -> str:
 def _file(module: ModuleType) -> str:
     """A module's source file. It is empty for one that has none, and for preftune's own."""
     file = vars(module).get("__file__") or ""
-    return file if module.__name__.partition(".")[0] not in _OUR_PACKAGES and Path(file).is_file() else ""
+    return file if module.__name__.partition(".")[0] not in OUR_PACKAGES and Path(file).is_file() else ""
 
 
 def is_the_users(module: ModuleType) -> bool:
@@ -43,7 +44,7 @@ def is_the_users(module: ModuleType) -> bool:
 
 def _is_the_users_file(file: str) -> bool:
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-    ours = [Path(__file__).parents[2] / name for name in _OUR_PACKAGES]
+    ours = [Path(__file__).parents[2] / name for name in OUR_PACKAGES]
     return not is_installed and not any(map(Path(file).is_relative_to, [Path(sysconfig.get_path("stdlib")), *ours]))
 
 
@@ -64,7 +65,7 @@ def function_digest(function: Callable[..., Any]) -> str:
                 seen.add(id(value))
             digest.update(f"{type(value).__name__}:{len(parts)},".encode())
             found += parts
-    return digest.hexdigest()
+    return FUNCTION_PREFIX + digest.hexdigest()
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -86,9 +87,11 @@ def _parts(value: Any) -> Iterator[Any]:
     elif isinstance(value, CodeType):
         yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
     elif isinstance(value, FunctionType):
-        yield from _parts_of_function(value)
+        yield from (value.__name__, value.__defaults__, value.__kwdefaults__, vars(value), *freevars(value).values())
+        if _is_the_users_file(value.__code__.co_filename):
+            yield from (value.__code__, *map(value.__globals__.get, sorted(nestedglobals(value.__code__))))
     elif isinstance(value, ModuleType):
-        yield value.__name__
+        yield module_digest(value) if is_the_users(value) else value.__name__
     elif isinstance(value, type):
         yield value.__name__
         if _is_the_users_class(value):
@@ -99,29 +102,6 @@ def _parts(value: Any) -> Iterator[Any]:
     else:
         own = getattr(value, "__dict__", {})
         yield from (type(value), own if _is_the_users_class(type(value)) else own.get("__wrapped__"))
-
-
-def _parts_of_function(function: FunctionType) -> Iterator[Any]:
-    yield from (function.__name__, function.__defaults__, function.__kwdefaults__, vars(function))
-    reached = []
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # it has not been assigned yet
-            reached.append(cell.cell_contents)
-    if _is_the_users_file(function.__code__.co_filename):
-        read = list(_names_read(function.__code__))
-        reached += [function.__globals__.get(name) for operation, name in read if operation == "LOAD_GLOBAL"]
-        modules = [vars(value) for value in reached if isinstance(value, ModuleType) and is_the_users(value)]
-        yield from (function.__code__, *(module[name] for module in modules for _, name in read if name in module))
-    yield from reached
-
-
-def _names_read(code: CodeType) -> Iterator[tuple[str, str]]:
-    """The globals and the attributes that a function reads, or one inside it, each after the operation that does."""
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_METHOD"):
-            yield instruction.opname, instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _names_read(instruction.argval)
 
 
 def _is_the_users_class(kind: type) -> bool:

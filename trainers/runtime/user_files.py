@@ -13,9 +13,8 @@ from types import ModuleType
 import xxhash
 
 from data.errors import UserError
-from trainers.runtime.digests import is_the_users, module_digest
+from trainers.runtime.digests import OUR_PACKAGES, is_the_users, module_digest
 
-_OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
 _POOL = re.compile(rb"ProcessPoolExecutor|\bPool\(")
 
 _loaded: dict[Path, tuple[ModuleType, str]] = {}  # each with its digest
@@ -114,7 +113,7 @@ def _bare_folders(folder: Path) -> set[str]:
     """The folders of Python files without an __init__.py that are named as one of preftune's packages."""
     return {
         name
-        for name in _OUR_PACKAGES
+        for name in OUR_PACKAGES
         if not any((folder / file).exists() for file in (f"{name}.py", f"{name}/__init__.py"))
         and any(any(folder.glob(f"{name}/{pattern}")) for pattern in ("*.py", "*/*.py"))
     }
@@ -123,13 +122,9 @@ def _bare_folders(folder: Path) -> set[str]:
 def _modules_in(folder: Path) -> dict[str, ModuleType]:
     """The user's modules that have been imported from this folder."""
     beside = _names_in(folder)
-    named = {name: module for name, module in list(sys.modules.items()) if name.partition(".")[0] in beside}
-    sources = {name: module for name, module in named.items() if _file(module).match("*.py")}
-    return {
-        name: module
-        for name, module in sources.items()
-        if _file(module).is_relative_to(folder) and is_the_users(module)
-    }
+    files = {name: _file(module) for name, module in list(sys.modules.items()) if name.partition(".")[0] in beside}
+    names = [name for name, file in files.items() if file.match("*.py") and file.is_relative_to(folder)]
+    return {name: sys.modules[name] for name in names if is_the_users(sys.modules[name])}
 
 
 def _file(module: ModuleType) -> Path:

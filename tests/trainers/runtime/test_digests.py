@@ -1,8 +1,9 @@
 import os
+import sys
 
 import pytest
 
-from trainers.runtime.digests import function_digest
+from trainers.runtime.digests import FUNCTION_PREFIX, function_digest
 from trainers.runtime.plugins import import_function
 
 CELL = """
@@ -53,3 +54,14 @@ def test_a_file_is_read_anew_after_an_edit_that_keeps_its_size_and_time(tmp_path
         (tmp_path / "mine.py").write_text(f"def score(): return {value}")
         os.utime(tmp_path / "mine.py", (0, 0))
         assert import_function(f"{tmp_path / 'mine.py'}:score", "reward.function")() == value
+
+
+def test_an_edit_to_a_module_that_a_function_calls_into_is_an_edit(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = []
+    for factor in (2, 2, 30):
+        (tmp_path / "my_scales.py").write_text(f"def scale(): return {factor}")
+        digests.append(digest("import my_scales\ndef reward(): return [my_scales.scale() for _ in 'ab']"))
+        del sys.modules["my_scales"]
+    assert digests[0] == digests[1] != digests[2]
+    assert digests[0].startswith(FUNCTION_PREFIX)
