@@ -1,15 +1,11 @@
 """TensorBoard: an event file for each attempt, in RUN/tensorboard/. This module needs the `tensorboard` extra."""
 
 import re
-import time
-from typing import Any
 
 import numpy as np
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import SummaryWriter
 
 from pipeline.config.settings import settings
 from pipeline.process.console import cell_text, printable
@@ -17,38 +13,31 @@ from pipeline.trackers.tracker import Rows, TrackedRun
 
 
 class TensorBoardTracker:
-    """Writes the records itself, as the library's writer has a thread that hangs its callers when the disk is full."""
-
     def start(self, run: TrackedRun) -> None:
         folder = run.folder / "tensorboard"
-        folder.mkdir(exist_ok=True)
         first = _first_new_step(run) if any(folder.glob("*tfevents*")) else 0
-        self._file = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
-        self._write(0, file_version="brain.Event:2")
-        self._write(first, session_log=SessionLog(status=SessionLog.START))  # readers forget that step and later ones
+        self._writer = SummaryWriter(folder, purge_step=first)  # readers forget that step and later ones
         given = {printable(name): _as_hparam(value) for name, value, _ in settings(run.config) if value is not None}
-        self._write(first, summary=hparams_pb(given, trial_id=printable(run.name)))
+        # `add_hparams` would write them to a second run, apart from the metrics.
+        self._writer.file_writer.add_summary(hparams_pb(given, trial_id=printable(run.name)), first)
         self.table(first, "settings", [{"key": name, "value": str(value)} for name, value in given.items()])
         for step, values in run.history.items():
             if step >= first:
                 self.log(step, values)
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        scalars = [Summary.Value(tag=printable(name), simple_value=value) for name, value in values.items()]
-        self._write(step, summary=Summary(value=scalars))
+        for name, value in values.items():
+            self._writer.add_scalar(printable(name), value, step)
 
     def table(self, step: int, name: str, rows: Rows) -> None:
         cells = [list(rows[0]), *([_as_code(cell_text(cell)) for cell in row.values()] for row in rows)]
-        self._write(step, summary=text_pb(name, np.array(cells, dtype=object)))
+        self._writer.file_writer.add_summary(text_pb(name, np.array(cells, dtype=object)), step)
 
     def flush(self) -> None:
-        self._file.flush()
+        self._writer.flush()
 
     def finish(self, status: str) -> None:
-        self._file.close()
-
-    def _write(self, step: int, **content: Any) -> None:
-        self._file.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
+        self._writer.close()
 
 
 def _first_new_step(run: TrackedRun) -> int:

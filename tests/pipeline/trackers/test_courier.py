@@ -65,7 +65,7 @@ def test_a_full_disk_under_a_tracker_does_not_end_the_run(run, monkeypatch, capl
 @pytest.mark.parametrize(
     ("name", "missing", "advised"),
     [
-        ("tensorboard", "tensorboard.compat.proto.event_pb2", "pip install tensorboard"),
+        ("tensorboard", "torch.utils.tensorboard", "pip install tensorboard"),
         ("mlflow", "mlflow", "pip install mlflow-skinny"),
         ("mlflow", "alembic", "pip install .*alembic"),
     ],
