@@ -5,15 +5,15 @@ Norms, embeddings and gradients travel in fp32, so the numbers are those of one 
 """
 
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import DTensor, init_device_mesh
 
 from trainers.distributed.ranks import Ranks
 
@@ -46,9 +46,8 @@ def shard(root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, 
         for layer in block.modules() if precision != torch.float32 else ():
             kinds = {(weight.ndim, weight.dtype) for weight in layer.parameters()}
             if kinds == {(1, torch.float32)} and not any(layer.children()):
-                fully_shard(
-                    layer, mesh=mesh, reshard_after_forward=False
-                )  # so small that it stays for the backward pass
+                # A norm is so small that it stays gathered for the backward pass.
+                fully_shard(layer, mesh=mesh, reshard_after_forward=False)
         fully_shard(block, mesh=mesh, mp_policy=cast)
     fully_shard(root, mesh=mesh)
     # By itself a block would prefetch what finished just before it, which is its own last norm.
@@ -60,17 +59,27 @@ def shard(root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, 
 @torch.no_grad()
 def scatter_into(model: nn.Module, source: nn.Module | None, ranks: Ranks) -> None:
     """Fill a sharded model from `source`, which rank 0 alone holds."""
-    for name, weight in model.named_parameters():
-        assert isinstance(weight, DTensor)
-        if source is None:
-            full = torch.empty(weight.shape, dtype=weight.dtype, device=ranks.device)
-        else:
-            full = source.get_parameter(name).detach().to(ranks.device)
-        weight.copy_(distribute_tensor(full, weight.device_mesh, weight.placements))
-    for name, buffer in model.named_buffers():
+    state = {name: source.get_parameter(name).contiguous() for name, _ in model.named_parameters()} if source else {}
+    # This broadcasts one weight at a time. It is not strict, because a tied weight is given under one name only.
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True, strict=False)
+    set_model_state_dict(model, dict(state), options=options)
+    for name, buffer in model.named_buffers():  # a state dict lacks the non-persistent ones
         if source is not None:
             buffer.copy_(source.get_buffer(name))
         dist.broadcast(buffer, 0)
+
+
+def gather_state(state: Mapping[str, Tensor], device: torch.device | None, in_bf16: Set[Tensor]) -> dict[str, Tensor]:
+    """Full copies of the tensors on `device`, as parameters. A rank that passes None takes part but keeps nothing.
+
+    torch's get_model_state_dict needs more memory: it cannot cast before gathering, and it copies tied weights twice.
+    """
+    copies: dict[Tensor, Tensor] = {}
+    for tensor in dict.fromkeys(state.values()):
+        full = whole(tensor.detach().bfloat16() if tensor in in_bf16 else tensor.detach())
+        if device:
+            copies[tensor] = nn.Parameter(full.to(device), tensor.requires_grad)
+    return {name: copies[tensor] for name, tensor in state.items()} if device else {}
 
 
 @torch.no_grad()
@@ -78,15 +87,11 @@ def gather_into(
     empty: nn.Module | None, model: nn.Module, device: torch.device, in_bf16: Set[Tensor] = frozenset()
 ) -> None:
     """Fill an empty twin of a sharded model with its whole weights. A rank that needs none passes None."""
-    gathered: dict[int, Any] = {}  # by the sharded weight, so that tied weights stay tied
-    for name, weight in model.named_parameters(remove_duplicate=False):
-        if id(weight) not in gathered:
-            full = whole(weight.bfloat16() if weight in in_bf16 else weight)
-            gathered[id(weight)] = None if empty is None else nn.Parameter(full.to(device), weight.requires_grad)
-        if empty is not None:
+    weights = gather_state(dict(model.named_parameters(remove_duplicate=False)), device if empty else None, in_bf16)
+    if empty:
+        for name, weight in weights.items():
             owner, _, leaf = name.rpartition(".")
-            setattr(empty.get_submodule(owner), leaf, gathered[id(weight)])
-    if empty is not None:
+            setattr(empty.get_submodule(owner), leaf, weight)
         empty.to(device)
         for name, buffer in model.named_buffers():
             empty.get_buffer(name).copy_(buffer)

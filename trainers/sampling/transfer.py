@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from data.errors import Halted, first_line
 from data.storage import is_write_failure
-from trainers.distributed.sharding import is_sharded, whole
+from trainers.distributed.sharding import gather_state, is_sharded, whole
 from trainers.models import adapters
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.merging import Rounding, merged
@@ -73,8 +73,9 @@ def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_
             plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
             copy_stored_names(bare, plain)
             held = plain.state_dict(keep_vars=True)
-        once = {id(tensor): name for name, tensor in reversed(held.items())}  # a tied head goes as the embeddings
-        stored = {name: _narrowed(held[name].detach(), dtype) for name in once.values()}
+        names = {tensor: name for name, tensor in reversed(held.items())}  # a tied head goes as the embeddings
+        stored = {name: tensor.detach() for tensor, name in names.items()}
+        stored |= {name: tensor.to(dtype) for name, tensor in stored.items() if _is_downcast(tensor, dtype)}
         plain.config.to_json_file(folder / "config.json")
         _save(revert_weight_conversion(plain, stored), folder / "model.safetensors")
 
@@ -87,26 +88,20 @@ def _gathered(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, Tensor
     if not main and not is_sharded(model.scorer):
         return {}
     quantized = {name: layer for name, layer in bare.named_modules() if isinstance(layer, QuantizedLinear)}
-    tensors: dict[str, Tensor] = {}
-    copies: dict[int, Tensor] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        return nn.Parameter(tensor.cpu(), requires_grad=False)
-
-    for name, tensor in bare.state_dict(keep_vars=True).items():
-        owner, _, leaf = name.rpartition(".")
-        if owner not in quantized or leaf == "bias":
-            if id(tensor) not in copies:
-                full = whole(_narrowed(tensor.detach(), dtype))
-                copies[id(tensor)] = copy(full) if main else tensor
-            tensors[name] = copies[id(tensor)]
-    return tensors | {
-        f"{name}.weight": copy(layer.plain().get_parameter("weight")) for name, layer in quantized.items()
+    state = {
+        name: tensor
+        for name, tensor in bare.state_dict(keep_vars=True).items()
+        if name.rpartition(".")[0] not in quantized or name.endswith(".bias")
     }
+    in_bf16 = {tensor for tensor in state.values() if _is_downcast(tensor, dtype)}
+    tensors = gather_state(state, torch.device("cpu") if main else None, in_bf16)
+    for name, layer in quantized.items():
+        tensors[f"{name}.weight"] = nn.Parameter(layer.plain().get_parameter("weight").cpu(), requires_grad=False)
+    return tensors
 
 
-def _narrowed(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    return tensor.to(dtype) if dtype == torch.bfloat16 and tensor.ndim > 1 and tensor.is_floating_point() else tensor
+def _is_downcast(tensor: Tensor, dtype: torch.dtype | None) -> bool:
+    return dtype == torch.bfloat16 and tensor.ndim > 1 and tensor.is_floating_point()
 
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
