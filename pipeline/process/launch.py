@@ -8,7 +8,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import NoReturn
 
@@ -77,16 +77,11 @@ def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]
         _received.append(number)
         handler(number, frame)
 
-    numbers = STOPS if threading.current_thread() is threading.main_thread() else ()
-    before = {}
-    for number in numbers:
-        if signal.getsignal(number) is not None:  # a handler that Python did not install cannot be put back
-            before[number] = signal.signal(number, handle)
-    try:
+    with ExitStack() as stack:
+        for number in STOPS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) is not None:  # a handler that Python did not install cannot be put back
+                stack.callback(signal.signal, number, signal.signal(number, handle))
         yield
-    finally:
-        for number, previous in before.items():
-            signal.signal(number, previous)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import time
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -103,15 +103,13 @@ class MlflowTracker:
         if number and not name:
             return number
         name = name or "preftune"
-        if found := self._client.get_experiment_by_name(name):
-            return found.experiment_id
-        try:
-            return self._client.create_experiment(name)
-        except MlflowException:
-            with suppress(MlflowException):  # another job of the sweep may have made it meanwhile
-                if found := self._client.get_experiment_by_name(name):
-                    return found.experiment_id
-            raise
+        if not (found := self._client.get_experiment_by_name(name)):
+            try:
+                return self._client.create_experiment(name)
+            except MlflowException:  # another job of the sweep may have made it meanwhile
+                if not (found := self._client.get_experiment_by_name(name)):
+                    raise
+        return found.experiment_id
 
     def log(self, step: int, values: dict[str, float]) -> None:
         now = int(time.time() * 1000)
