@@ -63,27 +63,27 @@ def main() -> None:
     import transformers.modeling_utils  # noqa: F401
 
     import train
-    from pipeline.algorithms import grpo as online
-    from pipeline.algorithms import offline as training
-    from pipeline.algorithms import online as groups
-    from pipeline.evaluation import samples as evaluator
-    from pipeline.setup import models as model_stage
-    from trainers.training.group_loop import GroupTrainer
-    from trainers.training.loop import Trainer
+    from pipeline import fit
+    from pipeline.algorithms import iterative, offline
+    from pipeline.evaluation import examples
+    from pipeline.rollouts import rollouts
+    from pipeline.setup import models
+    from trainers.training.sequence_trainer import SequenceTrainer
+    from trainers.training.token_trainer import TokenTrainer
 
     seconds, profiler = {"imports": time.perf_counter() - started}, torch.profiler.profile()
     stages = {
-        "data": [(training, "prepare_data"), (evaluator, "prepare_data")],
-        "loading and proofs": [(model_stage, "load_pinned")],
-        "reference": [(model_stage, "score_reference")],
-        "steps": [(training, "run_steps"), (online, "run_steps")],
-        "sampling in the steps": [(groups, "start_rollouts")],
-        "saving": [(training, "save_results"), (online, "save_results")],
+        "data": [(offline, "prepare_data"), (rollouts, "prepare_data")],
+        "loading and proofs": [(models, "load_pinned")],
+        "reference": [(examples, "score_reference"), (iterative, "score_reference")],
+        "steps": [(fit.Loop, "_take_steps")],
+        "sampling, in steps and evaluations": [(rollouts.Rollouts, "sample")],
+        "saving": [(fit, "save_results")],
     }
     for stage, functions in stages.items():
         for owner, name in functions:
             timed(owner, name, stage, seconds).start()
-    for kind in (Trainer, GroupTrainer):
+    for kind in (SequenceTrainer, TokenTrainer):
         patch.object(kind, "queue", profiled(kind.queue, profiler)).start()
     train.main()
     print("\nSeconds: " + ", ".join(f"{stage} {value:.1f}" for stage, value in seconds.items()))

@@ -16,6 +16,10 @@ class ServerLost(Halted):
     """A server that the run needs does not answer."""
 
 
+class StopTraining(Exception):
+    """A callback raises this to end training after the present step. The run then finishes as usual."""
+
+
 class Drop(Exception):
     """This row cannot be used. The message is the reason under which it is counted."""
 

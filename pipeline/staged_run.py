@@ -13,18 +13,18 @@ from pathlib import Path
 import yaml
 
 from conf.schema import FALLBACK_TEMPLATE, Config
-from data.corpus.prepare import Request
 from data.corpus.rendering import Rendering
 from data.errors import UserError
 from data.locks import lost_folder
 from data.reading.given import rows_of
 from data.storage import remove_scratch, user_path, write_text
+from pipeline.algorithms.base import make_algorithm
 from pipeline.config.conversion import typed_config
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder
 from pipeline.runs.metric_names import require_possible_metric
-from pipeline.runs.migrate import with_first_defaults
+from pipeline.runs.migrate import has_first_defaults, with_first_defaults
 from pipeline.runs.stored import (
     STAGES,
     STAGES_VERSION,
@@ -37,14 +37,13 @@ from pipeline.runs.stored import (
 )
 from pipeline.saving.best import require_evaluations
 from pipeline.setup.auto_settings import choose_for_model, choose_held_out
-from pipeline.setup.data import corpora, prompt_request
+from pipeline.setup.data import corpora
 from pipeline.setup.named_runs import with_models_of_runs
-from pipeline.setup.schedule import checked_objective, require_batch
 from trainers.distributed.ranks import Ranks
-from trainers.losses.policy_gradient import GroupLoss
 from trainers.models.builder import compute_precision
 from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.rewards import Rewards
+from trainers.runtime.plugins import import_function
 from trainers.training.optimizer import require_optimizer
 
 log = logging.getLogger("preftune")
@@ -94,7 +93,7 @@ class StagedRun:
     @cached_property
     def _has_first_defaults(self) -> bool:
         first = self.root / self.stages[0].name
-        return self.ranks.on_main(lambda: _binds(first) and not read_summary(first).defaults_version)
+        return self.ranks.on_main(lambda: _binds(first) and has_first_defaults(read_summary(first)))
 
     def _template_for(self, stage: Stage) -> str | None:
         """The chat template that the stage before this one gives the model, if any."""
@@ -196,10 +195,9 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     def is_to_come(path: str | None) -> bool:
         return any(map(user_path(path or "").resolve().is_relative_to, unwritten))
 
-    mode = config.mode
-    if mode.samples_each_step:
-        GroupLoss.of(config)
-    view = "prompts" if mode.samples_each_step else checked_objective(config).view
+    make_algorithm(config)  # while it still names its reference
+    for name in config.callbacks or []:
+        import_function(name, "callbacks")
     require_optimizer(config.train, ranks.device)
     if is_to_come(config.model.reference):
         config.model.reference = None
@@ -215,12 +213,11 @@ def _check(config: Config, unwritten: Sequence[Path], ranks: Ranks) -> Config:
     if any(is_to_come(path) for source in config.data.sources.values() for path in (source.path, source.eval_path)):
         return config
     had_template = bool(vocabulary.tokenizer.chat_template)
-    request = prompt_request(config) if mode.is_online else Request(view)
-    choose_held_out(config, request.view)
-    train, held_out = corpora(config, rendering, request, training=True)
+    algorithm = make_algorithm(config)
+    choose_held_out(config, algorithm.request.view)
+    train, held_out = corpora(config, rendering, algorithm.request, training=True)
     require_evaluations(config, len(held_out))
-    if not mode.has_rounds:
-        require_batch(config, len(train))
+    algorithm.check_size(len(train))
     if vocabulary.tokenizer.chat_template and not had_template:
         config.data.template = config.data.template or FALLBACK_TEMPLATE
     return config

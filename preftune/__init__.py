@@ -10,8 +10,8 @@ from preftune.hiding import import_own_packages
 
 import_own_packages()
 
-from data.errors import UserError  # noqa: E402
+from data.errors import StopTraining, UserError  # noqa: E402
 from preftune.calls import evaluate, inspect, train  # noqa: E402
 from preftune.results import Run, load  # noqa: E402
 
-__all__ = ["Run", "UserError", "evaluate", "inspect", "load", "train"]
+__all__ = ["Run", "StopTraining", "UserError", "evaluate", "inspect", "load", "train"]

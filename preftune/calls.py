@@ -18,6 +18,7 @@ StrPath: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = StrPath | Iterable[Any] | Table
 Function: TypeAlias = Callable[..., Any]
 Rewards: TypeAlias = Function | str | Sequence[Function | str] | Mapping[str, Function]
+Callbacks: TypeAlias = Function | str | Sequence[Function | str]
 
 
 def train(
@@ -26,15 +27,19 @@ def train(
     eval_data: Data | None = None,
     reward: Rewards | None = None,
     loss: Function | str | None = None,
+    callbacks: Callbacks | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Train as the command does with these overrides, such as "mode=kto", and return the run.
 
     `data` and `eval_data` take a path, a hub id, a Dataset, a DataFrame or a list of dicts. `reward` takes a
-    function or several, and `loss` one. Repeating a call with its `run_dir` goes on from the last checkpoint, or
-    returns the finished run. A mistake raises UserError, and an interrupt saves and raises KeyboardInterrupt.
+    function or several, and `loss` one. Each of `callbacks` is called after every step, as `f(step, metrics, model)`.
+    Repeating a call with its `run_dir` resumes from the last checkpoint, or returns the finished run.
+    A mistake raises UserError, and an interrupt saves and raises KeyboardInterrupt.
     """
-    return _call(None, overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
+    return _call(
+        None, overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, callbacks=callbacks, run_dir=run_dir
+    )
 
 
 def inspect(
@@ -43,10 +48,20 @@ def inspect(
     eval_data: Data | None = None,
     reward: Rewards | None = None,
     loss: Function | str | None = None,
+    callbacks: Callbacks | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Show what `train` would make of the data with the same arguments. It loads no weights."""
-    return _call("inspect", overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
+    return _call(
+        "inspect",
+        overrides,
+        data=data,
+        eval_data=eval_data,
+        reward=reward,
+        loss=loss,
+        callbacks=callbacks,
+        run_dir=run_dir,
+    )
 
 
 def evaluate(

@@ -37,7 +37,8 @@ class Run:
 
 def load(run_dir: str | os.PathLike[str]) -> Run:
     """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
-    from pipeline.runs.stored import StoredRun, result_stage, saved_weights, stage_folders, stage_names
+    from pipeline.runs.ref import RunRef
+    from pipeline.runs.stored import StoredRun, stage_folders, stage_names
 
     folder = user_path(run_dir).resolve()
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
@@ -46,7 +47,7 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
             status = "interrupted" if last.summary["status"] == "finished" else last.summary["status"]
             last = Run(folder, last.summary | {"status": status}, last.metrics, last.config, None, None, None, {})
         else:
-            last = replace(last, weights_path=stages[result_stage(folder, "run_dir").name].weights_path)
+            last = replace(last, weights_path=stages[RunRef.named(folder, "run_dir").folder.name].weights_path)
         return replace(last, folder=folder, stages=stages)
     if not (folder / "summary.json").exists():
         raise UserError(_why_no_run(folder))
@@ -54,8 +55,18 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     summary = json.loads((folder / "summary.json").read_bytes())
     model, adapter, best = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter", "best"))
     best = best if stored.config.train.keeps_best else None  # any other best/ is the user's
-    weights = next(iter(saved_weights(folder)), None)
-    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {}, weights)
+    weights = RunRef(folder).weights(verify=False)
+    return Run(
+        folder,
+        summary,
+        stored.lines,
+        asdict(stored.config),
+        model,
+        adapter,
+        best,
+        {},
+        weights.path if weights else None,
+    )
 
 
 def _why_no_run(folder: Path) -> str:

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 from pipeline.process.launch import Interrupted
 from tests.support import Result, pair_rows, run_in_process, write_rows
 from trainers.runtime.memory import keep_freed_memory, prepare_process
-from trainers.training.group_loop import GroupTrainer
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
+from trainers.training.token_trainer import TokenTrainer
 
 # As a job does. Without them the tests with real models spend much of their time on page faults.
 prepare_process()
@@ -91,7 +91,7 @@ def stop_at(run, monkeypatch, tmp_path):
     """Runs in the folder "stopped" until its nth step, in which it gets a signal or crashes."""
 
     def start(count, *overrides, number=None, **options):
-        kind = GroupTrainer if "mode=grpo" in overrides else Trainer
+        kind = TokenTrainer if "mode=grpo" in overrides else SequenceTrainer
         step, calls = kind.queue, []
 
         def stopping(self, batch, lr):

@@ -34,7 +34,7 @@ from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
 from trainers.scoring.gpu_paths import use_gpu_kernels
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 REHEARSED = GPU.type == "cpu"
@@ -269,7 +269,7 @@ def room_for(share, needed, monkeypatch):
 
 
 def test_a_step_that_runs_out_of_memory_is_repeated_in_halves_with_the_same_result(run, monkeypatch, caplog):
-    count, train, needed = 8 if REHEARSED else 128, Trainer.train, []  # on a GPU, gigabytes of activations
+    count, train, needed = 8 if REHEARSED else 128, SequenceTrainer.train, []  # on a GPU, gigabytes of activations
     rows = [row | {"prompt": row["prompt"].ljust(900, "?")} for row in pair_rows(count)]
     usual = (f"train.batch_size={count}", "train.max_steps=2", f"train.micro_tokens={1024 * count}")
 
@@ -278,7 +278,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_halves_with_the_same_resu
             with room_for(share, needed, monkeypatch):
                 yield from train(trainer, *arguments)
 
-        monkeypatch.setattr(Trainer, "train", limited)
+        monkeypatch.setattr(SequenceTrainer, "train", limited)
         return run(*usual, "train.gradient_checkpointing=false", rows=rows)
 
     whole = run_with(None)

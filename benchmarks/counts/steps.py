@@ -26,7 +26,7 @@ from trainers.scoring import fast_paths, gpu_paths
 from trainers.scoring.executor import Executor
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 _LONGEST = 1 << 20
 
@@ -117,7 +117,7 @@ def count_step(
 
     alone: Any = SimpleNamespace(backward=torch.Tensor.backward)
     executor, objective = Executor(scorer, Ranks(alone, 0, 1, GPU), micro_tokens), make_objective(mode)
-    trainer = Trainer(executor, objective, reference, train or Train())  # type: ignore[arg-type]
+    trainer = SequenceTrainer(executor, objective, reference, train or Train())
     trainer.queue(trainer.prepare(objective.collate(list(examples[:1]), _LONGEST)), 1e-6)
     gpu.restart()
     queued = trainer.queue(trainer.prepare(objective.collate(list(examples), _LONGEST)), 1e-6)

@@ -15,11 +15,10 @@ from benchmarks import rows, synthetic
 from benchmarks.gpu.machine import measured
 from benchmarks.profile import profiled, time_by_kind, timed
 from benchmarks.sides import Workload, overrides, read_curves
-from pipeline import job
-from pipeline.algorithms import offline as training
-from pipeline.setup import models as model_stage
+from pipeline import fit, job
+from pipeline.evaluation import examples
 from trainers.models.files import ModelFiles
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 CHECKED_PAIRS = 6
 _LONGEST_KERNELS = 25
@@ -46,7 +45,7 @@ def _command(workload: dict[str, Any], settings: Sequence[str], folder: Path) ->
     arguments = ["train.py", *overrides(Workload(**workload)), *folders, *settings]
     with (
         patch.object(sys, "argv", arguments),
-        patch.object(training, "save_results", lambda *_: None),
+        patch.object(fit, "save_results", lambda *_: None),
         patch.object(job, "add_report", lambda _: None),
     ):
         train.main()
@@ -56,7 +55,7 @@ def _command(workload: dict[str, Any], settings: Sequence[str], folder: Path) ->
 def run(workload: dict[str, Any], settings: Sequence[str] = ()) -> dict[str, Any]:
     seconds: dict[str, float] = {}
     with TemporaryDirectory() as scratch:
-        with measured() as figures, timed(model_stage, "score_reference", "reference", seconds):
+        with measured() as figures, timed(examples, "score_reference", "reference", seconds):
             summary = _command(workload, settings, Path(scratch))
         curves = read_curves(Path(scratch) / "run")
     times = {"reference_seconds": seconds["reference"], "step_seconds": summary["work"]["seconds"]}
@@ -66,7 +65,7 @@ def run(workload: dict[str, Any], settings: Sequence[str] = ()) -> dict[str, Any
 def profile(workload: dict[str, Any]) -> dict[str, Any]:
     """Where the second step's time goes: by kind of operation, and in the longest kernels."""
     profiler, on_gpu = torch.profiler.profile(), torch.cuda.is_available()
-    with patch.object(Trainer, "queue", profiled(Trainer.queue, profiler)):
+    with patch.object(SequenceTrainer, "queue", profiled(SequenceTrainer.queue, profiler)):
         run(workload, ["train.max_steps=2"])
     events = profiler.key_averages()
     kernels = [

@@ -1,83 +1,176 @@
-"""`mode=grpo`: each step samples, scores and updates, with an evaluation before, during and after."""
+"""GRPO and its relatives: each batch samples a group of episodes for each prompt, scores them, and trains on them.
 
-from dataclasses import dataclass
+A new online algorithm subclasses `Grpo` and overrides some of `on_batch`, `make_trainer` and `step_data`.
+"""
+
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from functools import partial
+from statistics import fmean, stdev
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from conf.schema import Config
-from pipeline.algorithms.online import GroupSource
-from pipeline.evaluation.samples import Evaluator, HeldOutData, prepare_sampling
-from pipeline.process.console import say
-from pipeline.runs.metrics import prefixed
+from data.batching.loader import GlobalLoader
+from data.episodes import Episode, Prompt
+from pipeline.algorithms.base import Phase, Steps
+from pipeline.algorithms.online import Online
+from pipeline.rollouts.files import SampleLog
+from pipeline.rollouts.rollouts import TRAINING
 from pipeline.runs.run import Run
-from pipeline.runs.state import CheckpointState
-from pipeline.saving.best import judge_step, recall_best, require_evaluations
-from pipeline.saving.results import keep_final_state, save_results
-from pipeline.setup.loop import run_steps, signals_held
+from pipeline.runs.state import TrainState
+from pipeline.setup.fork import Fork
 from pipeline.setup.memory import Demand
-from pipeline.setup.models import Reference, load_policy
+from pipeline.setup.models import Models
+from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import steps_per_epoch, warn_of_long_warm_up
-from pipeline.setup.start import Origin
 from trainers.losses.objectives import Metrics
-from trainers.losses.policy_gradient import GroupLoss
-from trainers.memory.lengths import Lengths
-from trainers.training.group_loop import GroupTrainer
-from trainers.training.optimizer import require_optimizer
+from trainers.losses.policy_gradient import PolicyLoss
+from trainers.training.loop import Trainer
+from trainers.training.token_trainer import EpisodeBatch, TokenTrainer
+
+_parse_batch = TypeAdapter(EpisodeBatch).validate_python
+
+
+class Grpo(Online):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.loss = PolicyLoss.of(config)
+        self.keeps_reference = config.mode.beta > 0
+        self.state: dict[str, Any] = {}  # JSON values that a subclass keeps between batches. Checkpoints store them.
+
+    def on_batch(self, batch: EpisodeBatch, models: Models) -> None:
+        """Called once for each scored batch, before its first step. It may set `batch.advantages`, or add metrics."""
+
+    def make_trainer(self, models: Models) -> Trainer[Any, Any, Any]:
+        return TokenTrainer(models.policy.executor, self.loss, models.reference, self.config)
+
+    def step_data(self, batch: EpisodeBatch) -> Any:
+        """What the trainer takes for one step on this batch."""
+        return batch
+
+    def plan(self, run: Run, data: RunData, fork: Fork) -> Demand:
+        self.check_size(len(data.train))
+        self.demand = Demand.of_prompts(self.config, data)
+        self.last = self.max_steps = fork.step + self.demand.steps
+        self.steps_per_epoch = steps_per_epoch(self.config, len(data.train))
+        warn_of_long_warm_up(self.config, self.demand.steps)
+        return self.demand
+
+    def first_state(self, fork: Fork) -> TrainState:
+        """A fork keeps the earlier run's position in the prompts, and its last batch if that has updates left."""
+        earlier = fork.state.loader if fork.state and fork.has_same_task else {}
+        kept = {name: earlier.get(name) for name in ("batch", "algorithm")}
+        return TrainState(fork.step, kept | {"prompts": fork.position, "steps": fork.step, "samples_bytes": 0})
+
+    def phases(self, models: Models, state: TrainState) -> list[Phase]:
+        source, demand = BatchSource(self, models), self.demand
+        trainer = self.make_trainer(models)
+        return [Phase(Steps(trainer, source, demand.steps, self.config, demand.lengths, True, source.metrics))]
 
 
 @dataclass
-class _Schedule:
-    config: Config
-    demand: Demand
-    source: GroupSource
+class _PendingBatch:
+    wait: Callable[[], list[Episode]]
+    loader_state: dict[str, Any]  # after its prompts
+    epochs: float
+
+
+class BatchSource:
+    """Gives each step its batch: a new one, or the last one again until it has had `mode.updates` steps."""
+
+    def __init__(self, algorithm: Grpo, models: Models) -> None:
+        self.algorithm, self.models, self.config = algorithm, models, algorithm.config
+        self.seed, self.epochs, self.log = self.config.seed, 0.0, SampleLog(algorithm.run)
+        train, table = self.config.train, algorithm.data.train.table
+        self._prompts = GlobalLoader(
+            table, train.batch_size, self.seed, shuffle=self.config.data.shuffle, drop_last=train.drop_last
+        )
+        self._prompts_state = self._prompts.state_dict()  # after the present batch; the loader may be one ahead
+        self._steps = 0
+        self._batch: EpisodeBatch | None = None
+        self._ahead: _PendingBatch | None = None
+
+    def __next__(self) -> Any:
+        if not self._has_updates_left:
+            self._batch = self._new_batch()
+        assert self._batch
+        self._steps += 1
+        return self.algorithm.step_data(self._batch)
+
+    def metrics(self) -> Metrics:
+        return self._batch.metrics if self._batch else {}
+
+    def state_dict(self) -> dict[str, Any]:
+        batch = asdict(self._batch) if self._batch and self._has_updates_left else None
+        state = {"prompts": self._prompts_state, "steps": self._steps, "samples_bytes": self.log.size}
+        return state | {"batch": batch, "algorithm": deepcopy(self.algorithm.state)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._prompts_state, self._steps = state_dict["prompts"] or self._prompts_state, state_dict["steps"]
+        self._prompts.load_state_dict(self._prompts_state)
+        self.epochs = self._prompts.epochs
+        self._batch = _parse_batch(batch) if (batch := state_dict.get("batch")) else None
+        self.algorithm.state |= state_dict.get("algorithm") or {}
+        self.log.truncate(state_dict["samples_bytes"])
 
     @property
-    def steps(self) -> int:
-        return self.demand.steps
+    def _has_updates_left(self) -> bool:
+        return self._batch is not None and self._steps % self.config.mode.updates > 0
 
-    def lengths(self) -> Lengths:
-        return self.demand.lengths
+    def _new_batch(self) -> EpisodeBatch:
+        algorithm, mode = self.algorithm, self.config.mode
+        number = self._steps // mode.updates
+        pending = self._ahead or self._submit(number)
+        episodes = pending.wait()
+        if self.config.sampling.ahead:
+            self._ahead = self._submit(number + 1) if self._steps + mode.updates < algorithm.last else None
+        logged = algorithm.grader.score(episodes, self._steps)
+        self._warn_if_wasted(episodes)
+        self.log.append(self._steps + 1, episodes)
+        self._prompts_state, self.epochs = pending.loader_state, pending.epochs
+        groups = [episodes[first : first + mode.samples] for first in range(0, len(episodes), mode.samples)]
+        batch = EpisodeBatch(groups, logged | batch_metrics(episodes))
+        algorithm.on_batch(batch, self.models)
+        return batch
 
-    def loader(self) -> GroupSource:
-        return self.source
+    def _submit(self, number: int) -> _PendingBatch:
+        prompts = [Prompt.from_row(row) for row in next(self._prompts)["examples"]]
+        rollouts, arguments = self.algorithm.rollouts, (self.config.mode.samples, (TRAINING, number))
+        if self.config.sampling.ahead:
+            wait = rollouts.submit(self.models.policy, prompts, *arguments)
+        else:
+            wait = partial(rollouts.sample, self.models.policy, prompts, *arguments)
+        return _PendingBatch(wait, self._prompts.state_dict(), self._prompts.epochs)
+
+    def _warn_if_wasted(self, episodes: Sequence[Episode]) -> None:
+        """Say once why a batch teaches nothing. Equal rewards are normal now and then, and get no warning."""
+        if all(episode.reward is None for episode in episodes):
+            cause = f"No completion in a batch had a reward ({self.algorithm.grader.why_unscored()})"
+            remedy = "train/unscored shows how often. Check that the reward suits these rows."
+        elif self.config.mode.unfinished == "drop" and not any(episode.finished for episode in episodes):
+            cause = "mode.unfinished=drop left out every completion in a batch"
+            remedy = (
+                "train/completions/clipped_ratio shows how often. Raise sampling.max_new_tokens, or leave that out."
+            )
+        else:
+            return
+        self.algorithm.run.warn_once(f"{cause}, so its step learned nothing. {remedy}")
 
 
-def train_online(run: Run) -> None:
-    config, loss = run.config, GroupLoss.of(run.config)
-    require_optimizer(config.train, run.ranks.device)
-    data, rewards = prepare_sampling(run)
-    require_evaluations(config, len(data.held_out))
-    origin = Origin.of(run)
-    demand = Demand.of_prompts(config, data)
-    rewards.max_steps = origin.step + demand.steps
-    rewards.steps_per_epoch = steps_per_epoch(config, len(data.train))
-    say(f"Reward: {', '.join(config.reward.terms)}.")
-    checkpoint = run.start()
-    recall_best(run, restarted=bool(checkpoint))
-    evaluator = Evaluator(run, HeldOutData.of_prompts(run, data), rewards)
-    policy, _ = load_policy(run, data.vocabulary, evaluator.use_reference)
-    reference = Reference(run, policy, keep=loss.beta > 0)
-    trainer = GroupTrainer(policy.executor, loss, reference, config)
-    trainer.earlier = origin.optimizer_steps
-    schedule = _Schedule(config, demand, GroupSource(run, policy, rewards, data.train, origin.step + demand.steps))
-    warn_of_long_warm_up(schedule)
-
-    def validate() -> Metrics:
-        step = origin.step + trainer.done
-        is_reference = step == 0 and config.model.reference is None
-        metrics = evaluator.measure(policy, reference, step, "replies.jsonl", is_reference=is_reference)
-        if "reward" in metrics:
-            say(f"Step {step}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats.")
-        run.summary.eval, run.summary.eval_step = metrics, step
-        judge_step(run, policy.scorer.model, step, metrics, is_last=trainer.done == demand.steps)
-        run.write_summary()
-        return metrics
-
-    if not checkpoint:
-        origin.restore(policy, trainer.optimizer)
-        schedule.source.begin_at(origin.step, origin.place, origin.groups)
-        run.summary.eval_before = validate()
-        run.log(origin.step, prefixed("eval", run.summary.eval_before))
-    with signals_held(run) as stop_signal:
-        run_steps(run, trainer, schedule, checkpoint, stop_signal, validate)
-        state = CheckpointState(origin.step + trainer.done, run.summary, trainer.loader_state)
-        keep_final_state(run, state, policy, trainer.optimizer)
-        save_results(run, policy)
+def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """The rewards and lengths of a batch, under TRL's names. A figure that has no samples is left out."""
+    metrics: Metrics = {"completions/clipped_ratio": fmean(not episode.finished for episode in episodes)}
+    metrics["unscored"] = fmean(episode.reward is None for episode in episodes)
+    rewards = {("reward", "reward_std"): [episode.reward for episode in episodes if episode.reward is not None]}
+    for name, value in (term for episode in episodes for term in episode.terms.items()):
+        rewards.setdefault((f"rewards/{name}/mean", f"rewards/{name}/std"), []).append(value)
+    for (mean, deviation), values in rewards.items():
+        metrics |= ({mean: fmean(values)} if values else {}) | ({deviation: stdev(values)} if len(values) > 1 else {})
+    for name, part in (("length", episodes), ("terminated_length", [e for e in episodes if e.finished])):
+        if lengths := [len(episode.completion_ids) for episode in part]:
+            figures = {"mean": fmean(lengths), "min": min(lengths), "max": max(lengths)}
+            metrics |= {f"completions/{kind}_{name}": value for kind, value in figures.items()}
+    return metrics

@@ -1,267 +1,247 @@
-"""`mode=iterative`: rounds of draw, sample, score, reduce, train and evaluate.
+"""Iterative training: each round samples, scores, makes training examples of the samples, and trains on those.
 
-A checkpoint ends each round, and a round's samples and reference scores are kept in its folder, so a
-restart repeats no finished stage. If they are damaged, it goes back to weights that can give them again.
+A round's samples and reference scores are kept in its folder, so a restart repeats no finished work. If they are
+damaged, the run falls back to a checkpoint whose weights can produce them again.
 """
 
 import logging
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset
 
-from data.errors import UserError
+from conf.schema import Config
+from data.batching.loader import GlobalLoader
+from data.episodes import Episode, Prompt
+from data.errors import StopTraining, UserError
 from data.examples import SCHEMA
-from pipeline.algorithms.processors import Reduction, reduce_samples
-from pipeline.algorithms.round_files import RoundFiles, samples_file
-from pipeline.evaluation.samples import Evaluator, HeldOutData, began_in_first_release, prepare_sampling
+from pipeline.algorithms.base import Phase, Round, Steps
+from pipeline.algorithms.online import Online
+from pipeline.algorithms.processors import RoundExamples, make_examples
+from pipeline.algorithms.tagging import Tagger
+from pipeline.evaluation.sampled import SampleEvaluator
 from pipeline.process.console import progress, say
-from pipeline.rollouts.episodes import TRAINING, Prompt, Rollout, sample_rollouts
-from pipeline.rollouts.files import write_samples
-from pipeline.rollouts.rewards import score_rollouts, why_unscored
-from pipeline.runs.metrics import prefixed
+from pipeline.rollouts.files import read_samples, write_samples
+from pipeline.rollouts.rollouts import TRAINING
+from pipeline.runs import migrate
 from pipeline.runs.run import Run
-from pipeline.runs.state import CheckpointState, RoundState, parse_state
+from pipeline.runs.state import RoundState, TrainState
 from pipeline.runs.summary import RoundSummary
-from pipeline.saving.best import judge_step, recall_best, require_evaluations
-from pipeline.saving.results import keep_final_state, save_results
-from pipeline.setup.loop import run_steps, signals_held
-from pipeline.setup.models import Reference, load_policy, reference_counts
-from pipeline.setup.schedule import Plan, checked_objective, weigh_classes
-from pipeline.setup.start import Origin
-from trainers.losses.objectives import make_objective
-from trainers.rewards.rewards import Rewards
-from trainers.runtime.memory import free_memory
+from pipeline.setup.fork import Fork
+from pipeline.setup.memory import Demand
+from pipeline.setup.models import Models, reference_counts
+from pipeline.setup.run_data import RunData
+from pipeline.setup.schedule import Schedule, checked_objective, weigh_classes
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.reference import ReferenceScores, score_reference
+from trainers.scoring.reference import ReferenceScores, is_whole, score_reference
 from trainers.training.checkpoints import Checkpoint
-from trainers.training.loop import Trainer
-from trainers.training.optimizer import require_optimizer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 log = logging.getLogger("preftune")
 
 
-def train_rounds(run: Run) -> None:
-    config = run.config
-    checked_objective(config)  # a wrong loss or reward is refused before any weights load
-    require_optimizer(config.train, run.ranks.device)
-    data, rewards = prepare_sampling(run)
-    require_evaluations(config, len(data.held_out))
-    origin = Origin.of(run)
-    rewards.max_steps = config.train.max_steps and origin.step + config.train.max_steps * config.mode.rounds
-    files = RoundFiles(run, data)
-    say(f"Reward: {', '.join(config.reward.terms)}.")
-    checkpoint = run.start(files.lacks)
-    restarted, last = checkpoint is not None, origin.rounds.rounds + config.mode.rounds
-    recall_best(run, restarted=restarted)
-    evaluator = Evaluator(run, HeldOutData.of_prompts(run, data), rewards)
-    policy, _ = load_policy(run, data.vocabulary, evaluator.use_reference)
-    rounds = Rounds(run, files, policy, Reference(run, policy), rewards, evaluator, origin.rounds, last)
-    if checkpoint:
-        checkpoint = rounds.restore(checkpoint)
-    run.require_room(policy.scorer.model, last - rounds.state.rounds, with_optimizer=False)
-    if not restarted:
-        origin.restore(policy)
-        run.summary.steps, run.summary.rounds = origin.step, []
-        run.summary.reference = reference_counts(evaluator.reference)
-        rounds.evaluate(RoundSummary(origin.rounds.rounds))
-    files.discard_after(rounds.state.rounds + 1)
-    try:
-        while rounds.state.rounds < last and not run.summary.ended_early:
-            rounds.run_round(checkpoint)
-            checkpoint = None
-    except NothingToLearn as reason:
-        run.summary.ended_early = str(reason)
-        log.warning(
-            f"The run ends after round {rounds.state.rounds}, and keeps what it has learned. {reason}\n"
-            f"To train on with other settings, set continue_from={run.folder} and another run_dir."
-        )
-    with signals_held(run):
-        keep_final_state(run, CheckpointState(rounds.state.steps, run.summary, progress=rounds.state), policy, None)
-        save_results(run, policy)
+class Iterative(Online):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.least_batch = checked_objective(config).least_batch
 
+    def check_size(self, examples: int) -> None:
+        """A round's batch shrinks to the examples that the round has."""
 
-class NothingToLearn(Exception):
-    """A round cannot train, for the reason given."""
+    def prepare(self, run: Run) -> RunData:
+        data = super().prepare(run)
+        self.tagger = Tagger(self.config, data.rendering) if self.config.mode.processor == "csft" else None
+        for evaluator in self.evaluators:
+            if isinstance(evaluator, SampleEvaluator):
+                evaluator.as_asked = lambda prompts, state: self._as_asked(prompts, state.progress)
+        return data
 
+    def plan(self, run: Run, data: RunData, fork: Fork) -> Demand:
+        self.last, self._first_step = fork.rounds + self.config.mode.rounds, fork.step
+        if most := self.config.train.max_steps:
+            self.max_steps = fork.step + most * self.config.mode.rounds
+        return Demand.of_prompts(self.config, data)
 
-@dataclass
-class Rounds:
-    run: Run
-    files: RoundFiles
-    policy: LoadedModel
-    reference: Reference
-    rewards: Rewards
-    evaluator: Evaluator
-    state: RoundState
-    last: int  # the number of the last round
-
-    def restore(self, checkpoint: Checkpoint) -> Checkpoint | None:
-        """Go back to a checkpoint, and return it if its round has steps left."""
-        run, saved = self.run, parse_state(checkpoint.state)
+    def missing_for(self, checkpoint: Checkpoint) -> str | None:
+        """A checkpoint inside a round needs what the weights of that round's start produced."""
+        saved = TrainState.parse(checkpoint.state)
         assert saved.progress
-        self.state = saved.progress
-        if saved.round is None:
-            return checkpoint
-        checkpoint.load(self.policy.scorer.model)
-        say(f"Going on from {checkpoint.folder}.")
-        if evaluated := [entry for entry in run.earlier.rounds or [] if entry.round == self.state.rounds]:
-            run.summary.replies, run.summary.by_length = run.earlier.replies, run.earlier.by_length
-            self._record(evaluated[0])
-        else:
-            self.evaluate(saved.round)
+        if saved.round:
+            return None
+        number, prompts = saved.number + 1, self._next_prompts(saved.progress)[1]
+        episodes = self._stored_samples(number, self._as_asked(prompts, saved.progress))
+        if all(episode.reward is None for episode in episodes):  # a round that trained had a reward for some
+            return f"its {_samples_file(number)} is incomplete"
+        scored_by_lost_weights = self.config.mode.reference == "previous" and number > 1
+        if scored_by_lost_weights and not self.run.ranks.on_main(lambda: is_whole(self._scores_folder(number))):
+            return f"its scores in rounds/{number}/reference are incomplete"
         return None
 
-    def run_round(self, checkpoint: Checkpoint | None) -> None:
-        """Run one round, or the rest of the one that `checkpoint` was saved in."""
-        run, mode, number = self.run, self.run.config.mode, self.state.rounds + 1
-        loader, prompts = self.files.draw_prompts(self.state)
+    def first_state(self, fork: Fork) -> TrainState:
+        tag = fork.state.progress.tag if fork.state and fork.state.progress else None
+        progress = RoundState(fork.rounds, fork.step, fork.position, tag)
+        return TrainState(fork.step, progress=progress, round=RoundSummary(fork.rounds))
+
+    def phases(self, models: Models, state: TrainState) -> Iterator[Phase]:
+        assert state.progress
+        self.models = models
+        self.run.require_room(models.policy.scorer.model, self.last - state.number, with_optimizer=False)
+        self.run.ranks.on_main(lambda: self._discard_rounds_after(state.number + 1))
+        return self._rounds(state.progress, resumed=state.round is None)
+
+    def _rounds(self, state: RoundState, *, resumed: bool) -> Iterator[Phase]:
+        while state.rounds < self.last:
+            phase = self._round(state, resumed=resumed)
+            assert phase.round
+            state, resumed = phase.round.progress, False
+            yield phase
+
+    def _round(self, state: RoundState, *, resumed: bool) -> Phase:
+        """The round after `state`. If it is `resumed`, it has begun to train, and its stored files are used."""
+        run, mode, number = self.run, self.config.mode, state.rounds + 1
+        loader, prompts = self._next_prompts(state)
         if not prompts:
-            raise NothingToLearn("Every prompt is mastered.")
-        say(
-            f"\nRound {number} of {self.last}: {len(prompts):,} prompts, {mode.samples} samples each.",
-            "bold",
-        )
-        rollouts = self._sample(number, prompts, scored=checkpoint is not None)
+            raise self._stop(state, "Every prompt is mastered.")
+        say(f"\nRound {number} of {self.last}: {len(prompts):,} prompts, {mode.samples} samples each.", "bold")
+        episodes = self._scored_samples(state, prompts, resumed=resumed)
         mastered = []
         if mode.mastered is not None:
-            unmastered = {r.index for r in rollouts if r.reward is None or r.reward <= mode.mastered}
+            unmastered = {e.row.index for e in episodes if e.reward is None or e.reward <= mode.mastered}
             mastered = [prompt.index for prompt in prompts if prompt.index not in unmastered]
         for index in mastered:
             loader.exclude_index(index)
-        reward = fmean(rollout.reward for rollout in rollouts if rollout.reward is not None)
-        rollouts, tag = self._tagged(prompts, rollouts)
-        reduction = reduce_samples(rollouts, run.config)
-        run.write_lines(f"rounds/{number}/pairs.jsonl", reduction.lines)
-        nothing_to_learn = not reduction.examples and len(mastered) == len(prompts)
-        training = None if nothing_to_learn else self._prepare(number, reduction, resumed=checkpoint is not None)
-        examples = len(reduction.examples)
-        steps = training[1].steps if training else 0
-        entry = RoundSummary(number, len(prompts), len(rollouts), len(mastered), reward, examples, steps)
-        entry.dropped, entry.notes = dict(reduction.dropped), dict(+reduction.notes)
-        with signals_held(run) as stop_signal:
-            if training:
-                run_steps(run, *training, checkpoint, stop_signal, rounds=self.state)
-            step = self.state.steps + steps
-            figures = (run.summary.logged or {}) | {"round": number, "reward": reward, "examples": examples}
-            self.state = RoundState(number, step, loader.state_dict(), tag)
-            run.log(step, prefixed("round", figures), more=True)
-            saved = CheckpointState(step, run.summary, stage="evaluation", progress=self.state, round=entry)
-            run.save(saved, self.policy.scorer.model, None)
-        del training  # its optimizer makes room for the reference
-        free_memory()
-        self.evaluate(entry)
+        reward = fmean(episode.reward for episode in episodes if episode.reward is not None)
+        episodes, tag = self.tagger.tag_with_rewards(prompts, episodes) if self.tagger else (episodes, None)
+        made = make_examples(episodes, self.config)
+        run.write_lines(f"rounds/{number}/pairs.jsonl", made.lines)
+        nothing_to_learn = not made.examples and len(mastered) == len(prompts)
+        steps = None if nothing_to_learn else self._steps(state, made, resumed=resumed)
+        summary = RoundSummary(number, len(prompts), len(episodes), len(mastered), reward, len(made.examples))
+        summary.dropped, summary.notes = dict(made.dropped), dict(+made.notes)
+        after = RoundState(number, state.steps + (steps.count if steps else 0), loader.state_dict(), tag)
+        metrics = (run.summary.logged or {}) | {"round": number, "reward": reward, "examples": len(made.examples)}
+        return Phase(steps, Round(summary, after, metrics))
 
-    def evaluate(self, entry: RoundSummary) -> None:
-        run, number = self.run, entry.round
-        is_reference = number == 0 and run.config.model.reference is None
-        prompts = self.files.as_asked(self.evaluator.held_out.prompts, self.state)
-        file = f"rounds/{number}/replies.jsonl"
-        metrics = self.evaluator.measure(
-            self.policy, self.reference, number, file, is_reference=is_reference, prompts=prompts
-        )
-        run.log(self.state.steps, prefixed("eval", metrics))
-        if "reward" in metrics:
-            say(f"Round {number}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats.")
-        self._record(replace(entry, eval=metrics))
+    def _next_prompts(self, state: RoundState) -> tuple[GlobalLoader, list[Prompt]]:
+        """The prompts of the round after `state`, and the loader that has given them."""
+        config, train = self.config, self.data.train
+        excluded = set(state.prompts.get("excluded_indices", ()))
+        left = sum(index not in excluded for index in train.column("index"))
+        size = max(1, min(config.mode.prompts, left))
+        loader = GlobalLoader(train.table, size, config.seed, shuffle=config.data.shuffle)
+        if state.prompts:
+            loader.load_state_dict(state.prompts)
+            if size < config.mode.prompts:  # one batch is all that is left
+                loader.reshuffle()
+        rows: dict[int, dict[str, Any]] = {}
+        while left and not rows:  # a weighted mix repeats rows, and a repeat may be mastered by now
+            rows = {row["index"]: row for row in next(loader)["examples"] if row["index"] not in excluded}
+        return loader, [Prompt.from_row(row) for row in rows.values()]
 
-    def _record(self, entry: RoundSummary) -> None:
-        summary = self.run.summary
-        summary.rounds, summary.eval = [*(summary.rounds or []), entry], entry.eval
-        judge_step(self.run, self.policy.scorer.model, self.state.steps, entry.eval, is_last=entry.round == self.last)
-        self.run.write_summary()
+    def _as_asked(self, prompts: list[Prompt], state: RoundState | None) -> list[Prompt]:
+        """Conditional SFT asks for the highest reward of the last round, by tagging the prompts with it."""
+        if not (self.tagger and state and state.tag is not None):
+            return prompts
+        return [self.tagger.tag(prompt, state.tag) for prompt in prompts]
 
-    def _sample(self, number: int, prompts: list[Prompt], *, scored: bool) -> list[Rollout]:
-        """The round's scored samples.
-
-        Stored ones are scored anew, as the reward may have been mended, unless training on them has begun.
-        """
-        run, file = self.run, samples_file(number)
-        asked = self.files.as_asked(prompts, self.state)
-        rollouts = self.files.samples(number, asked)
-        if not rollouts:
-            rollouts = sample_rollouts(run, self.policy, asked, run.config.mode.samples, (TRAINING, number))
-            write_samples(run, file, rollouts)
-        if not scored:
+    def _scored_samples(self, state: RoundState, prompts: list[Prompt], *, resumed: bool) -> list[Episode]:
+        """Stored samples are scored again, since the reward may have been fixed, unless training on them has begun."""
+        run, number, asked = self.run, state.rounds + 1, self._as_asked(prompts, state)
+        file, episodes = _samples_file(number), self._stored_samples(number, asked)
+        if not episodes:
+            episodes = self.rollouts.sample(self.models.policy, asked, self.config.mode.samples, (TRAINING, number))
+            write_samples(run, file, episodes)
+        if not resumed:
             kept = f"The samples are kept in {run.folder / file}."
             try:
-                logged = score_rollouts(run, self.rewards, prompts, rollouts)
+                logged = self.grader.score(episodes, state.steps, rows=prompts)
             except UserError as error:
                 raise type(error)(f"{error}\n{kept}") from None
-            write_samples(run, file, rollouts)
-            if all(rollout.reward is None for rollout in rollouts):
+            write_samples(run, file, episodes)
+            if all(episode.reward is None for episode in episodes):
                 raise self._dead_end(
-                    f"No sample of round {number} has a reward ({why_unscored(run)}). "
-                    f"Raise mode.prompts, or use a reward that applies to these rows. {kept}"
+                    state,
+                    f"No sample of round {number} has a reward ({self.grader.why_unscored()}). "
+                    f"Raise mode.prompts, or use a reward that applies to these rows. {kept}",
                 )
             run.summary.logged = logged or None  # a checkpoint inside the round keeps them
-        shown = [{"prompt": str(r.prompt), "reply": r.reply, "reward": r.reward} for r in rollouts[:100]]
-        run.tracker.table(self.state.steps, "samples", shown)
-        return rollouts
+        shown = [{"prompt": str(e.row.record.prompt), "reply": e.text, "reward": e.reward} for e in episodes[:100]]
+        run.tracker.table(state.steps, "samples", shown)
+        return episodes
 
-    def _dead_end(self, reason: str) -> Exception:
-        """Why a round cannot train. Once there is something to lose, that is the run's end and no failure."""
-        return (NothingToLearn if self.state.steps > self.run.summary.first_step else UserError)(reason)
-
-    def _tagged(self, prompts: list[Prompt], rollouts: list[Rollout]) -> tuple[list[Rollout], float | None]:
-        """For conditional SFT, the samples with each one's reward written into its prompt, and the highest written."""
-        if not (tagger := self.files.tagger):
-            return rollouts, None
-        by_index, tagged = {prompt.index: prompt for prompt in prompts}, list(rollouts)
-        scored = [at for at, rollout in enumerate(rollouts) if rollout.reward is not None]
-        stated = tagger.stated([rollouts[at].score for at in scored])
-        for at, reward in zip(scored, stated, strict=True):
-            prompt = tagger.tag(by_index[rollouts[at].index], reward)
-            tagged[at] = replace(rollouts[at], prompt=prompt.record.prompt, prompt_ids=prompt.ids)
-        return tagged, max(stated)
-
-    def _prepare(self, number: int, reduction: Reduction, *, resumed: bool) -> tuple[Trainer, Plan]:
-        """The trainer and the plan for a round's examples."""
-        run, config, count = self.run, self.run.config, len(reduction.examples)
-        reasons = ", ".join(f"{prompts:,} with {reason}" for reason, prompts in reduction.dropped.items())
-        least_batch = make_objective(config.mode).least_batch
-        if count < least_batch:
+    def _steps(self, state: RoundState, made: RoundExamples, *, resumed: bool) -> Steps:
+        run, config, count, number = self.run, self.config, len(made.examples), state.rounds + 1
+        reasons = ", ".join(f"{prompts:,} with {reason}" for reason, prompts in made.dropped.items())
+        if count < self.least_batch:
             raise self._dead_end(
+                state,
                 f"Round {number} has no usable pair or example. Of its prompts: {reasons or 'too few were drawn'}. "
-                "Raise mode.samples, mode.prompts or sampling.temperature, or use a reward that tells these replies "
-                f"apart. The samples are kept in {run.folder / 'rounds' / str(number)}."
+                "Raise mode.samples, mode.prompts or sampling.temperature, or use a reward that tells these "
+                f"completions apart. The samples are kept in {run.folder / 'rounds' / str(number)}.",
             )
         if reasons:
             say(f"Prompts left out: {reasons}.")
-        if count < config.train.batch_size:
-            config = replace(config, train=replace(config.train, batch_size=count))
-        table = pa.Table.from_pylist([example.to_row() for example in reduction.examples], SCHEMA)
-        table = table.append_column("index", pa.array(range(count)))
-        rows = Dataset(table)
-        objective = weigh_classes(run, rows)
-        # Older runs resume as they began: the first release left out any partial batch, the second a lone KTO example.
-        drops_lone = not run.summary.defaults_version and count % config.train.batch_size < least_batch
-        drop_last = config.train.drop_last or began_in_first_release(run) or drops_lone
-        plan = Plan(rows, objective, config, config.seed + 1000 * number, drop_last)
-        reduction.notes["examples in each epoch's last, partial batch, which is left out"] += plan.left_over
-        if (untrained := count - plan.steps * config.train.batch_size) > 0:
+        size = min(count, config.train.batch_size)
+        config = replace(config, train=replace(config.train, batch_size=size))
+        table = pa.Table.from_pylist([example.to_row() for example in made.examples], SCHEMA)
+        rows = Dataset(table.append_column("index", pa.array(range(count))))
+        drop_last = config.train.drop_last or migrate.drops_partial_batch(run.summary, count % size, self.least_batch)
+        schedule = Schedule(rows, weigh_classes(run, rows), config, config.seed + 1000 * number, drop_last)
+        made.notes["examples in each epoch's last, partial batch, which is left out"] += schedule.left_over
+        if (untrained := count - schedule.steps * size) > 0:
             reason = "examples beyond train.max_steps" if config.train.max_steps else "examples in a partial batch"
-            reduction.dropped[reason] += untrained
+            made.dropped[reason] += untrained
             log.warning(f"Round {number} leaves out {untrained:,} {reason}, of its {count:,}.")
-        reference = self._reference(number, plan, resumed=resumed)
-        return Trainer(self.policy.executor, plan.objective, reference, config.train), plan
+        reference = self._reference_scores(number, schedule, resumed=resumed)
+        trainer = SequenceTrainer(self.models.policy.executor, schedule.objective, reference, config.train)
+        return Steps(trainer, schedule.loader(), schedule.steps, config, schedule.lengths())
 
-    def _reference(self, number: int, plan: Plan, *, resumed: bool) -> ReferenceScores:
-        """The reference's scores for a round's plan, which are stored in the round's folder."""
-        run, config = self.run, self.run.config
-        if not plan.objective.uses_reference:
+    def _reference_scores(self, number: int, schedule: Schedule, *, resumed: bool) -> ReferenceScores:
+        if not schedule.objective.uses_reference:
             return ReferenceScores()
-        previous = config.mode.reference == "previous" and number > 1
-        own = previous or (number == 1 and config.model.reference is None)
+        previous = self.config.mode.reference == "previous" and number > 1
+        is_policy = previous or (number == 1 and self.config.model.reference is None)
 
         def score(model: LoadedModel) -> ReferenceScores:
-            folder = self.files.scores_folder(number)
-            with progress("Reference", plan.example_count) as bar:
+            folder = self._scores_folder(number)
+            with progress("Reference", schedule.example_count) as bar:
                 # The last round's weights are gone once training has begun, so then only stored scores will do.
-                return score_reference(model.executor, plan.examples, folder, bar, stored_only=previous and resumed)
+                return score_reference(model.executor, schedule.examples, folder, bar, stored_only=previous and resumed)
 
-        reference = score(self.policy) if own else self.reference.use(score)
+        scores = score(self.models.policy) if is_policy else self.models.reference.use(score)
         if not resumed:
-            run.summary.reference = reference_counts(reference, run.summary.reference)
-        return reference
+            self.run.summary.reference = reference_counts(scores, self.run.summary.reference)
+        return scores
+
+    def _dead_end(self, state: RoundState, reason: str) -> Exception:
+        """A round cannot train. That is a failure at first, and the end of the run once it has learned something."""
+        return self._stop(state, reason) if state.steps > self._first_step else UserError(reason)
+
+    def _stop(self, state: RoundState, reason: str) -> StopTraining:
+        log.warning(
+            f"The run ends after round {state.rounds}, and keeps what it has learned. {reason}\n"
+            f"To train on with other settings, set continue_from={self.run.folder} and another run_dir."
+        )
+        return StopTraining(reason)
+
+    def _stored_samples(self, number: int, asked: list[Prompt]) -> list[Episode]:
+        count, tokenizer = self.config.mode.samples, self.data.vocabulary.tokenizer
+        return read_samples(self.run, _samples_file(number), asked, count, tokenizer)
+
+    def _scores_folder(self, number: int) -> Path:
+        return self.run.folder / "rounds" / str(number) / "reference"
+
+    def _discard_rounds_after(self, number: int) -> None:
+        """Later rounds' files came from weights that the run has rolled back."""
+        for folder in self.run.folder.glob("rounds/*"):
+            if folder.name.isdecimal() and int(folder.name) > number:
+                shutil.rmtree(folder)
+
+
+def _samples_file(number: int) -> str:
+    return f"rounds/{number}/samples.jsonl"

@@ -1,100 +1,97 @@
-"""A round's scored samples as training examples. The processors choose; the sampled ids are what is trained."""
+"""`mode.processor`: how a round's scored episodes become training examples. The sampled ids are what is trained."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import groupby
+from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
 from conf.schema import Config
+from data.episodes import Episode
 from data.errors import Drop
-from data.examples import Example, Response
-from data.interfaces.processors import get_processor
+from data.examples import Example
 from data.records import Record, pairs_by_score
 from data.tokens import views
-from pipeline.rollouts.episodes import Rollout
+from trainers.rewards.reasoning import Reasoning
+
+_by_score = attrgetter("score")
 
 
 @dataclass
-class Reduction:
-    """The training examples made of a round's samples, and an account of the prompts that gave none."""
-
+class RoundExamples:
     examples: list[Example] = field(default_factory=list)
-    lines: list[dict[str, Any]] = field(default_factory=list)  # pairs.jsonl: the same, to read
-    dropped: Counter[str] = field(default_factory=Counter)  # prompts, by reason
+    lines: list[dict[str, Any]] = field(default_factory=list)  # the same as text, for pairs.jsonl
+    dropped: Counter[str] = field(default_factory=Counter)  # prompts that gave no example, by reason
     notes: Counter[str] = field(default_factory=Counter)
 
-    def add_pairs(self, samples: list[Rollout], pairs: Sequence[tuple[int, int]]) -> None:
-        responses = [Response(sample.reply_ids) for sample in samples]
-        self.examples.append(Example(samples[0].prompt_ids, responses, list(pairs)))
-        for chosen, rejected in ((samples[a], samples[b]) for a, b in pairs):
-            line = {"prompt": chosen.prompt, "chosen": chosen.continuation, "chosen_reward": chosen.reward}
-            self.lines.append(line | {"rejected": rejected.continuation, "rejected_reward": rejected.reward})
+    def add_pairs(self, group: list[Episode], pairs: Sequence[tuple[int, int]]) -> None:
+        self.examples.append(Example(group[0].prompt_ids, [episode.to_response() for episode in group], list(pairs)))
+        for chosen, rejected in ((group[a], group[b]) for a, b in pairs):
+            line = {"prompt": chosen.row.record.prompt, "chosen": _completion(chosen), "chosen_reward": chosen.reward}
+            self.lines.append(line | {"rejected": _completion(rejected), "rejected_reward": rejected.reward})
 
-    def add_single(self, sample: Rollout, label: bool | None = None) -> None:
-        self.examples.append(sample.example(label))
-        line = {"prompt": sample.prompt, "completion": sample.continuation, "reward": sample.reward}
+    def add_single(self, episode: Episode, label: bool | None = None) -> None:
+        self.examples.append(episode.to_example(label))
+        line = {"prompt": episode.row.record.prompt, "completion": _completion(episode), "reward": episode.reward}
         self.lines.append(line if label is None else line | {"label": label})
 
 
-def _for_processor(samples: list[Rollout]) -> list[dict[str, Any]]:
-    """The samples as a processor takes them. Each `output` is the place of the first sample with the same ids."""
-    ids = [sample.reply_ids for sample in samples]
-    return [{"input": "", "output": ids.index(sample.reply_ids), "reward": sample.reward} for sample in samples]
+def _completion(episode: Episode) -> str:
+    return Reasoning().continuing(episode.row.record.prompt, episode.text)
 
 
-def _require_preference(samples: list[Rollout], gap: float) -> None:
-    """Drop a prompt unless its best and worst samples differ, and by more than `gap` in reward."""
-    if len(samples) < 2:
+def _best_and_worst_of(group: list[Episode], gap: float) -> list[Episode]:
+    """Drops the prompt unless the two differ, and by more than `gap` in reward."""
+    if len(group) < 2:
         raise Drop("only one reward")
-    best, worst = (pick(samples, key=lambda sample: sample.score) for pick in (max, min))
+    best, worst = max(group, key=_by_score), min(group, key=_by_score)
     if best.score - worst.score <= gap:
         raise Drop("rewards within mode.min_gap" if gap else "equal rewards")
-    if best.reply_ids == worst.reply_ids:
+    if best.completion_ids == worst.completion_ids:
         raise Drop("identical replies")
+    return [best, worst]
 
 
-def _best_and_worst(samples: list[Rollout], config: Config, into: Reduction) -> None:
-    _require_preference(samples, config.mode.min_gap)
-    (pair,) = get_processor("iter_dpo")(config.mode, _for_processor(samples))
-    sides = [replace(samples[pair[side]], reward=pair[f"{side}_reward"]) for side in ("chosen", "rejected")]
-    into.add_pairs(sides, [(0, 1)])
+def _best_and_worst(group: list[Episode], config: Config, into: RoundExamples) -> None:
+    into.add_pairs(_best_and_worst_of(group, config.mode.min_gap), [(0, 1)])
 
 
-def _all_pairs(samples: list[Rollout], config: Config, into: Reduction) -> None:
-    _require_preference(samples, config.mode.min_gap)
-    scores = [sample.score for sample in samples]
+def _all_pairs(group: list[Episode], config: Config, into: RoundExamples) -> None:
+    _best_and_worst_of(group, config.mode.min_gap)
+    scores, ids = [episode.score for episode in group], [episode.completion_ids for episode in group]
     pairs = [(a, b) for a, b in pairs_by_score(scores) if scores[a] - scores[b] > config.mode.min_gap]
-    places = [str(item["output"]) for item in _for_processor(samples)]
-    (record,) = views.pairs(Record("", places, pairs, scores), into.notes, config.data.max_pairs)
-    into.add_pairs([samples[int(place)] for place in record.replies], record.pairs)
+    # Each completion is named by its first occurrence, so that the view merges identical ones.
+    names = [str(ids.index(own)) for own in ids]
+    (record,) = views.pairs(Record("", names, pairs, scores), into.notes, config.data.max_pairs)
+    into.add_pairs([group[int(name)] for name in record.replies], record.pairs)
 
 
-def _labels(samples: list[Rollout], config: Config, into: Reduction) -> None:
+def _labels(group: list[Episode], config: Config, into: RoundExamples) -> None:
     threshold = config.mode.threshold
     if threshold is None:
-        _require_preference(samples, 0)
-        threshold = fmean(sample.score for sample in samples)
-    for sample in samples:
-        into.add_single(sample, sample.score > threshold)
+        _best_and_worst_of(group, 0)
+        threshold = fmean(episode.score for episode in group)
+    for episode in group:
+        into.add_single(episode, episode.score > threshold)
 
 
-def _best(samples: list[Rollout], config: Config, into: Reduction) -> None:
-    (best,) = get_processor("rs")(config.mode, _for_processor(samples))
+def _best(group: list[Episode], config: Config, into: RoundExamples) -> None:
+    best = max(group, key=_by_score)
     if config.mode.threshold is None:
-        _require_preference(samples, 0)
-    elif best["reward"] <= config.mode.threshold:
+        _best_and_worst_of(group, 0)
+    elif best.score <= config.mode.threshold:
         raise Drop("no reward above mode.threshold")
-    into.add_single(replace(samples[best["output"]], reward=best["reward"]))
+    into.add_single(best)
 
 
-def _every_sample(samples: list[Rollout], config: Config, into: Reduction) -> None:
-    for sample in samples:
-        into.add_single(sample)
+def _every_sample(group: list[Episode], config: Config, into: RoundExamples) -> None:
+    for episode in group:
+        into.add_single(episode)
 
 
-_REDUCERS: dict[str, Callable[[list[Rollout], Config, Reduction], None]] = {
+_PROCESSORS: dict[str, Callable[[list[Episode], Config, RoundExamples], None]] = {
     "iter_dpo": _best_and_worst,
     "ranked": _all_pairs,
     "labels": _labels,
@@ -103,19 +100,15 @@ _REDUCERS: dict[str, Callable[[list[Rollout], Config, Reduction], None]] = {
 }
 
 
-def reduce_samples(rollouts: Sequence[Rollout], config: Config) -> Reduction:
-    """Make training examples of scored samples, as `mode.processor` says.
-
-    Samples are grouped by their row, as two rows with one prompt may have different answers.
-    Those without a reward are left out.
-    """
-    reduction = Reduction()
-    reduction.notes["samples without a reward"] = sum(rollout.reward is None for rollout in rollouts)
-    for _, group in groupby(rollouts, key=lambda rollout: rollout.index):
+def make_examples(episodes: Sequence[Episode], config: Config) -> RoundExamples:
+    """Episodes are grouped by row, since two rows with one prompt may have different answers."""
+    made = RoundExamples()
+    made.notes["samples without a reward"] = sum(episode.reward is None for episode in episodes)
+    for _, group in groupby(episodes, key=lambda episode: episode.row.index):
         try:
-            if not (samples := [sample for sample in group if sample.reward is not None]):
+            if not (scored := [episode for episode in group if episode.reward is not None]):
                 raise Drop("no reward")
-            _REDUCERS[config.mode.processor](samples, config, reduction)
+            _PROCESSORS[config.mode.processor](scored, config, made)
         except Drop as reason:
-            reduction.dropped[str(reason)] += 1
-    return reduction
+            made.dropped[str(reason)] += 1
+    return made

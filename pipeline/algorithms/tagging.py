@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from conf.schema import Config
 from data.corpus.rendering import Rendering
-from data.interfaces.processors import get_processor
+from data.episodes import Episode, Prompt
 from data.records import Record
-from pipeline.rollouts.episodes import Prompt
+from data.reward_tags import standardized, with_reward
 
 
 class Tagger:
@@ -21,10 +21,15 @@ class Tagger:
         self.encoders = {keep: rendering.encoder(keep, config.sampling.max_new_tokens) for keep in ("start", "end")}
         self._follows_the_text = self._tagged("\0", 0.0).startswith("\0")  # this also refuses a wrong template
 
-    def stated(self, rewards: Sequence[float]) -> list[float]:
-        """A round's rewards as its tags give them: standardised, with `mode.normalize_reward`."""
-        samples = [{"input": "", "output": "", "reward": reward} for reward in rewards]
-        return [row["reward"] for row in get_processor("csft")(self.mode, samples)]
+    def tag_with_rewards(self, prompts: Sequence[Prompt], episodes: Sequence[Episode]) -> tuple[list[Episode], float]:
+        """The scored episodes with each one's reward written into its untagged prompt, and the highest written."""
+        by_index, tagged = {prompt.index: prompt for prompt in prompts}, list(episodes)
+        scored = [at for at, episode in enumerate(episodes) if episode.reward is not None]
+        rewards = [episodes[at].score for at in scored]
+        rewards = standardized(rewards) if self.mode.normalize_reward else rewards
+        for at, reward in zip(scored, rewards, strict=True):
+            tagged[at] = episodes[at].for_prompt(self.tag(by_index[episodes[at].row.index], reward))
+        return tagged, max(rewards)
 
     def tag(self, prompt: Prompt, reward: float) -> Prompt:
         keep, said = self.sources[prompt.source].keep, _said(prompt.record)
@@ -39,8 +44,7 @@ class Tagger:
         return replace(prompt, ids=self._ids(record, keep), record=record)
 
     def _tagged(self, text: str, reward: float) -> str:
-        sample = {"input": text, "output": "", "reward": reward}
-        return get_processor("csft")(replace(self.mode, normalize_reward=False), [sample])[0]["input"]
+        return with_reward(self.mode.reward_template, text, reward)
 
     def _ids(self, record: Record, keep: str) -> list[int]:
         encoder = self.encoders[keep]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -28,6 +28,7 @@ class Keywords:
     eval_data: Any = None
     reward: Any = None
     loss: Any = None
+    callbacks: Any = None
     run_dir: Any = None
 
 
@@ -50,16 +51,19 @@ class Request:
             self._add_loss(keywords.loss)
         if keywords.reward is not None:
             self._add_rewards(keywords.reward)
+        if keywords.callbacks is not None:
+            self._add_callbacks(keywords.callbacks)
         self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")
 
     def command(self) -> Command:
         return Command.of(for_hydra([*self._made, *self.typed]))
 
-    def _set(self, key: str, text: str, keyword: str) -> None:
-        """Give a key this very text."""
+    def _set(self, key: str, value: str | list[str], keyword: str) -> None:
+        """Give a key exactly this text, or this list of texts."""
         if key.lstrip("+") in self._values:
             raise UserError(f'{keyword}= and "{key.lstrip("+")}=..." set the same thing. Leave one of them out.')
-        self._made.append(f"{key}={QuotedString(escaped(text), Quote.single).with_quotes()}")
+        text = _quoted(value) if isinstance(value, str) else f"[{','.join(map(_quoted, value))}]"
+        self._made.append(f"{key}={text}")
 
     def _add_task(self, task: str | None) -> None:
         typed = self._values.get("task")
@@ -71,6 +75,13 @@ class Request:
     def _add_loss(self, loss: Any) -> None:
         self._set("mode.loss", loss if isinstance(loss, str) else self._give(loss, "loss", _name_of(loss)), "loss")
 
+    def _add_callbacks(self, callbacks: Any) -> None:
+        names: list[str] = []
+        for item in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+            word = _unused(_name_of(item), [name.rpartition(":")[2] for name in names])
+            names.append(item if isinstance(item, str) else self._give(item, "callbacks", word))
+        self._set("callbacks", names, "callbacks")
+
     def _add_rewards(self, reward: Any) -> None:
         """Make each function a term. Like `reward=` on the command line, this replaces an experiment's choice."""
         items = list(reward) if isinstance(reward, list | tuple) else [] if isinstance(reward, Mapping) else [reward]
@@ -80,7 +91,7 @@ class Request:
         terms = {_word(str(name)): item for name, item in reward.items()} if isinstance(reward, Mapping) else {}
         for item in (item for item in items if not _is_preset("reward", item)):
             word, taken = _name_of(item), {*terms, *named, *re.findall(r"\w+", self._values.get("reward", ""))}
-            terms[next(name for n in count(1) if (name := f"{word}_{n}" if n > 1 else word) not in taken)] = item
+            terms[_unused(word, taken)] = item
         if not terms and not named:
             raise UserError("reward= is empty. Give it a function, or leave it out.")
         if isinstance(reward, Mapping) and len(terms) < len(reward):
@@ -164,6 +175,14 @@ def _checked(override: object) -> str:
     if re.match(r"[\w.]+=[\w.-]+ +\+*[\w.]+=", override):
         raise UserError(f"{excerpt(override)} holds several overrides. Give each as an argument of its own.")
     return override
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(escaped(text), Quote.single).with_quotes()
+
+
+def _unused(word: str, taken: Collection[str]) -> str:
+    return next(name for n in count(1) if (name := f"{word}_{n}" if n > 1 else word) not in taken)
 
 
 def _is_preset(group: str, name: object) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,44 +12,68 @@ from data.batching.collators import Step
 from data.corpus.corpus import Corpus
 from data.examples import Example
 from data.tokens.tokenizer import Tokenizer
+from pipeline.evaluation.evaluator import Evaluator
 from pipeline.process.console import progress
 from pipeline.reporting.intervals import accuracy_counts
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
+from pipeline.runs.state import TrainState
 from pipeline.runs.stored import HELD_OUT
 from pipeline.runs.summary import LengthGroup, Likelier, Summary
+from pipeline.setup.models import Models, reference_counts
 from trainers.losses.objectives import Metrics, Objective, accuracy, pair_sides
-from trainers.training.loop import StepScores, Trainer, require_finite
+from trainers.scoring.loaded import LoadedModel
+from trainers.scoring.reference import ReferenceScores, cache_folder, score_reference
+from trainers.training.loop import require_finite
+from trainers.training.sequence_trainer import StepScores
 
 _MOST_WRONG = 10
 _COMPARED = 64
 
 
-@dataclass
-class HeldOutExamples:
-    """Held-out examples as one step, each with the name of its source."""
+class LossEvaluator(Evaluator):
+    """The loss and its metrics over all held-out examples and, in a mix, over each source's.
 
-    step: Step = field(default_factory=lambda: Step([]))
-    sources: list[str] = field(default_factory=list)
+    It also writes the most wrong cases to the run folder, and the accuracy by length to the summary.
+    """
 
-    @classmethod
-    def of(cls, corpus: Corpus, objective: Objective, max_length: int) -> "HeldOutExamples":
-        """All examples in order, as one step, so that the figures do not depend on the batch size."""
-        examples = corpus.examples()
-        # Neighbours in a file often share their prompt, and would be no mismatch for KTO's KL estimate.
+    def __init__(self, run: Run, objective: Objective, corpus: Corpus | None) -> None:
+        super().__init__(run)
+        examples = corpus.examples() if corpus else []
+        self.objective, self.sources = objective, corpus.column("source") if corpus else []
+        # Neighbors in a file often share their prompt, and would be no mismatch for KTO's KL estimate.
         shuffled = random.Random(0).sample(examples, len(examples))
-        return cls(Step(examples, objective.collate(shuffled, max_length).mismatched), corpus.column("source"))
+        # They are one step, so that the figures do not depend on the batch size.
+        self.step = Step(examples, objective.collate(shuffled, run.config.data.max_length).mismatched)
+        self.reference = ReferenceScores()
 
-    def measure(self, run: Run, trainer: Trainer, tokenizer: Tokenizer, *, is_reference: bool = False) -> Metrics:
-        """The metrics over all examples and, in a mix, over each source's.
+    def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
+        self.score_reference(reference, fingerprint, lambda: self.step.scored, len(self.step.scored))
 
-        It also writes the most wrong cases to the run's folder, and the accuracy by length to its summary.
-        """
-        if not self.step.examples:
-            return {}
-        objective, sources = trainer.objective, self.sources
+    def score_reference(
+        self, reference: LoadedModel, fingerprint: str, examples: Callable[[], Iterable[Example]], count: int
+    ) -> None:
+        """Fill `self.reference`, through the cache, for `count` examples that include the held-out ones."""
+        if self.objective.uses_reference and count:
+            folder = cache_folder(self.run.config.cache_folder, fingerprint)
+            with progress("Reference", count) as bar:
+                self.reference = score_reference(reference.executor, examples, folder, bar)
+        self.run.summary.reference = self.run.summary.reference or reference_counts(self.reference)
+
+    def measure(self, models: Models, state: TrainState, metrics: Metrics) -> Metrics:
+        run = self.run
+        if self.step.examples:
+            metrics = metrics | self._measure(models.policy, is_reference=self.is_reference(state))
+        if run.config.task == "train" and not state.progress and state.step == run.summary.first_step:
+            run.summary.by_length_before = run.summary.by_length or {}
+        return metrics
+
+    def _measure(self, policy: LoadedModel, *, is_reference: bool) -> Metrics:
+        run, objective, sources, tokenizer = self.run, self.objective, self.sources, policy.vocabulary.tokenizer
         with progress("Evaluation", len(self.step.scored)) as bar:
-            outcome = trainer.evaluate(self.step, bar, is_reference=is_reference)
+            is_known = is_reference and objective.uses_reference  # then the policy needs no pass
+            scores = self.reference(self.step.scored) if is_known else policy.executor.score(self.step.scored, bar)
+        outcome = StepScores.of(self.step, scores, objective, self.reference)
         metrics = outcome.metrics(objective)
         require_finite(metrics.values())
         if len(set(sources)) > 1:

@@ -3,22 +3,20 @@
 from collections import Counter
 
 from conf.schema import Config
-from data.layouts.turns import ASSISTANT
 from data.tokens.conversation import PromptStyle
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import say
+from pipeline.runs import migrate
+from pipeline.runs.ref import run_that_saved
 from pipeline.runs.stored import HELD_OUT, StoredRun, read_lines
-from pipeline.setup.named_runs import run_that_saved
 
 _IN_WORDS = {
     TEMPLATE: "through the chat template",
     TRANSCRIPT: "as a Human/Assistant transcript",
     TEXT: "as plain text",
 }
-_DOCUMENTS = {"text", "review", "monologue"}
-_CONVERSATIONS = {"hh", "shp", "se", "colossal", "conversation", "swift"}
 
 
 def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
@@ -42,18 +40,13 @@ def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
 
 
 def _trained_form(run: StoredRun, tokenizer: Tokenizer) -> str:
-    """The form of most of the run's prompts. Where the summary does not count them, it is told from their traces."""
+    """The form of most of the run's prompts."""
     sources = list(run.summary.data.train.sources.values()) if run.summary.data else []
     if forms := sum((Counter(source.forms) for source in sources), Counter[str]()):
         return forms.most_common(1)[0][0]
     layouts, chat = {name for source in sources for name in source.layouts}, run.config.data.chat
-    if layouts and layouts <= _DOCUMENTS:
-        return TEXT
-    cases = [*(run.summary.replies or []), *read_lines(run.folder / HELD_OUT)]
-    prompts = [case["prompt"] for case in cases]
+    prompts = [case["prompt"] for case in (*(run.summary.replies or []), *read_lines(run.folder / HELD_OUT))]
+    header = None
     if chat is not False and tokenizer.chat_template:
         header = Template(tokenizer).probe([], None, run.config.data.template_options, generation=True)[-8:].strip()
-        if chat is True or not prompts or any(prompt.strip().endswith(header) for prompt in prompts):
-            return TEMPLATE
-    is_transcript = prompts[0].endswith(ASSISTANT) if prompts else bool(layouts & _CONVERSATIONS)
-    return TRANSCRIPT if is_transcript else TEXT
+    return migrate.prompt_form(layouts, prompts, chat, header)

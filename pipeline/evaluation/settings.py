@@ -14,6 +14,7 @@ from data.reading.sources import open_source
 from data.storage import user_path
 from pipeline.config.layers import laid_over
 from pipeline.process.console import say
+from pipeline.runs.migrate import has_first_defaults
 from pipeline.runs.places import place_of
 from pipeline.runs.stored import StoredRun
 from trainers.models import tiny
@@ -143,7 +144,7 @@ def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
         key, path, revision = "model.path", was.path, was.revision
     path = _found(run, key, path)
     commit = (run.summary.revisions or {}).get(key)
-    if run.summary.defaults_version and not (commit or path == tiny.NAME or user_path(path).exists()):
+    if not (commit or path == tiny.NAME or user_path(path).exists() or has_first_defaults(run.summary)):
         raise UserError(
             f"The run in {run.folder} is measured against {path}, which is not here. Set model.reference to where "
             "that model is now, or to null to compare the model with itself."

@@ -1,4 +1,4 @@
-"""Files of samples that a restart reads back. Each line carries a checksum of its content and its place."""
+"""Files of episodes that a restart reads back. Each line has a checksum of its content and its position."""
 
 import json
 import logging
@@ -8,40 +8,34 @@ from dataclasses import replace
 from typing import Any
 
 import xxhash
-from pydantic import TypeAdapter
 
+from data.episodes import Episode, ModelInput, Prompt, Turn
 from data.locks import require_held
 from data.tokens.tokenizer import Tokenizer
-from pipeline.rollouts.episodes import Prompt, Rollout, rollout_of
+from pipeline.rollouts.rollouts import episode_of
+from pipeline.runs import migrate
 from pipeline.runs.run import Run
 from pipeline.runs.stored import SAMPLES
-from trainers.sampling.sampler import Sample
+from trainers.rewards.functions import as_json
 
 log = logging.getLogger("preftune")
 
-_CHECKSUM = "checksum"
-_parse = TypeAdapter(Rollout).validate_python
-
-
-def write_samples(run: Run, file: str, rollouts: Sequence[Rollout]) -> None:
-    run.write_lines(file, _lines(rollouts))
-
 
 class SampleLog:
-    """samples.jsonl of `mode=grpo`, which grows by each batch. Its `size` is known on rank 0 alone."""
+    """The samples.jsonl that grows with each batch. Its `size` is known on rank 0 alone."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.path, self.size = run, run.folder / SAMPLES, 0
 
-    def append(self, step: int, rollouts: Sequence[Rollout]) -> None:
+    def append(self, step: int, episodes: Sequence[Episode]) -> None:
         if self.run.ranks.main:
             require_held(self.path)
             with self.path.open("ab") as stream:
-                stream.write("".join(json.dumps({"step": step} | line) + "\n" for line in _lines(rollouts)).encode())
+                stream.write("".join(json.dumps({"step": step} | line) + "\n" for line in _lines(episodes)).encode())
                 self.size = stream.tell()
 
-    def go_back(self, size: int) -> None:
-        """Cut the file to the size that a checkpoint knew."""
+    def truncate(self, size: int) -> None:
+        """Roll the file back to the size that a checkpoint recorded."""
         if not self.run.ranks.main:
             return
         require_held(self.path)
@@ -53,40 +47,56 @@ class SampleLog:
         self.size = size
 
 
-def _lines(rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-    return [line | {_CHECKSUM: _checksum(at, line)} for at, line in enumerate(map(Rollout.line, rollouts))]
+def write_samples(run: Run, file: str, episodes: Sequence[Episode]) -> None:
+    run.write_lines(file, _lines(episodes))
 
 
-def read_samples(run: Run, file: str, prompts: Sequence[Prompt], count: int, tokenizer: Tokenizer) -> list[Rollout]:
-    """The `count` samples for each prompt that an earlier attempt stored, or none if they are not all there whole."""
+def read_samples(run: Run, file: str, prompts: Sequence[Prompt], count: int, tokenizer: Tokenizer) -> list[Episode]:
+    """The `count` episodes for each prompt that an earlier attempt stored, or none if any is missing or damaged."""
     path = run.folder / file
 
-    def read() -> list[Rollout]:
+    def read() -> list[Episode]:
         if not path.exists():
             return []
         try:
             lines = zip(path.read_bytes().splitlines(), [p for p in prompts for _ in range(count)], strict=True)
-            return [_verified(at, json.loads(line), prompt, tokenizer) for at, (line, prompt) in enumerate(lines)]
-        except (ValueError, OverflowError):
-            log.warning(f"{path} is damaged, so its samples are drawn again.")
+            return [_episode(at, json.loads(line), prompt, tokenizer) for at, (line, prompt) in enumerate(lines)]
+        except (ValueError, OverflowError, LookupError, TypeError):
+            log.warning(f"{path} is damaged, so its completions are sampled again.")
             return []
 
     return run.ranks.on_main(read)
+
+
+def _lines(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+    return [line | {"checksum": _checksum(at, line)} for at, line in enumerate(map(_line, episodes))]
+
+
+def _line(episode: Episode) -> dict[str, Any]:
+    return {
+        "index": episode.row.index,
+        "prompt": as_json(episode.row.record.prompt),
+        "reply": episode.text,
+        "prompt_ids": episode.prompt_ids,
+        "reply_ids": episode.completion_ids,
+        "finished": episode.finished,
+        "reward": episode.reward,
+        "terms": episode.terms,
+    } | ({"extra": episode.extra} if episode.extra else {})
 
 
 def _checksum(at: int, line: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps([at, line]).encode())
 
 
-def _verified(at: int, line: Any, prompt: Prompt, tokenizer: Tokenizer) -> Rollout:
-    """A line as a sample for this prompt. Raises ValueError if it is none."""
-    rollout = _parse(line)
-    sample = Sample(rollout.reply_ids, rollout.finished)
-    if checksum := line.pop(_CHECKSUM, None):
-        whole = checksum == _checksum(at, line)
-    else:  # the first release wrote none, but a reply's text vouches for its ids
-        spelled = sample.text(tokenizer, prompt.ids if isinstance(prompt.record.prompt, str) else ())
-        whole = line.keys() == rollout.line().keys() and rollout.reply == spelled
-    if not whole or (rollout.index, rollout.prompt_ids) != (prompt.index, prompt.ids):
+def _episode(at: int, line: Any, row: Prompt, tokenizer: Tokenizer) -> Episode:
+    """Raises one of the errors that `read_samples` catches if the line is not the one written for this row."""
+    turn = Turn(ModelInput(row.ids), line["reply_ids"], finish_reason="stop" if line["finished"] else "length")
+    if checksum := line.pop("checksum", None):
+        is_intact = checksum == _checksum(at, line)
+    else:
+        is_intact = migrate.is_intact_sample(line, turn.text(tokenizer, after_input=isinstance(row.record.prompt, str)))
+    if not is_intact or (line["index"], line["prompt_ids"]) != (row.index, row.ids):
         raise ValueError(f"line {at + 1} is not the sample that was written")
-    return replace(rollout, reply=rollout_of(prompt, sample, tokenizer).reply)  # an older text lacks the markers
+    episode = episode_of(row, turn, tokenizer)
+    return replace(episode, reward=line["reward"], terms=line["terms"], extra=line.get("extra", {}))

@@ -1,7 +1,6 @@
 """What an earlier attempt left in a run's folder, and how much of it binds the next. Only rank 0 calls this."""
 
 import logging
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
@@ -12,8 +11,8 @@ from conf.schema import Config, Mode
 from data.errors import UserError
 from pipeline.config.conversion import typed_config
 from pipeline.config.settings import differences
-from pipeline.runs.migrate import migrated
-from pipeline.runs.state import CheckpointState, parse_state
+from pipeline.runs import migrate
+from pipeline.runs.state import TrainState
 from pipeline.runs.stored import (
     BEST,
     BEST_CHECKPOINT,
@@ -57,7 +56,7 @@ def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earl
     require_known_format(folder)
     results = _results(folder, config)
     stored = checkpoints.last_state()
-    saved = parse_state(stored) if stored else None
+    saved = TrainState.parse(stored) if stored else None
     summary = _summary(folder, results, saved)
     if summary is None:
         if (folder / "config.yaml").exists() and _is_foreign(config, folder):
@@ -80,7 +79,7 @@ def find_earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earl
         )
     if changes:
         return Earlier(Summary(), superseded=bool(results))
-    summary.date = summary.date or _first_day(folder)
+    summary.date = summary.date or migrate.first_day(folder, (*_RECORDS, *_RESULTS))
     blank = Summary(wandb_id=summary.wandb_id, mlflow_id=summary.mlflow_id, date=summary.date)
     return Earlier(summary if results or binds else blank, binds)
 
@@ -107,7 +106,7 @@ def _results(folder: Path, config: Config) -> list[str]:
     return [name for name in names if (folder / name).exists()]
 
 
-def _summary(folder: Path, results: list[str], saved: CheckpointState | None) -> Summary | None:
+def _summary(folder: Path, results: list[str], saved: TrainState | None) -> Summary | None:
     """summary.json, or the last checkpoint's copy if that is lost. None if no attempt has started."""
     exists = (folder / "summary.json").exists()
     try:
@@ -123,9 +122,9 @@ def _summary(folder: Path, results: list[str], saved: CheckpointState | None) ->
     return None
 
 
-def _changes(config: Config, folder: Path, saved: CheckpointState | None) -> list[str]:
+def _changes(config: Config, folder: Path, saved: TrainState | None) -> list[str]:
     """How the settings differ from the attempt's. A checkpoint's copy stands in for a damaged config.yaml."""
-    if saved and saved.config and not _differences(typed_config(migrated(saved.config)), config):
+    if saved and saved.config and not _differences(typed_config(saved.config), config):
         return []
     return _differences(stored_config(folder, saved), config)
 
@@ -136,13 +135,13 @@ def _differences(was: Config, now: Config) -> list[str]:
     return differences(was, now) + [text for text in differences(was, now, free_too=True) if text.startswith(choosing)]
 
 
-def stored_config(folder: Path, saved: CheckpointState | None) -> Config:
+def stored_config(folder: Path, saved: TrainState | None) -> Config:
     """A run's config.yaml, or a checkpoint's copy if that cannot be read."""
     try:
         return with_stages_moved(read_config(folder / "config.yaml"), folder)
     except UserError:
         if saved and saved.config:
-            return typed_config(migrated(saved.config))
+            return typed_config(saved.config)
         raise
 
 
@@ -162,12 +161,3 @@ def _noted_date(folder: Path) -> str | None:
     with suppress(FileNotFoundError, ValueError):
         return date.fromisoformat((folder / BEGAN).read_text()).isoformat()
     return None
-
-
-def _first_day(folder: Path) -> str:
-    """The day on which a run began that did not record it: that in its folder's name, or of its oldest file."""
-    if named := re.fullmatch(r"(\d{4}-\d\d-\d\d)_\d\d-\d\d-\d\d_[a-z]+_[0-9a-f]{6}", folder.resolve().name):
-        return named[1]
-    ours = [path for name in (*_RECORDS, *_RESULTS) if (path := folder / name).exists()]
-    files = [file for path in ours for file in (path, *path.rglob("*")) if file.is_file()]
-    return date.fromtimestamp(min(file.stat().st_mtime for file in files)).isoformat()

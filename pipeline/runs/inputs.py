@@ -22,7 +22,7 @@ from trainers.scoring.loaded import LoadedModel
 
 def code_digests(config: Config) -> dict[str, str]:
     """A digest of each function of the user's that has been imported, by the key that names it."""
-    names = {"mode.loss": config.mode.loss}
+    names = {"mode.loss": config.mode.loss, "mode.algorithm": config.mode.algorithm}
     names |= {f"reward.terms.{name}.function": term.function for name, term in config.reward.terms.items()}
     return {key: digest for key, name in names.items() if name and (digest := code_digest(name))}
 
@@ -66,7 +66,7 @@ def rebuild(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -
             file = Path(scratch) / "template.jinja"
             file.write_text(template, encoding="utf-8")
             install_template(vocabulary.tokenizer, str(file))
-    return LoadedModel(config, files, vocabulary, ranks, summary.build_version or 1)
+    return LoadedModel(config, files, vocabulary, ranks, summary.build_version)
 
 
 def fingerprint_again(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> str:

@@ -51,11 +51,13 @@ def own_metrics(config: Config) -> list[str]:
 def require_possible_metric(config: Config) -> None:
     """Refuse a `metric` that this training cannot log. It needs neither data nor weights."""
     name = config.metric
-    if not name or config.task != "train" or name in (known := own_metrics(config)):
+    if not name or config.task != "train" or config.callbacks or name in (known := own_metrics(config)):
         return
     functions = [term.function for term in config.reward.terms.values() if term.function]
-    may_log = any(not function.startswith("trainers.rewards") for function in functions)
-    if not (may_log and name.startswith(("eval/", "train/" if config.mode.samples_each_step else "round/"))):
+    parts = ["eval/", "train/"] if config.mode.has_own_loss or config.mode.algorithm else []
+    if any(not function.startswith("trainers.rewards") for function in functions):
+        parts += ["eval/", "train/" if config.mode.samples_each_step else "round/"]
+    if not name.startswith(tuple(parts)):
         raise unknown_metric(name, known)
 
 

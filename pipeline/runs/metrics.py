@@ -24,7 +24,7 @@ class MetricsFile:
     def go_back(self, step: int, saved: dict[str, float] | None) -> None:
         """Cut the file after `step`. `saved` is that step's line as its checkpoint knew it.
 
-        The lines are written anew, as an earlier release may have left a step as 3.0, or a bare NaN.
+        The kept lines are rewritten, which makes them strict JSON.
         """
         kept: list[str] = []
         for text in self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []:

@@ -1,39 +1,130 @@
-"""Runs that began under the first defaults. What such a run did without a key becomes that key's value."""
+"""Opens run folders of earlier releases. Stored values are brought to today's format in memory, as they are read.
 
+Two version numbers in the summary say how a run began, and a resumed run keeps both. `build_version` 1 is the first
+release's way of building a model. `defaults_version` 1 is the first two releases' defaults and row readers.
+"""
+
+import re
 from copy import deepcopy
 from dataclasses import asdict
+from datetime import date
+from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
+from data.layouts.turns import ASSISTANT
+from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from pipeline.config.overrides import leaves
+from pipeline.runs.summary import Summary
 
-DEFAULTS_VERSION = 2
+Stored = dict[str, Any]
 _FIRST_RATES = {"sft": 2e-5, "reward": 2e-5, "grpo": 1e-6}
+_DOCUMENT_LAYOUTS = {"text", "review", "monologue"}
+_CONVERSATION_LAYOUTS = {"hh", "shp", "se", "colossal", "conversation", "swift"}
 
 
-def migrated(stored: dict[str, Any]) -> dict[str, Any]:
-    """A run's stored settings, in today's keys and with their old meaning."""
+def config(stored: Stored) -> Stored:
+    """config.yaml. What a run did before there was a key for it becomes that key's value."""
     train = stored.get("train")
     if not isinstance(train, dict) or "data" not in stored or "drop_last" in train:
         return stored
-    return _with(stored, _without_keys(stored))
+    return _updated(stored, _implicit_settings(stored))
 
 
-def with_first_defaults(config: Config) -> dict[str, Any]:
-    """The settings of an older run that has stored none: it has lost them, or it is a stage that has not begun.
+def with_first_defaults(given: Config) -> Stored:
+    """The settings of an old run that has stored none: it has lost them, or it is a stage that has not begun.
 
-    The `auto` keys already hold their first values, but for the rate.
+    The schema's placeholders for `auto` keys are their first defaults, except for the learning rate.
     """
-    values = asdict(config)
-    first = _without_keys(values) | {"data.overlong": "truncate", "data.max_dropped": 0.5}
+    values = asdict(given)
+    first = _implicit_settings(values) | {"data.overlong": "truncate", "data.max_dropped": 0.5}
     usual = dict(leaves("", asdict(Config())))
-    given = {key for key, value in leaves("", values) if key in config.typed or value != usual.get(key, value)}
-    rate = {"train.lr": _FIRST_RATES.get(config.mode.name, 5e-6)} if "train.lr" in config.auto else {}
-    return _with(values, {key: value for key, value in first.items() if key not in given} | rate)
+    named = {key for key, value in leaves("", values) if key in given.typed or value != usual.get(key, value)}
+    rate = {"train.lr": _FIRST_RATES.get(given.mode.name, 5e-6)} if "train.lr" in given.auto else {}
+    return _updated(values, {key: value for key, value in first.items() if key not in named} | rate)
 
 
-def _without_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """What a run of these settings did, before there were keys to say so."""
+def has_first_defaults(run: Summary) -> bool:
+    return run.defaults_version == 1
+
+
+def summary(stored: Stored) -> Stored:
+    """summary.json. Version 1 was not recorded, and digests of functions were taken of their bytecode."""
+    versions = {"defaults_version": 1} | ({"build_version": 1} if stored.get("inputs") else {})
+    return versions | stored
+
+
+def train_state(stored: Stored) -> Stored:
+    """A checkpoint's state.json. GRPO's batch was a set of parallel lists, without the prompts' rows."""
+    state = stored | {"summary": summary(stored["summary"])}
+    if stored.get("config"):
+        state["config"] = config(stored["config"])
+    if groups := stored.get("loader", {}).get("groups"):
+        state["loader"] = stored["loader"] | {"batch": _episode_batch(groups)}
+    return state
+
+
+def metrics_line(line: Any) -> Any:
+    """A line of metrics.jsonl. The step of a restart was written as 3.0."""
+    step = line.get("step") if isinstance(line, dict) else None
+    return line | {"step": int(step)} if isinstance(step, float) and step.is_integer() else line
+
+
+def is_intact_sample(line: Stored, text: str) -> bool:
+    """For a line of samples.jsonl without a checksum. Its text must be `text`, which is what its ids spell."""
+    keys = {"index", "prompt", "reply", "prompt_ids", "reply_ids", "finished", "reward", "terms"}
+    return line.keys() == keys and line["reply"] == text
+
+
+def data_digests(run: Summary, sources: list[str]) -> dict[tuple[str, str], str]:
+    """By source and side, the digests of examples that today's readers might make differently from the same rows."""
+    keys = {(name, side): f"data.sources.{name}.{side}" for name in sources for side in ("train", "eval")}
+    return {place: run.inputs[key] for place, key in keys.items() if has_first_defaults(run) and key in run.inputs}
+
+
+def drops_partial_batch(run: Summary, size: int, least: int) -> bool:
+    """For a round's last batch. The first release dropped any partial one, and the second one too small for KTO."""
+    return run.build_version == 1 or (has_first_defaults(run) and size < least)
+
+
+def samples_all_prompts(run: Summary) -> bool:
+    """The first release had no default limit on the held-out prompts that it sampled from."""
+    return run.build_version == 1
+
+
+def first_day(folder: Path, names: tuple[str, ...]) -> str:
+    """For a summary without a date: the day in the folder's name, or that of the oldest file under `names`."""
+    if named := re.fullmatch(r"(\d{4}-\d\d-\d\d)_\d\d-\d\d-\d\d_[a-z]+_[0-9a-f]{6}", folder.resolve().name):
+        return named[1]
+    ours = [path for name in names if (path := folder / name).exists()]
+    files = [file for path in ours for file in (path, *path.rglob("*")) if file.is_file()]
+    return date.fromtimestamp(min(file.stat().st_mtime for file in files)).isoformat()
+
+
+def usual_outputs(run: Config, found: dict[str, int]) -> list[str]:
+    """For a summary that lists no outputs: the files that any such run has written."""
+    if run.task != "train":
+        return ["examples.jsonl" if run.task == "inspect" else "metrics.jsonl"]
+    weights = "model/model.safetensors"
+    index = f"{weights}.index.json"
+    names = ["metrics.jsonl", "model/config.json", "model/tokenizer_config.json", index if index in found else weights]
+    return [*names, "adapter/adapter_model.safetensors"] if run.model.lora.rank else names
+
+
+def prompt_form(layouts: set[str], prompts: list[str], chat: bool | str, header: str | None) -> str:
+    """For a summary that does not count its prompts' forms: a guess from its layouts and some stored prompts.
+
+    `header` is how the chat template ends a prompt, or None if the run used no template.
+    """
+    if layouts and layouts <= _DOCUMENT_LAYOUTS:
+        return TEXT
+    if header is not None and (chat is True or not prompts or any(text.strip().endswith(header) for text in prompts)):
+        return TEMPLATE
+    is_transcript = prompts[0].endswith(ASSISTANT) if prompts else bool(layouts & _CONVERSATION_LAYOUTS)
+    return TRANSCRIPT if is_transcript else TEXT
+
+
+def _implicit_settings(values: Stored) -> Stored:
     return {
         "train.drop_last": values["mode"]["name"] != "iterative",
         "data.take": "first",
@@ -43,7 +134,7 @@ def _without_keys(values: dict[str, Any]) -> dict[str, Any]:
     } | {f"data.sources.{name}.chat": False for name in values["data"]["sources"]}
 
 
-def _with(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _updated(values: Stored, changes: Stored) -> Stored:
     values = deepcopy(values)
     for key, value in changes.items():
         *sections, name = key.split(".")
@@ -52,3 +143,16 @@ def _with(values: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
             holder = holder[section]
         holder[name] = value
     return values
+
+
+def _episode_batch(old: Stored) -> Stored:
+    size = len(old["replies"]) // len(old["prompts"])
+
+    def episode(at: int) -> Stored:
+        prompt, reason = old["prompts"][at // size], "stop" if old["finished"][at] else "length"
+        turn = {"input": {"ids": prompt}, "ids": old["replies"][at], "logprobs": old["sampler"][at]}
+        row = {"index": at // size, "ids": prompt, "record": {"prompt": ""}}
+        return {"row": row, "turns": [turn | {"finish_reason": reason}], "reward": old["rewards"][at]}
+
+    groups = [list(map(episode, range(first, first + size))) for first in range(0, len(old["replies"]), size)]
+    return {"groups": groups} | {name: old[name] for name in ("metrics", "old", "reference")}

@@ -10,7 +10,9 @@ from torch import nn
 from conf.schema import Config
 from data.errors import UserError
 from pipeline.process.console import say
-from pipeline.runs.stored import BEST, FINAL, saved_weights
+from pipeline.runs import migrate
+from pipeline.runs.ref import RunRef
+from pipeline.runs.stored import BEST, FINAL
 from pipeline.runs.summary import Summary
 from trainers.memory.devices import cgroup_limits
 from trainers.models.builder import saved_dtype
@@ -114,7 +116,7 @@ def require_outputs(config: Config, summary: Summary, checkpoints: Checkpoints) 
     """Refuse to call a run finished if some of its result is gone."""
     folder = checkpoints.folder.parent
     found, lost = output_sizes(folder, config), []
-    for name, size in (summary.outputs or dict.fromkeys(_usual_outputs(config, found))).items():
+    for name, size in (summary.outputs or dict.fromkeys(migrate.usual_outputs(config, found))).items():
         if name not in found:
             parent = Path(name).parent
             lost.append(f"{name} is missing" if (folder / parent).exists() else f"{parent}/ is missing")
@@ -123,19 +125,9 @@ def require_outputs(config: Config, summary: Summary, checkpoints: Checkpoints) 
         elif size and found[name] < size and name.endswith(_NEVER_EDITED):
             lost.append(f"{name} is cut short")
     if lost:
-        saved = [path for path in saved_weights(folder) if path.name.startswith("step-")]
+        saved = [weights.path for weights in RunRef(folder).all_weights() if weights.is_checkpoint]
         export = f" task=export checkpoint={saved[0]} makes a model of that step." if saved else ""
         raise UserError(
             f"The run in {folder} finished, but {', '.join(dict.fromkeys(lost))}. "
             f"Restore that, or move the folder away to run it again.{export}"
         )
-
-
-def _usual_outputs(config: Config, found: dict[str, int]) -> list[str]:
-    """The least that a run has left whose summary lists no outputs."""
-    if config.task != "train":
-        return ["examples.jsonl" if config.task == "inspect" else "metrics.jsonl"]
-    weights = "model/model.safetensors"
-    index = f"{weights}.index.json"
-    names = ["metrics.jsonl", "model/config.json", "model/tokenizer_config.json", index if index in found else weights]
-    return [*names, "adapter/adapter_model.safetensors"] if config.model.lora.rank else names

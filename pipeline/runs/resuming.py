@@ -9,8 +9,8 @@ from data.errors import UserError
 from pipeline.config.conversion import typed_config
 from pipeline.config.layers import laid_over
 from pipeline.runs.attempts import stored_config
-from pipeline.runs.migrate import migrated, with_first_defaults
-from pipeline.runs.state import parse_state
+from pipeline.runs.migrate import has_first_defaults, with_first_defaults
+from pipeline.runs.state import TrainState
 from pipeline.runs.stored import read_summary, with_stages_moved
 from trainers.training.checkpoints import Checkpoints
 
@@ -18,13 +18,13 @@ from trainers.training.checkpoints import Checkpoints
 def with_stored_settings(config: Config, folder: Path, checkpoints: Checkpoints) -> Config:
     """The config with each key that is not given taken from the run in the folder, if that has saved any work."""
     state, stored = checkpoints.last_state(), None
-    saved = parse_state(state) if state else None
+    saved = TrainState.parse(state) if state else None
     with suppress(UserError):  # `find_earlier` says what is wrong with the folder
         if saved and saved.config:  # it has a checksum, while a config.yaml that is cut short may still be read
-            stored = with_stages_moved(typed_config(migrated(saved.config)), folder)
+            stored = with_stages_moved(typed_config(saved.config), folder)
         elif saved or _has_result(folder):
             stored = stored_config(folder, None)
-    if saved and not stored and not saved.summary.defaults_version:
+    if saved and not stored and has_first_defaults(saved.summary):
         return replace(typed_config(with_first_defaults(config)), typed=config.typed)
     return laid_over(stored, config) if stored and stored.task == config.task else config
 

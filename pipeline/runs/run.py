@@ -32,24 +32,21 @@ from pipeline.runs.folders import hold_folder, new_folder, remove_folder, requir
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metric_names import own_metrics, require_possible_metric, unknown_metric
 from pipeline.runs.metrics import MetricsFile
-from pipeline.runs.migrate import DEFAULTS_VERSION
 from pipeline.runs.resuming import with_stored_settings
-from pipeline.runs.state import CheckpointState, parse_state
+from pipeline.runs.state import TrainState
 from pipeline.runs.stored import (
     BEST_CHECKPOINT,
     FINAL,
     finished_training,
     preview_in,
     read_config,
-    read_lines,
     run_around,
     stage_folders,
 )
-from pipeline.runs.summary import Summary, as_json
+from pipeline.runs.summary import DEFAULTS_VERSION, Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.distributed.ranks import Ranks
 from trainers.losses.custom import forget_losses
-from trainers.models.builder import BUILD_VERSION
 from trainers.training.checkpoints import Checkpoint, Checkpoints, Lacks
 
 log = logging.getLogger("preftune")
@@ -89,17 +86,18 @@ class Run:
             inputs=dict(before.inputs),
             wandb_id=before.wandb_id,
             mlflow_id=before.mlflow_id,
-            build_version=built.build_version or (1 if built.inputs else BUILD_VERSION),
+            build_version=built.build_version,
             defaults_version=before.defaults_version if earlier.binds else DEFAULTS_VERSION,
             date=before.date or built.date or self.ranks.gather(date.today().isoformat())[0],
         )
         self.started = False
+        self.checkpoint: Checkpoint | None = None  # that `start` has found to resume from
         self.log_file = LogFile(self.folder)
         self.at_end = ExitStack()  # what a stage must close, however the run ends
         self._superseded = earlier.superseded
         self._may_change = set() if earlier.binds else set(before.inputs)  # pins that no saved work depends on
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
-        self._unseen_metric = config.metric if config.task == "train" else None
+        self._unseen_metric = config.metric if config.task == "train" and not config.callbacks else None
 
     @property
     def today(self) -> date:
@@ -107,7 +105,7 @@ class Run:
         return date.fromisoformat(str(self.summary.date))
 
     @property
-    def how_to_go_on(self) -> str:
+    def how_to_resume(self) -> str:
         run_dir = self.config.run_dir or self.sweep or self.folder
         return f"To go on, repeat the command with {shlex.quote(f'run_dir={run_dir}')}"
 
@@ -148,11 +146,13 @@ class Run:
             self.best.clear()
         raise AlreadyFinished
 
-    def start(self, lacks: Lacks | None = None) -> Checkpoint | None:
-        """Begin to write, going back to the last whole checkpoint if there is one."""
+    def start(self, lacks: Lacks | None = None) -> None:
+        """Begin to write to the folder, and roll it back to the last intact checkpoint if there is one."""
+        if self.started:
+            return
         self.leave_if_finished()
-        checkpoint = self.checkpoints.latest(lacks=lacks)
-        state = parse_state(checkpoint.state) if checkpoint else None
+        self.checkpoint = checkpoint = self.checkpoints.latest(lacks=lacks)
+        state = TrainState.parse(checkpoint.state) if checkpoint else None
         if state:
             self.summary = state.summary.continued_by(self.summary)
             for key in self._edited_since(state.summary):
@@ -170,7 +170,6 @@ class Run:
         if self.ranks.main:
             self.tracker.start(self.config, self.folder, self.summary, state.step if state else None)
         self.write_summary()
-        return checkpoint
 
     def _remove_scratch(self) -> None:
         own = (self.checkpoints.folder, self.final.folder, self.best.folder, self.folder / ROWS)
@@ -207,6 +206,11 @@ class Run:
         """Give a warning that bears on the result, and keep it in the summary."""
         log.warning(message)
         self.summary.warnings = list(dict.fromkeys([*(self.summary.warnings or []), message]))
+
+    def warn_once(self, opening: str, rest: str = "") -> None:
+        """Warn, unless the summary has a warning that begins alike."""
+        if not any(warning.startswith(opening) for warning in self.summary.warnings or []):
+            self.warn(opening + rest)
 
     def write_summary(self) -> None:
         """Bring summary.json up to date, once the run has started."""
@@ -250,9 +254,6 @@ class Run:
     def flush_metrics(self) -> None:
         self._metrics.flush()
 
-    def read_lines(self, name: str) -> list[dict[str, Any]]:
-        return self.ranks.on_main(lambda: read_lines(self.folder / name))
-
     def write_lines(self, name: str, rows: list[dict[str, Any]]) -> None:
         if self.ranks.main:
             make_folder((self.folder / name).parent, "run_dir")
@@ -263,10 +264,10 @@ class Run:
         outputs.require_room(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
 
     def save(
-        self, state: CheckpointState, model: nn.Module, optimizer: Optimizer | None, among: Checkpoints | None = None
+        self, state: TrainState, model: nn.Module, optimizer: Optimizer | None, among: Checkpoints | None = None
     ) -> None:
         name = f"step-{state.step}" + (f"-round-{state.round.round}" if state.round else "")
-        state = replace(state, config=asdict(self.config), metrics=self._metrics.line or None)
+        state = replace(state, summary=self.summary, config=asdict(self.config), metrics=self._metrics.line or None)
         (among or self.checkpoints).save(name, model, optimizer, as_json(state))
 
 
@@ -344,6 +345,6 @@ def _complete_remedy(run: Run, error: BaseException) -> None:
     if not cause or not saved or "another run_dir" in cause:
         return
     if not run.config.run_dir:
-        error.add_note(f"The last checkpoint is {saved[-1]}. {run.how_to_go_on}")
+        error.add_note(f"The last checkpoint is {saved[-1]}. {run.how_to_resume}")
     if any("." in name and name in cause and not item.metadata.get("free") for name, _, item in settings(run.config)):
         error.add_note("The checkpoints are of the present settings, so a change to the result needs another run_dir.")

@@ -1,16 +1,17 @@
-"""A checkpoint's state.json: where the run stood, beside its weights and its optimizer."""
+"""Where training stands. A checkpoint stores this as state.json, beside the weights and the optimizer's state."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from pipeline.runs.summary import RoundSummary, Summary
+from pipeline.runs import migrate
+from pipeline.runs.summary import Metrics, RoundSummary, Summary
 
 
 @dataclass
 class RoundState:
-    """Where an iterative run stands between two rounds."""
+    """Where training in rounds stands between two rounds."""
 
     rounds: int = 0  # finished
     steps: int = 0
@@ -19,17 +20,29 @@ class RoundState:
 
 
 @dataclass
-class CheckpointState:
-    step: int
-    summary: Summary
-    loader: dict[str, Any] = field(default_factory=dict)  # of the examples; empty at the end of a round
-    # In iterative runs only:
-    stage: str | None = None  # what comes next: training or evaluation
+class TrainState:
+    """The same for a new run, a resumed one and a fork of a finished one, and for the best and the final checkpoint."""
+
+    step: int = 0
+    loader: dict[str, Any] = field(default_factory=dict)  # the data source's state; empty before its first step
+    step_metrics: Metrics = field(default_factory=dict)  # for the callbacks
+    is_step_done: bool = False  # whether the step's evaluation and callbacks have run
+    # Only when training in rounds:
     progress: RoundState | None = None
-    round: RoundSummary | None = None  # the one that has just been trained
-    # `Run.save` adds these. The first checkpoints of this format had neither.
+    round: RoundSummary | None = None  # the round that has just ended; None inside a round
+    # `Run.save` fills these in.
+    summary: Summary = field(default_factory=Summary)
     config: dict[str, Any] | None = None  # in case config.yaml is lost
     metrics: dict[str, int | float] | None = None  # the step's line of metrics.jsonl so far
 
+    @property
+    def number(self) -> int:
+        """What evaluations are numbered by: finished rounds if there are rounds, and else steps."""
+        return self.progress.rounds if self.progress else self.step
 
-parse_state = TypeAdapter(CheckpointState).validate_python
+    @classmethod
+    def parse(cls, stored: dict[str, Any]) -> Self:
+        return _parse(migrate.train_state(stored))  # type: ignore[return-value]
+
+
+_parse = TypeAdapter(TrainState).validate_python

@@ -14,13 +14,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import FALLBACK_TEMPLATE, Config
 from data.errors import UserError, first_line
-from data.hub import holds_model
 from data.storage import user_path
 from data.tokens.chat import CHATML
 from data.tokens.extensions import without_extension
 from pipeline.config.conversion import typed_config
 from pipeline.config.settings import settings
-from pipeline.runs.migrate import migrated
+from pipeline.runs import migrate
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
 BEST, BEST_CHECKPOINT, FINAL = "best", "best-checkpoint", "final"
@@ -47,7 +46,7 @@ def read_summary(folder: Path) -> Summary:
         stored = json.loads(path.read_bytes())
         if not stored.keys() >= {"format_version", "status"}:
             raise ValueError("it names no format or no status")
-        return parse_summary(stored)
+        return parse_summary(migrate.summary(stored))
     except _UNREADABLE as error:
         cause = first_line(error) if not path.is_file() or path.stat().st_size else "it is empty"
         raise UserError(f"{path} is not a run's summary: {cause}. Restore it, or move {folder} away.") from None
@@ -59,7 +58,7 @@ def read_config(path: Path) -> Config:
         values = yaml.safe_load(path.read_text(encoding="utf-8"))
         if not isinstance(values, dict):
             raise ValueError("it holds no settings")
-        return typed_config(migrated(values))
+        return typed_config(migrate.config(values))
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(
             f"{path} is not a run's config: {first_line(error)}. Restore it, or move {path.parent} away."
@@ -80,15 +79,9 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         return []
     lines = path.read_bytes().split(b"\n")[:-1]
     try:
-        return [_with_whole_step(json.loads(line)) for line in lines]
+        return [migrate.metrics_line(json.loads(line)) for line in lines]
     except ValueError as error:
         raise UserError(f"{path} is damaged: {first_line(error)}. Restore or remove it.") from None
-
-
-def _with_whole_step(line: Any) -> Any:
-    """Earlier releases wrote the step of a restart as 3.0."""
-    step = line.get("step") if isinstance(line, dict) else None
-    return line | {"step": int(step)} if isinstance(step, float) and step.is_integer() else line
 
 
 @dataclass
@@ -169,36 +162,6 @@ def last_stage(folder: Path, key: str) -> Path:
     if started[-1].name != (last := stage_names(folder)[-1]):
         raise UserError(f"The stage {last} of {folder} has not begun. For an earlier one, set {key}={started[-1]}.")
     return started[-1]
-
-
-def result_stage(folder: Path, key: str, *, reward: bool = False) -> Path:
-    """The stage that stands for a staged run: the last that trains a policy, or a `reward` model, or else the last."""
-    last = last_stage(folder, key)
-    fitting = [stage for stage in stage_folders(folder) if read_summary(stage).is_reward_model == reward]
-    return fitting[-1] if fitting else last
-
-
-def saved_weights(folder: Path) -> list[Path]:
-    """A run's weights. The first stand for the run: the best, else the final, else the last checkpoint."""
-    summary = Summary()
-    with suppress(UserError):  # checkpoints hold a copy
-        summary = read_summary(folder)
-
-    def checkpoints(name: str) -> list[Path]:
-        found = [path for path in (folder / name).glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
-        return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))), reverse=True)
-
-    def models(*names: str) -> list[Path]:
-        return [folder / name for name in names if summary.status == "finished" and holds_model(folder / name)][:1]
-
-    best = models(BEST, f"{BEST}/adapter") if summary.best else []  # any other best/ is the user's
-    final = [*models("model", "adapter"), *checkpoints(FINAL)]
-    return [*best, *checkpoints(BEST_CHECKPOINT), *final, *checkpoints("checkpoints")]
-
-
-def adapter_of(model: Path) -> Path:
-    """Where the adapter is that a run has saved with one of its models."""
-    return model / "adapter" if model.name == BEST else model.with_name("adapter")
 
 
 def job_folders(root: Path) -> list[Path]:

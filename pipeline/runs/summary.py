@@ -11,6 +11,8 @@ from pydantic import TypeAdapter
 from conf.schema import Mode
 
 FORMAT_VERSION = 1
+BUILD_VERSION = 2
+DEFAULTS_VERSION = 2
 _WRITTEN_AS_NULL = ("wandb_id", "added_template")
 
 Metrics = dict[str, float]
@@ -188,8 +190,8 @@ class Summary:
     wandb_id: str | None = None
     mlflow_id: str | None = None
     added_template: str | None = None  # the chat template, if the run gave the tokenizer one
-    build_version: int | None = None  # of `ModelBuilder`. Runs that began with 1 do not name it.
-    defaults_version: int | None = None  # of the defaults and the readers of rows. Nor is this named if it is 1.
+    build_version: int = BUILD_VERSION  # how `ModelBuilder` builds the run's models
+    defaults_version: int = DEFAULTS_VERSION  # of the defaults and the row readers
     date: str | None = None  # the day that it began, which a chat template may print
     error: str | None = None
     chosen: dict[str, str] | None = None  # the `auto` keys that the run has chosen, each with its reason

@@ -12,13 +12,12 @@ from torch import nn
 from conf.schema import Config
 from data.errors import UserError
 from data.storage import atomic_write, finite
-from pipeline.process.console import say
 from pipeline.reporting.card import model_card
 from pipeline.runs.inputs import rebuild
 from pipeline.runs.metric_names import required_sign, unknown_metric
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
-from pipeline.runs.state import CheckpointState, parse_state
+from pipeline.runs.state import TrainState
 from pipeline.runs.stored import BEST
 from pipeline.runs.summary import Best
 from trainers.losses.objectives import Metrics
@@ -44,44 +43,44 @@ def require_evaluations(config: Config, held_out: int) -> None:
         )
 
 
-def recall_best(run: Run, *, restarted: bool) -> None:
+def recall_best(run: Run) -> None:
     """Bring the summary's best into line with the kept weights, which may be of a step that is to be redone."""
     if not run.config.train.keeps_best:
         return
-    if not restarted:
+    if not run.checkpoint:
         run.best.clear()
         return
     kept, known = run.best.latest(), run.summary.best
-    best = parse_state(kept.state).summary.best if kept else None
+    best = TrainState.parse(kept.state).summary.best if kept else None
     if known and not best:
         run.warn(f"The weights of step {known.step}, the best so far, are lost. best/ is chosen among the later steps.")
     if not (best and known and best.step == known.step):
         run.summary.best = best
 
 
-def judge_step(run: Run, model: nn.Module, step: int, metrics: Metrics, *, is_last: bool) -> None:
-    """Keep the weights if this evaluation is the best so far, and end the run if `train.patience` is used up.
+def update_best(run: Run, model: nn.Module, step: int, metrics: Metrics) -> str | None:
+    """Keep the weights if this evaluation is the best so far, and return a reason to stop if patience has run out.
 
     An evaluation that a restart repeats counts once.
     """
     config, summary = run.config, run.summary
     if not config.train.keeps_best:
-        return
+        return None
     (name, sign), best, found = followed_metric(config), summary.best, prefixed("eval", finite(metrics, omit=True))
     if name not in found and not best:
         raise unknown_metric(name, found)
     value = run.ranks.gather(found.get(name, math.nan))[0]  # all ranks must decide alike
     if not best or (step > best.step and sign * value > sign * best.value):
         summary.best = Best(step, name, value, metrics)
-        run.save(CheckpointState(step, summary), model, None, run.best)
+        run.save(TrainState(step), model, None, run.best)
     elif step > best.step:
         best.later = sorted({*best.later, step})
-        if len(best.later) >= (config.train.patience or math.inf) and not is_last:
-            summary.ended_early = (
+        if len(best.later) >= (config.train.patience or math.inf):
+            return (
                 f"{name} was at its best at step {best.step:,}, and train.patience={config.train.patience} "
                 "evaluations since have not bettered it."
             )
-            say(f"The run ends after step {step:,}. {summary.ended_early}")
+    return None
 
 
 def save_best(run: Run) -> None:
@@ -92,7 +91,7 @@ def save_best(run: Run) -> None:
     model = rebuild(config, run.summary, policy_files(config), ranks)
     kept.load(model.scorer.model)
     scratch = run.best.folder
-    card = model_card(config, replace(parse_state(kept.state).summary, steps=best.step))
+    card = model_card(config, replace(TrainState.parse(kept.state).summary, steps=best.step))
     model.save(scratch, card, merge=ranks.on_main((run.folder / "model").exists))
 
     def move() -> None:

@@ -6,14 +6,14 @@ from pipeline.process.console import say
 from pipeline.reporting.card import model_card
 from pipeline.runs.outputs import lack_of_room_for_state, why_unmerged
 from pipeline.runs.run import Run
-from pipeline.runs.state import CheckpointState
+from pipeline.runs.state import TrainState
 from pipeline.saving.best import save_best
 from trainers.models.adapter_base import record_base
 from trainers.runtime.memory import free_memory
 from trainers.scoring.loaded import LoadedModel
 
 
-def keep_final_state(run: Run, state: CheckpointState, policy: LoadedModel, optimizer: Optimizer | None) -> None:
+def save_final_state(run: Run, state: TrainState, policy: LoadedModel, optimizer: Optimizer | None) -> None:
     """Save what `continue_from` needs, unless the model would then not fit the disk. The optimizer's state is freed."""
     model = policy.scorer.model
     run.final.clear()

@@ -12,6 +12,7 @@ from data.errors import UserError
 from data.tokens.chat import extend_template
 from data.tokens.extensions import Extension
 from pipeline.process.console import say
+from pipeline.runs import migrate
 from pipeline.runs.places import places_of
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
@@ -42,7 +43,8 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and request.view == "labels")
     note(run, choose_held_out(config, request.view))
-    train, held_out = corpora(config, rendering, request, training=training, pinned=_as_first_read(run))
+    pinned = migrate.data_digests(run.summary, list(config.data.sources))
+    train, held_out = corpora(config, rendering, request, training=training, pinned=pinned)
     if shorten_to_fit(run, vocabulary, train):
         train, held_out = corpora(config, rendering, request, training=training)
     # A limit may have left out examples that the shorter length cuts, and the digests cover those too.
@@ -71,13 +73,6 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
     note(run, choose_for_steps(config, train) if config.task in ("train", "plan") else {})
     show_choices(run)
     return RunData(vocabulary, rendering, train, held_out)
-
-
-def _as_first_read(run: Run) -> dict[tuple[str, str], str]:
-    """The digests of a run's examples, by source and side, if it began when its rows were read otherwise."""
-    pins = {} if run.summary.defaults_version else run.summary.inputs
-    sides = [(name, side) for name in run.config.data.sources for side in ("train", "eval")]
-    return {(name, side): pins[key] for name, side in sides if (key := f"data.sources.{name}.{side}") in pins}
 
 
 def other_view(config: Config, data: RunData, view: str) -> Corpus | None:

@@ -13,7 +13,7 @@ from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Memory
 from pipeline.setup.run_data import RunData
-from pipeline.setup.schedule import Plan, Schedule, lengths_of, require_batch, round_examples, total_steps
+from pipeline.setup.schedule import Schedule, lengths_of, round_examples, total_steps
 from trainers.memory.advice import advise
 from trainers.memory.choice import checkpointings, choose, splits
 from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
@@ -48,10 +48,10 @@ class Demand:
         return cls(vocabulary, lengths, steps, tokens, Draw(replies, 1, shown) if replies and shown else None)
 
     @classmethod
-    def of_plan(cls, plan: Plan, data: RunData) -> "Demand":
-        answered = data.held_out.examples(plan.config.train.show_replies)
+    def of_schedule(cls, schedule: Schedule, data: RunData) -> "Demand":
+        answered = data.held_out.examples(schedule.config.train.show_replies)
         shown = max((len(example.prompt) for example in answered), default=0)
-        return cls.of_steps(plan.config, data.vocabulary, plan.lengths(), plan.steps, shown)
+        return cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
 
     @classmethod
     def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
@@ -81,8 +81,6 @@ class Demand:
         def prompt_lengths(corpus: Corpus) -> np.ndarray:
             return lengths_of(corpus.table, np.arange(len(corpus))).prompts
 
-        if config.mode.samples_each_step:
-            require_batch(config, len(data.train))
         demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
         if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):
             demand.held_out = Draw(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
@@ -135,7 +133,7 @@ class Sizer:
 
 def sizer_here(run: Run, demand: Demand, ranks: int) -> Sizer:
     device = run.ranks.device
-    return Sizer(demand, this_device(device, ranks), device, run.summary.build_version or 1)
+    return Sizer(demand, this_device(device, ranks), device, run.summary.build_version)
 
 
 def sizer_of(run: Run, demand: Demand) -> Sizer:
@@ -188,9 +186,9 @@ def host_warning(device: Device, needed: float) -> str | None:
     )
 
 
-def fit_steps(run: Run, executor: Executor, plan: Schedule) -> None:
-    """Choose the micro-batch and the checkpointing for a plan's steps, and say so if memory has decided them."""
-    estimate = fit_to_steps(executor, plan.config, plan.lengths(), plan.steps)
+def fit_steps(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
+    """Choose the micro-batch and the checkpointing for these steps, and say so if memory has decided them."""
+    estimate = fit_to_steps(executor, config, lengths, steps)
     split = executor.split
     if split != next(splits(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
         say(f"To fit the memory, steps use micro-batches of {split.micro_tokens:,} tokens and {split.checkpointing}.")

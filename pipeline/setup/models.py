@@ -1,22 +1,19 @@
-"""The model stage: loading the policy, taking what is needed from the reference, and saving the result."""
+"""Loading the policy and its reference."""
 
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
-from data.batching.collators import Step
 from data.errors import UserError
-from data.examples import Example
-from pipeline.process.console import progress, say
+from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import ReferenceCounts
-from pipeline.setup.schedule import Plan
 from trainers.models.files import policy_files, reference_files
 from trainers.models.targets import adapted_counts
 from trainers.models.vocabulary import Vocabulary
 from trainers.runtime.memory import free_memory
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.reference import ReferenceScores, cache_folder, score_reference
+from trainers.scoring.reference import ReferenceScores
 from trainers.training.snapshot import TrainedWeights
 
 T = TypeVar("T")
@@ -26,7 +23,7 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
     """The policy or the reference, with its fingerprint. A restart must find the same model."""
     files = (reference_files if reference else policy_files)(run.config)
     inherited = run.predecessor.summary.inputs if run.predecessor else {}
-    version, precision = run.summary.build_version or 1, (inherited | run.summary.inputs).get("train.precision")
+    version, precision = run.summary.build_version, (inherited | run.summary.inputs).get("train.precision")
     model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
     fingerprint = model.fingerprint()
     if inherited.get(files.setting, fingerprint) != fingerprint:
@@ -38,24 +35,6 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
     run.pin("train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use")
     run.pin(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
     return model, fingerprint
-
-
-def load_policy(
-    run: Run, vocabulary: Vocabulary, use_reference: Callable[[LoadedModel, str], T]
-) -> tuple[LoadedModel, T]:
-    """The policy, and what `use_reference` returns. A separate reference is gone before the policy loads."""
-    model, fingerprint = load_pinned(run, vocabulary, reference=True)
-    taken = use_reference(model, fingerprint)
-    if run.config.model.reference is not None:
-        del model
-        free_memory()
-        model, _ = load_pinned(run, vocabulary)
-    run.summary.layout = "packed" if model.scorer.packed else "padded"
-    if adapted := adapted_counts(model.scorer.model):
-        run.summary.adapted = adapted
-        say(f"LoRA adapts {', '.join(f'{count} {name}' for name, count in adapted.items())}.")
-    run.write_summary()
-    return model, taken
 
 
 class Reference:
@@ -85,24 +64,28 @@ class Reference:
         return load_pinned(self.run, self.policy.vocabulary, reference=True)[0]
 
 
-def load_models(run: Run, vocabulary: Vocabulary, plan: Plan, held_out: Step) -> tuple[LoadedModel, ReferenceScores]:
-    """The policy, and the reference's scores for all that training and evaluation will see."""
-
-    def score(reference: LoadedModel, fingerprint: str) -> ReferenceScores:
-        if not plan.objective.uses_reference:
-            return ReferenceScores()
-        count = plan.example_count + len(held_out.scored)
-        return cached_scores(run, reference, fingerprint, lambda: chain(plan.examples(), held_out.scored), count)
-
-    return load_policy(run, vocabulary, score)
+@dataclass
+class Models:
+    policy: LoadedModel
+    reference: Reference
 
 
-def cached_scores(
-    run: Run, reference: LoadedModel, fingerprint: str, examples: Callable[[], Iterable[Example]], count: int
-) -> ReferenceScores:
-    """The reference's scores for `count` examples, through the cache."""
-    with progress("Reference", count) as bar:
-        return score_reference(reference.executor, examples, cache_folder(run.config.cache_folder, fingerprint), bar)
+def load_models(
+    run: Run, vocabulary: Vocabulary, use_reference: Callable[[LoadedModel, str], None], *, keep_reference: bool = False
+) -> Models:
+    """Load the reference for `use_reference`, and then the policy. A separate reference is freed in between."""
+    model, fingerprint = load_pinned(run, vocabulary, reference=True)
+    use_reference(model, fingerprint)
+    if run.config.model.reference is not None:
+        del model
+        free_memory()
+        model, _ = load_pinned(run, vocabulary)
+    run.summary.layout = "packed" if model.scorer.packed else "padded"
+    if adapted := adapted_counts(model.scorer.model):
+        run.summary.adapted = adapted
+        say(f"LoRA adapts {', '.join(f'{count} {name}' for name, count in adapted.items())}.")
+    run.write_summary()
+    return Models(model, Reference(run, model, keep=keep_reference))
 
 
 def reference_counts(reference: ReferenceScores, earlier: ReferenceCounts | None = None) -> ReferenceCounts:

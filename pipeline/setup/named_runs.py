@@ -8,18 +8,8 @@ from data.errors import UserError
 from data.hub import holds_model
 from data.storage import user_path
 from pipeline.process.console import say
-from pipeline.runs.stored import (
-    BEST,
-    STAGES,
-    StoredRun,
-    adapter_of,
-    is_run,
-    job_folders,
-    read_summary,
-    result_stage,
-    run_around,
-    saved_weights,
-)
+from pipeline.runs.ref import RunRef, Weights, run_that_saved
+from pipeline.runs.stored import BEST, StoredRun, is_run, job_folders, read_summary
 
 
 def with_models_of_runs(config: Config) -> Config:
@@ -30,7 +20,7 @@ def with_models_of_runs(config: Config) -> Config:
     config = deepcopy(config)
     model, scores, uses = config.model, config.mode.trains_reward_model, config.task in ("chat", "eval")
     if config.task == "eval" and "mode" not in config.typed and is_run(folder := user_path(model.path)):
-        scores |= read_summary(result_stage(folder, "model.path")).is_reward_model  # it takes the run's mode
+        scores |= read_summary(RunRef.named(folder, "model.path").folder).is_reward_model  # it takes the run's mode
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
     if uses and (trained := run_that_saved(model.path)):
         config.data.template_options = trained.config.data.template_options | config.data.template_options
@@ -49,7 +39,7 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
     """
     folder = user_path(path)
-    if folder.name in ("model", BEST) and not holds_model(folder) and holds_model(adapter := adapter_of(folder)):
+    if folder.name in ("model", BEST) and not holds_model(folder) and holds_model(adapter := Weights(folder).adapter):
         say(f"{key}={path} was saved without a merged model, so {adapter} is taken.")
         return str(adapter)
     if not folder.is_dir() or holds_model(folder):
@@ -58,45 +48,37 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
         if jobs := job_folders(folder):
             raise UserError(f"{key}={path} holds several runs. Name one, such as {jobs[0]}.")
         return path
-    run = StoredRun.read(result_stage(folder, key, reward=reward))
-    _require_model(run, f"{key}={path}", reward)
-    weights, why, best = saved_weights(run.folder), "", run.summary.best
-    chosen = weights[0] if weights and holds_model(weights[0]) else _exported(run, weights, f"{key}={path}")
+    ref, named = RunRef.named(folder, key, reward=reward), f"{key}={path}"
+    run = StoredRun.read(ref.folder)
+    _require_model(run, named, reward)
+    chosen, why, best = _as_model(ref.weights(), run, named), "", run.summary.best
     if best and chosen.is_relative_to(run.folder / BEST):
         why = f", of step {best.step:,}, which had the best {best.metric}"
-    if as_trained and run.config.model.quantization != "none" and holds_model(adapter_of(chosen)):
-        chosen, why = adapter_of(chosen), f"{why}, on its base in {run.config.model.quantization}"
-    if best and len(weights) > 1 and holds_model(weights[1]):
-        why += f". The last step's is {weights[1]}"
-    say(f"{key}={path} is a run. Its model is {chosen}{why}.")
+    if as_trained and run.config.model.quantization != "none" and holds_model(adapter := Weights(chosen).adapter):
+        chosen, why = adapter, f"{why}, on its base in {run.config.model.quantization}"
+    if best and (others := ref.all_weights()[1:]) and not others[0].is_checkpoint:
+        why += f". The last step's is {others[0].path}"
+    say(f"{named} is a run. Its model is {chosen}{why}.")
     return str(chosen)
 
 
-def _exported(run: StoredRun, checkpoints: list[Path], named: str) -> Path:
-    """The model of the first whole checkpoint of a run that has no other, which is exported once."""
+def _as_model(weights: Weights | None, run: StoredRun, named: str) -> Path:
+    """A folder that transformers can load. A checkpoint is exported to one, once."""
     status = run.summary.status
-    if checkpoints:
-        from pipeline.saving.export import export_folder, first_whole, write_export
-        from trainers.distributed.ranks import join_ranks
-
-        ranks = join_ranks()
-        if checkpoint := first_whole(checkpoints, ranks):
-            say(f"{named} has saved no model (it is {status}), so its checkpoint {checkpoint} is taken.")
-            model = export_folder(checkpoint) / "model"
-            return model if ranks.on_main(model.exists) else write_export(checkpoint, model.parent, Config(), ranks)
-    if status == "finished":
+    if weights is None and status == "finished":
         raise UserError(
             f"{named} is a finished run, but {run.folder / 'model'} is missing. Restore it, or name another."
         )
-    raise UserError(f"{named} has saved no weights yet (it is {status}). Wait for it, or repeat its command.")
+    if weights is None:
+        raise UserError(f"{named} has saved no weights yet (it is {status}). Wait for it, or repeat its command.")
+    if not weights.is_checkpoint:
+        return weights.path
+    from pipeline.saving.export import write_export
+    from trainers.distributed.ranks import join_ranks
 
-
-def run_that_saved(path: str) -> StoredRun | None:
-    """The run in whose folder this model lies, as its result or as an export."""
-    folder = user_path(path).resolve()
-    home = run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
-    is_ours = home and folder.relative_to(home).parts[0] in ("model", "adapter", BEST, "exports")
-    return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None
+    say(f"{named} has saved no model (it is {status}), so its checkpoint {weights.path} is taken.")
+    ranks, model = join_ranks(), weights.export_folder / "model"
+    return model if ranks.on_main(model.exists) else write_export(weights, model.parent, Config(), ranks)
 
 
 def _require_model(run: StoredRun, named: str, reward: bool) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,14 +13,12 @@ from datasets import Dataset
 from conf.schema import Config
 from data.batching.collators import Step
 from data.batching.loader import GlobalLoader, read_column
-from data.corpus.corpus import Corpus
 from data.errors import UserError
 from data.examples import Example
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Labels
 from trainers.losses.objectives import Objective, make_objective
 from trainers.memory.lengths import Lengths
-from trainers.training.loop import Source
 
 log = logging.getLogger("preftune")
 
@@ -41,23 +39,9 @@ def checked_objective(config: Config) -> Objective:
     return objective
 
 
-class Schedule(Protocol):
-    """What the loop must know of its steps."""
-
-    @property
-    def config(self) -> Config: ...
-
-    @property
-    def steps(self) -> int: ...
-
-    def lengths(self) -> Lengths: ...
-
-    def loader(self) -> Source[Any]: ...
-
-
-def warn_of_long_warm_up(schedule: Schedule) -> None:
-    if schedule.config.train.warmup_steps >= schedule.steps and not schedule.config.continue_from:
-        log.warning(f"Over {schedule.steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
+def warn_of_long_warm_up(config: Config, steps: int) -> None:
+    if config.train.warmup_steps >= steps and not config.continue_from:
+        log.warning(f"Over {steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
 
 
 def require_batch(config: Config, count: int) -> None:
@@ -90,7 +74,7 @@ def total_steps(config: Config, examples: int) -> int:
 
 
 @dataclass
-class Plan:
+class Schedule:
     """The steps that a table of examples gives."""
 
     table: Dataset
@@ -98,10 +82,12 @@ class Plan:
     config: Config
     seed: int
     drop_last: bool = False  # whether an epoch leaves out the examples that form only a partial batch
-    place: dict[str, Any] = field(default_factory=dict)  # the loader's state before the first step; empty at the start
+    position: dict[str, Any] = field(
+        default_factory=dict
+    )  # the loader's state before the first step; empty at the start
 
     def __post_init__(self) -> None:
-        warn_of_long_warm_up(self)
+        warn_of_long_warm_up(self.config, self.steps)
 
     @property
     def left_over(self) -> int:
@@ -121,8 +107,8 @@ class Plan:
 
         size, shuffle = self.config.train.batch_size, self.config.data.shuffle
         loader = GlobalLoader(self.table, size, self.seed, collate, shuffle=shuffle, drop_last=self.drop_last)
-        if self.place:
-            loader.load_state_dict(self.place)
+        if self.position:
+            loader.load_state_dict(self.position)
         return loader
 
     def examples(self) -> Iterator[Example]:
@@ -134,7 +120,7 @@ class Plan:
     def lengths(self) -> Lengths:
         """Those of the examples that the first epoch takes, or of all if the steps begin within the data."""
         count = min(len(self.table) - self.left_over, self.steps * self.config.train.batch_size)
-        return lengths_of(self.table, self.loader().order[: None if self.place else count])
+        return lengths_of(self.table, self.loader().order[: None if self.position else count])
 
     @property
     def example_count(self) -> int:
@@ -171,9 +157,3 @@ def weigh_classes(run: Run, table: Dataset) -> Objective:
         run.summary.labels = Labels(good, bad, mode.desirable_weight, mode.undesirable_weight)
         run.write_summary()
     return make_objective(mode)
-
-
-def plan_training(run: Run, train: Corpus, place: dict[str, Any] | None = None) -> Plan:
-    config = run.config
-    require_batch(config, len(train))
-    return Plan(train.table, weigh_classes(run, train.table), config, config.seed, config.train.drop_last, place or {})

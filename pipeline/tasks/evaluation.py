@@ -9,27 +9,31 @@ from data.corpus.prepare import Request
 from data.errors import UserError
 from pipeline.config.rules import Choice
 from pipeline.config.unread import refuse_unread
-from pipeline.evaluation.examples import HeldOutExamples
+from pipeline.evaluation.evaluator import Evaluator, completions_file
+from pipeline.evaluation.examples import LossEvaluator
+from pipeline.evaluation.greedy import BesideReference
 from pipeline.evaluation.prompt_style import choose_style
-from pipeline.evaluation.samples import Evaluator, HeldOutData, prepare_sampling
+from pipeline.evaluation.sampled import SampleEvaluator, choose_prompts, evaluators_with_reward
 from pipeline.evaluation.settings import with_settings_of
 from pipeline.process.console import say
-from pipeline.rollouts.samplers import prepare_engine
+from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
 from pipeline.runs.metrics import prefixed
+from pipeline.runs.ref import run_that_saved
 from pipeline.runs.run import Run
+from pipeline.runs.state import TrainState
+from pipeline.runs.summary import Metrics
 from pipeline.setup.auto_settings import choose_reply_length, note, settle
 from pipeline.setup.data import prepare_data, prompt_request
-from pipeline.setup.models import Reference, load_policy, reference_counts
-from pipeline.setup.named_runs import run_that_saved
+from pipeline.setup.models import load_models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import weigh_classes
 from trainers.losses.objectives import Objective, make_objective
 from trainers.models.files import policy_files, reference_files, require_language_model
 from trainers.models.vocabulary import load_vocabulary
+from trainers.scoring.loaded import LoadedModel
 
 log = logging.getLogger("preftune")
 
-_REPLIES = "replies.jsonl"
 _READ_FOR_PROMPTS = {item.name for item in fields(Sampling)} - {"min_first_tokens", "max_first_tokens"}
 _READ_FOR_REPLIES = ("max_new_tokens", "batch_tokens")  # by the greedy replies that are shown
 
@@ -48,27 +52,33 @@ def take_settings_of_run(run: Run) -> None:
 
 
 def evaluate(run: Run) -> None:
-    config, rewards = run.config, None
+    config, grader = run.config, None
     if config.reward.terms:
-        data, rewards = prepare_sampling(run)
-        held_out = HeldOutData.of_prompts(run, data)
+        data, rollouts, grader = prepare_rollouts(run)
+        grader.pin()
+        evaluators = evaluators_with_reward(run, data, rollouts, grader)
     else:
         objective = make_objective(config.mode)
         is_bare = not config.mode.trains_reward_model and has_only_prompts(config.data, objective.view)
-        data, held_out = (_bare_prompts if is_bare else _labelled_replies)(run, objective)
+        data, evaluators = _on_prompts(run) if is_bare else _on_completions(run, objective)
     if not len(data.held_out):
         raise UserError("There are no held-out examples. Name the rows to measure, as in data.eval_path=FILE.")
-    alone = config.model.reference is None
-    if alone and (held_out.prompts or held_out.objective.uses_reference):
+    sampled = next((each for each in evaluators if isinstance(each, SampleEvaluator)), None)
+    if config.model.reference is None and (sampled or objective.uses_reference):
         log.warning("model.reference is not set, so the model is compared with itself. Set it to the starting model.")
     run.start()
-    evaluator = Evaluator(run, held_out, rewards)
-    policy, _ = load_policy(run, data.vocabulary, evaluator.use_reference)
-    metrics = evaluator.measure(policy, Reference(run, policy), 0, _REPLIES, is_reference=alone)
+
+    def use_reference(reference: LoadedModel, fingerprint: str) -> None:
+        for evaluator in evaluators:
+            evaluator.use_reference(reference, fingerprint)
+
+    models, metrics = load_models(run, data.vocabulary, use_reference), Metrics()
+    for evaluator in evaluators:
+        metrics = evaluator.measure(models, TrainState(), metrics)
     run.log(0, prefixed("eval", metrics))
-    run.summary.steps, run.summary.eval, run.summary.reference = 0, metrics, reference_counts(evaluator.reference)
-    if held_out.prompts and not rewards:
-        say(f"The replies to {len(held_out.prompts):,} prompts are in {run.folder / _REPLIES}")
+    run.summary.steps, run.summary.eval = 0, metrics
+    if sampled and not grader:
+        say(f"The completions of {len(sampled.prompts):,} prompts are in {run.folder / completions_file(TrainState())}")
         if metrics["finished"] < 0.5:
             run.warn(
                 f"{1 - metrics['finished']:.0%} of the policy's replies are cut at sampling.max_new_tokens="
@@ -76,16 +86,17 @@ def evaluate(run: Run) -> None:
             )
 
 
-def _labelled_replies(run: Run, objective: Objective) -> tuple[RunData, HeldOutData]:
+def _on_completions(run: Run, objective: Objective) -> tuple[RunData, list[Evaluator]]:
     config = run.config
     refuse_unread(config, _READ_FOR_REPLIES, "without a reward on rows with replies. Leave it out, or set reward=...")
     data = prepare_data(run, Request(objective.view))
     if config.mode.balance:
         objective = weigh_classes(run, data.train.table)
-    return data, HeldOutData(objective, HeldOutExamples.of(data.held_out, objective, config.data.max_length))
+    loss = LossEvaluator(run, objective, data.held_out)
+    return data, [loss, BesideReference(run, loss.step.examples)]
 
 
-def _bare_prompts(run: Run, objective: Objective) -> tuple[RunData, HeldOutData]:
+def _on_prompts(run: Run) -> tuple[RunData, list[Evaluator]]:
     """The prompts as a chat would put them."""
     config = run.config
     refuse_unread(config, _READ_FOR_PROMPTS, "without a reward on rows that are prompts. Leave it out.")
@@ -99,5 +110,5 @@ def _bare_prompts(run: Run, objective: Objective) -> tuple[RunData, HeldOutData]
     data = prepare_data(run, request, vocabulary)
     if cut := sum(data.held_out.column("truncated")):
         run.warn(f"{cut:,} prompts are cut to leave room for a reply. To keep them whole, raise data.max_length.")
-    prepare_engine(run, data)
-    return data, HeldOutData.of_bare_prompts(run, data, objective)
+    prompts = choose_prompts(data.held_out, config.sampling.eval_prompts)
+    return data, [SampleEvaluator(run, prompts, Rollouts(run, data), None)]

@@ -16,8 +16,9 @@ from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.reporting.card import is_on_the_hub, without_private_values
 from pipeline.runs.outputs import require_outputs
-from pipeline.runs.stored import adapter_of, is_run, read_config, read_summary, result_stage, run_around, saved_weights
-from pipeline.saving.export import export_folder, first_whole, run_of, write_export
+from pipeline.runs.ref import RunRef, Weights
+from pipeline.runs.stored import is_run, read_config, read_summary, run_around
+from pipeline.saving.export import write_export
 from pipeline.tasks.upload import CARD, Repository
 from trainers.distributed.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints
@@ -39,10 +40,10 @@ def export(request: Config, ranks: Ranks) -> None:
         say(f"The run's model is {model}, which needs no export. To upload it, add hub.id=YOU/NAME.")
     written = model or write_export(weights, destination, request, ranks)
     if request.hub.id:
-        ranks.on_main(lambda: repository.upload(written, _card(written, run_around(weights.resolve().parent))))
+        ranks.on_main(lambda: repository.upload(written, _card(written, run_around(weights.path.resolve().parent))))
 
 
-def _named(request: Config, ranks: Ranks) -> Path:
+def _named(request: Config, ranks: Ranks) -> Weights:
     """The checkpoint or the model folder that `checkpoint` names."""
     named = user_path(str(request.checkpoint))
     if holds_model(named):
@@ -52,23 +53,23 @@ def _named(request: Config, ranks: Ranks) -> Path:
         raise UserError(f"checkpoint={named} is a run's folder. Give it as run_dir instead.")
     elif damage := Checkpoint(named).damage(ranks):
         raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
-    return named
+    return Weights(named)
 
 
-def _of_run(request: Config, ranks: Ranks) -> Path:
+def _of_run(request: Config, ranks: Ranks) -> Weights:
     """The weights that stand for the run in `run_dir`."""
-    folder = result_stage(user_path(str(request.run_dir)), "run_dir", reward=request.mode.trains_reward_model)
+    folder = RunRef.named(user_path(str(request.run_dir)), "run_dir", reward=request.mode.trains_reward_model).folder
     if holds_model(folder):
         raise UserError(f"run_dir={folder} is a model's folder. To upload it, give it as checkpoint instead.")
-    if not (weights := first_whole(ranks.on_main(lambda: saved_weights(folder)), ranks)):
+    if not (weights := RunRef(folder).weights()):
         raise UserError(
             f"{folder} holds no model and no whole checkpoint. Name a training run that has finished, or has reached "
             "train.save_every steps."
         )
-    if holds_model(weights):
-        ranks.on_main(lambda: _require_whole(weights, Checkpoints(folder / "checkpoints", ranks, keep=1)))
+    if not weights.is_checkpoint:
+        ranks.on_main(lambda: _require_whole(weights.path, Checkpoints(folder / "checkpoints", ranks, keep=1)))
     else:
-        say(f"The run in {folder} has saved no model, so its checkpoint {weights} is taken.")
+        say(f"The run in {folder} has saved no model, so its checkpoint {weights.path} is taken.")
     return weights
 
 
@@ -81,28 +82,28 @@ def _require_whole(model: Path, checkpoints: Checkpoints) -> None:
         require_outputs(read_config(folder / "config.yaml"), replace(summary, outputs=own), checkpoints)
 
 
-def _destination(weights: Path, request: Config) -> Path:
-    if request.checkpoint and request.run_dir and user_path(request.run_dir).resolve() != run_of(weights):
+def _destination(weights: Weights, request: Config) -> Path:
+    if request.checkpoint and request.run_dir and user_path(request.run_dir).resolve() != weights.run_folder:
         return user_path(request.run_dir)
-    return export_folder(weights)
+    return weights.export_folder
 
 
-def _ready(weights: Path, destination: Path, request: Config) -> Path | None:
+def _ready(weights: Weights, destination: Path, request: Config) -> Path | None:
     """The model that serves as it is, if there is one. Any other model in the way of an export is refused."""
     wanted = "adapter" if request.model.save_merged is False else "model"
-    if holds_model(weights):
+    if not weights.is_checkpoint:
         if request.checkpoint:
-            return weights
-        if wanted == "adapter" and holds_model(adapter_of(weights)):
-            return adapter_of(weights)
-        if weights.name != "adapter" and (request.model.save_dtype != "bf16" or _is_in_bf16(weights)):
-            return weights
-    if request.hub.id and destination == export_folder(weights) and (destination / wanted).exists():
+            return weights.path
+        if wanted == "adapter" and holds_model(weights.adapter):
+            return weights.adapter
+        if weights.path.name != "adapter" and (request.model.save_dtype != "bf16" or _is_in_bf16(weights.path)):
+            return weights.path
+    if request.hub.id and destination == weights.export_folder and (destination / wanted).exists():
         return destination / wanted
     for folder in (destination / "model", destination / "adapter"):
         if folder.exists():
             as_it_is = f" To upload it as it is, set checkpoint={folder}." if request.hub.id else ""
-            other = "" if holds_model(weights) else ", or set checkpoint and another run_dir"
+            other = ", or set checkpoint and another run_dir" if weights.is_checkpoint else ""
             raise UserError(f"{folder} exists already. Move it{other}.{as_it_is}")
     return None
 

@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from conf.schema import Config
-from data.corpus.prepare import Request
 from data.errors import UserError, first_line
 from data.layouts.detection import known_columns
 from data.reading.sources import open_source
+from pipeline.algorithms.base import make_algorithm
 from pipeline.process.console import say, show_table
 from pipeline.runs.run import Run
-from pipeline.setup.data import prepare_data, prompt_request
+from pipeline.setup.data import prepare_data
+from pipeline.setup.fork import Fork
 from pipeline.setup.memory import Demand, host_warning, sizer_of
-from pipeline.setup.schedule import checked_objective, plan_training
-from trainers.losses.policy_gradient import GroupLoss
 from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
 from trainers.memory.choice import choose
 from trainers.memory.devices import gigabytes
@@ -52,25 +51,18 @@ def plan(run: Run) -> None:
 
 def _demand(run: Run) -> tuple[Demand, str | None]:
     """What the data ask, and what had to be assumed of them."""
-    config, view = run.config, "prompts"
-    if config.mode.samples_each_step:
-        GroupLoss.of(config)  # which refuses a wrong loss
-    else:
-        view = checked_objective(config).view
+    config, algorithm = run.config, make_algorithm(run.config)
     files = policy_files(config)
     if "data.max_length" not in config.auto:
         check_context(files, files.config(), config.data.max_length)
     try:
         files.tokenizer()
     except UserError as error:
-        demand, examples = _longest_possible(config, 2 if view == "pairs" else 1)
+        demand, examples = _longest_possible(config, 2 if algorithm.request.view == "pairs" else 1)
         cause = first_line(error) if files.file("tokenizer_config.json") else f"{files.path} has no tokenizer."
         length = f"data.max_length={config.data.max_length}"
         return demand, f"{cause} So the plan assumes that each row gives one example, and that {examples} {length}."
-    if config.mode.is_online:
-        return Demand.of_prompts(config, prepare_data(run, prompt_request(config))), None
-    data = prepare_data(run, Request(view))
-    return Demand.of_plan(plan_training(run, data.train), data), None
+    return algorithm.plan(run, prepare_data(run, algorithm.request), Fork()), None
 
 
 def _longest_possible(config: Config, replies: int) -> tuple[Demand, str]:

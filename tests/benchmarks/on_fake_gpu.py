@@ -21,13 +21,13 @@ from conf.schema import Config, Mode, Sampling, Train
 from data.examples import Example, Response
 from tests.trainers.architectures import PACKABLE, VOCABULARY
 from trainers.distributed.ranks import Ranks
-from trainers.losses.policy_gradient import GroupLoss
+from trainers.losses.policy_gradient import PolicyLoss
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.structure import blocks
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.executor import Executor
 from trainers.scoring.gpu_paths import use_spread_kernels
-from trainers.training.group_loop import Groups, GroupTrainer
+from trainers.training.token_trainer import Groups, TokenTrainer
 
 NEW_TOKENS = 3
 FAULTS = {
@@ -74,7 +74,7 @@ def grpo(kl):
         use_spread_kernels(scorer, 1.0, with_kl=kl == "exact")
         executor = Executor(scorer, Ranks(SimpleNamespace(backward=torch.Tensor.backward), 0, 1, GPU), 8)
         reference = SimpleNamespace(use=lambda use: use(SimpleNamespace(scorer=scorer, executor=executor)))
-        trainer = GroupTrainer(executor, GroupLoss.of(config), reference, config)
+        trainer = TokenTrainer(executor, PolicyLoss.of(config), reference, config)
         groups = Groups([[3, 5], [4, 5]], [[7, 8], [9]] * 2, [True] * 4, [0.0, 1.0, None, 1.0], [[-1, -1], [-1]] * 2)
         trainer.read(trainer.queue(trainer.prepare(groups), 1e-6))
         gpu.restart()

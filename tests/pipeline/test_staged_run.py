@@ -19,7 +19,7 @@ from pipeline.runs.stored import StoredRun, finished_training, read_sweep, stage
 from tests.harness.configs import compose_afresh
 from tests.staged import perform_quickly
 from tests.support import Result, launch, pair_rows, snapshot, write_rows
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 SMALL = ("model=tiny", "data=local", "data.path=pairs.jsonl", "data.eval_fraction=0", "cache_dir=cache")
 SMALL += ("train.batch_size=4", "train.max_steps=2", "train.show_replies=0", "train.final_state=false")
@@ -43,7 +43,7 @@ def assert_same(one, other):
 
 def stop_in_dpo(monkeypatch, start):
     """Start a job, and interrupt it in the first step of its second stage."""
-    step, calls = Trainer.queue, []
+    step, calls = SequenceTrainer.queue, []
 
     def stopping(self, batch, lr):
         calls.append(None)
@@ -52,7 +52,7 @@ def stop_in_dpo(monkeypatch, start):
         return step(self, batch, lr)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted) as stopped:
-        patch.setattr(Trainer, "queue", stopping)
+        patch.setattr(SequenceTrainer, "queue", stopping)
         start()
     return stopped.value
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from functools import cache, wraps
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,32 +11,67 @@ from torch import Tensor
 
 from conf.schema import Mode
 from data.errors import UserError, first_line
-from trainers.losses.preference import Scores, needs_reference
+from trainers.losses.preference import Scores
 from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import state_kept
 from trainers.runtime.user_files import forget_files
 
 _TRIAL = 3
+# By what the mode's loss is a function of: what the user's gives a value for, and its parameters.
+_FORMS = {
+    "targets": ("example", "scores, mode"),
+    "pairs": ("pair", "chosen, rejected, mode"),
+    "labels": ("example", "scores, desirable, kl, mode"),
+    "episodes": ("token", "tokens, mode"),
+}
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """What a custom loss gets in online RL. Each tensor has one value for each sampled token."""
+
+    policy: Tensor  # its log-probability, at the sampling temperature
+    old: Tensor  # the same before the batch's first update, without gradient
+    advantage: Tensor  # of its episode
+    length: Tensor  # of its completion
+
+    @property
+    def ratio(self) -> Tensor:
+        return (self.policy - self.old).exp()
+
+
+@dataclass(frozen=True)
+class CustomLoss:
+    """Calls the user's function on copies, so that changing an argument in place changes nothing in the run."""
+
+    function: Callable[..., Any]
+    reference_free: bool
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        return self.values_and_metrics(*arguments)[0]
+
+    def values_and_metrics(self, *arguments: Any) -> tuple[Any, Any]:
+        with state_kept():
+            returned = self.function(*map(_copy, arguments))
+        return returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
+
+
+def loss_metrics(loss: object, *arguments: Any) -> dict[str, float]:
+    """The means of the metrics that a custom loss returns for a whole step. One that is not finite is left out."""
+    returned = loss.values_and_metrics(*arguments)[1] if isinstance(loss, CustomLoss) else {}
+    means = {str(name): torch.as_tensor(values).detach().double().mean() for name, values in returned.items()}
+    return {name: mean.item() for name, mean in means.items() if mean.isfinite()}
 
 
 @cache
-def _imported(name: str) -> Callable[..., Tensor]:
-    """The function, imported once, so that an edit to its file cannot change the loss between two rounds."""
-    function = import_function(name, "mode.loss")
-
-    @wraps(function)
-    def with_copies(*arguments: Any) -> Tensor:
-        with state_kept():
-            return function(*map(_copy, arguments))
-
-    vars(with_copies)["reference_free"] = not needs_reference(function)  # `wraps` misses a class's attribute
-    return with_copies
+def _imported(name: str) -> Callable[..., Any]:
+    """Imported once, so that an edit to its file cannot change the loss between two rounds."""
+    return import_function(name, "mode.loss")
 
 
 def _copy(argument: Any) -> Any:
-    """An argument that the user's function may change in place without changing the run."""
-    if isinstance(argument, Scores):
-        return Scores(argument.policy.clone(), argument.reference.clone(), argument.tokens.clone())
+    if isinstance(argument, Scores | TokenScores):
+        return replace(argument, **{item.name: getattr(argument, item.name).clone() for item in fields(argument)})
     return argument.clone() if isinstance(argument, Tensor) else deepcopy(argument)
 
 
@@ -45,26 +81,21 @@ def forget_losses() -> None:
     forget_files()
 
 
-def import_loss(mode: Mode) -> Callable[..., Tensor]:
+def import_loss(mode: Mode) -> CustomLoss:
     function = _imported(str(mode.loss))
-    labelled = mode.loss_input == "labels"
-    unit, signature = ("example", "scores, desirable, kl, mode") if labelled else ("pair", "chosen, rejected, mode")
-    policy = torch.tensor([[-3.0, -9.0, -5.0], [-8.0, -4.0, -6.5]], requires_grad=True)
-    reference = torch.tensor([-5.0, -6.0, -7.0]) * (not mode.trains_reward_model and needs_reference(function))
-    first, second = (Scores(row, reference, torch.tensor([2.0, 4.0, 3.0])) for row in policy)
-
-    def call(which: Tensor) -> Any:
-        others = (which == 0, torch.tensor(0.5)) if labelled else (second[which],)
-        return function(first[which], *others, mode)
+    opts_out = getattr(function, "reference_free", not mode.has_implicit_reward)
+    loss = CustomLoss(function, bool(opts_out) or mode.trains_reward_model)
+    unit, parameters = _FORMS[mode.loss_input]
 
     def refuse(problem: str) -> UserError:
         return UserError(
-            f"mode.loss={mode.loss} {problem}. It must take ({signature}) and return a tensor with one value "
-            f"for each {unit}, from that {unit} alone; docs/losses.md has an example."
+            f"mode.loss={mode.loss} {problem}. It must take ({parameters}) and return a tensor with one value for "
+            f"each {unit}, from that {unit} alone, or a tuple of that and a dict of metrics; docs/losses.md has examples."
         )
 
+    trials = [_trial_arguments(mode, loss, which) for which in (torch.arange(_TRIAL), *torch.arange(_TRIAL)[:, None])]
     try:
-        together, *alone = map(call, [torch.arange(_TRIAL), *torch.arange(_TRIAL)[:, None]])
+        together, *alone = (loss(*arguments) for arguments in trials)
     except Exception as error:
         raise refuse(f"fails with {type(error).__name__}: {first_line(error)}") from error
     if [getattr(values, "shape", None) for values in (together, *alone)] != [(_TRIAL,), *[(1,)] * _TRIAL]:
@@ -73,4 +104,21 @@ def import_loss(mode: Mode) -> Callable[..., Tensor]:
         raise refuse("gives values that have no gradient or are not finite")
     if not torch.allclose(together, torch.cat(alone), atol=1e-6):
         raise refuse(f"mixes the {unit}s of a micro-batch, so its result would depend on how the work is split")
-    return function
+    try:
+        loss_metrics(loss, *trials[0])
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        raise refuse("returns metrics that are not a dict of tensors or numbers") from None
+    return loss
+
+
+def _trial_arguments(mode: Mode, loss: CustomLoss, which: Tensor) -> tuple[Any, ...]:
+    policy = torch.tensor([[-3.0, -9.0, -5.0], [-8.0, -4.0, -6.5]], requires_grad=True)[:, which]
+    other, lengths = torch.tensor([[-5.0, -6.0, -7.0], [2.0, 4.0, 3.0]])[:, which]
+    first, second = (Scores(row, other * (not loss.reference_free), lengths) for row in policy)
+    arguments = {
+        "targets": (first,),
+        "pairs": (first, second),
+        "labels": (first, which == 0, torch.tensor(0.5)),
+        "episodes": (TokenScores(policy[0] / 10, other / 10, lengths - 2.5, lengths.long()),),
+    }
+    return *arguments[mode.loss_input], mode

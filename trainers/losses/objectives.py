@@ -13,7 +13,7 @@ from data.batching.collators import Counts, Step, collate, collate_kto
 from data.errors import UserError
 from data.examples import Example
 from trainers.losses import preference
-from trainers.losses.custom import import_loss
+from trainers.losses.custom import import_loss, loss_metrics
 from trainers.losses.preference import Scores
 
 Metrics = dict[str, float]
@@ -44,8 +44,7 @@ class Objective:
 
 
 def make_objective(mode: Mode) -> Objective:
-    of_pairs = _reward if mode.trains_reward_model else _dpo
-    objective = {"targets": _sft, "pairs": of_pairs, "labels": _kto}[mode.loss_input](mode)
+    objective = {"targets": _sft, "pairs": _pairwise, "labels": _kto}[mode.loss_input](mode)
     return replace(objective, router_weight=mode.router_weight)
 
 
@@ -105,19 +104,20 @@ def _sft_term(preferred: Tensor, totals: Totals) -> Tensor:
 
 
 def _sft(mode: Mode) -> Objective:
-    if mode.loss not in (None, "nll"):
-        raise UserError(f"mode.loss={mode.loss} is not a loss of sft, which has only nll. Leave it out.")
+    example_loss = _choose(mode, preference.TARGET_LOSSES)
 
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
-        return -scores.policy.sum() / totals.counts.tokens
+        return example_loss(scores, mode).sum() / totals.counts.tokens
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
-        return {"logps/chosen": scores.policy.mean().item()}
+        return loss_metrics(example_loss, scores, mode) | {"logps/chosen": scores.policy.mean().item()}
 
-    return Objective("targets", collate, loss, metrics, uses_reference=False)
+    return Objective("targets", collate, loss, metrics, preference.needs_reference(example_loss))
 
 
-def _over_pairs(pair_loss: preference.PairLoss, mode: Mode, uses_reference: bool) -> Objective:
+def _pairwise(mode: Mode) -> Objective:
+    pair_loss = _choose(mode, preference.REWARD_LOSSES if mode.trains_reward_model else preference.PAIR_LOSSES)
+    uses_reference = preference.needs_reference(pair_loss)
     sft_weight = mode.sft_weight + (pair_loss in preference.WITH_SFT_TERM)
 
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
@@ -136,18 +136,10 @@ def _over_pairs(pair_loss: preference.PairLoss, mode: Mode, uses_reference: bool
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
         sides = pair_sides(scores, examples)
-        return _side_metrics(*sides, mode, uses_reference) | {"rewards/accuracies": accuracy(lead(*sides))}
+        found = loss_metrics(pair_loss, *sides, mode) | _side_metrics(*sides, mode, uses_reference)
+        return found | {"rewards/accuracies": accuracy(lead(*sides))}
 
     return Objective("pairs", collate, loss, metrics, uses_reference, margins)
-
-
-def _dpo(mode: Mode) -> Objective:
-    loss = _choose(mode, preference.PAIR_LOSSES)
-    return _over_pairs(loss, mode, preference.needs_reference(loss))
-
-
-def _reward(mode: Mode) -> Objective:
-    return _over_pairs(_choose(mode, preference.REWARD_LOSSES), mode, uses_reference=False)
 
 
 def _kto(mode: Mode) -> Objective:
@@ -170,7 +162,8 @@ def _kto(mode: Mode) -> Objective:
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
         desirable = labels(scores, examples)
-        found = _side_metrics(scores[desirable], scores[~desirable], mode, uses_reference)
+        found = loss_metrics(label_loss, scores, desirable, totals.kl, mode)
+        found |= _side_metrics(scores[desirable], scores[~desirable], mode, uses_reference)
         found["rewards/accuracies"] = accuracy(margins(scores, examples, totals))
         return found | ({"kl": totals.kl.item()} if estimates_kl else {})
 

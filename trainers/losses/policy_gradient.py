@@ -9,9 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from conf.schema import Config
+from conf.schema import Config, Mode
 from data.batching.batches import to_device
 from data.errors import UserError
+from trainers.losses.custom import CustomLoss, TokenScores, import_loss, loss_metrics
 from trainers.losses.objectives import Metrics
 
 LOSSES = ("grpo", "dr_grpo", "gspo", "cispo", "rloo")
@@ -43,7 +44,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class GroupLoss:
+class PolicyLoss:
     name: str
     replies: int  # in a batch
     most_tokens: int  # of a reply
@@ -53,12 +54,18 @@ class GroupLoss:
     highest: float
     scales: bool  # whether advantages are divided by their group's deviation
     importance_cap: float
+    custom: CustomLoss | None  # in place of the clipped objective, with the advantages and weights of grpo
+    mode: Mode
 
     @classmethod
-    def of(cls, config: Config) -> "GroupLoss":
+    def of(cls, config: Config) -> "PolicyLoss":
         mode = config.mode
-        if (name := mode.loss or LOSSES[0]) not in LOSSES:
-            raise UserError(f"mode.loss={name} is not a loss of grpo. Choose one of: {', '.join(LOSSES)}.")
+        custom = import_loss(mode) if mode.has_own_loss else None
+        if (name := LOSSES[0] if custom else mode.loss or LOSSES[0]) not in LOSSES:
+            raise UserError(
+                f"mode.loss={name} is not a loss of grpo. Choose one of: {', '.join(LOSSES)}; "
+                "or name your own, as file.py:function."
+            )
         usual_high = _CISPO_CLIP_HIGH if name == "cispo" else mode.clip
         return cls(
             name,
@@ -70,6 +77,8 @@ class GroupLoss:
             highest=1 + (usual_high if mode.clip_high is None else mode.clip_high),
             scales=name not in ("dr_grpo", "rloo") if mode.scale_advantages is None else mode.scale_advantages,
             importance_cap=mode.importance_cap,
+            custom=custom,
+            mode=mode,
         )
 
     @property
@@ -111,7 +120,9 @@ class GroupLoss:
     def __call__(self, scores: Tensor, tokens: Tokens) -> Tensor:
         """These tokens' share of the step's loss. `scores` has rows for the log-probability, the entropy and the KL."""
         ratio, advantage = self._ratios(scores[0], tokens), tokens.advantage
-        if self.name == "cispo":
+        if self.custom:
+            terms = self.custom(_for_custom(scores, tokens), self.mode)
+        elif self.name == "cispo":
             terms = -ratio.detach().clamp(max=self.highest) * advantage * scores[0]
         else:
             terms = -torch.minimum(ratio * advantage, ratio.clamp(self.lowest, self.highest) * advantage)
@@ -128,7 +139,7 @@ class GroupLoss:
         low, high = (ratio < self.lowest) & (advantage < 0), (ratio > self.highest) & (advantage > 0)
         clipped = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
         share = tokens.weight if self.name in _BY_SEQUENCE else 1 / max(kept_tokens, 1)
-        named = {"cispo_clip_ratio": high} if self.name == "cispo" else clipped
+        named = {} if self.custom else {"cispo_clip_ratio": high} if self.name == "cispo" else clipped
         found = {name: (flags * share).sum() for name, flags in named.items()}
         if self.beta and kept_tokens:
             found["kl"] = self._kl(scores, tokens).mean()
@@ -137,7 +148,8 @@ class GroupLoss:
             found |= {f"sampling/sampling_logp_difference/{name}": getattr(gaps, name)() for name in ("mean", "max")}
             for name in ("min", "mean", "max"):
                 found[f"sampling/importance_sampling_ratio/{name}"] = getattr(weights, name)()
-        return {name: value.item() for name, value in found.items()}
+        custom = loss_metrics(self.custom, _for_custom(scores, tokens), self.mode) if len(ratio) else {}
+        return custom | {name: value.item() for name, value in found.items()}
 
     def _ratios(self, log_probs: Tensor, tokens: Tokens) -> Tensor:
         """Each token's ratio of the present probability to the old one, or else that of its reply."""
@@ -164,6 +176,10 @@ class GroupLoss:
         gap = tokens.reference - scores[0]
         # Schulman's k3, times the ratio, which makes its gradient that of the KL (DeepSeek-V3.2, arXiv 2512.02556).
         return (gap.exp() - gap - 1) * (scores[0] - old).exp()
+
+
+def _for_custom(scores: Tensor, tokens: Tokens) -> TokenScores:
+    return TokenScores(scores[0], _old(scores[0], tokens), tokens.advantage, tokens.length)
 
 
 def _old(log_probs: Tensor, tokens: Tokens) -> Tensor:

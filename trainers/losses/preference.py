@@ -41,6 +41,11 @@ def _logistic(margin: Tensor, smoothing: float) -> Tensor:
     return -(1 - smoothing) * logsigmoid(margin) - smoothing * logsigmoid(-margin)
 
 
+def nll(scores: Scores, mode: Mode) -> Tensor:
+    """SFT's negative log-likelihood. Its sum is divided by the step's tokens."""
+    return -scores.policy
+
+
 def sigmoid(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
     """DPO (Rafailov et al., 2023, arXiv 2305.18290, eq. 7), with the label smoothing of conservative DPO."""
     return _logistic(_margin(chosen, rejected, mode), mode.label_smoothing)
@@ -144,7 +149,8 @@ PAIR_LOSSES: list[PairLoss] = [
 ]
 LABEL_LOSSES: list[LabelLoss] = [kto, apo_zero_unpaired]
 REWARD_LOSSES: list[PairLoss] = [bradley_terry]
-REFERENCE_FREE: list[PairLoss] = [simpo, orpo, bradley_terry]
+TARGET_LOSSES = [nll]
+REFERENCE_FREE = [nll, simpo, orpo, bradley_terry]
 PER_TOKEN: list[PairLoss] = [ipo, sigmoid_norm, simpo, orpo]  # these rank replies by their means
 WITH_SFT_TERM: list[PairLoss] = [orpo]  # at a weight of 1, besides `mode.sft_weight`
 WITHOUT_KL: list[LabelLoss] = [apo_zero_unpaired]  # these need no mismatched rows

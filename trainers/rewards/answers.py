@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from data.episodes import Episode
 from data.errors import UserError, excerpt
 from data.layouts.values import as_structure
 from trainers.rewards.quantities import AMOUNT, CURRENCY, first_sentence, has_words, is_value, sentences, stated_number
 from trainers.rewards.reasoning import Reasoning
-from trainers.rewards.terms import Reply, Skipped
+from trainers.rewards.terms import Skipped
 
 BOX, TAG, HASHES, LABEL = "\\boxed", "<answer>", "####", "Answer:"
 
@@ -140,10 +141,10 @@ class KnownAnswer:
     def __init__(self, column: str, is_equal: Callable[[Answer, Answer], bool], reasoning: Reasoning) -> None:
         self.column, self.is_equal, self.reasoning = column, is_equal, reasoning
 
-    def __call__(self, replies: Sequence[Reply]) -> list[float | Skipped]:
+    def __call__(self, replies: Sequence[Episode]) -> list[float | Skipped]:
         return [self._grade(reply) for reply in replies]
 
-    def _grade(self, reply: Reply) -> float | Skipped:
+    def _grade(self, reply: Episode) -> float | Skipped:
         if not (listed := list(self._listed(_cell(reply, self.column)))):
             return Skipped("the row has no answer")
         if not reply.finished or not (said := self.reasoning.after(reply.text)):
@@ -172,16 +173,16 @@ class KnownAnswer:
                 yield text
 
 
-def _cell(reply: Reply, column: str) -> Any:
+def _cell(reply: Episode, column: str) -> Any:
     """The row's value in a column. Dots reach into an object or a list, also one that is written as JSON."""
-    value, path = reply.columns, column
+    value, path = reply.row.columns, column
     while path and value is not None:
         value = as_structure(value)
         fields = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
         names = list(fields) if isinstance(fields, dict) else []
         if not (steps := [name for name in names if f"{path}.".startswith(f"{name}.")]):
             raise UserError(
-                f"the row of {excerpt(reply.record.prompt)} has no {path!r}, only {excerpt(names, 200)}. "
+                f"the row of {excerpt(reply.row.record.prompt)} has no {path!r}, only {excerpt(names, 200)}. "
                 "Give every row its answer, or set the term's column."
             )
         step = max(steps, key=len)

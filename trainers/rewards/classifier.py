@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 
 from data.batching.batches import pad, pad_mask, padded_batch, plan_micro_batches
 from data.corpus.rendering import Rendering
+from data.episodes import Episode
 from data.errors import UserError
 from data.examples import Example, Response
 from trainers.models import tiny
 from trainers.models.files import ModelFiles, has_score_head
 from trainers.models.structure import body, is_reward_model
 from trainers.rewards.classifier_inputs import ClassifierInputs, Tokens
-from trainers.rewards.terms import Reply
 from trainers.scoring.reference import digest_weights
 from trainers.scoring.scorer import Scorer
 
@@ -116,10 +116,10 @@ class Classifier:
             self._model.to("cpu")  # its buffers, which hold a quantized model's matrices
 
     @torch.no_grad()
-    def __call__(self, replies: Sequence[Reply]) -> list[float]:
+    def __call__(self, replies: Sequence[Episode]) -> list[float]:
         model = self._model
         is_causal = is_reward_model(model)
-        rows = [self._inputs.encode(reply.record, reply.text, is_causal=is_causal) for reply in replies]
+        rows = [self._inputs.encode(reply.row.record, reply.text, is_causal=is_causal) for reply in replies]
         self._report_cut(sum(row.is_cut for row in rows))
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))

@@ -8,10 +8,10 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from data.episodes import Episode
 from data.errors import UserError, excerpt
 from data.layouts.turns import turn
 from data.records import Content
-from trainers.rewards.terms import Reply
 
 _OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
 _OF_TRL = ("prompts", "completions", "completion_ids", *_OF_THE_RUN)
@@ -94,8 +94,8 @@ class FunctionTerm:
                     "Add that column, give the parameter a default, or name it `prompts`, `replies` or `completions`."
                 )
 
-    def __call__(self, replies: Sequence[Reply]) -> Any:
-        columns = list(dict.fromkeys([*(name for reply in replies for name in reply.columns), *self.hooks.columns]))
+    def __call__(self, replies: Sequence[Episode]) -> Any:
+        columns = list(dict.fromkeys([*(name for reply in replies for name in reply.row.columns), *self.hooks.columns]))
         self.require(columns)
         given = {name: self._value(source, replies) for name, source in self._sources(columns).items()}
         if self.takes_all:
@@ -123,18 +123,20 @@ class FunctionTerm:
             sources[self.places[0]] = "prompts"
         return sources
 
-    def _value(self, name: str, replies: Sequence[Reply]) -> Any:
+    def _value(self, name: str, replies: Sequence[Episode]) -> Any:
         match name:
             case "prompts":
-                return [deepcopy(reply.record.prompt) for reply in replies]
+                return [deepcopy(reply.row.record.prompt) for reply in replies]
             case "replies":
                 return [reply.text for reply in replies]
             case "completions":
-                return [r.text if isinstance(r.record.prompt, str) else [turn("assistant", r.text)] for r in replies]
+                return [
+                    r.text if isinstance(r.row.record.prompt, str) else [turn("assistant", r.text)] for r in replies
+                ]
             case "completion_ids":
-                return [list(reply.ids) for reply in replies]
+                return [list(reply.completion_ids) for reply in replies]
         return getattr(self.hooks, name) if name in _OF_THE_RUN else _column(name, replies)
 
 
-def _column(name: str, replies: Sequence[Reply]) -> list[Any]:
-    return [deepcopy(reply.columns.get(name)) for reply in replies]
+def _column(name: str, replies: Sequence[Episode]) -> list[Any]:
+    return [deepcopy(reply.row.columns.get(name)) for reply in replies]

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import xxhash
 
+from data.episodes import Episode
 from data.errors import UserError, first_line
 from data.records import Content
 from trainers.rewards.judge_server import JudgeServer, Question, Verdict
 from trainers.rewards.reasoning import Reasoning
-from trainers.rewards.terms import Reply, Skipped
+from trainers.rewards.terms import Skipped
 from trainers.rewards.waiting import wait_for
 
 _INSTRUCTIONS = """\
@@ -63,8 +64,8 @@ class Judge:
     def check(self) -> None:
         wait_for(self.server.check(self._trial))
 
-    async def __call__(self, replies: Sequence[Reply]) -> list[Verdict]:
-        cases = [as_case(reply.record.prompt, reply=reply.text) for reply in replies]
+    async def __call__(self, replies: Sequence[Episode]) -> list[Verdict]:
+        cases = [as_case(reply.row.record.prompt, reply=reply.text) for reply in replies]
         return await self.server.verdicts([Question(self._grading, case, read_score) for case in cases], self._trial)
 
     def compare(self, pairs: Sequence[tuple[Content, str, str]]) -> list[tuple[float, float] | None]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from data.episodes import Turn
 from data.layouts.turns import THOUGHT_KEYS, turn
 from data.records import Content
 from data.tokens.template import ANSWER, QUESTION, Template
 from data.tokens.tokenizer import Tokenizer, decode_continuation, shared_length
-from trainers.sampling.sampler import Sample
 
 _NAME = r"(?:\w+:)?(?:think|thinking|thought|reasoning|scratchpad)"
 _OPENS = (
@@ -41,13 +41,13 @@ class Reasoning:
         rest = re.split(_either(self.closing, _CLOSES), text)[-1]
         return None if re.search(_either(self.opening, _OPENS), rest) else rest.lstrip().removeprefix(self.direct)
 
-    def decode(self, sample: Sample, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> str:
+    def decode(self, sample: Turn, tokenizer: Tokenizer, *, after_input: bool = False) -> str:
         """The sample's text, with no special tokens but the markers."""
         ids = sample.ids[:-1] if sample.finished else sample.ids
         if self.markers.isdisjoint(ids):
-            return sample.text(tokenizer, continues)
+            return sample.text(tokenizer, after_input=after_input)
         kept = [token for token in ids if token in self.markers or token not in self.special]
-        return decode_continuation(tokenizer, continues, kept, skip_special_tokens=False)
+        return decode_continuation(tokenizer, sample.input.ids if after_input else (), kept, skip_special_tokens=False)
 
     def opened_by(self, prompt: Sequence[int], tokenizer: Tokenizer, begun: str = "") -> str:
         """The opening marker that a prompt leaves open: at its end, or in the assistant's turn that it has `begun`."""

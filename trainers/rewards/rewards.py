@@ -12,6 +12,7 @@ import torch
 
 from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
+from data.episodes import Episode
 from data.errors import Drop, Halted, UserError, excerpt, first_line
 from trainers.models.files import ModelFiles
 from trainers.rewards.answers import KnownAnswer
@@ -22,7 +23,7 @@ from trainers.rewards.functions import FunctionTerm, Hooks, TrainerState
 from trainers.rewards.judge import Judge
 from trainers.rewards.judge_server import JudgeServer
 from trainers.rewards.reasoning import reasoning_of
-from trainers.rewards.terms import Grade, Reply, RewardTerm, Skipped
+from trainers.rewards.terms import Grade, RewardTerm, Skipped
 from trainers.rewards.waiting import wait_for
 from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import state_kept
@@ -72,7 +73,7 @@ class Rewards:
                 term.require(self._hooks.columns)
 
     def __call__(
-        self, replies: Sequence[Reply], step: int = 0, is_main: bool = True
+        self, replies: Sequence[Episode], step: int = 0, is_main: bool = True
     ) -> tuple[list[Grade], dict[str, list[float]]]:
         """Each reply's grade after `step` optimizer steps, and the values that functions gave to `log_metric`."""
         epoch = step / self.steps_per_epoch if self.steps_per_epoch else None
@@ -97,7 +98,7 @@ class Rewards:
             for name in grade.skipped
         )
 
-    def _checked(self, name: str, returned: Any, replies: Sequence[Reply]) -> list[float | Skipped]:
+    def _checked(self, name: str, returned: Any, replies: Sequence[Episode]) -> list[float | Skipped]:
         """A term's values, refusing anything but a number of a usable size, None or NaN for each reply."""
 
         def failure(problem: str) -> UserError:
@@ -116,14 +117,14 @@ class Rewards:
                 raise failure(f"{value:g} for the reply {excerpt(reply.text)}. Return numbers within ±{largest:g}.")
         return values
 
-    def _total(self, terms: dict[str, float], reply: Reply) -> float:
+    def _total(self, terms: dict[str, float], reply: Episode) -> float:
         config = self.config
-        penalty = config.length_penalty * len(reply.ids)
+        penalty = config.length_penalty * len(reply.completion_ids)
         if not reply.finished:
             penalty += config.unfinished_penalty
         return sum(config.terms[name].weight * value for name, value in terms.items()) - penalty
 
-    def _call_terms(self, replies: Sequence[Reply]) -> dict[str, Any]:
+    def _call_terms(self, replies: Sequence[Episode]) -> dict[str, Any]:
         """What each term returns. The plain ones run in turn, and then all that are `async` together."""
         returned = {}
         try:

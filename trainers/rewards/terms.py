@@ -4,16 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from data.records import Record
-
-
-@dataclass
-class Reply:
-    record: Record  # the prompt, as text or messages
-    columns: dict[str, Any]  # the rest of its row
-    text: str  # with the markers of its reasoning
-    ids: list[int]  # the policy's tokens
-    finished: bool
+from data.episodes import Episode
 
 
 @dataclass(frozen=True)
@@ -34,5 +25,5 @@ class Grade:
 
 
 class RewardTerm(Protocol):
-    def __call__(self, replies: Sequence[Reply]) -> Any:
+    def __call__(self, replies: Sequence[Episode]) -> Any:
         """A number, None or Skipped for each reply, or an awaitable of them. It may be a user's, so it is checked."""

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import torch
 
+from data.episodes import Turn
 from data.examples import Example, Response
-from trainers.sampling.sampler import Sample
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.tokens import reply_log_probs
 
@@ -20,14 +20,14 @@ _MOVED = 1e-3  # a change of the weights that does this much cannot leave all of
 class Probe:
     """The server's replies to the probe's prompt, and our own log-probabilities of their tokens."""
 
-    drawn: list[Sample]
+    drawn: list[Turn]
     own: list[list[float]]
 
-    def distance(self, drawn: list[Sample]) -> float:
+    def distance(self, drawn: list[Turn]) -> float:
         """How far the server's log-probabilities are from ours, over the tokens that begin both draws alike."""
         gaps = []
         for known, own, sample in zip(self.drawn, self.own, drawn, strict=True):
-            for expected, token, ours, theirs in zip(known.ids, sample.ids, own, sample.log_probs, strict=True):
+            for expected, token, ours, theirs in zip(known.ids, sample.ids, own, sample.logprobs, strict=True):
                 if token != expected:
                     break
                 gaps.append(min(_OUTLIER, abs(ours - theirs)))
@@ -60,7 +60,7 @@ class Agreement:
             return "holds stale weights: the policy has changed, and its log-probabilities have not by one bit"
         return self.fault_of_repeat(probe.drawn)
 
-    def fault_of_repeat(self, drawn: list[Sample]) -> str | None:
+    def fault_of_repeat(self, drawn: list[Turn]) -> str | None:
         """The same for the last probe drawn again, when our own weights may have changed since."""
         if not self._last or (distance := self._last.distance(drawn)) <= self.tolerance:
             return None
@@ -70,7 +70,7 @@ class Agreement:
         )
 
 
-def own_log_probs(model: LoadedModel, prompt: list[int], drawn: list[Sample], temperature: float) -> list[list[float]]:
+def own_log_probs(model: LoadedModel, prompt: list[int], drawn: list[Turn], temperature: float) -> list[list[float]]:
     """The model's log-probability of each drawn token. All ranks must call this."""
     scores = reply_log_probs(model.executor, [Example(prompt, [Response(sample.ids) for sample in drawn])], temperature)
     return [part.tolist() for part in torch.split(scores, [len(sample.ids) for sample in drawn])]

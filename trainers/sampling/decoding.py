@@ -8,7 +8,7 @@ recurrent layer keeps a state for each reply.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from data.batching.batches import packed_batch, to_device
 from data.batching.forest import grow_forest
+from data.episodes import ModelInput, Turn
 from data.examples import Example, Response
 from trainers.kernels.attention import AttentionSpec, additive, attend, by_token
 from trainers.kernels.packing import Packing
@@ -28,12 +29,11 @@ _PROMPT, _EMPTY = -1, -2  # who owns a place in a slot, besides its replies, whi
 _SPARE = 64  # tokens for each reply, by which the cache grows at least
 
 
-@dataclass
-class Continuation:
-    noise: np.ndarray  # [most tokens] the random numbers that it is drawn with
-    ids: list[int] = field(default_factory=list)
-    ended: bool = False
-    log_probs: list[float] = field(default_factory=list)
+@dataclass(kw_only=True)
+class OpenTurn(Turn):
+    """A turn that is being sampled."""
+
+    noise: np.ndarray  # [most tokens] its random numbers
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Group:
     """A prompt with the replies that are drawn for it."""
 
     prompt: list[int]
-    replies: list[Continuation]
+    replies: list[OpenTurn]
 
     @property
     def most_tokens(self) -> int:
@@ -49,7 +49,7 @@ class Group:
 
 
 # From logits [replies, vocabulary], gives each of the replies its next token and says if it has ended.
-Extend = Callable[[Tensor, list[Continuation]], None]
+Extend = Callable[[Tensor, list[OpenTurn]], None]
 
 
 def decode(scorer: Scorer, groups: Sequence[Group], slots: int, extend: Extend) -> Iterator[Group]:
@@ -62,7 +62,7 @@ def decode(scorer: Scorer, groups: Sequence[Group], slots: int, extend: Extend) 
         step = DecodeStep(cache, scorer, new, active)
         extend(step.logits(scorer), step.replies)
         active |= new
-        for slot in [slot for slot, group in active.items() if all(reply.ended for reply in group.replies)]:
+        for slot in [slot for slot, group in active.items() if all(reply.finish_reason for reply in group.replies)]:
             yield active.pop(slot)
 
 
@@ -94,7 +94,7 @@ class DecodeStep:
     """One row for the model: the forest of the new prompts, then the last token of each reply that goes on."""
 
     def __init__(self, cache: Cache, scorer: Scorer, new: dict[int, Group], active: dict[int, Group]) -> None:
-        self.cache, self.replies = cache, list[Continuation]()
+        self.cache, self.replies = cache, list[OpenTurn]()
         forest, ids, paths = grow_forest([group.prompt for group in new.values()])
         self.split, positions = len(ids), forest.positions.tolist() if new else []
         stored: list[tuple[int, ...]] = []  # for the cache: the place in the row, slot, place in the slot, owner
@@ -107,7 +107,7 @@ class DecodeStep:
         running = slice(len(stored), None)
         for slot, group in active.items():
             for owner, reply in enumerate(group.replies):
-                if not reply.ended:
+                if not reply.finish_reason:
                     predictors.append(len(ids))
                     stored.append((len(ids), slot, cache.filled[slot], owner))
                     ids.append(reply.ids[-1])
@@ -187,13 +187,16 @@ def batches_continuously(scorer: Scorer) -> bool:
 def _compare_decoding(scorer: Scorer) -> Results:
     """The scores of given replies of unlike lengths: decoded, three prompts through two slots, and packed."""
     given = [([5, 6, 7, 8], [[9, 10], [11]]), ([5, 12], [[13, 14, 15], [16, 17]]), ([18], [[20, 21]])]
-    groups = [Group(prompt, [Continuation(np.array(ids)) for ids in replies]) for prompt, replies in given]
+    groups = [
+        Group(prompt, [OpenTurn(ModelInput(prompt), noise=np.array(ids)) for ids in replies])
+        for prompt, replies in given
+    ]
     scores = {id(reply): 0.0 for group in groups for reply in group.replies}
 
-    def force(logits: Tensor, replies: list[Continuation]) -> None:
+    def force(logits: Tensor, replies: list[OpenTurn]) -> None:
         for log_probs, reply in zip(logits.log_softmax(1), replies, strict=True):
             reply.ids.append(int(reply.noise[len(reply.ids)]))
-            reply.ended = len(reply.ids) == len(reply.noise)
+            reply.finish_reason = "length" if len(reply.ids) == len(reply.noise) else None
             scores[id(reply)] += log_probs[reply.ids[-1]].item()
 
     list(decode(scorer, groups, 2, force))

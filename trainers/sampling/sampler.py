@@ -7,8 +7,7 @@ model's generation config.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,46 +16,17 @@ from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, T
 
 from conf.schema import Sampling
 from data.batching.batches import pad, pad_mask, to_device
-from data.tokens.tokenizer import Tokenizer, decode_continuation
+from data.episodes import ModelInput, Turn
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import language_model
-from trainers.sampling.decoding import Continuation, Group, batches_continuously, decode
+from trainers.sampling.decoding import Group, OpenTurn, batches_continuously, decode
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.executor import OnProgress
-from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.scorer import Scorer
 
 _MOST_ROWS = 256  # each holds logits over the whole vocabulary
 _MOST_REPLIES = 8  # to one copy of a prompt. Attention reads all their tokens for each of them.
 _STATE_TOKENS = 512  # a reply's recurrent states count as the keys and values of so many tokens
-
-
-@dataclass
-class Sample:
-    ids: list[int]  # as drawn, with the stop token if there was one
-    finished: bool
-    log_probs: list[float] = field(default_factory=list)  # of each id as the sampler saw it, at its temperature
-
-    def text(self, tokenizer: Tokenizer, continues: Sequence[int] = ()) -> str:
-        """The reply, decoded after the text that it `continues`, as some tokenizers drop a text's first space."""
-        ids = self.ids[:-1] if self.finished else self.ids
-        return decode_continuation(tokenizer, continues, ids, skip_special_tokens=True)
-
-
-class Sampler(Protocol):
-    """A generation engine: the built-in one, or a vLLM server."""
-
-    def sync(self, policy: LoadedModel) -> None:
-        """Sample from this model, with the weights that it has now. All ranks must call this."""
-
-    def sample(
-        self,
-        prompts: Sequence[list[int]],
-        count: int,
-        seeds: Sequence[Sequence[int]],
-        on_progress: OnProgress | None = None,
-    ) -> list[list[Sample]]:
-        """`count` replies to each prompt, drawn with that prompt's seed."""
 
 
 class BuiltinSampler:
@@ -71,9 +41,6 @@ class BuiltinSampler:
         self._cuts += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
         self._state_tokens = _STATE_TOKENS if any(map(owns_convolution, language_model(scorer.model).modules())) else 0
 
-    def sync(self, policy: LoadedModel) -> None:
-        self.scorer, self.stop_ids = policy.unsharded(), policy.stop_ids()
-
     @torch.no_grad()
     def sample(
         self,
@@ -81,10 +48,10 @@ class BuiltinSampler:
         count: int,
         seeds: Sequence[Sequence[int]],
         on_progress: OnProgress | None = None,
-    ) -> list[list[Sample]]:
+    ) -> list[list[Turn]]:
         if not prompts:
             return []
-        replies = [self._continuations(count, seed) for seed in seeds]
+        replies = [self._open_turns(prompt, count, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
         groups = [
             Group(prompt, own[start : start + _MOST_REPLIES])
             for prompt, own in zip(prompts, replies, strict=True)
@@ -96,7 +63,7 @@ class BuiltinSampler:
             for group in draw(groups):
                 if on_progress:
                     on_progress(len(group.replies) / count)
-        return [[Sample(r.ids, r.ids[-1] in self.stop_ids, r.log_probs) for r in own] for own in replies]
+        return [[Turn(r.input, r.ids, r.logprobs, r.finish_reason) for r in own] for own in replies]
 
     @torch.no_grad()
     def stream(
@@ -117,22 +84,26 @@ class BuiltinSampler:
 
         reading: AbstractContextManager[dict[str, Any]] = cache.reading(prompt, drawn) if cache else nullcontext({})
         with self.scorer.autocast(keep_casts=True), reading as past:
-            replies = self._continuations(1, seed)
+            replies = self._open_turns(prompt, 1, seed)
             self._generate_rows([prompt], replies, on_draw, repetition_penalty=repetition_penalty, **past)
 
-    def _continuations(self, count: int, seed: Sequence[int]) -> list[Continuation]:
-        return list(map(Continuation, np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")))
+    def _open_turns(self, prompt: list[int], count: int, seed: Sequence[int]) -> list[OpenTurn]:
+        noise = np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")
+        return [OpenTurn(ModelInput(prompt), noise=own) for own in noise]
 
     def _room(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of so many tokens each, go on at once."""
         tokens += self._state_tokens * len(group.replies)
         return max(1, min(self.settings.batch_tokens // tokens, _MOST_ROWS // len(group.replies)))
 
-    def _append(self, reply: Continuation, token: int, log_prob: float) -> None:
-        if not reply.ended:
+    def _append(self, reply: OpenTurn, token: int, log_prob: float) -> None:
+        if not reply.finish_reason:
             reply.ids.append(token)
-            reply.log_probs.append(log_prob)
-            reply.ended = token in self.stop_ids or len(reply.ids) == len(reply.noise)
+            reply.logprobs.append(log_prob)
+            if token in self.stop_ids:
+                reply.finish_reason = "stop"
+            elif len(reply.ids) == len(reply.noise):
+                reply.finish_reason = "length"
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """One token for each row, by inverting the cumulative distribution at `noise`, and its log-probability.
@@ -153,7 +124,7 @@ class BuiltinSampler:
         return drawn[:, 0], probabilities.gather(1, drawn)[:, 0].log()
 
     def _decode(self, groups: list[Group]) -> Iterator[Group]:
-        def extend(logits: Tensor, replies: list[Continuation]) -> None:
+        def extend(logits: Tensor, replies: list[OpenTurn]) -> None:
             noise = torch.from_numpy(np.array([reply.noise[len(reply.ids)] for reply in replies]))
             drawn = torch.stack(self._draw(logits, to_device(noise, logits.device)), 1)  # fp32 holds any id
             for reply, (token, log_prob) in zip(replies, drawn.tolist(), strict=True):
@@ -182,7 +153,7 @@ class BuiltinSampler:
     def _generate_rows(
         self,
         prompts: list[list[int]],
-        replies: list[Continuation],
+        replies: list[OpenTurn],
         on_draw: Callable[[Tensor], None] | None = None,
         **options: Any,
     ) -> Tensor:

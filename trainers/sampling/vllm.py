@@ -10,6 +10,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,19 +19,19 @@ import numpy as np
 import torch
 
 from conf.schema import Sampling
+from data.episodes import ModelInput, Turn
 from trainers.distributed.ranks import Ranks
 from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
 from trainers.sampling.agreement import Agreement, Probe, own_log_probs
 from trainers.sampling.client import UNTOUCHED, Choice, Client, Served, Unready
-from trainers.sampling.sampler import Sample
+from trainers.sampling.protocol import Pending, SampleRequest
 from trainers.sampling.serving import Serving
 from trainers.sampling.transfer import write_adapter, write_weights
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 
 T = TypeVar("T")
-Seeds = Sequence[Sequence[int]]
 
 _AT_ONCE = 256  # requests, each with a connection
 _FIRST_PATIENCE = 5.0  # seconds for a server that has never answered
@@ -57,7 +58,7 @@ class VllmSampler:
         self._probe, self._stop_ids = probe, list[int]()
         self._token_ids = range(serving.model.get_text_config().vocab_size)
         self._agreement = Agreement(self.settings.temperature if serving.gives_log_probs else 1.0)
-        self._flight: Future[list[list[Sample]]] | None = None
+        self._flight: Future[list[list[Turn]]] | None = None
         # What the server should hold. Without weights, those that it started with.
         self._weights: Path | None = None
         self._adapter: Path | None = None
@@ -67,7 +68,7 @@ class VllmSampler:
         self._given_adapter: str | None = None
         self._slept = False
 
-    def require_server(self) -> None:
+    def start(self) -> None:
         """Refuse a server that is missing, or that was not started as the run needs it."""
         patience = min(self.settings.patience, _FIRST_PATIENCE)
         self._on_main(lambda: self._client.patiently(lambda again: self._inspect(), patience))
@@ -81,16 +82,9 @@ class VllmSampler:
         probe = Probe(drawn, own_log_probs(policy, self._probe, drawn, self._agreement.temperature))
         self.ranks.on_main(partial(self._judge, probe, own_fp32=policy.scorer.precision == torch.float32))
 
-    def sample(
-        self, prompts: Sequence[list[int]], count: int, seeds: Seeds, on_progress: OnProgress | None = None
-    ) -> list[list[Sample]]:
-        return self.start(prompts, count, seeds, on_progress)()
-
-    def start(
-        self, prompts: Sequence[list[int]], count: int, seeds: Seeds, on_progress: OnProgress | None = None
-    ) -> Callable[[], list[list[Sample]]]:
-        """Begin `sample` in the background. The function that it returns waits for the samples."""
-        attempt = partial(self._draw, list(prompts), count, seeds, on_progress)
+    def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
+        """The server samples in the background, so the model may train meanwhile."""
+        attempt = partial(self._draw, list(requests), on_progress)
         self._flight = flight = self._client.begin(self._client.patiently(attempt)) if self.ranks.main else None
         return lambda: self.ranks.on_main(lambda: flight.result() if flight else [])
 
@@ -149,7 +143,7 @@ class VllmSampler:
         if faults := list(self.serving.faults(self._served, settings)):
             raise client.lost(", and ".join(faults))
 
-    async def _update(self, again: bool) -> list[Sample]:
+    async def _update(self, again: bool) -> list[Turn]:
         """Give the server what it should hold, and draw the probe. When tried `again`, it may be a new server."""
         client = self._client
         if again:
@@ -168,29 +162,36 @@ class VllmSampler:
         await client.reset_prefix_cache()
         return await self._draw_probe()
 
-    async def _draw_probe(self) -> list[Sample]:
+    async def _draw_probe(self) -> list[Turn]:
         length = min(_PROBE_LENGTH, self.settings.max_new_tokens)
         settings = Sampling(max_new_tokens=length, temperature=self._agreement.temperature)
         request = self._request(self._probe, math.ceil(_PROBE_TOKENS / length), [0], settings, [], log_probs=True)
         (choices,) = await self._ask([request])
-        return [self._sample_of(choice, request) for choice in choices]
+        return [self._turn_of(choice, request) for choice in choices]
 
     async def _draw(
-        self, prompts: list[list[int]], count: int, seeds: Seeds, on_progress: OnProgress | None, again: bool
-    ) -> list[list[Sample]]:
+        self, submitted: list[SampleRequest], on_progress: OnProgress | None, again: bool
+    ) -> list[list[Turn]]:
         """One attempt at a whole batch. Nothing is kept of a failed one, as it may hold replies of other weights."""
         if again and (fault := self._agreement.fault_of_repeat(await self._update(again))):
             raise self._client.lost(fault)
         requests = [
-            self._request(prompt, count, seed, self.settings, self._stop_ids, log_probs=self.serving.gives_log_probs)
-            for prompt, seed in zip(prompts, seeds, strict=True)
+            self._request(
+                own.input.ids,
+                own.count,
+                own.seed,
+                self.settings,
+                self._stop_ids,
+                log_probs=self.serving.gives_log_probs,
+            )
+            for own in submitted
         ]
         answers = await self._ask(requests, on_progress)
         labelled = all(choice.weight_versions for choices in answers for choice in choices)
         if not labelled and (fault := self._agreement.fault_of_repeat(await self._draw_probe())):
             raise Unready(fault)
         pairs = zip(answers, requests, strict=True)
-        return [[self._sample_of(choice, request) for choice in choices] for choices, request in pairs]
+        return [[self._turn_of(choice, request) for choice in choices] for choices, request in pairs]
 
     def _request(
         self,
@@ -260,7 +261,7 @@ class VllmSampler:
         if strange:
             raise Unready("has restarted")
 
-    def _sample_of(self, choice: Choice, request: dict[str, Any]) -> Sample:
+    def _turn_of(self, choice: Choice, request: dict[str, Any]) -> Turn:
         ids, stops = choice.token_ids, set(request["stop_token_ids"])
         if strange := [token for token in ids if token not in self._token_ids]:
             raise self._client.lost(
@@ -269,9 +270,10 @@ class VllmSampler:
         finished = bool(ids) and ids[-1] in stops
         if not stops.isdisjoint(ids[:-1]) or not (finished or len(ids) == request["max_tokens"]):
             raise self._client.lost("ends replies by rules of its own")
+        turn = Turn(ModelInput(request["prompt"]), ids, finish_reason="stop" if finished else "length")
         if request["logprobs"] is None:
-            return Sample(ids, finished)
+            return turn
         log_probs = choice.logprobs.token_logprobs if choice.logprobs else []
         if len(log_probs) != len(ids) or not all(map(math.isfinite, log_probs)):
             raise self._client.lost("gave no finite log-probability for some token")
-        return Sample(ids, finished, log_probs)
+        return replace(turn, logprobs=log_probs)

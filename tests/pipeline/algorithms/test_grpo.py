@@ -23,7 +23,7 @@ from tests.tiny import TOKENIZER, saved, tiny_model
 from tests.trainers.architectures import build
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.scorer import Scorer
-from trainers.training.group_loop import GroupTrainer
+from trainers.training.token_trainer import TokenTrainer
 
 SAMPLES, PROMPTS, NEW_TOKENS, EPS = 4, 2, 6, 1e-4  # a smaller epsilon would turn rounding errors into whole steps
 GRPO = (
@@ -187,7 +187,7 @@ def test_a_mixtures_router_loss_is_the_mean_over_the_replies(run, tmp_path):
 
 
 def test_another_engines_tokens_are_weighted_by_capped_ratios(run, monkeypatch):
-    prepare = GroupTrainer.prepare
+    prepare = TokenTrainer.prepare
 
     def as_if_from_a_server(self, step):
         self.sampling.engine = "vllm"
@@ -196,7 +196,7 @@ def test_another_engines_tokens_are_weighted_by_capped_ratios(run, monkeypatch):
         self.sampling.engine = "builtin"
         return prepared
 
-    monkeypatch.setattr(GroupTrainer, "prepare", as_if_from_a_server)
+    monkeypatch.setattr(TokenTrainer, "prepare", as_if_from_a_server)
     monkeypatch.setattr("pipeline.config.checks._of_groups", lambda _: ())  # it refuses a cap without a server
     result = run(*GRPO, "mode.updates=2", "train.max_steps=4", "mode.importance_cap=1.05")
     assert_follows(result, plain_loop(result, updates=2, weigh=lambda old: (old + 5.6).exp().clamp(max=1.05)))

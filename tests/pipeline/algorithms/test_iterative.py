@@ -9,7 +9,7 @@ from pipeline.evaluation.metrics import wilson_interval
 from tests.conf.test_sampling_keys import greedy
 from tests.support import REWARDS, Result, pair_rows, plain_log_prob
 from tests.tiny import TOKENIZER, log_prob, tiny_model
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 SMALL = ("mode=iterative", "mode.rounds=2", "mode.prompts=4", "sampling.max_new_tokens=8", "train.batch_size=4")
 
@@ -21,9 +21,9 @@ def reward(name="letters"):
 @pytest.fixture
 def trained(monkeypatch):
     """The examples of each step."""
-    step, steps = Trainer.queue, []
+    step, steps = SequenceTrainer.queue, []
     monkeypatch.setattr(
-        Trainer, "queue", lambda self, batch, lr: steps.append(batch.step.examples) or step(self, batch, lr)
+        SequenceTrainer, "queue", lambda self, batch, lr: steps.append(batch.step.examples) or step(self, batch, lr)
     )
     return steps
 

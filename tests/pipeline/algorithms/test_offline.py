@@ -8,7 +8,7 @@ from data.errors import UserError
 from tests.support import Result, pair_rows, write_rows
 from tests.tiny import TOKENIZER, log_prob, saved, tiny_model
 from tests.trainers.architectures import build
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 
 def plain_loop(loss_of, steps, max_norm=1.0, decay=0.0):
@@ -122,7 +122,7 @@ def test_bf16_stays_near_fp32_and_keeps_fp32_weights(run):
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
 def test_a_step_that_is_not_finite_stops_before_the_update(run, fault, monkeypatch, tmp_path):
-    step, seen = Trainer.queue, {}
+    step, seen = SequenceTrainer.queue, {}
 
     def spoiled(self, batch, lr):
         if self.done == 1:
@@ -134,7 +134,7 @@ def test_a_step_that_is_not_finite_stops_before_the_update(run, fault, monkeypat
             seen.update(model=model, weights={name: w.clone() for name, w in model.state_dict().items()})
         return step(self, batch, lr)
 
-    monkeypatch.setattr(Trainer, "queue", spoiled)
+    monkeypatch.setattr(SequenceTrainer, "queue", spoiled)
     with pytest.raises(UserError, match=r"Step 2 .* before the update"):
         run(folder="spoiled")
     torch.testing.assert_close(seen["model"].state_dict(), seen["weights"], rtol=0, atol=0)
@@ -144,9 +144,9 @@ def test_a_step_that_is_not_finite_stops_before_the_update(run, fault, monkeypat
 
 
 def test_kto_data_sorted_by_label_is_mixed_anew_each_epoch(run, monkeypatch):
-    step, batches = Trainer.queue, []
+    step, batches = SequenceTrainer.queue, []
     monkeypatch.setattr(
-        Trainer, "queue", lambda self, batch, lr: batches.append(batch.step.examples) or step(self, batch, lr)
+        SequenceTrainer, "queue", lambda self, batch, lr: batches.append(batch.step.examples) or step(self, batch, lr)
     )
     rows = [{"prompt": f"{at}?", "completion": "ok", "label": at < 16} for at in range(32)]
     run("mode=kto", "train.epochs=2", "train.batch_size=16", rows=rows)

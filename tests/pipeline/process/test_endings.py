@@ -13,7 +13,7 @@ from tests.pipeline.runs.test_inputs import alter
 from tests.pipeline.whole_job import whole_job
 from tests.released.test_stored import V1
 from tests.support import Result, launch, write_rows
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 QUICK = ("model=tiny", "train.max_steps=1", "data.max_eval_examples=2", "train.show_replies=0")
 LOSS = (
@@ -63,7 +63,7 @@ def test_a_sweep_fails_for_a_damaged_job_and_for_jobs_of_two_models(tmp_path):
 
 @pytest.mark.parametrize("numbers", [[signal.SIGUSR1], [signal.SIGUSR2], [signal.SIGTERM, signal.SIGUSR2]])
 def test_a_schedulers_notice_saves_the_step_and_then_reaches_the_launchers_handler(numbers, tmp_path, monkeypatch):
-    queue, requeued = Trainer.queue, []
+    queue, requeued = SequenceTrainer.queue, []
 
     def signalled(*arguments):
         for number in numbers:
@@ -73,7 +73,7 @@ def test_a_schedulers_notice_saves_the_step_and_then_reaches_the_launchers_handl
     def requeue(*_):
         requeued.append((Result(tmp_path / "run").summary["status"], (tmp_path / "run/checkpoints/step-1").exists()))
 
-    monkeypatch.setattr(Trainer, "queue", signalled)
+    monkeypatch.setattr(SequenceTrainer, "queue", signalled)
     before = signal.signal(signal.SIGUSR2, requeue)
     try:
         with pytest.raises(SystemExit):

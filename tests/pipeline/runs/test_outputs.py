@@ -16,7 +16,7 @@ from pipeline.runs.run import AlreadyFinished
 from tests.pipeline.runs.test_restarts import ITERATIVE, SAVING, assert_identical
 from tests.released.test_stored import COMMANDS, V1
 from tests.support import REWARDS, run_in_process
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 
 def size(folder):
@@ -34,7 +34,7 @@ def test_too_little_room_is_reported_before_the_first_step_and_the_remedy_works(
     run(*SAVING)
     leave_free(2.5 * checkpoint)
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "queue", lambda *_: pytest.fail("a step was taken"))
+        patch.setattr(SequenceTrainer, "queue", lambda *_: pytest.fail("a step was taken"))
         with pytest.raises(UserError, match=r"MB free, and the run needs .* set train\.save_every=0"):
             run(*SAVING, folder="tight")
         leave_free(model / 2)

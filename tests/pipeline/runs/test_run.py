@@ -10,11 +10,11 @@ import pytest
 from data.locks import FolderLost
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.run import open_run
-from pipeline.runs.state import parse_state
+from pipeline.runs.state import TrainState
 from tests.pipeline.whole_job import whole_job
 from tests.support import configure, snapshot
 from trainers.distributed.ranks import join_ranks
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 FILES = ("summary.json", "metrics.jsonl", "replies.jsonl")
 
@@ -29,7 +29,7 @@ def strict(text):
     ids=["metrics", "checkpoint"],
 )
 def test_a_run_whose_folder_is_removed_and_reused_writes_nothing_more(run, tmp_path, monkeypatch, settings):
-    folder, queue, theirs = tmp_path / "shared", Trainer.queue, {}
+    folder, queue, theirs = tmp_path / "shared", SequenceTrainer.queue, {}
 
     def replace_the_run(self, batch, lr):
         if not theirs:
@@ -38,7 +38,7 @@ def test_a_run_whose_folder_is_removed_and_reused_writes_nothing_more(run, tmp_p
             theirs.update(snapshot(folder))
         return queue(self, batch, lr)
 
-    monkeypatch.setattr(Trainer, "queue", replace_the_run)
+    monkeypatch.setattr(SequenceTrainer, "queue", replace_the_run)
     with pytest.raises(FolderLost, match="shared was removed or moved"):
         run("mode=sft", *settings, folder="shared")
     assert snapshot(folder) == theirs and not (folder / "checkpoints").exists()
@@ -62,7 +62,7 @@ def test_repeating_the_command_writes_a_lost_report_and_removes_partial_copies(t
 
 
 def test_a_step_stays_a_whole_number_and_is_mended_where_it_was_not(tmp_path):
-    saved = parse_state({"step": 2, "summary": {}, "metrics": {"step": 2, "round/round": 1}}).metrics
+    saved = TrainState.parse({"step": 2, "summary": {}, "metrics": {"step": 2, "round/round": 1}}).metrics
     (path := tmp_path / "metrics.jsonl").write_text('{"step": 1.0, "a": NaN, "b": 2.0}\n{"step": 3}\n')
     file = MetricsFile(path)
     file.go_back(2, saved)

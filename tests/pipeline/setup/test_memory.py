@@ -12,7 +12,7 @@ from trainers.memory.devices import Device
 from trainers.models.tiny import tiny_tokenizer
 from trainers.scoring.scorer import Scorer
 from trainers.training import loop
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 EVALUATED = ("data.eval_fraction=0.25", "train.batch_size=4")
 
@@ -131,7 +131,7 @@ def test_an_evaluation_that_halves_the_micro_batch_also_halves_the_step_prepared
 
 
 def test_no_room_to_prepare_the_next_step_does_not_repeat_this_one(run, monkeypatch):
-    expected, prepare, calls = run("train.batch_size=4"), Trainer.prepare, []
+    expected, prepare, calls = run("train.batch_size=4"), SequenceTrainer.prepare, []
 
     def failing(self, step):
         calls.append(None)
@@ -139,7 +139,7 @@ def test_no_room_to_prepare_the_next_step_does_not_repeat_this_one(run, monkeypa
             raise MemoryError
         return prepare(self, step)
 
-    monkeypatch.setattr(Trainer, "prepare", failing)
+    monkeypatch.setattr(SequenceTrainer, "prepare", failing)
     assert_same(run("train.batch_size=4"), expected)
 
 

@@ -8,7 +8,7 @@ import pytest
 from pipeline.runs.stored import read_lines
 from tests.pipeline.test_sweeps import QUICK
 from tests.support import ROOT, launch
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 
 class TestWandb:
@@ -44,7 +44,7 @@ class TestWandb:
 
     def test_a_crash_is_marked_failed_and_a_restart_joins_the_same_run(self, run, wandb, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(Trainer, "queue", lambda *_: 1 / 0)
+            patch.setattr(SequenceTrainer, "queue", lambda *_: 1 / 0)
             run("wandb.mode=online", folder="again")
         run("wandb.mode=online", folder="again")
         run("wandb.mode=online")

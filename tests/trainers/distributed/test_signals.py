@@ -3,16 +3,16 @@ from tests.support import Result, launch
 SIGNALLED = """
 import os, signal
 import train
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
-queue = Trainer.queue
+queue = SequenceTrainer.queue
 
 def signalled(self, *arguments):
     if self.done == 1 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
     return queue(self, *arguments)
 
-Trainer.queue = signalled
+SequenceTrainer.queue = signalled
 train.main()
 """
 

@@ -10,7 +10,7 @@ from data.errors import ServerLost
 from tests.support import Result, launch
 from tests.trainers.sampling.served import SMALL, on
 from tests.trainers.sampling.stand_in import DROP
-from trainers.training.group_loop import GroupTrainer
+from trainers.training.token_trainer import TokenTrainer
 
 SAMPLES, BATCH = 3, 2  # by the first, a batch's requests differ from the probe's and the evaluation's
 GRPO = ("mode=grpo", *SMALL, f"mode.samples={SAMPLES}", f"train.batch_size={BATCH}", "train.max_steps=3")
@@ -52,7 +52,7 @@ def same_weights(one, other, tolerance=0.0):
 def test_ahead_a_batch_is_drawn_while_the_last_one_trains_from_the_weights_before_it(run, serve, monkeypatch):
     server, asked, trained, overlaps = serve(), threading.Event(), threading.Event(), []
     unchanged = run(*STEPS, *on(server), "train.lr=1e-12")
-    second, queue = in_batch(2), GroupTrainer.queue
+    second, queue = in_batch(2), TokenTrainer.queue
 
     def hold(route, body):
         if second(body):
@@ -66,7 +66,7 @@ def test_ahead_a_batch_is_drawn_while_the_last_one_trains_from_the_weights_befor
         return queued
 
     server.before = hold
-    monkeypatch.setattr(GroupTrainer, "queue", train)
+    monkeypatch.setattr(TokenTrainer, "queue", train)
     ahead = run(*STEPS, *on(server), "sampling.ahead=true")
     assert overlaps == [True] * (BATCH + 3)
     assert replies(ahead, 2) == replies(unchanged, 2) and replies(ahead, 3) != replies(unchanged, 3)

@@ -15,7 +15,7 @@ from trainers.distributed.ranks import join_ranks
 from trainers.kernels.embeddings import stand_gradients
 from trainers.losses.objectives import make_objective
 from trainers.scoring.executor import Executor
-from trainers.training.loop import Trainer
+from trainers.training.sequence_trainer import SequenceTrainer
 
 
 class HostReads(TorchFunctionMode):
@@ -59,7 +59,7 @@ def trainer_and_step(scorer, mode):
     def reference(rows):
         return torch.zeros(sum(len(example.responses) for example in rows))
 
-    trainer = Trainer(Executor(scorer, join_ranks(), 16), objective, reference, Train())
+    trainer = SequenceTrainer(Executor(scorer, join_ranks(), 16), objective, reference, Train())
     return trainer, objective.collate(rows, 64)
 
 

@@ -1,4 +1,4 @@
-"""Where a training begins: at step 0, or at the end of the run that `continue_from` names."""
+"""Where training begins: at step 0, or as a fork of the finished run that `continue_from` names."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from conf.schema import Config
 from pipeline.process.console import say
 from pipeline.runs.run import Run
-from pipeline.runs.state import CheckpointState, RoundState, parse_state
+from pipeline.runs.state import TrainState
 from pipeline.runs.stored import FINAL, StoredRun
 from pipeline.runs.summary import Continued, Summary
 from pipeline.setup.schedule import steps_per_epoch
@@ -19,54 +19,55 @@ from trainers.training.checkpoints import Checkpoint, Checkpoints
 
 
 @dataclass
-class Origin:
+class Fork:
+    """What a run takes over from the one that it continues. The defaults are those of a run that continues none."""
+
     step: int = 0
-    place: dict[str, Any] = field(default_factory=dict)  # in the data, as a loader's state. Empty: its beginning.
-    groups: dict[str, Any] | None = None  # GRPO's last samples, if they have updates left
-    rounds: RoundState = field(default_factory=RoundState)
-    optimizer_steps: int = 0  # those that the optimizer's state comes from; 0 if it starts anew
+    rounds: int = 0
+    position: dict[str, Any] = field(default_factory=dict)  # in the data, as a loader's state; empty at the beginning
     weights: Checkpoint | ModelFiles | None = None
+    state: TrainState | None = None  # the earlier run's final one, if it kept that
+    has_same_task: bool = False  # whether the data and the `mode.*` settings are the same
+    optimizer_steps: int = 0  # how many steps the optimizer's state comes from; 0 if it starts anew
 
     @classmethod
-    def of(cls, run: Run) -> "Origin":
+    def of(cls, run: Run) -> "Fork":
         """Call this once the data are prepared. It loads no weights."""
         earlier, config = run.predecessor, run.config
         if earlier is None:
             return cls()
-        step = earlier.summary.steps or 0
+        step, rounds = earlier.summary.steps or 0, earlier.summary.rounds[-1].round if earlier.summary.rounds else 0
         final = Checkpoints(earlier.folder / FINAL, run.ranks, 1).latest(set_aside=False)
-        state = parse_state(final.state) if final else None
+        state = TrainState.parse(final.state) if final else None
         run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {earlier.folder}")
         same_data = _has_same_data(config, run.summary, earlier)
-        origin = cls(step, _place(config, earlier, state) if same_data else {}, weights=final or _saved(earlier))
-        if config.mode.has_rounds:
-            last = earlier.summary.rounds[-1].round if earlier.summary.rounds else 0
-            origin.rounds = RoundState(
-                last, step, origin.place, state.progress.tag if state and state.progress else None
-            )
-        elif state and config.train.optimizer == earlier.config.train.optimizer:
-            before = earlier.summary.continued
-            origin.optimizer_steps = step - (before.step - before.optimizer_steps if before else 0)
-        elif state:
-            run.warn(f"{earlier.folder} has another train.optimizer, so the optimizer's state starts anew.")
-        if state and same_data and config.mode == earlier.config.mode:
-            origin.groups = state.loader.get("groups")
+        position = _position(config, earlier, state) if same_data else {}
+        fork = cls(
+            step, rounds, position, final or _saved(earlier), state, same_data and config.mode == earlier.config.mode
+        )
         if not state:
             run.warn(
                 f"{earlier.folder} has no final state, so only its weights are taken, and the optimizer starts anew."
             )
-        run.summary.continued = Continued(str(earlier.folder), step, bool(state), origin.optimizer_steps)
+        elif config.mode.has_rounds:
+            pass  # each round has an optimizer of its own
+        elif config.train.optimizer == earlier.config.train.optimizer:
+            before = earlier.summary.continued
+            fork.optimizer_steps = step - (before.step - before.optimizer_steps if before else 0)
+        else:
+            run.warn(f"{earlier.folder} has another train.optimizer, so the optimizer's state starts anew.")
+        run.summary.continued = Continued(str(earlier.folder), step, bool(state), fork.optimizer_steps)
         beginning = "at the beginning of the data" if same_data else "on new data, or in a new order"
-        where = "where it left the data" if origin.place else beginning
-        say(f"Going on after step {step:,} of {earlier.folder}, {where}.")
-        return origin
+        where = "where it left the data" if position else beginning
+        say(f"Continuing after step {step:,} of {earlier.folder}, {where}.")
+        return fork
 
     def restore(self, policy: LoadedModel, optimizer: Optimizer | None = None) -> None:
-        """Give the policy the earlier run's last weights, and the optimizer its state."""
+        """Give the policy the earlier run's last weights, and an optimizer its state."""
         if isinstance(self.weights, ModelFiles):
             policy.take_weights(self.weights)
         elif self.weights:
-            self.weights.load(policy.scorer.model, optimizer if self.optimizer_steps else None, with_settings=False)
+            self.weights.load(policy.scorer.model, optimizer, with_settings=False)
 
 
 def _saved(earlier: StoredRun) -> ModelFiles:
@@ -86,18 +87,18 @@ def _has_same_data(config: Config, summary: Summary, earlier: StoredRun) -> bool
     return facts(config, summary) == facts(earlier.config, earlier.summary)
 
 
-def _place(config: Config, earlier: StoredRun, state: CheckpointState | None) -> dict[str, Any]:
+def _position(config: Config, earlier: StoredRun, state: TrainState | None) -> dict[str, Any]:
     """The state of a loader of this run's batches that stands where the earlier one ended, if that is known."""
     was, summary = earlier.config, earlier.summary
     if state:
-        place = state.progress.prompts if state.progress else state.loader.get("prompts", state.loader)
+        position = state.progress.prompts if state.progress else state.loader.get("prompts", state.loader)
     elif not was.mode.has_rounds and summary.data and not summary.continued:
         batches = math.ceil((summary.steps or 0) / was.mode.updates)
         epoch, taken = divmod(batches, steps_per_epoch(was, summary.data.train.examples) // was.mode.updates)
-        place = {"epoch": epoch, "batches_processed": taken, "excluded_indices": []}
+        position = {"epoch": epoch, "batches_processed": taken, "excluded_indices": []}
     else:
         return {}
-    return place | {"batches_processed": math.ceil(place["batches_processed"] * _batch(was) / _batch(config))}
+    return position | {"batches_processed": math.ceil(position["batches_processed"] * _batch(was) / _batch(config))}
 
 
 def _batch(config: Config) -> int:

@@ -1,0 +1,172 @@
+"""Evaluation by sampling: the policy's completions of held-out prompts, compared with the reference's."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from torch import Tensor
+
+from conf.schema import Mode
+from data.corpus.corpus import Corpus
+from data.episodes import Episode, Prompt
+from data.errors import UserError
+from data.tokens.tokenizer import Tokenizer
+from pipeline.evaluation.evaluator import Evaluator, completions_file
+from pipeline.evaluation.examples import LossEvaluator
+from pipeline.evaluation.greedy import BesideReference
+from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
+from pipeline.evaluation.settings import SAMPLED_PROMPTS
+from pipeline.process.console import progress, say
+from pipeline.rollouts.files import read_samples, write_samples
+from pipeline.rollouts.grader import Grader
+from pipeline.rollouts.rollouts import HELD_OUT, Rollouts
+from pipeline.runs import migrate
+from pipeline.runs.metrics import prefixed
+from pipeline.runs.run import Run
+from pipeline.runs.state import TrainState
+from pipeline.setup.data import other_view
+from pipeline.setup.models import Models
+from pipeline.setup.run_data import RunData
+from trainers.losses.objectives import Metrics, make_objective
+from trainers.scoring.loaded import LoadedModel
+from trainers.training.loop import require_finite
+
+log = logging.getLogger("preftune")
+
+T = TypeVar("T")
+_REFERENCE_FILE = "reference_replies.jsonl"
+
+
+def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: Grader) -> list[Evaluator]:
+    """Samples are always compared. A loss is measured too, if the held-out rows have completions that suit it."""
+    config, mode = run.config, run.config.mode
+    takes_all = config.task == "eval" or migrate.samples_all_prompts(run.summary)
+    limit = config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
+    prompts = choose_prompts(data.held_out, limit)
+    sampled = SampleEvaluator(run, prompts, rollouts, grader) if prompts else BesideReference(run, [])
+    if mode.loss_input == "episodes":
+        return [sampled]
+    if mode.has_rounds and mode.loss_input == "targets":  # rounds that imitate their samples are measured on pairs
+        mode = replace(mode, name=Mode.name, loss=None)
+    objective = make_objective(mode)
+    corpus = other_view(config, data, objective.view)
+    if corpus and config.task == "train" and len(prompts) < len(data.held_out):  # every round scores them again
+        corpus = corpus.sample(limit)
+    return [LossEvaluator(run, objective, corpus), sampled]
+
+
+def choose_prompts(corpus: Corpus, limit: int | None) -> list[Prompt]:
+    sampled = corpus.sample(limit)
+    if len(sampled) < len(corpus):
+        say(
+            f"Evaluation samples {len(sampled):,} of the {len(corpus):,} held-out prompts. "
+            f"For all, set sampling.eval_prompts={len(corpus)}."
+        )
+    return [Prompt.from_row(row) for row in sampled.table]
+
+
+class SampleEvaluator(Evaluator):
+    """Reward, KL and win rate. Without a grader, it gives the KL and the lengths."""
+
+    def __init__(self, run: Run, prompts: list[Prompt], rollouts: Rollouts, grader: Grader | None) -> None:
+        super().__init__(run)
+        self.prompts, self.rollouts, self.grader = prompts, rollouts, grader
+        # An algorithm may rewrite the prompts that the policy sees.
+        self.as_asked: Callable[[list[Prompt], TrainState], list[Prompt]] = lambda prompts, state: prompts
+        self.baseline: list[Episode] = []  # the reference's, sampled once for a run
+        self._logged: Metrics = {}  # by the reward functions, as they scored the baseline
+
+    def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
+        run, count, tokenizer = self.run, self.run.config.sampling.eval_samples, reference.vocabulary.tokenizer
+        stored = read_samples(run, _REFERENCE_FILE, self.prompts, count, tokenizer)
+        self.baseline = stored or self.rollouts.sample(reference, self.prompts, count, (HELD_OUT, 0))
+        earlier = [episode.reward for episode in self.baseline]
+        self._logged = self._score(self.baseline, _REFERENCE_FILE, 0)  # again in a restart: the reward may be fixed
+        if not self.grader:
+            return
+        now = [episode.reward for episode in self.baseline]
+        if set(earlier) != {None} and any(map(_differ, earlier, now)):
+            log.warning("The reward now scores the same completions differently. Finished rounds keep their figures.")
+        if set(now) == {None} and run.config.task == "eval":
+            raise UserError(
+                f"None of the reference's completions has a reward ({self.grader.why_unscored()}). "
+                "Use a reward that applies to the held-out rows."
+            )
+        if set(now) == {None}:
+            run.warn("The reward applies to none of the reference's held-out completions, so there is no win rate.")
+
+    def measure(self, models: Models, state: TrainState, metrics: Metrics) -> Metrics:
+        ours, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
+        if not self.is_reference(state):
+            count, stream = self.run.config.sampling.eval_samples, (HELD_OUT, state.number + 1)
+            ours = self.rollouts.sample(models.policy, self.as_asked(self.prompts, state), count, stream)
+            logged = self._score(ours, completions_file(state), state.step)
+            log_ratios = self._log_ratios(models, ours)
+        metrics = metrics | self._compare(ours, log_ratios, state, models.policy.vocabulary.tokenizer)  # over KTO's KL
+        return metrics | {name: value for name, value in logged.items() if name not in metrics}
+
+    def _compare(
+        self, ours: list[Episode], log_ratios: list[float], state: TrainState, tokenizer: Tokenizer
+    ) -> Metrics:
+        """Write the policy's completions beside the reference's, and return their metrics."""
+        run, grader, verdicts = self.run, self.grader, {}
+        if grader and run.config.task == "eval":
+            verdicts = {
+                name: grader.compare(judge, ours, self.baseline) for name, judge in grader.rewards.judges.items()
+            }
+        fact = "reward" if grader else "finished"
+        rows = [
+            {"prompt": b.row.record.prompt, "reference": b.text, "policy": a.text}
+            | {f"reference_{fact}": getattr(b, fact), f"policy_{fact}": getattr(a, fact), "log_ratio": log_ratio}
+            | ({"verdicts": {name: results[at] for name, results in verdicts.items()}} if verdicts else {})
+            | ({"extra": a.extra} if a.extra else {})
+            for at, (a, b, log_ratio) in enumerate(zip(ours, self.baseline, log_ratios, strict=True))
+        ]
+        run.write_lines(completions_file(state), rows)
+        pairs = zip(ours, self.baseline, strict=True)
+        texts = [{"prompt": tokenizer.decode(b.prompt_ids), "reference": b.text, "policy": a.text} for a, b in pairs]
+        run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
+        run.tracker.table(state.step, "replies", texts[:100])
+
+        def figures(positions: Sequence[int]) -> Metrics:
+            def part(items: Sequence[T]) -> list[T]:
+                return [items[at] for at in positions]
+
+            metrics = (sample_metrics if grader else unrewarded_metrics)(
+                part(ours), part(self.baseline), part(log_ratios)
+            )
+            for name, results in verdicts.items():
+                metrics |= prefixed(name, comparison_metrics(part(ours), part(results)))
+            return metrics
+
+        metrics, sources = figures(range(len(ours))), [episode.row.source for episode in ours]
+        if len(set(sources)) > 1:
+            for name in dict.fromkeys(sources):
+                metrics |= prefixed(name, figures([at for at, source in enumerate(sources) if source == name]))
+        return metrics
+
+    def _score(self, episodes: list[Episode], file: str, step: int) -> Metrics:
+        write_samples(self.run, file, episodes)  # so that they are kept if the reward fails
+        if not self.grader:
+            return {}
+        counted = self.run.config.task == "eval"  # a restart of training repeats some evaluations, and not others
+        logged = self.grader.score(episodes, step, rows=self.prompts, counted=counted)
+        write_samples(self.run, file, episodes)
+        return logged
+
+    def _log_ratios(self, models: Models, ours: list[Episode]) -> list[float]:
+        """The policy's log-probabilities of its completions, less the reference's, which sees the prompts unchanged."""
+        plain = [a.for_prompt(b.row) for a, b in zip(ours, self.baseline, strict=True)]
+        ratios = (_log_probs(models.policy, ours) - models.reference.use(lambda m: _log_probs(m, plain))).tolist()
+        require_finite(ratios)
+        return ratios
+
+
+def _differ(old: float | None, new: float | None) -> bool:
+    return old != new if old is None or new is None else abs(old - new) > 1e-3
+
+
+def _log_probs(model: LoadedModel, episodes: list[Episode]) -> Tensor:
+    with progress("Scoring", len(episodes)) as bar:
+        return model.executor.score([episode.to_example() for episode in episodes], bar)

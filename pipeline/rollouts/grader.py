@@ -1,0 +1,117 @@
+"""Scoring a run's episodes with its rewards, with the work divided between the ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import TypeVar
+
+from accelerate.utils import set_seed
+
+from data.corpus.rendering import Rendering
+from data.episodes import Episode, Prompt
+from pipeline.process.abandoning import from_every_rank
+from pipeline.runs.run import Run
+from pipeline.runs.summary import Metrics, TermCounts
+from trainers.models.builder import compute_precision
+from trainers.rewards.classifier import Classifier
+from trainers.rewards.judge import Judge
+from trainers.rewards.rewards import Rewards
+from trainers.rewards.terms import Grade
+
+T = TypeVar("T")
+
+
+class Grader:
+    """All ranks call its methods. Making it checks the rewards as far as is possible without weights."""
+
+    def __init__(self, run: Run, rendering: Rendering) -> None:
+        config, device = run.config, run.ranks.device
+        dtype, trust = compute_precision(config, device), config.model.trust_remote_code
+        self.run, self.rewards = run, Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder)
+        judges = self.rewards.judges
+        for name, judge in judges.items():  # a judge that has moved keeps its cached verdicts
+            server, earlier = judge.server, (run.earlier.judges or {}).get(name, [])
+            server.addresses = list(dict.fromkeys([*earlier, server.url]))
+        run.summary.judges = {name: judge.server.addresses for name, judge in judges.items()} or None
+        if run.earlier.status != "finished":
+            for judge in judges.values():
+                run.ranks.on_main(judge.check)
+
+    def pin(self) -> None:
+        """Load the reward models, and record them and the rubrics, which a restart must find unchanged.
+
+        Functions are not pinned, since they may need a fix.
+        """
+        for name, term in self.rewards.terms.items():
+            if isinstance(term, Classifier):
+                files = term.files
+                self.run.pin(files.setting, term.fingerprint(), f"The model at {files.setting}={files.path}")
+            elif isinstance(term, Judge):
+                key = f"reward.terms.{name}.rubric"
+                self.run.pin(key, term.fingerprint(), f"The file at {term.server.setting}rubric")
+
+    def score(
+        self, episodes: Sequence[Episode], step: int, *, rows: Sequence[Prompt] = (), counted: bool = True
+    ) -> Metrics:
+        """Fill in the episodes' rewards, and return the means of what the reward functions logged.
+
+        A row's episodes go to the same rank. The rewards are shown `rows` in place of those with the same index.
+        If `counted`, the summary counts the episodes that each term scored and skipped.
+        """
+        ranks, shown = self.run.ranks, {row.index: row for row in (*(episode.row for episode in episodes), *rows)}
+        owner = {index: at % ranks.size for at, index in enumerate(shown)}
+        mine = [replace(e, row=shown[e.row.index]) for e in episodes if owner[e.row.index] == ranks.rank]
+        # A reward that uses random numbers gets the same ones after a restart.
+        set_seed(hash((self.run.config.seed, *(token for e in mine for token in e.completion_ids))) % 2**32)
+        by_rank = self._from_every_rank(lambda: self.rewards(mine, step, ranks.main))
+        in_order = [iter(grades) for grades, _ in by_rank]
+        grades = [next(in_order[owner[episode.row.index]]) for episode in episodes]
+        for episode, grade in zip(episodes, grades, strict=True):
+            episode.reward, episode.terms, episode.extra = grade.reward, grade.terms, grade.extra
+        if counted and grades:
+            self._count(grades)
+        logged: dict[str, list[float]] = {}
+        for name, values in (item for _, metrics in by_rank for item in metrics.items()):
+            logged.setdefault(name, []).extend(value for value in values if abs(value) < 1e300)  # their sum is finite
+        return {name: fmean(values) for name, values in logged.items() if values}
+
+    def compare(
+        self, judge: Judge, ours: Sequence[Episode], theirs: Sequence[Episode]
+    ) -> list[tuple[float, float] | None]:
+        """The judge's result for each of our completions against theirs, in both orders."""
+        ranks = self.run.ranks
+        pairs = [(b.row.record.prompt, a.text, b.text) for a, b in zip(ours, theirs, strict=True)]
+        by_rank = self._from_every_rank(lambda: judge.compare(pairs[ranks.rank :: ranks.size]))
+        return [by_rank[at % ranks.size][at // ranks.size] for at in range(len(pairs))]
+
+    def why_unscored(self) -> str:
+        """The reasons for which the terms have skipped episodes so far, for a message."""
+        counts = self.run.summary.rewards or {}
+        return "; ".join(f"{name}: {reason}" for name, term in counts.items() for reason in term.skipped)
+
+    def _from_every_rank(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. An error or a signal on one rank is raised on all, so that they can save."""
+        run = self.run
+        results = from_every_rank(run.ranks, work, lambda stop: run.end("interrupted", str(stop)))
+        for judge in self.rewards.judges.values():
+            for complaints in run.ranks.gather(judge.server.complaints):
+                for opening, rest in complaints.items():
+                    run.warn_once(opening, rest)
+        return results
+
+    def _count(self, grades: Sequence[Grade]) -> None:
+        """Add the grades to the summary. A warning stays there for as long as a term has scored nothing."""
+        summary = self.run.summary
+        summary.rewards = summary.rewards or {}
+        for name in self.rewards.terms:
+            counts = summary.rewards.setdefault(name, TermCounts())
+            for grade in grades:
+                if reason := grade.skipped.get(name):
+                    counts.skipped[reason] = counts.skipped.get(reason, 0) + 1
+                else:
+                    counts.scored += 1
+            opening = f"The reward {name} has applied to no sample"
+            if counts.scored:
+                summary.warnings = [text for text in summary.warnings or [] if not text.startswith(opening)] or None
+            else:
+                self.run.warn_once(opening, f" so far ({', '.join(counts.skipped)}). Check that it suits these rows.")

@@ -1,0 +1,126 @@
+"""Sampling a run's episodes, in its own processes or on a vLLM server."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import chain
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import xxhash
+
+from data.episodes import Episode, ModelInput, Prompt, Turn
+from data.storage import user_path
+from data.tokens.tokenizer import Tokenizer
+from pipeline.process.console import progress, say
+from pipeline.rollouts.grader import Grader
+from pipeline.runs.run import Run
+from pipeline.setup.data import prepare_data, prompt_request, rendering_of
+from pipeline.setup.run_data import RunData
+from trainers.models.builder import ModelBuilder, compute_precision
+from trainers.models.files import policy_files
+from trainers.models.vocabulary import load_vocabulary
+from trainers.rewards.reasoning import begun_turn, reasoning_of
+from trainers.sampling.protocol import LocalSampler, Sampler, SampleRequest
+from trainers.sampling.serving import Serving
+from trainers.sampling.vllm import VllmSampler
+from trainers.scoring.executor import OnProgress
+from trainers.scoring.loaded import LoadedModel
+
+log = logging.getLogger("preftune")
+
+TRAINING, HELD_OUT = 0, 1  # the first numbers of the random streams
+_PROBE_ROWS = 64  # the server is compared with the policy on the longest prompt among this many
+
+
+class Rollouts:
+    """All ranks call its methods, and all get every episode. Making it refuses a server that is missing or unfit."""
+
+    def __init__(self, run: Run, data: RunData) -> None:
+        self.run = run
+        self.server = _connect(run, data) if run.config.sampling.engine == "vllm" else None
+
+    def sample(self, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int]) -> list[Episode]:
+        """`count` unscored episodes for each prompt, in order. `stream` selects the random numbers."""
+        with progress("Sampling", len(prompts)) as bar:
+            return self.submit(model, prompts, count, stream, bar)()
+
+    def submit(
+        self,
+        model: LoadedModel,
+        prompts: Sequence[Prompt],
+        count: int,
+        stream: Sequence[int],
+        on_progress: OnProgress | None = None,
+    ) -> Callable[[], list[Episode]]:
+        """Begin `sample` with the model's present weights, and return a function that waits for the episodes."""
+        seed, tokenizer = self.run.config.seed, model.vocabulary.tokenizer
+        requests = [SampleRequest(ModelInput(row.ids), count, [seed, *stream, at]) for at, row in enumerate(prompts)]
+        with self._sampler_for(model) as sampler:
+            sampler.sync(model)
+            wait = sampler.submit(requests, on_progress)
+        return lambda: [
+            episode_of(row, turn, tokenizer) for row, own in zip(prompts, wait(), strict=True) for turn in own
+        ]
+
+    @contextmanager
+    def _sampler_for(self, model: LoadedModel) -> Iterator[Sampler]:
+        server, files = self.server, model.builder.files
+        if server and (files == policy_files(self.run.config) or server.serving.can_hold(model.scorer.model.config)):
+            yield server
+            return
+        if server:
+            log.warning(
+                f"{files.path} differs in shape from the server's model, so the built-in sampler is used for it."
+            )
+        with closing(LocalSampler(self.run.config.sampling, self.run.ranks)) as sampler:
+            sampler.start()
+            yield sampler
+
+
+def prepare_rollouts(run: Run) -> tuple[RunData, Rollouts, Grader]:
+    """The prompts, the sampler and the rewards. The rewards come first, so that a wrong one is refused at once."""
+    vocabulary = load_vocabulary(run.config)
+    grader = Grader(run, rendering_of(run, vocabulary))
+    data = prepare_data(run, prompt_request(run.config), vocabulary)
+    grader.rewards.expect_columns(chain(data.train.other_columns(), data.held_out.other_columns()))
+    return data, Rollouts(run, data), grader
+
+
+def episode_of(row: Prompt, turn: Turn, tokenizer: Tokenizer) -> Episode:
+    """A one-turn episode. Its text holds its reasoning markers, also an opening one that the prompt ends with."""
+    prompt, reasoning = row.record.prompt, reasoning_of(tokenizer)
+    begun = begun_turn(prompt)
+    opening = reasoning.opened_by(row.ids, tokenizer, begun)
+    text = reasoning.decode(turn, tokenizer, after_input=bool(isinstance(prompt, str) or begun or opening))
+    return Episode(row, [turn], opening + text)
+
+
+def _connect(run: Run, data: RunData) -> VllmSampler:
+    config = run.config
+    precision, version = compute_precision(config, run.ranks.device), run.summary.build_version
+    serving = Serving.of(
+        ModelBuilder(config, policy_files(config), data.vocabulary, config.model.lora, precision, version)
+    )
+    say(f"Sampling on the vLLM server at {config.sampling.url}, which this command starts:\n  {serving.command}")
+    if serving.merged_because:
+        say(f"It is sent whole weights, with the adapter merged in, as {serving.merged_because}.")
+    prompts = [example.prompt for corpus in (data.train, data.held_out) for example in corpus.examples(_PROBE_ROWS)]
+    server = VllmSampler(serving, run.ranks, _weights_folder(run), max(prompts, key=len, default=[]), _remedy(serving))
+    run.at_end.callback(server.close)
+    server.start()
+    return server
+
+
+def _weights_folder(run: Run) -> Path:
+    """A folder of this run alone, the same in each attempt."""
+    own, elsewhere = run.folder.resolve(), run.config.sampling.folder
+    if elsewhere is None:
+        return own / ".vllm"
+    return user_path(elsewhere).absolute() / f"preftune-{xxhash.xxh3_64_hexdigest(bytes(own))}"
+
+
+def _remedy(serving: Serving) -> str:
+    is_local = urlsplit(str(serving.config.sampling.url)).hostname in ("127.0.0.1", "localhost")
+    elsewhere = "" if is_local else "\nOn another machine, give --host its address in your private network."
+    return f"Start it as follows, wait until it is ready, and repeat the command:\n  {serving.command}{elsewhere}"

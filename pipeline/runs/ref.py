@@ -1,0 +1,117 @@
+"""Which weights a run folder stands for. Every task that names a run asks here. Importing this loads no torch."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from data.errors import UserError
+from data.hub import holds_model
+from data.storage import user_path
+from pipeline.process.console import say
+from pipeline.runs.stored import (
+    BEST,
+    BEST_CHECKPOINT,
+    FINAL,
+    STAGES,
+    StoredRun,
+    last_stage,
+    read_summary,
+    run_around,
+    stage_folders,
+)
+from pipeline.runs.summary import Summary
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A saved model, a saved adapter or a checkpoint."""
+
+    path: Path
+
+    @property
+    def is_checkpoint(self) -> bool:
+        return not holds_model(self.path)
+
+    @property
+    def adapter(self) -> Path:
+        """Where a LoRA run saves the adapter that belongs to this model."""
+        return self.path / "adapter" if self.path.name == BEST else self.path.with_name("adapter")
+
+    @property
+    def run_folder(self) -> Path:
+        parent = self.path.resolve().parent
+        return parent.parent if self.is_checkpoint or parent.name == BEST else parent
+
+    @property
+    def export_folder(self) -> Path:
+        path = self.path.resolve()
+        if not self.is_checkpoint:
+            name = BEST if BEST in (path.name, path.parent.name) else FINAL
+        elif path.parent.name in (FINAL, BEST_CHECKPOINT):  # these may hold the same step as checkpoints/
+            name = f"{path.parent.name}-{path.name}"
+        else:
+            name = path.name
+        return self.run_folder / "exports" / name
+
+
+@dataclass(frozen=True)
+class RunRef:
+    """The folder of one run, or of one stage of a staged run."""
+
+    folder: Path
+
+    @classmethod
+    def named(cls, folder: Path, key: str, *, reward: bool = False) -> Self:
+        """The run that the setting `key` names.
+
+        A staged run stands for its last stage that trains a policy or, with `reward`, a reward model.
+        """
+        last = last_stage(folder, key)
+        stages = [stage for stage in stage_folders(folder) if read_summary(stage).is_reward_model == reward]
+        return cls(stages[-1] if stages else last)
+
+    def weights(self, *, verify: bool = True) -> Weights | None:
+        """The run's best weights, else its final ones, else its last checkpoint.
+
+        `verify` reads checkpoints to skip damaged ones. It imports torch, and all ranks must call it.
+        """
+        found = self.all_weights()
+        if not (verify and found and found[0].is_checkpoint):
+            return next(iter(found), None)
+        from trainers.distributed.ranks import join_ranks
+        from trainers.training.checkpoints import Checkpoint
+
+        ranks = join_ranks()
+        for weights in ranks.on_main(self.all_weights):  # a run in progress may save between two ranks' listings
+            if not (weights.is_checkpoint and (damage := Checkpoint(weights.path).damage(ranks))):
+                return weights
+            say(f"The checkpoint {weights.path} is damaged ({damage}), and is skipped.")
+        return None
+
+    def all_weights(self) -> list[Weights]:
+        """All that the run has saved, in order of preference."""
+        summary = Summary()
+        with suppress(UserError):  # without a summary, the checkpoints still count
+            summary = read_summary(self.folder)
+
+        def checkpoints(name: str) -> list[Path]:
+            found = [p for p in (self.folder / name).glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", p.name)]
+            return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))), reverse=True)
+
+        def model(*names: str) -> list[Path]:
+            paths = [self.folder / name for name in names if summary.status == "finished"]
+            return list(filter(holds_model, paths))[:1]
+
+        best = model(BEST, f"{BEST}/adapter") if summary.best else []  # any other best/ is the user's
+        final = [*model("model", "adapter"), *checkpoints(FINAL)]
+        return list(map(Weights, [*best, *checkpoints(BEST_CHECKPOINT), *final, *checkpoints("checkpoints")]))
+
+
+def run_that_saved(path: str) -> StoredRun | None:
+    """The run whose result or export this model is."""
+    folder = user_path(path).resolve()
+    home = run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
+    is_ours = home and folder.relative_to(home).parts[0] in ("model", "adapter", BEST, "exports")
+    return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None

@@ -1,0 +1,64 @@
+"""What every sampler offers, and the sampler that uses the training ranks themselves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from conf.schema import Sampling
+from data.episodes import ModelInput, Turn
+from trainers.distributed.ranks import Ranks
+from trainers.sampling.sampler import BuiltinSampler
+from trainers.scoring.executor import OnProgress
+from trainers.scoring.loaded import LoadedModel
+
+# Waits for submitted requests, and returns each one's turns on every rank.
+Pending = Callable[[], list[list[Turn]]]
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    input: ModelInput
+    count: int
+    seed: Sequence[int]
+
+
+class Sampler(Protocol):
+    """All ranks call every method, with the same arguments."""
+
+    def start(self) -> None:
+        """Refuse to begin if the sampler is unusable. It needs no weights."""
+
+    def sync(self, policy: LoadedModel) -> None:
+        """Sample from this model's present weights from now on."""
+
+    def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending: ...
+
+    def close(self) -> None: ...
+
+
+class LocalSampler:
+    """Divides the requests between the ranks. `submit` does all the work before it returns."""
+
+    def __init__(self, settings: Sampling, ranks: Ranks) -> None:
+        self.settings, self.ranks = settings, ranks
+        self._engine: BuiltinSampler | None = None
+
+    def start(self) -> None:
+        """There is nothing to check before the model has loaded."""
+
+    def sync(self, policy: LoadedModel) -> None:
+        vocabulary = len(policy.vocabulary.tokenizer)
+        self._engine = BuiltinSampler(policy.unsharded(), self.settings, policy.stop_ids(), vocabulary)
+
+    def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
+        assert self._engine
+        size, mine = self.ranks.size, requests[self.ranks.rank :: self.ranks.size]
+        for_all_ranks = on_progress and (lambda done: on_progress(done * len(requests) / len(mine)))
+        (count,) = {request.count for request in requests}
+        prompts, seeds = [request.input.ids for request in mine], [request.seed for request in mine]
+        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, for_all_ranks))
+        turns = [by_rank[at % size][at // size] for at in range(len(requests))]
+        return lambda: turns
+
+    def close(self) -> None:
+        self._engine = None  # under FSDP it holds a whole copy of the model
