@@ -72,7 +72,7 @@ def main() -> None:
     from trainers.training.token_trainer import TokenTrainer
 
     seconds, profiler = {"imports": time.perf_counter() - started}, torch.profiler.profile()
-    stages = {
+    stages: dict[str, list[tuple[Any, str]]] = {
         "data": [(offline, "prepare_data"), (rollouts, "prepare_data")],
         "loading and proofs": [(models, "load_pinned")],
         "reference": [(examples, "score_reference"), (iterative, "score_reference")],

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from pipeline.process.launch import Interrupted
+from tests.hooks import CALLBACK, Crash, after_steps, crash
 from tests.support import Result, pair_rows, run_in_process, write_rows
 from trainers.runtime.memory import keep_freed_memory, prepare_process
-from trainers.training.sequence_trainer import SequenceTrainer
-from trainers.training.token_trainer import TokenTrainer
 
 # As a job does. Without them the tests with real models spend much of their time on page faults.
 prepare_process()
@@ -87,24 +86,15 @@ def run(tmp_path, pairs):
 
 
 @pytest.fixture
-def stop_at(run, monkeypatch, tmp_path):
-    """Runs in the folder "stopped" until its nth step, in which it gets a signal or crashes."""
+def stop_at(run, tmp_path):
+    """Runs in the folder "stopped" until its nth step, in which it gets the signal `number` or else crashes."""
 
     def start(count, *overrides, number=None, **options):
-        kind = TokenTrainer if "mode=grpo" in overrides else SequenceTrainer
-        step, calls = kind.queue, []
-
-        def stopping(self, batch, lr):
-            calls.append(None)
-            if len(calls) == count:
-                if number is None:
-                    raise ZeroDivisionError
-                os.kill(os.getpid(), number)
-            return step(self, batch, lr)
-
-        with monkeypatch.context() as patch, pytest.raises(Interrupted if number else ZeroDivisionError):
-            patch.setattr(kind, "queue", stopping)
-            run(*overrides, folder="stopped", **options)
+        stop = (
+            after_steps(count, lambda _: os.kill(os.getpid(), number)) if number else after_steps(count - 1 or 1, crash)
+        )
+        with stop, pytest.raises(Interrupted if number else Crash):
+            run(*overrides, CALLBACK, folder="stopped", **options)
         return Result(tmp_path / "stopped")
 
     return start

@@ -158,7 +158,7 @@ def test_continuous_batching_draws_what_generate_draws(family, caplog):
 
     for ours, plain in zip(draw(fast(family, torch.float32)), draw(Scorer(build(family).to(GPU))), strict=True):
         assert (ours.ids, ours.finished) == (plain.ids, plain.finished)
-        assert ours.log_probs == pytest.approx(plain.log_probs, rel=1e-4)
+        assert ours.logprobs == pytest.approx(plain.logprobs, rel=1e-4)
     assert our_warnings(caplog) == []
 
 
@@ -274,9 +274,9 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_halves_with_the_same_resu
     usual = (f"train.batch_size={count}", "train.max_steps=2", f"train.micro_tokens={1024 * count}")
 
     def run_with(share):
-        def limited(trainer, *arguments):
+        def limited(trainer, *arguments, **options):
             with room_for(share, needed, monkeypatch):
-                yield from train(trainer, *arguments)
+                yield from train(trainer, *arguments, **options)
 
         monkeypatch.setattr(SequenceTrainer, "train", limited)
         return run(*usual, "train.gradient_checkpointing=false", rows=rows)

@@ -19,6 +19,7 @@ from benchmarks.counts.fake_gpu import GPU, fake_gpu
 from benchmarks.counts.steps import count_step, empty_model, load
 from conf.schema import Config, Mode, Sampling, Train
 from data.examples import Example, Response
+from tests.episodes import episode
 from tests.trainers.architectures import PACKABLE, VOCABULARY
 from trainers.distributed.ranks import Ranks
 from trainers.losses.policy_gradient import PolicyLoss
@@ -27,7 +28,7 @@ from trainers.models.structure import blocks
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.executor import Executor
 from trainers.scoring.gpu_paths import use_spread_kernels
-from trainers.training.token_trainer import Groups, TokenTrainer
+from trainers.training.token_trainer import EpisodeBatch, TokenTrainer
 
 NEW_TOKENS = 3
 FAULTS = {
@@ -75,7 +76,16 @@ def grpo(kl):
         executor = Executor(scorer, Ranks(SimpleNamespace(backward=torch.Tensor.backward), 0, 1, GPU), 8)
         reference = SimpleNamespace(use=lambda use: use(SimpleNamespace(scorer=scorer, executor=executor)))
         trainer = TokenTrainer(executor, PolicyLoss.of(config), reference, config)
-        groups = Groups([[3, 5], [4, 5]], [[7, 8], [9]] * 2, [True] * 4, [0.0, 1.0, None, 1.0], [[-1, -1], [-1]] * 2)
+        samples = [([7, 8], 0.0), ([9], 1.0)], [([7, 8], None), ([9], 1.0)]
+        groups = EpisodeBatch(
+            [
+                [
+                    episode(prompt_ids=[3 + at, 5], ids=ids, logprobs=[-1] * len(ids), reward=reward)
+                    for ids, reward in own
+                ]
+                for at, own in enumerate(samples)
+            ]
+        )
         trainer.read(trainer.queue(trainer.prepare(groups), 1e-6))
         gpu.restart()
         trainer.queue(trainer.prepare(groups), 1e-6)

@@ -66,7 +66,7 @@ def test_an_interrupted_run_goes_on_to_the_result_that_the_release_gave(name, ca
     require_its_transformers(name)
     done = Result(Path("runs", name)).lines()
     result = run_in_process(Path("runs", name), *COMMANDS[name], as_typed=True)
-    assert "Going on from" in capsys.readouterr().out
+    assert "Resuming from" in capsys.readouterr().out
     assert result.lines()[: len(done)] == done
     assert_ends_as_released(result, name)
 

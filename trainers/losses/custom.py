@@ -90,7 +90,8 @@ def import_loss(mode: Mode) -> CustomLoss:
     def refuse(problem: str) -> UserError:
         return UserError(
             f"mode.loss={mode.loss} {problem}. It must take ({parameters}) and return a tensor with one value for "
-            f"each {unit}, from that {unit} alone, or a tuple of that and a dict of metrics; docs/losses.md has examples."
+            f"each {unit}, from that {unit} alone, or a tuple of that and a dict of metrics. "
+            "docs/losses.md has examples."
         )
 
     trials = [_trial_arguments(mode, loss, which) for which in (torch.arange(_TRIAL), *torch.arange(_TRIAL)[:, None])]

@@ -11,10 +11,10 @@ import torch
 
 from data.batching.loader import GlobalLoader
 from data.errors import Halted, UserError
-from pipeline.algorithms import online as groups
-from pipeline.evaluation.samples import Evaluator
+from pipeline.evaluation.sampled import SampleEvaluator
 from pipeline.process.launch import Interrupted
 from pipeline.reporting.diagnoses import diagnose
+from pipeline.rollouts.grader import Grader
 from pipeline.runs.stored import StoredRun
 from tests.pipeline.runs.test_restarts import assert_identical, saved_steps
 from tests.pipeline.setup.test_memory import fails  # noqa: F401
@@ -191,7 +191,8 @@ def test_another_engines_tokens_are_weighted_by_capped_ratios(run, monkeypatch):
 
     def as_if_from_a_server(self, step):
         self.sampling.engine = "vllm"
-        step.sampler = [[-5.6] * len(reply) for reply in step.replies]
+        for episode in step.episodes:
+            episode.turns[0].logprobs = [-5.6] * len(episode.completion_ids)
         prepared = prepare(self, step)
         self.sampling.engine = "builtin"
         return prepared
@@ -267,15 +268,15 @@ def test_going_on_within_or_after_a_batch_gives_the_same_samples_and_weights(num
 
 
 def test_a_halted_run_saves_its_last_step_and_goes_on_though_samples_are_lost(run, monkeypatch, tmp_path):
-    score = groups.score_rollouts
+    score = Grader.score
 
-    def halting(*given, step):
-        if step == 2:
+    def halting(self, episodes, step, **options):
+        if step == 2 and not options:  # an evaluation gives options
             raise Halted("The judge is away.")
-        return score(*given, step=step)
+        return score(self, episodes, step, **options)
 
     with monkeypatch.context() as patch, pytest.raises(Halted):
-        patch.setattr(groups, "score_rollouts", halting)
+        patch.setattr(Grader, "score", halting)
         run(*RESTARTED, folder="halted")
     assert saved_steps(Result(tmp_path / "halted")) == ["step-2"]
     log = tmp_path / "halted" / "samples.jsonl"
@@ -287,14 +288,14 @@ def test_a_halted_run_saves_its_last_step_and_goes_on_though_samples_are_lost(ru
 
 
 def test_a_signal_during_an_evaluation_saves_before_another_batch_is_sampled(run, monkeypatch, tmp_path):
-    measure = Evaluator.measure
+    measure = SampleEvaluator.measure
 
-    def signalled(self, policy, reference, step, *others, **options):
-        if step == 2:
+    def signalled(self, models, state, metrics):
+        if state.step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return measure(self, policy, reference, step, *others, **options)
+        return measure(self, models, state, metrics)
 
-    monkeypatch.setattr(Evaluator, "measure", signalled)
+    monkeypatch.setattr(SampleEvaluator, "measure", signalled)
     with pytest.raises(Interrupted):
         run(*RESTARTED, "train.eval_every=2", folder="stopped")
     stopped = Result(tmp_path / "stopped")

@@ -149,7 +149,7 @@ def test_a_reward_that_fails_stops_with_the_cause_and_keeps_the_samples(run, tmp
 
 
 def test_a_reward_that_takes_a_missing_column_is_refused_before_weights_load(run, monkeypatch):
-    monkeypatch.setattr("pipeline.algorithms.iterative.load_policy", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("pipeline.setup.models.load_pinned", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(UserError, match="has no 'easy'"):
         run(*SMALL, *reward("easy_rows_score_high"))
 
@@ -182,7 +182,7 @@ def test_the_bundled_data_and_reward_need_no_setting_and_every_round_is_evaluate
 def test_eval_measures_any_model_against_a_reference(run, pairs, monkeypatch):
     folder = run("train.epochs=3").folder / "model"
     policy, reference, drawn = AutoModelForCausalLM.from_pretrained(folder), tiny_model(), []
-    monkeypatch.setattr("pipeline.evaluation.samples.write_samples", lambda run, file, rollouts: drawn.append(rollouts))
+    monkeypatch.setattr("pipeline.evaluation.sampled.write_samples", lambda run, file, rollouts: drawn.append(rollouts))
     models = (f"model.path={folder}", "model.reference=tiny", "data.path=null", f"data.eval_path={pairs}")
     result = run("task=eval", *models, *reward(), "sampling.max_new_tokens=8")
     theirs, ours = drawn[0], drawn[-1]
@@ -191,11 +191,11 @@ def test_eval_measures_any_model_against_a_reference(run, pairs, monkeypatch):
         return (log_prob(policy, row["prompt"], row[side]) - log_prob(reference, row["prompt"], row[side])).item()
 
     margins = [0.1 * (ratio(row, "chosen") - ratio(row, "rejected")) for row in pair_rows(16)]
-    sampled = [(sample.prompt_ids, sample.reply_ids) for sample in ours]
+    sampled = [(sample.prompt_ids, sample.completion_ids) for sample in ours]
     expected = {
         "loss": fmean(math.log1p(math.exp(-margin)) for margin in margins),
         "rewards/accuracies": fmean(margin > 0 for margin in margins),
-        "reward": fmean(sum(map(ord, sample.reply)) % 997 / 997 for sample in ours),
+        "reward": fmean(sum(map(ord, sample.text)) % 997 / 997 for sample in ours),
         "kl": fmean((plain_log_prob(policy, *ids) - plain_log_prob(reference, *ids)).item() for ids in sampled),
         "length": fmean(len(ids) for _, ids in sampled),
         "win_rate": fmean(a.reward > b.reward for a, b in zip(ours, theirs, strict=True)),

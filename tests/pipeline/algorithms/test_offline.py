@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data.errors import UserError
+from tests.hooks import CALLBACK, after_steps
 from tests.support import Result, pair_rows, write_rows
 from tests.tiny import TOKENIZER, log_prob, saved, tiny_model
 from tests.trainers.architectures import build
@@ -121,22 +122,18 @@ def test_bf16_stays_near_fp32_and_keeps_fp32_weights(run):
 
 
 @pytest.mark.parametrize("fault", ["loss", "gradient"])
-def test_a_step_that_is_not_finite_stops_before_the_update(run, fault, monkeypatch, tmp_path):
-    step, seen = SequenceTrainer.queue, {}
+def test_a_step_that_is_not_finite_stops_before_the_update(run, fault, tmp_path):
+    seen = {}
 
-    def spoiled(self, batch, lr):
-        if self.done == 1:
-            model = self.executor.scorer.model
-            if fault == "loss":
-                model.model.norm.register_forward_hook(lambda module, inputs, output: output * math.nan)
-            else:
-                model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
-            seen.update(model=model, weights={name: w.clone() for name, w in model.state_dict().items()})
-        return step(self, batch, lr)
+    def spoil(model):
+        if fault == "loss":
+            model.model.norm.register_forward_hook(lambda module, inputs, output: output * math.nan)
+        else:
+            model.model.norm.weight.register_hook(lambda gradient: gradient * math.inf)
+        seen.update(model=model, weights={name: w.clone() for name, w in model.state_dict().items()})
 
-    monkeypatch.setattr(SequenceTrainer, "queue", spoiled)
-    with pytest.raises(UserError, match=r"Step 2 .* before the update"):
-        run(folder="spoiled")
+    with after_steps(1, spoil), pytest.raises(UserError, match=r"Step 2 .* before the update"):
+        run(CALLBACK, folder="spoiled")
     torch.testing.assert_close(seen["model"].state_dict(), seen["weights"], rtol=0, atol=0)
     result = Result(tmp_path / "spoiled")
     assert (result.summary["status"], len(result.curve())) == ("failed", 1)

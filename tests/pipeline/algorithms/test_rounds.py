@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from data.errors import UserError
-from pipeline.setup import models as model_stage
+from pipeline.setup import models
 from tests.pipeline.algorithms.test_iterative import SMALL, reward, trained  # noqa: F401
 from tests.pipeline.runs.test_restarts import assert_identical
 from tests.released.test_stored import COMMANDS, V1, assert_same_weights
@@ -116,7 +116,7 @@ def test_a_damaged_file_is_made_again_from_the_weights_that_gave_it(run, stop_at
 def test_any_damage_to_stored_samples_is_noticed(run, held_out, tmp_path, caplog, monkeypatch, how):
     settings = ("task=eval", *held_out, *reward(), "sampling.max_new_tokens=4")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("pipeline.evaluation.samples.sample_metrics", lambda *_: 1 / 0)
+        patch.setattr("pipeline.evaluation.sampled.sample_metrics", lambda *_: 1 / 0)
         run(*settings, folder="stopped")
     whole = (path := tmp_path / "stopped" / "reference_replies.jsonl").read_bytes()
     damage(path, how)
@@ -143,10 +143,10 @@ def test_lora_rounds_load_the_model_once_and_end_as_if_the_reference_were_loaded
         ModelFiles, "weights", lambda *given, **more: loads.append(not more.get("empty")) or load(*given, **more)
     )
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.algorithms.iterative.save_results", lambda *_: None)
+        patch.setattr("pipeline.fit.save_results", lambda *_: None)
         once = run(*settings, "mode.rounds=3")
     assert sum(loads) == 1
-    monkeypatch.setattr(model_stage, "TrainedWeights", lambda model: None)
+    monkeypatch.setattr(models, "TrainedWeights", lambda model: None)
     assert once.lines() == run(*settings, "mode.rounds=3").lines()
     assert sum(loads) > 5
     assert abs(once.summary["eval"]["kl"]) > 1e-4

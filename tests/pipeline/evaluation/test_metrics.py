@@ -1,12 +1,12 @@
 import pytest
 
 from pipeline.evaluation.metrics import sample_metrics
-from pipeline.rollouts.episodes import Rollout
+from tests.episodes import episode
 
 
 def scored(*rewards):
     """Two samples for each prompt."""
-    return [Rollout(at // 2, "Q", "a", [1], [2], True, reward) for at, reward in enumerate(rewards)]
+    return [episode(index=at // 2, reward=reward) for at, reward in enumerate(rewards)]
 
 
 def test_a_standard_error_is_that_of_the_prompts_means():

@@ -9,11 +9,11 @@ import pytest
 from hydra import compose, initialize_config_module
 
 from pipeline.sweeps import SweepTable
+from tests.hooks import CALLBACK, after_steps
 from tests.pipeline.runs.test_inputs import alter
 from tests.pipeline.whole_job import whole_job
 from tests.released.test_stored import V1
 from tests.support import Result, launch, write_rows
-from trainers.training.sequence_trainer import SequenceTrainer
 
 QUICK = ("model=tiny", "train.max_steps=1", "data.max_eval_examples=2", "train.show_replies=0")
 LOSS = (
@@ -62,22 +62,20 @@ def test_a_sweep_fails_for_a_damaged_job_and_for_jobs_of_two_models(tmp_path):
 
 
 @pytest.mark.parametrize("numbers", [[signal.SIGUSR1], [signal.SIGUSR2], [signal.SIGTERM, signal.SIGUSR2]])
-def test_a_schedulers_notice_saves_the_step_and_then_reaches_the_launchers_handler(numbers, tmp_path, monkeypatch):
-    queue, requeued = SequenceTrainer.queue, []
+def test_a_schedulers_notice_saves_the_step_and_then_reaches_the_launchers_handler(numbers, tmp_path):
+    requeued = []
 
-    def signalled(*arguments):
+    def signalled(model):
         for number in numbers:
             signal.raise_signal(number)
-        return queue(*arguments)
 
     def requeue(*_):
         requeued.append((Result(tmp_path / "run").summary["status"], (tmp_path / "run/checkpoints/step-1").exists()))
 
-    monkeypatch.setattr(SequenceTrainer, "queue", signalled)
     before = signal.signal(signal.SIGUSR2, requeue)
     try:
-        with pytest.raises(SystemExit):
-            whole_job(tmp_path, "run_dir=run")
+        with after_steps(1, signalled), pytest.raises(SystemExit):
+            whole_job(tmp_path, "run_dir=run", CALLBACK)
     finally:
         signal.signal(signal.SIGUSR2, before)
     assert requeued == [("interrupted", True)]
@@ -102,7 +100,7 @@ def test_submitit_requeues_a_job_which_goes_on_from_its_checkpoint(tmp_path):
     launch(tmp_path, "-m", "hydra/launcher=submitit_local", *QUICK, "train.max_steps=12", "mode.loss=my loss.py:loss")
     (summary,) = tmp_path.glob("outputs/*/*/summary.json")
     assert [line["step"] for line in Result(summary.parent).lines()] == list(range(13))
-    assert any("Going on from" in path.read_text() for path in tmp_path.glob("outputs/*/.submitit/*/*.out"))
+    assert any("Resuming from" in path.read_text() for path in tmp_path.glob("outputs/*/.submitit/*/*.out"))
 
 
 @pytest.mark.parametrize(("given", "times"), [((), 20), (("hydra.launcher.max_num_timeout=0",), 0)])

@@ -9,11 +9,11 @@ from pyarrow import parquet
 
 from data.errors import ServerLost, UserError
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, wilson_interval
-from pipeline.rollouts.episodes import Rollout
+from tests.episodes import episode, turn_of
 from tests.support import Result, launch, pair_rows, write_rows
 from tests.trainers.rewards.stand_in import by_marks, error, mark, serving
 from trainers.models.tiny import tiny_tokenizer
-from trainers.sampling.sampler import BuiltinSampler, Sample
+from trainers.sampling.sampler import BuiltinSampler
 
 SMALL = ("mode=iterative", "mode.rounds=1", "mode.prompts=4", "sampling.max_new_tokens=6", "train.batch_size=2")
 ROWS = [{"prompt": f"Task {at}:", "graded": at} for at in range(4)]
@@ -86,7 +86,7 @@ def test_an_evaluation_in_which_no_reward_applies_is_refused(run, pairs):
 def test_metrics_leave_out_what_has_no_reward_or_no_verdict():
     def rollouts(*rewards):
         terms = [{} if reward is None else {"a": reward} for reward in rewards]
-        return [Rollout(at, "", "", [0], [0], True, *pair) for at, pair in enumerate(zip(rewards, terms, strict=True))]
+        return [episode(index=at, reward=reward, terms=terms[at]) for at, reward in enumerate(rewards)]
 
     ours = rollouts(None, 3, 1, 5)
     metrics = sample_metrics(ours, rollouts(0, 2, 4, None), [1, 1, 1, 5])
@@ -107,7 +107,9 @@ def test_gsm8k_is_sampled_as_chat_and_rewarded_by_its_final_number(run, tmp_path
             parquet.write_table(pa.Table.from_pylist(rows), folder / f"{split}-00000-of-00001.parquet")
     monkeypatch.setenv("PREFTUNE_DATA_ROOT", str(tmp_path))
     said = tiny_tokenizer().encode(r"So \boxed{\frac{144}{2}}<|end|>", add_special_tokens=False)
-    monkeypatch.setattr(BuiltinSampler, "sample", lambda self, prompts, *_: [[Sample(said, True)] for _ in prompts])
+    monkeypatch.setattr(
+        BuiltinSampler, "sample", lambda self, prompts, *_: [[turn_of(said, prompt_ids=prompt)] for prompt in prompts]
+    )
     result = run("task=eval", "mode=grpo", "data=gsm8k", "reward=math", "sampling.max_new_tokens=2")
     asked = [(line["prompt"], line["policy_reward"]) for line in result.lines("replies.jsonl")]
     assert asked == [([{"role": "user", "content": f"How many of {n}?"}], float(n == 72)) for n in (72, 144)]
@@ -132,7 +134,7 @@ def test_a_wrong_judge_is_refused_before_weights_load_and_a_lost_one_leaves_a_ru
     run, server, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="The model absent does not exist"):
-        patch.setattr("pipeline.algorithms.iterative.load_policy", lambda *_: pytest.fail("weights were loaded"))
+        patch.setattr("pipeline.setup.models.load_pinned", lambda *_: pytest.fail("weights were loaded"))
         run(*SMALL, *server.settings(), "reward.model=absent")
     (rubric := tmp_path / "rubric.txt").write_text("Be kind.")
     settings = (*SMALL, *server.settings(rubric), "mode.rounds=2")

@@ -16,26 +16,23 @@ sys.path.insert(0, str(Path(__file__).parents[3]))
 
 import transformers.models.llama.modeling_llama  # noqa: F401
 
-import pipeline.algorithms.grpo
-import pipeline.algorithms.iterative
-import pipeline.algorithms.offline
-import pipeline.tasks.export
-import pipeline.tasks.inspection
 import train
+from pipeline.rollouts.rollouts import TRAINING, Rollouts
 
 
 def start(folder, overrides, draws):
     if pid := os.fork():
         return pid
     os.dup2(2, 1)
-    draw = pipeline.algorithms.iterative.sample_rollouts
+    draw = Rollouts.sample
 
-    def recorded(run, model, prompts, count, stream):
-        with draws.open("a") as log:
-            log.write(f"{(folder / 'rounds' / str(stream[1]) / 'samples.jsonl').exists()}\n")
-        return draw(run, model, prompts, count, stream)
+    def recorded(self, model, prompts, count, stream):
+        if stream[0] == TRAINING:
+            with draws.open("a") as log:
+                log.write(f"{(folder / 'rounds' / str(stream[1]) / 'samples.jsonl').exists()}\n")
+        return draw(self, model, prompts, count, stream)
 
-    pipeline.algorithms.iterative.sample_rollouts = recorded
+    Rollouts.sample = recorded
     sys.argv = ["train.py", f"run_dir={folder}", *overrides]
     try:
         train.main()

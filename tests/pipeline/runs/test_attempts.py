@@ -15,7 +15,7 @@ from data.errors import UserError
 from pipeline.process.launch import Interrupted, cause_of
 from pipeline.runs import run as run_module
 from pipeline.runs.run import AlreadyFinished, open_run
-from pipeline.setup import models as model_stage
+from pipeline.setup import models
 from tests.pipeline.runs.test_restarts import ITERATIVE, SAVING, assert_identical
 from tests.pipeline.whole_job import whole_job
 from tests.released.test_stored import COMMANDS, V1
@@ -58,12 +58,12 @@ def test_a_failed_run_that_named_no_folder_says_how_to_go_on(tmp_path, monkeypat
         raise Exception("No space left on device (os error 28)")
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(model_stage.LoadedModel, "save", full)
+        patch.setattr(models.LoadedModel, "save", full)
         whole_job(tmp_path, "train.save_every=2")
     message = capsys.readouterr().err
     assert "Free some disk space" in message and "Traceback" not in message
     whole_job(tmp_path, "train.save_every=2", shlex.split(message.splitlines()[-1])[-1])
-    assert "Going on from" in capsys.readouterr().out
+    assert "Resuming from" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_released_run_goes_on_with_both_files_empty(tmp_path, monkeypatch, cap
         Path("runs/dpo", name).write_text("")
     result = run_in_process(Path("runs/dpo"), *COMMANDS["dpo"])
     assert result.curve() == pytest.approx(Result(Path("expected/dpo")).curve(), rel=1e-4)
-    assert "Going on from" in capsys.readouterr().out and "settings are taken to be" in caplog.text
+    assert "Resuming from" in capsys.readouterr().out and "settings are taken to be" in caplog.text
 
 
 def test_a_model_without_a_summary_or_a_checkpoint_is_never_overwritten(run):

@@ -6,7 +6,7 @@ from data.errors import UserError
 from pipeline.runs.metric_names import own_metrics
 from pipeline.runs.stored import StoredRun, read_lines
 from tests.pipeline.config.test_stage_configs import perform_quickly
-from tests.pipeline.setup.test_start import ONLINE
+from tests.pipeline.setup.test_fork import ONLINE
 from tests.support import configure
 
 SLOW = pytest.mark.slow

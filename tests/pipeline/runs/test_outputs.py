@@ -13,10 +13,10 @@ import pytest
 from data.errors import UserError
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.run import AlreadyFinished
+from tests.hooks import CALLBACK, after_steps, crash
 from tests.pipeline.runs.test_restarts import ITERATIVE, SAVING, assert_identical
 from tests.released.test_stored import COMMANDS, V1
 from tests.support import REWARDS, run_in_process
-from trainers.training.sequence_trainer import SequenceTrainer
 
 
 def size(folder):
@@ -33,13 +33,12 @@ def test_too_little_room_is_reported_before_the_first_step_and_the_remedy_works(
     leave_free(3 * checkpoint)  # two are kept while a third is written
     run(*SAVING)
     leave_free(2.5 * checkpoint)
-    with monkeypatch.context() as patch:
-        patch.setattr(SequenceTrainer, "queue", lambda *_: pytest.fail("a step was taken"))
+    with after_steps(1, crash):
         with pytest.raises(UserError, match=r"MB free, and the run needs .* set train\.save_every=0"):
-            run(*SAVING, folder="tight")
+            run(*SAVING, CALLBACK, folder="tight")
         leave_free(model / 2)
         with pytest.raises(UserError, match=r"Free some disk space, or set run_dir"):
-            run(*SAVING, folder="tight")
+            run(*SAVING, CALLBACK, folder="tight")
     leave_free(model)
     assert run(*SAVING, "train.save_every=0", folder="tight").summary["status"] == "finished"
 

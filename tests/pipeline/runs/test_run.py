@@ -11,10 +11,10 @@ from data.locks import FolderLost
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.run import open_run
 from pipeline.runs.state import TrainState
+from tests.hooks import CALLBACK, after_steps
 from tests.pipeline.whole_job import whole_job
 from tests.support import configure, snapshot
 from trainers.distributed.ranks import join_ranks
-from trainers.training.sequence_trainer import SequenceTrainer
 
 FILES = ("summary.json", "metrics.jsonl", "replies.jsonl")
 
@@ -28,20 +28,17 @@ def strict(text):
     [["train.max_steps=2"], ["train.max_steps=3", "train.log_every=9", "train.save_every=1"]],
     ids=["metrics", "checkpoint"],
 )
-def test_a_run_whose_folder_is_removed_and_reused_writes_nothing_more(run, tmp_path, monkeypatch, settings):
-    folder, queue, theirs = tmp_path / "shared", SequenceTrainer.queue, {}
+def test_a_run_whose_folder_is_removed_and_reused_writes_nothing_more(run, tmp_path, settings):
+    folder, theirs = tmp_path / "shared", {}
 
-    def replace_the_run(self, batch, lr):
-        if not theirs:
-            folder.rename(tmp_path / "trash")
-            shutil.copytree(tmp_path / "trash", folder)
-            theirs.update(snapshot(folder))
-        return queue(self, batch, lr)
+    def replace_the_run(model):
+        folder.rename(tmp_path / "trash")
+        shutil.copytree(tmp_path / "trash", folder)
+        theirs.update(snapshot(folder))
 
-    monkeypatch.setattr(SequenceTrainer, "queue", replace_the_run)
-    with pytest.raises(FolderLost, match="shared was removed or moved"):
-        run("mode=sft", *settings, folder="shared")
-    assert snapshot(folder) == theirs and not (folder / "checkpoints").exists()
+    with after_steps(1, replace_the_run), pytest.raises(FolderLost, match="shared was removed or moved"):
+        run("mode=sft", *settings, CALLBACK, folder="shared")
+    assert snapshot(folder) == theirs
 
 
 def test_repeating_the_command_writes_a_lost_report_and_removes_partial_copies(tmp_path):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from data.errors import UserError
 from pipeline.reporting.results import chosen_metric
 from pipeline.runs.stored import StoredRun
-from tests.pipeline.setup.test_start import ONLINE
+from tests.pipeline.setup.test_fork import ONLINE
 from tests.support import Result, configure, launch, pair_rows, write_rows
 
 

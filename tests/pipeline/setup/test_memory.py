@@ -5,7 +5,7 @@ import torch
 
 from data.errors import UserError
 from pipeline.process.launch import cause_of
-from pipeline.setup.schedule import Plan
+from pipeline.setup.schedule import Schedule
 from tests.support import REWARDS, pair_rows, write_rows
 from tests.trainers.memory.shapes import write_config
 from trainers.memory.devices import Device
@@ -171,8 +171,8 @@ def test_a_step_is_not_repeated_once_the_optimizer_has_begun(run, monkeypatch):
 
 
 def test_a_plans_lengths_are_those_of_its_steps_also_in_a_mix(run, tmp_path, monkeypatch):
-    plans, lengths = [], Plan.lengths
-    monkeypatch.setattr(Plan, "lengths", lambda plan: plans.append(plan) or lengths(plan))
+    plans, lengths = [], Schedule.lengths
+    monkeypatch.setattr(Schedule, "lengths", lambda plan: plans.append(plan) or lengths(plan))
     other = write_rows(tmp_path / "other.jsonl", pair_rows(40)[20:])
     mix = [f"+data.sources.other.path={other}", "+data.sources.other.weight=1", "+data.sources.local.weight=2"]
     run("task=plan", *mix, "train.max_steps=3")

@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from data.errors import UserError
-from pipeline.setup.named_runs import model_of, run_that_saved, with_models_of_runs
+from pipeline.runs.ref import run_that_saved
+from pipeline.setup.named_runs import model_of, with_models_of_runs
 from tests.support import ROOT, configure
 
 FINISHED = ROOT / "tests" / "released" / "v1" / "runs" / "finished"

@@ -6,9 +6,8 @@ import torch
 
 from conf.schema import Reward, Term
 from data.layouts.turns import turn
-from data.records import Record
+from tests.episodes import episode
 from trainers.rewards.rewards import Rewards
-from trainers.rewards.terms import Reply
 
 CHAT = [turn("user", "Q")]
 
@@ -26,7 +25,7 @@ def of_functions(*functions, **settings):
 
 
 def reply(text, prompt=CHAT, ids=(1, 2), **columns):
-    return Reply(Record(prompt), columns, text, list(ids), True)
+    return episode(text, prompt, ids=ids, columns=columns)
 
 
 def totals(rewards, *replies):

@@ -10,12 +10,12 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Bert
 
 from data.layouts.turns import turn
 from data.records import Record
+from tests.episodes import episode
 from tests.support import configure
 from tests.trainers.rewards.samples import reply, rewards_of, totals
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
-from trainers.rewards.terms import Reply
 
 # It ends a conversation with a token of its own, and drops a reply's reasoning.
 TEMPLATE = (
@@ -28,9 +28,7 @@ WHY = [turn("user", "Why?")]
 def scores(path, *exchanges):
     classifier = Classifier(ModelFiles(str(path), "reward.path"), None, torch.device("cpu"), torch.float32)
     records = [prompt if isinstance(prompt, Record) else Record(prompt) for prompt, _ in exchanges]
-    return classifier(
-        [Reply(record, {}, text, [0], True) for record, (_, text) in zip(records, exchanges, strict=True)]
-    )
+    return classifier([episode(text, record) for record, (_, text) in zip(records, exchanges, strict=True)])
 
 
 def saved(folder, config, tokenizer, **settings):

@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 import trl
 
+from data.episodes import Prompt
 from data.layouts.turns import turn
 from data.records import Record
-from pipeline.rollouts.episodes import Prompt, rollout_of
+from pipeline.rollouts.rollouts import episode_of
+from tests.episodes import turn_of
 from trainers.models import tiny
 from trainers.rewards.reasoning import reasoning_of
-from trainers.sampling.sampler import Sample
 
 ASKED = [turn("user", "Think in <think> tags.")]
 OWN = (
@@ -32,7 +33,9 @@ def seen(tokenizer, written, begun=""):
     rendered = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False) + begun
     asked, drawn = tokenizer([rendered, written + "<|pad|>"], add_special_tokens=False).input_ids
     record = Record([*ASKED, turn("assistant", begun)] if begun else ASKED)
-    text = rollout_of(Prompt(0, asked, record, {}, ""), Sample([*drawn, tokenizer.eos_token_id], True), tokenizer).reply
+    text = episode_of(
+        Prompt(0, asked, record, {}, ""), turn_of([*drawn, tokenizer.eos_token_id], True, asked), tokenizer
+    ).text
     return text, reasoning_of(tokenizer).after(text)
 
 
@@ -81,5 +84,5 @@ def test_a_prompt_that_closes_the_reasoning_opens_none_and_a_begun_turn_may():
 def test_a_prompt_and_its_continuation_hold_the_opening_marker_once(prompt, rendered, continuation):
     tokenizer = tiny.tiny_tokenizer()
     asked, drawn = tokenizer([rendered, " see</think>4"], add_special_tokens=False).input_ids
-    rollout = rollout_of(Prompt(0, asked, Record(prompt), {}, ""), Sample(drawn, False), tokenizer)
-    assert rollout.reply.startswith("<think>") and rollout.continuation == continuation
+    text = episode_of(Prompt(0, asked, Record(prompt), {}, ""), turn_of(drawn, False, asked), tokenizer).text
+    assert text.startswith("<think>") and reasoning_of(tokenizer).continuing(prompt, text) == continuation

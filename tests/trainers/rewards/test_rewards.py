@@ -10,11 +10,11 @@ from data.corpus.rendering import Rendering
 from data.errors import UserError
 from data.layouts.turns import turn
 from data.records import Record
+from tests.episodes import episode
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
 from trainers.rewards.rewards import Rewards
-from trainers.rewards.terms import Reply
 
 
 def rewards(**term):
@@ -24,7 +24,7 @@ def rewards(**term):
 
 
 def reply(prompt, text, **columns):
-    return Reply(Record(prompt), columns, text, [0], True)
+    return episode(text, prompt, columns=columns)
 
 
 def test_the_exact_reward_reads_its_column():
@@ -86,7 +86,7 @@ def test_a_classifiers_template_gets_the_runs_date_and_options_under_the_rows(tm
         **tokenizer("1999 calm high Hi Hello", add_special_tokens=False, return_tensors="pt")
     ).logits.item()
     record = Record([turn("user", "Hi")], options={"tone": "high"})
-    assert classifier([Reply(record, {}, "Hello", [0], True)]) == pytest.approx([expected], abs=1e-5)
+    assert classifier([episode("Hello", record)]) == pytest.approx([expected], abs=1e-5)
 
 
 def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_reply(tmp_path, caplog):

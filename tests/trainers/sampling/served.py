@@ -12,8 +12,8 @@ import httpx
 import torch
 from transformers import AutoModelForCausalLM
 
-from pipeline.evaluation.samples import prepare_sampling
-from pipeline.rollouts.episodes import Prompt, sample_rollouts, start_rollouts
+from data.episodes import Prompt
+from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
 from pipeline.runs.run import Run, open_run
 from pipeline.setup.models import load_pinned
 from tests.support import configure, free_port, write_rows
@@ -67,14 +67,15 @@ def on(server):
 @dataclass
 class Opened:
     run: Run
+    rollouts: Rollouts
     policy: LoadedModel
     prompts: list[Prompt]
 
     def sample(self, count=2, stream=0):
-        return sample_rollouts(self.run, self.policy, self.prompts, count, (0, stream))
+        return self.rollouts.sample(self.policy, self.prompts, count, (0, stream))
 
     def start(self, count=2, stream=0):
-        return start_rollouts(self.run, self.policy, self.prompts, count, (0, stream))
+        return self.rollouts.submit(self.policy, self.prompts, count, (0, stream))
 
     @torch.no_grad()
     def update(self, size=0.02):
@@ -87,9 +88,9 @@ class Opened:
         """The most that the server's log-probability of a token is from that of the policy's own forward pass."""
         temperature = self.run.config.sampling.temperature
         with self.policy.scorer.plain() as model:
-            own = [token_log_probs(model, r.prompt_ids, r.reply_ids, temperature) for r in rollouts]
+            own = [token_log_probs(model, r.prompt_ids, r.completion_ids, temperature) for r in rollouts]
         pairs = zip(own, rollouts, strict=True)
-        return max(abs(a - b) for ours, rollout in pairs for a, b in zip(ours, rollout.log_probs, strict=True))
+        return max(abs(a - b) for ours, rollout in pairs for a, b in zip(ours, rollout.logprobs, strict=True))
 
 
 def grpo_config(folder, *overrides):
@@ -108,8 +109,10 @@ def grpo_config(folder, *overrides):
 def opened(folder, *overrides):
     """A GRPO run, from the moment that its policy has loaded."""
     with open_run(grpo_config(folder, *overrides), folder / "run", join_ranks()) as run:
-        data, _ = prepare_sampling(run)
-        yield Opened(run, load_pinned(run, data.vocabulary)[0], [Prompt.from_row(row) for row in data.train.table])
+        data, rollouts, _ = prepare_rollouts(run)
+        yield Opened(
+            run, rollouts, load_pinned(run, data.vocabulary)[0], [Prompt.from_row(row) for row in data.train.table]
+        )
 
 
 class RealServer:

@@ -89,7 +89,7 @@ def test_a_dead_server_ends_the_run_with_a_checkpoint_from_which_it_goes_on(sett
     assert f"Saved step {step}." in capsys.readouterr().out
     revive(server)
     again = run(*settings, folder="halted")
-    assert "Going on from" in capsys.readouterr().out
+    assert "Resuming from" in capsys.readouterr().out
     same_weights(again, whole)
     assert again.lines("samples.jsonl") == whole.lines("samples.jsonl") and again.curve(GAP) == whole.curve(GAP)
     assert step == 2 or max(whole.curve(GAP)) < 1e-4

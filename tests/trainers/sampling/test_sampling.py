@@ -1,6 +1,7 @@
 import gc
 import weakref
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaTokenizer
 
 from conf.schema import Sampling
+from tests.episodes import turn_of
 from tests.trainers.architectures import VOCABULARY, build
 from trainers.sampling import decoding
 from trainers.sampling.prompt_cache import PromptCache
-from trainers.sampling.sampler import BuiltinSampler, Sample
+from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
@@ -41,7 +43,7 @@ def sampler(model, layout="auto", stops=(2,), **settings):
 
 def to_rounding(drawn):
     """Equal to the same replies, whose log-probabilities may be rounded otherwise."""
-    return [[Sample(s.ids, s.finished, pytest.approx(s.log_probs, abs=1e-4)) for s in own] for own in drawn]
+    return [[replace(s, logprobs=pytest.approx(s.logprobs, abs=1e-4)) for s in own] for own in drawn]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -158,7 +160,7 @@ def test_only_the_reply_decides_whether_it_ended():
 def test_a_continuation_keeps_the_space_that_starts_it():
     vocabulary = {token: at for at, token in enumerate(["<unk>", "<s>", "</s>", "▁It", "▁was", "▁great"])}
     tokenizer = LlamaTokenizer(vocab=vocabulary, merges=[])
-    assert Sample([4, 5, 2], finished=True).text(tokenizer, continues=[1, 3]) == " was great"
+    assert turn_of([4, 5, 2], prompt_ids=[1, 3]).text(tokenizer, after_input=True) == " was great"
 
 
 def test_a_waiting_prompt_takes_a_slot_while_the_other_slot_goes_on():

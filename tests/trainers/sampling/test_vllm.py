@@ -8,7 +8,6 @@ from itertools import count, pairwise
 import pytest
 
 from data.errors import ServerLost
-from pipeline.rollouts.samplers import server_for
 from tests.trainers.sampling.served import ASKED_TO_STOP, on, opened, opinionated_model, plain_model, saved
 from tests.trainers.sampling.stand_in import DROP
 from trainers.sampling import vllm
@@ -43,8 +42,10 @@ def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are
     ) as session:
         rollouts = session.sample(16)
         assert session.error(rollouts) < 1e-4
-    assert any(token in ASKED_TO_STOP for rollout in rollouts for token in rollout.reply_ids[:-1])
-    assert all(r.finished == (r.reply_ids[-1] == 2) and (r.finished or len(r.reply_ids) == 4) for r in rollouts)
+    assert any(token in ASKED_TO_STOP for rollout in rollouts for token in rollout.completion_ids[:-1])
+    assert all(
+        r.finished == (r.completion_ids[-1] == 2) and (r.finished or len(r.completion_ids) == 4) for r in rollouts
+    )
     seeds = sorted(body["seed"] for body in server.bodies("completions") if body["stop_token_ids"])
     assert len(seeds) == 4 and min(later - earlier for earlier, later in pairwise(seeds)) >= 16
 
@@ -52,7 +53,7 @@ def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are
 def test_top_k_and_min_p_reach_the_draw_and_not_the_probe(serve, tmp_path):
     server = serve()
     with opened(tmp_path, *on(server)) as session:
-        sampler = server_for(session.run, session.policy)
+        sampler = session.rollouts.server
         sampler.settings = replace(sampler.settings, top_k=3, min_p=0.2)  # which mode=grpo refuses with vLLM
         session.sample()
     asked = {(body["n"] == SAMPLES, body["top_k"], body["min_p"]) for body in server.bodies("completions")}
@@ -103,7 +104,7 @@ def test_a_batch_in_flight_is_of_the_weights_it_began_with_through_a_restart_and
         threading.Timer(0.1, release.set).start()
         assert session.error(session.sample(3)) < 1e-4
         drawn = wait()
-        assert [r.log_probs for r in drawn] == [r.log_probs for r in expected] and session.error(drawn) > 0.1
+        assert [r.logprobs for r in drawn] == [r.logprobs for r in expected] and session.error(drawn) > 0.1
         assert len(list((session.run.folder / ".vllm").iterdir())) == 1
 
 
@@ -126,7 +127,7 @@ def test_a_server_that_stays_busy_silent_or_dead_is_given_up_with_its_command(se
     server = serve()
     with opened(tmp_path, *on(server)) as session:
         session.sample()
-        server_for(session.run, session.policy)._client.patience = 0.3
+        session.rollouts.server._client.patience = 0.3
         for route, cause in (("reset_prefix_cache", "busy for 0.3 s"), ("completions", "has finished no reply")):
             server.before = lambda asked, body, route=route: 429 if asked == route else None
             with pytest.raises(ServerLost, match=cause):
