@@ -7,7 +7,7 @@ from data.records import Record
 from tests.episodes import turn_of
 from tests.support import plain_log_prob
 from tests.tiny import tiny_model
-from tests.trainers.architectures import packed
+from trainers.scoring.scorer import Scorer
 
 
 @torch.no_grad()
@@ -18,4 +18,5 @@ def test_each_turn_is_scored_after_the_input_that_the_sampler_saw():
     expected = sum(plain_log_prob(tiny_model(), seen, ids) for seen, ids in calls)
     example = episode.to_example()
     assert example.responses[0].trained == len(episode.completion_ids) == 5
-    assert packed(tiny_model())(packed_batch([example])).item() == pytest.approx(expected.item(), abs=1e-4)
+    (scorer := Scorer(tiny_model())).set_packed(True)
+    assert scorer(packed_batch([example])).item() == pytest.approx(expected.item(), abs=1e-4)
