@@ -17,6 +17,7 @@ from tests.pipeline.algorithms import test_grpo as test_online
 from tests.support import pair_rows, plain_log_prob
 from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
+from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, install
 from tests.trainers.models.test_published import assert_scores_as_trained, held_out
 from tests.trainers.models.test_quantization import rounded
 from tests.trainers.patches.test_fusing import made
@@ -24,16 +25,17 @@ from tests.trainers.scoring.test_fast_paths import kernel_as_documented
 from tests.trainers.scoring.test_scoring import examples, gradients, plain_scores
 from tests.trainers.training import test_adamw
 from tests.trainers.training.test_loop import trainer_and_step
-from trainers.kernels import fused, hand_off, rotary, varlen
+from trainers.kernels import fused, rotary, varlen
 from trainers.kernels.head import fused_kernels
 from trainers.kernels.varlen import VarlenAttention
+from trainers.patches import state_passing
 from trainers.runtime.memory import free_memory
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring import loaded
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
-from trainers.scoring.gpu_paths import use_gpu_kernels
+from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
+from trainers.scoring.scorer_paths import ScorerSetup
 from trainers.training.sequence_trainer import SequenceTrainer
 
 GPU = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -48,7 +50,7 @@ def stand_ins(monkeypatch, request):
 
     def in_waves(packing, kernel, query, key, value, g, beta, use_qk_l2norm_in_kernel=False, **_):
         inputs = [part[0] for part in (query, key, value, g, beta)]
-        return hand_off.delta_rule_in_waves(packing, kernel, inputs, use_qk_l2norm_in_kernel)[None], None
+        return state_passing.delta_rule_in_waves(packing, kernel, inputs, use_qk_l2norm_in_kernel)[None], None
 
     if REHEARSED:
         compile_ = torch.compile
@@ -56,10 +58,8 @@ def stand_ins(monkeypatch, request):
         if "compiled_anew" not in request.fixturenames:
             monkeypatch.setattr(fused, "_variant", lambda step, signature: step)
         monkeypatch.setattr(varlen, "varlen_attn", kernel_as_documented)
-        monkeypatch.setattr(hand_off, "packed_delta_rule", in_waves)
-        monkeypatch.setattr(
-            loaded, "trim_last_block", lambda scorer: (trim_last_block(scorer), use_gpu_kernels(scorer))
-        )
+        monkeypatch.setattr(state_passing, "packed_delta_rule", in_waves)
+        monkeypatch.setattr(loaded, "ScorerSetup", lambda scorer, config, on_gpu: ScorerSetup(scorer, config, True))
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def our_warnings(caplog):
 def fast(family, precision=torch.bfloat16, model=None):
     speed_up_layers(model := (model or build(family)).to(GPU), GPU, precision)
     choose_packing(scorer := Scorer(model, precision), "packed", 64)
-    use_gpu_kernels(scorer)
+    install(scorer, *FUSED_LAYERS, *ATTENTION_AND_HEAD)
     return scorer
 
 

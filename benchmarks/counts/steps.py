@@ -6,14 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 
 from benchmarks.counts.fake_gpu import GPU, FakeGpu, place
 from benchmarks.counts.tally import Tally
-from conf.schema import Lora, Mode, Train
+from conf.schema import Config, Data, Lora, Mode, Train
 from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
 from trainers.kernels import rotary
@@ -21,14 +20,15 @@ from trainers.losses.objectives import make_objective
 from trainers.models import adapters
 from trainers.models.quantization import quantized_layers
 from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, QuantizedLinear
-from trainers.patches import faster
-from trainers.scoring import fast_paths, gpu_paths
+from trainers.patches.fast_path import ModelSetup, install_fast_paths
 from trainers.scoring.executor import Executor
-from trainers.scoring.probe import choose_packing
+from trainers.scoring.fast_paths import FAST_PATHS
 from trainers.scoring.scorer import Scorer
+from trainers.scoring.scorer_paths import ScorerSetup
 from trainers.training.sequence_trainer import SequenceTrainer
 
 _LONGEST = 1 << 20
+_FUSING = ("LoRA without casts", "The fused {}", "The fused rotary embedding")
 
 
 def empty_model(
@@ -85,13 +85,15 @@ def load(model: PreTrainedModel, *, fused: bool = True, layout: str = "packed") 
         stack.callback(logging.getLogger("preftune").removeHandler, refusal)
         if not fused:
             rotary.FUSED.clear()
-            stack.enter_context(patch.object(gpu_paths, "fuse_layers"))
-            stack.enter_context(patch.object(faster, "leave_casts_to_autocast"))
-        fast_paths.speed_up_layers(model, GPU, torch.bfloat16)
-        choose_packing(scorer := Scorer(model, torch.bfloat16), layout, _LONGEST)
-        if scorer.packed:
-            fast_paths.trim_last_block(scorer)
-        gpu_paths.use_gpu_kernels(scorer)
+        paths = {
+            stage: [path for path in own if fused or path.name not in _FUSING] for stage, own in FAST_PATHS.items()
+        }
+        install_fast_paths(paths["layers"], ModelSetup(model, GPU, torch.bfloat16))
+        scorer, config = (
+            Scorer(model, torch.bfloat16),
+            Config(train=Train(layout=layout), data=Data(max_length=_LONGEST)),
+        )
+        install_fast_paths(paths["layout"] + paths["kernels"], ScorerSetup(scorer, config, on_gpu=True))
     return scorer
 
 

@@ -21,13 +21,13 @@ from conf.schema import Config, Mode, Sampling, Train
 from data.examples import Example, Response
 from tests.episodes import episode
 from tests.trainers.architectures import PACKABLE, VOCABULARY
+from tests.trainers.fast_paths import install
 from trainers.distributed.ranks import Ranks
 from trainers.losses.policy_gradient import PolicyLoss
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.structure import blocks
 from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.executor import Executor
-from trainers.scoring.gpu_paths import use_spread_kernels
 from trainers.training.token_trainer import EpisodeBatch, TokenTrainer
 
 NEW_TOKENS = 3
@@ -72,7 +72,7 @@ def grpo(kl):
 
     def work(gpu, scorer):
         config = Config(mode=Mode(name="grpo", samples=2, beta=0.1, kl=kl, updates=2), train=Train(batch_size=2))
-        use_spread_kernels(scorer, 1.0, with_kl=kl == "exact")
+        install(scorer, "The fused entropy", config=config)
         executor = Executor(scorer, Ranks(SimpleNamespace(backward=torch.Tensor.backward), 0, 1, GPU), 8)
         reference = SimpleNamespace(use=lambda use: use(SimpleNamespace(scorer=scorer, executor=executor)))
         trainer = TokenTrainer(executor, PolicyLoss.of(config), reference, config)

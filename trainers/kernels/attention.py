@@ -5,6 +5,7 @@ the packed row. This form goes a segment at a time, which suits a CPU and any pr
 """
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,12 @@ class Spans:
             keys.append(segment.path[first:])
         places = to_device(torch.from_numpy(np.concatenate(keys)), device)
         return cls(places, [segment.length for segment in forest.segments], list(map(len, keys)))
+
+    @cached_property
+    def bounds(self) -> list[Tensor]:
+        """The cumulative counts of queries and of keys, which FlashAttention calls cu_seqlens."""
+        sums = (np.cumsum([0, *counts], dtype=np.int32) for counts in (self.query_counts, self.key_counts))
+        return [to_device(torch.from_numpy(part), self.keys.device) for part in sums]
 
 
 class SegmentAttention:

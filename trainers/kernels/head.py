@@ -169,8 +169,9 @@ def _within(ids: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
     return columns, columns + tile.start == ids
 
 
-def _with_added(raw: Tensor, added: Tensor | None, ids: Tensor, tile: slice) -> Tensor:
-    """A tile of the head's output, with what its trained rows add. `added` is [rows, ids]."""
+def _tile_output(hidden: Tensor, weight: Tensor, bias: Tensor | None, added: Any, ids: Tensor, tile: slice) -> Tensor:
+    """A tile of the head's output, including what its trained rows add. `added` is [rows, ids], or None."""
+    raw = _raw(hidden, weight, bias, tile)
     if added is None:
         return raw
     columns, inside = _within(ids, tile)
@@ -225,7 +226,7 @@ class _TiledLogProbs(torch.autograd.Function):
         ctx.weight = weight  # itself: a hook on saved tensors would hand back an alias, without its standing gradient
         picked, parts = hidden.new_zeros(rows, dtype=torch.float32), []
         for tile in ctx.tiles:
-            raw = _with_added(_raw(hidden, weight, bias, tile), added, ids, tile)
+            raw = _tile_output(hidden, weight, bias, added, ids, tile)
             theirs, (columns, inside) = other.logits(tile) if other else None, _within(targets, tile)
             picked = torch.where(inside, raw.gather(1, columns[:, None])[:, 0], picked)
             parts.append(kernels.spread(raw, transform, theirs) if with_spread else kernels.log_total(raw, transform))
@@ -253,7 +254,7 @@ class _TiledLogProbs(torch.autograd.Function):
         known = torch.stack([normalizer, offset, to_log_prob, upstream[2]]) if other else None
         for tile in ctx.tiles:
             raw, theirs = ctx.kept.pop(tile.start, None) or (
-                _with_added(_raw(hidden, weight, bias, tile), added, ids, tile),
+                _tile_output(hidden, weight, bias, added, ids, tile),
                 other.logits(tile) if other else None,
             )
             given = (raw, ctx.transform, targets - tile.start)

@@ -5,12 +5,10 @@ would write each weight's new gradient and then read it again to add it. Here it
 cache, so that small micro-batches, which need less memory, cost little more.
 """
 
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from trainers.kernels.embeddings import standing_gradient
 from trainers.runtime.rounding import round_into
@@ -58,12 +56,6 @@ def _multiply_into(total: Tensor, left: Tensor, right: Tensor, scale: float, *, 
     return total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(adds), alpha=scale)
 
 
-def speed_up_linear(layer: nn.Module) -> None:
-    """Change a plain linear layer, or GPT-2's transposed one. Any other stays as it is."""
-    if type(layer) in (nn.Linear, Conv1D):
-        layer.forward = partial(_forward, layer)
-
-
 def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor | None:
     """scale * left' @ right over all tokens, in the weight's type; or nothing, once that is added to its gradient."""
     left, right, standing = left.flatten(0, -2).T, right.flatten(0, -2), standing_gradient(weight)
@@ -73,26 +65,3 @@ def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 
     if scale == 1 and _suits_onednn(left, right):
         return product(left, right)
     return _multiply_into(weight.new_empty(weight.shape), left, right, scale, adds=False)
-
-
-def _forward(layer: Any, hidden: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or hidden.ndim < 2:
-        return type(layer).forward(layer, hidden)
-    return _Linear.apply(hidden, layer.weight, layer.bias, isinstance(layer, Conv1D))
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight)
-        ctx.transposed = transposed
-        # Not a view, which the model could not change in place.
-        return product(hidden, weight if transposed else weight.T, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        to_hidden = product(upstream, weight.T if ctx.transposed else weight) if needs[0] else None
-        sides = (hidden, upstream) if ctx.transposed else (upstream, hidden)
-        to_weight = weight_gradient(weight, *sides) if needs[1] else None
-        return to_hidden, to_weight, upstream.flatten(0, -2).sum(0) if needs[2] else None, None

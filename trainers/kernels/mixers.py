@@ -28,15 +28,15 @@ def owns_convolution(module: nn.Module) -> bool:
 class Mixer:
     """Takes the place of a mixer's `forward`. Without a packing, it is that `forward`."""
 
-    def __init__(self, module: nn.Module, hands_off: bool) -> None:
-        self.module, self.hands_off = module, hands_off
+    def __init__(self, module: nn.Module, passes_state: bool) -> None:
+        self.module, self.passes_state = module, passes_state
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward, packing = type(self.module).forward, current_packing()
         if packing is None:
             return forward(self.module, *args, **kwargs)
         packing.mixer_calls += 1
-        if self.hands_off and packing.mix is None:
+        if self.passes_state and packing.mix is None:
             return forward(self.module, *args, **kwargs)
         hidden, *others = args or [kwargs.pop("hidden_states")]
         if hidden.shape[:2] != (1, len(packing.positions)):

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import wraps
-from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -72,14 +71,13 @@ def packed_as(packing: Packing | None) -> Iterator[None]:
         _current.reset(before)
 
 
-def replace_function(home: ModuleType, name: str, packed_form: Callable[..., Any]) -> None:
-    """Make a function of a model's source file call `packed_form(packing, original, ...)` while there is a packing.
+def when_packed(packed_form: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a transformers function so that it calls `packed_form(packing, original, ...)` while there is a packing.
 
-    At any other time, and so for any other user of transformers in this process, it is the original.
+    At any other time, and so for any other user of transformers in this process, the wrapper calls the original.
     """
-    original = getattr(home, name)
     if hasattr(original, "packed_form"):
-        return
+        return original
 
     @wraps(original)
     def dispatch(*args: Any, **kwargs: Any) -> Any:
@@ -87,7 +85,7 @@ def replace_function(home: ModuleType, name: str, packed_form: Callable[..., Any
         return original(*args, **kwargs) if packing is None else packed_form(packing, original, *args, **kwargs)
 
     dispatch.packed_form = packed_form  # type: ignore[attr-defined]
-    setattr(home, name, dispatch)
+    return dispatch
 
 
 def packed_attention(

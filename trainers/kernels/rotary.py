@@ -10,8 +10,6 @@ from trainers.kernels.attention import by_token
 from trainers.kernels.fused import NARROW, compiled
 from trainers.kernels.packing import Packing
 
-FUNCTION = "apply_rotary_pos_emb"
-
 
 class RotationCall(NamedTuple):
     """All that the compiled rotation depends on."""

@@ -8,13 +8,10 @@ import inspect
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from data.batching.batches import to_device
-from data.batching.forest import Forest
 from trainers.kernels.attention import AttentionSpec, SegmentAttention, by_token
 
 _LARGEST_HEAD = 256
@@ -32,24 +29,16 @@ def _grouping_options(kernel: Any) -> dict[str, Any]:
 
 
 class VarlenAttention(SegmentAttention):
-    def __init__(self, forest: Forest) -> None:
-        super().__init__(forest)
-        self._bounds: dict[tuple[int | None, int | None], list[Tensor]] = {}
-
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         if not suits_kernel(spec, key.shape[3], value.shape[3]):
             return super().__call__(query, key, value, spec)
         spans = self.spans(spec, query.device)
-        if (spec.window, spec.chunk) not in self._bounds:
-            sums = (np.cumsum([0, *counts], dtype=np.int32) for counts in (spans.query_counts, spans.key_counts))
-            self._bounds[spec.window, spec.chunk] = [to_device(torch.from_numpy(part), query.device) for part in sums]
         # Unfused rotary embeddings leave queries and keys in fp32 under autocast.
         query, key, value = (by_token(part).to(torch.bfloat16) for part in (query, key, value))
         key, value = key.index_select(0, spans.keys), value.index_select(0, spans.keys)
         options: dict[str, Any] = {"scale": spec.scale, "window_size": (spec.window - 1 if spec.window else -1, 0)}
         options |= _grouping_options(varlen_attn)
-        query_bounds, key_bounds = self._bounds[spec.window, spec.chunk]
         most = max(spans.query_counts), max(spans.key_counts)
-        output = varlen_attn(query.contiguous(), key, value, query_bounds, key_bounds, *most, **options)
+        output = varlen_attn(query.contiguous(), key, value, *spans.bounds, *most, **options)
         assert isinstance(output, Tensor)
         return output[None]

@@ -98,9 +98,9 @@ class Pass:
         return self._wide_tokens * numbers * self.model.precision
 
     def _mixer(self, block: Block) -> float:
-        tokens = self.load.tokens if block.hands_off else self.load.keys
+        tokens = self.load.tokens if block.passes_state else self.load.keys
         around = (3 * block.convolved + 2 * block.mixed) * self.model.precision
-        own = block.state and block.hands_off and self.model.packed and self.device == "cpu"  # our delta rule
+        own = block.state and block.passes_state and self.model.packed and self.device == "cpu"  # our delta rule
         return tokens * (around + (3 * block.mixed + block.state / DELTA_CHUNK if own else block.scanned) * _FP32)
 
     def _copies(self, block: Block) -> float:

@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from trainers.kernels.packing import packed_as
-from trainers.models.structure import blocks
+from trainers.models.structure import blocks, feed_forward
 
 TILE_TOKENS = 2048
 
@@ -54,11 +54,6 @@ def checkpoint_blocks(model: PreTrainedModel) -> Switch:
         if (layer := feed_forward(block)) is not None:
             layer.forward = partial(_tiled, switch, layer.forward)
     return switch
-
-
-def feed_forward(block: nn.Module) -> nn.Module | None:
-    children = dict(block.named_children())
-    return next((children[name] for name in ("mlp", "feed_forward", "block_sparse_moe") if name in children), None)
 
 
 def _recomputed(switch: Switch, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

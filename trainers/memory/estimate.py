@@ -56,7 +56,7 @@ class Estimate:
     @property
     def phase(self) -> str:
         """The one that holds the peak."""
-        return max(self.phases, key=lambda name: sum(self.phases[name].values()))
+        return max(self.phases, key=lambda name: _total(self.phases[name]))
 
     @property
     def parts(self) -> Parts:
@@ -64,12 +64,12 @@ class Estimate:
 
     @property
     def peak(self) -> float:
-        return sum(self.parts.values())
+        return _total(self.parts)
 
     @property
     def tensors(self) -> float:
         """The peak as PyTorch counts it on a GPU."""
-        return max(sum(parts.values()) - parts[OVERHEAD] for parts in self.phases.values())
+        return max(_total(parts) - parts[OVERHEAD] for parts in self.phases.values())
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,11 @@ from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from trainers.kernels.mixers import owns_convolution
-from trainers.memory.checkpointing import feed_forward
 from trainers.models.adapters import bare
 from trainers.models.builder import ModelBuilder
 from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers
 from trainers.models.quantized_linear import is_quantized, weight_count
-from trainers.models.structure import blocks, is_reward_model
+from trainers.models.structure import blocks, feed_forward, is_reward_model
 from trainers.patches.faster import faster_forward
 from trainers.patches.fusing import fused_forward
 
@@ -47,7 +46,7 @@ class Block:
     mixed: int  # the width of that layer's output, before its projection
     state: int  # and the size of its recurrent state
     scanned: float  # what transformers' own code for that recurrence keeps, in fp32
-    hands_off: bool  # whether that layer runs once on a packed row
+    passes_state: bool  # whether that layer runs once on a packed row
     merged: int  # weights of stacked experts to which peft adds an adapter before their product
 
 
@@ -154,13 +153,13 @@ def _block(block: nn.Module, text: Any, width: int, device: torch.device, precis
     routed = next((count for key in _EXPERTS_PER_TOKEN if isinstance(count := getattr(text, key, None), int)), 2)
     matrices = list(_matrices(block))
     others = tuple(f"{name}." for name in (*mixers, *attention))
-    feed_forward = [matrix for matrix in matrices if not matrix[0].startswith(others)]
-    listed = {found[0] for name, *_ in feed_forward if (found := re.search(r"experts\.\d+", name))}
+    mlp_matrices = [matrix for matrix in matrices if not matrix[0].startswith(others)]
+    listed = {found[0] for name, *_ in mlp_matrices if (found := re.search(r"experts\.\d+", name))}
     reached = sum(
         size * (routed / (len(listed) or stacked) if re.search(r"(^|\.)experts\.", name) else 1)
-        for name, size, stacked in feed_forward
+        for name, size, stacked in mlp_matrices
     )
-    gated = any(re.search(r"gate_proj|gate_up|w3|input_linear", name) for name, *_ in feed_forward)
+    gated = any(re.search(r"gate_proj|gate_up|w3|input_linear", name) for name, *_ in mlp_matrices)
     norms = [name for name, layer in layers.items() if "Norm" in type(layer).__name__]
     return Block(
         weights=sum(size for _, size, _ in matrices),
@@ -198,17 +197,16 @@ def _wide_tensors(block: nn.Module, device: torch.device, precision: torch.dtype
 
 def _mixer(mixer: Any, width: int) -> dict[str, Any]:
     if mixer is None:
-        return {"convolved": 0, "mixed": 0, "state": 0, "scanned": 0, "hands_off": False}
+        return {"convolved": 0, "mixed": 0, "state": 0, "scanned": 0, "passes_state": False}
     convolved = sum(layer.out_channels for layer in mixer.children() if isinstance(layer, nn.Conv1d))
     mixed = getattr(getattr(mixer, "out_proj", None), "in_features", width)
     delta, size = getattr(mixer, "head_k_dim", 0), getattr(mixer, "ssm_state_size", 0)
     if not size:  # a delta rule, or a convolution alone
         scanned = bool(delta) * mixed * (21 + delta / DELTA_CHUNK)
     elif chunk := getattr(mixer, "chunk_size", 0):  # Mamba 2: products within a chunk, and a state for each
-        scanned = getattr(mixer, "num_heads", mixed // _USUAL_HEAD) * 4 * (chunk + size) + mixed * (
-            7 + 2 * size / chunk
-        )
+        heads = getattr(mixer, "num_heads", mixed // _USUAL_HEAD)
+        scanned = heads * 4 * (chunk + size) + mixed * (7 + 2 * size / chunk)
     else:  # Mamba: a state for each token
         scanned = 3 * mixed * size
     state = mixed * (delta or size)
-    return {"convolved": convolved, "mixed": mixed, "state": state, "scanned": scanned, "hands_off": not size}
+    return {"convolved": convolved, "mixed": mixed, "state": state, "scanned": scanned, "passes_state": not size}

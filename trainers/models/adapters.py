@@ -79,14 +79,11 @@ def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: boo
     if not (folder / _WEIGHTS).exists():
         raise UserError(f"{folder} holds no {_WEIGHTS}, and pickled weights are not loaded. Save it as safetensors.")
     settings = peft.PeftConfig.from_pretrained(str(folder))
-    same = getattr(settings, "r", None) == lora.rank and lora.alpha in (
-        None,
-        getattr(settings, "lora_alpha", None),
-    )
+    rank, alpha = getattr(settings, "r", None), getattr(settings, "lora_alpha", None)
     tensors = _fit_to_whole_model(model, settings, load_file(folder / _WEIGHTS))
-    if lora.rank and not (same and _has_targets(model, settings, lora)):
+    if lora.rank and not (lora.rank == rank and lora.alpha in (None, alpha) and _has_targets(model, settings, lora)):
         raise UserError(
-            f"{folder} is an adapter of rank {getattr(settings, 'r', None)}, whose rank, alpha and targets cannot "
+            f"{folder} is an adapter of rank {rank}, whose rank, alpha and targets cannot "
             "change. Set model.lora.rank to that, or start new adapters from its merged model (see task=export)."
         )
     if (settings.task_type == "SEQ_CLS") != is_reward_model(model) and lora.rank:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
@@ -233,15 +234,21 @@ class ModelFiles:
             found = cached_file(path, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
+    def copy_files(self, names: Iterable[str], folder: Path) -> list[str]:
+        """Copy those of these files that the model has, and return their names."""
+        found = {name: file for name in names if (file := self.file(name))}
+        for name, file in found.items():
+            shutil.copyfile(file, folder / name)
+        return list(found)
+
     def tensor_files(self) -> dict[str, Path]:
         """The file of each tensor, by the name that it is stored under."""
         single = self.file(SAFE_WEIGHTS_NAME)
         index = None if single else self.file(SAFE_WEIGHTS_INDEX_NAME)
         with self._explained():
             if index:
-                return {
-                    name: index.with_name(file) for name, file in json.loads(index.read_text())["weight_map"].items()
-                }
+                files = json.loads(index.read_text())["weight_map"]
+                return {name: index.with_name(file) for name, file in files.items()}
             if not single:
                 raise FileNotFoundError(f"it has no {SAFE_WEIGHTS_NAME}")
             with safe_open(single, "pt") as stored:

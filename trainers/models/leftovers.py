@@ -3,7 +3,6 @@
 import json
 import logging
 import re
-import shutil
 from pathlib import Path
 
 from safetensors import safe_open
@@ -23,10 +22,7 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 def copy_processor(source: ModelFiles, folder: Path, *, with_template: bool) -> None:
     """Copy the settings for images, video and sound. A processor's template would hide another that a run gave."""
     names = (*_PROCESSOR_FILES, *([_PROCESSOR_TEMPLATE] if with_template else []))
-    found = {name: file for name in names if (file := source.file(name))}
-    for name, file in found.items():
-        shutil.copyfile(file, folder / name)
-    if found.keys().isdisjoint(_PROCESSOR_FILES):
+    if set(source.copy_files(names, folder)).isdisjoint(_PROCESSOR_FILES):
         log.warning(
             f"No processor's settings were found with {source.path}, so model/ takes only text. If it is a hub model "
             "and the hub is out of reach, copy its *processor_config.json files into model/."

@@ -9,7 +9,6 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -34,13 +33,14 @@ _TOKENIZER = re.compile(
     r"|.*\.(model(\.v\d+)?|tiktoken)"
 )
 _TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
 _OF_ONE_MACHINE = re.compile(r"_?name_or_path|(tokenizer|vocab|merges|\w+_map|added_tokens)_file|is_local|cache_dir")
 _NO_SETTINGS = ("transformers_version", "transformers_weights", "dtype", "_name_or_path")
 
 
 def copy_notices(source: ModelFiles, folder: Path) -> None:
     """Copy the source's licence and notice files."""
-    _copy(source, folder, lambda name: _LEGAL.fullmatch(name) and not _NO_LEGAL_TEXT.search(name))
+    source.copy_files((n for n in source.names if _LEGAL.fullmatch(n) and not _NO_LEGAL_TEXT.search(n)), folder)
 
 
 def keep_config(source: ModelFiles, folder: Path) -> None:
@@ -61,16 +61,16 @@ def keep_config(source: ModelFiles, folder: Path) -> None:
 
 def keep_tokenizer(source: ModelFiles, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Replace the files that `tokenizer` has written into `folder` by the source's, with the same changes."""
-    _copy(source, folder, _CODE.fullmatch)
+    source.copy_files(filter(_CODE.fullmatch, source.names), folder)
     with TemporaryDirectory() as scratch:
         before, kept = Path(scratch, "before"), Path(scratch, "kept")
         original = source.tokenizer()
         original.save_pretrained(before)
         shutil.copytree(folder, kept)
         source.config().save_pretrained(kept)  # which may be all that names the tokenizer's class
-        names = _copy(source, kept, _TOKENIZER.fullmatch)
+        names = source.copy_files(filter(_TOKENIZER.fullmatch, source.names), kept)
         new = {
-            number: _token_entry(token)
+            number: {name: getattr(token, name) for name in _TOKEN_FIELDS}
             for number, token in tokenizer.added_tokens_decoder.items()
             if original.added_tokens_decoder.get(number) != token
         }
@@ -86,20 +86,13 @@ def keep_tokenizer(source: ModelFiles, tokenizer: PreTrainedTokenizerBase, folde
             named = isinstance(template, dict) and [{"name": name, "template": text} for name, text in template.items()]
             config["chat_template"] = named or template
         _write(kept / _TOKENIZER_CONFIG, config)
-        _add_tokens(
-            kept, names, new, {key: now[key] for key in now if key.endswith("_token") and now[key] != was.get(key)}
-        )
+        roles = {key: now[key] for key in now if key.endswith("_token") and now[key] != was.get(key)}
+        _add_tokens(kept, names, new, roles)
         if _is_same(source.saved_in(kept), tokenizer):
             for name in {*names, _TOKENIZER_CONFIG}:
                 shutil.copyfile(kept / name, folder / name)
         else:  # an adapter has brought another tokenizer than its base's
             log.warning(f"The tokenizer differs too much from that of {source.path} to be saved in that one's form.")
-
-
-def _token_entry(token: Any) -> Json:
-    return {
-        name: getattr(token, name) for name in ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
-    }
 
 
 def _add_tokens(folder: Path, names: list[str], new: dict[int, Json], roles: Json) -> None:
@@ -158,13 +151,6 @@ def _settings(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {key: _settings(part) for key, part in value.items() if key not in _NO_SETTINGS}
-
-
-def _copy(source: ModelFiles, folder: Path, is_wanted: Callable[[str], object]) -> list[str]:
-    found = {name: file for name in filter(is_wanted, source.names) if (file := source.file(name))}
-    for name, file in found.items():
-        shutil.copyfile(file, folder / name)
-    return list(found)
 
 
 def _read(file: Path | None) -> Json:

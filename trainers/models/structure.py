@@ -1,6 +1,8 @@
 """Finding the parts of a transformers model: its language model, its repeated layers, its routers and its head."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -46,9 +48,9 @@ def routers(model: PreTrainedModel) -> list[nn.Module]:
     ]
 
 
-def last_feed_forward(model: PreTrainedModel) -> nn.Module | None:
-    children = dict(blocks(model)[-1].named_children())
-    return next((children[name] for name in ("mlp", "feed_forward") if name in children), None)
+def feed_forward(block: nn.Module, names: Sequence[str] = ("mlp", "feed_forward", "block_sparse_moe")) -> Any:
+    children = dict(block.named_children())
+    return next((children[name] for name in names if name in children), None)
 
 
 def blocks(model: PreTrainedModel) -> list[nn.Module]:

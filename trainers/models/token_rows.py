@@ -99,9 +99,8 @@ def rows_for_peft(model: PreTrainedModel, saved: dict[str, Tensor]) -> tuple[dic
     tensors, indices = {name: tensor for name, tensor in saved.items() if "rows_lora_" not in name}, {}
     for name, layer in model.named_modules():
         if (delta := delta_of(layer)) is not None and (key := _WHOLE.format(name)) in tensors:
-            tensors[key] = (
-                tensors[key].float().index_add(0, layer.get_buffer("rows_lora_ids").cpu(), delta.float().cpu())
-            )
+            ids = layer.get_buffer("rows_lora_ids").cpu()
+            tensors[key] = tensors[key].float().index_add(0, ids, delta.float().cpu())
     for name, layer in layers_with_rows(model):
         if _WHOLE.format(name) not in tensors:
             indices[name] = layer.rows_lora_ids.tolist()

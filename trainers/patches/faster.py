@@ -1,14 +1,29 @@
 """Faster forms of the layers that transformers spells out as many small steps. Each computes the same function."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
+from trainers.kernels import rotary
 from trainers.kernels.head import without_autocast
 from trainers.kernels.linear import product, weight_gradient
+from trainers.kernels.packing import when_packed
+from trainers.models.structure import language_model
+from trainers.patches.fast_path import (
+    LayerPatch,
+    ModelSetup,
+    Results,
+    Undo,
+    random_tensors,
+    set_attribute,
+    with_gradients,
+)
 
 Forward = Callable[..., Tensor]
 SWIGLU = ("LlamaMLP", "MistralMLP", "Qwen2MLP", "Qwen3MLP", "Qwen3_5MLP", "SmolLM3MLP")
@@ -26,14 +41,35 @@ def faster_forward(layer: Any, device: torch.device) -> Forward | None:
     if name in FROM_ZERO:
         return _rms_norm_from_zero
     if name in GATED and device.type == "cpu":
-        return gated_rms_norm
+        return _gated_rms_norm
     if name in SWIGLU and device.type == "cpu" and layer.config.hidden_act == "silu":
         return _swiglu if type(layer.down_proj) is nn.Linear and layer.down_proj.bias is None else None
     return None
 
 
-def use_forward(layer: nn.Module, forward: Forward) -> None:
-    layer.forward = partial(forward, layer)
+def find_layers(setup: ModelSetup) -> Iterator[LayerPatch]:
+    for layer in language_model(setup.model).modules():
+        if forward := faster_forward(layer, setup.device):
+            yield LayerPatch(layer, forward, type(layer).__name__, type(layer), setup)
+
+
+def install(patch: LayerPatch) -> Undo:
+    return set_attribute(patch.layer, "forward", partial(patch.forward, patch.layer))
+
+
+def compare(patch: LayerPatch) -> Results:
+    """Run the layer and an unpatched copy of it on random weights, so that the model may be empty."""
+    plain = deepcopy(patch.layer)
+    del plain.forward
+    shapes = {name: weight.shape for name, weight in plain.named_parameters()}
+    count = 2 if patch.forward is _gated_rms_norm else 1
+
+    def call(module: nn.Module, *values: Tensor) -> Tensor:
+        return torch.func.functional_call(module, dict(zip(shapes, values[count:], strict=True)), values[:count])
+
+    width = next(iter(shapes.values()), [64])[-1]
+    inputs = random_tensors(patch.setup.device, *[(1, 7, width)] * count, *shapes.values())
+    return with_gradients(partial(call, patch.layer), partial(call, plain), inputs)
 
 
 def _gelu(layer: Any, hidden: Tensor) -> Tensor:
@@ -59,7 +95,7 @@ def _normalized(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
 
-def gated_rms_norm(layer: Any, hidden: Tensor, gate: Tensor) -> Tensor:
+def _gated_rms_norm(layer: Any, hidden: Tensor, gate: Tensor) -> Tensor:
     if not hidden.dtype == gate.dtype == layer.weight.dtype == torch.float32:
         return type(layer).forward(layer, hidden, gate)
     return _GatedRMSNorm.apply(hidden, gate, layer.weight, layer.variance_epsilon)
@@ -132,8 +168,61 @@ class _GatedProjection(torch.autograd.Function):
         return torch.ops.aten.silu_backward(to_product.mul_(up), gate), to_up, to_weight
 
 
-def leave_casts_to_autocast(model: nn.Module) -> None:
+def install_linear(setup: ModelSetup) -> None:
+    """Patch the plain linear layers, and GPT-2's transposed ones, to use the products of trainers/kernels/linear.py."""
+    for layer in language_model(setup.model).modules():
+        if type(layer) in (nn.Linear, Conv1D):
+            layer.forward = partial(_linear, layer)
+
+
+def _linear(layer: Any, hidden: Tensor) -> Tensor:
+    if torch.is_autocast_enabled("cpu") or hidden.ndim < 2:
+        return type(layer).forward(layer, hidden)
+    return _Linear.apply(hidden, layer.weight, layer.bias, isinstance(layer, Conv1D))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
+        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight)
+        ctx.transposed = transposed
+        # Not a view, which the model could not change in place.
+        return product(hidden, weight if transposed else weight.T, bias).detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        to_hidden = product(upstream, weight.T if ctx.transposed else weight) if needs[0] else None
+        sides = (hidden, upstream) if ctx.transposed else (upstream, hidden)
+        to_weight = weight_gradient(weight, *sides) if needs[1] else None
+        return to_hidden, to_weight, upstream.flatten(0, -2).sum(0) if needs[2] else None, None
+
+
+def leave_casts_to_autocast(setup: ModelSetup) -> None:
     """Stop peft from widening each adapter's input to its weights' type, from which autocast would narrow it again."""
-    for layer in model.modules():
+    for layer in setup.model.modules():
         if hasattr(layer, "cast_input_dtype_enabled"):
-            layer.cast_input_dtype_enabled = False  # type: ignore[assignment]
+            layer.cast_input_dtype_enabled = False
+
+
+def skip_padding_check(setup: ModelSetup) -> None:
+    """Stop GPT-2 from looking for padding in a packed row, which has none. The host would wait for the answer."""
+    language_model(setup.model).warn_if_padding_and_no_attention_mask = lambda *inputs: None
+
+
+def _source_module(setup: ModelSetup) -> Any:
+    return sys.modules[type(language_model(setup.model)).__module__]
+
+
+def has_rotary(setup: ModelSetup) -> bool:
+    return hasattr(_source_module(setup), "apply_rotary_pos_emb")
+
+
+def install_rotary(setup: ModelSetup) -> Undo:
+    home = _source_module(setup)
+    return set_attribute(home, "apply_rotary_pos_emb", when_packed(rotary.packed_rotation, home.apply_rotary_pos_emb))
+
+
+def compare_rotary(setup: ModelSetup) -> Results:
+    inputs = random_tensors(setup.device, (1, 4, 5, 8), (1, 2, 5, 8), (1, 5, 8), (1, 5, 8))
+    return list(zip(rotary.rotate(*inputs), _source_module(setup).apply_rotary_pos_emb(*inputs), strict=True))

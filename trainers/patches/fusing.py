@@ -1,5 +1,10 @@
-"""The forms that a GPU gives a model's layers in bf16, made of the functions in trainers/kernels/fused.py."""
+"""Fused layers for a GPU in bf16, built from trainers/kernels/fused.py, and their comparison with the plain layers.
 
+Each kind of layer is compiled and compared for the types and widths that a real forward pass gives it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,8 +13,20 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from transformers.pytorch_utils import Conv1D
 
-from trainers.kernels import fused
-from trainers.kernels.packing import current_packing
+from trainers.kernels import fused, rotary
+from trainers.kernels.packing import current_packing, packed_as
+from trainers.models.structure import blocks, routers
+from trainers.patches.fast_path import (
+    LayerPatch,
+    ModelSetup,
+    Results,
+    Undo,
+    random_tensors,
+    set_attribute,
+    trial_forest,
+    trial_packing,
+    with_gradients,
+)
 from trainers.patches.faster import FROM_ZERO, GATED, SWIGLU, Forward
 
 _GEMMA_FROM_ZERO = ("GemmaRMSNorm", "Gemma2RMSNorm", "Gemma3RMSNorm")
@@ -19,6 +36,7 @@ _OTHER_GLU = (
 )
 _IS_SILU = {"SiLU": True, "SiLUActivation": True, "GELUTanh": False}
 _PRE_NORM = tuple(f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "SmolLM3"))
+LayerCalls = dict[nn.Module, tuple[tuple[Tensor, ...], dict[str, Any]]]  # the arguments of each layer in one pass
 
 
 def own_class(layer: nn.Module) -> type[Any]:
@@ -46,13 +64,16 @@ def fused_forward(layer: Any, narrows: bool) -> Forward | None:
     return fused_adapter if _is_plain_lora(layer) else None
 
 
-def use_fused(layer: nn.Module, forward: Forward) -> None:
-    """Give the layer that `forward` under autocast. At other times, as when it is checked in fp32, it is as before."""
-    layer.forward = partial(_by_autocast, partial(forward, layer), layer.forward)
+class FusedForward:
+    """Replaces a layer's `forward` under autocast. At other times, as in a check in fp32, the layer runs as before."""
 
+    def __init__(self, layer: nn.Module, forward: Forward) -> None:
+        self.layer, self.fused, self.plain = layer, forward, layer.forward
 
-def _by_autocast(under: Forward, outside: Forward, *args: Any, **kwargs: Any) -> Any:
-    return (under if args and torch.is_autocast_enabled(args[0].device.type) else outside)(*args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and torch.is_autocast_enabled(args[0].device.type):
+            return self.fused(self.layer, *args, **kwargs)
+        return self.plain(*args, **kwargs)
 
 
 def _epsilon(norm: Any) -> float | None:
@@ -112,3 +133,122 @@ def fused_adapter(layer: Any, hidden: Tensor) -> Tensor:
         return type(layer).forward(layer, hidden)
     ((name, up),) = layer.lora_B.items()
     return fused.adapted(hidden, layer.base_layer, layer.lora_A[name].weight, up.weight, layer.scaling[name])
+
+
+@dataclass(frozen=True)
+class FusedPatch(LayerPatch):
+    inputs: tuple[Tensor, ...]
+    options: dict[str, Any]
+
+
+def find_layers(setup: ModelSetup, calls: LayerCalls, packed: bool) -> Iterator[FusedPatch]:
+    """`calls` lists a layer after its parts, so a block's norms have been patched or rejected by the block's turn."""
+    model = setup.model
+    # The experts of an MoE model may not run under autocast.
+    narrowing = set() if routers(model) else {layer for block in blocks(model) for layer in block.modules()}
+    for layer, (inputs, options) in calls.items():
+        forward = fused_forward(layer, narrows=layer in narrowing)
+        norms = [getattr(part.forward, "fused", None) for name, part in layer.named_children() if name.endswith("norm")]
+        if not forward or (forward is fused_block and not (packed and norms == 2 * [narrowing_norm])):
+            continue
+        is_compiled = forward not in (fused_linear, fused_adapter)
+        weights = tuple((w.dtype, w.requires_grad, is_compiled and w.shape) for w in layer.parameters())
+        kind = (forward, own_class(layer), weights, *(part.dtype for part in inputs))
+        name = "LoRA layer" if forward is fused_adapter else own_class(layer).__name__
+        yield FusedPatch(layer, forward, name, kind, setup, inputs, options)
+
+
+def install(patch: FusedPatch) -> Undo:
+    return set_attribute(patch.layer, "forward", FusedForward(patch.layer, patch.forward))
+
+
+def install_rotary(call: rotary.RotationCall) -> Undo:
+    rotary.FUSED.add(call)
+    return partial(rotary.FUSED.discard, call)
+
+
+def _lifelike_rows(device: torch.device, width: int) -> int:
+    """The compiler chooses its kernels for the first shape that it sees."""
+    return 7 if device.type == "cpu" else (1 << 23) // width + 1
+
+
+def _twin(layer: nn.Module, device: torch.device, **parts: nn.Module) -> nn.Module:
+    """The layer's own code with whole, random weights, and with `parts` in place of some children."""
+    twin = object.__new__(own_class(layer))
+    vars(twin).update({name: value for name, value in vars(layer).items() if name != "forward"})
+    nn.Module.__init__(twin)  # which drops its weights, children and hooks
+    for name, weight in layer._parameters.items():
+        twin._parameters[name] = weight if weight is None else _random_weight(weight, device)
+    for name, child in layer.named_children():
+        is_quantized = name == "base_layer" and type(child) not in (nn.Linear, Conv1D)
+        twin._modules[name] = parts[name] if name in parts else child if is_quantized else _twin(child, device)
+    twin.training = False
+    return twin
+
+
+def _random_weight(like: Tensor, device: torch.device) -> nn.Parameter:
+    (values,) = random_tensors(device, like.shape)
+    return nn.Parameter((values * like.shape[1:].numel() ** -0.5).to(like.dtype), like.requires_grad)
+
+
+class _StandIn(nn.Module):
+    """A cheap part of a block, whose output tells the input that it had and how many options."""
+
+    def __init__(self, shift: int, is_attention: bool) -> None:
+        super().__init__()
+        self.shift, self.is_attention = shift, is_attention
+
+    def forward(self, hidden_states: Tensor, **options: Any) -> Any:
+        given = sum(value is not None and value is not False for value in options.values())
+        output = hidden_states.to(torch.bfloat16).roll(self.shift + given, -1)
+        return (output, None) if self.is_attention else output
+
+
+def compare(patch: FusedPatch) -> Results:
+    """A layer's output and gradients after two backward passes, of which the second may add in place."""
+    layer, forward, given, device = patch.layer, patch.forward, patch.inputs, patch.setup.device
+    width = given[0].shape[-1]
+    parts, rows = dict[str, nn.Module](), _lifelike_rows(device, width)
+    if forward is fused_block:
+        parts = {"self_attn": _StandIn(1, True), "mlp": _StandIn(-1, False)}
+    elif forward is fused_feed_forward:  # only its inner width matters
+        width, inner = 64, layer.down_proj.in_features
+        sizes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
+        parts = {name: _twin(nn.Linear(*size, bias=False, device="meta"), device) for name, size in sizes.items()}
+        rows = _lifelike_rows(device, inner)
+    elif forward in (fused_linear, fused_adapter):
+        rows = 100
+    twin = _twin(layer, device, **parts)
+    values = random_tensors(device, (len(given), 1, rows, width))[0]
+
+    @torch.enable_grad()
+    def results() -> list[Any]:
+        leaves = [value.to(like.dtype, copy=True).requires_grad_() for value, like in zip(values, given, strict=True)]
+        for _ in range(2):
+            with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+                output = twin(*leaves, **patch.options)
+            upstream = random_tensors(device, output.shape)[0].flip(1)  # flipped, so that it differs from the input
+            output.backward(upstream.to(output.dtype))
+        found = [output.detach(), *(part.grad for part in (*leaves, *twin.parameters()) if part.requires_grad)]
+        twin.zero_grad()
+        return found
+
+    with packed_as(trial_packing(trial_forest(4), "cpu")):
+        plain = results()
+        twin.forward = FusedForward(twin, forward)
+        for part in twin.children() if forward in (fused_block, fused_feed_forward) else ():
+            if part_forward := fused_forward(part, narrows=True):
+                part.forward = FusedForward(part, part_forward)
+        return list(zip(results(), plain, strict=True))
+
+
+def compare_rotary(call: rotary.RotationCall) -> Results:
+    tokens, (size, turning) = _lifelike_rows(call.device, sum(call.heads) * call.sizes[0]), call.sizes
+    shapes = [(1, tokens, heads, size) for heads in call.heads] + [(1, tokens, turning)] * 2
+    values = random_tensors(call.device, *shapes)
+    query, key, cos, sin = (value.to(dtype) for value, dtype in zip(values, call.dtypes, strict=True))
+
+    def joined(rotate: Callable[..., Any], query: Tensor, key: Tensor) -> Tensor:
+        return torch.cat(rotate(query.transpose(1, 2), key.transpose(1, 2), cos, sin), 1)
+
+    return with_gradients(partial(joined, rotary.fused_rotate), partial(joined, call.original), [query, key])

@@ -19,9 +19,9 @@ from trainers.kernels.embeddings import stand_gradients
 from trainers.memory.checkpointing import Checkpointing, Switch, checkpoint_blocks
 from trainers.memory.estimate import Split
 from trainers.models.structure import is_multimodal, is_reward_model, routers
+from trainers.patches.fast_path import Results, proves
 from trainers.runtime.memory import free_memory, is_out_of_memory
-from trainers.scoring.fast_paths import Results, proves
-from trainers.scoring.probe import probe_examples
+from trainers.scoring.probe import probe_batch, probe_states
 from trainers.scoring.scorer import Reading, Scorer
 
 log = logging.getLogger("preftune")
@@ -168,12 +168,11 @@ class Executor:
         scores, micro_batches = torch.zeros(share.shape, device=self.ranks.device), list(share.micro_batches)
         if not is_sharded(self.scorer):
             stand_gradients(self.scorer.model)
+        scorer = self._replicated or self.scorer
         for micro in micro_batches:
             self._begun.append(micro.examples)
             with self._reducing(micro is micro_batches[-1]):
-                policy = (self._replicated or self.scorer)(
-                    micro.batch, with_balance=share.with_balance, read=micro.read
-                )
+                policy = scorer(micro.batch, with_balance=share.with_balance, read=micro.read)
                 policy = policy[..., : len(micro.places)]
                 part = loss(micro, policy) if micro.examples else policy.sum()
                 # The ranks' gradients are averaged, and each loss is already a share of the whole.
@@ -193,10 +192,9 @@ class Executor:
         plan = plans[self.ranks.rank]
         for members in plan + [[]] * (at_least - len(plan)):
             own = [examples[at] for at in members]
-            places = torch.tensor(
-                [place for at in members for place in range(starts[at], starts[at + 1])], dtype=torch.long
-            )
-            yield MicroBatch(own, to_device(places, self.ranks.device), self._batch(own, packed, whole))
+            places = [place for at in members for place in range(starts[at], starts[at + 1])]
+            on_device = to_device(torch.tensor(places, dtype=torch.long), self.ranks.device)
+            yield MicroBatch(own, on_device, self._batch(own, packed, whole))
 
     def _batch(self, examples: list[Example], packed: bool, whole: bool = False) -> Batch:
         return make_batch(examples or [_FILLER], packed, whole).to(self.ranks.device)
@@ -206,15 +204,10 @@ class Executor:
         return self._replicated.no_sync() if self._replicated and not last else nullcontext()
 
 
-@torch.no_grad()
 def _compare_tiles(scorer: Scorer, switch: Switch) -> Results:
     """The final states with tiles and without, which differ if a feed-forward layer mixes tokens."""
-    examples = probe_examples(scorer.model.config.get_text_config().vocab_size)
-    batch, states = make_batch(examples, scorer.packed).to(scorer.model.device), list[Tensor]()
-    with scorer.body.register_forward_hook(lambda body, inputs, output: states.append(output.last_hidden_state)):
-        for tile in (3, None):
-            switch.setting = Checkpointing(tile=tile)
-            scorer(batch)
-    reshard(scorer)
-    tiled, whole = (state.flatten(0, 1)[batch.predictors] for state in states)
-    return [(tiled, whole)]
+    batch = probe_batch(scorer, whole=False)
+    switch.setting = Checkpointing(tile=3)
+    tiled = probe_states(scorer, batch, batch.predictors)
+    switch.setting = Checkpointing()
+    return [(tiled, probe_states(scorer, batch, batch.predictors))]

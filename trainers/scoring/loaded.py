@@ -14,7 +14,7 @@ from data.tokens.endings import stop_token_ids
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.models import adapters
-from trainers.models.builder import ModelBuilder, compute_precision, saved_dtype, trained_dtype
+from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, saved_dtype, trained_dtype
 from trainers.models.files import ModelFiles, policy_files
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.quantization import is_foreign
@@ -22,15 +22,15 @@ from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
 from trainers.models.structure import blocks
 from trainers.models.vocabulary import Vocabulary
+from trainers.patches.fast_path import install_fast_paths
 from trainers.runtime.memory import free_memory
 from trainers.scoring.budget import fitted_executor
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
-from trainers.scoring.gpu_paths import use_gpu_kernels, use_spread_kernels
-from trainers.scoring.precision import MOST_ERROR, bf16_error
-from trainers.scoring.probe import choose_packing, require_balance
+from trainers.scoring.fast_paths import FAST_PATHS, speed_up_layers
+from trainers.scoring.probe import MAX_BF16_ERROR, bf16_error, require_balance
 from trainers.scoring.reference import model_fingerprint
 from trainers.scoring.saved import checked_when_saved
 from trainers.scoring.scorer import Scorer
+from trainers.scoring.scorer_paths import ScorerSetup
 
 log = logging.getLogger("preftune")
 
@@ -46,7 +46,7 @@ class LoadedModel:
         files: ModelFiles,
         vocabulary: Vocabulary,
         ranks: Ranks,
-        version: int,
+        version: int = BUILD_VERSION,
         pinned: str | None = None,
     ) -> None:
         lora, is_policy = config.model.lora, files == policy_files(config)
@@ -62,22 +62,13 @@ class LoadedModel:
         trains = config.task == "train" and is_policy
         if trains and config.mode.router_weight:
             require_balance(self.scorer, files.path)
-        if (
-            trains
-            and not lora.rank
-            and trained_dtype(config) == torch.bfloat16
-            and files.config().dtype == torch.float32
-        ):
+        rounds_weights = trains and not lora.rank and trained_dtype(config) == torch.bfloat16
+        if rounds_weights and files.config().dtype == torch.float32:
             log.warning(
                 f"train.optimizer=adamw_bf16 rounds the fp32 weights of {files.path}, which loses any small change "
                 "that they have learned. train.optimizer=adamw_8bit keeps them."
             )
-        if self.scorer.packed:
-            trim_last_block(self.scorer)
-        if ranks.device.type == "cuda":
-            use_gpu_kernels(self.scorer)
-            if config.task == "train" and config.mode.samples_each_step:
-                use_spread_kernels(self.scorer, config.sampling.temperature, with_kl=config.mode.kl == "exact")
+        self._install("kernels")
         self.executor = fitted_executor(self.scorer, config, ranks, trains=trains)
 
     def _load(self) -> None:
@@ -92,14 +83,18 @@ class LoadedModel:
             self._fill_shards()
         else:
             model.to(ranks.device)
-        choose_packing(self.scorer, config.train.layout, config.data.max_length)
+        self._install("layout")
+
+    def _install(self, stage: str) -> None:
+        setup = ScorerSetup(self.scorer, self.builder.config, on_gpu=self.ranks.device.type == "cuda")
+        install_fast_paths(FAST_PATHS[stage], setup)
 
     def _check_precision(self, may_change: bool) -> None:
         """Where bf16 changes the scores too much, load again in fp32, or else warn."""
         if is_foreign(self.builder.held_kind):  # its library's kernels may not compute in fp32
             return
         error = max(self.ranks.gather(bf16_error(self.scorer, self.vocabulary.tokenizer)))
-        if error <= MOST_ERROR:
+        if error <= MAX_BF16_ERROR:
             return
         found = f"In bf16, {self.builder.files.path} is {error:.2f} nats off for a typical token"
         if not may_change:
@@ -196,7 +191,8 @@ class LoadedModel:
             saved = self.source.saved_in(folder / "model")
             with checked_when_saved(adapters.bare(built), saved, saved_dtype(self.builder.config)):
                 lost = save_model(built, self.builder, generation, folder, card)
-            _report_rounding(lost)
+            if lost is not None and lost > _MUCH_LOST:
+                log.warning(f"Rounding to bf16 loses {lost:.0%} of the learned change. model.save_dtype=fp32 keeps it.")
             return lost
 
         return self.ranks.on_main(write)
@@ -206,8 +202,3 @@ def _vocabulary_of(files: ModelFiles, policy: Vocabulary) -> Vocabulary:
     """The policy's tokenizer, with what another model knows of it."""
     own = files.tokenizer()
     return Vocabulary(policy.tokenizer, len(own), own.eos_token_id, files.stop_ids())
-
-
-def _report_rounding(lost: float | None) -> None:
-    if lost is not None and lost > _MUCH_LOST:
-        log.warning(f"Rounding to bf16 loses {lost:.0%} of the learned change. model.save_dtype=fp32 keeps it all.")

@@ -1,27 +1,29 @@
-"""Proof, as a model loads, that the tiled head and the packed layout give the numbers of its own forward pass."""
+"""Checks of a model as it loads: the tiled head, the packed layout, causality, its routers and the error of bf16."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from data.batching.batches import make_batch, packed_batch, padded_batch
+from data.batching.batches import Batch
 from data.errors import UserError, first_line
 from data.examples import Example, Response
+from data.tokens.tokenizer import Tokenizer
 from trainers.distributed.sharding import is_sharded, reshard
 from trainers.kernels.head import LogitTransform
 from trainers.kernels.packing import CannotPack, Packing
 from trainers.models.structure import is_reward_model, language_model, routers
+from trainers.patches.fast_path import TOLERANCE
+from trainers.patches.widening import widen_layers
 from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")
 
-# Relative, on sums over a few tokens. Leaks between examples are far larger.
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 _SCALE_KEYS = (
     "logit_scale",
     "logits_scaling",
@@ -35,6 +37,10 @@ _MIX_NO_TOKENS = {"moe", "mlp"}
 _RECURRENT = {"linear_attention", "mamba", "conv"}
 # An unknown kind, such as sparse attention, may differ from these only beyond a probe's length.
 _WITH_ATTENTION = {"full_attention", "attention", "chunked_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
+MAX_BF16_ERROR = 0.06  # nats for a token. GPT-2 and SmolLM2 measure up to 0.02, and pythia-70m 0.09 to 0.22.
+_TEXT = (
+    "Can you tell me how to make a cup of tea? Boil some water, pour it over the leaves, and wait for a few minutes."
+)
 
 
 def choose_packing(scorer: Scorer, wanted: str, max_length: int) -> None:
@@ -44,11 +50,10 @@ def choose_packing(scorer: Scorer, wanted: str, max_length: int) -> None:
     scorer.logits = None
     try:
         with _probing(scorer):
-            examples = probe_examples(scorer.model.config.get_text_config().vocab_size)
-            expected = scorer(padded_batch(examples, whole=True).to(scorer.model.device))
-            _prove_head(scorer, examples)
+            expected = scorer(batch := probe_batch(scorer))
+            _prove_head(scorer, batch)
             if wanted != "padded":
-                return _prove_packed(scorer, examples, expected, max_length)
+                return _prove_packed(scorer, expected, max_length)
     except CannotPack as reason:
         problem = f"{type(scorer.model).__name__} cannot use the packed layout: {reason}."
     scorer.set_packed(False)
@@ -66,9 +71,9 @@ def _prove_causal(scorer: Scorer) -> None:
         return
     first_only = [True] + [False] * 5
     example = Example([5, 6], [Response([7, *range(start, start + 5)], first_only) for start in (8, 13)])
-    one, other = scorer(padded_batch([example], whole=True).to(scorer.model.device)).tolist()
+    one, other = scorer(scorer.batch_of([example], whole=True)).tolist()
     reshard(scorer)
-    if abs(one - other) > _TOLERANCE[scorer.precision] * (1 + abs(one)):
+    if abs(one - other) > TOLERANCE[scorer.precision] * (1 + abs(one)):
         raise UserError(
             f"{type(scorer.model).__name__} is not causal here: its predictions depend on later tokens. "
             "Name a causal language model."
@@ -81,42 +86,55 @@ def require_balance(scorer: Scorer, path: str) -> None:
     remedy = "Leave mode.router_weight out."
     if not routers(scorer.model):
         raise UserError(f"{path} has no router that preftune knows. {remedy}")
-    examples = probe_examples(scorer.model.config.get_text_config().vocab_size)
     try:
-        scorer(make_batch(examples, scorer.packed, whole=True).to(scorer.model.device), with_balance=True)
+        scorer(probe_batch(scorer), with_balance=True)
     except (AttributeError, LookupError, RuntimeError) as error:
         raise UserError(f"The routers of {path} are of a kind that preftune cannot balance. {remedy}") from error
     reshard(scorer)
 
 
-def probe_examples(vocabulary: int) -> list[Example]:
+def probe_batch(scorer: Scorer, *, whole: bool = True) -> Any:
     """A forest with two roots, and branches within a prompt, at its end and within a reply."""
-    generator = torch.Generator().manual_seed(0)
+    generator, vocabulary = torch.Generator().manual_seed(0), scorer.model.config.get_text_config().vocab_size
 
     def ids(count: int) -> list[int]:
         return torch.randint(min(vocabulary, 250), (count,), generator=generator).tolist()  # no image's placeholder
 
     prompt, reply = ids(6), ids(4)
     first = Example(prompt, [Response(reply), Response(ids(3)), Response(reply[:1] + ids(2))])
-    return [first, Example(ids(2), [Response(ids(4))]), Example(prompt[:2] + ids(1), [Response(ids(2))])]
+    examples = [first, Example(ids(2), [Response(ids(4))]), Example(prompt[:2] + ids(1), [Response(ids(2))])]
+    return scorer.batch_of(examples, whole=whole)
+
+
+@torch.no_grad()
+def probe_states(scorer: Scorer, batch: Batch, places: Tensor, packing: Packing | None = None) -> Tensor:
+    """The final hidden states at some places of a batch."""
+    states = scorer(batch, packing, read=lambda scorer, batch: scorer.final_states(batch, places))
+    reshard(scorer)
+    return states
 
 
 @contextmanager
 def _probing(scorer: Scorer) -> Iterator[None]:
     """A block in fp32, which gives the sharpest comparison, unless a frozen base is bf16. What fails cannot pack."""
-    precision = scorer.precision
     weights = language_model(scorer.model).parameters()
-    if not is_sharded(scorer) and all(weight.requires_grad or weight.dtype == torch.float32 for weight in weights):
-        scorer.precision = torch.float32
+    exact = not is_sharded(scorer) and all(weight.requires_grad or weight.dtype == torch.float32 for weight in weights)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _computing_in(torch.float32 if exact else scorer.precision, scorer):
             yield
     except torch.OutOfMemoryError:
         raise
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
         raise CannotPack(f"the probe failed with {type(error).__name__}: {first_line(error)}") from error
+
+
+@contextmanager
+def _computing_in(precision: torch.dtype, scorer: Scorer) -> Iterator[None]:
+    before, scorer.precision = scorer.precision, precision
+    try:
+        yield
     finally:
-        scorer.precision = precision
+        scorer.precision = before
         reshard(scorer)
 
 
@@ -125,7 +143,7 @@ def score_error(scores: Tensor, expected: Tensor) -> float:
     return ((scores - expected).abs() / (1 + expected.abs())).max().item()
 
 
-def _prove_head(scorer: Scorer, examples: list[Example]) -> None:
+def _prove_head(scorer: Scorer, batch: Batch) -> None:
     """Find what the model does to its head's output, with which either layout can go a tile at a time."""
     model, config = scorer.model, scorer.model.config.get_text_config()
     if is_reward_model(model):
@@ -135,7 +153,7 @@ def _prove_head(scorer: Scorer, examples: list[Example]) -> None:
     # One config name can mean to multiply or to divide, so the model's own output decides.
     factors = [value for name in _SCALE_KEYS if (value := getattr(config, name, None))]
     softcap = next((value for name in _SOFTCAP_KEYS if (value := getattr(config, name, None))), None)
-    batch, errors = padded_batch(examples, whole=True).to(model.device), {}
+    errors = {}
     with head.register_forward_hook(lambda layer, inputs, output: output * _GAIN):
         amplified = scorer(batch)  # small logits would hide a cap
     try:
@@ -146,21 +164,21 @@ def _prove_head(scorer: Scorer, examples: list[Example]) -> None:
     finally:
         scorer.logits = None
     best = min(errors, key=errors.__getitem__)
-    if not errors[best] <= _TOLERANCE[scorer.precision]:
+    if not errors[best] <= TOLERANCE[scorer.precision]:
         raise CannotPack(f"its head's scores differ from its own by {errors[best]:.2%} on a probe")
     scorer.logits = best
 
 
-def _prove_packed(scorer: Scorer, examples: list[Example], expected: Tensor, max_length: int) -> None:
+def _prove_packed(scorer: Scorer, expected: Tensor, max_length: int) -> None:
     config = scorer.model.config.get_text_config()
     if others := set(_layer_kinds(config)) - _MIX_NO_TOKENS - _RECURRENT - _WITH_ATTENTION:
         raise CannotPack(f"it has layers of the kind {', '.join(sorted(others))}")
     scorer.set_packed(True)
-    batch = packed_batch(examples, whole=True).to(scorer.model.device)
+    batch = probe_batch(scorer)
     packing = scorer.packing_of(batch)
     error = score_error(scorer(batch, packing), expected)
     _check_layers(config, packing, max_length)
-    if not error <= _TOLERANCE[scorer.precision]:
+    if not error <= TOLERANCE[scorer.precision]:
         raise CannotPack(f"packed and padded scores differ by {error:.2%} on a probe")
     scorer.attention_calls = packing.attention_calls
 
@@ -183,3 +201,17 @@ def _check_layers(config: PreTrainedConfig, packing: Packing, max_length: int) -
         asked, configured = call.spec.window, config.sliding_window if "sliding" in kind else None
         if min(asked or max_length, max_length) != min(configured or max_length, max_length):
             raise CannotPack(f"its config gives a window of {configured}, but its attention asks for {asked}")
+
+
+@torch.no_grad()
+def bf16_error(scorer: Scorer, tokenizer: Tokenizer) -> float:
+    """The median difference in a token's log-probability, which a mixture's rare change of experts leaves alone."""
+    if scorer.precision == torch.float32 or is_reward_model(scorer.model):
+        return 0.0
+    ids = tokenizer(_TEXT)["input_ids"][:24]
+    example = Example(ids[:1], [Response(ids[1 : at + 1], [False] * (at - 1) + [True]) for at in range(1, len(ids))])
+    batch = scorer.batch_of([example])
+    rounded = scorer(batch)
+    widen_layers(scorer.model)
+    with _computing_in(torch.float32, scorer):
+        return (rounded - scorer(batch)).abs().median().item()

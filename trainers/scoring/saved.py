@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from data.batching.batches import padded_batch
 from data.errors import UserError, first_line
 from trainers.models.files import ModelFiles
 from trainers.models.structure import is_reward_model
 from trainers.runtime.memory import free_memory
-from trainers.scoring.probe import probe_examples, score_error
+from trainers.scoring.probe import probe_batch, score_error
 from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")
@@ -42,9 +41,8 @@ def checked_when_saved(model: PreTrainedModel, files: ModelFiles, dtype: torch.d
 def _scores(load: Callable[[], PreTrainedModel], files: ModelFiles) -> Tensor | None:
     """Scores by the model's own forward pass, if it can make one here."""
     try:
-        model = load()
-        batch = padded_batch(probe_examples(model.config.get_text_config().vocab_size), whole=True)
-        return Scorer(model)(batch.to(model.device)).cpu()
+        scorer = Scorer(load())
+        return scorer(probe_batch(scorer)).cpu()
     except UserError:  # it does not load
         raise
     except (RuntimeError, ValueError, MemoryError) as error:  # such as a kernel that takes only a GPU's tensors

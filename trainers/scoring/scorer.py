@@ -1,6 +1,6 @@
 """A model and a batch in, one fp32 score for each response out."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from data.batching.batches import Batch, PackedBatch, PaddedBatch
+from data.batching.batches import Batch, PackedBatch, PaddedBatch, make_batch
+from data.examples import Example
 from trainers.kernels.attention import SegmentAttention
 from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs, without_autocast
 from trainers.kernels.mixers import Mixer, owns_convolution
@@ -60,7 +61,7 @@ class Scorer(nn.Module):
         self.packed = packed
         for module in filter(owns_convolution, language_model(self.model).modules()) if packed else ():
             if not isinstance(module.forward, Mixer):
-                module.forward = Mixer(module, hands_off=False)
+                module.forward = Mixer(module, passes_state=False)
 
     @contextmanager
     def plain(self) -> Iterator[PreTrainedModel]:
@@ -75,6 +76,10 @@ class Scorer(nn.Module):
     @property
     def body(self) -> PreTrainedModel:
         return self.model.get_submodule(self._body)
+
+    def batch_of(self, examples: Sequence[Example], *, whole: bool = False) -> Any:
+        """The examples as one batch in this scorer's layout, on its device."""
+        return make_batch(examples, self.packed, whole).to(self.model.device)
 
     def packing_of(self, batch: PackedBatch, *, trim: bool = True) -> Packing:
         needed = batch.needed if trim and self.trims else None

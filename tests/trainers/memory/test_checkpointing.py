@@ -6,12 +6,12 @@ import torch
 from conf.schema import Lora
 from data.batching.batches import packed_batch
 from tests.trainers.architectures import build
+from tests.trainers.fast_paths import trim_last_block
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import assert_equals_plain_pass, examples, plain_scores
-from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks, feed_forward
+from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.adapters import add_adapter, bare
-from trainers.models.structure import blocks
-from trainers.scoring.fast_paths import trim_last_block
+from trainers.models.structure import blocks, feed_forward
 
 EVERYTHING = Checkpointing(blocks=True, tile=5, offload=True)
 

@@ -13,6 +13,7 @@ from data.batching.batches import make_batch, packed_batch
 from data.examples import Example, Response
 from tests.tiny import saved
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, build
+from tests.trainers.fast_paths import fuse_layers, trim_last_block
 from tests.trainers.scoring.test_scoring import examples, plain_scores
 from trainers.kernels import fused, rotary
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
@@ -21,8 +22,7 @@ from trainers.models.files import ModelFiles
 from trainers.models.quantized_linear import QuantizedLinear, make_plain
 from trainers.patches.fusing import fused_forward
 from trainers.patches.widening import widen_layers
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
-from trainers.scoring.gpu_paths import fuse_layers
+from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 

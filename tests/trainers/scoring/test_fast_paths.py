@@ -7,25 +7,21 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from conf.schema import Config, Mode, Sampling
 from data.batching.batches import packed_batch
 from data.examples import Example, Response
 from tests.trainers.architectures import build
+from tests.trainers.fast_paths import ATTENTION_AND_HEAD, install, trim_last_block
 from tests.trainers.scoring.test_scoring import assert_equals_plain_pass, examples, gradients, plain_scores
-from trainers.kernels import hand_off, head, varlen
+from trainers.kernels import head, varlen
 from trainers.kernels.attention import SegmentAttention
-from trainers.scoring import gpu_paths
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
-from trainers.scoring.gpu_paths import use_gpu_kernels
+from trainers.patches import state_passing
+from trainers.scoring import scorer_paths
+from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
 CPU = torch.device("cpu")
-
-
-@pytest.fixture(autouse=True)
-def without_fused_layers(monkeypatch):
-    """They are tested in tests/trainers/patches/test_fusing.py."""
-    monkeypatch.setattr(gpu_paths, "fuse_layers", lambda scorer: None)
 
 
 def packed(model, precision=torch.float32):
@@ -64,14 +60,14 @@ def kernel_as_documented(query, key, value, query_bounds, key_bounds, most_q, mo
 
 @pytest.fixture
 def eager_head(monkeypatch):
-    monkeypatch.setattr(gpu_paths, "fused_kernels", head.Kernels)
+    monkeypatch.setattr(scorer_paths, "fused_kernels", head.Kernels)
 
 
 @pytest.mark.parametrize("family", ["gpt_neox", "qwen3"])  # the second has grouped keys, and a window in one layer
 def test_variable_length_attention_gives_a_plain_passs_scores_and_gradients(family, monkeypatch, eager_head):
     monkeypatch.setattr(varlen, "varlen_attn", kernel_as_documented)
     scorer = packed(model := build(family), torch.bfloat16)
-    use_gpu_kernels(scorer)
+    install(scorer, *ATTENTION_AND_HEAD)
     assert scorer.attention is varlen.VarlenAttention
     scores, expected = scorer(packed_batch(examples())), plain_scores(plain := build(family), examples())
     torch.testing.assert_close(scores, expected, rtol=2e-3, atol=0.02)
@@ -92,7 +88,7 @@ def test_variable_length_attention_gives_a_plain_passs_scores_and_gradients(fami
 )
 def test_a_kernel_that_fails_or_is_wrong_is_not_used(kernel, warning, monkeypatch, eager_head, caplog):
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    use_gpu_kernels(scorer := packed(build("mistral", sliding_window=500), torch.bfloat16))
+    install(scorer := packed(build("mistral", sliding_window=500), torch.bfloat16), *ATTENTION_AND_HEAD)
     assert scorer.attention is SegmentAttention
     assert "Variable-length attention is not used" in caplog.text and warning in caplog.text
 
@@ -100,9 +96,9 @@ def test_a_kernel_that_fails_or_is_wrong_is_not_used(kernel, warning, monkeypatc
 def test_the_fused_head_is_right_and_is_not_compiled_again_for_other_shapes(monkeypatch):
     graphs = []
     kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(gpu_paths, "fused_kernels", lambda: kernels)
+    monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: kernels)
     monkeypatch.setitem(head.TILE, "cpu", 1)
-    use_gpu_kernels(scorer := packed(model := build("gemma2")))
+    install(scorer := packed(model := build("gemma2")), *ATTENTION_AND_HEAD)
     assert scorer.kernels is kernels and len(graphs) == 2
     for rows in (examples(), examples()[1:], examples()[:1]):
         scores, expected = scorer(packed_batch(rows)), plain_scores(plain := build("gemma2"), rows)
@@ -115,8 +111,8 @@ def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeyp
     torch.compiler.reset()
     graphs = []
     kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(gpu_paths, "fused_kernels", lambda: kernels)
-    use_gpu_kernels(scorer := packed(build("llama"), torch.bfloat16))
+    monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: kernels)
+    install(scorer := packed(build("llama"), torch.bfloat16), *ATTENTION_AND_HEAD)
     for rows in (examples(), [Example([0], [Response([0])])]):
         scorer(packed_batch(rows)).sum().backward()
         with torch.no_grad():
@@ -126,31 +122,31 @@ def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeyp
 
 def test_a_fused_head_that_is_wrong_is_not_used(monkeypatch, caplog):
     wrong = head.Kernels(log_total=lambda raw, transform: raw.amax(1))
-    monkeypatch.setattr(gpu_paths, "fused_kernels", lambda: wrong)
-    use_gpu_kernels(scorer := packed(build("llama")))
+    monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: wrong)
+    install(scorer := packed(build("llama")), *ATTENTION_AND_HEAD)
     assert scorer.kernels == head.Kernels()
     assert "The fused head is not used: it differs" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("family", "hands_off"), [("qwen3_5_text", True), ("qwen3_next", True), ("lfm2", True), ("bamba", False)]
+    ("family", "passes_state"), [("qwen3_5_text", True), ("qwen3_next", True), ("lfm2", True), ("bamba", False)]
 )
-def test_with_hand_off_a_recurrent_layer_computes_each_token_once(family, hands_off):
+def test_with_state_passing_a_recurrent_layer_computes_each_token_once(family, passes_state):
     scorer, batch, seen = packed(build(family)), packed_batch(examples()), []
     (projection,) = (layer for name, layer in scorer.model.named_modules() if ".0." in name and "out_proj" in name)
     projection.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape[:-1].numel()))
     scorer(batch)
-    assert (sum(seen) == batch.forest.size) == hands_off
+    assert (sum(seen) == batch.forest.size) == passes_state
 
 
-def test_a_hand_off_that_is_wrong_gives_way_to_whole_rows(monkeypatch, caplog):
+def test_state_passing_that_is_wrong_gives_way_to_whole_rows(monkeypatch, caplog):
     monkeypatch.setattr(
-        hand_off,
+        state_passing,
         "chunks_of",
         lambda forest, device: [replace(s, depth=0, path=s.path[s.depth :]) for s in forest.segments],
     )
     assert_equals_plain_pass(build("qwen3_5_text"), "packed", "packed", lambda model: speed_up_layers(model, CPU))
-    assert "Hand-off in Qwen3_5GatedDeltaNet is not used: it differs" in caplog.text
+    assert "State passing in Qwen3_5GatedDeltaNet is not used: it differs" in caplog.text
 
 
 def test_the_last_feed_forward_layer_sees_only_scored_places_unless_others_matter():
@@ -170,8 +166,9 @@ def test_the_fused_entropy_and_kl_are_used_only_if_they_are_right(with_kl, monke
     graphs, scorer = [], packed(build("gemma2"))
     right = head.with_fused_spread(head.Kernels(), lambda graph, inputs: graphs.append(graph) or graph.forward)
     wrong = replace(right, spread=lambda raw, transform, other: right.spread(1.1 * raw, transform, other))
+    config = Config(mode=Mode(name="grpo", kl="exact" if with_kl else "sampled"), sampling=Sampling(temperature=0.7))
     for kernels, expected in ((wrong, head.Kernels()), (right, right)):
-        monkeypatch.setattr(gpu_paths, "with_fused_spread", lambda _, kernels=kernels: kernels)
-        gpu_paths.use_spread_kernels(scorer, 0.7, with_kl=with_kl)
+        monkeypatch.setattr(scorer_paths, "with_fused_spread", lambda _, kernels=kernels: kernels)
+        install(scorer, "The fused entropy", config=config)
         assert scorer.kernels == expected
     assert len(graphs) == 1 + with_kl and caplog.text.count("The fused entropy is not used: it differs") == 1

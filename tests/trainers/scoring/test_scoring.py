@@ -11,9 +11,10 @@ from data.errors import UserError
 from data.examples import Example, Response
 from tests.support import plain_log_prob
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, UNPACKABLE, VOCABULARY, build
+from tests.trainers.fast_paths import trim_last_block
 from trainers.kernels import head
 from trainers.memory.checkpointing import checkpoint_blocks
-from trainers.scoring.fast_paths import speed_up_layers, trim_last_block
+from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 

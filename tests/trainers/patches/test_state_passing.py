@@ -8,8 +8,8 @@ from torch.nn.functional import normalize, silu
 from transformers.models.qwen3_5 import modeling_qwen3_5 as library
 
 from data.batching.forest import grow_forest
-from trainers.kernels import hand_off
 from trainers.kernels.packing import Packing
+from trainers.patches import state_passing
 
 PROMPT = [0] * 130
 FOREST = grow_forest([PROMPT + [1] * 20, [*PROMPT, 1, 2], PROMPT + [2] * 70, [0, 3], [0, 3, 4], [0, 4, 4], [5] * 3])[0]
@@ -47,8 +47,8 @@ def test_the_delta_rule_starts_each_token_from_its_parents_state(form, decay):
     def fast(q, k, v, a, b):
         inputs, kernel = [q, k, v, *gates(a, b)], inspect.unwrap(library.torch_chunk_gated_delta_rule)
         if form == "gpu":
-            return hand_off.delta_rule_in_waves(packing(), kernel, inputs, normalize=True)
-        return hand_off.packed_delta_rule(packing(), None, *(part[None] for part in inputs), True)[0][0]
+            return state_passing.delta_rule_in_waves(packing(), kernel, inputs, normalize=True)
+        return state_passing.packed_delta_rule(packing(), None, *(part[None] for part in inputs), True)[0][0]
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 2, *size) for size in ([8], [8], [6], [], [])])
 
@@ -69,8 +69,8 @@ def test_a_convolution_reads_its_last_inputs_from_the_ancestors(dilation):
         return silu(torch.conv1d(row, weight[:, None], bias, dilation=dilation, groups=len(weight)))
 
     def fast(tokens, weight, bias):
-        return hand_off.packed_convolution(packing(), kernel, tokens.T[None], weight, bias, "silu", dilation=dilation)[
-            0
-        ].T
+        return state_passing.packed_convolution(
+            packing(), kernel, tokens.T[None], weight, bias, "silu", dilation=dilation
+        )[0].T
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 5), (5, 4), (5,)])

@@ -6,8 +6,9 @@ those functions, which are the kernels of causal-conv1d and flash-linear-attenti
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,24 +19,20 @@ from transformers.activations import ACT2FN
 from data.batching.batches import pad, to_device
 from data.batching.forest import Forest
 from trainers.kernels.delta import chunks_of, delta_rule
-from trainers.kernels.mixers import of_like_length
-from trainers.kernels.packing import Packing, replace_function
-
-_CONVOLUTION, _DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
-
-
-def offer_hand_off(mixer: nn.Module) -> bool:
-    """Replace the mixer's functions, if they seem to be all in it that mixes tokens. That must then be proved."""
-    home = sys.modules[type(mixer).__module__]
-    is_delta_net = _DELTA_RULE in inspect.unwrap(type(mixer).forward).__code__.co_names
-    weighted = (layer for layer in mixer.modules() if list(layer.parameters(recurse=False)))
-    only_convolves = all(isinstance(layer, nn.Linear | nn.Conv1d) for layer in weighted)  # a recurrence has a decay too
-    if not hasattr(home, _CONVOLUTION) or not (is_delta_net or only_convolves):
-        return False
-    replace_function(home, _CONVOLUTION, packed_convolution)
-    if is_delta_net:
-        replace_function(home, _DELTA_RULE, packed_delta_rule)
-    return True
+from trainers.kernels.mixers import Mixer, of_like_length, owns_convolution
+from trainers.kernels.packing import Packing, packed_as, when_packed
+from trainers.models.structure import language_model
+from trainers.patches.fast_path import (
+    LayerPatch,
+    ModelSetup,
+    Results,
+    Undo,
+    random_tensors,
+    set_attribute,
+    trial_forest,
+    trial_packing,
+    with_gradients,
+)
 
 
 def _with_zero_row(tokens: Tensor) -> Tensor:
@@ -183,3 +180,47 @@ def packed_delta_rule(
     if value.is_cpu and use_qk_l2norm_in_kernel:
         return delta_rule(*inputs, chunks=packing.plan(chunks_of))[None], None
     return delta_rule_in_waves(packing, original, inputs, use_qk_l2norm_in_kernel)[None], None
+
+
+def find_mixers(setup: ModelSetup) -> Iterator[LayerPatch]:
+    """The mixers that seem to mix tokens only through the two functions that `install` replaces."""
+    for mixer in filter(owns_convolution, language_model(setup.model).modules()):
+        weighted = (layer for layer in mixer.modules() if list(layer.parameters(recurse=False)))
+        only_convolves = all(isinstance(layer, nn.Linear | nn.Conv1d) for layer in weighted)  # no decay parameter
+        if hasattr(_source_module(mixer), "causal_conv1d_fn") and (_is_delta_net(mixer) or only_convolves):
+            yield LayerPatch(mixer, Mixer(mixer, passes_state=True), type(mixer).__name__, type(mixer), setup)
+
+
+def _source_module(mixer: nn.Module) -> Any:
+    return sys.modules[type(mixer).__module__]
+
+
+def _is_delta_net(mixer: nn.Module) -> bool:
+    return "torch_chunk_gated_delta_rule" in inspect.unwrap(type(mixer).forward).__code__.co_names
+
+
+def install(patch: LayerPatch) -> Undo:
+    """The replaced functions need no undoing: on whole rows there is no packing, so they call the originals."""
+    home = _source_module(patch.layer)
+    home.causal_conv1d_fn = when_packed(packed_convolution, home.causal_conv1d_fn)
+    if _is_delta_net(patch.layer):
+        home.torch_chunk_gated_delta_rule = when_packed(packed_delta_rule, home.torch_chunk_gated_delta_rule)
+    return set_attribute(patch.layer, "forward", patch.forward)
+
+
+def compare(patch: LayerPatch) -> Results:
+    """Compare with whole rows. The weights are random, as the state matters little in a newly initialised layer."""
+    mixer, device, in_bf16 = patch.layer, patch.setup.device, patch.setup.precision == torch.bfloat16
+    forest, shapes = trial_forest(70), {name: weight.shape for name, weight in mixer.named_parameters()}
+    width = language_model(patch.setup.model).config.hidden_size
+    hidden, *values = random_tensors(device, (1, forest.size, width), *shapes.values())
+    weights = {name: value * value.shape[-1] ** -0.5 for name, value in zip(shapes, values, strict=True)}
+
+    def call(passes_state: bool, hidden: Tensor) -> Tensor:
+        mixer.forward = Mixer(mixer, passes_state)
+        with packed_as(trial_packing(forest, device)), torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
+            return torch.func.functional_call(mixer, weights, hidden)
+
+    results = with_gradients(partial(call, True), partial(call, False), [hidden])
+    mixer.forward = patch.forward
+    return results

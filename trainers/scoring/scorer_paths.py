@@ -1,0 +1,183 @@
+"""The fast paths that are installed in a scorer, or that need one to run the model."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conf.schema import Config
+from data.batching.batches import PackedBatch
+from trainers.distributed.sharding import reshard
+from trainers.kernels import rotary
+from trainers.kernels.attention import SegmentAttention
+from trainers.kernels.head import Kernels, fused_kernels, with_fused_spread
+from trainers.kernels.varlen import VarlenAttention, suits_kernel
+from trainers.models.structure import blocks, feed_forward, language_model
+from trainers.patches import fusing
+from trainers.patches.fast_path import (
+    TRIAL_PAIR,
+    ModelSetup,
+    Results,
+    Undo,
+    random_tensors,
+    set_attribute,
+    trial_forest,
+    with_gradients,
+)
+from trainers.patches.trimming import trim_feed_forward
+from trainers.scoring.probe import choose_packing, probe_states
+from trainers.scoring.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class ScorerSetup:
+    """A scorer whose model has its weights, and how it will run."""
+
+    scorer: Scorer
+    config: Config
+    on_gpu: bool
+
+    @property
+    def precision(self) -> torch.dtype:
+        return self.scorer.precision
+
+    @property
+    def bf16_on_gpu(self) -> bool:
+        return self.on_gpu and self.precision == torch.bfloat16
+
+
+def install_layout(setup: ScorerSetup) -> None:
+    choose_packing(setup.scorer, setup.config.train.layout, setup.config.data.max_length)
+
+
+def _last_feed_forward(setup: ScorerSetup) -> Any:
+    return feed_forward(blocks(setup.scorer.model)[-1], ("mlp", "feed_forward"))
+
+
+def can_trim(setup: ScorerSetup) -> bool:
+    return setup.scorer.packed and _last_feed_forward(setup) is not None
+
+
+def install_trimming(setup: ScorerSetup) -> Undo:
+    trim_feed_forward(_last_feed_forward(setup))
+    return set_attribute(setup.scorer, "trims", True)
+
+
+def compare_trimming(setup: ScorerSetup) -> Results:
+    """The scored positions' final states, which differ if a later layer reads the other positions."""
+    scorer, batch = setup.scorer, setup.scorer.batch_of([TRIAL_PAIR])
+    trimmed, whole = (
+        probe_states(scorer, batch, batch.needed, scorer.packing_of(batch, trim=on)) for on in (True, False)
+    )
+    return [(trimmed, whole)]
+
+
+def fusable_layers(setup: ScorerSetup) -> Iterable[fusing.FusedPatch]:
+    scorer = setup.scorer
+    calls = _trial_pass(scorer)[0] if setup.bf16_on_gpu else {}
+    return fusing.find_layers(ModelSetup(scorer.model, scorer.model.device, scorer.precision), calls, scorer.packed)
+
+
+def rotary_calls(setup: ScorerSetup) -> set[rotary.RotationCall]:
+    """This takes another pass, as the fused norms may have changed the types of the rotary embedding's inputs."""
+    return _trial_pass(setup.scorer)[1] - rotary.FUSED if setup.bf16_on_gpu else set()
+
+
+@torch.no_grad()
+def _trial_pass(scorer: Scorer) -> tuple[fusing.LayerCalls, set[rotary.RotationCall]]:
+    """The arguments of each layer that takes only states by position, and the calls of the rotary embedding."""
+    batch, calls = scorer.batch_of([TRIAL_PAIR]), fusing.LayerCalls()
+    packing = scorer.packing_of(batch) if isinstance(batch, PackedBatch) else None
+
+    def note(layer: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any], output: Any) -> None:
+        if inputs and all(isinstance(part, Tensor) and part.is_floating_point() for part in inputs):
+            calls[layer] = inputs, options
+
+    with ExitStack() as hooks:
+        for layer in language_model(scorer.model).modules():
+            hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
+        scorer(batch, packing)
+    reshard(scorer)
+    return calls, packing.rotation_calls if packing else set()
+
+
+def can_use_varlen(setup: ScorerSetup) -> bool:
+    return setup.bf16_on_gpu and setup.scorer.packed
+
+
+def install_varlen(setup: ScorerSetup) -> Undo:
+    return set_attribute(setup.scorer, "attention", VarlenAttention)
+
+
+def compare_varlen(setup: ScorerSetup) -> Results:
+    scorer = setup.scorer
+    forest, results = trial_forest(150), list[tuple[Tensor, Tensor]]()  # some segments span several of its blocks
+    for spec, sizes in dict.fromkeys((call.spec, call.sizes) for call in scorer.attention_calls):
+        if suits_kernel(spec, sizes[1][1], sizes[2][1]):
+            window, chunk = spec.window and 3, spec.chunk and 40  # so short that their edges matter
+            spec = replace(spec, scale=min(spec.scale, sizes[0][1] ** -0.5), window=window, chunk=chunk)
+            inputs = random_tensors(scorer.model.device, *((1, heads, forest.size, size) for heads, size in sizes))
+            fast, plain = (partial(kind(forest), spec=spec) for kind in (scorer.attention, SegmentAttention))
+            results += with_gradients(fast, plain, inputs)
+    return results
+
+
+def _trial_tile(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """A head's output, its targets and their upstream gradient.
+
+    The compiler chooses its kernels for the first shape that it sees, so on a GPU this one is lifelike.
+    """
+    rows, width = (5, 64) if device.type == "cpu" else (1000, 32768)
+    raw, upstream = random_tensors(device, (rows, width), (rows,))
+    return 4 * raw, torch.arange(rows, device=device, dtype=torch.int32) - 1, upstream
+
+
+def can_fuse_head(setup: ScorerSetup) -> bool:
+    return setup.on_gpu and setup.scorer.logits is not None
+
+
+def install_head(setup: ScorerSetup) -> Undo:
+    return set_attribute(setup.scorer, "kernels", fused_kernels())
+
+
+@torch.no_grad()
+def compare_head(setup: ScorerSetup) -> Results:
+    (raw, columns, upstream), transform = _trial_tile(setup.scorer.model.device), setup.scorer.logits
+
+    def results(kernels: Kernels) -> list[Tensor]:
+        normalizer = kernels.log_total(raw, transform)
+        return [normalizer.exp(), kernels.to_raw(raw, transform, columns, normalizer, upstream, setup.precision)]
+
+    return list(zip(results(setup.scorer.kernels), results(Kernels()), strict=True))
+
+
+def can_fuse_entropy(setup: ScorerSetup) -> bool:
+    return can_fuse_head(setup) and setup.config.task == "train" and setup.config.mode.samples_each_step
+
+
+def install_entropy(setup: ScorerSetup) -> Undo:
+    return set_attribute(setup.scorer, "kernels", with_fused_spread(setup.scorer.kernels))
+
+
+@torch.no_grad()
+def compare_entropy(setup: ScorerSetup) -> Results:
+    scorer, config, dtype = setup.scorer, setup.config, setup.precision
+    assert scorer.logits
+    (raw, columns, upstream), transform = (
+        _trial_tile(scorer.model.device),
+        scorer.logits.at(config.sampling.temperature),
+    )
+    other = transform.of(raw + raw.flip(1) / 4) if config.mode.kl == "exact" else None
+
+    def results(kernels: Kernels) -> list[Tensor]:
+        normalizer, entropy, other_normalizer, kl = kernels.spread(raw, transform, other)
+        if other is None:
+            return [normalizer, entropy, kernels.to_raw(raw, transform, columns, normalizer, upstream, dtype)]
+        known = torch.stack([normalizer, normalizer - other_normalizer + kl, upstream, upstream.flip(0)])
+        return [normalizer, entropy, kl, kernels.to_raw_with_kl(raw, transform, columns, other, known, dtype)]
+
+    return list(zip(results(scorer.kernels), results(Kernels()), strict=True))
