@@ -48,9 +48,9 @@ not_rehearsed = pytest.mark.skipif(REHEARSED, reason="needs a GPU")
 def stand_ins(monkeypatch, request):
     """Make a CPU take the GPU's paths. What would be compiled runs as written, and is traced where that is tested."""
 
-    def in_waves(packing, kernel, query, key, value, g, beta, use_qk_l2norm_in_kernel=False, **_):
+    def by_level(packing, kernel, query, key, value, g, beta, use_qk_l2norm_in_kernel=False, **_):
         inputs = [part[0] for part in (query, key, value, g, beta)]
-        return state_passing.delta_rule_in_waves(packing, kernel, inputs, use_qk_l2norm_in_kernel)[None], None
+        return state_passing.delta_rule_by_level(packing, kernel, inputs, use_qk_l2norm_in_kernel)[None], None
 
     if REHEARSED:
         compile_ = torch.compile
@@ -58,7 +58,7 @@ def stand_ins(monkeypatch, request):
         if "compiled_anew" not in request.fixturenames:
             monkeypatch.setattr(fused, "_variant", lambda step, signature: step)
         monkeypatch.setattr(varlen, "varlen_attn", kernel_as_documented)
-        monkeypatch.setattr(state_passing, "packed_delta_rule", in_waves)
+        monkeypatch.setattr(state_passing, "packed_delta_rule", by_level)
         monkeypatch.setattr(loaded, "ScorerSetup", lambda scorer, config, on_gpu: ScorerSetup(scorer, config, True))
 
 
@@ -148,7 +148,7 @@ def test_a_pinned_copy_arrives_whole_though_its_source_is_gone(monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_5_text"])
-def test_continuous_batching_draws_what_generate_draws(family, caplog):
+def test_continuous_batching_samples_what_generate_samples(family, caplog):
     def draw(scorer):
         sampler = BuiltinSampler(
             scorer, Sampling(max_new_tokens=10, batch_tokens=100), list(range(100, 200)), VOCABULARY
@@ -162,7 +162,7 @@ def test_continuous_batching_draws_what_generate_draws(family, caplog):
     assert our_warnings(caplog) == []
 
 
-def test_greedy_replies_in_bf16_are_likely_ones(caplog):
+def test_greedy_completions_in_bf16_are_likely_ones(caplog):
     sampler = BuiltinSampler(fast("llama"), Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
     ((sample,),) = sampler.sample([[5, 6, 7]], 1, [[0]])
     plain = build("llama")
@@ -194,7 +194,7 @@ def test_a_grpo_step_in_bf16_is_a_plain_loops_in_fp32(kl, run, caplog):
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
-def test_qlora_trains_as_lora_does_on_the_expanded_weights_and_saves_what_it_trained(
+def test_qlora_trains_as_lora_does_on_the_dequantized_weights_and_saves_what_it_trained(
     kind, run, pairs, tmp_path, caplog
 ):
     source = saved(model := build("llama"), tmp_path / "source")
@@ -230,7 +230,7 @@ def test_a_lean_optimizer_moves_the_weights_as_adamw_does_on_a_cpu(name, monkeyp
 
 
 @pytest.mark.parametrize("name", test_adamw.LEAN)
-def test_a_run_with_a_lean_optimizer_goes_on_after_a_crash_and_follows_adamws(name, run, stop_at, caplog):
+def test_a_run_with_a_lean_optimizer_resumes_after_a_crash_and_follows_adamws(name, run, stop_at, caplog):
     usual = ("mode=sft", "train.batch_size=4", "train.save_every=2")
     lean = (*usual, f"train.optimizer={name}", "train.precision=bf16")
     stop_at(3, *lean)

@@ -32,7 +32,7 @@ MODELS = {
 class Case:
     model: str
     split: Split
-    pair: tuple[int, int] = (256, 128)  # the tokens of its prompt, and of each reply
+    pair: tuple[int, int] = (256, 128)  # the tokens of its prompt, and of each completion
     adapted: Model = field(default_factory=Model)
     optimizer: str = "adamw"
 
@@ -50,16 +50,18 @@ CASES = {
 
 def compare(gpu: FakeGpu, case: Case, layers: int) -> tuple[float, float, float]:
     """The estimate and the count in bytes, and how much of the estimate is weights, gradients and moments."""
-    (family, sizes), (prompt, reply), split = MODELS[case.model], case.pair, case.split
+    (family, sizes), (prompt, completion), split = MODELS[case.model], case.pair, case.split
     shape = dict(zip(_SIZES, sizes, strict=True)) | {"num_hidden_layers": layers, "num_key_value_heads": 8}
-    count = max(1, 2 * split.micro_tokens // (prompt + 2 * reply))  # two micro-batches, unless a pair is over one
+    count = max(1, 2 * split.micro_tokens // (prompt + 2 * completion))  # two micro-batches, unless a pair is over one
     config = Config(model=case.adapted, train=Train(batch_size=count, optimizer=case.optimizer))
     rank, quantization = config.model.lora.rank, config.model.quantization
     scorer = load(empty_model(AutoConfig.for_model(family, **shape), rank, quantization, trained=trained_dtype(config)))
     model = ModelShape.of(scorer.model, torch.bfloat16, "cuda")
-    estimate = Workload(config, model, named_gpus(1, 80), Lengths.alike(prompt, reply, 2, count), 2).of_steps(split)
+    estimate = Workload(config, model, named_gpus(1, 80), Lengths.alike(prompt, completion, 2, count), 2).of_steps(
+        split
+    )
     checkpoint_blocks(scorer.model).setting = split.checkpointing
-    step = count_step(gpu, scorer, pairs(count, prompt, reply), split.micro_tokens, config.mode, config.train)
+    step = count_step(gpu, scorer, pairs(count, prompt, completion), split.micro_tokens, config.mode, config.train)
     # The other optimizers step only if the host reads a finite loss, which is never so here. They make no moments.
     unmade = 0 if case.optimizer == "adamw" else estimate.parts["optimizer"]
     return (

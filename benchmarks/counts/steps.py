@@ -77,7 +77,7 @@ class _Refusal(logging.Handler):
 def load(model: PreTrainedModel, *, fused: bool = True, layout: str = "packed") -> Scorer:
     """Put an empty model on the fake GPU, with the fast paths that a run would give it.
 
-    Their proofs run, and see no difference, since every read gives 0. One that fails to run is an error here.
+    The comparisons run and find no difference, since every read gives 0. One that fails to run is an error here.
     """
     place(model)
     with ExitStack() as stack:
@@ -97,9 +97,12 @@ def load(model: PreTrainedModel, *, fused: bool = True, layout: str = "packed") 
     return scorer
 
 
-def pairs(count: int, prompt: int = 256, reply: int = 128) -> list[Example]:
-    """Examples that share no tokens, each a prompt with two replies."""
-    return [Example([at] * prompt, [Response([1] * reply), Response([2] * reply)], [(0, 1)]) for at in range(count)]
+def pairs(count: int, prompt: int = 256, completion: int = 128) -> list[Example]:
+    """Examples that share no tokens, each a prompt with two completions."""
+    return [
+        Example([at] * prompt, [Response([1] * completion), Response([2] * completion)], [(0, 1)])
+        for at in range(count)
+    ]
 
 
 @dataclass

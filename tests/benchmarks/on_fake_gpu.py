@@ -122,7 +122,7 @@ CASES = {
     "gemma2": training("dpo", family="gemma2"),
     "hybrid": training("dpo", family="qwen3_5_text"),
     "convolutions": training("dpo", family="lfm2"),
-    "mixture": training("dpo", family="qwen3_moe", rank=2, router_weight=0.1),
+    "moe": training("dpo", family="qwen3_moe", rank=2, router_weight=0.1),
     "grpo": grpo("sampled"),
     "grpo with the exact kl": grpo("exact"),
     "sampling a hybrid": sampling(family="qwen3_5_text"),

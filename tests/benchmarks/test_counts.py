@@ -12,7 +12,7 @@ pytestmark = pytest.mark.xdist_group("fake_gpu")
 
 USUAL = ["sft", "dpo", "kto", "reward", "lora", "nf4", "sampling"]
 FURTHER = ["int8", "sampling with nf4", "checkpointed", "adamw_8bit", "adamw_bf16", "padded", "gpt2", "gemma2"]
-FURTHER += ["hybrid", "mixture", "convolutions", "sampling a hybrid", "grpo", "grpo with the exact kl"]
+FURTHER += ["hybrid", "moe", "convolutions", "sampling a hybrid", "grpo", "grpo with the exact kl"]
 CASES = [*USUAL, *(pytest.param(name, marks=pytest.mark.slow) for name in FURTHER)]
 PLANTED = "a read in <lambda> of on_fake_gpu.py"
 

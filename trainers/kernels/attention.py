@@ -19,17 +19,17 @@ from data.batching.forest import Forest
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """What one layer asks of attention."""
+    """The settings of one layer's attention."""
 
     scale: float
     window: int | None = None  # how many positions a token sees, its own included
-    chunk: int | None = None  # a token sees no further back than the last multiple of this
+    chunk: int | None = None  # if set, a token attends only within its own chunk of this many positions
     softcap: float | None = None
-    sinks: Tensor | None = field(default=None, compare=False)  # [heads] the logit of a key that has no value
+    sinks: Tensor | None = field(default=None, compare=False)  # [heads] the logits of the attention sinks
 
     @property
     def is_plain(self) -> bool:
-        """Whether its weights are a softmax of scaled products, which is all that fused kernels compute."""
+        """Whether this is a plain softmax of scaled dot products, which is all that fused kernels support."""
         return self.softcap is None and self.sinks is None
 
 
@@ -66,9 +66,9 @@ def additive(hidden: Tensor, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Spans:
-    """The packed row as runs of queries, each with the keys that it may see. Its queries are the last of those."""
+    """The packed row as spans of queries, each with the keys that it may see. Its queries align with its last keys."""
 
-    keys: Tensor  # the places of the keys, run after run
+    keys: Tensor  # the places of the keys, span after span
     query_counts: list[int]
     key_counts: list[int]
 
@@ -101,7 +101,7 @@ class SegmentAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """[1, heads, tokens, head size] -> [1, tokens, heads, head size]"""
         spans = self.spans(spec, query.device)
-        # One split, not many slices: each slice's gradient would be a tensor of the whole row's size.
+        # One split is cheaper than many slices, as each slice's gradient would have the size of the whole row.
         queries = by_token(query).split(spans.query_counts)
         keys, values = (by_token(part).index_select(0, spans.keys).split(spans.key_counts) for part in (key, value))
         outputs = []

@@ -24,11 +24,11 @@ from trainers.kernels.head import without_autocast
 
 _CHUNK = 64
 _EPSILON = 1e-6  # of the queries' and the keys' norms, as in transformers and flash-linear-attention
-_LEAST_LOG_DECAY = -30.0  # a smaller factor adds nothing in fp32, and would make slow subnormal products
+_MIN_LOG_DECAY = -30.0  # a smaller factor adds nothing in fp32, and would make slow subnormal products
 
 
 def chunks_of(forest: Forest, device: torch.device) -> list[Segment]:
-    """The forest in chunks that each continue from the end of another."""
+    """Cut the forest into chunks, each of which starts at a root or continues from the end of another chunk."""
     runs, ends = forest.cut_at_branches(), list[int]()
     for run in runs.segments:
         size = math.ceil(run.length / math.ceil(run.length / _CHUNK))
@@ -67,8 +67,8 @@ class _Chunk:
         q_factor, k_factor = (x.norm(dim=2, keepdim=True).square_().add_(_EPSILON).rsqrt_() for x in (q, k))
         q, k = q * q_factor.mul_(q.shape[2] ** -0.5), k * k_factor
         total = g.cumsum(1)
-        e = total.clamp(min=_LEAST_LOG_DECAY).exp_()
-        decay = (total - total.mT).clamp_(_LEAST_LOG_DECAY, 0).exp_().tril_()
+        e = total.clamp(min=_MIN_LOG_DECAY).exp_()
+        decay = (total - total.mT).clamp_(_MIN_LOG_DECAY, 0).exp_().tril_()
         return cls(q, k, v, beta, q_factor, k_factor, e, decay, (q @ k.mT).mul_(decay), (k @ k.mT).mul_(decay))
 
     @property

@@ -1,7 +1,7 @@
-"""Gradients of the vocabulary-sized weights, added in place.
+"""Gradient buffers: the gradients of the vocabulary-sized weights are accumulated in place.
 
-Autograd would fill a new vocabulary x width tensor for the embedding, and another for the head, in every
-micro-batch. Where such a weight has a gradient standing, the two add to it and hand autograd nothing.
+Autograd would allocate a new vocabulary x width tensor for the embedding, and another for the head, in every
+micro-batch. If such a weight already has a `.grad`, the two layers add to that buffer and return no gradient.
 """
 
 from collections.abc import Callable
@@ -17,18 +17,18 @@ from trainers.runtime.rounding import round_into
 
 
 def stand_gradients(model: PreTrainedModel) -> None:
-    """Give the embedding and the head, if not sharded, zero gradients before a step's first backward pass."""
+    """Give the unsharded embedding and head zeroed gradient buffers before a step's first backward pass."""
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         if layer.weight.requires_grad and layer.weight.grad is None:
             layer.weight.grad = torch.zeros_like(layer.weight)
 
 
-def standing_gradient(weight: Tensor) -> Tensor | None:
+def gradient_buffer(weight: Tensor) -> Tensor | None:
     return weight.grad if weight.is_leaf and weight.requires_grad else None
 
 
 def look_up_in_place(model: PreTrainedModel) -> None:
-    """Make the embedding add to its standing gradient. Only the lookup is replaced, as some layers also scale it."""
+    """Make the embedding add to its gradient buffer. Only the lookup is replaced, as some layers also scale it."""
 
     def replaced(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         with Lookups():
@@ -38,24 +38,24 @@ def look_up_in_place(model: PreTrainedModel) -> None:
     layer.forward = partial(replaced, layer.forward)
 
 
-def fp32_stand_in(weight: Tensor) -> Tensor:
-    """What a layer sees in place of a bf16 table that is too large to widen. `Lookups` reads its `held_as` instead."""
+def fp32_placeholder(weight: Tensor) -> Tensor:
+    """A placeholder for a bf16 table that is too large to upcast. `Lookups` reads its `bf16_weight` instead."""
     return weight.new_full((), torch.nan, dtype=torch.float32).expand(weight.shape)
 
 
 class Lookups(TorchFunctionMode):
-    """A block in which lookups add to a standing gradient, and give fp32 rows of a stand-in's table."""
+    """A context in which lookups add to a gradient buffer, and read a placeholder's rows from its table, in fp32."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options = kwargs or {}
         plain = not any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
         if function is nn.functional.embedding and plain:
             ids, seen = args
-            weight = getattr(seen, "held_as", seen)
-            if weight is not seen or standing_gradient(weight) is not None:
+            weight = getattr(seen, "bf16_weight", seen)
+            if weight is not seen or gradient_buffer(weight) is not None:
                 return _Lookup.apply(ids, weight, options.get("padding_idx"), seen.dtype)
-        if function.__name__ != "__get__":  # any other use of a stand-in needs all its values
-            args = [item.held_as.float() if hasattr(item, "held_as") else item for item in args]
+        if function.__name__ != "__get__":  # any other use of a placeholder needs the whole table
+            args = [item.bf16_weight.float() if hasattr(item, "bf16_weight") else item for item in args]
         return function(*args, **options)
 
 
@@ -68,12 +68,12 @@ class _Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor | None, None, None]:
-        (ids,), standing = ctx.saved_tensors, standing_gradient(ctx.weight)
-        if ctx.padding is not None:  # its row is not trained
+        (ids,), buffer = ctx.saved_tensors, gradient_buffer(ctx.weight)
+        if ctx.padding is not None:  # the padding row is not trained
             upstream = upstream.masked_fill(ids[..., None] == ctx.padding, 0)
-        total = torch.zeros_like(ctx.weight) if standing is None else standing
+        total = torch.zeros_like(ctx.weight) if buffer is None else buffer
         _add_rows(total, ids.flatten(), upstream.flatten(0, -2))
-        return None, total if standing is None else None, None, None
+        return None, total if buffer is None else None, None, None
 
 
 def _add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
@@ -82,7 +82,7 @@ def _add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
         total.index_add_(0, ids, rows)
         return
     ordered = ids.sort().values
-    first = torch.searchsorted(ordered, ids)  # one place for each id. `unique` would make the host wait.
+    first = torch.searchsorted(ordered, ids)  # one index for each id. `unique` would make the host wait.
     sums = total[ordered]
     round_into(sums, sums.float().index_add_(0, first, rows.float()))
     total[ids] = sums[first]

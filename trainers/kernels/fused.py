@@ -1,7 +1,7 @@
-"""A block's norms, gated activation and products, each in as few passes over memory as it allows. For a GPU in bf16.
+"""A block's norms, gated activation and products, fused to make few passes over memory. For a GPU in bf16.
 
-Forward and backward passes are written out. What lies between the matrix products is compiled, a small function at a
-time, so that nothing of transformers, peft, FSDP or checkpointing is traced, and a new number of tokens costs nothing.
+The forward and backward passes are explicit. The operations between matrix products are compiled as small functions,
+so no code of transformers, peft, FSDP or checkpointing is traced, and a new number of tokens causes no recompilation.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,19 +16,19 @@ from torch import Tensor, nn
 from trainers.kernels.head import without_autocast
 from trainers.kernels.linear import weight_gradient
 
-NARROW = torch.bfloat16
+BF16 = torch.bfloat16
 
 
 @cache
 def _variant(step: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
-    # PyTorch compiles one code object eight times at most, so each signature gets a copy.
+    # PyTorch compiles one code object at most eight times, so each signature gets its own copy.
     return torch.compile(FunctionType(step.__code__.replace(), step.__globals__), dynamic=False)
 
 
 def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function, outside autograd, once for each set of types and widths and for any number of rows.
 
-    The rows are the first dimension of each tensor that has several.
+    The rows are the first dimension of each tensor that has more than one dimension.
     """
 
     @wraps(step)
@@ -39,7 +39,7 @@ def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
                 given[at], signature[at] = part.detach().contiguous(), (part.dtype, part.shape[part.ndim > 1 :])
                 if part.ndim > 1:
                     torch._dynamo.maybe_mark_dynamic(given[at], 0)
-        with without_autocast(given[0]):  # another state of autocast, or a single row, would be compiled anew
+        with without_autocast(given[0]):  # a change of autocast state, or a single row, would cause a recompilation
             return (_variant(step, tuple(signature)) if len(given[0]) > 1 else step)(*given)
 
     return call
@@ -79,9 +79,9 @@ def _norm_to_weight(upstream: Tensor, total: Tensor, factor: Tensor, dtype: torc
 
 
 class AddAndNorm(torch.autograd.Function):
-    """The RMSNorm of `hidden + added`, times `weight + offset`, in `dtype`; and that sum, which is all that it keeps.
+    """Returns the RMSNorm of `hidden + added`, times `weight + offset`, in `dtype`, and that sum, which it saves.
 
-    A residual stream that goes on from the returned sum has its gradient added in the norm's own pass.
+    If the residual stream continues from the returned sum, its gradient is added in the norm's own backward pass.
     """
 
     @staticmethod
@@ -100,7 +100,7 @@ class AddAndNorm(torch.autograd.Function):
         ctx.save_for_backward(_rows(total), factor, weight)
         ctx.offset, ctx.has_added = offset, added is not None
         ctx.dtypes = tuple(dict.fromkeys(part.dtype for part in (hidden, added) if part is not None))
-        return normed.view(hidden.shape).detach(), total.detach()  # not views, which could not be changed in place
+        return normed.view(hidden.shape).detach(), total.detach()  # views could not be modified in place
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, to_stream: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -131,7 +131,7 @@ def _gate_to_inputs(upstream: Tensor, gate: Tensor, up: Tensor, is_silu: bool) -
 
 
 class Gate(torch.autograd.Function):
-    """silu(gate) * up, or else the same with GELU's tanh form. It keeps only its inputs."""
+    """silu(gate) * up, or the same with the tanh form of GELU. It saves only its inputs."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, is_silu: bool) -> Tensor:
@@ -146,40 +146,40 @@ class Gate(torch.autograd.Function):
 
 
 @contextmanager
-def read_in_turn(hidden: Any) -> Iterator[None]:
-    """A block in which each `linear` of this tensor hands it to the next, so their gradients add up in one tensor."""
-    hidden.handed_on = hidden
+def chained_input(hidden: Any) -> Iterator[None]:
+    """A context in which each `linear` passes this input on to the next, so their input gradients share one tensor."""
+    hidden.chained = hidden
     try:
         yield
     finally:
-        del hidden.handed_on
+        del hidden.chained
 
 
 def linear(hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """A trained linear layer, whose gradients are neither cast nor added in passes of their own."""
-    output, same = _Linear.apply(getattr(hidden, "handed_on", hidden).to(NARROW), weight, bias)
-    if hasattr(hidden, "handed_on") and hidden.requires_grad:
-        hidden.handed_on = same
+    """A trained linear layer whose gradients need no separate passes for casting or accumulation."""
+    output, same = _Linear.apply(getattr(hidden, "chained", hidden).to(BF16), weight, bias)
+    if hasattr(hidden, "chained") and hidden.requires_grad:
+        hidden.chained = same
     return output
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        narrow = weight.to(NARROW)
+        cast = weight.to(BF16)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(hidden, weight, narrow)
-        return nn.functional.linear(hidden, narrow, bias).detach(), hidden.detach()
+        ctx.save_for_backward(hidden, weight, cast)
+        return nn.functional.linear(hidden, cast, bias).detach(), hidden.detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None, to_hidden: Tensor | None) -> tuple[Tensor | None, ...]:
         if upstream is None:
             return to_hidden, None, None
-        (hidden, weight, narrow), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, _rows(upstream)
+        (hidden, weight, cast), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, _rows(upstream)
         if to_hidden is not None:
-            to_hidden.view(len(rows), -1).addmm_(rows, narrow)
+            to_hidden.view(len(rows), -1).addmm_(rows, cast)
         elif needs[0]:
-            to_hidden = (rows @ narrow).view(hidden.shape)
+            to_hidden = (rows @ cast).view(hidden.shape)
         to_bias = rows.sum(0, dtype=torch.float32) if needs[2] else None
         return to_hidden, weight_gradient(weight, rows, _rows(hidden)), to_bias
 
@@ -189,42 +189,42 @@ def adapted(hidden: Tensor, base: nn.Module, down: Tensor, up: Tensor, scale: fl
 
     The adapter's products are added to the base's output, and to its input's gradient, as they are computed.
     """
-    rows = _rows(hidden).to(NARROW)
+    rows = _rows(hidden).to(BF16)
     same, low = _Down.apply(rows, down)
-    output = _Up.apply(base(same if rows.requires_grad else rows).to(NARROW), low, up, scale)
+    output = _Up.apply(base(same if rows.requires_grad else rows).to(BF16), low, up, scale)
     return output.view(*hidden.shape[:-1], len(up))
 
 
 class _Down(torch.autograd.Function):
-    """The input again, so that the base's gradient for it comes by here; and the input times the first matrix."""
+    """Returns the input, so that the base layer's input gradient passes through here, and the input times LoRA's A."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        narrow = weight.to(NARROW)
+        cast = weight.to(BF16)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(rows, weight, narrow)
-        return rows.detach(), rows @ narrow.T
+        ctx.save_for_backward(rows, weight, cast)
+        return rows.detach(), rows @ cast.T
 
     @staticmethod
     def backward(ctx: Any, from_base: Tensor | None, to_low: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        rows, weight, narrow = ctx.saved_tensors
-        to_rows = None if from_base is None else from_base.addmm_(to_low, narrow)
+        rows, weight, cast = ctx.saved_tensors
+        to_rows = None if from_base is None else from_base.addmm_(to_low, cast)
         return to_rows, weight_gradient(weight, to_low, rows) if ctx.needs_input_grad[1] else None
 
 
 class _Up(torch.autograd.Function):
-    """Adds the second product to the base's output, which no linear layer keeps for its backward pass."""
+    """Adds the product with LoRA's B to the base layer's output in place. No linear layer saves its output."""
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, low: Tensor, weight: Tensor, scale: float) -> Tensor:
-        narrow = weight.to(NARROW)
-        ctx.save_for_backward(low, weight, narrow)
+        cast = weight.to(BF16)
+        ctx.save_for_backward(low, weight, cast)
         ctx.scale = scale
-        return output.detach().addmm_(low, narrow.T, alpha=scale)
+        return output.detach().addmm_(low, cast.T, alpha=scale)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        low, weight, narrow = ctx.saved_tensors
-        to_low = torch.empty_like(low).addmm_(upstream, narrow, beta=0, alpha=ctx.scale)
+        low, weight, cast = ctx.saved_tensors
+        to_low = torch.empty_like(low).addmm_(upstream, cast, beta=0, alpha=ctx.scale)
         to_weight = weight_gradient(weight, upstream, low, ctx.scale) if ctx.needs_input_grad[2] else None
         return upstream, to_low, to_weight, None

@@ -1,7 +1,7 @@
 """The output head and its log-softmax, a tile of the vocabulary at a time.
 
-Tokens x vocabulary is never one tensor. Up to a fixed amount of memory, a tile's logits are kept for
-the backward pass; the tiles beyond that are computed again. Logits are fp32 in any precision: some models' are near
+The full tokens x vocabulary logits are never materialized. Up to a memory limit, tiles of logits are saved for the
+backward pass, and the rest are recomputed. Logits are fp32 in any precision, because some models' logits are near
 1,000, where bf16 has steps of 4.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainers.kernels.embeddings import standing_gradient
+from trainers.kernels.embeddings import gradient_buffer
 from trainers.kernels.linear import add_product, product
 
 # In elements. On a CPU a tile should stay in the cache; on a GPU it should outweigh its kernel launches.
@@ -23,7 +23,7 @@ KEPT = {"cpu": 1 << 28, "gpu": 1 << 31}  # in bytes
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's output before the softmax."""
+    """The scale and the soft cap that a model applies to its head's output before the softmax."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -37,13 +37,13 @@ class LogitTransform:
         return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
 
     def back(self, slope: Tensor, logits: Tensor) -> Tensor:
-        """Take a slope through the cap, in place. The caller applies the scale, to fewer numbers."""
+        """Backpropagate through the soft cap, in place. The caller applies the scale, to a smaller tensor."""
         return slope if self.softcap is None else slope.mul_(1 - (logits / self.softcap).square())
 
 
 @dataclass(frozen=True)
 class OtherHead:
-    """What gives another model's logits at the same places. It gets no gradient."""
+    """Another model's hidden states and head, which give its logits for the same tokens. It gets no gradient."""
 
     hidden: Tensor
     weight: Tensor
@@ -54,7 +54,7 @@ class OtherHead:
         return self.transform.of(_raw(self.hidden, self.weight, self.bias, tile))
 
 
-def _log_total(raw: Tensor, transform: LogitTransform) -> Tensor:
+def _logsumexp(raw: Tensor, transform: LogitTransform) -> Tensor:
     return transform.of(raw).logsumexp(1)
 
 
@@ -65,14 +65,14 @@ def _onehot(raw: Tensor, columns: Tensor) -> Tensor:
 def _to_raw(
     raw: Tensor, transform: LogitTransform, columns: Tensor, normalizer: Tensor, upstream: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """d log p(target) / d logits = onehot(target) - softmax, taken back to the head's output."""
+    """d log p(target) / d logits = onehot(target) - softmax, backpropagated to the head's output."""
     logits = transform.of(raw)
     slope = (logits - normalizer[:, None]).exp_().sub_(_onehot(raw, columns)).mul_(upstream[:, None] * -transform.scale)
     return transform.back(slope, logits).to(dtype)
 
 
-def _spread(raw: Tensor, transform: LogitTransform, other: Tensor | None) -> Tensor:
-    """[4, rows] of a tile by itself: its log total, its entropy, the other's log total, and the KL from the other."""
+def _entropy_and_kl(raw: Tensor, transform: LogitTransform, other: Tensor | None) -> Tensor:
+    """[4, rows] within one tile: the logsumexp, the entropy, the logsumexp of `other`, and the KL from `other`."""
     logits = transform.of(raw)
     top = logits.amax(1, keepdim=True)
     shifted = logits - top
@@ -86,11 +86,11 @@ def _spread(raw: Tensor, transform: LogitTransform, other: Tensor | None) -> Ten
     return torch.stack([log_total, entropy, other_total, kl])
 
 
-def _joined(spreads: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The whole vocabulary's `_spread`, from those of its tiles, by the chain rules of entropy and KL."""
-    totals, entropies, other_totals, kls = torch.stack(spreads, 1)
-    shares, other_shares = totals.log_softmax(0), other_totals.log_softmax(0)
-    entropy, kl = ((shares.exp() * part).sum(0) for part in (entropies - shares, kls + shares - other_shares))
+def _joined(tiles: list[Tensor]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Combine the tiles' `_entropy_and_kl` into that of the whole vocabulary, by the chain rules of entropy and KL."""
+    totals, entropies, other_totals, kls = torch.stack(tiles, 1)
+    log_mass, other_log_mass = totals.log_softmax(0), other_totals.log_softmax(0)
+    entropy, kl = ((log_mass.exp() * part).sum(0) for part in (entropies - log_mass, kls + log_mass - other_log_mass))
     return totals.logsumexp(0), entropy, other_totals.logsumexp(0), kl
 
 
@@ -99,7 +99,7 @@ def _to_raw_with_kl(
 ) -> Tensor:
     """`_to_raw`, and d KL / d logits = softmax * (log p - log q - KL).
 
-    `known` has four rows: the normalizer, what turns the logits' difference into that bracket, and the two upstreams.
+    `known` has four rows: the normalizer, the bracket's offset from `logits - other`, and the two upstream gradients.
     """
     normalizer, offset, to_log_prob, to_kl = known[:, :, None]
     logits, to_log_prob, to_kl = transform.of(raw), to_log_prob * transform.scale, to_kl * transform.scale
@@ -109,11 +109,11 @@ def _to_raw_with_kl(
 
 @dataclass(frozen=True)
 class Kernels:
-    """All that is done to a tile besides its matrix products."""
+    """The operations on a tile, apart from its matrix products."""
 
-    log_total: Callable[..., Tensor] = _log_total
+    logsumexp: Callable[..., Tensor] = _logsumexp
     to_raw: Callable[..., Tensor] = _to_raw
-    spread: Callable[..., Tensor] = _spread
+    entropy_and_kl: Callable[..., Tensor] = _entropy_and_kl
     to_raw_with_kl: Callable[..., Tensor] = _to_raw_with_kl
 
 
@@ -121,7 +121,7 @@ def _fused(step: Callable[..., Tensor], backend: Any) -> Callable[..., Tensor]:
     compiled = torch.compile(step, dynamic=True, backend=backend)
 
     def call(raw: Tensor, *others: Any) -> Tensor:
-        # A size of 1, or another state of autocast, would be compiled anew.
+        # A size of 1, or a change of autocast state, would cause a recompilation.
         with without_autocast(raw):
             return (step if 1 in raw.shape else compiled)(raw, *others)
 
@@ -131,13 +131,15 @@ def _fused(step: Callable[..., Tensor], backend: Any) -> Callable[..., Tensor]:
 @cache
 def fused_kernels(backend: Any = "inductor") -> Kernels:
     """Compiled kernels for `token_log_probs`, each of which reads its tile once and serves tiles of any shape."""
-    return Kernels(_fused(_log_total, backend), _fused(_to_raw, backend))
+    return Kernels(_fused(_logsumexp, backend), _fused(_to_raw, backend))
 
 
 @cache
-def with_fused_spread(kernels: Kernels, backend: Any = "inductor") -> Kernels:
-    """These kernels, with compiled ones for what `token_spreads` adds."""
-    return replace(kernels, spread=_fused(_spread, backend), to_raw_with_kl=_fused(_to_raw_with_kl, backend))
+def with_fused_entropy(kernels: Kernels, backend: Any = "inductor") -> Kernels:
+    """These kernels, with compiled ones for the entropy and the KL."""
+    return replace(
+        kernels, entropy_and_kl=_fused(_entropy_and_kl, backend), to_raw_with_kl=_fused(_to_raw_with_kl, backend)
+    )
 
 
 def without_autocast(like: Tensor) -> torch.autocast:
@@ -149,15 +151,15 @@ def token_log_probs(hidden: Tensor, head: Any, targets: Tensor, transform: Logit
     return _tiled(hidden, head, targets, transform, kernels, False, None)
 
 
-def token_spreads(
+def token_log_probs_entropy_kl(
     hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, kernels: Kernels, other: OtherHead | None
 ) -> Tensor:
-    """[3, rows]: `token_log_probs`, the entropy, which passes no gradient, and the KL from `other`, or else 0."""
+    """[3, rows]: the log-probability, the entropy (without gradient), and the KL from `other`, or 0 without it."""
     return _tiled(hidden, head, targets, transform, kernels, True, other)
 
 
 def _tiled(hidden: Tensor, head: Any, *others: Any) -> Tensor:
-    delta, ids = getattr(head, "rows_lora_delta", None), getattr(head, "rows_lora_ids", None)  # of single trained rows
+    delta, ids = getattr(head, "rows_lora_delta", None), getattr(head, "rows_lora_ids", None)  # see token_rows.py
     with without_autocast(hidden):
         added = None if delta is None else hidden.float() @ delta.float().T
         return _TiledLogProbs.apply(hidden, head.weight, head.bias, added, ids, *others, torch.is_grad_enabled())
@@ -188,8 +190,8 @@ def _raw(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Te
 
 
 def keep_output_in_fp32(head: nn.Module) -> None:
-    """Make a head give fp32 where the model calls it itself, as in `generate`."""
-    layer = getattr(head, "base_layer", head)  # within an adapter
+    """Make a head output fp32 when the model calls it directly, as in `generate`."""
+    layer = getattr(head, "base_layer", head)  # the layer inside an adapter
     if isinstance(layer, nn.Linear):
         layer.forward = partial(_in_fp32, layer)  # type: ignore[method-assign]
 
@@ -215,7 +217,7 @@ class _TiledLogProbs(torch.autograd.Function):
         targets: Tensor,
         transform: LogitTransform,
         kernels: Kernels,
-        with_spread: bool,
+        with_entropy: bool,
         other: OtherHead | None,
         training: bool,
     ) -> Tensor:
@@ -223,16 +225,20 @@ class _TiledLogProbs(torch.autograd.Function):
         width = max(TILE[kind] // rows // 64, 8) * 64
         ctx.tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
         ctx.kept, ctx.transform, ctx.kernels, ctx.other = {}, transform, kernels, other
-        ctx.weight = weight  # itself: a hook on saved tensors would hand back an alias, without its standing gradient
+        ctx.weight = weight  # not saved: a saved-tensor hook would return an alias without the gradient buffer
         picked, parts = hidden.new_zeros(rows, dtype=torch.float32), []
         for tile in ctx.tiles:
             raw = _tile_output(hidden, weight, bias, added, ids, tile)
-            theirs, (columns, inside) = other.logits(tile) if other else None, _within(targets, tile)
+            other_logits, (columns, inside) = other.logits(tile) if other else None, _within(targets, tile)
             picked = torch.where(inside, raw.gather(1, columns[:, None])[:, 0], picked)
-            parts.append(kernels.spread(raw, transform, theirs) if with_spread else kernels.log_total(raw, transform))
+            parts.append(
+                kernels.entropy_and_kl(raw, transform, other_logits)
+                if with_entropy
+                else kernels.logsumexp(raw, transform)
+            )
             if training and rows * tile.stop * raw.element_size() * (2 if other else 1) <= KEPT[kind]:
-                ctx.kept[tile.start] = raw, theirs
-        if not with_spread:
+                ctx.kept[tile.start] = raw, other_logits
+        if not with_entropy:
             normalizer = torch.stack(parts).logsumexp(0)
             ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, None)
             return transform.of(picked) - normalizer
@@ -246,20 +252,20 @@ class _TiledLogProbs(torch.autograd.Function):
         weight, other = ctx.weight, ctx.other
         to_added = torch.zeros_like(added) if ctx.needs_input_grad[3] else None
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        to_weight = standing = standing_gradient(weight)
-        if standing is None and ctx.needs_input_grad[1]:
+        to_weight = buffer = gradient_buffer(weight)
+        if buffer is None and ctx.needs_input_grad[1]:
             to_weight = torch.zeros_like(weight)
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         targets, to_log_prob = targets.int(), (upstream if offset is None else upstream[0]).contiguous()
         known = torch.stack([normalizer, offset, to_log_prob, upstream[2]]) if other else None
         for tile in ctx.tiles:
-            raw, theirs = ctx.kept.pop(tile.start, None) or (
+            raw, other_logits = ctx.kept.pop(tile.start, None) or (
                 _tile_output(hidden, weight, bias, added, ids, tile),
                 other.logits(tile) if other else None,
             )
             given = (raw, ctx.transform, targets - tile.start)
             if other:
-                to_raw = ctx.kernels.to_raw_with_kl(*given, theirs, known, hidden.dtype)
+                to_raw = ctx.kernels.to_raw_with_kl(*given, other_logits, known, hidden.dtype)
             else:
                 to_raw = ctx.kernels.to_raw(*given, normalizer, to_log_prob, hidden.dtype)
             add_product(to_hidden, to_raw, weight[tile].to(hidden.dtype))
@@ -270,4 +276,4 @@ class _TiledLogProbs(torch.autograd.Function):
             if to_added is not None:
                 columns, inside = _within(ids, tile)
                 to_added += to_raw[:, columns] * inside
-        return to_hidden.to(hidden.dtype), to_weight if standing is None else None, to_bias, to_added, *[None] * 7
+        return to_hidden.to(hidden.dtype), to_weight if buffer is None else None, to_bias, to_added, *[None] * 7

@@ -1,8 +1,8 @@
-"""Matrix products and the gradients of weights, and linear layers for a CPU.
+"""Matrix products and weight gradients.
 
-A CPU's products go to the faster of PyTorch's two matrix libraries. And from a step's second micro-batch on, autograd
-would write each weight's new gradient and then read it again to add it. Here it is added while it is still in the
-cache, so that small micro-batches, which need less memory, cost little more.
+On a CPU, products use the faster of PyTorch's two matrix libraries. From a step's second micro-batch on, autograd would
+write each weight's new gradient and read it again to accumulate it. Here it is accumulated while it is still in the
+cache, so small micro-batches, which need less memory, cost little extra time.
 """
 
 from functools import cache
@@ -10,17 +10,17 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from trainers.kernels.embeddings import standing_gradient
+from trainers.kernels.embeddings import gradient_buffer
 from trainers.runtime.rounding import round_into
 
-LEAST_FOR_ONEDNN = 1 << 23  # multiplications. It compiles a kernel for each shape, which a small product cannot repay.
+MIN_FOR_ONEDNN = 1 << 23  # multiplications. oneDNN compiles a kernel per shape, which small products cannot repay.
 
 
 @cache
 def onednn_is_faster() -> bool:
     """Whether this is an AMD processor with AVX-512, which oneDNN uses and MKL does not.
 
-    Timing the two would choose no better, and a restart that chose otherwise would round otherwise.
+    Timing the two libraries would choose no better, and a resumed run that chose differently would round differently.
     """
     is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
     return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -28,7 +28,7 @@ def onednn_is_faster() -> bool:
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     plain = left.is_cpu and left.dtype == right.dtype == torch.float32
-    return plain and left.numel() * right.shape[1] >= LEAST_FOR_ONEDNN and onednn_is_faster()
+    return plain and left.numel() * right.shape[1] >= MIN_FOR_ONEDNN and onednn_is_faster()
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -39,7 +39,7 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
-    """Add a product to a total, so that small ones are not lost: unrounded to fp32, and stochastically to bf16."""
+    """Add a product to a total without losing small terms: unrounded in fp32, and with stochastic rounding in bf16."""
     if total.dtype == torch.bfloat16:
         add_product(wide := total.float(), left, right, scale)
         round_into(total, wide)
@@ -50,17 +50,17 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) 
 
 
 def _multiply_into(total: Tensor, left: Tensor, right: Tensor, scale: float, *, adds: bool) -> Tensor:
-    """Write or add scale * left @ right, summed in the total's type. A GPU does that without wider factors."""
+    """Write or add scale * left @ right, accumulated in the total's type. A GPU need not upcast the factors."""
     if total.is_cuda and total.dtype != left.dtype:
         return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), alpha=scale, out=total)
     return total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(adds), alpha=scale)
 
 
 def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor | None:
-    """scale * left' @ right over all tokens, in the weight's type; or nothing, once that is added to its gradient."""
-    left, right, standing = left.flatten(0, -2).T, right.flatten(0, -2), standing_gradient(weight)
-    if standing is not None and standing.dtype != torch.bfloat16:  # whose sums are rounded as autograd hands them on
-        add_product(standing, left, right, scale)
+    """scale * left' @ right over all tokens, in the weight's type, or None if it was added to the gradient buffer."""
+    left, right, buffer = left.flatten(0, -2).T, right.flatten(0, -2), gradient_buffer(weight)
+    if buffer is not None and buffer.dtype != torch.bfloat16:  # an autograd hook rounds bf16 sums
+        add_product(buffer, left, right, scale)
         return None
     if scale == 1 and _suits_onednn(left, right):
         return product(left, right)

@@ -1,9 +1,9 @@
 """Convolution and recurrent layers on a forest. A mixer is any module that owns a `Conv1d`.
 
-Two methods are exact. With whole rows, the mixer runs on each segment's whole path, so it repeats what is shared, and
-needs no code for its family. With hand-off, the mixer runs once on the packed row, and only its convolution and its
-delta rule are replaced: the first reads its last inputs from a segment's ancestors, and the second starts from their
-state.
+There are two exact methods. With whole rows, the mixer runs on each segment's whole path, which recomputes shared
+prefixes but needs no code for the model's family. With state passing, the mixer runs once on the packed row, and only
+its convolution and its delta rule are replaced: the convolution reads its earlier inputs from a segment's ancestors,
+and the delta rule starts from their state.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ def owns_convolution(module: nn.Module) -> bool:
 
 
 class Mixer:
-    """Takes the place of a mixer's `forward`. Without a packing, it is that `forward`."""
+    """Replaces a mixer's `forward`. Without a packing, it calls the original."""
 
     def __init__(self, module: nn.Module, passes_state: bool) -> None:
         self.module, self.passes_state = module, passes_state
@@ -52,8 +52,8 @@ class Mixer:
         return on_whole_rows(packing, run, hidden)
 
 
-def of_like_length(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """The lengths' indices in groups, in which padding to the longest adds at most a quarter to any."""
+def group_by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
+    """Group the lengths' indices so that padding to a group's longest adds at most a quarter to any member."""
     order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
     while order:
         size = sum(5 * lengths[at] >= 4 * lengths[order[0]] for at in order)
@@ -69,7 +69,7 @@ class _WholeRows:
     @classmethod
     def of(cls, forest: Forest, device: torch.device) -> "_WholeRows":
         groups, own, offset = [], np.empty(forest.size, dtype=np.int64), 0
-        for members in of_like_length([len(segment.path) for segment in forest.segments]):
+        for members in group_by_length([len(segment.path) for segment in forest.segments]):
             segments = [forest.segments[at] for at in members]
             groups.append(pad([segment.path for segment in segments], 0))
             for segment in segments:
@@ -79,7 +79,7 @@ class _WholeRows:
 
 
 def on_whole_rows(packing: Packing, run: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    """[1, tokens, width] through a causal layer, which padding on the right cannot reach back into."""
+    """Run [1, tokens, width] through a causal layer. Padding is on the right, so it affects no real token."""
     rows, tokens = packing.plan(_WholeRows.of), hidden.squeeze(0)
     outputs = [run(tokens.index_select(0, group.flatten()).unflatten(0, group.shape)) for group in rows.groups]
     return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, rows.own)[None]

@@ -1,7 +1,9 @@
-"""Running a transformers model on a packed row: whatever in it mixes tokens asks the current `Packing` instead.
+"""Runs a transformers model on a packed row: every layer that mixes tokens consults the current `Packing`.
 
 Attention does so as a registered attention implementation, and convolution and recurrent layers through `Mixer`. The
-packing is ambient, not an argument, as many models do not pass arguments on to those layers.
+packing is a context variable, because many models do not pass extra arguments on to those layers.
+
+A token's "place" is its index in the packed row. Its "position" is its index in its own sequence.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,7 +23,7 @@ from trainers.kernels.attention import AttentionSpec
 NAME = "preftune_packed"
 T = TypeVar("T")
 Attention = Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
-# Runs a convolution or recurrent layer on [rows, tokens, width], with the model's own cache for it or without.
+# Runs a convolution or recurrent layer on [rows, tokens, width], optionally with the model's own cache.
 RunMixer = Callable[..., Tensor]
 
 
@@ -31,7 +33,7 @@ class CannotPack(Exception):
 
 @dataclass(frozen=True)
 class AttentionCall:
-    layer: int | None  # its index, if it knows it
+    layer: int | None  # the layer's index, if the layer stores it
     spec: AttentionSpec
     sizes: tuple[tuple[int, int], ...]  # the heads and the head size of its queries, keys and values
 
@@ -43,11 +45,11 @@ class Packing:
     forest: Forest
     positions: Tensor  # [tokens]
     attention: Attention
-    needed: Tensor | None = None  # the places whose final state is read, if others may be left unfinished
-    # In sampling, what runs a layer that keeps a state between passes.
+    needed: Tensor | None = None  # the places whose final hidden state is read, if the others may be skipped
+    # In sampling, the function that runs a layer that keeps a state between passes.
     mix: Callable[[nn.Module, RunMixer, Tensor], Tensor] | None = None
     attention_calls: list[AttentionCall] = field(default_factory=list)
-    rotation_calls: set[Any] = field(default_factory=set)  # those that could be fused
+    rotation_calls: set[Any] = field(default_factory=set)  # the rotary calls that could be fused
     mixer_calls: int = 0
     _plans: dict[Any, Any] = field(default_factory=dict)
 
@@ -116,7 +118,7 @@ def packed_attention(
 
 
 def _chunk_size(module: Any) -> int | None:
-    """The size of the layer's chunks, which a model tells only its mask."""
+    """The layer's attention chunk size, which transformers passes only to the mask."""
     config = getattr(module, "config", None)
     size = getattr(config, "attention_chunk_size", None)
     kinds = getattr(config, "layer_types", None)
@@ -124,7 +126,7 @@ def _chunk_size(module: Any) -> int | None:
 
 
 def _temper_by_position(module: Any, query: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled each query by its place in the row. Make that its position."""
+    """Llama 4 has scaled each query by its place in the row. Rescale it by its position instead."""
 
     def factor(at: Tensor) -> Tensor:
         return 1 + module.attn_scale * torch.log1p(((at + 1) // module.floor_scale).float())

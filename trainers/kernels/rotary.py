@@ -1,4 +1,4 @@
-"""The rotary embedding in two passes over its input, or compiled into one, where transformers' own makes five."""
+"""The rotary embedding in two passes over its input, or compiled into one. transformers' own takes five."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,37 +7,37 @@ import torch
 from torch import Tensor
 
 from trainers.kernels.attention import by_token
-from trainers.kernels.fused import NARROW, compiled
+from trainers.kernels.fused import BF16, compiled
 from trainers.kernels.packing import Packing
 
 
 class RotationCall(NamedTuple):
-    """All that the compiled rotation depends on."""
+    """Everything that the compiled rotation depends on."""
 
     original: Callable[..., Any]
     device: torch.device
     heads: tuple[int, int]  # of queries and of keys
-    sizes: tuple[int, int]  # of a head, and of the part of it that turns
+    sizes: tuple[int, int]  # of a head, and of its rotated part
     dtypes: tuple[torch.dtype, ...]  # of queries, keys, cosines and sines
 
 
-# The calls for which `fused_rotate` has been proved. Like the replaced function, they hold for the whole process.
+# The calls for which `fused_rotate` has passed its comparison. Like the replaced function, this is process-wide.
 FUSED: set[RotationCall] = set()
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """Turn each pair of numbers that lie half a head apart. [rows, heads, tokens, size] by [rows, tokens, size]."""
+    """Rotate each pair of elements that lie half a head apart. [rows, heads, tokens, size] by [rows, tokens, size]."""
     return tuple(_Rotation.apply(part, cos[:, None], sin[:, None]) for part in (query, key))
 
 
 def fused_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """The same for one row, in bf16. Where `cos` is narrower than a head, the rest of the head stays as it is."""
+    """`rotate` for one row, in bf16. If `cos` is narrower than a head, the rest of the head is unchanged."""
     rotated = _FusedRotation.apply(by_token(query), by_token(key), cos.squeeze(0), sin.squeeze(0))
     return tuple(part[None].transpose(1, 2) for part in rotated)
 
 
 def packed_rotation(packing: Packing, original: Callable[..., Any], *parts: Any, **options: Any) -> Any:
-    """The fastest form that suits the call. That is the original for one of another kind."""
+    """Use the fastest form that supports the call, and the original function for any unusual call."""
     if len(parts) != 4 or options or parts[2].ndim != 3 or parts[2].requires_grad:
         return original(*parts, **options)
     query, key, cos, _ = parts
@@ -52,7 +52,7 @@ def packed_rotation(packing: Packing, original: Callable[..., Any], *parts: Any,
     return rotate(*parts) if cos.shape[2] == query.shape[-1] else original(*parts)
 
 
-def _turned(vectors: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
+def _rotate_halves(vectors: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
     output, half = vectors * cos, vectors.shape[-1] // 2
     output[..., :half].addcmul_(vectors[..., half:], sines[0], value=-sign)
     output[..., half:].addcmul_(vectors[..., :half], sines[1], value=sign)
@@ -63,24 +63,24 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turned(vectors, cos, sin.chunk(2, -1), 1)
+        return _rotate_halves(vectors, cos, sin.chunk(2, -1), 1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turned(upstream, cos, sin.chunk(2, -1)[::-1], -1), None, None
+        return _rotate_halves(upstream, cos, sin.chunk(2, -1)[::-1], -1), None, None
 
 
 @compiled
 def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> list[Tensor]:
-    """[tokens, heads, size] by [tokens, size that turns]"""
+    """[tokens, heads, size] by [tokens, rotated size]"""
     width, outputs = cos.shape[1], []
     cos, sin = (part.float().view(-1, 1, 2, width // 2) for part in (cos, sin))
     sin = sin * (2 * torch.arange(2, device=sin.device) - 1)[:, None]
     for vectors in (query, key):
         halves = vectors[..., :width].float().unflatten(2, (2, -1))
-        turned = (halves * cos + halves.flip(2) * (sin.flip(2) if backward else sin)).flatten(2).to(NARROW)
-        outputs.append(turned if width == vectors.shape[2] else torch.cat([turned, vectors[..., width:].to(NARROW)], 2))
+        turned = (halves * cos + halves.flip(2) * (sin.flip(2) if backward else sin)).flatten(2).to(BF16)
+        outputs.append(turned if width == vectors.shape[2] else torch.cat([turned, vectors[..., width:].to(BF16)], 2))
     return outputs
 
 

@@ -14,17 +14,17 @@ from torch.nn.attention.varlen import varlen_attn
 
 from trainers.kernels.attention import AttentionSpec, SegmentAttention, by_token
 
-_LARGEST_HEAD = 256
+_MAX_HEAD_SIZE = 256
 
 
 def suits_kernel(spec: AttentionSpec, key_size: int, value_size: int) -> bool:
-    """Whether the kernel computes such a layer. The others go a segment at a time."""
-    return spec.is_plain and key_size == value_size <= _LARGEST_HEAD
+    """Whether the kernel supports such a layer. Other layers run one segment at a time."""
+    return spec.is_plain and key_size == value_size <= _MAX_HEAD_SIZE
 
 
 @cache
 def _grouping_options(kernel: Any) -> dict[str, Any]:
-    """What lets the kernel take fewer heads of keys than of queries. torch 2.11 passes them on without being asked."""
+    """The option for grouped-query attention. torch 2.11 has no such option, and supports grouped keys without it."""
     return {"enable_gqa": True} if "enable_gqa" in inspect.signature(kernel).parameters else {}
 
 

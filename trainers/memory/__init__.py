@@ -1,1 +1,1 @@
-"""Making a run fit its device: what it needs, what the device has, and what trades time for memory."""
+"""Fitting a run into memory: what it needs, what the device has, and which settings trade time for memory."""

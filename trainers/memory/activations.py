@@ -1,14 +1,14 @@
-"""The bytes that one pass holds beside the weights: what autograd keeps, and what exists only for a moment.
+"""The bytes that one pass needs besides the weights: the tensors that autograd saves, and temporary ones.
 
 Each term counts the tensors of the code in trainers/kernels and of transformers' layers. tests/trainers/memory
-compares the sums with what a real pass keeps.
+compares the sums with what a real pass saves.
 """
 
 from dataclasses import dataclass
 
 from trainers.kernels.head import KEPT, TILE
 from trainers.memory.checkpointing import Checkpointing
-from trainers.memory.lengths import Load
+from trainers.memory.lengths import PassSize
 from trainers.memory.shapes import DELTA_CHUNK, Block, ModelShape
 
 _FP32 = 4
@@ -16,38 +16,38 @@ _FP32 = 4
 
 @dataclass(frozen=True)
 class Pass:
-    """A micro-batch in a model, on a kind of device."""
+    """One micro-batch's pass through a model, on one type of device."""
 
     model: ModelShape
-    load: Load
+    load: PassSize
     device: str
     checkpointing: Checkpointing
     casts_weights: bool  # whether autocast makes a copy of each matrix, which the backward pass needs
 
     def training(self) -> dict[str, float]:
-        """The parts of the peak: in the head, where the backward pass begins, or in a block."""
+        """The parts of the peak, which is either in the head, where the backward pass begins, or in a block."""
         kept, working = (list(map(part, self.model.blocks)) for part in (self.kept, self._working))
         if self.checkpointing.blocks:
-            standing = 0 if self.checkpointing.offload else self.block_inputs
+            resident = 0 if self.checkpointing.offload else self.block_inputs
             in_block = max(map(sum, zip(kept, working, strict=True)), default=0)
         else:
-            standing, in_block = sum(kept), max(working, default=0)
-        standing += 2 * self._states + self._masks
+            resident, in_block = sum(kept), max(working, default=0)
+        resident += 2 * self._states + self._masks
         head = self._head(training=True)
-        return {"activations": standing + max(0, in_block - head), "output head": head}
+        return {"activations": resident + max(0, in_block - head), "output head": head}
 
     def scoring(self) -> dict[str, float]:
-        """The same without gradients."""
+        """The parts of the peak without gradients."""
         each = [self._working(block) + self._attention(block) / 2 + self._mixer(block) for block in self.model.blocks]
         in_block, head = max(each, default=0), self._head(training=False)
         return {"activations": 2 * self._states + self._masks + max(0, in_block - head), "output head": head}
 
     def kept(self, block: Block) -> float:
-        """What autograd keeps of a block's forward pass."""
+        """What autograd saves in a block's forward pass."""
         return self._attention(block) + self._mixer(block) + self._feed_forward(block) + self._copies(block)
 
     def least(self) -> float:
-        """What training keeps under any kernels: the blocks' inputs, and one or two wide tensors of each."""
+        """A lower bound for any kernels: the blocks' inputs, and one or two wide tensors for each block."""
         if self.checkpointing.blocks:
             return 0 if self.checkpointing.offload else self.block_inputs
         wide = sum((1 + block.gated) * block.inner for block in self.model.blocks[:-1])
@@ -59,7 +59,7 @@ class Pass:
 
     @property
     def _stream(self) -> int:
-        """The bytes of a number in the residual stream."""
+        """The bytes per element of the residual stream."""
         return max(self.model.held, self.model.precision)
 
     @property
@@ -68,11 +68,11 @@ class Pass:
 
     @property
     def _by_segments(self) -> bool:
-        return self.device != "cuda" or self.model.precision == _FP32 or self.model.written_out
+        return self.device != "cuda" or self.model.precision == _FP32 or self.model.eager_attention
 
     @property
     def _masks(self) -> float:
-        """The layers share one mask for each reply, or for each padded row."""
+        """The layers share one mask for each completion, or for each padded row."""
         return self.load.masked * self.model.precision if self._by_segments or not self.model.packed else 0
 
     @property
@@ -80,17 +80,17 @@ class Pass:
         return min(self.load.tokens, self.checkpointing.tile or self.load.tokens)
 
     def _attention(self, block: Block) -> float:
-        """What attention keeps, with the block's norms."""
+        """What attention and the block's norms save."""
         model, load, size = self.model, self.load, self.model.precision
         norms = block.norms * model.width * (self._stream + size)
-        if self._stream != size and self.device != "cuda":  # unfused, each projection keeps its own cast of its input
+        if self._stream != size and self.device != "cuda":  # unfused projections each save their own cast input
             norms += (2 * bool(block.heads) + block.gated) * model.width * size
         queries: float = block.queries * (2 + (self._by_segments and model.packed))
         if block.head_norms:
             queries += block.queries + block.keys / 2
-        written_out = model.written_out or self.device == "mps"
-        keys = 2 * block.queries if written_out or (self.device == "cuda" and self._by_segments) else block.keys
-        weights = load.cells * block.heads * (_FP32 + size) if written_out else 0
+        eager_attention = model.eager_attention or self.device == "mps"
+        keys = 2 * block.queries if eager_attention or (self.device == "cuda" and self._by_segments) else block.keys
+        weights = load.cells * block.heads * (_FP32 + size) if eager_attention else 0
         return load.tokens * (norms + queries * size) + load.keys * keys * size + weights
 
     def _feed_forward(self, block: Block) -> float:
@@ -107,12 +107,12 @@ class Pass:
         return (block.weights if self.casts_weights else block.merged) * self.model.precision
 
     def _working(self, block: Block) -> float:
-        """What a block holds for a moment: gradients of its widest tensors, and a matrix that is expanded or merged."""
+        """A block's temporaries: the gradients of its widest tensors, and a dequantized or merged matrix."""
         model = self.model
         wide = self._wide_tokens * 3 * block.inner * model.precision
-        weights = 2 * self.load.cells * block.heads * _FP32 if model.written_out or self.device == "mps" else 0
+        weights = 2 * self.load.cells * block.heads * _FP32 if model.eager_attention or self.device == "mps" else 0
         attention = self.load.tokens * 3 * block.queries * model.precision + weights
-        if not self._by_segments:  # FlashAttention's own: the queries' gradient in fp32, and the keys' for each head
+        if not self._by_segments:  # FlashAttention's buffers: an fp32 query gradient, and per-head key gradients
             attention += block.queries * (self.load.tokens * _FP32 + 2 * self.load.keys * model.precision)
         matrix = model.largest_matrix * model.precision * (model.quantized + 2 * bool(block.merged))
         return max(wide, attention) + 2 * self._states + matrix
@@ -121,7 +121,7 @@ class Pass:
         model, load = self.model, self.load
         if not model.vocabulary:
             return 0
-        if not model.tiled_head:  # whole logits, the scored rows of them, and the softmax and gradient of those
+        if not model.tiled_head:  # the full logits, their scored rows, and those rows' softmax and gradient
             return (load.tokens + (2 + training) * load.scored) * model.vocabulary * _FP32
         kind = "cpu" if self.device == "cpu" else "gpu"
         columns = min(model.vocabulary, max(TILE[kind] / max(load.scored, 1), 512))

@@ -18,9 +18,9 @@ WorkloadOf = Callable[[Config], Workload]  # the same run under another config
 
 MARGIN = 0.05  # of the memory
 _RANK = 16
-_SHORTEST = 512  # a lower `data.max_length` leaves too little of most examples
-_FEWEST_SAMPLED = 2048
-_MOST_GPUS = 1024
+_MIN_LENGTH = 512  # a lower `data.max_length` leaves too little of most examples
+_MIN_BATCH_TOKENS = 2048
+_MAX_GPUS = 1024
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,25 @@ class Advice:
 
 
 def is_marginal(peak: float, memory: float) -> bool:
-    """Whether a peak fits by less than the estimate may be off."""
+    """Whether a peak fits by less than the estimate's possible error."""
     return bool((1 - MARGIN) * memory < peak <= memory)
 
 
 def advise(workload: Workload, workload_of: WorkloadOf) -> Advice | None:
-    """Settings that fit with the margin to spare, or else some that just fit, if they change anything."""
+    """Settings that fit with the margin to spare, or else that barely fit. None if there is nothing to change."""
     memory = workload.device.memory
     advice = _first_within(workload, workload_of, (1 - MARGIN) * memory) or _first_within(workload, workload_of, memory)
     return advice if advice and advice.overrides else None
 
 
 def _first_within(workload: Workload, workload_of: WorkloadOf, memory: float) -> Advice | None:
-    """The first settings that need no more memory than this, without any that they can do without.
+    """The first settings that fit in this much memory, without any unnecessary change.
 
-    Those that keep the result come first, then other ways of training, then shorter examples, and last more GPUs.
+    Settings that keep the result come first, then other training methods, then shorter examples, then more GPUs.
     """
 
     def peak(changes: Changes) -> float:
-        with suppress(UserError):  # such as adapters of another rank than the saved ones
+        with suppress(UserError):  # for example, a LoRA rank that differs from the saved adapter's
             changed = _changed(workload, changes, workload_of)
             return changed.estimate(choose(changed, changed.of_steps)).peak
         return float("inf")
@@ -75,8 +75,8 @@ def _keeping_the_result(workload: Workload) -> Changes:
         changes["train.layout"] = "auto"
     if config.train.gradient_checkpointing is False:
         changes["train.gradient_checkpointing"] = "auto"
-    if workload.draws and config.sampling.batch_tokens > _FEWEST_SAMPLED:
-        changes["sampling.batch_tokens"] = _FEWEST_SAMPLED
+    if workload.sampling_batches and config.sampling.batch_tokens > _MIN_BATCH_TOKENS:
+        changes["sampling.batch_tokens"] = _MIN_BATCH_TOKENS
     if workload.device.ranks > 1 and config.parallel == "ddp" and not workload.model.quantized:
         changes["parallel"] = "fsdp"
     return changes
@@ -86,19 +86,19 @@ def _changing_the_result(workload: Workload) -> Iterator[Changes]:
     config, device, methods = workload.config, workload.device, list(_methods(workload))
     yield from methods
     length = config.data.max_length
-    least = max(_SHORTEST, 2 * config.sampling.max_new_tokens if config.mode.is_online else 0)
+    least = max(_MIN_LENGTH, 2 * config.sampling.max_new_tokens if config.mode.is_online else 0)
     while config.data.overlong != "drop" and (length := length // 2) >= least:
         prompt = {"data.max_prompt_length": length // 2} if (config.data.max_prompt_length or 0) >= length else {}
         yield from (method | {"data.max_length": length} | prompt for method in methods)
     count = device.ranks
-    while device.kind == "cuda" and config.task == "plan" and (count := 2 * count) <= _MOST_GPUS:
+    while device.kind == "cuda" and config.task == "plan" and (count := 2 * count) <= _MAX_GPUS:
         sharded = {"plan.gpus": count, "parallel": "fsdp"}
         sharded |= {"model.quantization": "none"} if config.model.quantization != "none" else {}
         yield from (method | sharded for method in methods if "model.quantization" not in method)
 
 
 def _methods(workload: Workload) -> Iterator[Changes]:
-    """Ways of training, each further from the one that was asked for."""
+    """Training methods, each further from the requested one."""
     config = workload.config
     yield (changes := Changes())
     if workload.device.kind == "cuda" and config.train.precision == "fp32":
@@ -112,7 +112,7 @@ def _methods(workload: Workload) -> Iterator[Changes]:
     order = ["none", "int8", "nf4"]
     kinds = order[order.index(config.model.quantization) + 1 :]
     yield from (changes | {"model.quantization": kind} for kind in kinds)
-    if workload.device.kind == "cpu" and config.model.save_dtype == "fp32":  # a merged model is the largest thing
+    if workload.device.kind == "cpu" and config.model.save_dtype == "fp32":  # the merged model is the peak
         smallest = changes | ({"model.quantization": "nf4"} if kinds else {})
         yield from (method | {"model.save_dtype": "bf16"} for method in (changes, smallest))
 

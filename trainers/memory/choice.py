@@ -8,25 +8,25 @@ from trainers.memory.estimate import Estimate, Split, Workload
 
 CPU_TOKENS = (768, 384, 192)  # matrix products are hardly faster with more
 GPU_TOKENS = (8192, 4096, 2048, 1024)
-_LAST_RESORT = (512, 256, 128)  # so few leave a GPU idle, which costs more than checkpointing does
+_LAST_RESORT = (512, 256, 128)  # so few tokens leave a GPU idle, which costs more than checkpointing does
 _SPARE = 0.1  # of the memory, for the estimate's error
 _ALIKE = 1.02
 
 
 def checkpointings(config: Config, device: str) -> list[Checkpointing]:
-    """Those that `train.gradient_checkpointing` allows, from the fastest to the smallest."""
+    """The checkpointing settings that `train.gradient_checkpointing` allows, from the fastest to the smallest."""
     wanted = config.train.gradient_checkpointing
     if wanted is False:
         return [Checkpointing()]
-    tile = None if config.mode.router_weight else TILE_TOKENS  # its loss reads each router once for a pass
+    tile = None if config.mode.router_weight else TILE_TOKENS  # the router loss needs one router call per pass
     found = [Checkpointing(blocks=wanted is True), Checkpointing(True), Checkpointing(True, tile)]
-    if device == "cuda":  # any other device's memory is the host's
+    if device == "cuda":  # any other device shares the host's memory
         found.append(Checkpointing(True, tile, offload=True))
     return list(dict.fromkeys(found))
 
 
 def splits(config: Config, device: str) -> Iterator[Split]:
-    """Those that the config allows, the fastest first."""
+    """The memory settings that the config allows, the fastest first."""
     given, usual = config.train.micro_tokens, CPU_TOKENS if device == "cpu" else GPU_TOKENS
     allowed = checkpointings(config, device)
     yield from (Split(tokens, checkpointing) for checkpointing in allowed for tokens in ([given] if given else usual))
@@ -35,16 +35,16 @@ def splits(config: Config, device: str) -> Iterator[Split]:
 
 
 def choose(workload: Workload, estimate: Callable[[Split], Estimate]) -> Split:
-    """The fastest split that leaves a tenth of the memory, or half of what the smallest split leaves if that is less.
+    """The fastest setting that leaves 10% of memory free, or half of what the smallest setting leaves if that is less.
 
-    If none fits, it is the fastest of those that need the least.
+    If no setting fits, this is the fastest of those that need the least memory.
     """
     device, peaks = workload.device, {}
     for split in splits(workload.config, device.kind):
         found = estimate(split)
         if device.host is None or found.host <= device.host or not split.checkpointing.offload:
             peaks[split] = found.peak
-            if found.peak <= (1 - 2 * _SPARE) * device.memory:  # a smaller one would change nothing
+            if found.peak <= (1 - 2 * _SPARE) * device.memory:  # smaller settings cannot change the choice
                 break
     least = min(peaks.values())
     room = device.memory - least

@@ -16,14 +16,14 @@ _MPS_CEILING = 1.7  # PyTorch's default, as a multiple of what Metal recommends
 
 @dataclass(frozen=True)
 class Device:
-    """Sizes are in bytes, for one rank. They are totals and not what is free now, so a restart chooses alike."""
+    """Sizes are in bytes, for one rank. They are totals, not free memory, so that a resumed run chooses the same."""
 
     kind: str  # cpu, cuda or mps
     memory: float
-    limit: float  # with all that the system may lend, however slow: no run can hold more
+    limit: float  # including swap and borrowed host memory: no run can use more
     ranks: int = 1
     neighbours: int = 1  # the ranks that share the host's memory, this one included
-    host: float | None = None  # its share of that memory, if it is known
+    host: float | None = None  # this rank's part of the host's memory, if it is known
 
     def __str__(self) -> str:
         name = {"cpu": "CPU", "cuda": "GPU", "mps": "Mac's GPU"}[self.kind]

@@ -8,7 +8,7 @@ from conf.schema import Config
 from trainers.memory.activations import Pass
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.devices import Device
-from trainers.memory.lengths import Lengths, Load
+from trainers.memory.lengths import Lengths, PassSize
 from trainers.memory.shapes import ModelShape
 from trainers.models.builder import saved_dtype
 from trainers.runtime.memory import is_lean
@@ -19,12 +19,12 @@ Parts = dict[str, float]  # in bytes
 
 OVERHEAD = "process and allocator"
 _PROCESS = {"cpu": 0.6e9, "cuda": 0.8e9, "mps": 0.6e9}  # the libraries, or on a GPU their context and workspaces
-# Freed blocks that nothing fits into, as a share of the passing tensors. Only a heap that keeps them all has many.
+# Fragmentation, as a fraction of the temporary tensors. It is high only if the heap keeps all freed blocks.
 _SLACK, _HEAP_SLACK, _HEAP_SLACK_WITH_ADAPTERS = 0.1, 0.3, 0.8
-_LASTING = ("weights", "gradients", "optimizer", "reference", "reward model", "files")
+_PERSISTENT = ("weights", "gradients", "optimizer", "reference", "reward model", "files")
 _FP32 = 4
-_PIECE_BYTES = 24  # that the smaller optimizers hold for each element of the piece that they are updating
-MOST_ROWS = 256  # that the sampler draws for at once
+_PIECE_BYTES = 24  # the lean optimizers' temporaries, per element of the piece that is being updated
+MAX_ROWS = 256  # the sampler's largest batch
 
 
 def _total(parts: Parts) -> float:
@@ -33,7 +33,7 @@ def _total(parts: Parts) -> float:
 
 @dataclass(frozen=True)
 class Split:
-    """How a run trades time for memory."""
+    """The memory setting of a run: how it trades time for memory."""
 
     micro_tokens: int
     checkpointing: Checkpointing = field(default_factory=Checkpointing)
@@ -41,21 +41,21 @@ class Split:
 
 @dataclass(frozen=True)
 class Draw:
-    """Replies that are sampled together."""
+    """Completions that are sampled together."""
 
     prompts: int
-    replies: int  # to each
-    prompt_tokens: int  # of the longest
+    completions: int  # for each prompt
+    prompt_tokens: int  # of the longest prompt
 
 
 @dataclass(frozen=True)
 class Estimate:
     phases: dict[str, Parts]  # on one rank's device
-    host: float  # the most that goes to a GPU's host: to save the model, or by offloading
+    host: float  # the peak on a GPU's host, from saving the model or from offloading
 
     @property
     def phase(self) -> str:
-        """The one that holds the peak."""
+        """The phase with the highest peak."""
         return max(self.phases, key=lambda name: _total(self.phases[name]))
 
     @property
@@ -74,16 +74,16 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Workload:
-    """All that a run's memory depends on, but for its split."""
+    """Everything that a run's memory depends on, except its memory setting."""
 
     config: Config
     model: ModelShape
     device: Device
     lengths: Lengths
     steps: int
-    draws: Sequence[Draw] = ()
-    reference: float = 0  # the bytes of a reference that is loaded by itself
-    reward: float = 0  # and of the reward models
+    sampling_batches: Sequence[Draw] = ()
+    reference: float = 0  # the bytes of a separately loaded reference
+    reward: float = 0  # the bytes of the reward models
 
     @property
     def sharded(self) -> bool:
@@ -91,18 +91,18 @@ class Workload:
 
     def estimate(self, split: Split) -> Estimate:
         """Every phase of the run."""
-        standing = self._between_steps
-        phases = {"loading": self._loading(), "scoring": self._scoring(split) | standing, "steps": self._steps(split)}
-        # To judge samples, a reference stands beside the policy. Otherwise it is gone before the policy loads.
+        resident = self._between_steps
+        phases = {"loading": self._loading(), "scoring": self._scoring(split) | resident, "steps": self._steps(split)}
+        # An online run holds the reference beside the policy. Any other run frees it before the policy loads.
         beside = self.reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
-        phases["scoring"]["reference"] = self._part(beside)
-        if self.draws:
-            phases["sampling"] = max(map(self._sampling, self.draws), key=_total) | standing
+        phases["scoring"]["reference"] = self._per_rank(beside)
+        if self.sampling_batches:
+            phases["sampling"] = max(map(self._sampling, self.sampling_batches), key=_total) | resident
         if self.device.kind == "cpu":
             phases["saving"] = self._saving()
             phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         elif self.reward:
-            phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | standing
+            phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | resident
         host = max(self.offloaded(split) * self.device.neighbours, self._saved, self._to_save)
         return Estimate({name: self._with_overhead(parts) for name, parts in phases.items()}, host + self.reward)
 
@@ -116,38 +116,38 @@ class Workload:
         return self._pass(split, self._step_load(split)).block_inputs if split.checkpointing.offload else 0
 
     def floor(self, checkpointing: Checkpointing) -> float:
-        """What the run cannot do without, whatever its kernels and however wrong the estimate's other terms are."""
+        """A lower bound on the run's memory, which holds for any kernels and however wrong the other terms are."""
         model, lengths = self.model, self.lengths
-        # The system can drop and read again what lies in memory as it does in its file.
+        # The system can evict weights that are memory-mapped from their file, and read them again.
         mapped = self.device.kind == "cpu" and model.stored == model.held and not (model.quantized or self.sharded)
-        weights = self._part(model.trained_bytes + model.frozen_bytes * (not mapped))
-        # Sampled replies may be short. Of other examples, half of the longest sequence counts.
+        weights = self._per_rank(model.trained_bytes + model.frozen_bytes * (not mapped))
+        # Sampled completions may be short. For other examples, half of the longest sequence is counted.
         tokens = min((lengths.prompts + lengths.longest).max(), self.config.data.max_length) / 2
-        longest = Load(0 if self.config.mode.is_online else tokens, 0, 0, 0, 0)
+        longest = PassSize(0 if self.config.mode.is_online else tokens, 0, 0, 0, 0)
         kept = self._pass(Split(1, checkpointing), longest).least()
-        return weights + max(self._part(model.trained_bytes) + self._optimizer, kept)
+        return weights + max(self._per_rank(model.trained_bytes) + self._optimizer, kept)
 
-    def _part(self, whole: float) -> float:
+    def _per_rank(self, whole: float) -> float:
         return whole / self.device.ranks if self.sharded else whole
 
     @property
     def _weights(self) -> float:
-        return self._part(self.model.weight_bytes)
+        return self._per_rank(self.model.weight_bytes)
 
     @property
     def _optimizer(self) -> float:
-        return self._part(sum(moment_bytes(self.config.train.optimizer, size) for size in self.model.trained))
+        return self._per_rank(sum(moment_bytes(self.config.train.optimizer, size) for size in self.model.trained))
 
     @property
     def _kept_reference(self) -> float:
         """The reference that a KL term needs at every step. Unless its size is given, it has the policy's."""
         mode, model = self.config.mode, self.config.model
         is_kept = mode.samples_each_step and mode.beta and (model.reference or not model.lora.rank)
-        return self._part(self.reference or self.model.weight_bytes) if is_kept else 0
+        return self._per_rank(self.reference or self.model.weight_bytes) if is_kept else 0
 
     @property
     def _between_steps(self) -> Parts:
-        """What stays beside the weights while a run samples and evaluates. A round's optimizer is gone by then."""
+        """What stays in memory besides the weights during sampling and evaluation. A round's optimizer is freed."""
         is_one_loop = self.config.mode.samples_each_step
         return {"optimizer": self._optimizer, "reference": self._kept_reference} if is_one_loop else {}
 
@@ -159,7 +159,7 @@ class Workload:
 
     @property
     def _to_save(self) -> float:
-        """The trained model on the host. To count what rounding loses, full training loads its start beside it."""
+        """The trained model on the host. To measure rounding, full fine-tuning also loads the starting model."""
         compares = self.config.model.save_dtype != "fp32" and not self.config.model.lora.rank
         return self.model.weight_bytes * (1 + compares)
 
@@ -171,24 +171,24 @@ class Workload:
     def _has_cast_weights(self) -> bool:
         return self.model.held > self.model.precision and not self.config.model.lora.rank
 
-    def _pass(self, split: Split, load: Load) -> Pass:
+    def _pass(self, split: Split, load: PassSize) -> Pass:
         casts = self._has_cast_weights and not self.sharded
         return Pass(self.model, load, self.device.kind, split.checkpointing, casts)
 
-    def _share(self) -> float:
-        """The tokens of a rank in the largest step."""
+    def _rank_tokens(self) -> float:
+        """One rank's tokens in the largest step."""
         return self.lengths.largest_step(self.config.train.batch_size, self.model.packed) / self.device.ranks
 
-    def _step_load(self, split: Split) -> Load:
-        return self._examples(split).load(min(split.micro_tokens, self._share()), self.model.packed)
+    def _step_load(self, split: Split) -> PassSize:
+        return self._examples(split).load(min(split.micro_tokens, self._rank_tokens()), self.model.packed)
 
     def _examples(self, split: Split) -> Lengths:
-        """What micro-batches are made of. Only a group of samples can be divided, as each has a loss of its own."""
+        """The units of micro-batches. Only a group of completions can be divided, as each has its own loss."""
         is_divided = self.config.mode.samples_each_step
         return self.lengths.divided(split.micro_tokens, self.model.packed) if is_divided else self.lengths
 
     def _gathered(self, *, training: bool) -> float:
-        """Whole weights for a moment: under FSDP the embeddings and two blocks, or else a block in another type."""
+        """Temporary full weights: under FSDP the embeddings and two blocks, and otherwise one upcast block."""
         model, block = self.model, self._largest_block
         if not self.sharded:
             return block * model.precision * (1 + training) if model.held < model.precision else 0
@@ -199,7 +199,7 @@ class Workload:
 
     def _loading(self) -> Parts:
         model = self.model
-        if self.device.kind != "cpu":  # a matrix as it is read, or in fp32 for the check of bf16
+        if self.device.kind != "cpu":  # one matrix as it is read, or its fp32 copy for the check of bf16
             copies = max(model.largest_matrix * _FP32, self._gathered(training=False))
             return {"weights": self._weights, "copies": copies}
         converted = model.quantized or model.stored != model.held
@@ -215,51 +215,51 @@ class Workload:
     def _steps(self, split: Split) -> Parts:
         """The larger of a step's two peaks: its backward pass, and its update."""
         model, load = self.model, self._step_load(split)
-        gradients = self._part(sum(model.trained) * _FP32 if self.sharded else model.trained_bytes)
+        gradients = self._per_rank(sum(model.trained) * _FP32 if self.sharded else model.trained_bytes)
         buckets = model.trained_bytes if self.device.ranks > 1 and not self.sharded else 0
-        passing = self._pass(split, load).training()
+        temporary = self._pass(split, load).training()
         piece = _PIECE_BYTES * PIECE["cpu" if self.device.kind == "cpu" else "gpu"]
         piece *= self.config.train.optimizer != "adamw"
         update = {"weights": self._weights, "gradients": gradients + buckets, "optimizer": self._optimizer}
         update["reference"] = self._kept_reference
-        backward = update | {"copies": self._gathered(training=True)} | passing
-        if self.steps == 1:  # the moments are made in the first update
+        backward = update | {"copies": self._gathered(training=True)} | temporary
+        if self.steps == 1:  # the first update creates the moments
             backward["optimizer"] = 0
-        if self.device.ranks == 1 and self._share() <= load.tokens and not split.checkpointing.blocks:
-            # In a step's only micro-batch, each block's gradient takes the place of its activations.
+        if self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not split.checkpointing.blocks:
+            # If a step has one micro-batch, each block's gradient replaces its activations.
             of_blocks = gradients - model.trained_embedding_weights * model.held
-            backward["activations"] = max(0, passing["activations"] - of_blocks)
+            backward["activations"] = max(0, temporary["activations"] - of_blocks)
         return max(backward, update | {"copies": piece}, key=_total)
 
-    def _sampling(self, draw: Draw) -> Parts:
+    def _sampling(self, batch: Draw) -> Parts:
         model, sampling = self.model, self.config.sampling
-        tokens = draw.prompt_tokens + draw.replies * sampling.max_new_tokens
-        most = min(sampling.batch_tokens // tokens, MOST_ROWS // draw.replies)
-        slots = max(1, min(most, math.ceil(draw.prompts / self.device.ranks)))
+        tokens = batch.prompt_tokens + batch.completions * sampling.max_new_tokens
+        most = min(sampling.batch_tokens // tokens, MAX_ROWS // batch.completions)
+        slots = max(1, min(most, math.ceil(batch.prompts / self.device.ranks)))
         cache = slots * tokens * sum(block.keys for block in model.blocks) * model.precision
-        cache += slots * draw.replies * sum(block.state for block in model.blocks) * _FP32
-        prompts = Lengths.alike(draw.prompt_tokens, 0, 1, slots).load(slots * draw.prompt_tokens, model.packed)
+        cache += slots * batch.completions * sum(block.state for block in model.blocks) * _FP32
+        prompts = Lengths.alike(batch.prompt_tokens, 0, 1, slots).load(slots * batch.prompt_tokens, model.packed)
         reading = Pass(replace(model, vocabulary=0), prompts, self.device.kind, Checkpointing(), False).scoring()
         copies: float = model.weights * model.precision if self._has_cast_weights else 0
-        if self.sharded:  # whole weights, with the blocks' in the compute precision
+        if self.sharded:  # full weights, with the blocks in the compute precision
             copies = sum(block.weights for block in model.blocks) * model.precision
             copies += model.embedding_weights * model.held
         elif model.held < model.precision:
             copies += model.vocabulary * model.width * model.precision
-        head = 4 * slots * draw.replies * model.vocabulary * _FP32
+        head = 4 * slots * batch.completions * model.vocabulary * _FP32
         return {"weights": self._weights, "copies": copies, "keys and values": cache} | reading | {"output head": head}
 
     def _saving(self) -> Parts:
-        """On a CPU. The saved model is read back, to be compared with the trained one."""
+        """The peak of saving on a CPU. The saved model is loaded again, to be compared with the trained one."""
         saved = self._saved
         if self.sharded:
             return {"weights": self._weights, "files": 2 * saved / self.device.neighbours}
         return {"weights": max(self._to_save, saved), "files": saved / self.device.neighbours}
 
     def _with_overhead(self, parts: Parts) -> Parts:
-        passing = sum(size for name, size in parts.items() if name not in _LASTING)
+        temporary = sum(size for name, size in parts.items() if name not in _PERSISTENT)
         slack = _SLACK
         if self.device.kind == "cpu" and not is_lean(self.config):
             slack = _HEAP_SLACK_WITH_ADAPTERS if self.config.model.lora.rank else _HEAP_SLACK
-        overhead = _PROCESS[self.device.kind] + slack * passing
+        overhead = _PROCESS[self.device.kind] + slack * temporary
         return {name: size for name, size in parts.items() if size} | {OVERHEAD: overhead}

@@ -8,14 +8,14 @@ from conf.schema import Data
 
 
 @dataclass(frozen=True)
-class Load:
+class PassSize:
     """What the memory of one pass depends on."""
 
     tokens: float
-    keys: float  # attention and whole-row mixers read a prompt again for each further reply
+    keys: float  # attention and whole-row mixers read a prompt again for each further completion
     scored: float  # tokens that reach the head
     cells: float  # pairs of a query and a key
-    masked: float  # those of them that need a mask, as their queries do not begin with their keys
+    masked: float  # the pairs that need a mask, because their queries start later than their keys
 
 
 @dataclass(frozen=True)
@@ -23,41 +23,43 @@ class Lengths:
     """Each array has an entry for each example, in the order in which steps take them."""
 
     prompts: np.ndarray
-    replies: np.ndarray  # the tokens of all its replies
-    longest: np.ndarray  # and of the longest
-    counts: np.ndarray  # how many replies it has
+    completions: np.ndarray  # the tokens of all its completions
+    longest: np.ndarray  # the tokens of its longest completion
+    counts: np.ndarray  # the number of its completions
 
     @classmethod
-    def alike(cls, prompt: int, reply: int, count: int, examples: int) -> "Lengths":
-        return cls(*(np.full(examples, value) for value in (prompt, reply * count, reply, count)))
+    def alike(cls, prompt: int, completion: int, count: int, examples: int) -> "Lengths":
+        return cls(*(np.full(examples, value) for value in (prompt, completion * count, completion, count)))
 
     @classmethod
-    def of_groups(cls, prompts: np.ndarray, reply: int, count: int) -> "Lengths":
-        """Prompts of these lengths, each with `count` replies of one length."""
-        return replace(cls.alike(0, reply, count, len(prompts)), prompts=prompts)
+    def of_groups(cls, prompts: np.ndarray, completion: int, count: int) -> "Lengths":
+        """Prompts of these lengths, each with `count` completions of the same length."""
+        return replace(cls.alike(0, completion, count, len(prompts)), prompts=prompts)
 
     @classmethod
     def at_most(cls, data: Data, count: int, examples: int) -> "Lengths":
-        """The most that `data.max_length` allows: a prompt of one token, so that the replies share nothing."""
+        """The worst case under `data.max_length`: a prompt of one token, so that the completions share nothing."""
         return cls.alike(1, data.max_length - 1, count, examples)
 
     def cut(self, data: Data) -> "Lengths":
-        """These examples under a lower `data.max_length`."""
+        """These examples, truncated to a lower `data.max_length`."""
         prompts = np.minimum(self.prompts, np.maximum(data.prompt_floor, data.max_length - self.longest))
         longest = np.minimum(self.longest, data.max_length - prompts)
-        return replace(self, prompts=prompts, longest=longest, replies=np.minimum(self.replies, longest * self.counts))
+        return replace(
+            self, prompts=prompts, longest=longest, completions=np.minimum(self.completions, longest * self.counts)
+        )
 
     def divided(self, budget: float, packed: bool) -> "Lengths":
-        """The largest part of each group, where its replies may go to several micro-batches."""
-        if packed:  # a part may always hold as many tokens of replies as it has of the prompt
+        """The largest part of each group, if a group's completions may go to several micro-batches."""
+        if packed:  # a part may always hold as many completion tokens as prompt tokens
             fitting = np.maximum(budget - self.prompts, self.prompts) // np.maximum(self.longest, 1)
         else:
             fitting = budget // (self.prompts + self.longest)
         counts = np.clip(fitting, 1, self.counts).astype(np.int64)
-        return replace(self, counts=counts, replies=np.minimum(self.replies, counts * self.longest))
+        return replace(self, counts=counts, completions=np.minimum(self.completions, counts * self.longest))
 
     def tokens(self, packed: bool = True) -> np.ndarray:
-        return self.prompts + self.replies if packed else self.counts * (self.prompts + self.longest)
+        return self.prompts + self.completions if packed else self.counts * (self.prompts + self.longest)
 
     def largest_step(self, batch_size: int, packed: bool) -> int:
         """The tokens of the largest step, as one micro-batch."""
@@ -67,14 +69,14 @@ class Lengths:
         rows, longest = np.add.reduceat(self.counts, starts), np.maximum.reduceat(self.prompts + self.longest, starts)
         return int((rows * longest).max())
 
-    def load(self, budget: float, packed: bool) -> Load:
+    def load(self, budget: float, packed: bool) -> PassSize:
         """The largest example, and as many average ones beside it as the budget holds."""
         tokens, path = self.tokens(packed).astype(float), (self.prompts + self.longest).astype(float)
         if packed:
             further = np.maximum(self.counts - 1, 0)
-            keys, masked = tokens + further * self.prompts, self.replies * further / (further + 1) * path
+            keys, masked = tokens + further * self.prompts, self.completions * further / (further + 1) * path
         else:
             keys, masked = tokens, tokens * path
-        columns, at = (tokens, keys, self.replies, tokens * path, masked), tokens.argmax()
+        columns, at = (tokens, keys, self.completions, tokens * path, masked), tokens.argmax()
         beside = max(0.0, budget - tokens[at]) / tokens.sum()
-        return Load(*(float(column[at] + beside * column.sum()) for column in columns))
+        return PassSize(*(float(column[at] + beside * column.sum()) for column in columns))

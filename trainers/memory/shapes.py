@@ -1,4 +1,4 @@
-"""The sizes of a model that its memory depends on, read from its layers. It may be empty."""
+"""The sizes that a model's memory depends on, read from its layers. The model may be empty."""
 
 import logging
 import re
@@ -30,24 +30,24 @@ _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_t
 
 @dataclass(frozen=True)
 class Block:
-    """One repeated layer. Widths count numbers for one token."""
+    """One transformer block. Widths are in elements per token."""
 
-    weights: int  # how many it has
-    norms: int  # those over the model's width
+    weights: int  # the number of parameters
+    norms: int  # the number of norms over the hidden size
     heads: int
     queries: int
-    keys: int  # with the values
+    keys: int  # the width of the keys plus that of the values
     head_norms: bool
-    inner: float  # of its feed-forward layers, with the experts that a token reaches
+    inner: float  # the feed-forward width, summed over the experts that a token is routed to
     gated: bool
     wide: int  # how many tensors of that width the backward pass needs
-    routed: int  # the experts that a token reaches
+    routed: int  # the number of experts that a token is routed to
     convolved: int  # the channels of a convolution or recurrent layer
     mixed: int  # the width of that layer's output, before its projection
-    state: int  # and the size of its recurrent state
-    scanned: float  # what transformers' own code for that recurrence keeps, in fp32
+    state: int  # the size of that layer's recurrent state
+    scanned: float  # the fp32 elements that transformers' own recurrence saves
     passes_state: bool  # whether that layer runs once on a packed row
-    merged: int  # weights of stacked experts to which peft adds an adapter before their product
+    merged: int  # the parameters of stacked experts into which peft merges an adapter in each pass
 
 
 @dataclass(frozen=True)
@@ -55,24 +55,24 @@ class ModelShape:
     width: int
     vocabulary: int  # 0 for a reward model
     blocks: tuple[Block, ...]
-    precision: int  # bytes of a number in a matrix product
-    held: int  # and of one in the embeddings, as most weights are held
-    weights: int  # how many there are, without adapters
+    precision: int  # bytes per element in a matrix product
+    held: int  # bytes per element of the embeddings, and so of most weights
+    weights: int  # the number of parameters, without adapters
     frozen_bytes: float
     trained: tuple[int, ...]  # the size of each trained weight
     trained_bytes: float
-    embedding_weights: int  # with those of the head, and all else outside the blocks
+    embedding_weights: int  # including the head, and everything else outside the blocks
     trained_embedding_weights: int
     largest_matrix: int
     quantized: bool
-    written_out: bool  # whether its attention has a cap or sinks, which no fused kernel computes
+    eager_attention: bool  # whether attention has a soft cap or sinks, which no fused kernel supports
     tiled_head: bool
     packed: bool = True
-    stored: int | None = None  # bytes of a number in its files, if its config says
+    stored: int | None = None  # bytes per element in the model's files, if its config says
 
     @classmethod
     def of(cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE) -> "ModelShape":
-        """`quantized` is the form that an empty model's plain layers stand for."""
+        """For an empty model, `quantized` is the format that its linear layers will have once loaded."""
         text, layers = model.config.get_text_config(), blocks(model)
         embeddings, weights = model.get_input_embeddings().weight, list(model.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
@@ -95,19 +95,19 @@ class ModelShape:
             trained_embedding_weights=sum(weight.numel() for weight in outside if weight.requires_grad),
             largest_matrix=max(sizes, default=0),
             quantized=quantized != NONE or is_quantized(model),
-            written_out=sinks or bool(getattr(text, "attn_logit_softcapping", None)),
+            eager_attention=sinks or bool(getattr(text, "attn_logit_softcapping", None)),
             tiled_head=isinstance(model.get_output_embeddings(), nn.Linear),
         )
 
     @classmethod
     def unloaded(cls, builder: ModelBuilder, device: str) -> "ModelShape":
-        """The shape of what a builder would load. It is taken to pass the proof of the packed layout."""
-        with torch.device("meta"), no_init_weights(), _without_warnings():  # loading gives them
+        """The shape of the model that a builder would load, assuming that it supports the packed layout."""
+        with torch.device("meta"), no_init_weights(), _without_warnings():  # the real load warns
             model = bare(builder.build(empty=True))
         stored = builder.files.config().dtype
-        expanded = builder.config.parallel == "fsdp" and builder.held_kind in BITSANDBYTES  # to be sharded
+        dequantized = builder.config.parallel == "fsdp" and builder.weight_format in BITSANDBYTES  # to be sharded
         return replace(
-            cls.of(model, builder.precision, device, NONE if expanded else builder.held_kind),
+            cls.of(model, builder.precision, device, NONE if dequantized else builder.weight_format),
             stored=stored.itemsize if isinstance(stored, torch.dtype) else None,
         )
 
@@ -127,13 +127,15 @@ def _without_warnings() -> Iterator[None]:
 
 def _frozen_bytes(model: PreTrainedModel, quantized: str) -> float:
     layers = quantized_layers(model).values() if quantized != NONE else ()
-    narrow = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 2}
+    matrices = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 2}
     frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
-    return sum(tensor.numel() * bytes_per_weight(quantized) if tensor in narrow else tensor.nbytes for tensor in frozen)
+    return sum(
+        tensor.numel() * bytes_per_weight(quantized) if tensor in matrices else tensor.nbytes for tensor in frozen
+    )
 
 
 def _matrices(part: nn.Module) -> Iterator[tuple[str, int, int]]:
-    """The name and the size of each matrix but those of adapters, and how many experts it holds."""
+    """The name, the size and the number of stacked experts of each matrix, except those of adapters."""
     for name, layer in part.named_modules():
         if "lora_" in name or isinstance(layer, nn.Conv1d):
             continue
@@ -176,7 +178,7 @@ def _block(block: nn.Module, text: Any, width: int, device: torch.device, precis
 
 
 def _attention(layers: list[nn.Module], width: int) -> dict[str, Any]:
-    """Its sizes, from the layer itself, as a config may have others for each layer. Some come in a wrapper."""
+    """Read attention's sizes from the layer, as they may vary between layers. Some layers come inside a wrapper."""
     if not layers:
         return {"heads": 0, "queries": 0, "keys": 0}
     outputs = (size for name, size, _ in _matrices(layers[0]) if re.search(r"o_proj|out_proj|c_proj|dense", name))
@@ -186,12 +188,12 @@ def _attention(layers: list[nn.Module], width: int) -> dict[str, Any]:
 
 
 def _wide_tensors(block: nn.Module, device: torch.device, precision: torch.dtype) -> int:
-    """Of a gated feed-forward layer. Plain autograd keeps both projections, the activation and the product."""
+    """The wide tensors that a gated MLP saves. Autograd saves both projections, the activation and the product."""
     layer = feed_forward(block)
-    if any(hasattr(part, "limit") for part in block.modules()):  # gpt-oss clamps both, and spells its activation out
+    if any(hasattr(part, "limit") for part in block.modules()):  # gpt-oss also saves clamped copies, and more
         return 7
     if device.type == "cuda" and precision == torch.bfloat16 and layer is not None:
-        return 3 if fused_forward(layer, narrows=False) else 4
+        return 3 if fused_forward(layer, downcasts=False) else 4
     return 2 if precision == torch.float32 and faster_forward(layer, device) else 4
 
 

@@ -1,7 +1,7 @@
-"""Finding the model that a saved adapter adapts.
+"""Finds the base model of a saved adapter.
 
-An adapter's own files name a base on the hub, but never a local path, as they may be published. A record in the folder
-around the adapter, which is its run's, says where a local base is.
+An adapter's files may be published, so they name a base on the hub but never a local path. A record in the run's
+folder, next to the adapter, says where a local base is.
 """
 
 import json
@@ -21,7 +21,7 @@ _SAMPLES, _SAMPLE_BYTES = 256, 1024
 def record_base(home: Path, path: str) -> None:
     """Record in `home` where the base of its adapter/ and best/adapter/ is, if that is a local folder."""
     if (base := user_path(path).resolve()).is_dir():
-        paths = [os.path.relpath(base, home.resolve()), str(base)]  # either may have moved since, or both together
+        paths = [os.path.relpath(base, home.resolve()), str(base)]  # the run, the base or both may move later
         write_text(home / RECORD, json.dumps({"format_version": _VERSION, "paths": paths, "digest": _digest(base)}))
 
 
@@ -45,7 +45,7 @@ def find_base(adapter: Path, named: str | None) -> str:
 
 
 def _digest(folder: Path) -> str:
-    """A hash of samples from a model's weights, which tells it from another that has taken its place."""
+    """A hash of samples from a model's weights, which detects that another model has replaced it."""
     digest = xxhash.xxh3_128()
     for file in sorted(folder.glob("*.safetensors")):
         size = file.stat().st_size

@@ -1,4 +1,4 @@
-"""LoRA through peft: adding adapters, going on from saved ones, and saving them."""
+"""LoRA through peft: adding adapters, continuing from saved ones, and saving them."""
 
 import json
 import re
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _WEIGHTS = "adapter_model.safetensors"
 _BASE, _BASE_VERSION = "base_quantization.json", 1
-REWARD_CONFIG = "reward_config.json"  # what makes a language model's config that of the adapter's reward model
+REWARD_CONFIG = "reward_config.json"  # the config changes that turn the base into the adapter's reward model
 
 
 def bare(model: PreTrainedModel) -> PreTrainedModel:
@@ -48,12 +48,12 @@ def add_adapter(model: PreTrainedModel, lora: Lora, *, targets_by_peft: bool = F
     modules, settings.target_parameters = _for_peft(model, lora)
     settings.target_modules = set(modules)
     adapted = _wrapped(model, settings)
-    adapted.peft_config["default"].target_modules = modules  # peft shortens them, and would misread those when loading
+    adapted.peft_config["default"].target_modules = modules  # peft shortens them, and misreads that on loading
     return adapted
 
 
 def _for_peft(model: PreTrainedModel, lora: Lora) -> tuple[set[str], list[str] | None]:
-    """The layers and the parameters to adapt. Layers go by their last name, if that can mean nothing else."""
+    """The layers and the parameters to adapt. Layers are given by their last name if that is unambiguous."""
     targets = choose_targets(model, lora.targets)
     modules = {target.name for target in targets if not target.parameter}
     leaves = {name.rpartition(".")[2] for name in modules}
@@ -73,7 +73,7 @@ def _wrapped(model: PreTrainedModel, settings: "PeftConfig") -> PreTrainedModel:
 
 
 def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: bool, merge: bool) -> PreTrainedModel:
-    """The model with a saved adapter: beside its weights, or merged into them."""
+    """The model with a saved adapter, either attached or merged into its weights."""
     import peft
 
     if not (folder / _WEIGHTS).exists():
@@ -107,7 +107,7 @@ def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: boo
 
 
 def _resize_embeddings(model: PreTrainedModel, tensors: dict[str, Tensor], least: int) -> None:
-    """Give the model as many tokens as an adapter's tensors have. Failing those, it needs the `least`."""
+    """Resize the embeddings to match an adapter's tensors or, if it has none for them, to at least `least` rows."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     axes = {"weight": 0, "base_layer.weight": 0, "lora_embedding_A": 1, "lora_B.weight": 0}  # along the vocabulary
     names = [f"base_model.model.{name_of(layer, model)}" for layer in (embeddings, head) if layer]
@@ -119,7 +119,7 @@ def _resize_embeddings(model: PreTrainedModel, tensors: dict[str, Tensor], least
 
 
 def _has_targets(model: PreTrainedModel, settings: "PeftConfig", lora: Lora) -> bool:
-    """Whether a saved adapter is on what `lora.targets` names, if it names any."""
+    """Whether a saved adapter targets the layers that `lora.targets` names, if it names any."""
     saved = set(settings.target_modules or ())
     if not lora.targets or set(lora.targets) == saved:
         return True
@@ -147,8 +147,8 @@ def holds_embeddings(folder: Path) -> bool:
         return any(not re.search("lora_|score|trainable_tokens", name) for name in weights.keys())  # noqa: SIM118
 
 
-def plain_ends(model: PreTrainedModel) -> list[nn.Module]:
-    """Those of the embeddings and the head that have no adapter of their own. A reward model needs no head."""
+def plain_embeddings(model: PreTrainedModel) -> list[nn.Module]:
+    """The embeddings and the head, unless they have their own adapter. A reward model's LM head is left out."""
     ends = [model.get_input_embeddings(), None if is_reward_model(model) else model.get_output_embeddings()]
     return [layer for layer in ends if isinstance(layer, nn.Embedding | nn.Linear)]
 
@@ -160,7 +160,7 @@ def train_embeddings(model: PreTrainedModel) -> None:
 
 
 def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revision: str | None, quantized: str) -> None:
-    """Write an adapter as peft does. `base_id` is None for a local folder, which goes unnamed."""
+    """Write an adapter in peft's format. `base_id` is None for a local base, whose path is not saved."""
     adapted.peft_config["default"].revision = revision
     embeddings = adapted.get_input_embeddings().weight.requires_grad
     adapted.save_pretrained(str(folder), save_embedding_layers=embeddings)
@@ -187,7 +187,7 @@ def config_changes(folder: Path) -> dict[str, Any]:
 
 
 def base_quantization(folder: Path) -> str:
-    """What the base of a saved adapter was quantized to while it was trained."""
+    """The quantization that a saved adapter's base had during training."""
     if not (file := folder / _BASE).exists():
         return NONE
     damaged = UserError(f"{file} is damaged. Remove it, and set the run's model.quantization yourself.")

@@ -13,17 +13,17 @@ from data.errors import UserError
 from data.storage import user_path
 from trainers.models import adapters
 from trainers.models.files import ModelFiles, policy_files, trains_policy
-from trainers.models.quantization import BITSANDBYTES, NONE, is_foreign
+from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party
 from trainers.models.quantized_linear import is_quantized, make_plain
 from trainers.models.structure import is_multimodal, is_reward_model, language_model
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_markers
 
 # Version 1 took only the language model of some multimodal classes, froze no tower, and left LoRA's targets to peft.
-# A run goes on with the version that it began with, whose weights its checkpoints name.
+# A run resumes with the version that it started with, because its checkpoints use that version's weight names.
 BUILD_VERSION = 2
 CHAT_SETTING = "preftune_chat"  # in a reward model's config: the `data.chat` that it was trained with
-QUESTIONS_SETTING = "preftune_chat_questions"  # and whether, under auto, its plain prompts got the template
+QUESTIONS_SETTING = "preftune_chat_questions"  # and whether its plain prompts got the template under auto
 
 
 def compute_precision(config: Config, device: torch.device) -> torch.dtype:
@@ -54,13 +54,13 @@ class ModelBuilder:
 
     @cached_property
     def source(self) -> ModelFiles:
-        """The model under any adapter, at the hub's commit as it was when this was first asked."""
+        """The base model under any adapter, pinned to the hub's commit at the time of the first call."""
         base = self.files.base()
         return replace(base, revision=base.commit())
 
     @cached_property
     def quantized(self) -> str:
-        """What the base is quantized to as it loads. An adapter needs the base that it was trained on."""
+        """The quantization applied to the base as it loads. An adapter needs the one that it was trained on."""
         wanted = self.config.model.quantization
         for files in (policy_files(self.config), self.files):  # a reference follows the policy
             own = NONE if files.base() == files else adapters.base_quantization(user_path(files.path))
@@ -73,8 +73,8 @@ class ModelBuilder:
         return wanted
 
     @cached_property
-    def held_kind(self) -> str:
-        """The form in which the built model holds its matrices. Where all weights train, they are expanded."""
+    def weight_format(self) -> str:
+        """The format of the built model's matrices. If all weights are trained, they are dequantized."""
         loaded = self.files.base().loaded_kind(self.quantized)
         trains_all = trains_policy(self.config) and not self.config.model.lora.rank
         return NONE if trains_all and loaded in BITSANDBYTES else loaded
@@ -82,9 +82,9 @@ class ModelBuilder:
     @property
     def _dtype(self) -> torch.dtype:
         """The type that weights load in. A frozen base needs no more than the compute precision."""
-        if self.config.model.lora.rank or self.held_kind in BITSANDBYTES:
+        if self.config.model.lora.rank or self.weight_format in BITSANDBYTES:
             return self.precision
-        return torch.float32 if is_foreign(self.held_kind) else trained_dtype(self.config)
+        return torch.float32 if is_third_party(self.weight_format) else trained_dtype(self.config)
 
     def build(self, *, empty: bool = False, device: torch.device | None = None) -> PreTrainedModel:
         files, lora, tokenizer = self.files, self.lora, self.vocabulary.tokenizer
@@ -93,14 +93,14 @@ class ModelBuilder:
         head: dict[str, Any] = {"pad_token_id": None} if reward else {}
         if reward and (self.config.task != "eval" or base != files):
             head["num_labels"] = 1
-        merges = base != files and not lora.rank and self.held_kind == NONE
-        if merges:  # on the CPU, as a GPU would round otherwise and so change the model's fingerprint
+        merges = base != files and not lora.rank and self.weight_format == NONE
+        if merges:  # merge on the CPU, as a GPU rounds differently and would change the model's fingerprint
             device = None
         kind, text_only = "SequenceClassification" if reward else "CausalLM", self.version == 1
         model = base.weights(
             self._dtype, kind, empty=empty, text_only=text_only, quantized=self.quantized, device=device, **head
         )
-        if self.held_kind == NONE and is_quantized(model):
+        if self.weight_format == NONE and is_quantized(model):
             make_plain(model)
             model.requires_grad_()
         first = tokenizer if base == files else base.tokenizer()
@@ -120,12 +120,14 @@ class ModelBuilder:
         add_embeddings(adapters.bare(model), self.vocabulary.size, len(tokenizer), stop_like)
         if reward:
             if not hasattr(model, "score") or model.config.num_labels != 1:
-                raise UserError(f"{files.path} is no causal model with one score. Name one for mode=reward.")
+                raise UserError(f"{files.path} is not a causal model with one score. Name one for mode=reward.")
             model.config.update({"pad_token_id": tokenizer.pad_token_id, CHAT_SETTING: self.config.data.chat})
             model.config.update({QUESTIONS_SETTING: any(source.chat for source in self.config.data.sources.values())})
             if self.version > 1:
                 model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
-        if lora.rank and base == files and not is_foreign(self.held_kind):  # which only scores
+        if (
+            lora.rank and base == files and not is_third_party(self.weight_format)
+        ):  # a third-party format can only score
             model = adapters.add_adapter(model, lora, targets_by_peft=self.version == 1)
         if lora.rank:
             new_tokens = list(range(self.vocabulary.size, len(tokenizer)))
@@ -140,11 +142,11 @@ class ModelBuilder:
                 if weight.requires_grad or (whole_tables and weight.ndim == 1 and trained == torch.float32):
                     weight.data = weight.data.to(trained)
         if self.version > 1:
-            _freeze_what_text_never_reaches(adapters.bare(model))
+            _freeze_unused_parts(adapters.bare(model))
         return model
 
     def _untrained_markers(self, model: PreTrainedModel) -> list[int]:
-        """The tokens that LoRA could not teach the model to write, unless their rows were trained."""
+        """The tokens that LoRA cannot teach the model to write unless their embedding rows are trained."""
         wanted = self.lora.rank and self.lora.stop_tokens and self.config.task == "train"
         # A model that is built on the meta device is only measured, for which nothing should be downloaded.
         if not wanted or self.config.mode.trains_reward_model or torch.get_default_device().type == "meta":
@@ -155,22 +157,22 @@ class ModelBuilder:
 
 
 def _can_train_rows(model: PreTrainedModel) -> bool:
-    """Whether an adapter can hold all of a new token by its rows. peft has none for a bias, or beside LoRA."""
-    ends = adapters.plain_ends(model)
+    """Whether an adapter can store a new token as rows alone. peft cannot do so with a bias, or beside LoRA."""
+    ends = adapters.plain_embeddings(model)
     return len(ends) == 2 - is_reward_model(model) and all(getattr(layer, "bias", None) is None for layer in ends)
 
 
 def _train_tokens(model: PreTrainedModel, tokens: list[int]) -> None:
-    """Train the rows of these tokens, unless the head has an adapter, which reaches every token."""
-    ends = adapters.plain_ends(model)
+    """Train the rows of these tokens, unless the head has an adapter, which already affects every token."""
+    ends = adapters.plain_embeddings(model)
     if tokens and (is_reward_model(model) or model.get_output_embeddings() in ends):
         for layer in ends:
-            if layer is ends[0] or delta_of(layer) is not delta_of(ends[0]):  # a tied head has followed
+            if layer is ends[0] or delta_of(layer) is not delta_of(ends[0]):  # a tied head already shares the rows
                 train_rows(model, layer, tokens)
 
 
-def _freeze_what_text_never_reaches(model: PreTrainedModel) -> None:
-    """Freeze towers for images and sound, and under a reward model the head that predicts tokens."""
+def _freeze_unused_parts(model: PreTrainedModel) -> None:
+    """Freeze the vision and audio towers, and a reward model's LM head."""
     if is_multimodal(model.config) or is_reward_model(model):
         head = model.score if is_reward_model(model) else model.get_output_embeddings()
         used = {*language_model(model).parameters(), *head.parameters()}

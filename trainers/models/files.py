@@ -46,7 +46,7 @@ class ModelFiles:
         settings = user_path(self.path) / SETTINGS
         if not settings.exists():
             return self
-        with self._explained():
+        with self._as_user_error():
             stored = json.loads(settings.read_text())
             named = stored["base_model_name_or_path"]
         path = find_base(settings.parent, named)
@@ -63,7 +63,7 @@ class ModelFiles:
 
     @cached_property
     def names(self) -> list[str]:
-        """Those of the files at the top of the model's folder or repository."""
+        """The names of the files at the top of the model's folder or repository."""
         config, commit = self.file("config.json"), self.commit()
         here = [path.name for path in config.parent.iterdir() if path.is_file()] if config else []
         return sorted({*here, *(listed_files(self.path, commit) if commit else ())})
@@ -76,7 +76,7 @@ class ModelFiles:
             return config
         if self.path == tiny.NAME:
             return tiny.tiny_config()
-        with self._explained() as (path, options):
+        with self._as_user_error() as (path, options):
             return transformers.AutoConfig.from_pretrained(path, **options)
 
     def tokenizer(self) -> Tokenizer:
@@ -84,7 +84,7 @@ class ModelFiles:
             return tiny.tiny_tokenizer()
         if self.base() != self and not (user_path(self.path) / "tokenizer_config.json").exists():
             return self.base().tokenizer()
-        with self._explained() as (path, options):
+        with self._as_user_error() as (path, options):
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, **options)
         # Without its files, transformers makes a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
@@ -94,7 +94,7 @@ class ModelFiles:
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens at which the model's own generation config stops."""
         if self.path != tiny.NAME and (file := self.file(GENERATION_CONFIG_NAME)):
-            with self._explained():
+            with self._as_user_error():
                 found = json.loads(file.read_text(encoding="utf-8")).get("eos_token_id")
         elif self.base() != self:
             return self.base().stop_ids()
@@ -115,13 +115,13 @@ class ModelFiles:
     ) -> PreTrainedModel:
         """The model as a `CausalLM` or for `SequenceClassification`; if `empty`, with its weights on the meta device.
 
-        A multimodal model is its published class, unless `text_only`. `changes` go to its config. With `num_labels`
-        among them, the model may gain a new head. It is read straight onto `device`, and an empty one is never
-        `quantized`.
+        A multimodal model loads as its published class, unless `text_only`. `changes` update its config, and if they
+        include `num_labels`, the model may gain a new head. The weights load directly onto `device`. An empty model is
+        never quantized.
         """
         if (base := self.base()) != self:
             folder = user_path(self.path)
-            own = adapters.config_changes(folder)  # whose padding token the base may have no row for yet
+            own = adapters.config_changes(folder)  # the base may have no row for its padding token yet
             changes = {name: value for name, value in own.items() if name != "pad_token_id"} | changes
             model = base.weights(dtype, kind, empty=empty, quantized=quantized, device=device, **changes)
             model.config.update(own)
@@ -145,14 +145,14 @@ class ModelFiles:
             model = self._load(loader, config, dtype, options, new_head="num_labels" in changes)
             if loaded in quantization.BITSANDBYTES:
                 quantization.adopt(model, dtype)
-            if published != quantization.NONE:  # saving would reverse them, and quantize again
+            if published != quantization.NONE:  # saving would reverse these conversions, and so quantize again
                 model._weight_conversions = None
         if attach:
             self._attach_score_head(model, empty)
         return model
 
     def loaded_kind(self, wanted: str, *, trains: bool = False) -> str:
-        """The form in which the matrices load when `model.quantization` is `wanted`, such as none, nf4 or gptq."""
+        """The format in which the matrices load, such as none, nf4 or gptq, when `model.quantization` is `wanted`."""
         published = quantization.published_kind(self.config())
         return quantization.resolve_kind(f"{self.setting}={self.path}", published, wanted, trains=trains)
 
@@ -160,7 +160,7 @@ class ModelFiles:
         if self.path == tiny.NAME:
             return tiny.tiny_model(loader, config).to(dtype)
         quantization.prepare_config(config, empty=True)
-        with self._explained(), init_empty_weights(include_buffers=False):
+        with self._as_user_error(), init_empty_weights(include_buffers=False):
             if issubclass(loader, PreTrainedModel):
                 model = loader._from_config(config, **_shape(config, dtype))
             else:
@@ -180,7 +180,7 @@ class ModelFiles:
         # transformers would post the id of a model without safetensors to a service, and load from its pull request.
         os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
         self._require_safetensors(getattr(config, "transformers_weights", None))
-        with self._explained() as (path, source):
+        with self._as_user_error() as (path, source):
             options = options | source | _shape(config, dtype)
             model, found = loader.from_pretrained(
                 path, config=config, use_safetensors=True, output_loading_info=True, **options
@@ -191,11 +191,11 @@ class ModelFiles:
                 f"{missing[0]}, which would start at random. Name a model that was saved as one."
             )
         if "score.weight" in found["missing_keys"] and model.device.type != "cpu":
-            _draw_head(model)
+            _init_head(model)
         return model
 
     def _require_safetensors(self, named: str | None) -> None:
-        """`named` is the file of weights that the config gives, if any."""
+        """`named` is the weights file that the config names, if any."""
         names = [named] if named else [SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME]
         if not any(".safetensors" in name and self.file(name) for name in names):
             raise UserError(
@@ -208,7 +208,7 @@ class ModelFiles:
         width, device = model.config.get_text_config().hidden_size, "meta" if empty else model.device
         model.score = nn.Linear(width, 1, bias=False, dtype=model.dtype).to(device)
         if not has_score_head(model.config):
-            _draw_head(model)
+            _init_head(model)
         elif not empty:
             model.score.load_state_dict({"weight": self.tensor("score.weight")})
         setattr(model.config, _SCORE_HEAD, True)
@@ -216,21 +216,21 @@ class ModelFiles:
     def tensor(self, name: str) -> torch.Tensor:
         """One tensor, as it is stored."""
         file = self.tensor_files()[name]
-        with self._explained(), safe_open(self.file(file.name) or file, "pt") as stored:
+        with self._as_user_error(), safe_open(self.file(file.name) or file, "pt") as stored:
             return stored.get_tensor(name)
 
     def stored_dtype(self) -> torch.dtype | None:
         """The one floating type of the stored weights, if they have one. A hub model's are downloaded."""
         found = set()
         for file in set(self.tensor_files().values()):
-            with self._explained(), safe_open(self.file(file.name) or file, "pt") as stored:
+            with self._as_user_error(), safe_open(self.file(file.name) or file, "pt") as stored:
                 found |= {stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118
         found.discard("I64")  # of positions
         return _FLOATS.get(found.pop()) if len(found) == 1 else None
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, if it has it. A hub model's is downloaded."""
-        with self._explained() as (path, _):
+        with self._as_user_error() as (path, _):
             found = cached_file(path, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
@@ -245,7 +245,7 @@ class ModelFiles:
         """The file of each tensor, by the name that it is stored under."""
         single = self.file(SAFE_WEIGHTS_NAME)
         index = None if single else self.file(SAFE_WEIGHTS_INDEX_NAME)
-        with self._explained():
+        with self._as_user_error():
             if index:
                 files = json.loads(index.read_text())["weight_map"]
                 return {name: index.with_name(file) for name, file in files.items()}
@@ -255,7 +255,7 @@ class ModelFiles:
                 return dict.fromkeys(stored.keys(), single)
 
     @contextmanager
-    def _explained(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _as_user_error(self) -> Iterator[tuple[str, dict[str, Any]]]:
         name, folder = f"{self.setting}={self.path}", user_path(self.path)
         if folder.is_dir() and not holds_model(folder):
             hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name a model's folder."
@@ -277,10 +277,10 @@ class ModelFiles:
             raise UserError(f"{name} cannot be loaded: {first_line(error)}\n{remedy}") from error
 
 
-def _draw_head(model: PreTrainedModel) -> None:
-    """Give a reward model a new head from the CPU's generator, so that it is the same on every device."""
-    weight, spread = model.score.weight, getattr(model.config.get_text_config(), "initializer_range", 0.02)
-    weight.data.copy_(torch.empty_like(weight, device="cpu").normal_(std=spread))
+def _init_head(model: PreTrainedModel) -> None:
+    """Initialise a reward model's head from the CPU's generator, so that it is the same on every device."""
+    weight, std = model.score.weight, getattr(model.config.get_text_config(), "initializer_range", 0.02)
+    weight.data.copy_(torch.empty_like(weight, device="cpu").normal_(std=std))
 
 
 def _shape(config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, Any]:
@@ -290,12 +290,12 @@ def _shape(config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def has_score_head(config: PreTrainedConfig) -> bool:
-    """Whether this is a language model with a `score` head attached, for want of a classifier class of its family."""
+    """Whether this is a language model with a `score` head attached, as its family has no classifier class."""
     return getattr(config, _SCORE_HEAD, False)
 
 
 def require_language_model(files: ModelFiles) -> None:
-    """Refuse a reward model, or its adapter, before any weights load."""
+    """Reject a reward model, or its adapter, before any weights load."""
     config, adapter = files.config(), user_path(files.path) / SETTINGS
     classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
     if adapter.exists():
@@ -310,7 +310,7 @@ def _has_classifier(config: PreTrainedConfig) -> bool:
 
 
 def _published_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
-    """The class that a multimodal model was saved as. `AutoModelForCausalLM` would drop its towers, or refuse it."""
+    """The class that a multimodal model was saved as. `AutoModelForCausalLM` would drop its towers, or reject it."""
     if not is_multimodal(config) or config.is_encoder_decoder or not config.architectures:
         return None
     found = getattr(transformers, config.architectures[0], None)
@@ -323,7 +323,7 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 
 def usable_context(config: PreTrainedConfig) -> int | None:
-    """The most tokens in a sequence, if there is a limit. LongRoPE's is the length up to which it does not scale."""
+    """The maximum sequence length, if there is one. For LongRoPE, it is the length up to which RoPE is not scaled."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     unscaled = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
     context = unscaled or context_length(config)
@@ -354,7 +354,7 @@ def reference_files(config: Config) -> ModelFiles:
 
 
 def run_context(config: Config) -> int | None:
-    """The most tokens that both the policy and the reference take, if either has a limit. It loads no weights."""
+    """The maximum sequence length of both the policy and the reference, if either has one. No weights are loaded."""
     models = dict.fromkeys([policy_files(config), reference_files(config)])
     return min(filter(None, (usable_context(files.config()) for files in models)), default=None)
 

@@ -1,4 +1,4 @@
-"""What a published model holds besides the weights that transformers loads, and a trained one must hold too."""
+"""Carries over the parts of a published model that transformers does not load: processor files and unused tensors."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ _PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 def copy_processor(source: ModelFiles, folder: Path, *, with_template: bool) -> None:
-    """Copy the settings for images, video and sound. A processor's template would hide another that a run gave."""
+    """Copy the image, video and audio settings. A processor's chat template would hide a new one that the run set."""
     names = (*_PROCESSOR_FILES, *([_PROCESSOR_TEMPLATE] if with_template else []))
     if set(source.copy_files(names, folder)).isdisjoint(_PROCESSOR_FILES):
         log.warning(
@@ -38,11 +38,11 @@ def copy_stored_names(source: PreTrainedModel | None, twin: PreTrainedModel | No
 def add_unloaded_tensors(source: ModelFiles, model: PreTrainedModel, folder: Path) -> None:
     """Add to a saved model those of the source's tensors that it lacks, such as a multi-token prediction head's."""
     saved, published = ModelFiles(str(folder), "run_dir").tensor_files(), source.tensor_files()
-    if not any(name in saved for name in published):  # saved as its body alone, as GPT-2 was
+    if not any(name in saved for name in published):  # the source stores only the body, as GPT-2 does
         return
     missing = [name for name in published if name not in saved]
     layers = {name.rsplit(".", up)[0] for name in saved for up in (1, 2, 3)}
-    # Within a layer that is saved, a tensor is a buffer that is computed by now, or a quantized form of a weight.
+    # A missing tensor inside a saved layer is a buffer that is now computed, or a quantized form of a weight.
     missing = [name for name in missing if not _is_within(name, layers) and not name.endswith(".inv_freq")]
     if not missing:
         return

@@ -1,4 +1,4 @@
-"""A trained model's final weights: its adapters added in, and rounded to the type that they are saved in."""
+"""A trained model's final weights: adapters are merged, and weights are rounded to the saved type."""
 
 import warnings
 from dataclasses import dataclass
@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 
 @dataclass
 class Rounding:
-    """Rounds weights, and counts how much of their learned change is left.
+    """Rounds weights, and measures how much of their learned change survives.
 
-    What is left is the difference between the rounded weights and the rounded start, projected on the true change.
+    The surviving change is the rounded weights minus the rounded starting weights, projected on the true change.
     """
 
     dtype: torch.dtype
@@ -41,13 +41,13 @@ class Rounding:
 
 
 def _stays_fp32(model: PreTrainedModel) -> set[Tensor]:
-    """The weights that transformers holds in fp32 in a model of any type, such as some routers'."""
+    """The weights that transformers keeps in fp32 whatever the model's type, such as those of some routers."""
     marks = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     return {weight for name, weight in model.named_parameters() if any(mark in name for mark in marks)}
 
 
 def round_weights(model: PreTrainedModel, rounding: Rounding, start: PreTrainedModel | None) -> None:
-    """Round a model that has no adapters. `start` is the model before training, if the loss is to be counted."""
+    """Round a model that has no adapters. To measure what rounding loses, pass the untrained model as `start`."""
     exact = _stays_fp32(model)
     for name, weight in model.named_parameters():
         if weight not in exact:
@@ -56,9 +56,9 @@ def round_weights(model: PreTrainedModel, rounding: Rounding, start: PreTrainedM
 
 @torch.no_grad()
 def merged(adapted: "PeftModel", rounding: Rounding | None = None) -> PreTrainedModel:
-    """The model with its adapters added to its weights in fp32, a block at a time. That ends the adapters' use.
+    """The model with its adapters merged in fp32, one block at a time. The adapters cannot be used afterwards.
 
-    A quantized matrix is expanded first, to the very numbers that training saw.
+    A quantized matrix is first dequantized, to exactly the values that training saw.
     """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -82,7 +82,7 @@ def merged(adapted: "PeftModel", rounding: Rounding | None = None) -> PreTrained
         done.update(weights)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")
-        return adapted.merge_and_unload()  # which also puts a trained head in place
+        return adapted.merge_and_unload()  # this also installs a trained head
 
 
 def _untie_adapted_embeddings(model: PreTrainedModel) -> None:

@@ -1,7 +1,7 @@
 """Loading a model in 4 or 8 bits: quantized as it is read, or as it was published.
 
-transformers and bitsandbytes do that a matrix at a time. The result is made an ordinary model of `QuantizedLinear`s.
-A checkpoint in another library's format, such as GPTQ, keeps that library's layers, which can only score.
+transformers and bitsandbytes quantize one matrix at a time, and their layers are then replaced by `QuantizedLinear`s.
+A checkpoint in a third-party format, such as GPTQ, keeps that library's layers, which can only score.
 """
 
 import importlib
@@ -33,7 +33,7 @@ def bytes_per_weight(kind: str) -> float:
 
 
 def quantized_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """The layers that quantization takes: the language model's projections. The model may be empty."""
+    """The layers that are quantized, which are the language model's projections. The model may be empty."""
     names = [target.name for target in candidates(model) if target.usual and not target.parameter]
     return {name: model.get_submodule(name) for name in names if ".lora_" not in name}
 
@@ -48,25 +48,25 @@ def published_kind(config: PreTrainedConfig) -> str:
     return "int8" if stored.get("load_in_8bit") else stored.get("quant_method", "a format without a name")
 
 
-def is_foreign(kind: str) -> bool:
-    """Whether a model that has loaded in this form has another library's layers."""
+def is_third_party(kind: str) -> bool:
+    """Whether a model in this format keeps the layers of a third-party library."""
     return kind not in (NONE, *BITSANDBYTES)
 
 
-def _is_expanded(published: str) -> bool:
-    """Whether transformers expands it as it loads, as its kernels have no backward pass. gpt-oss is in mxfp4."""
+def _is_dequantized(published: str) -> bool:
+    """Whether transformers dequantizes this format on loading, as its kernels have no backward. gpt-oss is in mxfp4."""
     if published == _COMPRESSED:  # earlier versions leave the library's wrappers on every layer
         return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
     return published in ("mxfp4", "fp8")
 
 
 def resolve_kind(name: str, published: str, wanted: str, *, trains: bool) -> str:
-    """The form in which a checkpoint loads when `wanted` is asked for. It refuses what cannot load or train so."""
-    kind = wanted if published == NONE or _is_expanded(published) else published
+    """The format in which a checkpoint loads when `wanted` is requested. Raises if it cannot load or train so."""
+    kind = wanted if published == NONE or _is_dequantized(published) else published
     if kind == _COMPRESSED and trains:
         raise UserError(f"Training {name} from {kind} needs transformers 5.27. Run pip install -U transformers.")
     remedy = f"Name the model that it was made from, with model.quantization={'nf4' if wanted == NONE else wanted}"
-    if is_foreign(kind) and (trains or kind not in AUTO_QUANTIZER_MAPPING):
+    if is_third_party(kind) and (trains or kind not in AUTO_QUANTIZER_MAPPING):
         why = "preftune cannot train or merge adapters into" if trains else "transformers cannot load"
         raise UserError(f"{name} is quantized in {kind}, which {why}. {remedy} and model.lora.rank=16.")
     if NONE not in (published, wanted) and published != wanted:
@@ -87,14 +87,14 @@ def require_bitsandbytes(purpose: str) -> None:
 
 def prepare_config(config: PreTrainedConfig, *, empty: bool) -> None:
     """Make a quantized checkpoint's config load as `resolve_kind` says, or build an empty model of plain layers."""
-    if _is_expanded(published_kind(config)):
+    if _is_dequantized(published_kind(config)):
         config.quantization_config["dequantize"] = True
     if empty and hasattr(config, "quantization_config"):
         del config.quantization_config
 
 
 def loading_settings(empty: PreTrainedModel, kind: str, dtype: torch.dtype) -> BitsAndBytesConfig:
-    """What makes `from_pretrained` quantize the right layers of a model like this empty one."""
+    """The settings with which `from_pretrained` quantizes the right layers of a model like this empty one."""
     chosen = quantized_layers(empty)
     layers = [name for name, layer in empty.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
     if stacked := sum(w.numel() for n, w in language_model(empty).named_parameters() if w.ndim == 3 and "expert" in n):
@@ -106,12 +106,12 @@ def loading_settings(empty: PreTrainedModel, kind: str, dtype: torch.dtype) -> B
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=[f"{name}$" for name in layers if name not in chosen],  # it reads them as patterns
+        llm_int8_skip_modules=[f"{name}$" for name in layers if name not in chosen],  # these are read as regexes
     )
 
 
 def adopt(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Replace the library's layers in a model that has loaded with them, and make it forget that it did."""
+    """Replace bitsandbytes' layers in a loaded model with ours, and remove the model's marks of quantization."""
     import bitsandbytes as bnb
 
     kinds: dict[Any, Any] = {bnb.nn.Linear4bit: Linear4Bit, bnb.nn.Linear8bitLt: Linear8Bit}
@@ -121,7 +121,7 @@ def adopt(model: PreTrainedModel, dtype: torch.dtype) -> None:
     make_plain(model, keep=frozenset(quantized_layers(model).values()))  # a publisher may have quantized more
     quantizer, conversions = model.hf_quantizer, model._weight_conversions
     quantizer.remove_quantization_config(model)
-    model._weight_conversions = conversions  # they give the source's names back as it is saved
+    model._weight_conversions = conversions  # these restore the source's tensor names on saving
     for part in (module for module in model.modules() if isinstance(module, PreTrainedModel)):
         for mark in ("is_loaded_in_4bit", "is_loaded_in_8bit"):
             vars(part).pop(mark, None)

@@ -1,8 +1,8 @@
 """A frozen linear layer whose matrix is held in 4 or 8 bits, in bitsandbytes' formats.
 
-The matrix is expanded for each product, and again for the backward pass. The library's own layers are not used: the
-8-bit one also quantizes activations, by outliers that depend on the rest of the batch, and on some CPUs the 4-bit one
-changes to a form without gradients in eval mode.
+The matrix is dequantized for each product, and again for the backward pass. The library's own layers are not used: the
+8-bit one also quantizes activations, with outliers that depend on the rest of the batch, and on some CPUs the 4-bit one
+switches to a form without gradients in eval mode.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ class QuantizedLinear(nn.Linear):
     scales: Tensor
 
     def __init__(self, loaded: Any, scales: Tensor, dtype: torch.dtype) -> None:
-        """Take over the tensors of one of the library's layers. `dtype` is the type that the matrix expands to."""
+        """Take over the tensors of a bitsandbytes layer. `dtype` is the type that the matrix is dequantized to."""
         nn.Module.__init__(self)
         self.in_features, self.out_features = loaded.in_features, loaded.out_features
         self.dtype, self.was_transposed = dtype, loaded.source_cls is Conv1D
@@ -28,14 +28,14 @@ class QuantizedLinear(nn.Linear):
         self.register_buffer("codes", loaded.weight.data)
         self.register_buffer("scales", scales)
 
-    def expanded(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         """[outputs, inputs]"""
         raise NotImplementedError
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
         """The matrix, for code that reads it and does not call the layer."""
-        return self.expanded()
+        return self.dequantized()
 
     def forward(self, hidden: Tensor) -> Tensor:
         if torch.is_autocast_enabled(hidden.device.type):
@@ -44,8 +44,8 @@ class QuantizedLinear(nn.Linear):
             return _Product.apply(hidden, self)
 
     def plain(self) -> nn.Module:
-        """The frozen layer of the model's own kind that computes the same."""
-        inputs, outputs, matrix = self.in_features, self.out_features, self.expanded()
+        """An equivalent frozen layer of the model's original class."""
+        inputs, outputs, matrix = self.in_features, self.out_features, self.dequantized()
         with torch.device("meta"):
             layer = Conv1D(outputs, inputs) if self.was_transposed else nn.Linear(inputs, outputs)
         layer.weight = nn.Parameter(matrix.T.contiguous() if self.was_transposed else matrix, requires_grad=False)
@@ -54,18 +54,18 @@ class QuantizedLinear(nn.Linear):
 
 
 class Linear8Bit(QuantizedLinear):
-    """Each row is integers up to 127, which stands for the row's largest magnitude."""
+    """Each row holds integers up to 127, where 127 stands for the row's largest magnitude."""
 
     def __init__(self, loaded: Any, dtype: torch.dtype) -> None:
         # A GPU and a CPU would round a quotient differently, and so give one model two fingerprints.
         super().__init__(loaded, loaded.weight.SCB[:, None].float() * (1 / 127), dtype)
 
-    def expanded(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         return torch.mul(self.codes, self.scales, out=torch.empty_like(self.codes, dtype=self.dtype))
 
 
 class Linear4Bit(QuantizedLinear):
-    """Each block of weights has a scale. Under double quantization, the scales are held so too, in 8 bits."""
+    """Each block of weights has a scale. Under double quantization, the scales are themselves quantized to 8 bits."""
 
     table: Tensor
     outer_scales: Tensor
@@ -81,7 +81,7 @@ class Linear4Bit(QuantizedLinear):
             self.register_buffer("outer_scales", state.state2.absmax)
             self.register_buffer("offset", state.offset)
 
-    def expanded(self) -> Tensor:
+    def dequantized(self) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
 
         scales, shape = self.scales, torch.Size((self.out_features, self.in_features))
@@ -97,12 +97,12 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, layer: QuantizedLinear) -> Tensor:
         ctx.layer = layer
         bias = None if layer.bias is None else layer.bias.to(hidden.dtype)
-        # Not a view, which the model could not change in place.
-        return product(hidden, layer.expanded().to(hidden.dtype).T, bias).detach()
+        # Detached, because the model could not modify a view in place.
+        return product(hidden, layer.dequantized().to(hidden.dtype).T, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return product(upstream, ctx.layer.expanded().to(upstream.dtype)), None
+        return product(upstream, ctx.layer.dequantized().to(upstream.dtype)), None
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -110,12 +110,12 @@ def is_quantized(model: nn.Module) -> bool:
 
 
 def make_plain(part: nn.Module, keep: frozenset[nn.Module] = frozenset()) -> None:
-    """Expand the quantized layers within a part of a model for good, but for those to `keep`."""
+    """Permanently dequantize the layers within a part of a model, except those in `keep`."""
     for owner in list(part.modules()):
         for name, layer in list(owner.named_children()):
             if isinstance(layer, QuantizedLinear) and layer not in keep:
                 setattr(owner, name, layer.plain())
-                if name == "base_layer":  # within an adapter, which must know how the matrix lies
+                if name == "base_layer":  # the adapter must know whether the matrix is transposed
                     owner.fan_in_fan_out = layer.was_transposed  # type: ignore[assignment]
 
 

@@ -33,23 +33,23 @@ def save_model(
     *,
     merge: bool = True,
 ) -> float | None:
-    """Save what `builder` built, with its tokenizer and its card. That ends the model's use.
+    """Save the model that `builder` built, with its tokenizer and its card. The model cannot be used afterwards.
 
-    Without `merge`, an adapter is saved alone. Returns the share of the learned change that `model.save_dtype` loses,
-    if it rounds and that can be known.
+    Without `merge`, only the adapter is saved. Returns the fraction of the learned change that `model.save_dtype`
+    loses, if it rounds and the fraction can be measured.
     """
     rounding = Rounding(saved_dtype(builder.config))
     counted = rounding.dtype != torch.float32
     tokenizer, source = builder.vocabulary.tokenizer, builder.source
 
     with TemporaryDirectory() as place:
-        common = Path(place, "common")  # what both folders get
-        with _explained(folder / "model"):
+        common = Path(place, "common")  # the files that both folders get
+        with _as_user_error(folder / "model"):
             tokenizer.save_pretrained(common)
             if generation:
                 generation.to_json_file(common / "generation_config.json")
             if source.path != tiny.NAME:
-                with _unless_gone("its licence, and its own tokenizer files"):
+                with _if_source_exists("its licence, and its own tokenizer files"):
                     copy_notices(source, common)
                     keep_tokenizer(source, tokenizer, common)
             (common / "README.md").write_text(card, encoding="utf-8")
@@ -73,14 +73,14 @@ def save_model(
                 model.generation_config = transformers.GenerationConfig()
             model.save_pretrained(scratch)
             if source.path != tiny.NAME:
-                with _unless_gone("its own config, any processor files and unused tensors"):
-                    _keep_whole(model, builder, scratch)
+                with _if_source_exists("its own config, any processor files and unused tensors"):
+                    _add_source_files(model, builder, scratch)
             _finish(scratch, common)
     return rounding.lost if counted else None
 
 
 def _save_reward_config(model: PreTrainedModel, folder: Path) -> None:
-    """Keep what an adapter lacks to be read as a reward model on top of a language model."""
+    """Save the config values that an adapter needs to load as a reward model on top of a language model."""
     if is_reward_model(model):
         names = ("num_labels", "pad_token_id", CHAT_SETTING, QUESTIONS_SETTING)
         config = {name: getattr(model.config, name) for name in names}
@@ -91,11 +91,11 @@ def _starting_model(builder: ModelBuilder) -> PreTrainedModel | None:
     try:
         return builder.build()
     except UserError as error:
-        log.warning(f"What model.save_dtype loses is not known. {error}")
+        log.warning(f"The rounding loss of model.save_dtype cannot be measured. {error}")
         return None
 
 
-def _keep_whole(model: PreTrainedModel, builder: ModelBuilder, folder: Path) -> None:
+def _add_source_files(model: PreTrainedModel, builder: ModelBuilder, folder: Path) -> None:
     """Add what only the source's files hold."""
     source = builder.source
     keep_config(source, folder)
@@ -112,24 +112,24 @@ def _finish(folder: Path, common: Path) -> None:
 
 
 @contextmanager
-def _unless_gone(what: str) -> Iterator[None]:
-    """A block that reads the source's files. If those are gone, the trained weights are still worth saving."""
+def _if_source_exists(what: str) -> Iterator[None]:
+    """Wrap code that reads the source's files. If those are gone, the trained weights are still worth saving."""
     try:
         yield
     except UserError as error:
-        log.warning(f"The saved model lacks these of its source: {what}. {error}")
+        log.warning(f"The saved model lacks these parts of its source: {what}. {error}")
 
 
 @contextmanager
 def _new_folder(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder that becomes `folder`. Only a run that was killed as it ended has one already."""
-    with _explained(folder), atomic_write(folder, folder.with_name(f".{folder.name}.part")) as scratch:
+    """Yield a scratch folder that becomes `folder`. That exists already only if a run was killed as it ended."""
+    with _as_user_error(folder), atomic_write(folder, folder.with_name(f".{folder.name}.part")) as scratch:
         scratch.mkdir(parents=True)
         yield scratch
 
 
 @contextmanager
-def _explained(folder: Path) -> Iterator[None]:
+def _as_user_error(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,8 +1,8 @@
-"""A saved model's small files: its source's own, with what training has changed.
+"""A saved model's config and tokenizer files: those of its source, with the changes that training made.
 
-transformers writes a config and a tokenizer in the form of its own version, which older versions and other programs
-misread or refuse. So the source's files are kept. A change is a difference between what transformers writes for the
-source and for the trained model, and is carried over to them.
+transformers writes a config and a tokenizer in the format of its own version, which older versions and other programs
+misread or reject. So the source's files are kept. The differences between what transformers writes for the source and
+for the trained model are then applied to those files.
 """
 
 import json
@@ -23,7 +23,7 @@ log = logging.getLogger("preftune")
 Json = dict[str, Any]
 
 _LEGAL = re.compile(r"(.*[-_])?(licen[cs]es?|notices?|copying|use_policy)([-_.].*)?", re.IGNORECASE)
-_NO_LEGAL_TEXT = re.compile(  # data, code, and what unlocks a licensed program
+_NO_LEGAL_TEXT = re.compile(  # data, code and licence keys
     r"\.(jsonl?|[ct]sv|parquet|py|ya?ml|lic|dat|bin|pem|env)$|key|token|secret|serial|passw|credential|activation|server",
     re.IGNORECASE,
 )
@@ -34,7 +34,7 @@ _TOKENIZER = re.compile(
 )
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _TOKEN_FIELDS = ("content", "lstrip", "normalized", "rstrip", "single_word", "special")
-_OF_ONE_MACHINE = re.compile(r"_?name_or_path|(tokenizer|vocab|merges|\w+_map|added_tokens)_file|is_local|cache_dir")
+_LOCAL_PATH_KEYS = re.compile(r"_?name_or_path|(tokenizer|vocab|merges|\w+_map|added_tokens)_file|is_local|cache_dir")
 _NO_SETTINGS = ("transformers_version", "transformers_weights", "dtype", "_name_or_path")
 
 
@@ -47,12 +47,12 @@ def keep_config(source: ModelFiles, folder: Path) -> None:
     """Replace the config.json that transformers wrote by the source's, with the same changes."""
     file, saved = folder / "config.json", source.saved_in(folder)
     own, before, after = _read(source.file(file.name)), json.loads(source.config().to_json_string()), _read(file)
-    if before.get("model_type") != after.get("model_type"):  # only its language model was taken
+    if before.get("model_type") != after.get("model_type"):  # only the language model was loaded
         return
     wanted = _settings(saved.config().to_dict())
     own.pop("transformers_weights", None)  # the weights are in the usual files
     changed = _with_changes(own, before, after)
-    # The second form serves where the source's keys are laid out otherwise than transformers lays them out.
+    # The second candidate is for a source whose keys are arranged differently from those of transformers.
     for config in (changed, changed | after, after):
         _write(file, config | dict.fromkeys(("dtype", "torch_dtype"), after["dtype"]))
         if _settings(saved.config().to_dict()) == wanted:
@@ -67,7 +67,7 @@ def keep_tokenizer(source: ModelFiles, tokenizer: PreTrainedTokenizerBase, folde
         original = source.tokenizer()
         original.save_pretrained(before)
         shutil.copytree(folder, kept)
-        source.config().save_pretrained(kept)  # which may be all that names the tokenizer's class
+        source.config().save_pretrained(kept)  # the config may be all that names the tokenizer's class
         names = source.copy_files(filter(_TOKENIZER.fullmatch, source.names), kept)
         new = {
             number: {name: getattr(token, name) for name in _TOKEN_FIELDS}
@@ -91,12 +91,12 @@ def keep_tokenizer(source: ModelFiles, tokenizer: PreTrainedTokenizerBase, folde
         if _is_same(source.saved_in(kept), tokenizer):
             for name in {*names, _TOKENIZER_CONFIG}:
                 shutil.copyfile(kept / name, folder / name)
-        else:  # an adapter has brought another tokenizer than its base's
-            log.warning(f"The tokenizer differs too much from that of {source.path} to be saved in that one's form.")
+        else:  # the adapter came with a different tokenizer from its base's
+            log.warning(f"The tokenizer differs too much from that of {source.path} to be saved in the same format.")
 
 
 def _add_tokens(folder: Path, names: list[str], new: dict[int, Json], roles: Json) -> None:
-    """Enter new tokens, and new `roles` such as eos_token, in those of the source's other files that list them."""
+    """Add new tokens, and new `roles` such as eos_token, to those of the source's other files that list them."""
     if roles and "special_tokens_map.json" in names:
         _write(file := folder / "special_tokens_map.json", _read(file) | roles)
     if new and "added_tokens.json" in names:
@@ -121,12 +121,12 @@ def _is_same(files: ModelFiles, tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def remove_local_paths(folder: Path) -> None:
-    """Remove from a saved model's settings those that name a place on the machine of whoever saved them."""
+    """Remove the settings that hold local paths from a saved model's files."""
 
     def cleaned(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return {key: cleaned(part) for key, part in value.items() if not _OF_ONE_MACHINE.fullmatch(key)}
+        return {key: cleaned(part) for key, part in value.items() if not _LOCAL_PATH_KEYS.fullmatch(key)}
 
     for file in (*folder.glob("*config.json"), *folder.glob("special_tokens_map.json")):
         if (settings := cleaned(stored := _read(file))) != stored:

@@ -24,12 +24,12 @@ def _below_the_head(model: PreTrainedModel) -> list[PreTrainedModel]:
 
 
 def body(model: PreTrainedModel) -> PreTrainedModel:
-    """What gives the hidden states that the head reads."""
+    """The module that outputs the hidden states that the head reads."""
     return _below_the_head(model)[0]
 
 
 def language_model(model: PreTrainedModel) -> PreTrainedModel:
-    """The body without any tower for images or sound."""
+    """The body without any vision or audio tower."""
     return _below_the_head(model)[-1]
 
 
@@ -38,7 +38,7 @@ def name_of(part: nn.Module, model: nn.Module) -> str:
 
 
 def routers(model: PreTrainedModel) -> list[nn.Module]:
-    """The layers that choose each token's experts. Each stands beside its experts."""
+    """The MoE routers. Each is a sibling of its experts."""
     return [
         child
         for module in language_model(model).modules()

@@ -16,8 +16,8 @@ from trainers.models.token_rows import layers_with_rows
 
 log = logging.getLogger("preftune")
 
-# Llama's names also stand for what other families call those projections, or fuse them into.
-_ALSO = {
+# Llama's names also match the same projections in other families, and the fused layers that contain them.
+_ALIASES = {
     "q_proj": ("qkv_proj", "q_a_proj", "q_b_proj"),
     "k_proj": ("qkv_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
     "v_proj": ("qkv_proj", "kv_a_proj_with_mqa", "kv_b_proj"),
@@ -26,18 +26,18 @@ _ALSO = {
     "up_proj": ("gate_up_proj", "w3", "input_linear"),
     "down_proj": ("w2", "output_linear"),
 }
-# peft refuses the out_proj of these, as their fused kernel would read its weight past an adapter.
+# peft rejects the out_proj of these families, as their fused kernel reads its weight and would bypass an adapter.
 _WITHOUT_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 @dataclass(frozen=True)
 class Target:
     name: str  # of a layer, or of the experts' stacked matrices
-    parameter: str | None  # where peft must adapt a parameter and not a layer
+    parameter: str | None  # set if peft must adapt a parameter and not a layer
     usual: bool  # adapted by default
 
     def is_named(self, given: str) -> bool:
-        return any(self.name == name or self.name.endswith(f".{name}") for name in (given, *_ALSO.get(given, ())))
+        return any(self.name == name or self.name.endswith(f".{name}") for name in (given, *_ALIASES.get(given, ())))
 
 
 def candidates(model: PreTrainedModel) -> list[Target]:
@@ -67,15 +67,15 @@ def candidates(model: PreTrainedModel) -> list[Target]:
 
 
 def choose_targets(model: PreTrainedModel, given: list[str] | None) -> list[Target]:
-    """The targets that `model.lora.targets` names, or the usual ones."""
+    """The targets that `model.lora.targets` names, or the default ones."""
     found = candidates(model)
     if not given:
         usual = [target for target in found if target.usual]
-        is_mixture = any(hasattr(layer, "experts") for layer in language_model(model).modules())
-        if is_mixture and not any("expert" in target.name for target in usual):
+        is_moe = any(hasattr(layer, "experts") for layer in language_model(model).modules())
+        if is_moe and not any("expert" in target.name for target in usual):
             log.warning("The model's experts are stored in a form that LoRA cannot adapt, so they stay as they are.")
         return usual
-    # A full name may be that of the language model as it is when loaded alone.
+    # A full name may refer to the language model as it is when loaded without its towers.
     inner = name_of(language_model(model), model)
     given = [re.sub(r"^model\.(?=layers\.|embed_tokens)", f"{inner}.", name) for name in given]
     chosen = [target for target in found if any(map(target.is_named, given))]
@@ -85,7 +85,7 @@ def choose_targets(model: PreTrainedModel, given: list[str] | None) -> list[Targ
         if chosen and any(other.endswith(f".{name}") for other in towers):
             log.warning(f"model.lora.targets: text never reaches {name}. The other targets are adapted.")
             continue
-        if name not in _ALSO or not chosen:
+        if name not in _ALIASES or not chosen:
             leaves = sorted({target.name.rpartition(".")[2] for target in found})
             raise UserError(f"model.lora.targets: the model has no layer {name}. Choose from {leaves}.")
         log.warning(f"model.lora.targets: the model has nothing like {name}. The other targets are adapted.")

@@ -1,7 +1,7 @@
 """Training single rows of the embeddings and the head under LoRA: those of tokens that the model has never learned.
 
-A layer stays what it is, with its frozen matrix, and gains a trained difference for each row. peft's own wrapper would
-copy the whole matrix in every pass, and hide the head from the tiled kernel. Adapters are saved in peft's form.
+A layer keeps its class and its frozen matrix, and gains a trained delta for each row. peft's own wrapper would copy the
+whole matrix in every pass, and hide the head from the tiled kernel. Adapters are saved in peft's format.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,12 @@ from trainers.kernels.head import without_autocast
 from trainers.models.structure import name_of
 
 _UNTRAINED = 0.08  # of the usual distance between rows. SmolLM2's stop token has 0.15, and its unused ones under 0.02.
-_STORED = "base_model.model.{}.token_adapter.trainable_tokens_delta"  # which, despite its name, holds whole rows
+_STORED = "base_model.model.{}.token_adapter.trainable_tokens_delta"  # despite its name, this holds whole rows
 _WHOLE = "base_model.model.{}.weight"
 
 
 def untrained(table: Tensor, tokens: Sequence[int]) -> list[int]:
-    """The tokens whose row is next to zero, to the mean or to another row, as those of unused tokens are."""
+    """The tokens whose row is close to zero, to the mean or to another row, as the rows of unused tokens are."""
     rows = table[list(tokens)].float()
     marks = torch.stack([rows.new_zeros(rows.shape[1]), table.mean(0, dtype=torch.float32)])
     distances = torch.cat([torch.cdist(rows, part.float()) for part in (*table.split(4096), marks)], 1)
@@ -34,7 +34,7 @@ def delta_of(layer: nn.Module | None) -> Tensor | None:
 
 
 def train_rows(model: PreTrainedModel, layer: Any, tokens: Sequence[int], values: Tensor | None = None) -> None:
-    """Train these rows of a layer too, from `values` or from what they are. A tied head follows the embeddings."""
+    """Also train these rows of a layer, from `values` or from their current values. A tied head shares them."""
     weight, before, head = layer.weight, delta_of(layer), model.get_output_embeddings()
     earlier = [] if before is None else layer.rows_lora_ids.tolist()
     ids = list(dict.fromkeys([*earlier, *tokens]))
@@ -50,7 +50,7 @@ def train_rows(model: PreTrainedModel, layer: Any, tokens: Sequence[int], values
     for part in (layer, head) if follows else (layer,):
         if before is None:
             part.register_forward_hook(_add_to_embeddings if isinstance(part, nn.Embedding) else _add_to_logits)
-        # With "lora_" in its name it counts as an adapter's weight, and without ".lora_" as none that vLLM can load.
+        # "lora_" in the name marks an adapter's weight. The name lacks ".lora_", which marks one that vLLM can load.
         part.rows_lora_delta = trained
         device = "cpu" if weight.is_meta else weight.device
         part.register_buffer("rows_lora_ids", torch.tensor(ids, device=device), persistent=False)
@@ -94,7 +94,7 @@ def merge_rows(model: PreTrainedModel) -> None:
 def rows_for_peft(model: PreTrainedModel, saved: dict[str, Tensor]) -> tuple[dict[str, list[int]], dict[str, Tensor]]:
     """peft's `trainable_token_indices` for the trained rows, and a saved adapter's tensors with those rows.
 
-    They go into their matrix where that is saved whole, as peft would not load it beside them under its plain name.
+    If a whole matrix is saved, its rows are merged into it, as peft cannot load both under the plain name.
     """
     tensors, indices = {name: tensor for name, tensor in saved.items() if "rows_lora_" not in name}, {}
     for name, layer in model.named_modules():

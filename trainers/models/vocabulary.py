@@ -20,7 +20,7 @@ from trainers.models.token_rows import untrained
 
 @dataclass
 class Vocabulary:
-    """The tokenizer, and what it was before this run added to it."""
+    """The tokenizer, and its size and stop tokens before this run added to it."""
 
     tokenizer: Tokenizer
     size: int
@@ -31,9 +31,9 @@ class Vocabulary:
 def load_vocabulary(config: Config) -> Vocabulary:
     """The policy's tokenizer, after every check of the policy and the reference that needs no weights."""
     transformers.logging.disable_progress_bar()
-    transformers.logging.set_verbosity_error()  # what matters in its loading reports is checked here
+    transformers.logging.set_verbosity_error()  # the important parts of its loading reports are checked here
     policy, reference = policy_files(config), reference_files(config)
-    max_length = 0 if "data.max_length" in config.auto else config.data.max_length  # one that is chosen will fit
+    max_length = 0 if "data.max_length" in config.auto else config.data.max_length  # an automatic length always fits
     check_context(policy, policy.config(), max_length)
     for files in (policy, reference) if config.task != "inspect" else ():
         files.base().loaded_kind(config.model.quantization, trains=files == policy and trains_policy(config))
@@ -51,7 +51,7 @@ def load_vocabulary(config: Config) -> Vocabulary:
                 f"{policy.path} ({len(tokenizer):,}), so its scores would be of other text. "
                 "Name a reference with the same tokenizer."
             )
-    # A reward model is saved without a generation config, so its replies end as the tokenizer alone says.
+    # A reward model is saved without a generation config, so only the tokenizer decides how its completions end.
     stops = () if config.mode.trains_reward_model else policy.stop_ids()
     vocabulary = Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id, stops)
     if config.mode.trains_reward_model and config.task != "eval" and tokenizer.pad_token in (None, tokenizer.eos_token):
@@ -62,9 +62,9 @@ def load_vocabulary(config: Config) -> Vocabulary:
 
 @torch.no_grad()
 def add_embeddings(model: PreTrainedModel, known: int, wanted: int, stop_like: tuple[int, int]) -> None:
-    """Add rows for the tokens from `known` to `wanted`, the same on every load and device: the mean of the others.
+    """Add rows for the tokens from `known` to `wanted`. Each is the mean of the known rows, on every load and device.
 
-    `stop_like` is (new stop token, old EOS). The first is predicted like the second from the start.
+    `stop_like` is (new stop token, old EOS). The head starts by predicting the new stop token like the old EOS.
     """
     if wanted <= known:
         return
@@ -90,7 +90,7 @@ def untrained_markers(files: ModelFiles, model: PreTrainedModel, vocabulary: Voc
     tokens = {*stop_token_ids(tokenizer, vocabulary.stops), *(added[text] for text in markers if text in added)}
     layers = [head, *([embeddings] if head.weight is embeddings.weight else [])]
     leaves = {"lm_head", "embed_out", *(name_of(layer, model).rpartition(".")[2] for layer in layers)}
-    with suppress(UserError):  # loading says what is wrong with the files
+    with suppress(UserError):  # loading reports what is wrong with the files
         for name in files.tensor_files() if files.path != tiny.NAME else ():
             if name.endswith(".weight") and name.split(".")[-2] in leaves:
                 table = files.tensor(name)

@@ -1,1 +1,1 @@
-"""Other forms of a model's layers, which compute the same function."""
+"""Replacements for a model's layers that compute the same function, and the checks that they do."""

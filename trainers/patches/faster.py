@@ -1,4 +1,4 @@
-"""Faster forms of the layers that transformers spells out as many small steps. Each computes the same function."""
+"""Faster forms of the layers that transformers writes as many small operations, and their comparisons."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ GATED = ("Qwen3_5RMSNormGated", "Qwen3_5MoeRMSNormGated", "Qwen3NextRMSNormGated
 
 
 def faster_forward(layer: Any, device: torch.device) -> Forward | None:
-    """A faster `forward` for the layer, if any. It is chosen by name alone, so it must be proved before use."""
+    """A faster `forward` for the layer, if any. It is chosen by class name, so it must be compared before use."""
     name = type(layer).__name__
     if name in ("NewGELUActivation", "FastGELUActivation"):
         return _gelu
@@ -91,7 +91,7 @@ def _rms_norm_from_zero(layer: Any, hidden: Tensor) -> Tensor:
 def _normalized(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if hidden.is_cpu and hidden.dtype == torch.float32:
         return _RMSNorm.apply(hidden, weight, epsilon)
-    with without_autocast(hidden):  # which would make it fp32 in a bf16 model
+    with without_autocast(hidden):  # autocast would make the output fp32 in a bf16 model
         return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
 
@@ -114,7 +114,7 @@ def _rms_norm_gradients(upstream: Tensor, hidden: Tensor, weight: Tensor, factor
 
 
 class _RMSNorm(torch.autograd.Function):
-    """RMSNorm that keeps no copy of the input and makes half the passes. PyTorch fuses it for GPUs only."""
+    """RMSNorm that saves no copy of its input and makes half the passes over memory. PyTorch fuses it only on GPUs."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -128,7 +128,7 @@ class _RMSNorm(torch.autograd.Function):
 
 
 class _GatedRMSNorm(torch.autograd.Function):
-    """RMSNorm times silu(gate), keeping only its two inputs."""
+    """RMSNorm times silu(gate). It saves only its two inputs for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -151,7 +151,7 @@ def _swiglu(layer: Any, hidden: Tensor) -> Tensor:
 
 
 class _GatedProjection(torch.autograd.Function):
-    """(silu(gate) * up) @ weight.T, keeping two wide tensors for the backward pass where autograd keeps four."""
+    """(silu(gate) * up) @ weight.T. It saves two wide tensors for the backward pass, where autograd saves four."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
@@ -186,7 +186,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
         ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight)
         ctx.transposed = transposed
-        # Not a view, which the model could not change in place.
+        # Detached, because the model could not modify a view in place.
         return product(hidden, weight if transposed else weight.T, bias).detach()
 
     @staticmethod
@@ -199,7 +199,7 @@ class _Linear(torch.autograd.Function):
 
 
 def leave_casts_to_autocast(setup: ModelSetup) -> None:
-    """Stop peft from widening each adapter's input to its weights' type, from which autocast would narrow it again."""
+    """Stop peft from upcasting each adapter's input to its weights' type, as autocast would downcast it again."""
     for layer in setup.model.modules():
         if hasattr(layer, "cast_input_dtype_enabled"):
             layer.cast_input_dtype_enabled = False

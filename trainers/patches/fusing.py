@@ -40,21 +40,21 @@ LayerCalls = dict[nn.Module, tuple[tuple[Tensor, ...], dict[str, Any]]]  # the a
 
 
 def own_class(layer: nn.Module) -> type[Any]:
-    """The layer's class, without what FSDP adds to it."""
+    """The layer's class, without the subclass that FSDP adds."""
     return next(kind for kind in type(layer).__mro__ if not issubclass(kind, FSDPModule))
 
 
-def fused_forward(layer: Any, narrows: bool) -> Forward | None:
-    """The layer's `forward` for a GPU in bf16, if it has one. It too is chosen by name, and must be proved.
+def fused_forward(layer: Any, downcasts: bool) -> Forward | None:
+    """The layer's fused `forward`, if it has one. It is chosen by class name, so it must be compared before use.
 
-    With `narrows`, only matrix products or attention read a norm's output, so it may be bf16 whatever its input is.
+    `downcasts` says that only matrix products or attention read a norm's output, which may therefore be bf16.
     """
     name = own_class(layer).__name__
     if name in GATED:
         return _fused_gated_norm
     if name.endswith("RMSNorm") and "Gated" not in name and _epsilon(layer):
         is_plain = [(name, weight.ndim) for name, weight in layer.named_parameters()] == [("weight", 1)]
-        return (narrowing_norm if narrows else _fused_norm) if is_plain else None
+        return (downcasting_norm if downcasts else _fused_norm) if is_plain else None
     if name in SWIGLU + _OTHER_GLU:
         return fused_feed_forward if type(layer.act_fn).__name__ in _IS_SILU else None
     if name in _PRE_NORM:
@@ -89,8 +89,8 @@ def _fused_norm(layer: Any, hidden: Tensor) -> Tensor:
     return _add_and_norm(layer, hidden, None, hidden.dtype)[0]
 
 
-def narrowing_norm(layer: Any, hidden: Tensor, added: Tensor | None = None, *, with_stream: bool = False) -> Any:
-    outputs = _add_and_norm(layer, hidden, added, fused.NARROW)
+def downcasting_norm(layer: Any, hidden: Tensor, added: Tensor | None = None, *, with_stream: bool = False) -> Any:
+    outputs = _add_and_norm(layer, hidden, added, fused.BF16)
     return outputs if with_stream else outputs[0]
 
 
@@ -99,17 +99,17 @@ def _fused_gated_norm(layer: Any, hidden: Tensor, gate: Tensor) -> Tensor:
 
 
 def fused_feed_forward(layer: Any, hidden: Tensor) -> Tensor:
-    with fused.read_in_turn(hidden):
+    with fused.chained_input(hidden):
         gate, up = layer.gate_proj(hidden), layer.up_proj(hidden)
     return layer.down_proj(fused.Gate.apply(gate, up, _IS_SILU[type(layer.act_fn).__name__]))
 
 
 def fused_block(block: Any, hidden: Tensor, *others: Any, **options: Any) -> Tensor:
-    """A block whose two norms, which must be `narrowing_norm`s, also add to the residual stream and to its gradient."""
-    if others or current_packing() is None:  # a block may rename the cache of `generate` as it passes it on
+    """A block whose two norms, both `downcasting_norm`, also do the residual additions, forward and backward."""
+    if others or current_packing() is None:  # in `generate`, a block may rename its cache argument
         return type(block).forward(block, hidden, *others, **options)
     normed, hidden = block.input_layernorm(hidden, with_stream=True)
-    with fused.read_in_turn(normed):
+    with fused.chained_input(normed):
         attended = block.self_attn(hidden_states=normed, **options)[0]
     normed, hidden = block.post_attention_layernorm(hidden, attended, with_stream=True)
     return hidden + block.mlp(normed)
@@ -122,7 +122,7 @@ def fused_linear(layer: Any, hidden: Tensor) -> Tensor:
 
 
 def _is_plain_lora(layer: Any) -> bool:
-    """Whether it is peft's LoRA layer with one adapter of no special kind, such as DoRA."""
+    """Whether this is peft's LoRA layer with a single adapter that is no variant, such as DoRA."""
     if not isinstance(getattr(layer, "base_layer", None), nn.Linear | Conv1D) or len(getattr(layer, "lora_B", ())) != 1:
         return False
     return not layer.lora_variant and all(up.bias is None for up in layer.lora_B.values())
@@ -145,11 +145,11 @@ def find_layers(setup: ModelSetup, calls: LayerCalls, packed: bool) -> Iterator[
     """`calls` lists a layer after its parts, so a block's norms have been patched or rejected by the block's turn."""
     model = setup.model
     # The experts of an MoE model may not run under autocast.
-    narrowing = set() if routers(model) else {layer for block in blocks(model) for layer in block.modules()}
+    downcasting = set() if routers(model) else {layer for block in blocks(model) for layer in block.modules()}
     for layer, (inputs, options) in calls.items():
-        forward = fused_forward(layer, narrows=layer in narrowing)
+        forward = fused_forward(layer, downcasts=layer in downcasting)
         norms = [getattr(part.forward, "fused", None) for name, part in layer.named_children() if name.endswith("norm")]
-        if not forward or (forward is fused_block and not (packed and norms == 2 * [narrowing_norm])):
+        if not forward or (forward is fused_block and not (packed and norms == 2 * [downcasting_norm])):
             continue
         is_compiled = forward not in (fused_linear, fused_adapter)
         weights = tuple((w.dtype, w.requires_grad, is_compiled and w.shape) for w in layer.parameters())
@@ -167,21 +167,21 @@ def install_rotary(call: rotary.RotationCall) -> Undo:
     return partial(rotary.FUSED.discard, call)
 
 
-def _lifelike_rows(device: torch.device, width: int) -> int:
-    """The compiler chooses its kernels for the first shape that it sees."""
+def _realistic_rows(device: torch.device, width: int) -> int:
+    """The compiler tunes its kernels for the first shape that it sees."""
     return 7 if device.type == "cpu" else (1 << 23) // width + 1
 
 
-def _twin(layer: nn.Module, device: torch.device, **parts: nn.Module) -> nn.Module:
-    """The layer's own code with whole, random weights, and with `parts` in place of some children."""
+def _random_copy(layer: nn.Module, device: torch.device, **parts: nn.Module) -> nn.Module:
+    """An unpatched copy of the layer with unsharded random weights, and with `parts` in place of some children."""
     twin = object.__new__(own_class(layer))
     vars(twin).update({name: value for name, value in vars(layer).items() if name != "forward"})
-    nn.Module.__init__(twin)  # which drops its weights, children and hooks
+    nn.Module.__init__(twin)  # this drops the weights, children and hooks
     for name, weight in layer._parameters.items():
         twin._parameters[name] = weight if weight is None else _random_weight(weight, device)
     for name, child in layer.named_children():
         is_quantized = name == "base_layer" and type(child) not in (nn.Linear, Conv1D)
-        twin._modules[name] = parts[name] if name in parts else child if is_quantized else _twin(child, device)
+        twin._modules[name] = parts[name] if name in parts else child if is_quantized else _random_copy(child, device)
     twin.training = False
     return twin
 
@@ -191,8 +191,8 @@ def _random_weight(like: Tensor, device: torch.device) -> nn.Parameter:
     return nn.Parameter((values * like.shape[1:].numel() ** -0.5).to(like.dtype), like.requires_grad)
 
 
-class _StandIn(nn.Module):
-    """A cheap part of a block, whose output tells the input that it had and how many options."""
+class _DummyPart(nn.Module):
+    """A cheap replacement for part of a block. Its output reveals its input and how many options it received."""
 
     def __init__(self, shift: int, is_attention: bool) -> None:
         super().__init__()
@@ -205,20 +205,22 @@ class _StandIn(nn.Module):
 
 
 def compare(patch: FusedPatch) -> Results:
-    """A layer's output and gradients after two backward passes, of which the second may add in place."""
+    """Compare the output and the gradients after two backward passes, as the second may accumulate in place."""
     layer, forward, given, device = patch.layer, patch.forward, patch.inputs, patch.setup.device
     width = given[0].shape[-1]
-    parts, rows = dict[str, nn.Module](), _lifelike_rows(device, width)
+    parts, rows = dict[str, nn.Module](), _realistic_rows(device, width)
     if forward is fused_block:
-        parts = {"self_attn": _StandIn(1, True), "mlp": _StandIn(-1, False)}
+        parts = {"self_attn": _DummyPart(1, True), "mlp": _DummyPart(-1, False)}
     elif forward is fused_feed_forward:  # only its inner width matters
         width, inner = 64, layer.down_proj.in_features
         sizes = {"gate_proj": (width, inner), "up_proj": (width, inner), "down_proj": (inner, width)}
-        parts = {name: _twin(nn.Linear(*size, bias=False, device="meta"), device) for name, size in sizes.items()}
-        rows = _lifelike_rows(device, inner)
+        parts = {
+            name: _random_copy(nn.Linear(*size, bias=False, device="meta"), device) for name, size in sizes.items()
+        }
+        rows = _realistic_rows(device, inner)
     elif forward in (fused_linear, fused_adapter):
         rows = 100
-    twin = _twin(layer, device, **parts)
+    twin = _random_copy(layer, device, **parts)
     values = random_tensors(device, (len(given), 1, rows, width))[0]
 
     @torch.enable_grad()
@@ -237,13 +239,13 @@ def compare(patch: FusedPatch) -> Results:
         plain = results()
         twin.forward = FusedForward(twin, forward)
         for part in twin.children() if forward in (fused_block, fused_feed_forward) else ():
-            if part_forward := fused_forward(part, narrows=True):
+            if part_forward := fused_forward(part, downcasts=True):
                 part.forward = FusedForward(part, part_forward)
         return list(zip(results(), plain, strict=True))
 
 
 def compare_rotary(call: rotary.RotationCall) -> Results:
-    tokens, (size, turning) = _lifelike_rows(call.device, sum(call.heads) * call.sizes[0]), call.sizes
+    tokens, (size, turning) = _realistic_rows(call.device, sum(call.heads) * call.sizes[0]), call.sizes
     shapes = [(1, tokens, heads, size) for heads in call.heads] + [(1, tokens, turning)] * 2
     values = random_tensors(call.device, *shapes)
     query, key, cos, sin = (value.to(dtype) for value, dtype in zip(values, call.dtypes, strict=True))

@@ -1,7 +1,7 @@
-"""Hand-off: a short convolution and a gated delta rule on a forest, with each token computed once.
+"""State passing: a short convolution and a gated delta rule on a forest, with each token computed once.
 
-They take the place of the functions that transformers' layers call. On a GPU they only rearrange the tokens and call
-those functions, which are the kernels of causal-conv1d and flash-linear-attention where those are installed.
+These functions replace the ones that transformers' layers call. On a GPU they only rearrange the tokens and call the
+originals, which are the kernels of causal-conv1d and flash-linear-attention if those are installed.
 """
 
 import inspect
@@ -19,7 +19,7 @@ from transformers.activations import ACT2FN
 from data.batching.batches import pad, to_device
 from data.batching.forest import Forest
 from trainers.kernels.delta import chunks_of, delta_rule
-from trainers.kernels.mixers import Mixer, of_like_length, owns_convolution
+from trainers.kernels.mixers import Mixer, group_by_length, owns_convolution
 from trainers.kernels.packing import Packing, packed_as, when_packed
 from trainers.models.structure import language_model
 from trainers.patches.fast_path import (
@@ -41,9 +41,9 @@ def _with_zero_row(tokens: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Contexts:
-    """One row in which each segment follows as many of its ancestors as a convolution reaches."""
+    """One row in which each segment is preceded by the ancestors within the convolution's reach."""
 
-    places: Tensor  # [cells] the forest's size stands for a zero
+    places: Tensor  # [cells] the index `forest.size` selects a row of zeros
     own: Tensor  # [tokens] each token's cell in its own segment
 
     @classmethod
@@ -66,7 +66,7 @@ def packed_convolution(
 ) -> Tensor:
     dilation, tokens = others.get("dilation", 1), hidden.squeeze(0).T
     if hidden.is_cpu and dilation == 1 and hidden.dtype == weight.dtype == torch.float32:
-        output = _Convolution.apply(tokens, weight, packing.plan(_Joints.of, weight.shape[1] - 1))
+        output = _Convolution.apply(tokens, weight, packing.plan(_SegmentStarts.of, weight.shape[1] - 1))
         output = output if bias is None else output + bias
         return (output if activation is None else ACT2FN[activation](output)).T[None]
     contexts = packing.plan(_Contexts.of, (weight.shape[1] - 1) * dilation)
@@ -76,15 +76,15 @@ def packed_convolution(
 
 
 @dataclass(frozen=True)
-class _Joints:
-    """The first tokens of each segment, whose earlier inputs are not the tokens before them in the row."""
+class _SegmentStarts:
+    """The first tokens of each segment. Their earlier inputs are ancestors, not the preceding tokens of the row."""
 
-    places: Tensor  # [joints]
-    inputs: Tensor  # [joints, taps] the places that each reads, its own last
-    present: Tensor  # [joints, taps, 1] 0 where that is before the root
+    places: Tensor  # [starts]
+    inputs: Tensor  # [starts, taps] the places that each token reads, its own last
+    present: Tensor  # [starts, taps, 1] 0 for an input that would precede the root
 
     @classmethod
-    def of(cls, forest: Forest, device: torch.device, reach: int) -> "_Joints":
+    def of(cls, forest: Forest, device: torch.device, reach: int) -> "_SegmentStarts":
         windows = []
         for segment in forest.segments:
             path = np.concatenate([np.full(reach, -1), segment.path])
@@ -94,54 +94,54 @@ class _Joints:
 
 
 class _Convolution(torch.autograd.Function):
-    """A causal depthwise convolution of [tokens, channels] on a CPU: shifted products, put right at the joints."""
+    """A causal depthwise convolution of [tokens, channels] on a CPU: shifted products, corrected at the starts."""
 
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor, joints: _Joints) -> Tensor:
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, starts: _SegmentStarts) -> Tensor:
         taps = weight.T.contiguous()
         output = tokens * taps[-1]
         for back in range(1, len(taps)):
             output[back:].addcmul_(tokens[:-back], taps[-1 - back])
-        output[joints.places] = (tokens[joints.inputs] * joints.present * taps).sum(1)
+        output[starts.places] = (tokens[starts.inputs] * starts.present * taps).sum(1)
         ctx.save_for_backward(tokens, taps)
-        ctx.joints = joints
+        ctx.starts = starts
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (tokens, taps), joints = ctx.saved_tensors, ctx.joints
-        at_joints = upstream[joints.places, None] * joints.present
-        upstream = upstream.index_fill(0, joints.places, 0)
+        (tokens, taps), starts = ctx.saved_tensors, ctx.starts
+        at_starts = upstream[starts.places, None] * starts.present
+        upstream = upstream.index_fill(0, starts.places, 0)
         to_tokens = upstream * taps[-1]
         for back in range(1, len(taps)):
             to_tokens[:-back].addcmul_(upstream[back:], taps[-1 - back])
-        to_tokens.index_add_(0, joints.inputs.flatten(), (at_joints * taps).flatten(0, 1))
+        to_tokens.index_add_(0, starts.inputs.flatten(), (at_starts * taps).flatten(0, 1))
         if not ctx.needs_input_grad[1]:
             return to_tokens, None, None
-        to_taps = (at_joints * tokens[joints.inputs]).sum(0)
+        to_taps = (at_starts * tokens[starts.inputs]).sum(0)
         for back in range(min(len(taps), len(tokens))):
             to_taps[-1 - back] += (upstream[back:] * tokens[: len(tokens) - back]).sum(0)
         return to_tokens, to_taps.T, None
 
 
 @dataclass(frozen=True)
-class _Waves:
+class _Levels:
     """The forest's unbranched runs in groups, each of which needs only the final states of earlier groups."""
 
     groups: list[Tensor]  # each [runs, longest]: their places, padded with the forest's size
-    parents: list[Tensor]  # each [runs]: whose state they start from, as 1 + a run's number, or 0 for none
+    parents: list[Tensor]  # each [runs]: 1 + the number of the run whose state it starts from, or 0 for none
     own: Tensor  # [tokens] where each token is among all the groups' cells
 
     @classmethod
-    def of(cls, forest: Forest, device: torch.device) -> "_Waves":
+    def of(cls, forest: Forest, device: torch.device) -> "_Levels":
         runs, levels = forest.cut_at_branches().segments, dict[int | None, int]({None: -1})
         for run in runs:
             levels[run.last] = levels[run.parent] + 1
         groups, parents, numbers = [], [], dict[int | None, int]({None: 0})
         for level in range(max(levels.values()) + 1):
-            wave = [run for run in runs if levels[run.last] == level]
-            for members in of_like_length([max(run.length, 64) for run in wave]):  # kernels pad to 64 anyway
-                chosen = [wave[at] for at in members]
+            on_level = [run for run in runs if levels[run.last] == level]
+            for members in group_by_length([max(run.length, 64) for run in on_level]):  # kernels pad to 64 anyway
+                chosen = [on_level[at] for at in members]
                 groups.append(pad([run.path[run.depth :] for run in chosen], forest.size))
                 parents.append(torch.tensor([numbers[run.parent] for run in chosen]))
                 numbers |= {run.last: len(numbers) + at for at, run in enumerate(chosen)}
@@ -150,19 +150,19 @@ class _Waves:
         return cls(groups, parents, to_device(own, device))
 
 
-def delta_rule_in_waves(packing: Packing, kernel: Callable[..., Any], inputs: list[Tensor], normalize: bool) -> Tensor:
-    """Through transformers' function. Padding has no decay and a beta of 0, so it leaves the state as it is."""
-    waves, padded = packing.plan(_Waves.of), [_with_zero_row(part) for part in inputs]
+def delta_rule_by_level(packing: Packing, kernel: Callable[..., Any], inputs: list[Tensor], normalize: bool) -> Tensor:
+    """Run transformers' delta rule group by group. Padding has no decay and a beta of 0, so it keeps the state."""
+    plan, padded = packing.plan(_Levels.of), [_with_zero_row(part) for part in inputs]
     key, value = inputs[1:3]
     states = value.new_zeros(1, value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
     outputs = []
-    for group, parents in zip(waves.groups, waves.parents, strict=True):
+    for group, parents in zip(plan.groups, plan.parents, strict=True):
         q, k, v, g, beta = (part.index_select(0, group.flatten()).unflatten(0, group.shape) for part in padded)
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": normalize}
         output, final = kernel(q, k, v, g=g, beta=beta, initial_state=states.index_select(0, parents), **options)
         outputs.append(output.flatten(0, 1))
         states = torch.cat([states, final])
-    return torch.cat(outputs).index_select(0, waves.own)
+    return torch.cat(outputs).index_select(0, plan.own)
 
 
 def packed_delta_rule(
@@ -179,7 +179,7 @@ def packed_delta_rule(
     inputs = [part.squeeze(0) for part in (query, key, value, g, beta)]
     if value.is_cpu and use_qk_l2norm_in_kernel:
         return delta_rule(*inputs, chunks=packing.plan(chunks_of))[None], None
-    return delta_rule_in_waves(packing, original, inputs, use_qk_l2norm_in_kernel)[None], None
+    return delta_rule_by_level(packing, original, inputs, use_qk_l2norm_in_kernel)[None], None
 
 
 def find_mixers(setup: ModelSetup) -> Iterator[LayerPatch]:

@@ -1,4 +1,4 @@
-"""Runs the last block's feed-forward layer on only the positions that are scored."""
+"""Runs the last block's feed-forward layer on only the tokens that are scored."""
 
 from typing import Any
 

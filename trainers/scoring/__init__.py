@@ -1,1 +1,1 @@
-"""Examples to log-probabilities."""
+"""Scoring: from examples to log-probabilities."""

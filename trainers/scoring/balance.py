@@ -1,7 +1,8 @@
-"""A mixture's load-balancing loss (Fedus et al., 2021, arXiv 2101.03961, eq. 4), for each sequence by itself.
+"""The MoE load-balancing loss (Fedus et al., 2021, arXiv 2101.03961, eq. 4), computed for each sequence separately.
 
-It is the number of experts times the sum, over experts, of the share of tokens sent to one and its mean probability.
-Both are taken over all routers, as in transformers. Over a micro-batch, it would depend on how the work is split.
+The loss is the number of experts times the sum, over experts, of the fraction of tokens routed to the expert and its
+mean router probability. Both are averaged over all routers, as in transformers. A loss over a whole micro-batch would
+depend on how the step is divided.
 """
 
 from collections.abc import Iterator
@@ -22,10 +23,10 @@ from trainers.models.structure import routers
 @dataclass
 class Routing:
     logits: Tensor  # [places, experts]
-    chosen: Tensor | None  # [places, experts for a token], unless the router keeps them to itself
+    chosen: Tensor | None  # [places, experts per token], or None if the router does not return them
 
     def choices_and_probabilities(self, config: PreTrainedConfig) -> Tensor:
-        """[2, places, experts]: 1 where a token is sent, and the softmax."""
+        """[2, places, experts]: a mask of the experts that each token is routed to, and the router's softmax."""
         probabilities = self.logits.flatten(0, -2).float().softmax(1)
         chosen = probabilities.topk(config.num_experts_per_tok).indices if self.chosen is None else self.chosen
         return torch.stack([torch.zeros_like(probabilities).scatter_(1, chosen.flatten(0, -2), 1.0), probabilities])
@@ -35,7 +36,7 @@ class Routing:
 def recorded_routing(model: PreTrainedModel) -> Iterator[list[Routing]]:
     """Yield a list that gains an entry for each router that runs.
 
-    The hooks compute nothing, as a checkpointed layer runs again without them and must save the same tensors.
+    The hooks compute nothing, because a checkpointed layer is recomputed without them and must save the same tensors.
     """
     records, logits = list[Routing](), dict[nn.Module, Tensor]()
 
@@ -44,9 +45,9 @@ def recorded_routing(model: PreTrainedModel) -> Iterator[list[Routing]]:
 
     def record(router: nn.Module, inputs: Any, output: Any) -> None:
         parts = output if isinstance(output, tuple) else (output,)
-        if isinstance(router, nn.Linear):  # its logits are the last output that has a number for each expert
+        if isinstance(router, nn.Linear):  # the logits are the last output with one value per expert
             own = [part for part in parts if part.is_floating_point() and part.shape[-1] == router.out_features][-1]
-        else:  # they come from a layer inside it, or else are its first output
+        else:  # the logits come from a linear layer inside the router, or else are its first output
             own = logits.pop(router, parts[0])
         records.append(Routing(own, next((part for part in parts if not part.is_floating_point()), None)))
 
@@ -59,11 +60,11 @@ def recorded_routing(model: PreTrainedModel) -> Iterator[list[Routing]]:
 
 
 def balance_losses(records: list[Routing], paths: list[np.ndarray], config: PreTrainedConfig) -> Tensor:
-    """The loss of each sequence, whose tokens lie at its path's places."""
+    """The loss of each sequence. A path lists the places of one sequence's tokens in the batch."""
     by_place = torch.stack([record.choices_and_probabilities(config) for record in records]).mean(0)
     lengths = np.array(list(map(len, paths)))
     arrays = np.concatenate(paths), np.repeat(np.arange(len(paths)), lengths), lengths
     places, owners, counts = (to_device(torch.from_numpy(array), by_place.device) for array in arrays)
     sums = by_place.new_zeros(2, len(paths), by_place.shape[2]).index_add(1, owners, by_place.index_select(1, places))
-    shares, probabilities = sums / counts[:, None]
-    return by_place.shape[2] * (shares * probabilities).sum(1)
+    fractions, probabilities = sums / counts[:, None]
+    return by_place.shape[2] * (fractions * probabilities).sum(1)

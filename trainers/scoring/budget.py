@@ -1,4 +1,4 @@
-"""The micro-batch and the checkpointing of a loaded model, by the estimate of trainers/memory."""
+"""Chooses a loaded model's micro-batch size and checkpointing from the estimate in trainers/memory."""
 
 from dataclasses import replace
 
@@ -12,12 +12,12 @@ from trainers.memory.shapes import ModelShape
 from trainers.scoring.executor import Executor
 from trainers.scoring.scorer import Scorer
 
-_PLENTY = 8192  # examples: enough to fill any micro-batch
+_MANY_EXAMPLES = 8192  # examples: enough to fill any micro-batch
 
 
 def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: bool) -> Executor:
-    """An executor that can score the longest pair that the config allows. `fit_to_steps` readies it for training."""
-    workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 2, _PLENTY), 0)
+    """An executor that can score the longest pair that the config allows. `fit_to_steps` prepares it for training."""
+    workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 2, _MANY_EXAMPLES), 0)
     split = _agreed(workload, choose(workload, workload.of_scoring), ranks)
     executor = Executor(scorer, ranks, split.micro_tokens, checkpointings(config, workload.device.kind))
     if trains or split.checkpointing.tile:
@@ -26,7 +26,7 @@ def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: boo
 
 
 def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: int) -> Estimate:
-    """Give an executor the fastest split with which these steps fit, and return their estimate."""
+    """Give an executor the fastest memory setting with which these steps fit, and return their estimate."""
     workload = _workload(executor.scorer, config, executor.ranks, lengths, steps)
     executor.use(_agreed(workload, choose(workload, workload.of_steps), executor.ranks))
     return workload.of_steps(executor.split)
@@ -40,6 +40,6 @@ def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, st
 
 
 def _agreed(workload: Workload, split: Split, ranks: Ranks) -> Split:
-    """The choice of the rank with the least room, as all must make the same passes."""
+    """The choice of the rank with the least free memory, because all ranks must make the same passes."""
     order = list(splits(workload.config, workload.device.kind))
     return order[max(ranks.gather(order.index(split)))]

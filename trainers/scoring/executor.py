@@ -1,4 +1,4 @@
-"""Running a scorer over examples: shared between the ranks, in micro-batches."""
+"""Runs a scorer over examples, sharded across the ranks and in micro-batches."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,7 +16,7 @@ from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import is_sharded, reshard
 from trainers.kernels.embeddings import stand_gradients
-from trainers.memory.checkpointing import Checkpointing, Switch, checkpoint_blocks
+from trainers.memory.checkpointing import Checkpointing, CheckpointSwitch, checkpoint_blocks
 from trainers.memory.estimate import Split
 from trainers.models.structure import is_multimodal, is_reward_model, routers
 from trainers.patches.fast_path import Results, proves
@@ -27,14 +27,14 @@ from trainers.scoring.scorer import Reading, Scorer
 log = logging.getLogger("preftune")
 
 T = TypeVar("T")
-OnProgress = Callable[[float], None]  # told how much more is done
+OnProgress = Callable[[float], None]  # receives the amount of work done since its last call
 _FILLER = Example([0], [Response([0])])
 
 
 @dataclass
 class MicroBatch:
-    examples: list[Example]  # none in a filler, which only keeps a rank in step with the others
-    places: Tensor  # where its scores belong among those of all the examples
+    examples: list[Example]  # empty in a filler micro-batch, which only keeps this rank in step with the others
+    places: Tensor  # the indices of its scores among those of all the examples
     batch: Batch
     read: Reading | None = None
 
@@ -44,7 +44,7 @@ class Share:
     """This rank's part of some examples, on its device."""
 
     micro_batches: Iterable[MicroBatch]
-    shape: tuple[int, ...]  # of all the examples' scores. The last dimension counts responses, or their tokens.
+    shape: tuple[int, ...]  # of the scores of all the examples. The last dimension counts responses, or their tokens.
     with_balance: bool = False  # as in `Scorer.forward`
 
     def built(self) -> "Share":
@@ -52,9 +52,9 @@ class Share:
 
 
 class Executor:
-    """Scores examples on all ranks. Each rank is given all the examples, and computes its share of them.
+    """Scores examples on all ranks. Each rank is given all the examples, and computes its shard of them.
 
-    `fallbacks` are the forms of checkpointing that it may take when it runs out of memory, the smallest last.
+    `fallbacks` are the checkpointing settings to try after running out of memory, with the smallest last.
     """
 
     def __init__(
@@ -63,18 +63,18 @@ class Executor:
         self.scorer, self.ranks, self.micro_tokens = scorer, ranks, micro_tokens
         self.checkpointing, self._fallbacks = Checkpointing(), list(fallbacks)
         self._replicated: Any = None
-        self._switch: Switch | None = None
+        self._switch: CheckpointSwitch | None = None
         self._tiles_proved: bool | None = None
-        self._most_tokens: int | None = None  # since an error showed that more do not fit
-        self._begun: list[list[Example]] = []  # the micro-batches of the work that may run out of memory
+        self._max_tokens: int | None = None  # set once an out-of-memory error has shown that more do not fit
+        self._started: list[list[Example]] = []  # the micro-batches that the current attempt has started
 
     @property
     def split(self) -> Split:
         return Split(self.micro_tokens, self.checkpointing)
 
     def use(self, split: Split) -> None:
-        """Split the work so from now on, or more finely if that has run out of memory before."""
-        self.micro_tokens = min(split.micro_tokens, self._most_tokens or split.micro_tokens)
+        """Use this setting from now on, or a smaller one if the run has already run out of memory with it."""
+        self.micro_tokens = min(split.micro_tokens, self._max_tokens or split.micro_tokens)
         self.checkpointing = setting = max(split.checkpointing, self._fallbacks[0], key=Checkpointing.savings)
         if setting.blocks or self._switch:
             self._switch = switch = self._switch or checkpoint_blocks(self.scorer.model)
@@ -84,20 +84,20 @@ class Executor:
             switch.setting = setting if self._tiles_proved else replace(setting, tile=None)
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """Do work that can be repeated. If a lone process runs out of memory, repeat it with a smaller split.
+        """Run repeatable work. If a single process runs out of memory, retry with a smaller memory setting.
 
-        Ranks cannot: the others may be waiting in a collective of the pass that failed.
+        Several ranks cannot retry, because the others may be waiting in a collective of the pass that failed.
         """
         while True:
-            self._begun = []
+            self._started = []
             try:
                 return work()
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error) or self.ranks.size > 1 or not (smaller := self._smaller(error)):
                     raise
             self.scorer.zero_grad()
-            free_memory()  # only here, where the error no longer holds the tensors of its pass
-            self._most_tokens = smaller.micro_tokens if smaller.micro_tokens < self.micro_tokens else self._most_tokens
+            free_memory()  # outside the except block, where the traceback no longer holds the pass's tensors
+            self._max_tokens = smaller.micro_tokens if smaller.micro_tokens < self.micro_tokens else self._max_tokens
             self.use(smaller)
             log.warning(
                 f"Out of memory. Going on with train.micro_tokens={self.micro_tokens} and {self.checkpointing}, "
@@ -105,8 +105,8 @@ class Executor:
             )
 
     def _smaller(self, error: BaseException) -> Split | None:
-        """Half the micro-batch. An example that is over the budget is one by itself, and needs checkpointing."""
-        sizes = [batch_tokens(examples, self.scorer.packed) for examples in self._begun]
+        """Halve the micro-batch. An example over the budget is already alone, so it needs more checkpointing."""
+        sizes = [batch_tokens(examples, self.scorer.packed) for examples in self._started]
         if not sizes:
             return None
         if 1 < sizes[-1] <= self.micro_tokens:
@@ -124,7 +124,7 @@ class Executor:
                 self.scorer,
                 device_ids=None if device.type == "cpu" else [device.index],
                 broadcast_buffers=False,
-                # Text never reaches an image tower that is not frozen, and may reach no more than some experts.
+                # Text never reaches an unfrozen vision tower, and may not reach every expert.
                 find_unused_parameters=is_multimodal(model.config) or bool(routers(model)),
             )
 
@@ -133,7 +133,7 @@ class Executor:
         return self.within_memory(lambda: self.forward(self.share(examples), on_progress).cpu())
 
     def share(self, examples: Sequence[Example], *, training: bool = False, with_balance: bool = False) -> Share:
-        """This rank's micro-batches, built as they are needed. In training, every rank gets one at least."""
+        """This rank's micro-batches, built lazily. In training, every rank gets at least one."""
         whole, responses = with_balance or is_reward_model(self.scorer.model), [len(e.responses) for e in examples]
         shape = (2, sum(responses)) if with_balance else (sum(responses),)
         return Share(self.micro_batches(examples, responses, int(training), whole), shape, with_balance)
@@ -145,7 +145,7 @@ class Executor:
         if not scores.numel():
             return scores
         for micro in share.micro_batches:
-            self._begun.append(micro.examples)
+            self._started.append(micro.examples)
             scores[..., micro.places] = self.scorer(micro.batch, read=micro.read)[..., : len(micro.places)]
             if on_progress:
                 on_progress(len(micro.examples) * self.ranks.size)
@@ -154,10 +154,10 @@ class Executor:
 
     @torch.no_grad()
     def read_each(self, micro_batches: Iterable[MicroBatch], scorer: Scorer, read: Reading) -> list[Tensor]:
-        """What another scorer, or this one with other weights, gives for each of this rank's micro-batches."""
+        """The output of another scorer, or of this one with other weights, for each of this rank's micro-batches."""
         results = []
         for micro in micro_batches:
-            self._begun.append(micro.examples)
+            self._started.append(micro.examples)
             is_alike = scorer.packed == self.scorer.packed
             results.append(scorer(micro.batch if is_alike else self._batch(micro.examples, scorer.packed), read=read))
         reshard(scorer)
@@ -170,12 +170,12 @@ class Executor:
             stand_gradients(self.scorer.model)
         scorer = self._replicated or self.scorer
         for micro in micro_batches:
-            self._begun.append(micro.examples)
+            self._started.append(micro.examples)
             with self._reducing(micro is micro_batches[-1]):
                 policy = scorer(micro.batch, with_balance=share.with_balance, read=micro.read)
                 policy = policy[..., : len(micro.places)]
                 part = loss(micro, policy) if micro.examples else policy.sum()
-                # The ranks' gradients are averaged, and each loss is already a share of the whole.
+                # The ranks' gradients are averaged, but each loss is already divided by the step's total count.
                 self.ranks.accelerator.backward(part * self.ranks.size)
             scores[..., micro.places] = policy.detach()
         return self.ranks.sum(scores)
@@ -200,12 +200,12 @@ class Executor:
         return make_batch(examples or [_FILLER], packed, whole).to(self.ranks.device)
 
     def _reducing(self, last: bool) -> AbstractContextManager[None]:
-        """A block in which replicas keep their gradients to themselves, unless it is the step's last."""
+        """A context that skips DDP's all-reduce, except in the step's last micro-batch."""
         return self._replicated.no_sync() if self._replicated and not last else nullcontext()
 
 
-def _compare_tiles(scorer: Scorer, switch: Switch) -> Results:
-    """The final states with tiles and without, which differ if a feed-forward layer mixes tokens."""
+def _compare_tiles(scorer: Scorer, switch: CheckpointSwitch) -> Results:
+    """The final hidden states with and without tiling. They differ if a feed-forward layer mixes tokens."""
     batch = probe_batch(scorer, whole=False)
     switch.setting = Checkpointing(tile=3)
     tiled = probe_states(scorer, batch, batch.predictors)

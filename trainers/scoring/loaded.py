@@ -1,4 +1,4 @@
-"""A model as a run uses it: built, placed on the ranks, proved and ready to score."""
+"""A model as a run uses it: built, placed on the ranks, given its fast paths and ready to score."""
 
 import logging
 from copy import deepcopy
@@ -17,7 +17,7 @@ from trainers.models import adapters
 from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, saved_dtype, trained_dtype
 from trainers.models.files import ModelFiles, policy_files
 from trainers.models.leftovers import copy_stored_names
-from trainers.models.quantization import is_foreign
+from trainers.models.quantization import is_third_party
 from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
 from trainers.models.structure import blocks
@@ -34,11 +34,11 @@ from trainers.scoring.scorer_paths import ScorerSetup
 
 log = logging.getLogger("preftune")
 
-_MUCH_LOST = 0.1
+_ROUNDING_LOSS_WARNING = 0.1
 
 
 class LoadedModel:
-    """`version` is that of `ModelBuilder`, and `pinned` the precision that the run has used so far, if any."""
+    """`version` goes to `ModelBuilder`. `pinned` is the precision that a resumed run has used so far."""
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class LoadedModel:
         precision = torch.float32 if chooses and pinned == "fp32" else compute_precision(config, ranks.device)
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
         self.ranks, self.vocabulary = ranks, vocabulary
-        self.source = self.builder.source  # now, as the hub may have moved on by the time that the model is saved
+        self.source = self.builder.source  # resolved now, as the hub may have a newer commit when the model is saved
         self._load()
         self._check_precision(may_change=chooses and not pinned)
         trains = config.task == "train" and is_policy
@@ -74,7 +74,7 @@ class LoadedModel:
     def _load(self) -> None:
         """Build the model on the ranks, and choose its layout."""
         config, ranks = self.builder.config, self.ranks
-        sharded = config.parallel == "fsdp" and ranks.size > 1 and not is_foreign(self.builder.held_kind)
+        sharded = config.parallel == "fsdp" and ranks.size > 1 and not is_third_party(self.builder.weight_format)
         self._built = self.builder.build(empty=sharded, device=ranks.device)
         model = adapters.bare(self._built)
         speed_up_layers(model, ranks.device, self.builder.precision)
@@ -90,8 +90,8 @@ class LoadedModel:
         install_fast_paths(FAST_PATHS[stage], setup)
 
     def _check_precision(self, may_change: bool) -> None:
-        """Where bf16 changes the scores too much, load again in fp32, or else warn."""
-        if is_foreign(self.builder.held_kind):  # its library's kernels may not compute in fp32
+        """If bf16 changes the scores too much, reload the model in fp32, or warn if that is not allowed."""
+        if is_third_party(self.builder.weight_format):  # the library's kernels may not support fp32
             return
         error = max(self.ranks.gather(bf16_error(self.scorer, self.vocabulary.tokenizer)))
         if error <= MAX_BF16_ERROR:
@@ -107,7 +107,7 @@ class LoadedModel:
         self._load()
 
     def _fill_shards(self) -> None:
-        """Shard the model that one process would hold, and take that one's fingerprint. Shards are never quantized."""
+        """Shard the model that a single process would load, and record its fingerprint. Shards are never quantized."""
         model, ranks = self.scorer.model, self.ranks
         source = adapters.bare(self.builder.build()) if ranks.main else None
         self._source_fingerprint = ranks.on_main(lambda: self._fingerprint_of(source) if source else "")
@@ -120,7 +120,7 @@ class LoadedModel:
         scatter_into(model, source, ranks)
 
     def fingerprint(self) -> str:
-        """A hash of the model as it was loaded, so it must be taken before any training."""
+        """A hash of the model as it was loaded. Call this before any training."""
         if is_sharded(self.scorer):
             return self._source_fingerprint
         return self.ranks.gather(self._fingerprint_of(self.scorer.model))[0]
@@ -143,7 +143,7 @@ class LoadedModel:
                 weight.copy_(saved[name])
 
     def release(self) -> None:
-        """Free the weights, whoever still refers to them. Shards, being small, stay."""
+        """Free the weights, even if they are still referenced. FSDP shards are small, and are kept."""
         for weight in [] if is_sharded(self.scorer) else self.scorer.model.parameters():
             weight.data = weight.data.new_empty(0)
         free_memory()
@@ -158,22 +158,22 @@ class LoadedModel:
         return self.builder.build(empty=True)
 
     def empty_twin(self) -> PreTrainedModel:
-        """A new copy without weights. It is built once, as building asks the hub, warns, and resets the seed."""
+        """A new copy without weights. It is built once, as building contacts the hub, warns and resets the seed."""
         return deepcopy(self._empty)
 
     def unsharded(self) -> Scorer:
-        """The scorer with whole weights on every rank, to sample with."""
+        """A scorer with the full weights on every rank, for sampling."""
         if not is_sharded(self.scorer):
             return self.scorer
         twin, model = adapters.bare(self.empty_twin()), self.scorer.model
         # Autocast would otherwise keep a bf16 copy beside each of these.
-        narrowed = blocks(model) if self.scorer.precision == torch.bfloat16 else []
-        matrices = {weight for block in narrowed for weight in block.parameters() if weight.ndim > 1}
+        cast_blocks = blocks(model) if self.scorer.precision == torch.bfloat16 else []
+        matrices = {weight for block in cast_blocks for weight in block.parameters() if weight.ndim > 1}
         gather_into(twin, model, self.ranks.device, in_bf16=matrices)
         return self.scorer.for_sampling(twin.requires_grad_(False))
 
     def save(self, folder: Path, card: str, *, merge: bool = True) -> float | None:
-        """Write what `save_model` writes, and return what it does. That ends the model's use."""
+        """Save the model with `save_model`, and return its result. The model cannot be used afterwards."""
         built, model, generation = self._built, self.scorer.model, None
         if is_sharded(self.scorer):
             built = self.empty_twin() if self.ranks.main else None
@@ -191,7 +191,7 @@ class LoadedModel:
             saved = self.source.saved_in(folder / "model")
             with checked_when_saved(adapters.bare(built), saved, saved_dtype(self.builder.config)):
                 lost = save_model(built, self.builder, generation, folder, card)
-            if lost is not None and lost > _MUCH_LOST:
+            if lost is not None and lost > _ROUNDING_LOSS_WARNING:
                 log.warning(f"Rounding to bf16 loses {lost:.0%} of the learned change. model.save_dtype=fp32 keeps it.")
             return lost
 
@@ -199,6 +199,6 @@ class LoadedModel:
 
 
 def _vocabulary_of(files: ModelFiles, policy: Vocabulary) -> Vocabulary:
-    """The policy's tokenizer, with what another model knows of it."""
+    """The policy's tokenizer, with another model's vocabulary size and stop tokens."""
     own = files.tokenizer()
     return Vocabulary(policy.tokenizer, len(own), own.eos_token_id, files.stop_ids())

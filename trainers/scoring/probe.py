@@ -19,7 +19,7 @@ from trainers.kernels.head import LogitTransform
 from trainers.kernels.packing import CannotPack, Packing
 from trainers.models.structure import is_reward_model, language_model, routers
 from trainers.patches.fast_path import TOLERANCE
-from trainers.patches.widening import widen_layers
+from trainers.patches.upcasting import upcast_layers
 from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")
@@ -33,18 +33,18 @@ _SCALE_KEYS = (
 )
 _SOFTCAP_KEYS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 _GAIN = 30.0
-_MIX_NO_TOKENS = {"moe", "mlp"}
+_PER_TOKEN = {"moe", "mlp"}
 _RECURRENT = {"linear_attention", "mamba", "conv"}
-# An unknown kind, such as sparse attention, may differ from these only beyond a probe's length.
+# An unknown layer type, such as sparse attention, may differ from these only on sequences longer than a probe.
 _WITH_ATTENTION = {"full_attention", "attention", "chunked_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
-MAX_BF16_ERROR = 0.06  # nats for a token. GPT-2 and SmolLM2 measure up to 0.02, and pythia-70m 0.09 to 0.22.
+MAX_BF16_ERROR = 0.06  # nats per token. GPT-2 and SmolLM2 measure up to 0.02, and pythia-70m 0.09 to 0.22.
 _TEXT = (
     "Can you tell me how to make a cup of tea? Boil some water, pour it over the leaves, and wait for a few minutes."
 )
 
 
 def choose_packing(scorer: Scorer, wanted: str, max_length: int) -> None:
-    """Apply `train.layout`. Where packing is not proved right, `auto` falls back to padded, and `packed` fails."""
+    """Apply `train.layout`. If packing fails its checks, `auto` falls back to padded, and `packed` raises."""
     problem = None
     scorer.set_packed(False)
     scorer.logits = None
@@ -66,7 +66,7 @@ def choose_packing(scorer: Scorer, wanted: str, max_length: int) -> None:
 
 @torch.no_grad()
 def _prove_causal(scorer: Scorer) -> None:
-    """Refuse a model that can see the token that it predicts, as it would learn nothing."""
+    """Reject a model that can see the token that it predicts, because it would learn nothing."""
     if is_reward_model(scorer.model):
         return
     first_only = [True] + [False] * 5
@@ -82,7 +82,7 @@ def _prove_causal(scorer: Scorer) -> None:
 
 @torch.no_grad()
 def require_balance(scorer: Scorer, path: str) -> None:
-    """Refuse `mode.router_weight` for a model whose load-balancing loss cannot be taken."""
+    """Reject `mode.router_weight` for a model whose load-balancing loss cannot be computed."""
     remedy = "Leave mode.router_weight out."
     if not routers(scorer.model):
         raise UserError(f"{path} has no router that preftune knows. {remedy}")
@@ -94,14 +94,14 @@ def require_balance(scorer: Scorer, path: str) -> None:
 
 
 def probe_batch(scorer: Scorer, *, whole: bool = True) -> Any:
-    """A forest with two roots, and branches within a prompt, at its end and within a reply."""
+    """A batch with two roots, and with branches inside a prompt, at its end and inside a completion."""
     generator, vocabulary = torch.Generator().manual_seed(0), scorer.model.config.get_text_config().vocab_size
 
     def ids(count: int) -> list[int]:
-        return torch.randint(min(vocabulary, 250), (count,), generator=generator).tolist()  # no image's placeholder
+        return torch.randint(min(vocabulary, 250), (count,), generator=generator).tolist()  # avoids image tokens
 
-    prompt, reply = ids(6), ids(4)
-    first = Example(prompt, [Response(reply), Response(ids(3)), Response(reply[:1] + ids(2))])
+    prompt, completion = ids(6), ids(4)
+    first = Example(prompt, [Response(completion), Response(ids(3)), Response(completion[:1] + ids(2))])
     examples = [first, Example(ids(2), [Response(ids(4))]), Example(prompt[:2] + ids(1), [Response(ids(2))])]
     return scorer.batch_of(examples, whole=whole)
 
@@ -116,7 +116,7 @@ def probe_states(scorer: Scorer, batch: Batch, places: Tensor, packing: Packing 
 
 @contextmanager
 def _probing(scorer: Scorer) -> Iterator[None]:
-    """A block in fp32, which gives the sharpest comparison, unless a frozen base is bf16. What fails cannot pack."""
+    """Probe in fp32, for the tightest comparison, unless a frozen base is bf16. An error becomes `CannotPack`."""
     weights = language_model(scorer.model).parameters()
     exact = not is_sharded(scorer) and all(weight.requires_grad or weight.dtype == torch.float32 for weight in weights)
     try:
@@ -144,18 +144,18 @@ def score_error(scores: Tensor, expected: Tensor) -> float:
 
 
 def _prove_head(scorer: Scorer, batch: Batch) -> None:
-    """Find what the model does to its head's output, with which either layout can go a tile at a time."""
+    """Find the model's logit scale and soft cap. With those, either layout can compute the head in tiles."""
     model, config = scorer.model, scorer.model.config.get_text_config()
     if is_reward_model(model):
         return
     if not isinstance(head := model.get_output_embeddings(), nn.Linear):
         raise CannotPack("its head is not a plain linear layer")
-    # One config name can mean to multiply or to divide, so the model's own output decides.
+    # The same config key is a factor in some models and a divisor in others, so the model's own output decides.
     factors = [value for name in _SCALE_KEYS if (value := getattr(config, name, None))]
     softcap = next((value for name in _SOFTCAP_KEYS if (value := getattr(config, name, None))), None)
     errors = {}
     with head.register_forward_hook(lambda layer, inputs, output: output * _GAIN):
-        amplified = scorer(batch)  # small logits would hide a cap
+        amplified = scorer(batch)  # small logits would hide a soft cap
     try:
         for scale in dict.fromkeys([1.0, *factors, *(1 / value for value in factors)]):
             transform = LogitTransform(scale, softcap)
@@ -171,7 +171,7 @@ def _prove_head(scorer: Scorer, batch: Batch) -> None:
 
 def _prove_packed(scorer: Scorer, expected: Tensor, max_length: int) -> None:
     config = scorer.model.config.get_text_config()
-    if others := set(_layer_kinds(config)) - _MIX_NO_TOKENS - _RECURRENT - _WITH_ATTENTION:
+    if others := set(_layer_kinds(config)) - _PER_TOKEN - _RECURRENT - _WITH_ATTENTION:
         raise CannotPack(f"it has layers of the kind {', '.join(sorted(others))}")
     scorer.set_packed(True)
     batch = probe_batch(scorer)
@@ -189,9 +189,9 @@ def _layer_kinds(config: PreTrainedConfig) -> list[str]:
 
 
 def _check_layers(config: PreTrainedConfig, packing: Packing, max_length: int) -> None:
-    """Check that every layer has asked the packing, and for its configured window, which a probe may not reach."""
+    """Check that every layer used the packing, and with its configured window, which may be longer than a probe."""
     kinds = _layer_kinds(config)
-    mixing = sum(kind not in _MIX_NO_TOKENS for kind in kinds)
+    mixing = sum(kind not in _PER_TOKEN for kind in kinds)
     replaced = len(packing.attention_calls) + packing.mixer_calls
     if replaced < mixing or packing.mixer_calls < sum(kind in _RECURRENT for kind in kinds):
         raise CannotPack(f"not all of its {mixing} layers mix tokens in a way that can be replaced")
@@ -205,13 +205,13 @@ def _check_layers(config: PreTrainedConfig, packing: Packing, max_length: int) -
 
 @torch.no_grad()
 def bf16_error(scorer: Scorer, tokenizer: Tokenizer) -> float:
-    """The median difference in a token's log-probability, which a mixture's rare change of experts leaves alone."""
+    """The median error that bf16 causes in a token's log-probability. The median ignores rare MoE routing changes."""
     if scorer.precision == torch.float32 or is_reward_model(scorer.model):
         return 0.0
     ids = tokenizer(_TEXT)["input_ids"][:24]
     example = Example(ids[:1], [Response(ids[1 : at + 1], [False] * (at - 1) + [True]) for at in range(1, len(ids))])
     batch = scorer.batch_of([example])
     rounded = scorer(batch)
-    widen_layers(scorer.model)
+    upcast_layers(scorer.model)
     with _computing_in(torch.float32, scorer):
         return (rounded - scorer(batch)).abs().median().item()

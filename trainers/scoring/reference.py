@@ -1,4 +1,4 @@
-"""Reference scores: computed before training, one for each sequence, and kept on disk.
+"""Reference scores: one for each sequence, computed before training and cached on disk.
 
 A folder belongs to one set of weights, model config and precision. Each file in it holds a batch of
 (key, score) entries and is never changed, so jobs and machines can share the folder.
@@ -34,8 +34,8 @@ FORMAT_VERSION = 1
 _ENTRY = np.dtype([("key", "V16"), ("score", "<f4")])
 _EXAMPLES_PER_FILE = 2048
 # Config entries that cannot change a score.
-_INERT = {"_name_or_path", "transformers_version", "use_cache", "dtype", "architectures"}
-_INERT |= {"bos_token_id", "eos_token_id", QUESTIONS_SETTING}
+_IRRELEVANT_KEYS = {"_name_or_path", "transformers_version", "use_cache", "dtype", "architectures"}
+_IRRELEVANT_KEYS |= {"bos_token_id", "eos_token_id", QUESTIONS_SETTING}
 
 
 def sequence_key(prompt: list[int], response: Response) -> bytes:
@@ -46,8 +46,8 @@ def sequence_key(prompt: list[int], response: Response) -> bytes:
 
 
 def model_fingerprint(model: PreTrainedModel, precision: torch.dtype, *, new_adapters: bool) -> str:
-    """A hash of all that decides a score, but for the tokens. The model's path is not part of it."""
-    config = {name: value for name, value in model.config.to_dict().items() if name not in _INERT}
+    """A hash of everything that determines a score, except the tokens. The model's path is not included."""
+    config = {name: value for name, value in model.config.to_dict().items() if name not in _IRRELEVANT_KEYS}
     weights = model.state_dict()
     scales = [module.scaling for module in model.modules() if hasattr(module, "lora_B")]
     if new_adapters:
@@ -88,7 +88,7 @@ def score_reference(
 ) -> ReferenceScores:
     """The scores of all sequences that `examples` yields: from `folder`, or else computed and stored there.
 
-    Only rank 0 touches the files, and it takes the folder's lock only if there is something to compute.
+    Only rank 0 touches the files, and it locks the folder only if there is something to compute.
     """
     ranks, store = executor.ranks, _Store(folder, examples)
     if ranks.on_main(store.has_all):
@@ -120,7 +120,7 @@ def is_whole(folder: Path) -> bool:
 def _score_missing(
     executor: Executor, examples: list[Example], known: Container[bytes], on_progress: OnProgress
 ) -> dict[bytes, float]:
-    missing: dict[tuple[int, ...], dict[bytes, Response]] = {}  # by prompt, which is computed once
+    missing: dict[tuple[int, ...], dict[bytes, Response]] = {}  # grouped by prompt, so that each is computed once
     for example in examples:
         for response in example.responses:
             if (key := sequence_key(example.prompt, response)) not in known:
@@ -143,7 +143,7 @@ class _Store:
 
     @cached_property
     def _wanted(self) -> np.ndarray:
-        """The examples' keys, sorted. An empty folder spares this pass over them."""
+        """The examples' keys, sorted. They are not computed if the folder is empty."""
         keys = {sequence_key(example.prompt, response) for example in self.examples() for response in example.responses}
         return np.array(sorted(keys), _ENTRY["key"])
 
@@ -151,7 +151,7 @@ class _Store:
         return bool(self.found().scores) and len(self._scores) == len(self._wanted)
 
     def found(self) -> ReferenceScores:
-        """The scores that are stored by now."""
+        """The scores that have been stored so far."""
         for path in sorted(set(self.folder.glob("*.scores")) - self._read):
             if len(self._scores) == len(self._wanted):
                 break
@@ -169,7 +169,7 @@ def _entries(path: Path) -> np.ndarray | None:
     """A file's entries, or None if it does not match the checksum in its name."""
     try:
         content = path.read_bytes()
-    except FileNotFoundError:  # another job has just found it damaged
+    except FileNotFoundError:  # another job has just removed it as damaged
         return None
     intact = path.name.endswith(f"-{xxhash.xxh3_64_hexdigest(content)}.scores")
     return np.frombuffer(content, _ENTRY) if intact else None

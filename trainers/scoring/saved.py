@@ -1,4 +1,4 @@
-"""Proof that model/, as it loads from disk, scores as the model that was trained."""
+"""Checks that model/, when loaded from disk, gives the same scores as the trained model."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,13 +17,13 @@ from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")
 
-# Relative, in fp32 arithmetic. Weights that were rounded to bf16 move a score by about a tenth of its tolerance.
+# Relative errors, computed in fp32. Rounding the weights to bf16 moves a score by about a tenth of that tolerance.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 1e-2}
 
 
 @contextmanager
 def checked_when_saved(model: PreTrainedModel, files: ModelFiles, dtype: torch.dtype) -> Iterator[None]:
-    """A block that saves a model as `files`, in `dtype`. They stay, whatever the check finds."""
+    """Wrap code that saves a model as `files`, in `dtype`. The files are kept whatever the check finds."""
     kind = "SequenceClassification" if is_reward_model(model) else "CausalLM"
     trained = _scores(lambda: model, files)
     yield
@@ -39,12 +39,12 @@ def checked_when_saved(model: PreTrainedModel, files: ModelFiles, dtype: torch.d
 
 @torch.no_grad()
 def _scores(load: Callable[[], PreTrainedModel], files: ModelFiles) -> Tensor | None:
-    """Scores by the model's own forward pass, if it can make one here."""
+    """Scores from the model's own forward pass, or None if that cannot run here."""
     try:
         scorer = Scorer(load())
         return scorer(probe_batch(scorer)).cpu()
-    except UserError:  # it does not load
+    except UserError:  # the model does not load
         raise
-    except (RuntimeError, ValueError, MemoryError) as error:  # such as a kernel that takes only a GPU's tensors
+    except (RuntimeError, ValueError, MemoryError) as error:  # for example, a kernel that runs only on a GPU
         log.warning(f"{files.path} could not be compared with the trained model: {first_line(error)}")
         return None

@@ -1,4 +1,4 @@
-"""A model and a batch in, one fp32 score for each response out."""
+"""The scorer takes a batch and returns one fp32 score for each response."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,10 +15,10 @@ from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, 
 from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
 from trainers.models.structure import body, is_reward_model, language_model, name_of
-from trainers.patches.widening import dropping_copies, widen_layers, widened
+from trainers.patches.upcasting import saving_bf16_weights, upcast_layers, upcast_weights
 from trainers.scoring.balance import Routing, balance_losses, recorded_routing
 
-# Takes something else than each response's score from a pass, with a last dimension for the batch's scored tokens.
+# Computes a custom output from a forward pass, in place of the scores. Its last dimension is the scored tokens.
 Reading = Callable[["Scorer", Batch], Tensor]
 
 
@@ -34,29 +34,29 @@ class Scorer(nn.Module):
         self.model = model.eval()
         self.precision = precision
         self.packed = False
-        # What the probe finds as the model loads, and the fast paths that have proved themselves.
-        self.logits: LogitTransform | None = None  # if it is known, the head goes a tile at a time
+        # The probes and the fast paths set these as the model loads.
+        self.logits: LogitTransform | None = None  # if this is known, the head is computed in tiles
         self.attention_calls: list[AttentionCall] = []
         self.attention, self.kernels = SegmentAttention, Kernels()
-        self.trims = False  # whether the last feed-forward layer may skip the places that are not scored
-        self.continuous: bool | None = None  # whether it can sample in continuous batches, once that has been tried
+        self.trims = False  # whether the last feed-forward layer skips the tokens that are not scored
+        self.continuous: bool | None = None  # whether continuous batching works, or None before it is tried
         self._own_attention = model.config._attn_implementation
         self._body = name_of(body(model), model)
         if precision != torch.float32 and not is_reward_model(model):
             keep_output_in_fp32(model.get_output_embeddings())
-        narrow = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
-        if any(weight.requires_grad or precision == torch.float32 for weight in narrow):
-            widen_layers(model)
+        in_bf16 = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
+        if any(weight.requires_grad or precision == torch.float32 for weight in in_bf16):
+            upcast_layers(model)
 
     def for_sampling(self, model: PreTrainedModel) -> "Scorer":
-        """A scorer of another copy of this model, which need not be probed again."""
+        """A scorer for another copy of this model, which reuses this one's probe results."""
         twin = Scorer(model, self.precision)
         twin.set_packed(self.packed)
         twin.logits, twin.attention = self.logits, self.attention
         return twin
 
     def set_packed(self, packed: bool) -> None:
-        """Switch the model's attention. It stays so, as checkpointed layers run again after `forward` has returned."""
+        """CheckpointSwitch the model's attention. The change persists, as checkpointed layers rerun after `forward` returns."""
         self.model.config._attn_implementation = NAME if packed else self._own_attention
         self.packed = packed
         for module in filter(owns_convolution, language_model(self.model).modules()) if packed else ():
@@ -88,10 +88,10 @@ class Scorer(nn.Module):
     def forward(
         self, batch: Batch, packing: Packing | None = None, *, with_balance: bool = False, read: Reading | None = None
     ) -> Tensor:
-        """[responses] scores, or what `read` gives. `with_balance` adds a row: each sequence's load-balancing loss."""
+        """[responses] scores, or the output of `read`. `with_balance` adds a row of load-balancing losses."""
         if isinstance(batch, PackedBatch):
             packing = packing or self.packing_of(batch, trim=not with_balance)
-        saving = dropping_copies(self.model) if self.precision == torch.float32 else nullcontext()
+        saving = saving_bf16_weights(self.model) if self.precision == torch.float32 else nullcontext()
         recording = recorded_routing(self.model) if with_balance else nullcontext(list[Routing]())
         with self.autocast(), saving, packed_as(packing), recording as records:
             scores = read(self, batch) if read else self._scores(batch)
@@ -101,7 +101,7 @@ class Scorer(nn.Module):
         return torch.vstack([scores, balances[batch.owners] if read else balances])
 
     def final_states(self, batch: Batch, places: Tensor) -> Tensor:
-        """The body's output at some places of a batch. Call it within `forward`, as `all_logits` too."""
+        """The final hidden states at some places of a batch. Like `all_logits`, it must be called inside `forward`."""
         return self.body(**_inputs(batch)).last_hidden_state.flatten(0, 1).index_select(0, places)
 
     def all_logits(self, batch: Batch) -> Tensor:
@@ -111,7 +111,7 @@ class Scorer(nn.Module):
     def _scores(self, batch: Batch) -> Tensor:
         if is_reward_model(self.model):
             hidden = self.final_states(batch, batch.ends)
-            with without_autocast(hidden), widened(list(self.model.score.modules())):
+            with without_autocast(hidden), upcast_weights(list(self.model.score.modules())):
                 return self.model.score(hidden.float())[:, 0]
         if self.logits:
             hidden = self.final_states(batch, batch.predictors).to(self.precision)
@@ -130,9 +130,9 @@ class Scorer(nn.Module):
             return self.logits.of(self.model.get_output_embeddings()(hidden))
 
     def autocast(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
-        """A block that computes in the scorer's precision.
+        """A context that computes in the scorer's precision.
 
-        With `keep_casts`, a weight is cast once until the outermost such block ends.
+        With `keep_casts`, each weight's cast is cached until the outermost such context ends.
         """
         if self.precision == torch.float32:
             return nullcontext()

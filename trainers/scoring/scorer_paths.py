@@ -14,7 +14,7 @@ from data.batching.batches import PackedBatch
 from trainers.distributed.sharding import reshard
 from trainers.kernels import rotary
 from trainers.kernels.attention import SegmentAttention
-from trainers.kernels.head import Kernels, fused_kernels, with_fused_spread
+from trainers.kernels.head import Kernels, fused_kernels, with_fused_entropy
 from trainers.kernels.varlen import VarlenAttention, suits_kernel
 from trainers.models.structure import blocks, feed_forward, language_model
 from trainers.patches import fusing
@@ -68,7 +68,7 @@ def install_trimming(setup: ScorerSetup) -> Undo:
 
 
 def compare_trimming(setup: ScorerSetup) -> Results:
-    """The scored positions' final states, which differ if a later layer reads the other positions."""
+    """The scored tokens' final states, which differ if a later layer reads the other tokens."""
     scorer, batch = setup.scorer, setup.scorer.batch_of([TRIAL_PAIR])
     trimmed, whole = (
         probe_states(scorer, batch, batch.needed, scorer.packing_of(batch, trim=on)) for on in (True, False)
@@ -89,7 +89,7 @@ def rotary_calls(setup: ScorerSetup) -> set[rotary.RotationCall]:
 
 @torch.no_grad()
 def _trial_pass(scorer: Scorer) -> tuple[fusing.LayerCalls, set[rotary.RotationCall]]:
-    """The arguments of each layer that takes only states by position, and the calls of the rotary embedding."""
+    """Record the arguments of each layer whose positional inputs are hidden states, and the rotary calls."""
     batch, calls = scorer.batch_of([TRIAL_PAIR]), fusing.LayerCalls()
     packing = scorer.packing_of(batch) if isinstance(batch, PackedBatch) else None
 
@@ -115,10 +115,10 @@ def install_varlen(setup: ScorerSetup) -> Undo:
 
 def compare_varlen(setup: ScorerSetup) -> Results:
     scorer = setup.scorer
-    forest, results = trial_forest(150), list[tuple[Tensor, Tensor]]()  # some segments span several of its blocks
+    forest, results = trial_forest(150), list[tuple[Tensor, Tensor]]()  # some segments span several kernel blocks
     for spec, sizes in dict.fromkeys((call.spec, call.sizes) for call in scorer.attention_calls):
         if suits_kernel(spec, sizes[1][1], sizes[2][1]):
-            window, chunk = spec.window and 3, spec.chunk and 40  # so short that their edges matter
+            window, chunk = spec.window and 3, spec.chunk and 40  # short enough that their edges matter
             spec = replace(spec, scale=min(spec.scale, sizes[0][1] ** -0.5), window=window, chunk=chunk)
             inputs = random_tensors(scorer.model.device, *((1, heads, forest.size, size) for heads, size in sizes))
             fast, plain = (partial(kind(forest), spec=spec) for kind in (scorer.attention, SegmentAttention))
@@ -129,7 +129,7 @@ def compare_varlen(setup: ScorerSetup) -> Results:
 def _trial_tile(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     """A head's output, its targets and their upstream gradient.
 
-    The compiler chooses its kernels for the first shape that it sees, so on a GPU this one is lifelike.
+    The compiler tunes its kernels for the first shape that it sees, so on a GPU the tile has a realistic size.
     """
     rows, width = (5, 64) if device.type == "cpu" else (1000, 32768)
     raw, upstream = random_tensors(device, (rows, width), (rows,))
@@ -149,7 +149,7 @@ def compare_head(setup: ScorerSetup) -> Results:
     (raw, columns, upstream), transform = _trial_tile(setup.scorer.model.device), setup.scorer.logits
 
     def results(kernels: Kernels) -> list[Tensor]:
-        normalizer = kernels.log_total(raw, transform)
+        normalizer = kernels.logsumexp(raw, transform)
         return [normalizer.exp(), kernels.to_raw(raw, transform, columns, normalizer, upstream, setup.precision)]
 
     return list(zip(results(setup.scorer.kernels), results(Kernels()), strict=True))
@@ -160,7 +160,7 @@ def can_fuse_entropy(setup: ScorerSetup) -> bool:
 
 
 def install_entropy(setup: ScorerSetup) -> Undo:
-    return set_attribute(setup.scorer, "kernels", with_fused_spread(setup.scorer.kernels))
+    return set_attribute(setup.scorer, "kernels", with_fused_entropy(setup.scorer.kernels))
 
 
 @torch.no_grad()
@@ -174,7 +174,7 @@ def compare_entropy(setup: ScorerSetup) -> Results:
     other = transform.of(raw + raw.flip(1) / 4) if config.mode.kl == "exact" else None
 
     def results(kernels: Kernels) -> list[Tensor]:
-        normalizer, entropy, other_normalizer, kl = kernels.spread(raw, transform, other)
+        normalizer, entropy, other_normalizer, kl = kernels.entropy_and_kl(raw, transform, other)
         if other is None:
             return [normalizer, entropy, kernels.to_raw(raw, transform, columns, normalizer, upstream, dtype)]
         known = torch.stack([normalizer, normalizer - other_normalizer + kl, upstream, upstream.flip(0)])

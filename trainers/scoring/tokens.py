@@ -1,4 +1,4 @@
-"""Scores for each token of groups of samples, at the temperature at which they were drawn."""
+"""Per-token scores for groups of completions, at the temperature at which they were sampled."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from data.batching.batches import Batch, batch_tokens
 from data.errors import UserError
 from data.examples import Example, Response
 from trainers.distributed.sharding import whole
-from trainers.kernels.head import OtherHead, token_spreads
+from trainers.kernels.head import OtherHead, token_log_probs_entropy_kl
 from trainers.scoring.executor import Executor, Share
 from trainers.scoring.scorer import Scorer
 
@@ -19,17 +19,17 @@ from trainers.scoring.scorer import Scorer
 def token_share(
     executor: Executor, groups: Sequence[Example], temperature: float, *, training: bool, with_balance: bool = False
 ) -> Share:
-    """This rank's part of some groups. Its scores are [3, tokens], as from `token_spreads`, in the replies' order."""
+    """This rank's shard of some groups. Its scores are [3, tokens]: log-probability, entropy and KL."""
     packed, read = executor.scorer.packed, partial(_token_scores, temperature=temperature)
     for_each_rank = sum(batch_tokens([group], packed) for group in groups) // executor.ranks.size + 1
     parts = [part for group in groups for part in _divided(group, min(executor.micro_tokens, for_each_rank), packed)]
-    sizes = [sum(reply.trained for reply in part.responses) for part in parts]
+    sizes = [sum(completion.trained for completion in part.responses) for part in parts]
     micro_batches = executor.micro_batches(parts, sizes, int(training), with_balance)
     return Share([replace(m, read=read) for m in micro_batches], (3 + with_balance, sum(sizes)), with_balance)
 
 
 def reply_log_probs(executor: Executor, groups: Sequence[Example], temperature: float) -> Tensor:
-    """[tokens] without gradient, on every rank's CPU."""
+    """[tokens] the completions' log-probabilities, without gradient, on every rank's CPU."""
 
     def score() -> Tensor:
         return executor.forward(token_share(executor, groups, temperature, training=False))[0].cpu()
@@ -47,7 +47,7 @@ def require_exact_kl(policy: Scorer, reference: Scorer) -> None:
 
 
 def against(share: Share, executor: Executor, reference: Scorer, temperature: float) -> Share:
-    """The share, with the exact KL from a reference in its scores. It holds the reference's final states."""
+    """Make a shard's scores include the exact KL from a reference. The shard holds the reference's final states."""
     assert reference.logits
     policy, head = executor.scorer, reference.model.get_output_embeddings()
 
@@ -65,13 +65,13 @@ def against(share: Share, executor: Executor, reference: Scorer, temperature: fl
 
 
 def _divided(group: Example, budget: int, packed: bool) -> Iterator[Example]:
-    """A group in parts that keep to the budget. Packed, a part may hold as many tokens of replies as of its prompt."""
+    """Divide a group into parts within the budget. A packed part may always hold twice its prompt's tokens."""
     limit, part = max(budget, 2 * len(group.prompt)) if packed else budget, list[Response]()
-    for reply in group.responses:
-        if part and batch_tokens([Example(group.prompt, [*part, reply])], packed) > limit:
+    for completion in group.responses:
+        if part and batch_tokens([Example(group.prompt, [*part, completion])], packed) > limit:
             yield Example(group.prompt, part)
             part = []
-        part.append(reply)
+        part.append(completion)
     yield Example(group.prompt, part)
 
 
@@ -82,7 +82,9 @@ def _predicting_states(scorer: Scorer, batch: Batch) -> Tensor:
 def _token_scores(scorer: Scorer, batch: Batch, temperature: float, other: OtherHead | None = None) -> Tensor:
     if scorer.logits:
         head, transform = scorer.model.get_output_embeddings(), scorer.logits.at(temperature)
-        return token_spreads(_predicting_states(scorer, batch), head, batch.targets, transform, scorer.kernels, other)
+        return token_log_probs_entropy_kl(
+            _predicting_states(scorer, batch), head, batch.targets, transform, scorer.kernels, other
+        )
     log_probs = (scorer.all_logits(batch) / temperature).log_softmax(1)
     entropy = torch.special.entr(log_probs.detach().exp()).sum(1)
     return torch.stack([log_probs.gather(1, batch.targets[:, None])[:, 0], entropy, torch.zeros_like(entropy)])

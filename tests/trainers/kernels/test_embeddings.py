@@ -24,7 +24,7 @@ class NewTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])  # tied; untied with a padding row; scaled
-def test_standing_gradients_sum_the_micro_batches_without_a_new_tensor(family, monkeypatch):
+def test_gradient_buffers_sum_the_micro_batches_without_a_new_tensor(family, monkeypatch):
     monkeypatch.setitem(head.TILE, "cpu", 1)
     model, rows = build(family), [*examples(), Example([4, 0, 4], [Response([0, 9])])]
     expected = torch.autograd.grad(plain_scores(model, rows).sum(), list(model.parameters()))

@@ -36,7 +36,7 @@ def test_entropy_and_kl_by_tiles_are_those_of_the_whole_distributions(with_kl, s
     expected = torch.stack([p[range(4), targets], -(p.exp() * p).sum(1), (p.exp() * (p - q)).sum(1) * with_kl]).float()
     transform = head.LogitTransform(1.5, softcap).at(0.7)
     other = head.OtherHead(other_hidden, theirs.weight, theirs.bias, transform) if with_kl else None
-    found = head.token_spreads(hidden, ours, targets, transform, head.Kernels(), other)
+    found = head.token_log_probs_entropy_kl(hidden, ours, targets, transform, head.Kernels(), other)
     torch.testing.assert_close(found, expected)
     leaves = [hidden, *ours.parameters()]
     torch.testing.assert_close(*(torch.autograd.grad(side, leaves, upstream) for side in (found, expected)))

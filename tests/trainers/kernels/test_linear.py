@@ -15,7 +15,7 @@ EXAMPLES = [Example([5, 6, 7], [Response([8, 9, 10]), Response([11, 12])])]
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_either_matrix_library_gives_the_plain_gradients_of_two_micro_batches(family, onednn, monkeypatch):
-    monkeypatch.setattr(linear, "LEAST_FOR_ONEDNN", 1)
+    monkeypatch.setattr(linear, "MIN_FOR_ONEDNN", 1)
     monkeypatch.setattr(linear, "onednn_is_faster", lambda: onednn)
     plain, fast = Scorer(build(family)), Scorer(build(family))
     speed_up_layers(fast.model, torch.device("cpu"))

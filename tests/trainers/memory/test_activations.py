@@ -22,7 +22,7 @@ from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
-PROMPT, REPLY, PAIRS = 64, 64, 2
+PROMPT, COMPLETION, PAIRS = 64, 64, 2
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 EXPERTS = WIDE | {"moe_intermediate_size": 96}
 DELTA = WIDE | {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -62,10 +62,10 @@ def kept_and_counted(family, rank=0, layout="packed"):
     model.enable_input_require_grads()  # so that the first block is like any other
     blocks(model)[0].register_forward_pre_hook(lambda *_: hooks.__enter__())
     blocks(model)[-1].register_forward_hook(lambda *_: hooks.__exit__())
-    pairs = [Example([3 + at] * PROMPT, [Response([token] * REPLY) for token in (8, 9)]) for at in range(PAIRS)]
+    pairs = [Example([3 + at] * PROMPT, [Response([token] * COMPLETION) for token in (8, 9)]) for at in range(PAIRS)]
     scorer(make_batch(pairs, scorer.packed))
     shape = replace(ModelShape.of(model, torch.float32, "cpu"), packed=scorer.packed)
-    lengths = Lengths.alike(PROMPT, REPLY, 2, PAIRS)
+    lengths = Lengths.alike(PROMPT, COMPLETION, 2, PAIRS)
     counted = Pass(
         shape, lengths.load(lengths.tokens(scorer.packed).sum(), scorer.packed), "cpu", Checkpointing(), False
     )
@@ -85,5 +85,5 @@ def test_also_in_the_padded_layout(family):
     assert counted == pytest.approx(kept, rel=0.15)
 
 
-def test_the_estimate_knows_how_many_rows_the_sampler_draws_for():
-    assert estimate.MOST_ROWS == sampler._MOST_ROWS
+def test_the_estimate_knows_how_many_rows_the_sampler_samples_for():
+    assert estimate.MAX_ROWS == sampler._MOST_ROWS

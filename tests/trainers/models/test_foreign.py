@@ -100,12 +100,12 @@ def test_one_that_cannot_load_gets_its_reason(stored, message, run, pairs, tmp_p
         run("task=eval", f"model.path={source}", *held_out(pairs))
 
 
-def test_compressed_tensors_is_expanded_where_transformers_can_and_else_only_scores(monkeypatch):
+def test_compressed_tensors_is_dequantized_where_transformers_can_and_else_only_scores(monkeypatch):
     def kind(version, trains):
         monkeypatch.setattr(quantization, "transformers", SimpleNamespace(__version__=version))
         return quantization.resolve_kind("model.path=m", "compressed-tensors", "none", trains=trains)
 
     assert kind("5.27.0", trains=True) == "none"
-    assert quantization.is_foreign(kind("5.17.0", trains=False))
+    assert quantization.is_third_party(kind("5.17.0", trains=False))
     with pytest.raises(UserError, match=r"needs transformers 5\.27"):
         kind("5.17.0", trains=True)

@@ -105,7 +105,7 @@ def test_other_families_keep_their_names_their_towers_and_their_routers(family, 
 
 
 @pytest.mark.parametrize("mode", ["sft", "kto", "reward", "iterative", "grpo"])
-def test_every_mode_trains_as_on_the_expanded_weights(mode, source, run, tmp_path):
+def test_every_mode_trains_as_on_the_dequantized_weights(mode, source, run, tmp_path):
     usual = [f"mode={mode}", LORA, "train.max_steps=2", "train.batch_size=2"]
     if mode in ("iterative", "grpo"):
         usual += ["reward=function", f"reward.function={REWARDS}:letters", "sampling.max_new_tokens=6"]
@@ -126,7 +126,7 @@ def test_bf16_arithmetic_starts_at_ln_2_and_follows_fp32(run):
     assert rough.curve("train/grad_norm") == pytest.approx(exact.curve("train/grad_norm"), rel=0.03)
 
 
-def test_a_stopped_run_goes_on_exactly(run, stop_at):
+def test_a_stopped_run_resumes_exactly(run, stop_at):
     usual = ("model.quantization=nf4", LORA, *STEPS)
     stop_at(2, *usual, number=signal.SIGTERM)
     again, whole = run(*usual, folder="stopped"), run(*usual)
@@ -203,7 +203,7 @@ def describe(source, **stored):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": stored}))
 
 
-def test_a_checkpoint_in_fp8_is_expanded(source, run, pairs):
+def test_a_checkpoint_in_fp8_is_dequantized(source, run, pairs):
     stored, name = tensors(source), "model.layers.0.mlp.up_proj.weight"
     for matrix in [key for key in stored if key.endswith("_proj.weight")]:
         stored[f"{matrix}_scale_inv"] = torch.full([size // 16 for size in stored[matrix].shape], 0.25)

@@ -80,7 +80,7 @@ def test_vllm_gets_merged_weights_where_rows_train():
     assert why_merged(model)
 
 
-def test_a_templates_new_tokens_train_only_their_rows_and_go_on_from_the_adapter(run, tmp_path):
+def test_a_templates_new_tokens_train_only_their_rows_and_continue_from_the_adapter(run, tmp_path):
     usual = ("mode=sft", "data.chat=true", "data.template=chatml", *LORA, "train.schedule=constant")
     first = run(*usual, "train.final_state=false")
     adapter = first.folder / "adapter"
@@ -137,7 +137,7 @@ def test_rows_beside_resized_embeddings_are_saved_so_that_peft_loads_both(tied, 
 @pytest.mark.parametrize(
     "more", [("model.quantization=nf4",), ("train.precision=bf16",), ("train.optimizer=adamw_bf16",)]
 )
-def test_rows_train_on_any_base_and_go_on_after_a_crash(more, run, stop_at, tmp_path):
+def test_rows_train_on_any_base_and_resume_after_a_crash(more, run, stop_at, tmp_path):
     usual = (f"model.path={base_model(tmp_path, tie_word_embeddings=True)}", *LORA, "train.save_every=1", *more)
     stop_at(2, *usual)
     resumed, whole = run(*usual, folder="stopped").weights(), run(*usual).weights()

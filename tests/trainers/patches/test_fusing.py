@@ -21,7 +21,7 @@ from trainers.models import adapters
 from trainers.models.files import ModelFiles
 from trainers.models.quantized_linear import QuantizedLinear, make_plain
 from trainers.patches.fusing import fused_forward
-from trainers.patches.widening import widen_layers
+from trainers.patches.upcasting import upcast_layers
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -63,7 +63,7 @@ def made(family, weights="fp32"):
 def in_bf16(model, layout="packed", fuse=True):
     speed_up_layers(model, CPU, BF16)
     choose_packing(scorer := Scorer(model, BF16), layout, 64)
-    widen_layers(model)  # as a run's check of bf16 does
+    upcast_layers(model)  # as a run's check of bf16 does
     if scorer.packed:
         trim_last_block(scorer)
     if fuse:
@@ -232,7 +232,7 @@ def test_a_block_that_only_has_the_name_of_a_known_one_stays_as_it_is(caplog):
 
 def test_dora_is_left_to_peft():
     model = get_peft_model(build("llama"), LoraConfig(target_modules=["q_proj"], use_dora=True)).get_base_model()
-    assert fused_forward(model.model.layers[0].self_attn.q_proj, narrows=True) is None
+    assert fused_forward(model.model.layers[0].self_attn.q_proj, downcasts=True) is None
 
 
 def test_outside_autocast_a_fused_model_computes_in_fp32():
@@ -241,24 +241,24 @@ def test_outside_autocast_a_fused_model_computes_in_fp32():
     assert errors(scorer, plain).max() < 1e-4
 
 
-def test_peft_does_not_widen_an_adapters_input():
-    class Widenings(TorchDispatchMode):
+def test_peft_does_not_upcast_an_adapters_input():
+    class Upcasts(TorchDispatchMode):
         count = 0
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             self.count += (kwargs or {}).get("dtype") == torch.float32
             return function(*args, **kwargs or {})
 
-    def widenings(model):
+    def upcasts(model):
         hidden = torch.ones(3, 32, dtype=BF16)
-        with torch.autocast("cpu", BF16), Widenings() as seen:
+        with torch.autocast("cpu", BF16), Upcasts() as seen:
             model.model.layers[0].self_attn.q_proj(hidden)
         return seen.count
 
     model, _ = made("llama", "lora")
-    assert widenings(model) == 1
+    assert upcasts(model) == 1
     speed_up_layers(model, CPU, BF16)
-    assert widenings(model) == 0
+    assert upcasts(model) == 0
 
 
 @pytest.mark.parametrize("backend", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -47,7 +47,7 @@ def test_the_delta_rule_starts_each_token_from_its_parents_state(form, decay):
     def fast(q, k, v, a, b):
         inputs, kernel = [q, k, v, *gates(a, b)], inspect.unwrap(library.torch_chunk_gated_delta_rule)
         if form == "gpu":
-            return state_passing.delta_rule_in_waves(packing(), kernel, inputs, normalize=True)
+            return state_passing.delta_rule_by_level(packing(), kernel, inputs, normalize=True)
         return state_passing.packed_delta_rule(packing(), None, *(part[None] for part in inputs), True)[0][0]
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 2, *size) for size in ([8], [8], [6], [], [])])

@@ -30,12 +30,14 @@ def test_the_router_loss_is_transformers_for_each_sequence_however_the_work_is_s
         assert found == pytest.approx([router.item(), loss.item(), norm.item()], rel=1e-4)
 
 
-def test_an_example_with_several_replies_counts_once(run, tmp_path):
+def test_an_example_with_several_completions_counts_once(run, tmp_path):
     model, rows = (
         build("mixtral"),
         [{"prompt": "Q", "responses": ["a", "bb", "ccc"]}, {"prompt": "R", "responses": ["d", "e"]}],
     )
-    means = [fmean(balance(model, row | {"it": reply}, "it").item() for reply in row["responses"]) for row in rows]
+    means = [
+        fmean(balance(model, row | {"it": completion}, "it").item() for completion in row["responses"]) for row in rows
+    ]
     result = run(f"model.path={saved(model, tmp_path / 'm')}", "train.batch_size=2", "mode.router_weight=1", rows=rows)
     assert result.curve("train/router_loss") == pytest.approx([fmean(means)], rel=1e-4)
 
@@ -46,8 +48,8 @@ def test_a_model_without_a_router_is_refused(run):
 
 
 def test_the_reference_needs_no_router_and_the_policy_does(run, tmp_path):
-    dense, mixture = (saved(build(family), tmp_path / family) for family in ("qwen3", "phimoe"))
-    result = run(f"model.path={mixture}", f"model.reference={dense}", "mode.router_weight=0.1", "train.max_steps=1")
+    dense, moe = (saved(build(family), tmp_path / family) for family in ("qwen3", "phimoe"))
+    result = run(f"model.path={moe}", f"model.reference={dense}", "mode.router_weight=0.1", "train.max_steps=1")
     assert result.curve("train/router_loss") == pytest.approx([2], abs=0.6)
     with pytest.raises(UserError, match="has no router"):
         run(f"model.path={dense}", "mode.router_weight=0.1")

@@ -121,7 +121,7 @@ def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeyp
 
 
 def test_a_fused_head_that_is_wrong_is_not_used(monkeypatch, caplog):
-    wrong = head.Kernels(log_total=lambda raw, transform: raw.amax(1))
+    wrong = head.Kernels(logsumexp=lambda raw, transform: raw.amax(1))
     monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: wrong)
     install(scorer := packed(build("llama")), *ATTENTION_AND_HEAD)
     assert scorer.kernels == head.Kernels()
@@ -139,7 +139,7 @@ def test_with_state_passing_a_recurrent_layer_computes_each_token_once(family, p
     assert (sum(seen) == batch.forest.size) == passes_state
 
 
-def test_state_passing_that_is_wrong_gives_way_to_whole_rows(monkeypatch, caplog):
+def test_state_passing_that_is_wrong_falls_back_to_whole_rows(monkeypatch, caplog):
     monkeypatch.setattr(
         state_passing,
         "chunks_of",
@@ -164,11 +164,13 @@ def test_the_last_feed_forward_layer_sees_only_scored_places_unless_others_matte
 @pytest.mark.parametrize("with_kl", [False, True])
 def test_the_fused_entropy_and_kl_are_used_only_if_they_are_right(with_kl, monkeypatch, caplog):
     graphs, scorer = [], packed(build("gemma2"))
-    right = head.with_fused_spread(head.Kernels(), lambda graph, inputs: graphs.append(graph) or graph.forward)
-    wrong = replace(right, spread=lambda raw, transform, other: right.spread(1.1 * raw, transform, other))
+    right = head.with_fused_entropy(head.Kernels(), lambda graph, inputs: graphs.append(graph) or graph.forward)
+    wrong = replace(
+        right, entropy_and_kl=lambda raw, transform, other: right.entropy_and_kl(1.1 * raw, transform, other)
+    )
     config = Config(mode=Mode(name="grpo", kl="exact" if with_kl else "sampled"), sampling=Sampling(temperature=0.7))
     for kernels, expected in ((wrong, head.Kernels()), (right, right)):
-        monkeypatch.setattr(scorer_paths, "with_fused_spread", lambda _, kernels=kernels: kernels)
+        monkeypatch.setattr(scorer_paths, "with_fused_entropy", lambda _, kernels=kernels: kernels)
         install(scorer, "The fused entropy", config=config)
         assert scorer.kernels == expected
     assert len(graphs) == 1 + with_kl and caplog.text.count("The fused entropy is not used: it differs") == 1

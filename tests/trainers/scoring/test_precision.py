@@ -16,7 +16,7 @@ from trainers.scoring import loaded
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
-PROMPT, REPLY = [5, 6, 7], list(range(20, 40))
+PROMPT, COMPLETION = [5, 6, 7], list(range(20, 40))
 
 
 def with_large_logits():
@@ -31,8 +31,8 @@ def test_large_logits_keep_their_differences_in_scoring_and_in_sampling(layout):
     scorer, plain = Scorer(with_large_logits(), torch.bfloat16), build("phi")
     if layout in ("packed", "padded"):
         choose_packing(scorer, layout, 64)
-    score = scorer(make_batch([Example(PROMPT, [Response(REPLY)])], scorer.packed))
-    assert score.item() == pytest.approx(plain_log_prob(plain, PROMPT, REPLY).item(), abs=0.3)
+    score = scorer(make_batch([Example(PROMPT, [Response(COMPLETION)])], scorer.packed))
+    assert score.item() == pytest.approx(plain_log_prob(plain, PROMPT, COMPLETION).item(), abs=0.3)
     sampler = BuiltinSampler(scorer, Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
     prompts = np.arange(10, 22).reshape(4, 3)
     drawn = torch.tensor([own[0].ids for own in sampler.sample(prompts.tolist(), 1, [[0]] * 4)])

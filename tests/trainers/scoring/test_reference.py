@@ -13,7 +13,7 @@ from trainers.scoring import reference
 from trainers.scoring.reference import score_reference, sequence_key
 
 
-def test_replies_of_the_same_tokens_that_train_different_ones_each_have_their_own_score(run):
+def test_completions_of_the_same_tokens_that_train_different_ones_each_have_their_own_score(run):
     turns, spelled = [assistant("a"), user("b"), assistant("c")], [assistant(f"a{END}<|user|>b{END}<|assistant|>c")]
     rows = [pair([user("Q")], chosen, [assistant("no")]) for chosen in (turns, spelled)]
     result = run("data.control_tokens=keep", "train.batch_size=2", rows=rows)
