@@ -38,7 +38,8 @@ class VarlenAttention(SegmentAttention):
         key, value = key.index_select(0, spans.keys), value.index_select(0, spans.keys)
         options: dict[str, Any] = {"scale": spec.scale, "window_size": (spec.window - 1 if spec.window else -1, 0)}
         options |= _grouping_options(varlen_attn)
+        query_bounds, key_bounds = spans.bounds
         most = max(spans.query_counts), max(spans.key_counts)
-        output = varlen_attn(query.contiguous(), key, value, *spans.bounds, *most, **options)
+        output = varlen_attn(query.contiguous(), key, value, query_bounds, key_bounds, *most, **options)
         assert isinstance(output, Tensor)
         return output[None]

@@ -5,7 +5,7 @@ trainers/scoring/fast_paths.py lists the fast paths in order.
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -62,13 +62,13 @@ class LayerPatch:
     layer: Any
     forward: Any
     name: str
-    kind: Hashable
+    kind: object
     setup: ModelSetup
 
 
 def install_fast_paths(paths: Iterable[FastPath], setup: Any) -> None:
     for path in paths:
-        passed: dict[Hashable, bool] = {}
+        passed: dict[object, bool] = {}
         found = path.applies(setup)
         for part in [setup] * found if isinstance(found, bool) else found:
             kind, name = (part.kind, part.name) if isinstance(part, LayerPatch) else (object(), "")

@@ -56,7 +56,7 @@ class Scorer(nn.Module):
         return twin
 
     def set_packed(self, packed: bool) -> None:
-        """CheckpointSwitch the model's attention. The change persists, as checkpointed layers rerun after `forward` returns."""
+        """Switch the model's attention. The change persists, as checkpointed layers rerun after `forward` returns."""
         self.model.config._attn_implementation = NAME if packed else self._own_attention
         self.packed = packed
         for module in filter(owns_convolution, language_model(self.model).modules()) if packed else ():
