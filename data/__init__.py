@@ -1,12 +1,12 @@
-"""The data layer: sources -> records -> examples -> batches. It knows no model.
+"""The data layer: sources -> records -> examples -> batches. It does not depend on any model.
 
-The public interfaces load on first use, so that importing a light module costs no torch or datasets.
+The public interfaces are imported on first use, so that importing a light module loads neither torch nor datasets.
 """
 
 from importlib import import_module
 from typing import Any
 
-_HOMES = {
+_MODULES = {
     "DataCollatorWithPaddingForDPO": "interfaces.paired",
     "HFDataLoader": "batching.loader",
     "UnpairedPreferenceDataset": "interfaces.unpaired",
@@ -18,13 +18,13 @@ _HOMES = {
     "preprocess_data": "interfaces.unpaired",
     "preprocess_dataset": "interfaces.paired",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,15 +1,15 @@
-"""The two ways in which input can be wrong: it stops the run, or one row is left out and counted."""
+"""Errors in the user's input. An error either stops the run, or drops one row and is counted."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class UserError(ValueError):
-    """A mistake that the user can mend. The message names the cause and the remedy."""
+    """A mistake that the user can fix. The message names the cause and the remedy."""
 
 
 class Halted(UserError):
-    """The run cannot go on. All ranks raise it together, so that the run can save first."""
+    """The run cannot continue. All ranks raise this together, so that the run can save a checkpoint first."""
 
 
 class ServerLost(Halted):
@@ -25,11 +25,11 @@ class Drop(Exception):
 
 
 class Filtered(Drop):
-    """This row is sound, but the layout or the mode leaves it out by design."""
+    """This row is valid, but the layout or the mode leaves it out by design."""
 
 
 class BadValue(UserError):
-    """A value of the wrong form. Whoever knows the file and the line adds them."""
+    """A malformed value. The caller that knows the file and the line adds them to the message."""
 
 
 @contextmanager

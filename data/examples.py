@@ -9,20 +9,20 @@ import pyarrow as pa
 
 @dataclass
 class Response:
-    """A set of trained tokens after a prompt, whose score is their sum.
+    """The trained tokens after a prompt. The response's score is the sum over these tokens.
 
-    Most lie on one path, which continues the prompt. Where a template rewrites earlier turns, the last turn is on this
-    path, and each earlier one on a branch, after the context that generation saw for it.
+    They usually lie on one path, which continues the prompt. If a template rewrites earlier turns, the last turn is on
+    this main path, and each earlier turn is on a branch, after the context that generation saw for it.
     """
 
     ids: list[int]
     mask: list[bool] | None = None  # which tokens are trained; None for all
     back: int = 0  # how many of the prompt's last tokens the path replaces
-    branches: list["Response"] = field(default_factory=list)  # which have none of their own
+    branches: list["Response"] = field(default_factory=list)  # a branch has no branches of its own
 
     @property
     def paths(self) -> list["Response"]:
-        """Its own path, and then its branches."""
+        """The main path, followed by the branches."""
         return [self, *self.branches]
 
     @property
@@ -31,22 +31,22 @@ class Response:
 
     @property
     def length(self) -> int:
-        """How far its longest path reaches beyond the prompt."""
+        """How many tokens the longest path extends beyond the prompt."""
         return max(len(path.ids) - path.back for path in self.paths) if self.branches else len(self.ids) - self.back
 
     def context(self, prompt: list[int]) -> list[int]:
-        """The tokens of the prompt that its own path follows."""
+        """The prompt tokens that precede the main path."""
         return prompt[: max(0, len(prompt) - self.back)] if self.back else prompt
 
     def cut(self, length: int) -> "Response":
-        """The response with no path reaching more than `length` beyond the prompt."""
+        """Truncate every path to at most `length` tokens beyond the prompt."""
         end, branches = length + self.back, [branch.cut(length) for branch in self.branches]
         return Response(self.ids[:end], self.mask and self.mask[:end], self.back, branches)
 
     def flat(self) -> "Response":
-        """The response as one list of ids and one mask, to store or to hash. A plain one is returned as it is.
+        """The response as one list of ids and one mask, for storing or hashing.
 
-        Otherwise each path starts with `-1 - back`, which is no token's id.
+        If it has branches or replaces prompt tokens, each path starts with `-1 - back`, which is never a token id.
         """
         if not self.back and not self.branches:
             return self
@@ -70,7 +70,7 @@ class Example:
     pairs: list[tuple[int, int]] = field(default_factory=list)  # (chosen, rejected) positions in responses
     label: bool | None = None
     truncated: bool = False
-    lost_an_end: bool = field(default=False, compare=False)  # of a response. It is counted, and not stored.
+    response_truncated: bool = field(default=False, compare=False)  # counted in the statistics, but not stored
 
     @property
     def longest_response(self) -> int:
@@ -110,6 +110,6 @@ SCHEMA = pa.schema(
         "pairs": pa.list_(pa.list_(pa.int32())),
         "label": pa.bool_(),
         "truncated": pa.bool_(),
-        "context": pa.string(),  # for sampling only: JSON with the prompt as given and the other columns
+        "context": pa.string(),  # for sampling only: JSON with the original prompt and the other columns
     }
 )

@@ -1,11 +1,11 @@
-"""Names on the Hugging Face hub."""
+"""Model and dataset names on the Hugging Face Hub."""
 
 from pathlib import Path
 
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _USUAL_FILES = (
     *("tokenizer.model", "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt"),
     *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "USE_POLICY.md"),
@@ -13,7 +13,7 @@ _USUAL_FILES = (
 
 
 def is_hub_id(name: str) -> bool:
-    """Whether the name has the form of a model's or a dataset's id. A relative path may have it too."""
+    """Whether the name has the form of a model or dataset id. A relative path may also have that form."""
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -27,12 +27,12 @@ def holds_model(folder: Path) -> bool:
 
 
 def listed_files(model_id: str, commit: str) -> list[str]:
-    """The files at the top of a hub model: none if the hub is out of reach, and the usual ones if it gives no list."""
+    """The top-level files of a Hub model: none if the Hub is unreachable, and the usual names if it gives no list."""
     from huggingface_hub import HfApi
 
     try:
-        found = HfApi().model_info(model_id, revision=commit, timeout=_PATIENCE_SECONDS).siblings or []
-    except HfHubHTTPError:  # as from a mirror that only serves files
+        found = HfApi().model_info(model_id, revision=commit, timeout=_TIMEOUT_SECONDS).siblings or []
+    except HfHubHTTPError:  # for example from a mirror that only serves files
         return list(_USUAL_FILES)
     except Exception:  # offline mode and each HTTP client have errors of their own
         return []

@@ -1,4 +1,4 @@
-"""Lock files: waiting for another process, and keeping a folder to one job."""
+"""Lock files, for waiting on another process and for keeping other jobs out of a folder."""
 
 import errno
 import logging
@@ -17,19 +17,18 @@ _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
 
 
 class FolderLost(UserError):
-    """The folder that a job holds was removed or moved, and what is there now may be another job's."""
+    """The folder that a job locked was removed or moved, and its path may now belong to another job."""
 
 
-# For each lock file that this process holds: its folder without symlinks, and its stat. No other file can get its inode
-# while it is open.
+# For each lock file that this process holds: its resolved folder and its stat. An open file's inode is never reused.
 _held: dict[Path, tuple[Path, os.stat_result]] = {}
 
 
 @contextmanager
 def holding(lock: Path) -> Iterator[None]:
-    """Hold a lock file, and with it its folder. Raises Timeout if another process does.
+    """Hold a lock file, and with it its folder. Raises Timeout if another process holds the lock.
 
-    If the folder is lost, the block ends in FolderLost, whichever error the loss has caused in it.
+    If the folder is removed or moved, the block raises FolderLost in place of any error that the loss caused.
     """
     lock = lock.absolute()
     with FileLock(lock, timeout=0):
@@ -52,7 +51,7 @@ def let_go(lock: Path) -> None:
 
 
 def lost_folder(path: Path) -> Path | None:
-    """The folder around this path that the process has locked and lost, if there is one."""
+    """The locked folder around this path, if that folder has been removed or moved."""
     path = path.absolute()
     for lock, (real_folder, stat) in list(_held.items()):
         if path.is_relative_to(lock.parent) or path.is_relative_to(real_folder):
@@ -66,7 +65,7 @@ def lost_folder(path: Path) -> Path | None:
 
 
 def require_held(path: Path) -> None:
-    """Refuse to write to a path in a folder that the process has locked and lost."""
+    """Raise FolderLost if the path is in a locked folder that has been removed or moved."""
     if folder := lost_folder(path):
         raise FolderLost(
             f"{folder} was removed or moved while this run was using it, so the run ends and writes nothing more. "
@@ -76,7 +75,7 @@ def require_held(path: Path) -> None:
 
 @contextmanager
 def exclusive(path: Path, work: str) -> Iterator[None]:
-    """Hold a lock file for the block. If another process has it, say that it is doing `work`, and wait."""
+    """Hold a lock file for the block. If another process holds it, log that the process is doing `work`, and wait."""
     lock = FileLock(path)
     try:
         acquired = lock.acquire(blocking=False)

@@ -1,4 +1,4 @@
-"""A row once its layout is understood, and before it is tokenized."""
+"""A record is a row after its layout has been read, and before it is tokenized."""
 
 import json
 from collections import Counter
@@ -9,25 +9,25 @@ from typing import Any
 
 import numpy as np
 
-Message = dict[str, Any]  # role, content, and for an assistant perhaps tool_calls, a thought, and `weight: 0`
+Message = dict[str, Any]  # role, content, and for an assistant perhaps tool_calls, reasoning and `weight: 0`
 Turns = list[Message]
 Content = str | Turns
 
 
 @dataclass
 class Record:
-    """One prompt with its replies: all text, or all messages."""
+    """One prompt with its completions: all text, or all messages."""
 
     prompt: Content
     replies: list[Any] = field(default_factory=list)  # each a Content, of the same kind as the prompt
-    pairs: Sequence[tuple[int, int]] = field(default_factory=list)  # (chosen, rejected) positions in replies
-    scores: list[float] | None = None  # one for each reply
+    pairs: Sequence[tuple[int, int]] = field(default_factory=list)  # (chosen, rejected) positions in completions
+    scores: list[float] | None = None  # one for each completion
     label: bool | None = None
     tools: list[dict[str, Any]] | None = None
-    options: dict[str, Any] | None = None  # variables for the chat template, over data.template_options
-    adaptable: bool = False  # a transcript or an instruction: messages or text, as suits the tokenizer
+    options: dict[str, Any] | None = None  # chat template variables, which override data.template_options
+    adaptable: bool = False  # rendered through the chat template if there is one, and as plain text otherwise
     whole: bool = False  # a whole conversation or document, all of which SFT trains
-    is_excerpt: bool = False  # the prompt is the shared beginning of two documents, and no question
+    is_excerpt: bool = False  # the prompt is the shared prefix of two documents, not a question
 
     @property
     def turns(self) -> Turns:
@@ -37,19 +37,19 @@ class Record:
 
     @property
     def messages(self) -> Turns:
-        """The messages of the prompt and of all replies."""
+        """The messages of the prompt and of all completions."""
         return [message for turns in (self.turns, *self.replies) for message in turns]
 
     @property
     def target(self) -> int:
-        """The position of the reply that SFT trains on: the earliest with the top score, or else the last winner."""
+        """The index of the completion that SFT trains on: the first with the top score, or else the last chosen."""
         if self.scores:
             return self.scores.index(max(self.scores))
         return self.pairs[-1][0] if self.pairs else 0
 
 
 class ScoredPairs(Sequence[tuple[int, int]]):
-    """Every two replies with different scores, the better first. Only the scores are held, as pairs are many."""
+    """All (better, worse) pairs of completions with different scores, computed on demand because they are many."""
 
     def __init__(self, scores: list[float]) -> None:
         self.scores = scores
@@ -90,7 +90,7 @@ def to_json(value: object) -> str:
 
 
 def group_by_prompt(records: Iterable[Record]) -> list[Record]:
-    """Merge the records that share a prompt, in first-seen order. A repeated reply keeps each score."""
+    """Merge the records that share a prompt, in first-seen order. A repeated completion keeps each score."""
     groups: dict[str, Record] = {}
     for record in records:
         empty = replace(record, replies=[], pairs=[], scores=None if record.scores is None else [])

@@ -1,4 +1,4 @@
-"""Writing files so that neither a reader nor a crash meets half of one, and hashing them."""
+"""Atomic file writes, so that neither a reader nor a crash leaves or sees half a file, and file hashes."""
 
 import errno
 import hashlib
@@ -18,13 +18,13 @@ import xxhash
 from data.errors import UserError, excerpt
 from data.locks import lost_folder, require_held
 
-_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_DISK_FULL = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 _OWNER_ONLY = 0o600
 _SCRATCH = re.compile(r"\.(.+\.[0-9a-f]{32}\.part|(model|adapter)\.part|saving)")
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """A path as typed, with ~ as a shell reads it. pathlib's own fails where ~NAME is no user."""
+    """A path with ~ expanded as a shell does. Path.expanduser raises if ~NAME is not a user."""
     if not isinstance(text, str | os.PathLike):
         raise UserError(f"{excerpt(text)} is not a path. Give a str or a Path.")
     return Path(os.path.expanduser(text))  # noqa: PTH111
@@ -42,13 +42,13 @@ def make_folder(path: Path, setting: str) -> Path:
 
 @contextmanager
 def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[Path]:
-    """Yield a scratch path for a file or a folder, which replaces `path` if the block ends well.
+    """Yield a scratch path for a file or a folder, which replaces `path` if the block succeeds.
 
-    A writer that holds a lock may name `scratch`, so that it clears what a killed one left there.
+    A writer that holds a lock may name `scratch`, so that the leftovers of a killed writer are cleared.
     """
     require_held(path)
-    own = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
-    scratch = scratch or own
+    default_scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+    scratch = scratch or default_scratch
     _remove(scratch)
     try:
         yield scratch
@@ -57,17 +57,17 @@ def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[Path]:
             _follow_umask(file)
             with file.open("rb+") as stream:
                 os.fsync(stream.fileno())
-        require_held(path)  # again, as a model may take minutes to reach the disk
+        require_held(path)  # again, because a model may take minutes to reach the disk
         if scratch.is_dir():  # a folder cannot be renamed onto one that holds files
             _remove(path)
         scratch.replace(path)
     finally:
-        if scratch is own or not lost_folder(path):
+        if scratch is default_scratch or not lost_folder(path):
             _remove(scratch)
 
 
 def remove_scratch(folder: Path) -> None:
-    """Remove what killed writers have left in a folder. Only the holder of its lock may."""
+    """Remove the scratch files that killed writers left in a folder. The caller must hold the folder's lock."""
     require_held(folder)
     for path in folder.glob(".*"):
         if _SCRATCH.fullmatch(path.name):
@@ -75,13 +75,13 @@ def remove_scratch(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a file in one step."""
+    """Replace a text file atomically."""
     with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def finite(value: Any, *, omit: bool = False) -> Any:
-    """A tree with None for NaN and the infinities, which JSON lacks. With `omit`, a dict loses those keys instead."""
+    """Replace NaN and infinities, which JSON lacks, by None at any depth. With `omit`, dicts drop those keys."""
     if isinstance(value, dict):
         return {name: finite(part, omit=omit) for name, part in value.items() if not (omit and _is_not_finite(part))}
     if isinstance(value, list | tuple):
@@ -104,8 +104,8 @@ def file_digest(path: Path) -> str:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether a write failed for lack of room. Libraries written in Rust or C++ say so only in their message."""
-    return any(words in str(error) for words in _NO_ROOM)
+    """Whether a write failed for lack of space. Libraries written in Rust or C++ say so only in their message."""
+    return any(words in str(error) for words in _DISK_FULL)
 
 
 def is_write_failure(error: BaseException) -> bool:
@@ -114,11 +114,11 @@ def is_write_failure(error: BaseException) -> bool:
 
 
 def _follow_umask(file: Path) -> None:
-    """Give a file that began as a library's private temporary file the mode of any other new file."""
+    """Give a file that a library created as a private temporary file the permissions of any other new file."""
     if stat.S_IMODE(file.stat().st_mode) == _OWNER_ONLY:
-        umask = os.umask(0o077)  # it can only be read by setting it
+        umask = os.umask(0o077)  # the umask can only be read by setting it
         os.umask(umask)
-        with suppress(PermissionError):  # some network file systems fix the mode
+        with suppress(PermissionError):  # some network file systems do not allow chmod
             file.chmod(0o666 & ~umask)
 
 

@@ -1,7 +1,7 @@
-"""Micro-batches: examples as tensors, packed or padded.
+"""Micro-batches: examples as packed or padded tensors.
 
-Both kinds list the responses in one order, example by example, which for pairs interleaves chosen
-and rejected. A padded batch has a row for each path of each response.
+Both kinds list the responses example by example, so chosen and rejected responses alternate. A padded batch has one row
+for each path of each response.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,13 +17,13 @@ from data.batching.forest import Forest, grow_forest
 from data.examples import Example, Response
 
 T = TypeVar("T")
-_OPEN_BINS = 64  # only the latest micro-batches are tried, so that planning a whole held-out set stays linear
+_OPEN_BINS = 64  # only the latest micro-batches are tried, so that planning takes linear time
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a tensor to the device. From pinned memory, a copy to a CUDA GPU joins the queue, and the host goes on.
+    """Copy a tensor to the device. A copy to a CUDA GPU goes through pinned memory and is asynchronous.
 
-    Elsewhere the host waits: on a Mac, a queued copy may read its source after that has been freed.
+    Other copies block, because on a Mac an asynchronous copy may read its source after the source has been freed.
     """
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -33,11 +33,11 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 @dataclass
 class Batch:
     input_ids: Tensor  # packed: [1, tokens]; padded: [paths, longest]
-    predictors: Tensor  # [scored] the place, in the flattened input, that predicts each scored token
-    targets: Tensor  # [scored] that token
-    owners: Tensor  # [scored] the response that it belongs to
-    ends: Tensor  # [responses] the place of the last input token on each response's own path
-    paths: list[np.ndarray]  # for each response, the places of its prompt's input tokens and its own path's
+    predictors: Tensor  # [scored] the index in the flattened input that predicts each scored token
+    targets: Tensor  # [scored] the scored tokens
+    owners: Tensor  # [scored] the response that each scored token belongs to
+    ends: Tensor  # [responses] the index of the last input token on each response's main path
+    paths: list[np.ndarray]  # for each response, the input indices of its prompt and its main path
 
     def to(self, device: torch.device) -> Self:
         tensors = {item.name: value for item in fields(self) if torch.is_tensor(value := getattr(self, item.name))}
@@ -48,8 +48,8 @@ class Batch:
 @dataclass
 class PackedBatch(Batch):
     forest: Forest
-    position_ids: Tensor  # [1, tokens] each token's depth
-    needed: Tensor  # the places of `predictors` and `ends`, each once
+    position_ids: Tensor  # [1, tokens] each token's depth in the forest
+    needed: Tensor  # the distinct indices in `predictors` and `ends`
 
 
 @dataclass
@@ -60,7 +60,7 @@ class PaddedBatch(Batch):
 def pad(
     rows: Sequence[Sequence[int] | np.ndarray], value: int, length: int | None = None, side: str = "right"
 ) -> Tensor:
-    """Rows as one tensor, filled to `length` or to the longest."""
+    """Stack rows into one tensor, padded to `length` or to the longest row."""
     length = max(map(len, rows)) if length is None else length
     table = np.full((len(rows), length), value, dtype=np.int64)
     for line, row in zip(table, rows, strict=True):
@@ -70,12 +70,12 @@ def pad(
 
 
 def pad_mask(rows: Sequence[Sequence[int]], side: str = "right") -> Tensor:
-    """1 where `pad` puts the rows' own tokens."""
+    """The attention mask that goes with `pad`."""
     return pad([[1] * len(row) for row in rows], 0, side=side)
 
 
 def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
-    """The items, group after group. Given (chosen, rejected) pairs, this interleaves them."""
+    """Concatenate the groups. For (chosen, rejected) pairs, this interleaves the two sides."""
     return [item for group in groups for item in group]
 
 
@@ -84,7 +84,7 @@ def _trained(path: Response) -> np.ndarray:
 
 
 def _inputs(examples: Sequence[Example], whole: bool) -> list[list[int]]:
-    """Each path after its prompt. Unless `whole`, it ends where its last trained token is predicted."""
+    """The input ids of each path, prompt included. Unless `whole`, they stop before the last trained token."""
 
     def needed(path: Response) -> list[int]:
         return path.ids if whole else path.ids[: _trained(path).max(initial=0)]
@@ -95,28 +95,28 @@ def _inputs(examples: Sequence[Example], whole: bool) -> list[list[int]]:
 def _scored(
     examples: Sequence[Example], paths: list[np.ndarray]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, list[np.ndarray]]:
-    """A batch's `predictors`, `targets`, `owners`, `ends` and `paths`, from the places of every path."""
-    predictors, targets, owners, own_paths = [], [], [], []
+    """A batch's `predictors`, `targets`, `owners`, `ends` and `paths`, from the input indices of every path."""
+    predictors, targets, owners, main_paths = [], [], [], []
     remaining = iter(paths)
     responses = [(example.prompt, response) for example in examples for response in example.responses]
     for number, (prompt, response) in enumerate(responses):
-        places = list(islice(remaining, len(response.paths)))
-        own_paths.append(places[0])
-        for path, place in zip(response.paths, places, strict=True):
+        indices = list(islice(remaining, len(response.paths)))
+        main_paths.append(indices[0])
+        for path, row_indices in zip(response.paths, indices, strict=True):
             trained = _trained(path)
-            predictors.append(place[len(path.context(prompt)) - 1 + trained])
+            predictors.append(row_indices[len(path.context(prompt)) - 1 + trained])
             targets.append(np.asarray(path.ids)[trained])
             owners.append(np.full(len(trained), number))
 
     def joined(parts: list[np.ndarray]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).long()
 
-    return joined(predictors), joined(targets), joined(owners), joined([path[-1:] for path in own_paths]), own_paths
+    return joined(predictors), joined(targets), joined(owners), joined([path[-1:] for path in main_paths]), main_paths
 
 
 def packed_batch(examples: Sequence[Example], whole: bool = False) -> PackedBatch:
-    forest, row, places = grow_forest(_inputs(examples, whole))
-    predictors, targets, owners, ends, paths = _scored(examples, places)
+    forest, row, indices = grow_forest(_inputs(examples, whole))
+    predictors, targets, owners, ends, paths = _scored(examples, indices)
     positions, needed = torch.from_numpy(forest.positions)[None], torch.cat([predictors, ends]).unique()
     return PackedBatch(pad([row], 0), predictors, targets, owners, ends, paths, forest, positions, needed)
 
@@ -124,17 +124,17 @@ def packed_batch(examples: Sequence[Example], whole: bool = False) -> PackedBatc
 def padded_batch(examples: Sequence[Example], whole: bool = False) -> PaddedBatch:
     sequences = _inputs(examples, whole)
     ids = pad(sequences, 0)  # padding is masked and follows the text, so any id will do
-    places = [number * ids.shape[1] + np.arange(len(sequence)) for number, sequence in enumerate(sequences)]
-    return PaddedBatch(ids, *_scored(examples, places), pad_mask(sequences))
+    indices = [number * ids.shape[1] + np.arange(len(sequence)) for number, sequence in enumerate(sequences)]
+    return PaddedBatch(ids, *_scored(examples, indices), pad_mask(sequences))
 
 
 def make_batch(examples: Sequence[Example], packed: bool, whole: bool = False) -> Batch:
-    """The examples as tensors. With `whole`, tokens that predict nothing are inputs too, as a reward model needs."""
+    """Build a micro-batch. With `whole`, the inputs include tokens that predict nothing, which a reward model needs."""
     return packed_batch(examples, whole) if packed else padded_batch(examples, whole)
 
 
 def batch_tokens(examples: Sequence[Example], packed: bool) -> int:
-    """How many tokens the model computes for these examples as one batch, at most."""
+    """An upper bound on the tokens that the model computes for these examples as one batch."""
     if packed:
         return sum(example.packed_tokens for example in examples)
     longest = max(len(example.prompt) + example.longest_response for example in examples)
@@ -152,28 +152,28 @@ class _Bin:
 
 
 def plan_micro_batches(examples: Sequence[Example], packed: bool, budget: int, ranks: int = 1) -> list[list[list[int]]]:
-    """For each rank, its micro-batches as positions in `examples`.
+    """For each rank, its micro-batches as lists of indices into `examples`.
 
-    Longest first, each example goes to the rank with the fewest tokens, and there joins the first
-    micro-batch that stays within the budget. One over the budget is a micro-batch of its own.
+    Longest first, each example goes to the rank with the fewest tokens, and joins that rank's first micro-batch that
+    stays within the budget. An example over the budget gets a micro-batch of its own.
     """
     costs = [batch_tokens([example], packed) for example in examples]
     rows = [len(example.paths) for example in examples]
     longest = [len(example.prompt) + example.longest_response for example in examples]
-    shares: list[list[_Bin]] = [[] for _ in range(ranks)]
+    bins_by_rank: list[list[_Bin]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for at in sorted(range(len(examples)), key=lambda at: -costs[at]):
         rank = loads.index(min(loads))
         loads[rank] += costs[at]
-        for micro in shares[rank][-_OPEN_BINS:]:
+        for micro in bins_by_rank[rank][-_OPEN_BINS:]:
             padded = (micro.rows + rows[at]) * max(micro.longest, longest[at])
             if (micro.tokens + costs[at] if packed else padded) <= budget:
                 break
         else:
             micro = _Bin()
-            shares[rank].append(micro)
+            bins_by_rank[rank].append(micro)
         micro.members.append(at)
         micro.tokens += costs[at]
         micro.rows += rows[at]
         micro.longest = max(micro.longest, longest[at])
-    return [[micro.members for micro in share] for share in shares]
+    return [[micro.members for micro in bins] for bins in bins_by_rank]

@@ -16,8 +16,8 @@ class Counts:
 
     examples: int
     pairs: int
-    tokens: int  # trained ones
-    preferred_tokens: int  # of each pair's chosen reply, and of desirable replies
+    tokens: int  # the trained tokens
+    preferred_tokens: int  # the trained tokens of chosen and of desirable completions
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "Counts":
@@ -40,7 +40,7 @@ class Step:
 
 
 def rotate(items: Sequence[T]) -> list[T]:
-    """Each item's successor, the first following the last."""
+    """Shift the items left by one, so that the first comes last."""
     return [*items[1:], *items[:1]]
 
 
@@ -50,7 +50,7 @@ def collate(examples: list[Example], max_length: int) -> Step:
 
 
 def collate_kto(examples: list[Example], max_length: int) -> Step:
-    """Add each prompt with the next example's response, for the KL estimate. A lone example has none."""
+    """Add each prompt with the next example's response, for the KL estimate. A single example gets no mismatch."""
     if len(examples) < 2:
         return Step(examples)
     mismatched = [

@@ -1,8 +1,7 @@
-"""Token sequences as a forest, in which sequences that begin alike hold their beginning once.
+"""Token sequences as a prefix forest, in which a shared prefix is stored once.
 
-The forest's tokens lie in one row, and a place is an index into that row. A segment is a run of places that continues
-from a parent token, or from nothing. A token sees its ancestors and what precedes it in its own segment, and its
-position is its depth.
+All tokens lie in one packed row. A segment is a run of indices in that row that continues from a parent token, or is a
+root. A token attends to its ancestors and to the earlier tokens of its segment, and its position id is its depth.
 """
 
 from collections.abc import Iterable, Sequence
@@ -17,8 +16,8 @@ from data.tokens.tokenizer import shared_length
 
 @dataclass(frozen=True)
 class Segment:
-    path: np.ndarray  # the places of its ancestors, from the root, and then its own
-    depth: int  # the number of its ancestors
+    path: np.ndarray  # the row indices of the segment's ancestors, root first, and then of its own tokens
+    depth: int  # the number of ancestors
 
     @property
     def start(self) -> int:
@@ -34,13 +33,13 @@ class Segment:
 
     @property
     def parent(self) -> int | None:
-        """The place of the token that it continues from."""
+        """The row index of the token that the segment continues from."""
         return int(self.path[self.depth - 1]) if self.depth else None
 
 
 @dataclass(frozen=True)
 class Forest:
-    segments: list[Segment]  # in the order of the row, where a parent comes before its children
+    segments: list[Segment]  # in row order, so a parent comes before its children
 
     @property
     def size(self) -> int:
@@ -50,10 +49,10 @@ class Forest:
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(segment.depth, len(segment.path)) for segment in self.segments])
 
-    def cut_after(self, places: Iterable[int]) -> "Forest":
-        """The same tokens in shorter segments, of which one ends at each of these places."""
+    def cut_after(self, indices: Iterable[int]) -> "Forest":
+        """The same forest with its segments split, so that a segment ends at each of these row indices."""
         ends, pieces = np.zeros(self.size, dtype=bool), []
-        ends[list(places)] = True
+        ends[list(indices)] = True
         for segment in self.segments:
             inner = np.flatnonzero(ends[segment.start : segment.last]) + segment.depth + 1
             depths = [segment.depth, *inner.tolist(), len(segment.path)]
@@ -61,15 +60,15 @@ class Forest:
         return Forest(pieces)
 
     def cut_at_branches(self) -> "Forest":
-        """The same tokens in segments that each continue from the end of another."""
+        """The same forest with its segments split, so that every parent token is the last of its segment."""
         return self.cut_after(segment.parent for segment in self.segments if segment.parent is not None)
 
 
 def grow_forest(sequences: Sequence[list[int]]) -> tuple[Forest, list[int], list[np.ndarray]]:
-    """The forest of these sequences, its row of tokens, and the places of each sequence's tokens.
+    """Return the forest of these sequences, its packed row, and the row indices of each sequence's tokens.
 
-    In sorted order, a sequence shares most with the one before it, and what is left of it is one segment. So there
-    are never more segments than sequences, however much they share.
+    In sorted order, a sequence shares its longest prefix with the previous sequence, and the rest becomes one segment.
+    So there are never more segments than sequences.
     """
     segments, row, paths = [], list[int](), {}
     previous, path = list[int](), np.arange(0)

@@ -12,7 +12,7 @@ from datasets import Dataset
 
 def read_column(dataset: Dataset, name: str) -> pa.ChunkedArray:
     """One column as an Arrow array, read without touching the others."""
-    if dataset._indices is None:  # its rows are as they are stored, which spares two deep copies of its features
+    if dataset._indices is None:  # no row selection, so skip two deep copies of the features
         return dataset.data.column(name)
     return dataset.select_columns(name).with_format("arrow")[:][name]
 
@@ -20,10 +20,9 @@ def read_column(dataset: Dataset, name: str) -> pa.ChunkedArray:
 class HFDataLoader:
     """Batches of a dataset that has an `index` column.
 
-    Each epoch permutes the rows from `seed + epoch` and cuts them into global batches, of which rank
-    r takes positions r, r + W, and so on. A `for` loop ends with the epoch; `next()` goes on to the
-    next one if `automatic_reshuffle` is set. `work_dir` and `fs_local_rank` are kept for callers:
-    the loader writes no files.
+    Each epoch shuffles the rows with `seed + epoch` and cuts them into global batches, of which rank r takes positions
+    r, r + W, and so on. A `for` loop ends with the epoch; `next()` continues into the next epoch if
+    `automatic_reshuffle` is set. `work_dir` and `fs_local_rank` are only stored: the loader writes no files.
     """
 
     def __init__(
@@ -67,7 +66,7 @@ class HFDataLoader:
 
     @property
     def order(self) -> np.ndarray:
-        """The places in the dataset of this epoch's rows, as batches take them."""
+        """The dataset indices of this epoch's rows, in the order in which they are batched."""
         return self._order
 
     def __len__(self) -> int:
@@ -127,7 +126,7 @@ class HFDataLoader:
         return self.dataset.__getitems__(self._in_batch(batch).tolist())
 
     def _in_batch(self, batch: int) -> np.ndarray:
-        """The places in the dataset of this rank's rows. A partial batch is filled up from the epoch's start."""
+        """The dataset indices of this rank's rows. A partial batch is padded with rows from the start of the epoch."""
         start = batch * self.batch_size
         positions = np.arange(start + self.dp_rank, start + self.batch_size, self.dp_world_size)
         return self._order[positions % len(self._order)]
@@ -149,7 +148,7 @@ class HFDataLoader:
 
 
 class GlobalLoader(HFDataLoader):
-    """Whole global batches, the same on every rank, for epoch after epoch. A partial batch is not filled up."""
+    """Yields the same global batches on every rank, for any number of epochs. A partial batch is not padded."""
 
     def __init__(
         self,

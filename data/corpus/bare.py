@@ -1,4 +1,4 @@
-"""Whether a dataset holds prompts alone, told from its first rows."""
+"""Detects from its first rows whether a dataset holds only prompts."""
 
 from contextlib import suppress
 from itertools import islice
@@ -9,28 +9,28 @@ from data.errors import Drop
 from data.layouts.detection import FIRST_ROWS, known_columns
 from data.reading.sources import open_source
 from data.records import Record
-from data.tokens.views import offered
+from data.tokens.views import supported_views
 
 
 @quietly()
 def has_only_prompts(config: Data, view: str) -> bool:
-    """Whether no source's first rows to evaluate hold a reply, from which `view` could make an example."""
-    return all(_is_bare(source, config, view) for source in config.sources.values())
+    """Whether the first evaluation rows of every source lack a completion that `view` could use."""
+    return all(_is_prompt_only(source, config, view) for source in config.sources.values())
 
 
-def _is_bare(source: Source, config: Data, view: str) -> bool:
+def _is_prompt_only(source: Source, config: Data, view: str) -> bool:
     rows, eval_rows = open_source(source, known_columns(source.columns))
     reader, found = row_reader(source, config, view), False
-    for row in islice(reader.survey((eval_rows or rows).rows()), FIRST_ROWS):
+    for row in islice(reader.scan((eval_rows or rows).rows()), FIRST_ROWS):
         with suppress(Drop):
-            if not _awaits_reply(reader.read(row), view):
+            if not _is_prompt(reader.read(row), view):
                 return False
             found = True
     return found
 
 
-def _awaits_reply(record: Record, view: str) -> bool:
-    """Whether the record is a prompt. SFT takes the earlier replies of a conversation that ends with a question."""
+def _is_prompt(record: Record, view: str) -> bool:
+    """Whether the record is only a prompt. SFT can use the earlier assistant turns of an unanswered conversation."""
     if record.replies or isinstance(record.prompt, str):
-        return not offered(record)
-    return view not in offered(record) or all(message["role"] != "assistant" for message in record.prompt)
+        return not supported_views(record)
+    return view not in supported_views(record) or all(message["role"] != "assistant" for message in record.prompt)

@@ -16,11 +16,11 @@ from datasets import Dataset
 
 from conf.schema import FALLBACK_TEMPLATE, Data
 from data.batching.loader import read_column
-from data.corpus.account import Account
 from data.corpus.mixing import fair_shares, mix
 from data.corpus.prepare import Request
 from data.corpus.rendering import Rendering
-from data.corpus.splits import SIDES, Entry, SplitMaker, mapped
+from data.corpus.splits import SIDES, Entry, SplitLoader, memory_mapped
+from data.corpus.stats import SplitStats
 from data.corpus.trials import Trial
 from data.examples import Example
 from data.tokens.chat import extend_template, install_template
@@ -33,8 +33,8 @@ log = logging.getLogger("preftune")
 
 @dataclass
 class Corpus:
-    table: Dataset  # in the columns of examples.SCHEMA, with `index` and `source`
-    accounts: dict[str, Account]
+    table: Dataset  # has the columns of examples.SCHEMA, plus `index` and `source`
+    accounts: dict[str, SplitStats]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -47,44 +47,46 @@ class Corpus:
         return read_column(self.table, name).to_pylist() if len(self) else []
 
     def other_columns(self) -> Iterator[str]:
-        """The names of the columns that each prompt brings along for a reward."""
+        """Yield, for each prompt, the names of the extra columns that a reward receives."""
         for context in read_column(self.table, "context") if len(self) else ():
             yield from json.loads(context.as_py())["columns"]
 
     def sample(self, size: int | None) -> "Corpus":
-        """At most `size` of the examples, in their order and always the same: a fair share from all of each source."""
+        """A fixed sample of at most `size` examples in their original order, shared fairly among the sources."""
         if size is None or size >= len(self):
             return self
         sources = np.array(self.column("source"))
-        places = [np.flatnonzero(sources == name) for name in self.accounts]
-        shares = fair_shares([len(own) for own in places], size)
-        random = np.random.RandomState(0)  # its stream is frozen across NumPy's versions
-        chosen = np.concatenate([random.permutation(own)[:share] for own, share in zip(places, shares, strict=True)])
+        by_source = [np.flatnonzero(sources == name) for name in self.accounts]
+        shares = fair_shares([len(of_source) for of_source in by_source], size)
+        random = np.random.RandomState(0)  # this generator is stable across NumPy versions
+        chosen = np.concatenate(
+            [random.permutation(of_source)[:share] for of_source, share in zip(by_source, shares, strict=True)]
+        )
         return replace(self, table=self.table.select(np.sort(chosen), keep_in_memory=True, new_fingerprint="sampled"))
 
     def fingerprint(self) -> str:
         """A hash of the examples and their order."""
-        digests = [account.digest for account in self.accounts.values()]
+        digests = [stats.digest for stats in self.accounts.values()]
         return xxhash.xxh3_128_hexdigest(repr((digests, self.column("index"))).encode())
 
     def summary(self) -> dict[str, Any]:
-        """What became of the rows, in all and for each source, as summary.json holds it."""
+        """The statistics for summary.json, in total and for each source."""
         used, distinct = Counter(self.column("source")), len(set(self.column("index")))
         accounts = self.accounts.values()
         return {
-            "rows": sum(account.rows for account in accounts),
+            "rows": sum(stats.rows for stats in accounts),
             "examples": len(self),
             "truncated": sum(self.column("truncated")),
-            "cut_replies": sum(account.cut_replies for account in accounts),  # of the examples, before any mixing
-            "dropped": dict(sum((account.dropped for account in accounts), Counter())),
+            "cut_replies": sum(stats.cut_replies for stats in accounts),  # counted before mixing
+            "dropped": dict(sum((stats.dropped for stats in accounts), Counter())),
             "repeated": len(self) - distinct,
-            "unused": sum(account.examples for account in accounts) - distinct,
+            "unused": sum(stats.examples for stats in accounts) - distinct,
             "lost_tokens": sum(a.lost_tokens for a in accounts) / max(1, sum(a.tokens for a in accounts)),
             "sources": {
-                name: {"rows": account.rows, "examples": used[name]}
-                | {"dropped": dict(account.dropped), "notes": dict(account.notes)}
-                | {key: getattr(account, key) for key in ("layouts", "forms", "unread_columns", "files", "revision")}
-                for name, account in self.accounts.items()
+                name: {"rows": stats.rows, "examples": used[name]}
+                | {"dropped": dict(stats.dropped), "notes": dict(stats.notes)}
+                | {key: getattr(stats, key) for key in ("layouts", "forms", "unread_columns", "files", "revision")}
+                for name, stats in self.accounts.items()
             },
         }
 
@@ -103,21 +105,21 @@ def load_corpora(
     reward_reads: Callable[[str], bool] = lambda column: False,
     pinned: Mapping[tuple[str, str], str] | None = None,
 ) -> tuple[Corpus, Corpus]:
-    """The training and the evaluation examples. The tokenizer gains the chat template or the extension that they need.
+    """Load the training and evaluation examples. The tokenizer gains any chat template or extension that they need.
 
-    `stops` and `today` are those of `Rendering`. Without `training`, the first corpus is left empty.
-    `reward_reads` tells whether a reward may read a column, which then gets no warning for being unread.
-    `pinned` has a stored run's digests, by source and "train" or "eval". Where the rows now give other examples, or
-    are refused, those of the digest are taken from the cache if it still has them.
+    See `Rendering` for `stops` and `today`. Without `training`, the first corpus is empty. `reward_reads` tells whether
+    a reward may read a column, in which case the column is not reported as unread. `pinned` holds a stored run's
+    digests, by source and by "train" or "eval". If the rows now give other examples or an error, the examples with that
+    digest are taken from the cache, provided they are still there.
     """
     config = request.style.applied_to(config) if request.style else config
     rendering = Rendering(tokenizer, config, tuple(stops), today)
     if config.template:
         install_template(tokenizer, config.template)
-    maker = SplitMaker(rendering, request, seed, cache_dir, training, trial, reward_reads, pinned or {})
+    loader = SplitLoader(rendering, request, seed, cache_dir, training, trial, reward_reads, pinned or {})
 
     def prepared() -> dict[str, dict[str, Entry]]:
-        fresh = replace(maker)  # it remembers the tokenizer's fingerprint
+        fresh = replace(loader)  # a copy, because a loader caches the tokenizer's fingerprint
         return {name: fresh.splits(name, source) for name, source in config.sources.items()}
 
     try:
@@ -126,10 +128,12 @@ def load_corpora(
         log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
         install_template(tokenizer, FALLBACK_TEMPLATE)
         splits = prepared()
-    train, held_out = ({name: own[side] for name, own in splits.items() if side in own} for side in SIDES)
-    for _, account in (*train.values(), *held_out.values()):
-        if account.extension:
-            extend_template(tokenizer, Extension.loads(account.extension))
+    train, held_out = (
+        {name: of_source[side] for name, of_source in splits.items() if side in of_source} for side in SIDES
+    )
+    for _, stats in (*train.values(), *held_out.values()):
+        if stats.extension:
+            extend_template(tokenizer, Extension.loads(stats.extension))
     weights = [source.weight for source in config.sources.values() if source.weight]
     probabilities = [weight / sum(weights) for weight in weights] if len(weights) > 1 else None
     return (
@@ -142,8 +146,8 @@ def _combine(
     prepared: dict[str, Entry], limit: int | None, probabilities: list[float] | None, seed: int, stopping: str
 ) -> Corpus:
     """Join or mix the prepared sources into one corpus of at most `limit` examples."""
-    accounts = {name: account for name, (_, account) in prepared.items()}
-    parts = {name: mapped(path) for name, (path, account) in prepared.items() if account.examples}
+    accounts = {name: stats for name, (_, stats) in prepared.items()}
+    parts = {name: memory_mapped(path) for name, (path, stats) in prepared.items() if stats.examples}
     if not parts:
         return Corpus(_dataset(pa.table({"index": []})), accounts)
     sizes = [len(part) for part in parts.values()]
@@ -156,10 +160,10 @@ def _combine(
     numbers = []
     for name, start, size, share in zip(parts, starts, sizes, shares, strict=True):
         sample_seed = accounts[name].seed
-        own = np.arange(size) if sample_seed is None else np.random.RandomState(sample_seed).permutation(size)
-        numbers.append(start + (own if probabilities else np.sort(own[:share])))
+        of_source = np.arange(size) if sample_seed is None else np.random.RandomState(sample_seed).permutation(size)
+        numbers.append(start + (of_source if probabilities else np.sort(of_source[:share])))
     if probabilities:
-        mixed = mix([_dataset(pa.table({"index": own})) for own in numbers], probabilities, seed, stopping)
+        mixed = mix([_dataset(pa.table({"index": of_source})) for of_source in numbers], probabilities, seed, stopping)
         order = mixed.with_format("numpy")[:limit]["index"]
     else:
         order = np.concatenate(numbers)
@@ -169,5 +173,5 @@ def _combine(
 
 
 def _dataset(table: pa.Table) -> Dataset:
-    """The table as a Dataset, without a copy. With no fingerprint, `datasets` would pickle and hash it to make one."""
+    """Wrap a table without copying it. Without a fingerprint, `datasets` would pickle and hash the whole table."""
     return Dataset(table, fingerprint="combined")

@@ -17,7 +17,7 @@ def mix(parts: list[datasets.Dataset], probabilities: list[float] | None, seed: 
 
 
 def fair_shares(sizes: list[int], total: int | None) -> list[int]:
-    """How many rows each part gives to `total`: equally many, and larger parts make up for smaller."""
+    """Divide `total` rows equally among parts of these sizes. Larger parts make up for parts that are too small."""
     shares, left = list(sizes), sum(sizes) if total is None else total
     for done, at in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
         shares[at] = min(sizes[at], left // (len(sizes) - done))
@@ -26,16 +26,16 @@ def fair_shares(sizes: list[int], total: int | None) -> list[int]:
 
 
 def in_random_order(read: Callable[[], Iterable[T]], seed: int, limit: int, share: float = 1.0) -> Iterator[T]:
-    """Yield all that `read` gives, to a caller who wants `limit` items and can use about `share` of them.
+    """Yield the items of `read` in a seeded random order, holding only the start of that order in memory.
 
-    One pass usually finds enough, and each further pass finds four times as many. If there are no more than `limit`,
-    they keep their order.
+    The caller wants `limit` items and can use about `share` of those it gets. One pass usually finds enough, and each
+    further pass finds four times as many. If there are at most `limit` items, they keep their order.
     """
     size, done = int(1.5 * limit / share) + 100, (-1.0, -1)
     while True:
-        random = Random(seed)  # its stream is the same in every version of Python
-        drawn = (((random.random(), at), item) for at, item in enumerate(read()))
-        found = heapq.nsmallest(size, (pair for pair in drawn if pair[0] > done))
+        random = Random(seed)  # this generator is stable across Python versions
+        keyed = (((random.random(), at), item) for at, item in enumerate(read()))
+        found = heapq.nsmallest(size, (pair for pair in keyed if pair[0] > done))
         if done[1] < 0 and len(found) <= limit:
             found.sort(key=lambda pair: pair[0][1])
         yield from (item for _, item in found)

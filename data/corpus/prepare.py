@@ -1,4 +1,4 @@
-"""One split of one source as a cached Arrow file of examples, with an account of every row."""
+"""Tokenizes one split of one source into a cached Arrow file, and counts what happens to every row."""
 
 import gc
 import json
@@ -17,8 +17,8 @@ import pyarrow as pa
 import xxhash
 
 from conf.schema import Data, Source
-from data.corpus.account import Account
 from data.corpus.mixing import in_random_order
+from data.corpus.stats import SplitStats
 from data.errors import BadValue, Drop, UserError, excerpt
 from data.examples import SCHEMA, Example
 from data.layouts.detection import COLUMN_HELP, RowReader
@@ -26,102 +26,102 @@ from data.layouts.turns import as_messages
 from data.locks import exclusive
 from data.reading.files import TABLES, file_format
 from data.reading.rows import Row
-from data.reading.sources import Split
+from data.reading.sources import DatasetSplit
 from data.records import Content, Record, group_by_prompt, pairs_by_score
 from data.storage import atomic_write, digest_of, file_digest, make_folder, write_text
 from data.tokens.conversation import PromptStyle
 from data.tokens.drafts import TRANSCRIPT, Draft
 from data.tokens.encoder import Encoder
-from data.tokens.views import VIEWS, apply_view, offered
+from data.tokens.views import VIEWS, apply_view, supported_views
 
 log = logging.getLogger("preftune")
 
 FORMAT_VERSION = 1
 _DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError)  # what reading a damaged entry raises
 _CHUNK = 1000
-_CHUNK_CHARACTERS = 8_000_000  # of documents, which are tokenized whole
+_CHUNK_CHARACTERS = 8_000_000  # limits a chunk of documents, which are tokenized in full
 _LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _LIST_AS_TEXT = (
     "replies spell a list and are trained as that text; if they are ranked replies, set data.columns.responses=NAME"
 )
-# A prompt's other fields are stored only where they are set, so that adding one changes no run's digest.
+# Other fields of a record are stored only if they are set, so that adding a field changes no run's digest.
 _ALWAYS_STORED = ("prompt", "replies", "pairs", "scores", "label", "tools", "adaptable", "whole")
-_Item = tuple[Row, int, Record]  # a record, after its first row and the number of its rows
+_Item = tuple[Row, int, Record]  # the record's first row, its number of rows, and the record
 
 
 @dataclass(frozen=True)
 class Request:
-    """Which examples to make of a split."""
+    """Which examples to make from a split."""
 
     view: str  # a key of VIEWS
     limit: int | None = None  # stop at this many examples
-    seed: int | None = None  # of the sample that a limit takes. None: it takes the first rows.
-    fraction: float = 0.0  # the share of prompts that is held out
-    held_out: bool = False  # take that share, not the rest
-    reserve: int = 0  # tokens left free for a sampled reply
-    first_tokens: tuple[int, int] | None = None  # how many tokens of a document form its prompt
-    style: PromptStyle | None = None  # how prompts are put, in place of `data.chat` and `data.template_options`
-    all_rows: bool = False  # a source without an evaluation split is evaluated whole
+    seed: int | None = None  # the seed of the sample under a limit; None takes the first rows
+    fraction: float = 0.0  # the fraction of prompts that is held out
+    held_out: bool = False  # take the held-out prompts instead of the others
+    reserve: int = 0  # tokens left free for a sampled completion
+    first_tokens: tuple[int, int] | None = None  # the least and the most tokens of a document's prompt
+    style: PromptStyle | None = None  # overrides `data.chat` and `data.template_options`
+    all_rows: bool = False  # evaluate on all rows of a source that has no evaluation split
 
 
 def prepare(
-    split: Split, source: Source, request: Request, encoder: Encoder, tokenizer_key: str, cache_dir: Path
-) -> tuple[Path, Account]:
-    """The Arrow file of a split's examples, from the cache if nothing that shapes them has changed."""
+    split: DatasetSplit, source: Source, request: Request, encoder: Encoder, tokenizer_key: str, cache_dir: Path
+) -> tuple[Path, SplitStats]:
+    """The Arrow file of a split's examples. It comes from the cache unless an input or a setting has changed."""
     reading = [split.origin, split.fingerprint, source.layout, source.encoding, source.sheets, source.columns]
     reading.append(encoder.config.ties)
-    shaping = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, request]
-    key = [_code_fingerprint(), reading, shaping]
+    encoding = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, request]
+    key = [_code_fingerprint(), reading, encoding]
     folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
     table = folder / f"{digest_of(key)}.arrow"
-    if (account := _cached(table)) is None:
+    if (stats := _cached(table)) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
-            account = _cached(table) or _write(_Preparation(split, source, request, encoder), table)
-    account.files, account.revision = list(map(str, split.files)), split.revision
-    return table, account
+            stats = _cached(table) or _write(_Preparation(split, source, request, encoder), table)
+    stats.files, stats.revision = list(map(str, split.files)), split.revision
+    return table, stats
 
 
-def entry_with_digest(digest: str, cache_dir: Path) -> tuple[Path, Account] | None:
-    """A whole entry of the cache that holds these examples, whichever release wrote it."""
+def entry_with_digest(digest: str, cache_dir: Path) -> tuple[Path, SplitStats] | None:
+    """Find an intact cache entry whose examples have this digest, whichever release wrote it."""
     for file in sorted((cache_dir / f"tokens-v{FORMAT_VERSION}").glob("*.json")):
         table = file.with_suffix(".arrow")
         with suppress(*_DAMAGED):
             stored = json.loads(file.read_text())
             if stored["digest"] != digest:
                 continue
-            if account := _cached(table):
-                return table, account
-            if stored.pop("bytes") == table.stat().st_size:  # the first release has a size in place of a checksum
-                return table, Account.from_stored(stored)
+            if stats := _cached(table):
+                return table, stats
+            if stored.pop("bytes") == table.stat().st_size:  # the first release stored a size, not a checksum
+                return table, SplitStats.from_stored(stored)
     return None
 
 
 @cache
 def _code_fingerprint() -> str:
-    """A hash of the whole data layer's source, so that a changed rule is not answered from the cache."""
+    """A hash of the data layer's source code, so that a code change invalidates the cache."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
 
 
-def _cached(table: Path) -> Account | None:
-    """The account stored beside a table, or None if either is missing or damaged."""
+def _cached(table: Path) -> SplitStats | None:
+    """The statistics stored beside a table, or None if either file is missing or damaged."""
     try:
         stored = json.loads(table.with_suffix(".json").read_text())
         if stored.pop("checksum") != _checksum(table, stored):
             return None
     except _DAMAGED:
         return None
-    return Account.from_stored(stored)
+    return SplitStats.from_stored(stored)
 
 
-def _checksum(table: Path, account: dict[str, Any]) -> str:
-    """A hash of every byte of an entry's table, and of its account."""
-    return xxhash.xxh3_128_hexdigest((file_digest(table) + json.dumps(account)).encode())
+def _checksum(table: Path, stats: dict[str, Any]) -> str:
+    """A hash of a cache entry's table and statistics."""
+    return xxhash.xxh3_128_hexdigest((file_digest(table) + json.dumps(stats)).encode())
 
 
 @contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """A block in which garbage is collected seldom. A chunk's many small objects would set off full collections."""
+def _infrequent_gc() -> Iterator[None]:
+    """Raise the garbage collector's threshold, because a chunk's many small objects would trigger full collections."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000, *thresholds[1:])
     try:
@@ -130,11 +130,11 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-@_collecting_rarely()
-def _write(preparation: "_Preparation", table: Path) -> Account:
+@_infrequent_gc()
+def _write(preparation: "_Preparation", table: Path) -> SplitStats:
     if table.with_suffix(".json").exists():
         log.warning(f"The cached tokens of {preparation.split.origin} are damaged, and are prepared again: {table}")
-    account, digest = preparation.account, xxhash.xxh3_128()
+    stats, digest = preparation.stats, xxhash.xxh3_128()
     with atomic_write(table) as scratch, pa.OSFile(str(scratch), "wb") as file:
         with pa.ipc.new_stream(file, SCHEMA) as writer:
             for rows in preparation.chunks():
@@ -143,10 +143,10 @@ def _write(preparation: "_Preparation", table: Path) -> Account:
                 digest.update(batch.serialize())
         file.flush()
         preparation.split.check_unchanged()
-    account.digest = digest.hexdigest()
-    account.notes = +account.notes  # without those that count 0
-    write_text(table.with_suffix(".json"), json.dumps(vars(account) | {"checksum": _checksum(table, vars(account))}))
-    return account
+    stats.digest = digest.hexdigest()
+    stats.notes = +stats.notes  # drops the notes whose count is 0
+    write_text(table.with_suffix(".json"), json.dumps(vars(stats) | {"checksum": _checksum(table, vars(stats))}))
+    return stats
 
 
 def row_reader(source: Source, config: Data, view: str) -> RowReader:
@@ -155,33 +155,30 @@ def row_reader(source: Source, config: Data, view: str) -> RowReader:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """A block without the readers' warnings, which they give again when the rows are prepared."""
+    """Suppress the readers' warnings during a look ahead. They are logged again when the rows are prepared."""
 
-    def later(record: logging.LogRecord) -> bool:
+    def reject(record: logging.LogRecord) -> bool:
         return False
 
-    log.addFilter(later)
+    log.addFilter(reject)
     try:
         yield
     finally:
-        log.removeFilter(later)
+        log.removeFilter(reject)
 
 
 def prompt_hash(record: Record) -> int:
-    """A hash of a record's prompt.
-
-    It is the same in every run and mode, so that what SFT held out stays held out in DPO.
-    """
+    """A hash of a record's prompt. It is the same in every run and mode, so SFT and DPO hold out the same prompts."""
     prompt = record.prompt
     if not isinstance(prompt, str):
-        said = [message["content"] for message in prompt if message["role"] != "system"]
-        prompt = "\n".join(said[:1] if record.whole else said)
+        contents = [message["content"] for message in prompt if message["role"] != "system"]
+        prompt = "\n".join(contents[:1] if record.whole else contents)
     return xxhash.xxh3_64_intdigest(prompt.encode(errors="replace"))
 
 
-def _spells_a_list(row: Row, reply: Content) -> bool:
-    """Whether a table's reply looks like a list of texts. In other formats a list and a string cannot be confused."""
-    text = reply if isinstance(reply, str) else reply[0]["content"] if reply else ""
+def _looks_like_list(row: Row, completion: Content) -> bool:
+    """Whether a completion from a table looks like a list of strings. Other formats tell lists from strings."""
+    text = completion if isinstance(completion, str) else completion[0]["content"] if completion else ""
     return bool(_LIST_OF_TEXTS.fullmatch(text)) and file_format(Path(row.origin)) in TABLES
 
 
@@ -193,29 +190,29 @@ def _new_tokens(draft: Draft, example: Example) -> int:
 class _Preparation:
     """Turns rows into records, drafts and then examples, a chunk at a time."""
 
-    def __init__(self, split: Split, source: Source, request: Request, encoder: Encoder) -> None:
+    def __init__(self, split: DatasetSplit, source: Source, request: Request, encoder: Encoder) -> None:
         self.split, self.source, self.request, self.encoder = split, source, request, encoder
         self.reader = row_reader(source, encoder.config, request.view)
-        self.account = Account(seed=request.seed)
+        self.stats = SplitStats(seed=request.seed)
         self.offers: set[str] | None = None
 
     def chunks(self) -> Iterator[list[dict[str, Any]]]:
-        account, limit, records = self.account, self.request.limit, self._records()
-        while limit is None or account.examples < limit:
-            # A record gives one example or more, so this reads little further than the limit needs.
-            wanted = _CHUNK if limit is None else (limit - account.examples + 1) // 2
+        stats, limit, records = self.stats, self.request.limit, self._records()
+        while limit is None or stats.examples < limit:
+            # A record usually gives one or two examples, so this reads little more than the limit needs.
+            wanted = _CHUNK if limit is None else (limit - stats.examples + 1) // 2
             if not (chunk := self._next_chunk(islice(records, min(wanted, _CHUNK)))):
                 break
             if rows := self._encode(chunk):
-                account.examples += len(rows)
+                stats.examples += len(rows)
                 yield rows
-        account.stopped_early = limit is not None and account.examples >= limit
+        stats.stopped_early = limit is not None and stats.examples >= limit
         if not self.request.held_out:
-            account.notes += self.reader.notes
-        account.extension = self.encoder.drafter.chats.needed.dumps()
-        account.layouts = self.reader.found
-        account.unread_columns = sorted(self.reader.unread.difference(*self.reader.found.values()))
-        account.offers = [view for view in VIEWS if view in (self.offers or ())]
+            stats.notes += self.reader.notes
+        stats.extension = self.encoder.drafter.chats.needed.dumps()
+        stats.layouts = self.reader.found
+        stats.unread_columns = sorted(self.reader.unread.difference(*self.reader.found.values()))
+        stats.offers = [view for view in VIEWS if view in (self.offers or ())]
 
     def _next_chunk(self, records: Iterator[_Item]) -> list[_Item]:
         chunk, characters = [], 0
@@ -228,32 +225,32 @@ class _Preparation:
         return chunk
 
     def _rows(self) -> Iterator[Row]:
-        """The rows, in the order in which a limit takes them. Those that are grouped are all read, in their own."""
-        request, rows = self.request, self.reader.survey(self.split.rows())
+        """The rows in the order in which a limit takes them. Grouped rows are all read, in file order."""
+        request, rows = self.request, self.reader.scan(self.split.rows())
         first = list(islice(rows, 1))
         if request.seed is None or request.limit is None or self.reader.grouped:
             return chain(first, rows)
-        passes = chain([chain(first, rows)], iter(lambda: self.reader.survey(self.split.rows()), None))
+        passes = chain([chain(first, rows)], iter(lambda: self.reader.scan(self.split.rows()), None))
         share = request.fraction if request.held_out else 1 - request.fraction
         return in_random_order(lambda: next(passes), request.seed, request.limit, share)
 
     def _records(self) -> Iterator[_Item]:
-        account, grouped = self.account, []
+        stats, grouped = self.stats, []
         for row in self._rows():
             try:
                 record = self.reader.read(row)
             except Drop as reason:
-                if not self.request.held_out:  # a row without a prompt is counted once, with training
-                    account.rows += 1
-                    account.drop(reason, row.where)
+                if not self.request.held_out:  # an unreadable row is counted once, in the training part
+                    stats.rows += 1
+                    stats.drop(reason, row.where)
                 continue
-            self.offers = offered(record) if self.offers is None else self.offers & offered(record)
+            self.offers = supported_views(record) if self.offers is None else self.offers & supported_views(record)
             is_held_out = prompt_hash(record) < self.request.fraction * 2**64
             if is_held_out != self.request.held_out:
                 continue
-            account.rows += 1
-            if len(record.replies) == 1 and self.request.view != "prompts" and _spells_a_list(row, record.replies[0]):
-                account.notes[_LIST_AS_TEXT] += 1
+            stats.rows += 1
+            if len(record.replies) == 1 and self.request.view != "prompts" and _looks_like_list(row, record.replies[0]):
+                stats.notes[_LIST_AS_TEXT] += 1
             if self.reader.grouped:
                 grouped.append((row._replace(values={}), record))
             else:
@@ -268,14 +265,14 @@ class _Preparation:
             yield first_rows[repr(record.prompt)], counts[repr(record.prompt)], record
 
     def _encode(self, chunk: list[_Item]) -> list[dict[str, Any]]:
-        account, clipper = self.account, self.encoder.drafter.clipper
+        stats, clipper = self.stats, self.encoder.drafter.clipper
         drafted: list[tuple[Row, int, list[Draft], int]] = []
         for row, count, record in chunk:
             try:
                 before = clipper.removed
                 drafted.append((row, count, self._draft(row, record), clipper.removed - before))
             except Drop as reason:
-                account.drop(reason, row.where, count)
+                stats.drop(reason, row.where, count)
         examples = iter(self.encoder.encode([draft for _, _, drafts, _ in drafted for draft in drafts]))
         rows = []
         for row, count, drafts, clipped in drafted:
@@ -284,23 +281,23 @@ class _Preparation:
                 finished = [(draft, *made) for draft, example in encoded for made in self._finish(row, draft, example)]
             except Drop as reason:
                 finished = []
-                account.drop(reason, row.where, count)
+                stats.drop(reason, row.where, count)
             total, kept = sum(starmap(_new_tokens, encoded)), 0
             for draft, example, others in finished:
                 rows.append(example.to_row() | others)
-                account.forms[draft.form] = account.forms.get(draft.form, 0) + 1
-                account.cut_replies += example.lost_an_end
+                stats.forms[draft.form] = stats.forms.get(draft.form, 0) + 1
+                stats.cut_replies += example.response_truncated
                 kept += _new_tokens(draft, example)
             if not all(self.encoder.fits(example) for _, example in encoded):
                 # Clipped characters were never tokenized, so they count at the row's rate of tokens per character.
                 rate = sum(example.packed_tokens for _, example in encoded) / max(1, sum(d.characters for d in drafts))
                 total += round(clipped * rate)
-                account.lost_tokens += max(0, total - kept)
-            account.tokens += total
+                stats.lost_tokens += max(0, total - kept)
+            stats.tokens += total
         return rows
 
     def _draft(self, row: Row, record: Record) -> list[Draft]:
-        notes, style = self.account.notes, self.request.style
+        notes, style = self.stats.notes, self.request.style
         if style and style.form == TRANSCRIPT:
             record = as_messages(record)
         try:
@@ -314,9 +311,9 @@ class _Preparation:
         return [one for part in viewed for one in draft(replace(part, is_excerpt=False), notes)]
 
     def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, str]]]:
-        """The examples within the length, each with its other columns."""
+        """Fit an example to the length limit. Returns each resulting example with its extra Arrow columns."""
         if self.request.view != "prompts":
-            return [(fitted, {}) for fitted in self.encoder.fit_all(draft, example, self.account.notes)]
+            return [(fitted, {}) for fitted in self.encoder.fit_all(draft, example, self.stats.notes)]
         record = draft.given or draft.record
         prompt = record.prompt
         if record.whole and isinstance(prompt, str) and self.request.first_tokens:

@@ -1,4 +1,4 @@
-"""What decides how a run's records become tokens, so that training, sampling and rewards all see the same text."""
+"""The tokenizer and settings that turn records into tokens, shared by training, sampling and rewards."""
 
 from dataclasses import dataclass, replace
 from datetime import date
@@ -14,7 +14,7 @@ class Rendering:
     tokenizer: Tokenizer
     settings: Data
     stops: tuple[int, ...] = ()  # the model's own stop tokens
-    today: date | None = None  # which a template may print
+    today: date | None = None  # the date that a template may print
 
     def encoder(self, keep: str = "end", reserve: int = 0) -> Encoder:
         return Encoder(self.tokenizer, self.settings, keep, reserve, self.stops, self.today)
@@ -23,7 +23,7 @@ class Rendering:
         return replace(self, settings=replace(self.settings, **changes))
 
     def for_model(self, tokenizer: Tokenizer, stops: tuple[int, ...]) -> "Rendering":
-        """This rendering for another model, which stops at those of our tokens that it knows, and at its own."""
+        """This rendering for another model, whose stop tokens are its own plus those of ours that it has."""
         known = tokenizer.get_vocab()
         spelled = {number: token for token, number in self.tokenizer.get_vocab().items() if token in known}
         shared = [known[spelled[stop]] for stop in self.stops if stop in spelled]

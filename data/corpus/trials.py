@@ -1,4 +1,4 @@
-"""Telling a short run on a large dataset, while the first rows are read, which keys spare it the rest."""
+"""Advises a short run on a large dataset to limit its examples, as soon as the surplus of rows is evident."""
 
 import logging
 from collections.abc import Iterator
@@ -6,35 +6,35 @@ from dataclasses import dataclass, replace
 
 from conf.schema import Data
 from data.reading.rows import Row
-from data.reading.sources import Split
+from data.reading.sources import DatasetSplit
 
 log = logging.getLogger("preftune")
 
-_FEW_ROWS = 2000  # so many cost too little to speak of
-_SURPLUS = 10  # times the examples that are trained on
+_FEW_ROWS = 2000  # fewer rows than this are too cheap to warn about
+_SURPLUS = 10  # the ratio of rows to trained examples that triggers the advice
 _HELD_OUT = 32
 
 
 @dataclass
 class Trial:
-    examples: int  # the most that the run's steps take
+    examples: int  # the most examples that the run trains on
     settings: Data
     _advised: bool = False
 
-    def watching(self, split: Split) -> Split:
-        """The same split, which gives the advice as soon as far more of its rows are read than the run takes."""
+    def watching(self, split: DatasetSplit) -> DatasetSplit:
+        """Wrap a split, so that the advice is given while its rows are still being read."""
 
         def rows() -> Iterator[Row]:
             for count, row in enumerate(split.rows(), 1):
-                if count == self._plenty:
+                if count == self._threshold:
                     self.note(count)
                 yield row
 
         return replace(split, rows=rows)
 
     def note(self, rows: int) -> None:
-        """Give the advice, once, if so many rows are far more than the run takes."""
-        if self._advised or rows < self._plenty:
+        """Give the advice, once, if `rows` is far more than the run trains on."""
+        if self._advised or rows < self._threshold:
             return
         self._advised = True
         limits = {"max_examples": self.examples, "max_eval_examples": _HELD_OUT}
@@ -46,5 +46,5 @@ class Trial:
             )
 
     @property
-    def _plenty(self) -> int:
+    def _threshold(self) -> int:
         return max(_FEW_ROWS, _SURPLUS * self.examples)

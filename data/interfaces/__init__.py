@@ -7,8 +7,8 @@ log = logging.getLogger("preftune")
 
 
 def report_skips(caller: str, skipped: Counter[str]) -> None:
-    """Warn of what `caller` left out, by reason, if it left out anything."""
-    skipped = +skipped  # without the reasons that count 0
+    """Log a warning with the count of skipped rows for each reason, if there are any."""
+    skipped = +skipped  # drops the reasons whose count is 0
     if skipped:
         reasons = "; ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
         log.warning(f"{caller} left out {skipped.total():,}: {reasons}.")

@@ -1,7 +1,7 @@
 """The batch iterator of the original DPO code, over the hh, shp and se presets.
 
-It keeps its own length rule: an overlong example's prompt is cut to `max_prompt_length` at once, and
-if that is not enough, both responses to `max_length - max_prompt_length`, however short the prompt.
+It keeps that code's truncation: an overlong example's prompt is cut straight to `max_prompt_length`, and if that is not
+enough, both responses are cut to `max_length - max_prompt_length`, however short the prompt is.
 """
 
 import random
@@ -51,7 +51,7 @@ def get_batch_iterator(
     silent: bool = False,
     cache_dir: str | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Whole batches, until `n_epochs` or `n_examples` is reached. The data load with the first batch."""
+    """Yield full batches until `n_epochs` or `n_examples` is reached. The data load when the first batch is taken."""
     if n_epochs is None and n_examples is None:
         raise UserError("Give n_epochs or n_examples, or the batches would never end.")
     if isinstance(names, str) or not names or not set(names) <= set(NAMES):
@@ -65,10 +65,10 @@ def get_batch_iterator(
         groups = flatten(_load(name, split, tokenizer.eos_token, sft_mode, silent, cache_dir) for name in names)
         total = sum(map(len, groups))
         if total < batch_size:
-            fault = f"{names} has {total} usable examples, too few for {batch_size=}. Lower it, or add data."
+            problem = f"{names} has {total} usable examples, too few for {batch_size=}. Lower it, or add data."
             if n_epochs is None:
-                raise UserError(fault)
-            log.warning(fault)
+                raise UserError(problem)
+            log.warning(problem)
         order = random.Random(int(seed))
         for _ in count() if n_epochs is None else range(n_epochs):
             if shuffle:
@@ -81,7 +81,7 @@ def get_batch_iterator(
 
 
 def _load(name: str, split: str, eos: str, sft: bool, silent: bool, cache_dir: str | None) -> list[list[_Item]]:
-    """The examples of each prompt."""
+    """Load a preset's examples, grouped by prompt."""
     source = preset(name)
     reader, records = RowReader(source.layout), []
     skipped: Counter[str] = Counter()
@@ -104,11 +104,11 @@ def _load(name: str, split: str, eos: str, sft: bool, silent: bool, cache_dir: s
 
 
 def _as_transcript(record: Record) -> Record:
-    """A record of messages as text. Each reply must be one turn."""
+    """Convert a record of messages to a Human/Assistant transcript. Each completion must be one turn."""
     if isinstance(record.prompt, str):
         return record
-    replies = [" " + reply[0]["content"] for reply in record.replies]
-    return replace(record, prompt=transcript(record.prompt) + ASSISTANT, replies=replies)
+    completions = [" " + completion[0]["content"] for completion in record.replies]
+    return replace(record, prompt=transcript(record.prompt) + ASSISTANT, replies=completions)
 
 
 def _rows(name: str, split: str, cache_dir: str | None) -> Iterator[Row]:
@@ -117,7 +117,7 @@ def _rows(name: str, split: str, cache_dir: str | None) -> Iterator[Row]:
         return open_split(source, split, cache_dir=cache_dir).rows()
     if split not in ("train", "test"):
         raise UserError(f"se has no split {split!r}. Choose one of: train, test.")
-    # Its test split is the first hundredth of a fixed shuffle of all rows.
+    # The test split of se is the first 1% of a fixed shuffle of all rows.
     whole = open_split(source, source.split, cache_dir=cache_dir)
     size = sum(1 for _ in whole.rows()) if whole.dataset is None else len(whole.dataset)
     order = Dataset.from_dict({"at": range(size)}).shuffle(seed=42)[:]["at"]
@@ -134,7 +134,7 @@ def _examples(record: Record, sft: bool) -> list[list[str]]:
 
 def _collate(items: list[_Item], tokenizer: Tokenizer, max_length: int, max_prompt_length: int) -> dict[str, Any]:
     ids = iter(tokenize(tokenizer, flatten(item.texts for item in items)))
-    prompts, replies = [], []
+    prompts, completions = [], []
     for item in items:
         prompt = next(ids)
         responses = [[*next(ids), tokenizer.eos_token_id] for _ in item.texts[1:]]
@@ -144,7 +144,7 @@ def _collate(items: list[_Item], tokenizer: Tokenizer, max_length: int, max_prom
         if len(prompt) + longest > max_length:
             responses = [keep_tokens(part, max_length - max_prompt_length, "start") for part in responses]
         prompts.append(prompt)
-        replies.append(responses)
+        completions.append(responses)
 
     def padded(name: str, rows: list[list[int]], side: str) -> dict[str, Any]:
         return {
@@ -153,8 +153,8 @@ def _collate(items: list[_Item], tokenizer: Tokenizer, max_length: int, max_prom
         }
 
     batch = {"prompt": [item.texts[0] for item in items], **padded("prompt", prompts, "left")}
-    for at, name in enumerate(_SIDES[: len(replies[0])]):
-        rows = [(prompt, responses[at]) for prompt, responses in zip(prompts, replies, strict=True)]
+    for at, name in enumerate(_SIDES[: len(completions[0])]):
+        rows = [(prompt, responses[at]) for prompt, responses in zip(prompts, completions, strict=True)]
         batch[name] = [item.texts[0] + item.texts[at + 1] for item in items]
         batch[f"{name}_response_only"] = [item.texts[at + 1] for item in items]
         batch |= padded(name, [prompt + response for prompt, response in rows], "right")

@@ -81,7 +81,7 @@ def _load(name: str, split: str, limit: int | None, texts: set[str]) -> Dataset:
 
 
 def _typed(cells: list[Any]) -> list[Any]:
-    """A table's column as numbers or truth values, if each cell is the plain spelling of one. 007 is not."""
+    """Convert a table's column to numbers or booleans, if every cell is written exactly as one. 007 stays text."""
     try:
         values = [json.loads(cell.lower()) for cell in cells]
     except (ValueError, AttributeError, RecursionError):

@@ -16,7 +16,7 @@ from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer, pad_token_id, tokenize, tokenize_continuations
 
 Columns = dict[str, list[Any]]
-# None stands for the tokenizer's own.
+# None stands for the tokenizer's own template.
 TEMPLATES = {"native": None, "qwen2_5": None, "qwen2_5_dpo": None, "chatml": CHATML}
 
 
@@ -47,8 +47,8 @@ def get_encode_function(
         prompts = tokenize(tokenizer, [prompt for prompt, _ in chosen])
         encoded: Columns = {}
         for ids, mask, side in (("chosen_ids", "c_mask", chosen), ("reject_ids", "r_mask", rejected)):
-            replies = tokenize_continuations(tokenizer, [reply for _, reply in side])
-            encoded[ids] = [prompt + reply for prompt, reply in zip(prompts, replies, strict=True)]
+            completions = tokenize_continuations(tokenizer, [completion for _, completion in side])
+            encoded[ids] = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
             encoded[mask] = [[1] * len(row) for row in encoded[ids]]
         return encoded | {"prompt_ids_lens": [len(prompt) for prompt in prompts]}
 

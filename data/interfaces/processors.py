@@ -68,7 +68,7 @@ def conditional_sft_processor(args: Any, objs: Iterable[Sample]) -> list[dict[st
         rewards = [(reward - mean) / deviation if deviation else 0.0 for reward in rewards]
         for row, reward in zip(rows, rewards, strict=True):
             row["reward"] = reward
-    # Filled piece by piece, as an input may itself spell a field, and a template may hold other braces.
+    # Filled piece by piece, because an input may contain "{reward}", and a template may contain other braces.
     pieces = re.split(r"(\{input\}|\{reward\})", template)
     for row, reward in zip(rows, rewards, strict=True):
         fields = {"{input}": row["input"], "{reward}": f"{reward:.2f}"}

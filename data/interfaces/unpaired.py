@@ -1,4 +1,4 @@
-"""OpenRLHF's KTO dataset: labelled replies, and batches doubled with mismatched rows for the KL estimate."""
+"""OpenRLHF's KTO dataset: labelled completions, and batches doubled with mismatched rows for the KL estimate."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -50,24 +50,21 @@ def preprocess_data(
         prompt = input_template.format(as_text(given)) if input_template else as_text(given)
         return prompt, as_text(cell("output_key", output_key)), int(label)
     turns = _turns(given, "user")
-    context, reply = turns[:-1], turns[-1:]
+    context, completion = turns[:-1], turns[-1:]
     if output_key:
-        context, reply = turns, _turns(cell("output_key", output_key), "assistant")
+        context, completion = turns, _turns(cell("output_key", output_key), "assistant")
     try:
         if not context:
             raise Drop("empty prompt")
         chat = Chat(Template(SimpleNamespace(apply_chat_template=apply_chat_template)))
-        prompt, response = chat.exchange(context, reply)
+        prompt, response = chat.exchange(context, completion)
         return prompt, response, int(label)
     except Drop as reason:
         raise _Unusable(str(reason)) from reason.__cause__
 
 
 class _Unusable(UserError):
-    """A row that cannot be used.
-
-    A lone row has no count to go into, so its caller gets an error; the dataset skips and counts it.
-    """
+    """A row that cannot be used. The dataset skips and counts it, while `preprocess_data` raises it to its caller."""
 
 
 def _turns(value: object, role: str) -> Turns:
@@ -78,8 +75,8 @@ def _turns(value: object, role: str) -> Turns:
 class UnpairedPreferenceDataset(Dataset[Item]):
     """Prompts, responses and labels for KTO.
 
-    Draw its batches shuffled: neighbours that share a prompt make no mismatched row. `num_processors` is kept for
-    callers; rows are read in this process.
+    Shuffle its batches, because neighbours that share a prompt give no real mismatch. `num_processors` is ignored: rows
+    are read in this process.
     """
 
     def __init__(
@@ -116,7 +113,7 @@ class UnpairedPreferenceDataset(Dataset[Item]):
         report_skips("UnpairedPreferenceDataset", skipped)
 
     def process_data(self, data: Any) -> dict[str, Any]:
-        """One row's item, by name. `prompt` is None if it leaves no room for a response."""
+        """One row's item as a dict. `prompt` is None if the prompt leaves no room for a response."""
         keys = self.input_key, self.output_key, self.label_key
         prompt, response, label = preprocess_data(data, self.input_template, *keys, self.apply_chat_template)
         alone, joined = tokenize(self.tokenizer, [prompt, self._join(prompt, response)])
@@ -136,16 +133,16 @@ class UnpairedPreferenceDataset(Dataset[Item]):
     def collate_fn(self, item_list: list[Item]) -> tuple[Tensor, Tensor, Tensor, list[int]]:
         """Ids, mask, labels and prompt lengths: the items, then each prompt with the next response."""
         size = len(item_list)
-        lenders = rotate(item_list) if size > 1 else [self._unrelated_item(item_list[0])]
+        mismatched = rotate(item_list) if size > 1 else [self._unrelated_item(item_list[0])]
         prompts = [item[0] for item in item_list]
-        if not self._warned and any(a == b[0] for a, b in zip(prompts, lenders, strict=True)):
+        if not self._warned and any(a == b[0] for a, b in zip(prompts, mismatched, strict=True)):
             self._warned = True
             log.warning("Neighbours in a KTO batch share a prompt, which biases the KL estimate. Shuffle.")
-        responses = [item[1] for item in (*item_list, *lenders)]
+        responses = [item[1] for item in (*item_list, *mismatched)]
         ids = tokenize(self.tokenizer, [*map(self._join, prompts * 2, responses), *prompts])
         eos = self.tokenizer.eos_token_id
         rows = [[*keep_tokens(row, self.max_length, "start")[:-1], eos] for row in ids[: 2 * size]]
-        # Another response may merge with the prompt's last token where its own does not.
+        # A mismatched response may merge with the prompt's last token, so its prompt length is measured again.
         lengths = [item[3] for item in item_list] + list(map(shared_length, ids[2 * size :], rows[size:]))
         labels = torch.tensor([item[2] for item in item_list] + [_MISMATCHED] * size, dtype=torch.long)
         return pad(rows, pad_token_id(self.tokenizer)), pad_mask(rows), labels, lengths
@@ -155,7 +152,7 @@ class UnpairedPreferenceDataset(Dataset[Item]):
         return text if text.endswith(eos) else f"{text} {eos}"
 
     def _unrelated_item(self, item: Item) -> Item:
-        """An item with another response, and if possible another prompt, to mismatch a batch of one with."""
+        """Find an item with another response, and if possible another prompt, to mismatch a batch of one."""
         others = (other for other in self.items if other[1] != item[1])
         unrelated = (other for other in self.items if other[1] != item[1] and other[0] != item[0])
         if (found := next(unrelated, None) or next(others, None)) is None:

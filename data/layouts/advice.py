@@ -1,10 +1,10 @@
-"""A column map for a row that no layout serves, guessed from its columns' names and cells. It is only ever advised."""
+"""Guesses a column map for a row that fits no layout. The guess is only suggested to the user, never applied."""
 
 import re
 
-from data.layouts.layouts import objects_in
+from data.layouts.layouts import dicts_in
 from data.layouts.prompts import PROMPT_COLUMNS, Cells
-from data.layouts.unread import named_for_a_prompt, score_paths, text_path
+from data.layouts.unread import is_prompt_name, score_paths, text_path
 from data.layouts.values import LABELS, as_structure, vote_word, words_of
 from data.layouts.vote_columns import VoteColumns
 from data.reading.rows import column_name, is_message
@@ -17,32 +17,32 @@ _GOOD = (
     "good|better|best|chosen|preferred|accepted|winner|winning|won|win|positive|pos|right|correct|ideal|gold|strong"
     "|stronger|safe|helpful|liked|approved|corrected|revised|improved|edited|w|j"
 )
-_ASKS = "prompt|question|query|instruction|problem|request|ask|task|user|human|customer|q"
+_PROMPTS = "prompt|question|query|instruction|problem|request|ask|task|user|human|customer|q"
 _ANSWERS = "answers?|responses?|reply|completion|output|solution|target|assistant|bot|agent|summary|a"
 _VOTES = "winner|won|prefer|preferred|preference|better|best|choice|chosen|selected|pick|picked|vote|verdict|label"
 _FIRST, _SECOND = r"a|left|first|\w*?[01]", r"b|right|second|\w*?[12]"
 
 
 def guess_map(values: Cells, names: dict[str, str], view: str) -> dict[str, str]:
-    """The columns to map so that the row may serve the view. `names` has those that are standard already."""
+    """Guess the column map that lets the row support the view. `names` holds the columns that are already standard."""
     cells = _flat(values)
-    asked = {names[name] for name in (*PROMPT_COLUMNS, "system", "tools", "history") if name in names}
-    free = {column: cell for column, cell in cells.items() if column not in asked}
-    texts = [column for column, cell in free.items() if _is_content(cell) and named_for_a_prompt(column) is not False]
+    prompt_names = {names[name] for name in (*PROMPT_COLUMNS, "system", "tools", "history") if name in names}
+    free = {column: cell for column, cell in cells.items() if column not in prompt_names}
+    texts = [column for column, cell in free.items() if _is_content(cell) and is_prompt_name(column) is not False]
     guess = {}
     has_prompt = not names.keys().isdisjoint(PROMPT_COLUMNS)
-    if not has_prompt and (prompt := _named(texts, _ASKS)):
+    if not has_prompt and (prompt := _named(texts, _PROMPTS)):
         guess["prompt"], has_prompt = prompt, True
         texts.remove(prompt)
     if view != "prompts":
-        guess |= _replies(free, texts, view, has_prompt)
+        guess |= _completions(free, texts, view, has_prompt)
     rest = [column for column in texts if column not in guess.values()]
     if not has_prompt and "messages" not in guess and rest:
         guess = {"prompt": rest[0]} | guess
-    return {ours: theirs for ours, theirs in guess.items() if names.get(ours) != theirs}
+    return {standard: actual for standard, actual in guess.items() if names.get(standard) != actual}
 
 
-def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict[str, str]:
+def _completions(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict[str, str]:
     short = [column for column, cell in free.items() if len(str(cell)) < 16]
     if (winner := _named(short[::-1], _VOTES)) and (first := _named([c for c in texts if c != winner], _FIRST)):
         second = _named([column for column in texts if column not in (first, winner)], _SECOND)
@@ -54,36 +54,34 @@ def _replies(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict
             return {"chosen": good, "rejected": bad}
     for column, cell in free.items():
         is_list = isinstance(cell, list) and len(cell) > 1 and all(isinstance(item, str) for item in cell)
-        if (is_list or objects_in(cell)) and column not in texts:
+        if (is_list or dicts_in(cell)) and column not in texts:
             scores = next(score_paths({column: cell} | free), None)
             if scores or (is_list and _named([column], _ANSWERS + "|candidates|ranked")):
                 return {"responses": text_path(column, cell) or column} | ({"scores": scores} if scores else {})
     if view == "pairs":
         sides = texts if has_prompt else texts[1:]
         return {"chosen": sides[0], "rejected": sides[1]} if len(sides) == 2 and _are_alike(*sides) else {}
-    votes = [
-        column for column in short if vote_word(free[column]) in LABELS and named_for_a_prompt(column) is not False
-    ]
+    votes = [column for column in short if vote_word(free[column]) in LABELS and is_prompt_name(column) is not False]
     votes = [vote.column for vote in VoteColumns([free]).votes(free)] or votes
     label = {"label": votes[0]} if view == "labels" and votes else {}
-    replies = [column for column in texts if column not in label.values()]
-    if not has_prompt and (talks := [column for column in replies if not isinstance(free[column], str)]):
-        return {"messages": talks[0]} | label
-    if not has_prompt and len(replies) == 1:
-        return {"text": replies[0]}
-    reply = _named(replies, _ANSWERS) or (replies[-1] if len(replies) == 2 - has_prompt else None)
-    return {"completion": reply} | label if reply else {}
+    completions = [column for column in texts if column not in label.values()]
+    if not has_prompt and (conversations := [column for column in completions if not isinstance(free[column], str)]):
+        return {"messages": conversations[0]} | label
+    if not has_prompt and len(completions) == 1:
+        return {"text": completions[0]}
+    completion = _named(completions, _ANSWERS) or (completions[-1] if len(completions) == 2 - has_prompt else None)
+    return {"completion": completion} | label if completion else {}
 
 
 def _are_alike(first: str, second: str) -> bool:
-    """Whether two columns may be two replies, unlike an `answer` and its `solution`."""
+    """Whether two columns may be a chosen and a rejected completion, unlike an `answer` and its `solution`."""
     share_a_word = not set(column_name(first).split("_")).isdisjoint(column_name(second).split("_"))
-    is_numbered = _named([first], _FIRST) and _named([second], _SECOND)  # the order then says nothing
+    is_numbered = _named([first], _FIRST) and _named([second], _SECOND)  # numbered columns imply no preference
     return not is_numbered and (share_a_word or not _named([first, second], _ANSWERS))
 
 
 def _flat(values: Cells) -> Cells:
-    """The row with its objects' keys as columns."""
+    """The row with the keys of its dict cells as columns of their own."""
     cells: Cells = {}
     for column, value in values.items():
         if isinstance(whole := as_structure(value), dict) and not is_message(whole):

@@ -1,4 +1,4 @@
-"""Which of a row's columns are the standard ones: by their names, or by the user's map."""
+"""Finds the standard columns of a row, by their names or by the user's column map."""
 
 import json
 import re
@@ -13,14 +13,14 @@ from data.layouts.values import as_structure
 from data.reading.rows import column_name
 
 ABSENT = "none"  # in a column map: no column has this meaning
-_REPLY_NAMES = ("response", "conversation", "messages", "answer", "completion", "output", "reply")
+_COMPLETION_NAMES = ("response", "conversation", "messages", "answer", "completion", "output", "reply")
 _SYSTEM_NAMES = ("prompt", "message", "msg", "instruction", "instructions", "text", "content")
 _WINNER_NAMES = [
     f"{how}_{what}"
     for how in ("preferred", "better", "winning")
     for what in ("response", "answer", "reply", "completion", "model")
 ]
-# Other names of the standard columns, tried in this order when the standard one is absent.
+# Aliases of the standard columns, tried in this order when the standard name is absent.
 ALIASES = {
     "input": ("query",),
     "system": (
@@ -34,13 +34,13 @@ ALIASES = {
     "messages": ("conversations", "conversation"),
     "responses": ("completions", "replies"),
     "scores": ("rewards", "score", "reward"),
-    "response_a": tuple(name + end for name in _REPLY_NAMES for end in ("_a", "_1", "1")),
-    "response_b": tuple(name + end for name in _REPLY_NAMES for end in ("_b", "_2", "2")),
+    "response_a": tuple(name + end for name in _COMPLETION_NAMES for end in ("_a", "_1", "1")),
+    "response_b": tuple(name + end for name in _COMPLETION_NAMES for end in ("_b", "_2", "2")),
     "winner": ("preferred", "better", "choice", "vote", *_WINNER_NAMES),
     "preference": ("overall_preference", "preference_strength"),
 }
-# Names that are standard only beside another column: the standard name, the row's own, and that other column.
-_BESIDE = (
+# Aliases that count only if another column is present: (standard name, alias, required column).
+_CONDITIONAL_ALIASES = (
     ("input", "context", "instruction"),  # Dolly
     ("completion", "answers", "tools"),  # xLAM
     ("responses", "generations", "ratings"),  # distilabel
@@ -51,21 +51,21 @@ _SIDES = [
     for good, bad in (("good", "bad"), ("better", "worse"), ("best", "worst"))
     for what in ("answer", "response", "reply")
 ]
-KNOWN_BESIDE = {theirs for _, theirs, _ in _BESIDE if theirs != "context"}.union(*_SIDES)
-# These may hold other things than labels, so they are tried only where a label is needed.
+EXTRA_COLUMN_NAMES = {actual for _, actual, _ in _CONDITIONAL_ALIASES if actual != "context"}.union(*_SIDES)
+# These columns may hold something other than labels, so they are tried only if the mode needs a label.
 LOOSE_LABELS = ("vote", "thumbs", "thumb", "feedback", "rating", "liked", "is_desirable")
 
 
-def setting(ours: str, theirs: str) -> str:
+def column_override(standard: str, actual: str) -> str:
     """The argument that maps a column, as it is typed in a shell."""
-    if re.fullmatch(r"[a-z][a-z0-9_.]*", name := column_name(theirs)):
-        return f"data.columns.{ours}={name}"
-    is_typable = theirs.isprintable() and len(theirs) < 80
-    return shlex.quote(f"data.columns.{ours}={json.dumps(theirs, ensure_ascii=False) if is_typable else 'NAME'}")
+    if re.fullmatch(r"[a-z][a-z0-9_.]*", name := column_name(actual)):
+        return f"data.columns.{standard}={name}"
+    is_typable = actual.isprintable() and len(actual) < 80
+    return shlex.quote(f"data.columns.{standard}={json.dumps(actual, ensure_ascii=False) if is_typable else 'NAME'}")
 
 
 def column_paths(values: Cells) -> list[str]:
-    """A row's columns, with those inside its objects as a map would name them."""
+    """A row's column names, with the keys of dict cells as dotted paths."""
     parts = (
         [f"{name}.{key}" for key in value] if isinstance(value, dict) else [name] for name, value in values.items()
     )
@@ -84,16 +84,16 @@ class ColumnMap:
 
     def __init__(self, columns: Columns, needs_label: bool) -> None:
         given = asdict(columns)
-        self.absent = {ours for ours, theirs in given.items() if theirs == ABSENT}
-        self.mapped = {ours: theirs for ours, theirs in given.items() if theirs and theirs != ABSENT}
+        self.absent = {standard for standard, actual in given.items() if actual == ABSENT}
+        self.mapped = {standard: actual for standard, actual in given.items() if actual and actual != ABSENT}
         self._needs_label = needs_label
-        self._paths = [theirs for theirs in self.mapped.values() if "." in theirs]
+        self._paths = [actual for actual in self.mapped.values() if "." in actual]
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
 
-    def opened(self, values: Cells) -> Cells:
-        """A row in which each object or list that the map reaches into is replaced by its parts, as `data.ask`.
+    def flattened(self, values: Cells) -> Cells:
+        """Replace each dict or list that a dotted path of the map reaches into by its items, such as `data.ask`.
 
-        A key after a list is taken from each of its objects, as in `replies.text`.
+        A key after a list is taken from each of the list's dicts, as in `replies.text`.
         """
         for path in self._paths:
             for step in accumulate(path.split(".")[:-1], lambda outer, key: f"{outer}.{key}"):
@@ -114,29 +114,32 @@ class ColumnMap:
         return values
 
     def names(self, columns: tuple[str, ...]) -> dict[str, str]:
-        """Maps each standard name to the row's own."""
+        """Map each standard name to the row's actual column name."""
         if columns not in self._names:
             self._names[columns] = self._find(columns)
         return self._names[columns]
 
     def check_mapped(self, rows: list[Cells]) -> None:
-        """Refuse a map that names a column which none of these rows has."""
+        """Raise BadValue if the column map names a column that none of these rows has."""
         columns = list(dict.fromkeys(name for values in rows for name in values))
-        for ours, theirs in self.mapped.items():
-            if column_name(theirs) not in map(column_name, columns):
+        for standard, actual in self.mapped.items():
+            if column_name(actual) not in map(column_name, columns):
                 lists = ((name, cell) for row in rows for name, cell in row.items() if isinstance(cell, list))
-                holders = (name for name, cell in lists if any(_at(item, theirs) is not None for item in cell))
+                holders = (name for name, cell in lists if any(_at(item, actual) is not None for item in cell))
                 remedy = next(
-                    (f"Set {setting(ours, f'{name}.{theirs}')}" for name in holders), f"Correct columns.{ours}"
+                    (f"Set {column_override(standard, f'{name}.{actual}')}" for name in holders),
+                    f"Correct columns.{standard}",
                 )
-                raise BadValue(f"there is no column {theirs!r} among {excerpt(columns, 200)}. {remedy}.")
+                raise BadValue(f"there is no column {actual!r} among {excerpt(columns, 200)}. {remedy}.")
 
     def _find(self, columns: tuple[str, ...]) -> dict[str, str]:
         names = {column_name(name): name for name in columns}
         if len(names) < len(columns):
             raise BadValue(f"two of the columns {excerpt(columns, 200)} have one name. Rename one.")
-        mapped = {ours: names[name] for ours, theirs in self.mapped.items() if (name := column_name(theirs)) in names}
-        names = {ours: name for ours, name in names.items() if name not in mapped.values()} | mapped
+        mapped = {
+            standard: names[name] for standard, actual in self.mapped.items() if (name := column_name(actual)) in names
+        }
+        names = {standard: name for standard, name in names.items() if name not in mapped.values()} | mapped
         aliases = ALIASES
         if self._needs_label and names.keys().isdisjoint(("response_a", *ALIASES["response_a"])):
             aliases = ALIASES | {"label": ALIASES["label"] + LOOSE_LABELS}
@@ -145,15 +148,15 @@ class ColumnMap:
                 if good in names and bad in names:
                     names["chosen"], names["rejected"] = names.pop(good), names.pop(bad)
                     break
-        for ours, others in aliases.items():
-            if ours not in names and (alias := next((other for other in others if other in names), None)):
-                names[ours] = names.pop(alias)
-        for ours, theirs, other in _BESIDE:
-            if ours not in names and theirs in names and other in names:
-                names[ours] = names.pop(theirs)
+        for standard, others in aliases.items():
+            if standard not in names and (alias := next((other for other in others if other in names), None)):
+                names[standard] = names.pop(alias)
+        for standard, actual, other in _CONDITIONAL_ALIASES:
+            if standard not in names and actual in names and other in names:
+                names[standard] = names.pop(actual)
         ignored = self.absent | (self.mapped.keys() - mapped.keys())
-        if named := self.mapped.keys() & PROMPT_COLUMNS:  # the user's choice comes before any other prompt
+        if named := self.mapped.keys() & PROMPT_COLUMNS:  # a mapped prompt column overrides all others
             ignored |= {*PROMPT_COLUMNS, "context"} - named - ({"input"} if "prompt" in named else set())
         if "preference" in self.mapped:
             ignored |= {"winner"} - self.mapped.keys()
-        return {ours: theirs for ours, theirs in names.items() if ours not in ignored}
+        return {standard: actual for standard, actual in names.items() if standard not in ignored}

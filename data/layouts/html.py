@@ -5,7 +5,7 @@ from bs4 import BeautifulSoup
 
 def html_to_text(html: str) -> str:
     """Paragraphs and code blocks, joined by blank lines. Links, lists and inline code keep their text."""
-    # The wrapper stops the parser from warning about a post that looks like an address.
+    # The wrapper stops the parser from warning about a post that looks like a URL.
     page = BeautifulSoup(f"<div>{html}</div>", "html.parser")
     for line_break in page.find_all("br"):
         line_break.replace_with("\n")

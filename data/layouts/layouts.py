@@ -11,14 +11,14 @@ from data.errors import BadValue, Drop, Filtered, excerpt
 from data.layouts import pairs
 from data.layouts.html import html_to_text
 from data.layouts.messages import as_content, as_conversation, as_turns, unread_keys
-from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, in_context, prompt_columns, prompted
-from data.layouts.turns import split_helpsteer, split_reply, turn
+from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, prompt_columns, prompted, with_system_and_tools
+from data.layouts.turns import split_completion, split_helpsteer, turn
 from data.layouts.values import as_label, as_list, as_score, as_scores, as_structure, as_text
 from data.layouts.votes import VOTE_COLUMNS
 from data.reading.rows import is_message
 from data.records import Content, Record, pairs_by_score
 
-MAX_REPLIES = 1000
+MAX_COMPLETIONS = 1000
 BLANK_SCORE = "blank score"
 
 _BESIDE_PROMPT = (*PROMPT_COLUMNS, *CONTEXT_COLUMNS)
@@ -32,8 +32,8 @@ def _label(cells: Cells) -> bool | None:
 
 
 def _scored(question: str, answers: list[str], scores: list[float], ranks: Sequence[tuple[int, int]]) -> Record:
-    replies = [[turn("assistant", answer)] for answer in answers]
-    return Record([turn("user", question)], replies, ranks, scores, adaptable=True)
+    completions = [[turn("assistant", answer)] for answer in answers]
+    return Record([turn("user", question)], completions, ranks, scores, adaptable=True)
 
 
 def shp(cells: Cells) -> Record:
@@ -49,7 +49,7 @@ def shp(cells: Cells) -> Record:
 
 def se(cells: Cells) -> Record:
     """A Stack Exchange question with its scored answers, in HTML."""
-    answers = _reply_list(cells["answers"])
+    answers = _completion_list(cells["answers"])
     if not all(isinstance(answer, dict) and "text" in answer for answer in answers):
         raise BadValue(f"answers holds {excerpt(answers)}. Give each answer a text and a pm_score.")
     scores = [as_score(answer.get("pm_score")) for answer in answers]
@@ -58,57 +58,75 @@ def se(cells: Cells) -> Record:
 
 
 def _has_voted_answers(cells: Cells) -> bool:
-    return any("pm_score" in answer for answer in objects_in(cells["answers"]))
+    return any("pm_score" in answer for answer in dicts_in(cells["answers"]))
 
 
-def objects_in(value: object) -> list[dict[str, Any]]:
-    """The objects in a cell's list."""
+def dicts_in(value: object) -> list[dict[str, Any]]:
+    """The dicts in a cell that holds a list."""
     items = as_structure(value)
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
 
 
-def _reply_list(value: object) -> list[Any]:
-    replies = as_structure(value) if objects_in(value) else as_list(value)
-    if len(replies) > MAX_REPLIES:
-        raise BadValue(f"the row lists {len(replies):,} replies. Keep at most {MAX_REPLIES:,}.")
-    return replies
+def _completion_list(value: object) -> list[Any]:
+    completions = as_structure(value) if dicts_in(value) else as_list(value)
+    if len(completions) > MAX_COMPLETIONS:
+        raise BadValue(f"the row lists {len(completions):,} completions. Keep at most {MAX_COMPLETIONS:,}.")
+    return completions
 
 
-def score_key(replies: object) -> str | None:
-    """The key under which the replies of a cell's list hold their scores."""
-    objects = objects_in(replies)
-    return next((key for key in _SCORE_KEYS if any(key in reply for reply in objects)), None)
+def score_key(completions: object) -> str | None:
+    """The key under which each completion in a list holds its score, if there is one."""
+    objects = dicts_in(completions)
+    return next((key for key in _SCORE_KEYS if any(key in completion for completion in objects)), None)
 
 
-def _scored_reply(reply: dict[str, Any]) -> object:
-    """The text of a reply that holds its score, or the whole message if it has a thought, a call or a mark."""
-    if is_message(reply) and reply.keys() - _SCORED_TEXT and as_turns(reply)[0].keys() - {"role", "content", "name"}:
-        return reply
-    return next((reply[key] for key in TEXT_KEYS if key in reply), reply if is_message(reply) else "")
+def _scored_completion(completion: dict[str, Any]) -> object:
+    """The text of a scored completion, or the whole message if it has reasoning, a tool call or a loss flag."""
+    if (
+        is_message(completion)
+        and completion.keys() - _SCORED_TEXT
+        and as_turns(completion)[0].keys() - {"role", "content", "name"}
+    ):
+        return completion
+    return next(
+        (completion[key] for key in TEXT_KEYS if key in completion), completion if is_message(completion) else ""
+    )
 
 
-def unread_beside_scores(replies: object) -> set[str]:
-    """The keys of a list's replies that reach no record."""
-    beside_texts = {key for reply in objects_in(replies) if not is_message(reply) for key in reply.keys() - TEXT_KEYS}
-    return (unread_keys(replies) | beside_texts) - {score_key(replies)}
+def unread_list_keys(completions: object) -> set[str]:
+    """The keys of a list's completions that are not read."""
+    beside_texts = {
+        key
+        for completion in dicts_in(completions)
+        if not is_message(completion)
+        for key in completion.keys() - TEXT_KEYS
+    }
+    return (unread_keys(completions) | beside_texts) - {score_key(completions)}
 
 
 def ranked(cells: Cells) -> Record:
-    """A list of replies: best first, or with scores beside or inside them. A reply without its score gets NaN."""
-    replies, scores = _reply_list(cells["responses"]), as_scores(cells.get("scores"))
+    """A list of completions, best first or with scores. A completion whose score is missing gets NaN."""
+    completions, scores = _completion_list(cells["responses"]), as_scores(cells.get("scores"))
     key = score_key(cells["responses"])
     if key and not scores:
         sign = -1 if key == "rank" else 1
-        scores = [sign * as_score(reply.get(key)) if isinstance(reply, dict) else math.nan for reply in replies]
+        scores = [
+            sign * as_score(completion.get(key)) if isinstance(completion, dict) else math.nan
+            for completion in completions
+        ]
     elif not scores:
-        scores = [math.nan if "scores" in cells else float(place) for place in range(len(replies), 0, -1)]
-    if len(scores) != len(replies):
-        raise BadValue(f"{len(replies)} replies have {len(scores)} scores. Give each reply one score.")
+        scores = [math.nan if "scores" in cells else float(rank) for rank in range(len(completions), 0, -1)]
+    if len(scores) != len(completions):
+        raise BadValue(f"{len(completions)} completions have {len(scores)} scores. Give each completion one score.")
 
-    def content(reply: object) -> Content:
-        return as_content(_scored_reply(reply) if isinstance(reply, dict) and (key or not is_message(reply)) else reply)
+    def content(completion: object) -> Content:
+        return as_content(
+            _scored_completion(completion)
+            if isinstance(completion, dict) and (key or not is_message(completion))
+            else completion
+        )
 
-    return prompted(cells, list(map(content, replies)), pairs=pairs_by_score(scores), scores=scores)
+    return prompted(cells, list(map(content, completions)), pairs=pairs_by_score(scores), scores=scores)
 
 
 def nectar(cells: Cells) -> Record:
@@ -120,23 +138,23 @@ def _has_scored_answers(cells: Cells) -> bool:
     return score_key(cells["answers"]) is not None
 
 
-def lists_replies(value: object) -> bool:
+def lists_completions(value: object) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], str)
 
 
-def completion(cells: Cells) -> Record:
-    """A prompt with one reply, and perhaps its label. Alpaca's `output` may be a ranked list."""
-    reply = cells["completion"]
-    if lists_replies(reply):
-        return ranked(cells | {"responses": reply})
-    return prompted(cells, ["" if reply == [] else as_content(reply)], label=_label(cells))
+def prompt_completion(cells: Cells) -> Record:
+    """A prompt with one completion, and perhaps its label. Alpaca's `output` may be a ranked list."""
+    completion = cells["completion"]
+    if lists_completions(completion):
+        return ranked(cells | {"responses": completion})
+    return prompted(cells, ["" if completion == [] else as_content(completion)], label=_label(cells))
 
 
 def conversation(cells: Cells) -> Record:
     """A whole conversation, and perhaps a label for its last turn."""
-    prompt, reply = split_reply(as_conversation(cells["messages"]))
-    record = in_context(cells, prompt, [reply] if reply else [], label=_label(cells), whole=True)
-    if reply and not record.prompt:
+    prompt, completion = split_completion(as_conversation(cells["messages"]))
+    record = with_system_and_tools(cells, prompt, [completion] if completion else [], label=_label(cells), whole=True)
+    if completion and not record.prompt:
         raise Drop("no user turn")
     return record
 
@@ -147,14 +165,14 @@ def _is_monologue(cells: Cells) -> bool:
 
 
 def monologue(cells: Cells) -> Record:
-    """A document written as a lone assistant turn, as ms-swift and xtuner write those for pre-training."""
+    """A document written as a single assistant turn, which is the pre-training format of ms-swift and xtuner."""
     if not _is_monologue(cells):
         return conversation(cells)
     return Record(as_conversation(cells["messages"])[0]["content"], whole=True)
 
 
 def rated(cells: Cells) -> Record:
-    """One of a prompt's replies, with its helpfulness."""
+    """One of a prompt's completions, with its helpfulness."""
     prompt = {name: cells[name] for name in CONTEXT_COLUMNS if name in cells}
     prompt["prompt"] = split_helpsteer(cells["prompt"])
     return prompted(prompt, [as_text(cells["completion"])], scores=[as_score(cells["helpfulness"])])
@@ -165,7 +183,7 @@ def prompt_only(cells: Cells) -> Record:
 
 
 def text(cells: Cells) -> Record:
-    """A document, with no division into prompt and reply."""
+    """A document, with no division into prompt and completion."""
     return Record(as_text(cells["text"]), whole=True)
 
 
@@ -179,9 +197,9 @@ class Layout:
     read: Callable[[Cells], Record]
     needs: tuple[str, ...]
     optional: tuple[str, ...] = ()
-    one_of: tuple[str, ...] = ()  # it also needs one of these
-    holds: Callable[[Cells], bool] | None = None  # for detection: whether the cells have its form
-    paired: bool = False  # its records have pairs
+    one_of: tuple[str, ...] = ()  # at least one of these columns is also required
+    matches: Callable[[Cells], bool] | None = None  # for detection: whether the cells have this layout's form
+    paired: bool = False  # the records have preference pairs
     grouped: bool = False  # rows that share a prompt form one example
     templated: bool = False  # plain text goes through the chat template, if there is one
 
@@ -189,23 +207,23 @@ class Layout:
     def columns(self) -> tuple[str, ...]:
         return *self.needs, *self.optional, *self.one_of
 
-    def lacking(self, columns: Collection[str]) -> list[str]:
-        """The columns that it needs and that are not among these."""
+    def missing_columns(self, columns: Collection[str]) -> list[str]:
+        """The required columns that are missing from `columns`."""
         lacks_one = self.one_of and not any(name in columns for name in self.one_of)
         return [name for name in self.needs if name not in columns] + ([self.one_of[0]] if lacks_one else [])
 
     def columns_read(self, cells: Cells) -> set[str]:
-        """The columns of this row that reach its record."""
+        """The columns of this row that the layout reads."""
         read = cells.keys() & self.columns
         if not pairs.has_context(cells):
             read.discard("context")
         if "response_a" in self.needs:
             read -= set([name for name in VOTE_COLUMNS if name in cells][1:])
-        replies = [as_content(cells[name]) for name in self.needs[:2]] if self.read is pairs.pair else []
-        if replies and pairs.hold_their_prompt(cells, *replies):
+        completions = [as_content(cells[name]) for name in self.needs[:2]] if self.read is pairs.pair else []
+        if completions and pairs.contain_prompt(cells, *completions):
             return read - {*PROMPT_COLUMNS, "history"}
-        if self.read is completion:
-            read.discard("label" if lists_replies(cells["completion"]) else "scores")
+        if self.read is prompt_completion:
+            read.discard("label" if lists_completions(cells["completion"]) else "scores")
         return read - (set(prompt_columns(cells)[1]) - set(self.needs))
 
 
@@ -217,21 +235,21 @@ def _sides(chosen: str, rejected: str) -> Layout:
 _SHP = ("history", "human_ref_a", "human_ref_b", "score_a", "score_b", "labels")
 _PAIR, _COMPARED = ("chosen", "rejected"), ("response_a", "response_b")
 _BESIDE_VOTE = (*_BESIDE_PROMPT, "context", "winner_model_b", "winner_tie")
-# Detection takes the first that fits, but one with pairs before any other if the mode needs them.
+# Detection takes the first layout that fits, but prefers a paired layout if the mode needs pairs.
 LAYOUTS = {
     "shp": Layout(shp, _SHP, paired=True, grouped=True),
-    "se": Layout(se, ("question", "answers"), holds=_has_voted_answers, paired=True),
+    "se": Layout(se, ("question", "answers"), matches=_has_voted_answers, paired=True),
     "colossal": Layout(
-        pairs.colossal, (*_PAIR, "context"), CONTEXT_COLUMNS, holds=pairs.has_context_turns, paired=True
+        pairs.colossal, (*_PAIR, "context"), CONTEXT_COLUMNS, matches=pairs.has_context_turns, paired=True
     ),
     "pair": Layout(pairs.pair, _PAIR, _BESIDE_PROMPT, paired=True),
     "hh": Layout(pairs.hh, _PAIR, CONTEXT_COLUMNS, paired=True),
     "ranked": Layout(ranked, ("responses",), (*CONTEXT_COLUMNS, "scores"), PROMPT_COLUMNS, paired=True),
     "nectar": Layout(
-        nectar, ("answers",), CONTEXT_COLUMNS, PROMPT_COLUMNS, holds=_has_scored_answers, paired=True, templated=True
+        nectar, ("answers",), CONTEXT_COLUMNS, PROMPT_COLUMNS, matches=_has_scored_answers, paired=True, templated=True
     ),
-    "completion": Layout(completion, ("completion",), (*CONTEXT_COLUMNS, "label", "scores"), PROMPT_COLUMNS),
-    "monologue": Layout(monologue, ("messages",), holds=_is_monologue),
+    "completion": Layout(prompt_completion, ("completion",), (*CONTEXT_COLUMNS, "label", "scores"), PROMPT_COLUMNS),
+    "monologue": Layout(monologue, ("messages",), matches=_is_monologue),
     "conversation": Layout(conversation, ("messages",), ("system", "tools", "label")),
     "openai": _sides("preferred_output", "non_preferred_output"),
     "llama_factory": _sides("chosen_messages", "rejected_messages"),

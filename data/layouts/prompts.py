@@ -1,23 +1,23 @@
-"""A row's prompt, from the columns that may hold its parts."""
+"""Builds a row's prompt from its prompt, system, history and tools columns."""
 
 from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
 from data.errors import BadValue, excerpt
+from data.layouts.inline_tools import parse_inline_tools
 from data.layouts.messages import as_content, as_conversation, as_turns
 from data.layouts.parts import text_of
 from data.layouts.tools import as_tools, listed
-from data.layouts.turns import as_messages, split_reply, turn
+from data.layouts.turns import as_messages, split_completion, turn
 from data.layouts.values import as_structure, as_text, is_blank
-from data.layouts.written_calls import with_structured_tools
 from data.reading.rows import is_message
 from data.records import Content, Record, Turns
 
 Cells = dict[str, Any]
 PROMPT_COLUMNS = ("prompt", "instruction", "question", "input", "messages")
 CONTEXT_COLUMNS = ("system", "history", "tools")
-_NO_CHANCE = 8  # a text of so many characters is not part of its prompt by chance
+_SIGNIFICANT_CHARS = 8  # a text this long does not occur in a prompt by chance
 
 
 def prompt_columns(cells: Cells) -> tuple[list[str], list[str]]:
@@ -33,22 +33,24 @@ def prompt_columns(cells: Cells) -> tuple[list[str], list[str]]:
 
 
 def _asks_more(messages: object, question: object) -> bool:
-    """Whether a conversation's last question holds this one, and the conversation says more than it."""
+    """Whether the conversation's last turn contains the question, and the conversation has more text than that."""
     with suppress(BadValue):
         if isinstance(question, str) and question.strip():
-            asked = split_reply(as_conversation(messages))[0]
-            return holds(asked[-1:], [question]) and not holds(question, [message["content"] for message in asked])
+            questions = split_completion(as_conversation(messages))[0]
+            return contains_all(questions[-1:], [question]) and not contains_all(
+                question, [message["content"] for message in questions]
+            )
     return False
 
 
 def _prompt(cells: Cells) -> tuple[str, Content]:
-    """The prompt's column, and the prompt. Another prompt column may only repeat it, or a part of it."""
+    """The prompt's column and the prompt. Any other prompt column may only repeat part or all of the prompt."""
 
     def content(name: str) -> Content:
         return as_conversation(cells[name]) if name == "messages" else as_content(cells[name])
 
-    def asked(prompt: Content) -> list[str]:
-        return [prompt] if isinstance(prompt, str) else [message["content"] for message in split_reply(prompt)[0]]
+    def questions(prompt: Content) -> list[str]:
+        return [prompt] if isinstance(prompt, str) else [message["content"] for message in split_completion(prompt)[0]]
 
     if isinstance(text := cells.get("prompt"), str) and cells.keys().isdisjoint(PROMPT_COLUMNS[1:]):
         return "prompt", text
@@ -56,10 +58,10 @@ def _prompt(cells: Cells) -> tuple[str, Content]:
     prompt = content(column)
     if extra and isinstance(prompt, str):
         more = as_text(cells["input"])
-        if column != "prompt" or len(more) < _NO_CHANCE or not holds(prompt, [more]):
+        if column != "prompt" or len(more) < _SIGNIFICANT_CHARS or not contains_all(prompt, [more]):
             prompt = join_input(prompt, more)
     for other in others:
-        if not is_blank(cells[other]) and not holds(prompt, asked(content(other))):
+        if not is_blank(cells[other]) and not contains_all(prompt, questions(content(other))):
             raise BadValue(
                 f"{column} and {other} hold different prompts. Join them in one column, or name the one to read, "
                 f"as in data.columns.prompt={column}, or a whole conversation in data.columns.messages."
@@ -67,65 +69,67 @@ def _prompt(cells: Cells) -> tuple[str, Content]:
     return column, prompt
 
 
-def holds(prompt: Content, texts: list[str]) -> bool:
-    """Whether each of the texts is in the prompt, however it is spaced."""
-    said = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
-    said = " ".join(said.split())
-    return all(" ".join(text.split()) in said for text in texts)
+def contains_all(prompt: Content, texts: list[str]) -> bool:
+    """Whether each of the texts occurs in the prompt, ignoring differences in whitespace."""
+    content = prompt if isinstance(prompt, str) else " ".join(message["content"] for message in prompt)
+    content = " ".join(content.split())
+    return all(" ".join(text.split()) in content for text in texts)
 
 
-def prompted(cells: Cells, replies: list[Content], **known: Any) -> Record:
-    """A record from the row's prompt columns and these replies."""
+def prompted(cells: Cells, completions: list[Content], **known: Any) -> Record:
+    """A record from the row's prompt columns and these completions."""
     column, prompt = _prompt(cells)
     earlier = _history(cells["history"]) if "history" in cells else []
-    if all(isinstance(part, str) for part in (prompt, *replies)):
-        record = Record(prompt, replies, **known)
-        # By the columns and not by their cells, so that all rows of a file take one form.
+    if all(isinstance(part, str) for part in (prompt, *completions)):
+        record = Record(prompt, completions, **known)
+        # This depends on the columns and not on their cells, so that all rows of a file get the same format.
         if column not in ("instruction", "question") and cells.keys().isdisjoint(CONTEXT_COLUMNS):
             return record
         record = as_messages(record)
-        return in_context(cells, earlier + record.turns, record.replies, adaptable=True, **known)
+        return with_system_and_tools(cells, earlier + record.turns, record.replies, adaptable=True, **known)
     turns = earlier + ([turn("user", prompt)] if isinstance(prompt, str) else prompt)
-    said = [[turn("assistant", reply)] if isinstance(reply, str) else reply for reply in replies]
-    if not said and column == "messages":
-        turns = split_reply(turns)[0]
-    if said and turns and turns[-1]["role"] == "assistant":
-        if any(reply[-1:] == turns[-1:] for reply in said):
+    sides = [
+        [turn("assistant", completion)] if isinstance(completion, str) else completion for completion in completions
+    ]
+    if not sides and column == "messages":
+        turns = split_completion(turns)[0]
+    if sides and turns and turns[-1]["role"] == "assistant":
+        if any(completion[-1:] == turns[-1:] for completion in sides):
             turns = turns[:-1]
         elif column == "messages":
             raise BadValue(
-                "the conversation ends with a reply, and another column holds a different one. To train on the "
-                "conversation alone, set data.columns.completion=none. If its last turn is the start of the reply, "
-                "name its column in data.columns.prompt. Otherwise remove that turn."
+                "the conversation ends with a completion, and another column holds a different one. To train on the "
+                "conversation alone, set data.columns.completion=none. If its last turn is the start of the "
+                "completion, name its column in data.columns.prompt. Otherwise remove that turn."
             )
-    if said and said[0] and said[0][0]["role"] == "system" and turns and turns[0]["role"] != "system":
-        turns = said[0][:1] + turns  # the replies are whole conversations, and only they hold the system turn
-    said = [reply[len(turns) :] if reply[: len(turns)] == turns else reply for reply in said]
-    return in_context(cells, turns, said, **known)
+    if sides and sides[0] and sides[0][0]["role"] == "system" and turns and turns[0]["role"] != "system":
+        turns = sides[0][:1] + turns  # only the completions, as whole conversations, have the system turn
+    sides = [completion[len(turns) :] if completion[: len(turns)] == turns else completion for completion in sides]
+    return with_system_and_tools(cells, turns, sides, **known)
 
 
-def in_context(cells: Cells, prompt: Turns, replies: list[Turns], **known: Any) -> Record:
-    """A record of this prompt and these replies, with the row's system turn and tools."""
+def with_system_and_tools(cells: Cells, prompt: Turns, completions: list[Turns], **known: Any) -> Record:
+    """A record of this prompt and these completions, with the row's system turn and tools."""
     prompt = _with_system(prompt, _system(cells.get("system", "")))
     tools = as_tools(cells["tools"]) if "tools" in cells else None
-    return with_structured_tools(Record(prompt, replies, tools=tools, **known))
+    return parse_inline_tools(Record(prompt, completions, tools=tools, **known))
 
 
 def _with_system(prompt: Turns, system: str) -> Turns:
-    """The prompt with a column's system prompt, once."""
+    """Add the system column's text to the prompt, unless the prompt already contains it."""
     if not (text := system.strip()):
         return prompt
-    if own := list(takewhile(lambda message: message["role"] == "system", prompt)):
-        if holds(own, [text]):
+    if leading := list(takewhile(lambda message: message["role"] == "system", prompt)):
+        if contains_all(leading, [text]):
             return prompt
-        if not holds(text, [message["content"] for message in own]):
+        if not contains_all(text, [message["content"] for message in leading]):
             raise BadValue(
-                f"the system column holds {excerpt(system)}, and the system turn {excerpt(own[0]['content'])}. "
+                f"the system column holds {excerpt(system)}, and the system turn {excerpt(leading[0]['content'])}. "
                 "Join them in one place, or set data.columns.system=none to read the turn alone."
             )
-    elif len(text) >= _NO_CHANCE and not text.isalnum() and holds(prompt[:1], [text]):
+    elif len(text) >= _SIGNIFICANT_CHARS and not text.isalnum() and contains_all(prompt[:1], [text]):
         return prompt
-    return [turn("system", system), *prompt[len(own) :]]
+    return [turn("system", system), *prompt[len(leading) :]]
 
 
 def _system(value: object) -> str:

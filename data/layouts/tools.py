@@ -1,4 +1,4 @@
-"""Tools and calls of them, in the nested form that chat templates read."""
+"""Tool definitions and tool calls: reading them into the form that chat templates take, or writing them as text."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,12 +6,12 @@ from typing import Any
 
 from data.errors import BadValue, excerpt
 from data.layouts.turns import THOUGHT_KEYS, TOOL_RESULT, UNTRAINED, turn
-from data.layouts.values import as_list, as_structure, is_blank, parsed
+from data.layouts.values import as_list, as_structure, is_blank, parse_json
 from data.records import Message, Record, to_json
 
 Tool = dict[str, Any]
-_ARGUMENTS = ("arguments", "parameters", "args", "input")  # the others are Llama's, LangChain's and Anthropic's
-_SCHEMAS = ("parameters", "input_schema", "inputSchema")  # the others are Anthropic's, and Bedrock's and MCP's
+_ARGUMENTS = ("arguments", "parameters", "args", "input")  # the keys of OpenAI, Llama, LangChain and Anthropic
+_SCHEMAS = ("parameters", "input_schema", "inputSchema")  # the keys of OpenAI, Anthropic, and Bedrock and MCP
 _ABOUT_A_CALL = {"name", "id", "call_id", "type", "index", "description"}
 
 
@@ -37,7 +37,7 @@ def as_call(item: object) -> Tool:
 
 
 def bare_calls(value: object) -> list[Tool]:
-    """The calls that a value is, without a message around them. If it is anything else, none."""
+    """The tool calls in a value that consists of nothing but calls. Any other value gives an empty list."""
     items = value if isinstance(value, list) else [value]
     functions = [(item.get("function") or item) if isinstance(item, dict) else None for item in items]
     if not all(map(_is_call, functions)):
@@ -59,10 +59,10 @@ def _is_call(function: object) -> bool:
 
 
 def _decoded(value: object) -> Any:
-    """The list or the object that a string spells as JSON, however often it was encoded. Else as `parsed` gives it."""
-    found = once = parsed(value)
+    """Decode a list or a dict that was JSON-encoded one or more times. Other values are treated as by `parse_json`."""
+    found = once = parse_json(value)
     while isinstance(found, str) and found is not value:
-        value, found = found, parsed(found)
+        value, found = found, parse_json(found)
     return found if isinstance(found, list | dict) else once
 
 
@@ -89,7 +89,7 @@ def _as_tool(item: object) -> Tool:
 def _without_nulls(schema: Any) -> Any:
     """A tool's schema without the nulls that a table adds for other rows' keys.
 
-    A default of null is kept in a schema that has no other nulls, where nothing suggests that it was added.
+    `"default": null` is kept if the schema has no other nulls, because then nothing suggests that a table added it.
     """
 
     def stripped(value: Any, spared: str | None) -> Any:
@@ -105,35 +105,37 @@ def uses_tools(record: Record) -> bool:
 
 
 def map_messages(record: Record, change: Callable[[Message], Message]) -> Record:
-    replies = [list(map(change, reply)) for reply in record.replies]
-    return replace(record, prompt=list(map(change, record.turns)), replies=replies)
+    completions = [list(map(change, completion)) for completion in record.replies]
+    return replace(record, prompt=list(map(change, record.turns)), replies=completions)
 
 
 def map_calls(message: Message, change: Callable[[Tool], Tool]) -> Message:
     return message | {"tool_calls": list(map(change, message["tool_calls"]))} if "tool_calls" in message else message
 
 
-def without_foreign_nulls(record: Record) -> Record:
-    """The record without the null arguments that a call's tool does not take: a table adds those of other rows."""
-    takes = {}
+def without_unknown_null_arguments(record: Record) -> Record:
+    """Remove the null arguments that a called tool does not take. A table adds these for other rows' arguments."""
+    parameters_of = {}
     for tool in record.tools or ():
         parameters = tool["function"].get("parameters")
         if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
-            takes[tool["function"]["name"]] = parameters["properties"]
+            parameters_of[tool["function"]["name"]] = parameters["properties"]
 
-    def own(call: Tool) -> Tool:
+    def cleaned(call: Tool) -> Tool:
         function = call["function"]
-        if function["name"] not in takes or not isinstance(function.get("arguments"), dict):
+        if function["name"] not in parameters_of or not isinstance(function.get("arguments"), dict):
             return call
         given = function["arguments"].items()
-        arguments = {name: value for name, value in given if value is not None or name in takes[function["name"]]}
+        arguments = {
+            name: value for name, value in given if value is not None or name in parameters_of[function["name"]]
+        }
         return call | {"function": function | {"arguments": arguments}}
 
-    return map_messages(record, lambda message: map_calls(message, own))
+    return map_messages(record, lambda message: map_calls(message, cleaned))
 
 
 def calls_as_text(record: Record) -> Record:
-    """Write calls and results into the turns' text, for a template that cannot render them."""
+    """Write tool calls and results into the turns' text, for a transcript."""
 
     def plain(message: Message) -> Message:
         if message["role"] == "tool":
@@ -146,7 +148,7 @@ def calls_as_text(record: Record) -> Record:
 
 
 def tools_as_text(record: Record) -> Record:
-    """Write the list of tools before the first turn, which it joins when speakers are merged."""
+    """Write the tool definitions as a turn before the first turn. `merge_speakers` later joins the two."""
     if not record.tools:
         return record
     listed = turn(record.turns[0]["role"], "\n".join(["Tools:", *(to_json(tool["function"]) for tool in record.tools)]))

@@ -1,4 +1,4 @@
-"""Conversations as messages and as Human/Assistant transcripts, and the way between the two."""
+"""Conversations as messages and as Human/Assistant transcripts, and conversions between the two."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from data.records import Message, Record, Turns
 
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
-# In a turn merged from trained and untrained ones: the texts of the latter, or None for one that is more than text.
+# The key under which a merged turn lists its untrained texts. None stands for an untrained turn that is not plain text.
 UNTRAINED = "untrained"
 TOOL_RESULT = "Tool result: "
 _MARKER = re.compile(r"(?:^\n?|\n\n)(Human|Assistant):")
@@ -26,21 +26,21 @@ def is_trained(message: Message) -> bool:
 
 
 def join_distinct(texts: Iterable[str]) -> str:
-    """The texts as paragraphs, without empty and repeated ones."""
+    """Join texts as paragraphs, skipping empty and repeated ones."""
     return "\n\n".join({text.strip(): text for text in texts if text.strip()}.values())
 
 
-def thought_of(message: Message) -> str:
-    """The thought that a turn holds under any of its keys."""
+def reasoning_of(message: Message) -> str:
+    """The reasoning that a turn holds under any of its keys."""
     return join_distinct(message[key] for key in THOUGHT_KEYS if key in message)
 
 
-def without_thought(message: Message) -> Message:
+def without_reasoning(message: Message) -> Message:
     return {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
 
 
 def is_question(message: Message) -> bool:
-    """Whether this is a user's turn, and not a tool's result that was written as one."""
+    """Whether this is a real user turn, and not a tool result that was written as one."""
     return message["role"] == "user" and not message["content"].startswith(TOOL_RESULT)
 
 
@@ -49,7 +49,7 @@ def is_transcript(text: str) -> bool:
 
 
 def split_transcripts(chosen: str, rejected: str) -> tuple[str, str, str]:
-    """The shared prompt and the two replies, split at the last assistant marker that both share."""
+    """The shared prompt and the two completions, split at the last assistant marker that both share."""
     at = commonprefix([chosen, rejected]).rfind(ASSISTANT)
     if at < 0:
         raise Drop("no shared prompt")
@@ -58,14 +58,14 @@ def split_transcripts(chosen: str, rejected: str) -> tuple[str, str, str]:
 
 
 def split_helpsteer(prompt: object) -> object:
-    """A prompt as messages if HelpSteer's markers divide it into turns, or else as it is."""
+    """Split a prompt into messages at HelpSteer's turn markers. A prompt without markers is returned unchanged."""
     if not isinstance(prompt, str) or len(parts := _HELPSTEER_TURN.split(prompt)) == 1:
         return prompt
     turns = [turn(role.lower(), text) for role, text in zip(["user", *parts[1::2]], parts[::2], strict=True)]
     return [message for message in turns if message["content"]]
 
 
-def split_reply(turns: Turns) -> tuple[Turns, Turns]:
+def split_completion(turns: Turns) -> tuple[Turns, Turns]:
     """Split a conversation in two, before the assistant turns that end it."""
     end = len(turns)
     while end and turns[end - 1]["role"] == "assistant":
@@ -74,16 +74,16 @@ def split_reply(turns: Turns) -> tuple[Turns, Turns]:
 
 
 def as_messages(record: Record) -> Record:
-    """A record of text as messages. A transcript is split into its turns; other text is one user turn."""
+    """Convert a record of text to messages. A transcript is split into its turns; other text is one user turn."""
     if not isinstance(record.prompt, str):
         return record
-    prompt, replies = [turn("user", record.prompt)], record.replies
+    prompt, completions = [turn("user", record.prompt)], record.replies
     if is_transcript(record.prompt) and record.prompt.rstrip().endswith(ASSISTANT):
         parts = _MARKER.split(record.prompt.rstrip().removesuffix(ASSISTANT))[1:]
         roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
         prompt = [turn(role, text.removeprefix(" ")) for role, text in zip(roles, parts[1::2], strict=True)]
-        replies = [reply.removeprefix(" ") for reply in replies]
-    return replace(record, prompt=prompt, replies=[[turn("assistant", reply)] for reply in replies])
+        completions = [completion.removeprefix(" ") for completion in completions]
+    return replace(record, prompt=prompt, replies=[[turn("assistant", completion)] for completion in completions])
 
 
 def transcript(turns: Turns) -> str:
@@ -104,26 +104,26 @@ def merge_speakers(turns: Turns) -> Turns:
 
 
 def _merged(first: Message, second: Message) -> Message:
-    """Two turns of one speaker as one, with both thoughts, which is trained if either is."""
+    """Merge two turns of one role. The result has the reasoning of both, and is trained if either turn is."""
     merged = first | second | {"content": "\n\n".join(filter(None, (first["content"], second["content"])))}
-    if thought_of(first) and thought_of(second):
-        merged = without_thought(merged) | {THOUGHT_KEYS[0]: join_distinct(map(thought_of, (first, second)))}
+    if reasoning_of(first) and reasoning_of(second):
+        merged = without_reasoning(merged) | {THOUGHT_KEYS[0]: join_distinct(map(reasoning_of, (first, second)))}
     if is_trained(first) != is_trained(second):
-        marked = second if is_trained(first) else first
-        text = None if "tool_calls" in marked or thought_of(marked) else marked["content"].strip()
+        masked = second if is_trained(first) else first
+        text = None if "tool_calls" in masked or reasoning_of(masked) else masked["content"].strip()
         del merged["weight"]
         merged[UNTRAINED] = [*first.get(UNTRAINED, ()), *([] if text == "" else [text])]
     return merged
 
 
 def merge_record(record: Record) -> Record:
-    """Merge speakers throughout. An assistant turn that ends the prompt becomes the start of each reply.
+    """Merge consecutive turns of one role. An assistant turn that ends the prompt becomes the start of each completion.
 
-    Without replies its text stays in the prompt, for the model to continue. A transcript asks for a new turn instead.
+    If there are no completions, that turn stays in the prompt for the model to continue, except in a transcript.
     """
-    prompt, replies = merge_speakers(record.turns), record.replies
+    prompt, completions = merge_speakers(record.turns), record.replies
     if len(prompt) > 1 and (last := prompt[-1])["role"] == "assistant":
-        says_nothing = not (last["content"] or thought_of(last) or "tool_calls" in last)
-        if replies or record.adaptable or says_nothing:
-            prompt, replies = prompt[:-1], [[last, *reply] for reply in replies]
-    return replace(record, prompt=prompt, replies=[merge_speakers(reply) for reply in replies])
+        is_empty = not (last["content"] or reasoning_of(last) or "tool_calls" in last)
+        if completions or record.adaptable or is_empty:
+            prompt, completions = prompt[:-1], [[last, *completion] for completion in completions]
+    return replace(record, prompt=prompt, replies=[merge_speakers(completion) for completion in completions])

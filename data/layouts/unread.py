@@ -1,16 +1,16 @@
-"""What a layout does not read of a row. Where training without it would teach the wrong thing, the run stops."""
+"""Checks on the columns that a layout does not read. The run stops if ignoring one would teach the wrong thing."""
 
 import re
 from collections.abc import Collection, Iterator
 from functools import cache
 
 from data.errors import BadValue, excerpt
-from data.layouts.columns import ALIASES, setting
-from data.layouts.layouts import TEXT_KEYS, objects_in, score_key, unread_beside_scores
-from data.layouts.messages import unread_keys, without_exchanges
-from data.layouts.prompts import CONTEXT_COLUMNS, Cells, holds
+from data.layouts.columns import ALIASES, column_override
+from data.layouts.layouts import TEXT_KEYS, dicts_in, score_key, unread_list_keys
+from data.layouts.messages import exchanges_as_messages, unread_keys
+from data.layouts.prompts import CONTEXT_COLUMNS, Cells, contains_all
 from data.layouts.turns import is_transcript
-from data.layouts.values import as_structure, as_text, direction, is_blank, is_empty, is_media, may_name_media
+from data.layouts.values import as_structure, as_text, is_blank, is_empty, is_media, may_name_media, score_direction
 from data.reading.rows import column_name, is_message
 from data.records import Content
 
@@ -26,12 +26,12 @@ _MEDIA_FILE = re.compile(
     r"\Adata:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a)(\?\S*)?\Z",
     re.IGNORECASE,
 )
-_MATERIAL = ("context", "contexts", "passage", "choices", "options")  # what a question may be about
-_MATERIAL_KEY = re.compile(r"\w|(\w+_)?(text|content|sentence|passage|context|choice|option|value)s?", re.IGNORECASE)
+_CONTEXT_NAMES = ("context", "contexts", "passage", "choices", "options")  # columns that a question may refer to
+_CONTEXT_KEY = re.compile(r"\w|(\w+_)?(text|content|sentence|passage|context|choice|option|value)s?", re.IGNORECASE)
 
 
 @cache
-def named_for_a_prompt(column: str) -> bool | None:
+def is_prompt_name(column: str) -> bool | None:
     """Whether a column's name says that it holds a prompt, or None if the name does not tell."""
     name = column_name(column)
     if _ABOUT_THE_ROW.search(name):
@@ -40,125 +40,130 @@ def named_for_a_prompt(column: str) -> bool | None:
 
 
 def check_no_prompt(chosen: object, unread: Cells) -> None:
-    """Refuse a pair if an unread column seems to hold its prompt.
+    """Raise BadValue if an unread column seems to hold the prompt of a pair.
 
-    Two plain replies without their prompt would be split at whatever words they happen to share.
+    Without their prompt, two plain completions would be split at whatever words they happen to share.
     """
     if not isinstance(chosen, str) or is_transcript(chosen):
         return
     for column, value in unread.items():
-        if (named := named_for_a_prompt(column)) is False:
+        if (named := is_prompt_name(column)) is False:
             continue
         is_text = isinstance(value, str) and value.strip() and (named or _PROSE.search(value))
         if is_text or (isinstance(value, list) and value and isinstance(value[0], dict)):
             raise BadValue(
                 f"the pair has no prompt column, and {excerpt(column)} holds {excerpt(value)}. If that is the "
-                f"prompt, name it: {setting('prompt', column)}. If each side holds it, set that key to none."
+                f"prompt, name it: {column_override('prompt', column)}. If each side holds it, set that key to none."
             )
 
 
 def score_paths(values: Cells) -> Iterator[str]:
-    """The columns, and the keys of their objects, that hold a list of numbers."""
+    """The dotted paths that may hold a list of scores: columns of numbers, and numeric keys in lists of dicts."""
     for column, value in values.items():
-        if objects := objects_in(value):
+        if objects := dicts_in(value):
             keys = filter(None, (score_key(value), *(key for item in objects for key in _number_paths(item))))
             yield from (f"{column}.{key}" for key in keys)
         elif isinstance(value, list | str) and not column.lower().endswith("ids") and _NUMBERS.fullmatch(str(value)):
             yield column
 
 
-def text_path(column: str, replies: object) -> str | None:
-    """Where a list's objects seem to hold their texts, if that is under no known key."""
-    objects = objects_in(replies)
+def text_path(column: str, completions: object) -> str | None:
+    """Guess the dotted path of the texts in a list of dicts, if they are under no known key."""
+    objects = dicts_in(completions)
     if any(is_message(item) or not item.keys().isdisjoint(TEXT_KEYS) for item in objects):
         return None
     texts = [(len(text), key) for item in objects for key, text in item.items() if isinstance(text, str)]
     return f"{column}.{max(texts)[1]}" if texts else None
 
 
-def check_replies(column: str, replies: object, unread: Cells, needs_scores: bool) -> None:
-    """Refuse a list of replies whose texts or scores seem to stand where they are not read.
+def check_completions(column: str, completions: object, unread: Cells, needs_scores: bool) -> None:
+    """Raise BadValue if the texts or the scores of a list of completions seem to be in a place that is not read.
 
-    A list without its scores would be taken as best first.
+    A list without scores would be read as best first.
     """
-    texts = text_path(column, replies)
-    may_score = needs_scores and (texts or not score_key(replies))
-    scores = next(score_paths({column: replies} | unread), None) if may_score else None
-    mapping = " ".join(setting(ours, path) for ours, path in (("responses", texts), ("scores", scores)) if path)
-    told = f"{mapping}. {direction(scores)}" if scores else f"{mapping}."
+    texts = text_path(column, completions)
+    may_score = needs_scores and (texts or not score_key(completions))
+    scores = next(score_paths({column: completions} | unread), None) if may_score else None
+    mapping = " ".join(
+        column_override(standard, path) for standard, path in (("responses", texts), ("scores", scores)) if path
+    )
+    advice = f"{mapping}. {score_direction(scores)}" if scores else f"{mapping}."
     if texts:
-        raise BadValue(f"the replies in {excerpt(column)} have no `text`. If this is what they hold, set {told}")
+        raise BadValue(f"the completions in {excerpt(column)} have no `text`. If this is what they hold, set {advice}")
     if scores:
         raise BadValue(
-            f"the replies have no scores, and {excerpt(scores)} holds numbers. If those judge the replies, name "
-            f"them: {told} If the list is best first, set that key to none."
+            f"the completions have no scores, and {excerpt(scores)} holds numbers. If those are scores, name "
+            f"them: {advice} If the list is best first, set that key to none."
         )
 
 
 def check_no_media(unread: Cells, mapped: str | None) -> None:
-    """Refuse a row with images, videos or sounds, as its text would be trained without what it speaks of."""
+    """Raise BadValue if a row has images, video or audio, because its text would be trained without them."""
     for column, value in unread.items():
         first = value[0] if isinstance(value, list) and value else value
-        is_stored = isinstance(first, dict) and isinstance(first.get("bytes"), bytes)  # as `datasets` stores them
+        is_stored = isinstance(first, dict) and isinstance(first.get("bytes"), bytes)  # how `datasets` stores media
         is_file = isinstance(first, str) and may_name_media(column) and _MEDIA_FILE.search(first)
         is_named = column == mapped or is_media(column) or is_file
         if is_stored or (is_named and not is_empty(value) and not isinstance(value, int | float)):
             raise BadValue(
                 f"{excerpt(column)} holds images or other media, and only text can be trained on. Remove such rows. "
-                "If the text stands without them, set data.columns.images=none."
+                "If the text makes sense without them, set data.columns.images=none."
             )
 
 
 def prompt_parts(unread: Collection[str], settled: Collection[str]) -> dict[str, str]:
-    """The unread columns that may belong to the prompt, each with the key that settles it, unless the user set that."""
-    keys = {name: ours for ours in ("system", "tools") for name in (ours, *ALIASES[ours])}
-    keys |= dict.fromkeys(_MATERIAL, "prompt")
+    """Map each unread column that may belong to the prompt to its `data.columns` key, unless the user set that key."""
+    keys = {name: standard for standard in ("system", "tools") for name in (standard, *ALIASES[standard])}
+    keys |= dict.fromkeys(_CONTEXT_NAMES, "prompt")
     return {column: key for column in unread if (key := keys.get(column_name(column))) and key not in settled}
 
 
-def check_prompt_is_whole(prompt: Content, parts: dict[str, str], names: dict[str, str], values: Cells) -> None:
-    """Refuse a row with a second system prompt or list of tools, or with material that its prompt lacks."""
+def check_prompt_is_complete(prompt: Content, parts: dict[str, str], names: dict[str, str], values: Cells) -> None:
+    """Raise BadValue if a row has a second system prompt or tool list, or context that its prompt lacks."""
     for column, key in parts.items():
         value = values[column]
         texts = value if isinstance(value, list) else [value]
         if key == "prompt":
-            texts = list(_material(as_structure(value), "context" not in column_name(column)))
+            texts = list(_context_texts(as_structure(value), "context" not in column_name(column)))
         is_text = all(isinstance(text, str) for text in texts)
-        if is_empty(value) or (is_text and holds(prompt, texts)):
+        if is_empty(value) or (is_text and contains_all(prompt, texts)):
             continue
         if key != "prompt" and key in names and value != values[names[key]]:
             raise BadValue(
                 f"{excerpt(names[key])} and {excerpt(column)} differ. Join them in one column, or name the one to "
-                f"read, as in {setting(key, column)}."
+                f"read, as in {column_override(key, column)}."
             )
-        own = next((names[name] for name in ("prompt", "instruction", "question", "input") if name in names), None)
-        if key == "prompt" and own:
+        prompt_column = next(
+            (names[name] for name in ("prompt", "instruction", "question", "input") if name in names), None
+        )
+        if key == "prompt" and prompt_column:
+            override = column_override("prompt", prompt_column)
             raise BadValue(
                 f"{excerpt(column)} holds {excerpt(value)}, which the prompt lacks. To add it to the prompt, make it "
-                f"a text column named `input`. To train without it, name the whole prompt: {setting('prompt', own)}."
+                f"a text column named `input`. To train without it, name the whole prompt: {override}."
             )
 
 
-def _material(value: object, takes_numbers: bool) -> Iterator[str]:
-    """The texts in a cell: its own, its list's, and those that its objects hold under a letter or a name for text."""
+def _context_texts(value: object, takes_numbers: bool) -> Iterator[str]:
+    """The texts in a cell, including those in lists and those under dict keys that are letters or names for text."""
     if isinstance(value, dict):
-        value = [item for key, item in value.items() if _MATERIAL_KEY.fullmatch(str(key))]
+        value = [item for key, item in value.items() if _CONTEXT_KEY.fullmatch(str(key))]
     if isinstance(value, str):
         yield value
     for item in value if isinstance(value, list) else ():
         is_number = takes_numbers and isinstance(item, int | float)
-        yield from _material(as_text(item) if is_number else item, takes_numbers)
+        yield from _context_texts(as_text(item) if is_number else item, takes_numbers)
 
 
 def unread_inside(name: str, cell: object) -> Iterator[str]:
-    """The keys that are not read inside the cell of a standard column, each as it follows the column's name."""
+    """The unread keys inside a standard column's cell, as suffixes for the column's name, such as `[].name`."""
     if name == "input" and isinstance(cell, dict) and "messages" in cell:  # OpenAI's request
         known = ("messages", "functions", "parallel_tool_calls", *CONTEXT_COLUMNS)
         yield from (f".{key}" for key, value in cell.items() if key not in known and not is_blank(value))
     if name in ("responses", "answers"):
-        yield from (f"[].{key}" for key in unread_beside_scores(cell))
+        yield from (f"[].{key}" for key in unread_list_keys(cell))
     elif _may_hold_more(cell):
-        yield from (f"[].{key}" for key in unread_keys(without_exchanges(cell) if name == "messages" else cell))
+        yield from (f"[].{key}" for key in unread_keys(exchanges_as_messages(cell) if name == "messages" else cell))
 
 
 def _may_hold_more(cell: object) -> bool:
@@ -169,7 +174,7 @@ def _may_hold_more(cell: object) -> bool:
 
 
 def _number_paths(item: Cells) -> Iterator[str]:
-    """The keys of an object, at any depth, that hold a number. A rating may be one in quotes."""
+    """The dotted paths in a dict that hold a number. A rating or a score may be a number in a string."""
     for key, value in item.items():
         if _NO_SCORE.search(name := column_name(key)) or name in TEXT_KEYS:
             continue

@@ -1,4 +1,4 @@
-"""Reading one cell: text, a label, a number or a list, however the file spells them."""
+"""Reads one cell as text, a label, a number or a list, however the file writes it."""
 
 import json
 import math
@@ -9,13 +9,13 @@ from typing import Any
 
 from data.errors import BadValue, excerpt
 from data.reading.columnar import without_nulls
-from data.reading.rows import GOOD_VOTES, MAX_DEPTH, SpelledNumber, column_name, depth_of
-from data.reading.tables import spelled_structure
+from data.reading.rows import GOOD_VOTES, MAX_DEPTH, FormattedNumber, column_name, depth_of
+from data.reading.tables import parse_structure
 
 _BAD = "0 -1 false no 👎 down thumbsdown thumbdown downvote bad dislike disliked negative undesirable"
 LABELS = dict.fromkeys(GOOD_VOTES.split(), 1) | dict.fromkeys(_BAD.split(), 0)
 _NEVER_CALL = ("system", "user", "human")
-# What separates a vote's words, the colons of :thumbsup:, and an emoji's variation and skin tone.
+# Word separators, the colons of :thumbsup:, and an emoji's variation selector and skin tone.
 _NOISE = re.compile("[\\s_:\ufe0f\U0001f3fb-\U0001f3ff]|(?<=[a-z])-")
 _NO_SCORE = ("n/a", "na", "nan", "none", "null")
 _MEDIA = re.compile(
@@ -34,7 +34,7 @@ def is_blank(value: object) -> bool:
 
 
 def is_empty(value: object) -> bool:
-    """Whether a cell is blank, or a list or an object of nothing else, also as a table spells one."""
+    """Whether a cell is blank, is "[]" or "{}", or is a list or a dict with only empty items."""
     if isinstance(value, list | dict):
         return all(map(is_empty, value.values() if isinstance(value, dict) else value))
     return is_blank(value) or value in ("[]", "{}")
@@ -42,7 +42,7 @@ def is_empty(value: object) -> bool:
 
 @lru_cache(1024)
 def is_media(name: str) -> bool:
-    """Whether a column or a key is named for images, videos or sounds."""
+    """Whether a column or a key is named for images, video or audio."""
     return bool(_MEDIA.fullmatch(column_name(name)))
 
 
@@ -54,12 +54,12 @@ def may_name_media(name: str) -> bool:
 
 @lru_cache(1024)
 def is_rank(name: str) -> bool:
-    """Whether a column of numbers is named for ranks, of which the lowest is best, unlike a `ranking_score`."""
+    """Whether a column's name says that it holds ranks, where the lowest is best. `ranking_score` does not."""
     return bool(_RANKS.search(words_of(re.sub(r"\(.*?\)", "", name))))
 
 
-def direction(name: str) -> str:
-    """In words, which way a column that is mapped as scores is read."""
+def score_direction(name: str) -> str:
+    """A sentence that tells the user whether the highest or the lowest value in a score column is read as best."""
     if is_rank(name):
         return f"{excerpt(name)} is then read as ranks: the lowest is best."
     return f"{excerpt(name)} is then read as scores: the highest is best. If it holds ranks, rename it `rank`."
@@ -75,8 +75,8 @@ def as_text(value: object) -> str:
         return value
     if is_blank(value):
         return ""
-    if isinstance(value, SpelledNumber):
-        return value.spelling
+    if isinstance(value, FormattedNumber):
+        return value.text
     if isinstance(value, int | float):
         return json.dumps(value)
     raise BadValue(f"expected text, found {excerpt(value)}. Write it as a string.")
@@ -110,7 +110,7 @@ def as_number(value: Any) -> float:
 
 
 def as_score(value: object) -> float:
-    """A reply's score, or NaN if it was given none."""
+    """A completion's score, or NaN if it was given none."""
     return math.nan if is_blank(value) or str(value).strip().lower() in _NO_SCORE else as_number(value)
 
 
@@ -125,16 +125,16 @@ def as_list(value: object) -> list[Any]:
     """A cell as a list, parsed from JSON if it is text, as a table's cells are."""
     if is_blank(value):
         return []
-    found = parsed(value)
+    found = parse_json(value)
     if isinstance(found, list):
         return found
     raise BadValue(f"expected a list, found {excerpt(value)}. Write it as a JSON array.")
 
 
 def as_structure(value: object) -> Any:
-    """The list or the object that a table's cell spells, or else the value as it is."""
-    is_spelled = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
-    return found if is_spelled and (found := spelled_structure(str(value))) is not None else value
+    """Parse a table cell that contains a list or a dict. Any other value is returned unchanged."""
+    may_be_structure = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+    return found if may_be_structure and (found := parse_structure(str(value))) is not None else value
 
 
 def as_options(value: object) -> dict[str, Any] | None:
@@ -144,15 +144,15 @@ def as_options(value: object) -> dict[str, Any] | None:
     if not isinstance(options := as_structure(value), dict):
         raise BadValue(f"chat_template_kwargs holds {excerpt(value)}. Write it as a JSON object.")
     for name, option in options.items():
-        if isinstance(option, str) and option.casefold() == "false":  # text is true to a template
+        if isinstance(option, str) and option.casefold() == "false":  # a non-empty string is true in Jinja
             raise BadValue(f'chat_template_kwargs gives {name} the text "{option}". Write false without quotes.')
     return {str(name): option for name, option in options.items() if option is not None} or None
 
 
 def without_padding(cells: dict[str, Any]) -> dict[str, Any]:
-    """A row without the nulls that Arrow added for other rows' keys, if it was written as text from there.
+    """Remove the nulls that Arrow added for other rows' keys, from a row that was exported from Arrow as text.
 
-    Only a null that nobody writes shows that: as a parameter's schema, or as the tool calls of a user or a system.
+    Such a row is recognised by a null that nobody writes: a parameter's schema, or a user or system turn's tool calls.
     """
     tools = cells.get("tools")
     is_padded = isinstance(tools, list) and any(None in _parameters(tool).values() for tool in tools)
@@ -180,8 +180,8 @@ def _parameters(tool: Any) -> dict[str, Any]:
         return {}
 
 
-def parsed(value: object) -> Any:
-    """The value that a string spells as JSON, or else the value as it is."""
+def parse_json(value: object) -> Any:
+    """Parse a string as JSON. Any other value, and a string that is not JSON, is returned unchanged."""
     if not isinstance(value, str):
         return value
     try:

@@ -1,4 +1,4 @@
-"""Which of a row's unread cells judge its reply, by their names and by what a file's first rows hold there."""
+"""Finds the unread columns that hold votes, by their names and by their values in a file's first rows."""
 
 import re
 from collections import defaultdict
@@ -19,26 +19,26 @@ _STARS = re.compile(_WHOSE + r"((star_|thumbs?_|feedback_)?rating|stars|(feedbac
 _MAYBE = re.compile(_WHOSE + r"(votes|score|reward)")
 _FEEDBACK = re.compile(_WHOSE + r"(feedback|reaction)")
 _COUNTED = re.compile(r"thumbs?_?(up|down)|(up|down)vote|(dis)?like")
-_OF_THE_ROW = re.compile(r"(meta_?)?data|meta|(extra_)?info|extras?|annotations?|attributes|properties|review")
+_METADATA = re.compile(r"(meta_?)?data|meta|(extra_)?info|extras?|annotations?|attributes|properties|review")
 _SCALE = re.compile(r"\(.*?\)|\[.*?\]|(\d+[ _]?(-|_|to)[ _]?|out[ _]of[ _]|/\s*)\d+\s*$")
 _THUMB_WORDS = {"👍", "👎", "thumbsup", "thumbsdown", "upvote", "downvote"}
 _MOST_STARS = 10
 
 
 class Kind(Enum):
-    """What a column holds. Of a row's votes, the one of the earliest kind counts."""
+    """What a column holds. If a row has several votes, the one whose kind is listed first counts."""
 
     VOTES = auto()
     REMARKS = auto()  # votes, or free text
     RATINGS = auto()
-    SIGNS = auto()  # 1 and -1 so far, under a name that may also be a count's
+    SIGNS = auto()  # only 1 and -1 so far, under a name that may also mean a count
 
 
 class Vote(NamedTuple):
     column: str
     value: object
     kind: Kind
-    is_inverse: bool  # a yes is against the reply
+    is_inverse: bool  # a yes counts against the completion
 
 
 class VoteColumns:
@@ -54,12 +54,12 @@ class VoteColumns:
         return column in self._objects or _is_object(cell) or self.is_read(column)
 
     def is_read(self, column: str) -> bool:
-        """Whether a column is one of votes, or has had one inside."""
+        """Whether a column holds votes, directly or under a key of its dicts."""
         inner = (path for path in self._words if path.startswith(column + "."))
         return any(map(self._meaning, (column, *inner)))
 
     def votes(self, cells: Cells) -> list[Vote]:
-        """The votes among these cells and inside their objects, the one that counts first."""
+        """The votes in these cells and inside their dicts, in order of priority."""
         found = (Vote(path, cell, *meaning) for path, cell in _leaves(cells) if (meaning := self._meaning(path)))
         return sorted(found, key=lambda vote: vote.kind.value)
 
@@ -73,12 +73,12 @@ class VoteColumns:
 
 
 def _names(path: str) -> list[str]:
-    """What a cell may be called, without a scale or punctuation. The `rating` of a `product` is not the reply's."""
+    """The names to match a path by, without a scale or punctuation. `product.rating` does not count as `rating`."""
     *outer, name = ("_".join(re.findall(r"[^\W_]+", key)) for key in _SCALE.sub("", path.lower()).split("."))
     if not outer:
         return [name]
-    is_of_the_row = _OF_THE_ROW.fullmatch(outer[-1]) or _kind(outer[-1], set())
-    return [f"{outer[-1]}_{name}", *([name] if is_of_the_row else [])]
+    is_metadata = _METADATA.fullmatch(outer[-1]) or _kind(outer[-1], set())
+    return [f"{outer[-1]}_{name}", *([name] if is_metadata else [])]
 
 
 def _kind(name: str, words: set[str]) -> Kind | None:
@@ -98,7 +98,7 @@ def _is_object(cell: object) -> bool:
 
 
 def _leaves(cells: Cells, outer: str = "") -> Iterator[tuple[str, object]]:
-    """Each text, number and truth value, with its path through the objects that hold it."""
+    """Yield each string, number and boolean with its dotted path."""
     for key, cell in cells.items():
         if _is_object(cell) and isinstance(inner := as_structure(cell), dict):
             yield from _leaves(inner, f"{outer}{key}.")

@@ -1,4 +1,4 @@
-"""Votes: whether a reply is desirable, or which of two replies won."""
+"""Votes: whether a completion is desirable, or which of two completions won."""
 
 import re
 from collections import Counter
@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from conf.schema import Votes
 from data.errors import BadValue, Filtered, UserError, excerpt
-from data.layouts.columns import ALIASES, setting
+from data.layouts.columns import ALIASES, column_override
 from data.layouts.prompts import Cells
 from data.layouts.values import LABELS, as_label, as_number, as_score, is_blank, vote_word
 from data.layouts.vote_columns import Kind, Vote
@@ -17,8 +17,8 @@ VOTE_COLUMNS = ("winner", "preference", "winner_model_a")
 _TIES = {"tie", "tie(bothbad)", "draw", "equal", "same", "=", "both", "bothbad", "bothgood", "neither", "none"}
 _SIDES = (("a", "left", "first"), ("b", "right", "second"))
 _NUMBER = re.compile(r"-?\d[\d.]*")
-_ONE_SIDED = 3  # so many preferences without a negative one may have no sign
-# A vote that text follows: "👎 wrong city", "Bad: too long", "1 - Very bad", "1 out of 5".
+_ONE_SIDED = 3  # this many preferences without a negative value suggest an unsigned column
+# A vote followed by text: "👎 wrong city", "Bad: too long", "1 - Very bad", "1 out of 5".
 _LEADING = re.compile(
     r"\s*(👍|👎|thumbs?[ _-]?(?:up|down)\b|[a-z]+(?=:\s|\s[-–—]\s)"
     r"|(?P<number>[-+]?\d+(?:\.\d+)?)(?=\s*(?:[/:(=]|[-–—]\s*[a-z]|out of\b|stars?\b)))",
@@ -32,9 +32,9 @@ _SIGNED = (
 
 
 class VoteReader:
-    """Reads one file's votes, by the usual words and by the user's lists.
+    """Reads one file's votes, using the default vote words and the user's lists.
 
-    Once the user lists a number, the usual numbers have no meaning: 1 of 5 stars is no approval.
+    Once the user lists a number, the default numbers lose their meaning, because 1 of 5 stars is not an approval.
     """
 
     def __init__(self, votes: Votes, notes: Counter[str]) -> None:
@@ -52,8 +52,8 @@ class VoteReader:
         """Take the words for each side from its column's name, and find out whether `preference` is signed."""
         columns = [vote_word(names[name]) for name in ("response_a", "response_b")]
         first, second = map(_words_for, _SIDES, _numbers_of(columns), columns)
-        usual = dict.fromkeys(first - second, 0) | dict.fromkeys(second - first, 1)
-        self._sides = _extended(usual, self._own_sides)
+        defaults = dict.fromkeys(first - second, 0) | dict.fromkeys(second - first, 1)
+        self._sides = _extended(defaults, self._own_sides)
         given = [vote_word(cells["preference"]) for cells in first_rows if "preference" in cells]
         has_negative = any(word.startswith("-") for word in given)
         is_helpsteers = vote_word(names.get("preference", "")) in map(vote_word, ALIASES["preference"])
@@ -62,36 +62,39 @@ class VoteReader:
         self._lacks_sign = self._is_signed and not mapped and not has_negative and "winner" not in names
 
     def check_sign(self, names: dict[str, str], first_rows: list[Cells]) -> None:
-        """Refuse a strength that is never negative, as the second reply would win every time."""
+        """Raise BadValue if the preference is never negative, because the second completion would always win."""
         if not self._lacks_sign:
             return
-        others = [ours for ours in names if ours not in ("preference", "response_a", "response_b")]
-        votes = {ours: {vote_word(row[ours]) for row in first_rows if not is_blank(row.get(ours))} for ours in others}
-        sides = {ours: {self._sides.get(word) for word in words - _TIES} for ours, words in votes.items()}
-        winner = next((names[ours] for ours in others if sides[ours] == {0, 1}), None)
+        others = [standard for standard in names if standard not in ("preference", "response_a", "response_b")]
+        votes = {
+            standard: {vote_word(row[standard]) for row in first_rows if not is_blank(row.get(standard))}
+            for standard in others
+        }
+        sides = {standard: {self._sides.get(word) for word in words - _TIES} for standard, words in votes.items()}
+        winner = next((names[standard] for standard in others if sides[standard] == {0, 1}), None)
         if winner or len(first_rows) >= _ONE_SIDED:
-            mapping = setting("winner", winner) if winner else "data.columns.winner=NAME"
+            mapping = column_override("winner", winner) if winner else "data.columns.winner=NAME"
             raise BadValue(
-                f"{excerpt(names['preference'])} is never negative in the first rows, so it does not say which reply "
-                f"won. Name the column that does: {mapping}. If it is negative where the first reply won, name it in "
+                f"{excerpt(names['preference'])} is never negative in the first rows, so it does not say which side "
+                f"won. Name the column that does: {mapping}. If it is negative where the first side won, name it in "
                 "data.columns.preference."
             )
 
     def is_against(self, votes: list[Vote]) -> bool:
-        """Whether the first of these that is a vote, and no remark or count, is against the reply."""
+        """Whether the first real vote, skipping remarks and counts, is against the completion."""
         for column, value, kind, is_inverse in votes:
-            said = self._without_remark(value)
-            word = vote_word(said)
+            vote = self._without_remark(value)
+            word = vote_word(vote)
             if word not in self._labels and word not in self._skipped:
-                if kind is Kind.SIGNS or (kind is Kind.REMARKS and _is_remark(said)):
+                if kind is Kind.SIGNS or (kind is Kind.REMARKS and _is_remark(vote)):
                     continue
             elif kind is Kind.SIGNS and word == "0" and word not in self._own_labels:
                 continue
-            return self.label(said, column) == is_inverse
+            return self.label(vote, column) == is_inverse
         return False
 
     def _without_remark(self, value: object) -> object:
-        """The vote with which a text starts, or else the value. A number must be listed, as 1 of 5 is no approval."""
+        """The vote at the start of a text, or else the value. A leading number counts only if the user listed it."""
         if not isinstance(value, str) or not (start := _LEADING.match(value)):
             return value
         known = self._skipped.union(self._own_labels if start["number"] else self._labels)
@@ -116,7 +119,7 @@ class VoteReader:
         return bool(self._labels[word])
 
     def winner(self, cells: Cells) -> int:
-        """The position of the reply that won. A tie is filtered out."""
+        """The position of the completion that won. A tie is filtered out."""
         if "winner" in cells:
             return self._side(cells["winner"], cells)
         if "preference" not in cells:
@@ -135,15 +138,15 @@ class VoteReader:
             return self._sides[word]
         if word in _TIES:
             raise Filtered("tie")
-        replies = [cells["response_a"], cells["response_b"]]
-        if replies.count(value) == 1 and len(word) > 1:  # the winning reply itself
-            return replies.index(value)
+        completions = [cells["response_a"], cells["response_b"]]
+        if completions.count(value) == 1 and len(word) > 1:  # the cell repeats the winning completion
+            return completions.index(value)
         models = [vote_word(cells.get(name, "")) for name in ("model_a", "model_b")]
         if models.count(word) == 1:
             return models.index(word)
         raise BadValue(
             f"unknown winner {excerpt(value)}. Use A, B or tie, or list your own: 'data.votes.a=[0]' "
-            "'data.votes.b=[1]' 'data.votes.skip=[unsure]'. If the number is negative for the first reply and "
+            "'data.votes.b=[1]' 'data.votes.skip=[unsure]'. If the number is negative for the first completion and "
             "positive for the second, name its column in data.columns.preference."
         )
 
@@ -163,22 +166,22 @@ def _is_remark(value: object) -> bool:
 
 
 def score_columns(columns: Collection[str], names: dict[str, str]) -> list[tuple[str, str]]:
-    """The columns that score the chosen reply, as `score_chosen` does, each with its twin for the rejected one."""
-    spelled = {column_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\.", "_", column)): column for column in columns}
+    """The pairs of columns that score the two sides, such as `score_chosen` and `score_rejected`."""
+    by_name = {column_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\.", "_", column)): column for column in columns}
     own = tuple(column_name(names.get(side, side)) for side in ("chosen", "rejected"))
     sides = [("chosen", "rejected"), own, (own[0].partition("_")[0], own[1].partition("_")[0])]
     twins = {
-        (column, spelled[twin]): None
-        for name, column in spelled.items()
+        (column, by_name[twin]): None
+        for name, column in by_name.items()
         if not _SCORE_WORDS.isdisjoint(name.split("_"))
         for good, bad in sides
-        if (twin := name.replace(good, bad)) != name and twin in spelled
+        if (twin := name.replace(good, bad)) != name and twin in by_name
     }
     return list(twins)
 
 
 def is_tie(values: Cells, twins: list[tuple[str, str]]) -> bool:
-    """Whether the two replies have scores, and none of those tells them apart."""
+    """Whether both completions have scores, and all of those scores are equal."""
     gaps = []
     for twin in twins:
         cells = (values[column] for column in twin)
@@ -189,14 +192,14 @@ def is_tie(values: Cells, twins: list[tuple[str, str]]) -> bool:
 
 
 def _check_distinct(votes: Votes) -> None:
-    """Refuse a vote that is listed with opposite meanings."""
+    """Raise UserError if a vote is listed with opposite meanings."""
     for one, other in (("good", "bad"), ("a", "b")):
         if both := sorted(_by_word(getattr(votes, one)).keys() & _by_word(getattr(votes, other))):
             raise UserError(f"{excerpt(both[0])} is in data.votes.{one} and in data.votes.{other}. Keep it in one.")
 
 
 def _numbers_of(columns: list[str]) -> list[str]:
-    """The numbers in two columns' names if those differ in nothing else, unlike `llama2` and `gpt4`; or 1 and 2."""
+    """The numbers in two column names that differ only by number, unlike `llama2` and `gpt4`. Otherwise 1 and 2."""
     found = [number[0] for column in columns if (number := re.search(r"\d+(?=\D*$)", column))]
     is_numbered = len(set(found)) == 2 and len({re.sub(r"\d+", "", column) for column in columns}) == 1
     return found if is_numbered else ["1", "2"]
@@ -212,20 +215,22 @@ def _by_word(*groups: list[str] | None) -> dict[str, int]:
     return {vote_word(vote): at for at, group in enumerate(groups) for vote in group or ()}
 
 
-def _extended(usual: dict[str, int], own: dict[str, int]) -> dict[str, int]:
+def _extended(defaults: dict[str, int], own: dict[str, int]) -> dict[str, int]:
     lists_numbers = any(map(_NUMBER.fullmatch, own))
-    return {word: meaning for word, meaning in usual.items() if not (lists_numbers and _NUMBER.fullmatch(word))} | own
+    return {
+        word: meaning for word, meaning in defaults.items() if not (lists_numbers and _NUMBER.fullmatch(word))
+    } | own
 
 
 def _flagged(cells: Cells) -> int:
-    """The winner, from a column of truth values for each side."""
+    """The winner, from one boolean column for each side."""
     flags = [cells.get(name) for name in ("winner_model_a", "winner_model_b", "winner_tie")]
     first, second, tie = (not is_blank(flag) and as_label(flag) for flag in flags)
     if all(map(is_blank, flags)):
         raise Filtered("blank vote")
     if not first and all(map(is_blank, flags[1:])):
         raise BadValue(
-            "winner_model_a alone does not tell a tie from a win of the second reply. If there are no ties, set "
+            "winner_model_a alone does not tell a tie from a win of model b. If there are no ties, set "
             "data.columns.winner=winner_model_a data.votes.a=1 data.votes.b=0."
         )
     if is_blank(flags[1]) and not (first or tie):

@@ -1,7 +1,7 @@
-"""Parquet and Arrow as rows, as they were before they were stored.
+"""Reads Parquet and Arrow, and restores each row to what it was before it was stored.
 
-Arrow gives every object of a column the keys of all the others, with nulls. Those are taken out again, or a
-template would print one tool's arguments in another's call. A reward gets the cells with their nulls.
+Arrow gives every dict in a column the keys of all the others, as nulls. These nulls are removed, because a template
+would print one tool's arguments in another tool's call. A reward gets the cells with their nulls.
 """
 
 import json
@@ -12,10 +12,10 @@ from typing import IO, Any
 import pyarrow as pa
 
 from data.errors import UserError
-from data.reading.rows import GOOD_VOTES, MAX_ROW_CHARS, SAID, SPEAKERS, Row, check_text, is_message
+from data.reading.rows import CONTENT_KEYS, GOOD_VOTES, MAX_ROW_CHARS, MESSAGE_ROLES, Row, check_text, is_message
 
 Restorer = Callable[[Any], Any]
-_WORDS_IN_FAVOUR = {word for word in GOOD_VOTES.split() if not word.isdigit()}
+_POSITIVE_WORDS = {word for word in GOOD_VOTES.split() if not word.isdigit()}
 
 
 def read_columnar(stream: IO[bytes], origin: str, kind: str) -> Iterator[Row]:
@@ -38,7 +38,7 @@ def batches_of(dataset: Any) -> Iterator[pa.RecordBatch]:
 
 
 def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row]:
-    """Yield the rows of Arrow batches, each with its number as its place."""
+    """Yield the rows of Arrow batches, numbered from 1."""
     number = 0
     for batch in batches:
         names, is_large = batch.schema.names, batch.nbytes > MAX_ROW_CHARS
@@ -67,20 +67,20 @@ def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row
 
 
 def _misleading_classes(schema: pa.Schema) -> dict[str, dict[int, str]]:
-    """The names in each ClassLabel column whose class 0 is a vote in favour, which as a number is one against."""
+    """The class names of each ClassLabel column whose class 0 is a positive vote, which its index would invert."""
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     return {
         name: dict(enumerate(feature["names"]))
         for name, feature in features.items()
         if name in schema.names and isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-        if any(re.sub(r"[ _-]", "", first.lower()) in _WORDS_IN_FAVOUR for first in feature["names"][:1])
+        if any(re.sub(r"[ _-]", "", first.lower()) in _POSITIVE_WORDS for first in feature["names"][:1])
     }
 
 
 def without_nulls(entries: dict[str, Any]) -> dict[str, Any]:
-    """An object without its nulls. A message that says nothing stays a message."""
+    """A dict without its nulls. A message without content keeps a null `content`, so that it is still a message."""
     kept = {key: item for key, item in entries.items() if item is not None}
-    if SAID.isdisjoint(kept) and is_message(entries) and kept.get("role", kept.get("from")) in SPEAKERS:
+    if CONTENT_KEYS.isdisjoint(kept) and is_message(entries) and kept.get("role", kept.get("from")) in MESSAGE_ROLES:
         kept["content"] = None
     return kept
 
@@ -97,7 +97,7 @@ def _restorer(array: pa.Array, unpad: Restorer | None) -> Restorer | None:
     def unless_null(restore: Restorer) -> Restorer:
         return lambda value: None if value is None else restore(value)
 
-    if isinstance(array.type, pa.JsonType):  # as `datasets` stores objects that differ. Its nulls are the user's.
+    if isinstance(array.type, pa.JsonType):  # `datasets` stores mixed dicts as JSON, whose nulls are the user's
         return unless_null(json.loads)
     if isinstance(array, pa.MapArray):
         item = _restorer(array.items, unpad) or (lambda value: value)

@@ -1,7 +1,7 @@
-"""Downloading one split of a hub dataset, and finding it again when the hub is out of reach.
+"""Downloads one split of a Hub dataset, and finds the download again when the Hub is unreachable.
 
-`datasets` finds no download of a subset without the hub, and offers its latest whatever the revision. So a
-note in its cache says which of its files each request was answered with.
+Offline, `datasets` cannot find the download of a subset, and returns its latest download whatever the revision. So a
+manifest in its cache records the files of each path, subset and revision.
 """
 
 import json
@@ -23,14 +23,14 @@ _LISTED = 60  # the most config names in one message
 
 
 class Download(NamedTuple):
-    """One split, as the library stored it."""
+    """One split, as `datasets` stored it."""
 
     fingerprint: str
-    files: list[str]  # in Arrow's format; none if the split was not needed
+    files: list[str]  # Arrow files; empty if the split was not downloaded
 
 
-def open_builder(source: Source, place: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The library's builder for the source's subset at `place`, and the option that chose that subset."""
+def open_builder(source: Source, location: str, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The dataset builder for the source's subset, which is a config or a folder, and the option that selected it."""
     import datasets
 
     choices = [{"data_dir": source.subset}]
@@ -39,22 +39,22 @@ def open_builder(source: Source, place: str, options: dict[str, Any]) -> tuple[A
     errors = []
     for choice in choices:
         try:
-            return datasets.load_dataset_builder(place, **choice, **options), choice
+            return datasets.load_dataset_builder(location, **choice, **options), choice
         except (ConnectionError, datasets.exceptions.DatasetNotFoundError) as error:
-            raise not_loading(source, place, error) from error
-        except Exception as error:  # the library passes on whatever the network and its readers raise
+            raise load_error(source, location, error) from error
+        except Exception as error:  # `datasets` passes on any error from the network or from its readers
             errors.append(error)
     configs = []
     with suppress(Exception):
-        configs = datasets.get_dataset_config_names(place, revision=options["revision"])
-    # Without the hub, the library calls any dataset's one config `default`.
+        configs = datasets.get_dataset_config_names(location, revision=options["revision"])
+    # Offline, `datasets` reports a single config named `default` for any dataset.
     is_missing = isinstance(errors[-1], datasets.data_files.EmptyDatasetError)
     if source.subset and source.subset not in configs and (is_missing or configs not in ([], ["default"])):
         problem = f"has no subset {source.subset}, as a config or as a folder"
     elif not source.subset and len(configs) > 1:
         problem = "has several configs, and no default"
     else:
-        raise not_loading(source, place, errors[0 if source.subset in configs else -1]) from errors[-1]
+        raise load_error(source, location, errors[0 if source.subset in configs else -1]) from errors[-1]
     raise UserError(
         f"{source.path} {problem}. "
         + (f"Its configs are: {list_files(configs, _LISTED)}. " if configs else "")
@@ -62,11 +62,11 @@ def open_builder(source: Source, place: str, options: dict[str, Any]) -> tuple[A
     ) from errors[-1]
 
 
-def not_loading(source: Source, place: str, error: Exception) -> UserError:
+def load_error(source: Source, location: str, error: Exception) -> UserError:
     name, subset = source.path, f" (subset {source.subset})" if source.subset else ""
-    if place != name:
+    if location != name:
         return UserError(
-            f"{name}{subset} does not load as a dataset from {place}: {first_line(error)}\nCheck its files."
+            f"{name}{subset} does not load as a dataset from {location}: {first_line(error)}\nCheck its files."
         )
     return UserError(
         f"{name}{subset} is not a path here, and does not load as a dataset from the hub: {first_line(error)}\n"
@@ -80,18 +80,18 @@ def data_files(builder: Any) -> dict[str, list[str]]:
 
 
 def commit_in(files: list[str]) -> str | None:
-    """The commit that the first of these addresses or cached files names."""
+    """The commit hash in the first of these URLs or cache paths."""
     found = re.findall(r"[@/]([0-9a-f]{40})/", files[0]) if files else []
     return found[-1] if found else None
 
 
-def hash_addresses(files: list[str]) -> str:
-    """A hash of files on the hub, whose addresses hold the commit."""
+def hash_urls(files: list[str]) -> str:
+    """A fingerprint of files on the Hub. Their URLs contain the commit."""
     return xxhash.xxh3_128_hexdigest(repr(files).encode())
 
 
 def download(source: Source, cache_dir: str | None, builder: Any, config: str | None, part: str) -> Any:
-    """One split as a Dataset. Given a split's name alone, the library would download all the others too."""
+    """Download one split as a Dataset. Given only a split's name, `datasets` would download all other splits too."""
     import datasets
 
     dataset = datasets.load_dataset(
@@ -104,22 +104,24 @@ def download(source: Source, cache_dir: str | None, builder: Any, config: str | 
         cache_dir=cache_dir,
         verification_mode="no_checks",  # the card lists the other splits too
     )
-    splits = {name: Download(hash_addresses(files), []) for name, files in data_files(builder).items()}
-    for name, earlier in recall(source, cache_dir).items():
+    splits = {name: Download(hash_urls(files), []) for name, files in data_files(builder).items()}
+    for name, earlier in cached_splits(source, cache_dir).items():
         if name in splits and earlier.fingerprint == splits[name].fingerprint:
             splits[name] = earlier
     splits[part] = splits[part]._replace(files=files_of(dataset))
-    note = _note(source, cache_dir)
+    manifest = _manifest_path(source, cache_dir)
     with suppress(OSError):  # a shared cache may be read-only
-        note.parent.mkdir(exist_ok=True)
-        write_text(note, json.dumps(splits))
+        manifest.parent.mkdir(exist_ok=True)
+        write_text(manifest, json.dumps(splits))
     return dataset
 
 
-def recall(source: Source, cache_dir: str | None) -> dict[str, Download]:
+def cached_splits(source: Source, cache_dir: str | None) -> dict[str, Download]:
     """The splits that were last downloaded for this path, subset and revision, if all their files are still there."""
     try:
-        splits = {name: Download(*split) for name, split in json.loads(_note(source, cache_dir).read_text()).items()}
+        splits = {
+            name: Download(*split) for name, split in json.loads(_manifest_path(source, cache_dir).read_text()).items()
+        }
     except (OSError, ValueError):
         return {}
     return splits if all(Path(file).exists() for split in splits.values() for file in split.files) else {}
@@ -129,8 +131,8 @@ def files_of(dataset: Any) -> list[str]:
     return [entry["filename"] for entry in dataset.cache_files]
 
 
-def offered_by(builder: Any, source: Source) -> dict[str, Download]:
-    """The splits of a download that another program made, unless it may be of another revision."""
+def library_cached_splits(builder: Any, source: Source) -> dict[str, Download]:
+    """The splits that another program left in the `datasets` cache. Raises UserError if the revision may differ."""
     commit = builder.hash
     card = try_to_load_from_cache(str(source.path), "README.md", revision=source.revision, repo_type="dataset")
     wanted = Path(card).parent.name if isinstance(card, str) else source.revision
@@ -142,9 +144,9 @@ def offered_by(builder: Any, source: Source) -> dict[str, Download]:
     return {str(name): Download(builder.cache_dir, files_of(rows)) for name, rows in builder.as_dataset().items()}
 
 
-def _note(source: Source, cache_dir: str | None) -> Path:
+def _manifest_path(source: Source, cache_dir: str | None) -> Path:
     import datasets
 
-    request = digest_of((source.path, source.subset, source.revision))
+    key = digest_of((source.path, source.subset, source.revision))
     cache = user_path(cache_dir or datasets.config.HF_DATASETS_CACHE)
-    return cache / f"preftune-v{FORMAT_VERSION}" / f"{request}.json"
+    return cache / f"preftune-v{FORMAT_VERSION}" / f"{key}.json"

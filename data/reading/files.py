@@ -1,7 +1,7 @@
-"""Data files as rows, each with its place in the file.
+"""Reads a data file as rows, each with its position in the file.
 
-JSON and CSV are read with the standard library, not with `datasets`, whose readers retype text (007,
-NA, dates) and cannot name the line of a fault.
+JSON and CSV are read with the standard library. The readers of `datasets` convert text (007, NA, dates) to other types,
+and cannot name the line of an error.
 """
 
 import gzip
@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from data.errors import UserError, excerpt, first_line
 from data.reading.columnar import read_columnar
-from data.reading.rows import MAX_DEPTH, Row, SpelledNumber, check_text, column_name, depth_of, is_message
+from data.reading.rows import MAX_DEPTH, FormattedNumber, Row, check_text, column_name, depth_of, is_message
 from data.reading.sheets import read_workbook
 from data.reading.tables import read_csv
 
@@ -30,7 +30,7 @@ TABLES = (".csv", ".tsv", WORKBOOK)
 FORMATS = (".jsonl", ".ndjson", ".json", *TABLES, ".parquet", ".arrow")
 _BLOCK = 1 << 20
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten or remove it."
-# chardet, because charset-normalizer takes some short UTF-8 and Windows-1252 files for UTF-16.
+# These are passed to chardet. charset-normalizer mistakes some short UTF-8 and Windows-1252 files for UTF-16.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252"]
 _ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
 
@@ -44,7 +44,7 @@ def file_format(path: Path) -> str | None:
 def read_file(
     path: Path, known: Collection[str] = (), encoding: str | None = None, sheets: list[str] | None = None
 ) -> Iterator[Row]:
-    """Yield a file's rows. `known` column names tell a table's header from a title above it."""
+    """Yield a file's rows. The `known` column names distinguish a table's header from a title above it."""
     kind = file_format(path)
     if kind is None:
         raise UserError(f"{path} is not a data file. Use one of {', '.join(FORMATS)}, gzipped or not.")
@@ -59,7 +59,7 @@ def read_file(
         encoding = encoding or _encoding(path)
         # Undecodable bytes become lone surrogates, so that the readers can name their line.
         with _open(path, "rt", encoding=encoding, errors="surrogateescape") as stream:
-            if stream.read(1) != "\ufeff":  # a named encoding leaves the BOM in
+            if stream.read(1) != "\ufeff":  # an explicit encoding may not strip the BOM
                 stream.seek(0)
             if kind in TABLES:
                 yield from read_csv(stream, str(path), known, "\t" if kind == ".tsv" else ",")
@@ -68,7 +68,7 @@ def read_file(
     except (OSError, EOFError, zlib.error, UnicodeError, LookupError, pa.ArrowException) as error:
         raise UserError(
             f"{path} cannot be read as {kind[1:]}: {first_line(error)}. "
-            "Check that the file is whole and that its extension fits its content."
+            "Check that the file is complete and that its extension fits its content."
         ) from error
 
 
@@ -100,7 +100,7 @@ class _JsonReader:
     """
 
     _space = re.compile(r"\s*")
-    _decoder = json.JSONDecoder(parse_float=SpelledNumber, strict=True)
+    _decoder = json.JSONDecoder(parse_float=FormattedNumber, strict=True)
 
     def __init__(self, stream: IO[str], origin: str, known: Collection[str]) -> None:
         self.stream, self.origin, self.known = stream, origin, known
@@ -108,10 +108,10 @@ class _JsonReader:
 
     def __iter__(self) -> Iterator[Row]:
         if self._peek() == "[":
-            place, rows = f"line {self.line}", self._array()
+            position, rows = f"line {self.line}", self._array()
             first = [*islice(rows, 1)]
-            if first and self._is_turn(first[0].values):  # no array of rows, but the first line's conversation
-                yield Row({"messages": [row.values for row in (*first, *rows)]}, self.origin, place)
+            if first and self._is_turn(first[0].values):  # the array is one conversation, not a list of rows
+                yield Row({"messages": [row.values for row in (*first, *rows)]}, self.origin, position)
             else:
                 yield from first
                 yield from rows
@@ -134,8 +134,8 @@ class _JsonReader:
         self._advance(self.at + 1)
 
     def _row(self) -> Row:
-        place = f"line {self.line}"
-        where = f"{self.origin}, {place}"
+        position = f"line {self.line}"
+        where = f"{self.origin}, {position}"
         value: Any
         while True:
             try:
@@ -144,13 +144,13 @@ class _JsonReader:
             except RecursionError:
                 raise UserError(f"{where}: {_TOO_DEEP}") from None
             except ValueError as error:
-                # No JSON token spans lines, so a fault with a line break after it is not a cut-off read.
-                fault = getattr(error, "pos", self.at)
-                if self.text.find("\n", fault) < 0:
+                # No JSON token spans lines, so an error before a line break is not caused by a partial read.
+                problem = getattr(error, "pos", self.at)
+                if self.text.find("\n", problem) < 0:
                     check_text(self.text[self.at :], where)
                     if self._fill():
                         continue
-                lines_on = self.text.count("\n", self.at, fault)
+                lines_on = self.text.count("\n", self.at, problem)
                 seen = f", seen on line {self.line + lines_on}" if lines_on else ""
                 raise self._error(getattr(error, "msg", first_line(error)).removesuffix(" at") + seen) from None
         text = self.text[self.at : end]
@@ -162,17 +162,17 @@ class _JsonReader:
         if text.count("[") + text.count("{") > MAX_DEPTH and depth_of(value) > MAX_DEPTH:
             raise UserError(f"{where}: {_TOO_DEEP}")
         self._advance(end)
-        return Row(value, self.origin, place)
+        return Row(value, self.origin, position)
 
-    def _error(self, fault: str) -> UserError:
+    def _error(self, problem: str) -> UserError:
         found = self.text[self.at : self.at + 200].partition("\n")[0]
         return UserError(
-            f"{self.origin}, line {self.line}: not a valid JSON row ({fault}). "
-            f"Found {excerpt(found) if found else 'the end of the file'}. Mend or remove it."
+            f"{self.origin}, line {self.line}: not a valid JSON row ({problem}). "
+            f"Found {excerpt(found) if found else 'the end of the file'}. Fix or remove it."
         )
 
     def _peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
+        """Skip whitespace and return the next character, or "" at the end of the file."""
         while True:
             self._advance(self._space.match(self.text, self.at).end())  # type: ignore[union-attr]
             if self.at < len(self.text) or not self._fill():

@@ -1,4 +1,4 @@
-"""Which of a folder's files form which split."""
+"""Assigns a folder's files to splits."""
 
 import logging
 import re
@@ -24,7 +24,7 @@ def is_lock_file(file: Path) -> bool:
 
 
 def _contents(folder: Path) -> list[Path]:
-    """All files under a folder, but for hidden ones and those that describe a dataset."""
+    """All files under a folder, except hidden files and dataset metadata."""
     return [
         file
         for file in sorted(folder.rglob("*"))
@@ -39,8 +39,8 @@ def _contents(folder: Path) -> list[Path]:
 def files_by_split(folder: Path, *named: str | None) -> dict[str, list[Path]]:
     """A folder's data files, by split.
 
-    Files named for a split (test.csv, validation/0.parquet) form it; the others are for training.
-    Workbooks count only in a folder of nothing else, as a workbook often lies beside its own export.
+    Files named for a split (test.csv, validation/0.parquet) form that split, and the others are for training. Workbooks
+    count only if there are no other data files, because a workbook often lies beside its own export.
     """
     kinds = {file: kind for file in _contents(folder) if (kind := file_format(file))}
     kinds = {file: kind for file, kind in kinds.items() if kind != WORKBOOK} or kinds
@@ -58,7 +58,7 @@ def files_by_split(folder: Path, *named: str | None) -> dict[str, list[Path]]:
     def split_of(stem: str) -> str:
         if found := exact.search(stem):
             return words[found[1]]
-        # A word inside a name counts only beside its twin: hh_test beside hh_train.
+        # A word inside a longer name counts only if its training counterpart exists: hh_test needs hh_train.
         for word in _EVAL_WORD.finditer(stem):
             if f"{stem[: word.start()]}train{stem[word.end() :]}" in present:
                 return words[word[1]]
@@ -76,12 +76,14 @@ def list_files(files: Collection[object], limit: int = 8) -> str:
     return ", ".join(map(str, list(files)[:limit])) + more
 
 
-def warn_of_surprises(origin: str, folder: Path | None, train: Collection[Path], held_out: Collection[Path]) -> None:
-    """Say where the files went, if one is unused or is trained on in spite of its name."""
+def warn_of_unexpected_files(
+    origin: str, folder: Path | None, train: Collection[Path], held_out: Collection[Path]
+) -> None:
+    """Log how the files were assigned, if a file is unused or is trained on although its name suggests evaluation."""
     used = {file.resolve() for file in (*train, *held_out)}
     unused = [file for file in _contents(folder) if file.resolve() not in used] if folder else []
     names = (str(file.relative_to(folder)) if folder else file.name for file in train)
     if unused or any(_EVAL_WORD.search(name.lower()) for name in names):
         sides = {"Trained on": train, "Held out": held_out, "Not used": unused}
-        told = " ".join(f"{side}: {list_files(files)}." for side, files in sides.items() if files)
-        log.warning(f"{origin}: {told} To choose otherwise, set the source's path and eval_path.")
+        listing = " ".join(f"{side}: {list_files(files)}." for side, files in sides.items() if files)
+        log.warning(f"{origin}: {listing} To choose otherwise, set the source's path and eval_path.")

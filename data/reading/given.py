@@ -1,8 +1,7 @@
-"""Rows that a Python caller holds in memory, stored as JSON Lines under a hash of their content.
+"""Rows that a Python caller passes in memory, stored as JSON Lines under a hash of their content.
 
-A config names them by that hash alone, so the name is the same on every machine and after the run has moved. A call
-keeps them in a temporary file without a name, which no crash leaves behind, and a run that starts copies them to its
-rows/.
+A config names the rows by that hash alone, so the name is the same on every machine and after the run has moved. During
+the call they are in an unnamed temporary file, which a crash cannot leave behind. A run copies them to rows/.
 """
 
 import json
@@ -26,7 +25,7 @@ import xxhash
 from conf.schema import Data
 from data.errors import UserError, excerpt
 from data.reading.columnar import batches_of, read_batches
-from data.reading.rows import MAX_DEPTH, Row, SpelledNumber, check_text, is_message
+from data.reading.rows import MAX_DEPTH, FormattedNumber, Row, check_text, is_message
 from data.storage import atomic_write, file_digest, is_disk_full, make_folder, user_path
 
 log = logging.getLogger("preftune")
@@ -36,8 +35,8 @@ EVAL_SPLITS = ("validation", "test")
 _NAME = re.compile(r"<(data|eval_data)>:([0-9a-f]{32})")
 _ORIGIN, _PLACE = "`{}`", "row {} (counting from 0)"  # where a row is, for error messages
 _KINDS = "Give a path, a Dataset, a DataFrame or a list of dicts."
-_of_the_call: dict[str, mmap.mmap] = {}  # by digest
-_runs: list[Path] = []  # the run folders whose rows the present job may read
+_current_call: dict[str, mmap.mmap] = {}  # the rows of the current call, by digest
+_runs: list[Path] = []  # the run folders whose rows the current job may read
 
 
 def splits_of(data: Any) -> tuple[Any, Any]:
@@ -55,7 +54,7 @@ def splits_of(data: Any) -> tuple[Any, Any]:
 
 
 def held_out_of(data: Any, keyword: str) -> Any:
-    """The rows to evaluate on: of a dict of splits, its held-out or its only one."""
+    """The rows to evaluate on. Of a dict of splits, this is the held-out split or the only split."""
     if not _has_splits(data):
         return data
     if not (names := [name for name in EVAL_SPLITS if name in data]) and len(data) > 1:
@@ -64,14 +63,14 @@ def held_out_of(data: Any, keyword: str) -> Any:
 
 
 def _has_splits(data: Any) -> bool:
-    """Whether it is a DatasetDict, or a plain dict like one. A dict of columns is not."""
+    """Whether the data is a DatasetDict or a plain dict of splits, and not a dict of columns."""
     if not isinstance(data, Mapping) or not data:
         return False
     return "train" in data or all(hasattr(part, "column_names") for part in data.values())
 
 
 def store_rows(data: Any, keyword: str) -> str:
-    """Keep the rows of the argument `keyword` until `forget_rows`, and return the path by which a source names them."""
+    """Store the rows of the argument `keyword` until `forget_rows`, and return the source path that names them."""
     digest = xxhash.xxh3_128()
     try:
         with tempfile.TemporaryFile() as stream:
@@ -82,7 +81,7 @@ def store_rows(data: Any, keyword: str) -> str:
             if not stream.tell():
                 raise UserError(f"{keyword}= has no rows. If it is an iterator, it may have been read already.")
             stream.flush()
-            _of_the_call[digest.hexdigest()] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+            _current_call[digest.hexdigest()] = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         if not is_disk_full(error):
             raise
@@ -91,7 +90,7 @@ def store_rows(data: Any, keyword: str) -> str:
 
 
 def forget_rows() -> None:
-    _of_the_call.clear()
+    _current_call.clear()
 
 
 @contextmanager
@@ -106,11 +105,11 @@ def rows_of(runs: Iterable[Path]) -> Iterator[None]:
 
 
 def keep_rows(data: Data, run: Path) -> None:
-    """Make a run's rows/ hold the given rows that its sources name, and no others."""
+    """Copy the in-memory rows that a run's sources name to its rows/, and delete any others from there."""
     paths = [str(path) for source in data.sources.values() for path in (source.path, source.eval_path)]
-    named = {rows.digest: rows for rows in map(GivenRows, filter(is_given, paths))}
+    named = {rows.digest: rows for rows in map(InMemoryRows, filter(is_in_memory, paths))}
     for digest, rows in named.items():
-        if not _holds(file := make_folder(run / ROWS, "run_dir") / f"{digest}.jsonl", digest):
+        if not _has_digest(file := make_folder(run / ROWS, "run_dir") / f"{digest}.jsonl", digest):
             with atomic_write(file) as scratch, scratch.open("wb") as stream:
                 stream.writelines(rows.lines())
     for file in run.glob(f"{ROWS}/{'[0-9a-f]' * 32}.jsonl"):
@@ -118,18 +117,20 @@ def keep_rows(data: Data, run: Path) -> None:
             file.unlink()
 
 
-def is_given(path: str) -> bool:
+def is_in_memory(path: str) -> bool:
     return bool(_NAME.fullmatch(path))
 
 
-class GivenRows:
-    """The rows that a path names: those of the present call, or else a copy in a run's folder."""
+class InMemoryRows:
+    """The rows that a source path names, from the current call or else from the copy in a run folder."""
 
     def __init__(self, path: str) -> None:
         keyword, self.digest = _NAME.findall(path)[0]
         self.origin = _ORIGIN.format(keyword)
-        copies = (folder / f"{self.digest}.jsonl" for folder in (*(run / ROWS for run in _runs), _earlier_store()))
-        content = _of_the_call.get(self.digest) or next((file for file in copies if _holds(file, self.digest)), None)
+        copies = (folder / f"{self.digest}.jsonl" for folder in (*(run / ROWS for run in _runs), _legacy_store()))
+        content = _current_call.get(self.digest) or next(
+            (file for file in copies if _has_digest(file, self.digest)), None
+        )
         if content is None:
             raise UserError(
                 f"{path} names rows that were given in Python, and their copy in the run's {ROWS}/ is missing or "
@@ -142,27 +143,27 @@ class GivenRows:
             with self._content.open("rb") as stream:
                 yield from stream
             return
-        start = 0  # the map's own position would be shared by all readers
+        start = 0  # the mmap's own position would be shared by all readers
         while end := self._content.find(b"\n", start) + 1:
             yield self._content[start:end]
             start = end
 
     def __call__(self) -> Iterator[Row]:
         for at, line in enumerate(self.lines()):
-            yield Row(json.loads(line, parse_float=SpelledNumber), self.origin, _PLACE.format(at))
+            yield Row(json.loads(line, parse_float=FormattedNumber), self.origin, _PLACE.format(at))
 
 
-def _holds(file: Path, digest: str) -> bool:
+def _has_digest(file: Path, digest: str) -> bool:
     return file.is_file() and file_digest(file) == digest
 
 
-def _earlier_store() -> Path:
-    """Where the runs of earlier releases have their rows. It is only read."""
+def _legacy_store() -> Path:
+    """The folder where earlier releases stored their rows. Nothing is written to it."""
     return user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "preftune" / "rows-v1"
 
 
 def _rows(data: Any, keyword: str) -> Iterable[Any]:
-    """The rows of anything that holds some."""
+    """Iterate over the rows of a DataFrame, a Dataset, an Arrow stream or any iterable."""
     import pandas as pd
     from datasets import Dataset, IterableDataset
 
@@ -184,25 +185,25 @@ def _rows(data: Any, keyword: str) -> Iterable[Any]:
 
 
 def _rows_of_batches(batches: Iterable[pa.RecordBatch], keyword: str) -> Iterator[dict[str, Any]]:
-    """The rows with their nulls, which a reward may read, but for those that Arrow added to messages and tools."""
+    """The rows with their nulls, which a reward may read. Only messages and tools lose the nulls that Arrow added."""
     for row in read_batches(batches, _ORIGIN.format(keyword)):
-        yield row.values | {name: cell for name, cell in row.with_nulls.items() if not _holds_chat(cell)}
+        yield row.values | {name: cell for name, cell in row.with_nulls.items() if not _contains_chat(cell)}
 
 
-def _holds_chat(value: Any) -> bool:
+def _contains_chat(value: Any) -> bool:
     """Whether a cell holds a message, a tool or a call, at any depth."""
     if not isinstance(value, dict):
-        return isinstance(value, list) and any(map(_holds_chat, value))
+        return isinstance(value, list) and any(map(_contains_chat, value))
     is_function = "name" in value and not value.keys().isdisjoint(("parameters", "input_schema", "arguments"))
-    return is_function or is_message(value) or any(map(_holds_chat, value.values()))
+    return is_function or is_message(value) or any(map(_contains_chat, value.values()))
 
 
 def _rows_of_frame(frame: Any, keyword: str) -> Iterator[dict[str, Any]]:
     """A DataFrame's rows. An index that has a name is a column."""
     if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(level=named)
-    if twice := list(frame.columns[frame.columns.duplicated()]):
-        raise UserError(f"{keyword}= has two columns named {excerpt(twice[0])}. Drop or rename one.")
+    if duplicates := list(frame.columns[frame.columns.duplicated()]):
+        raise UserError(f"{keyword}= has two columns named {excerpt(duplicates[0])}. Drop or rename one.")
     names = list(map(str, frame.columns))
     return (dict(zip(names, cells, strict=True)) for cells in frame.itertuples(index=False, name=None))
 
@@ -213,13 +214,13 @@ def _line(row: Any, where: str) -> str:
         row = {"messages": row}
     if not isinstance(row, Mapping):
         raise UserError(f'{where} is {excerpt(row)}. Make each row a dict of its columns, such as {{"prompt": ...}}.')
-    line = json.dumps({str(name): _plain(cell, f"{where}, column {name!r}", 2) for name, cell in row.items()})
+    line = json.dumps({str(name): _jsonable(cell, f"{where}, column {name!r}", 2) for name, cell in row.items()})
     check_text(line, where)
     return line + "\n"
 
 
-def _plain(value: Any, where: str, depth: int) -> Any:
-    """A cell in the types that JSON has. pandas' marks for an empty one become None."""
+def _jsonable(value: Any, where: str, depth: int) -> Any:
+    """Convert a cell to JSON types. pandas' missing values become None."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
@@ -227,17 +228,17 @@ def _plain(value: Any, where: str, depth: int) -> Any:
     if isinstance(value, Mapping | list | tuple) and depth > MAX_DEPTH:
         raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep. Flatten or remove it.")
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, where, depth + 1) for key, item in value.items()}
+        return {str(key): _jsonable(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, where, depth + 1) for item in value]
+        return [_jsonable(item, where, depth + 1) for item in value]
     if type(value).__name__ in ("NAType", "NaTType"):
         return None
     if isinstance(value, date | time | timedelta | Decimal | PurePath | uuid.UUID):
         return str(value)
     if isinstance(value, np.floating):
-        return _plain(float(str(value)), where, depth)  # as it is written: 0.1, not 0.10000000149
+        return _jsonable(float(str(value)), where, depth)  # gives 0.1, not 0.10000000149
     if hasattr(value, "tolist"):  # NumPy's and torch's arrays and numbers
-        return _plain(value.tolist(), where, depth)
+        return _jsonable(value.tolist(), where, depth)
     raise UserError(
         f"{where} holds a value of the type {type(value).__name__}. Drop the column, or make it text, numbers, "
         "lists and dicts."

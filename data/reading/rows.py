@@ -1,4 +1,4 @@
-"""A row with its place, and the limits that every reader holds it to."""
+"""A row with its position in a file, and the limits that every reader enforces."""
 
 import re
 from collections.abc import Mapping
@@ -9,36 +9,36 @@ from data.errors import UserError, excerpt
 MAX_ROW_CHARS = 16_000_000
 GOOD_VOTES = "1 true yes 👍 up thumbsup thumbup upvote good like liked positive desirable"
 MAX_DEPTH = 64
-SAID = {"content", "value", "tool_calls", "function_call"}  # a message has one of these
-SPEAKERS = ("system", "user", "human", "assistant", "gpt")  # the roles that mark an object as a message
+CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}  # a message has one of these keys
+MESSAGE_ROLES = ("system", "user", "human", "assistant", "gpt")  # the roles that mark an object as a message
 
 
 class Row(NamedTuple):
     values: dict[str, Any]
     origin: str  # the file or dataset
-    place: str  # "line 3" or "row 3"
-    with_nulls: Mapping[str, Any] = {}  # the cells from whose objects Arrow's nulls were removed, as they are stored
+    position: str  # "line 3" or "row 3"
+    with_nulls: Mapping[str, Any] = {}  # the original cells of the columns whose Arrow nulls were removed
 
     @property
     def where(self) -> str:
-        return f"{self.origin}, {self.place}"
+        return f"{self.origin}, {self.position}"
 
 
-class SpelledNumber(float):
-    """A number that remembers its spelling, so that a reply of 4.50 does not become 4.5."""
+class FormattedNumber(float):
+    """A number that remembers its text, so that the completion 4.50 does not become 4.5."""
 
-    spelling: str
+    text: str
 
-    def __new__(cls, spelling: str, value: float | None = None) -> "SpelledNumber":
-        number = super().__new__(cls, spelling if value is None else value)
-        number.spelling = spelling
+    def __new__(cls, text: str, value: float | None = None) -> "FormattedNumber":
+        number = super().__new__(cls, text if value is None else value)
+        number.text = text
         return number
 
 
-class Unreadable(NamedTuple):
+class UnreadableCell(NamedTuple):
     """A cell that holds no usable value. It is an error only if its column is read."""
 
-    fault: str  # with the remedy
+    message: str  # the cause and the remedy
 
 
 def column_name(name: object) -> str:
@@ -47,11 +47,11 @@ def column_name(name: object) -> str:
 
 
 def is_message(value: object) -> bool:
-    return isinstance(value, dict) and ("role" in value or "from" in value) and not SAID.isdisjoint(value)
+    return isinstance(value, dict) and ("role" in value or "from" in value) and not CONTENT_KEYS.isdisjoint(value)
 
 
 def check_text(text: str, where: str) -> None:
-    """Refuse a row that is too long, or that holds undecodable bytes."""
+    """Raise UserError if a row is too long, or contains undecodable bytes."""
     if len(text) > MAX_ROW_CHARS:
         raise UserError(f"{where}: the row is over {MAX_ROW_CHARS:,} characters. Shorten or remove it.")
     if text.isascii():

@@ -11,8 +11,8 @@ from itertools import islice
 from typing import IO, Any
 
 from data.errors import UserError, excerpt, first_line, located
-from data.reading.rows import Row, SpelledNumber, Unreadable, check_text
-from data.reading.tables import TITLE_LINES, check_header, header_merit, read_cell
+from data.reading.rows import FormattedNumber, Row, UnreadableCell, check_text
+from data.reading.tables import TITLE_LINES, check_header, header_score, read_cell
 
 log = logging.getLogger("preftune")
 
@@ -20,7 +20,7 @@ _AS_TEXT = "Format the column as Text, and type the cell again."
 _CONTROL = re.compile(r"_x(00[01][0-9A-F])_")  # how a workbook writes a control character
 _LITERAL = r'(?:"[^"]*"|\\.|\[\$[^]]*\]|[$€£¥ ])*'
 _NUMBER_FORMAT = re.compile(rf"({_LITERAL})(#,##0|0+)(?:\.(0+))?(%?)({_LITERAL})")
-_XLSXWRITER = 124519  # the `calcId` of the library behind pandas, which stores 0 as each formula's result
+_XLSXWRITER = 124519  # the `calcId` of XlsxWriter, which pandas uses, and which stores 0 as every formula's result
 
 
 def read_workbook(stream: IO[bytes], origin: str, known: Collection[str], wanted: list[str] | None) -> Iterator[Row]:
@@ -31,10 +31,10 @@ def read_workbook(stream: IO[bytes], origin: str, known: Collection[str], wanted
             yield from book.rows(name)
     except UserError:
         raise
-    except Exception as error:  # the library passes on whatever its zip and XML parsers raise
+    except Exception as error:  # openpyxl passes on any error from its zip and XML parsers
         raise UserError(
             f"{origin} cannot be read as xlsx: {first_line(error)}. "
-            "Check that the file is whole, and save it as an Excel workbook without a password."
+            "Check that the file is complete, and save it as an Excel workbook without a password."
         ) from error
 
 
@@ -45,13 +45,13 @@ class _Workbook:
 
     @cached_property
     def results(self) -> Any:
-        """The workbook with each formula's stored result in its place."""
+        """The workbook with each formula replaced by its stored result."""
         return self._load(results=True)
 
     def _load(self, results: bool) -> Any:
         import openpyxl
 
-        with warnings.catch_warnings(action="ignore"):  # of styles and extensions that it would not write back
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles that it could not write back
             book = openpyxl.load_workbook(self.stream, read_only=True, data_only=results, keep_links=False)
         for sheet in book.worksheets:
             sheet.reset_dimensions()  # some programs store a size that leaves rows out
@@ -65,8 +65,8 @@ class _Workbook:
                 raise UserError(f"{self.origin} has no sheet {missing[0]!r}. Choose from {excerpt(list(sheets), 300)}.")
             return wanted
         headers = {name: self._header(name)[1] for name, sheet in sheets.items() if sheet.sheet_state == "visible"}
-        counts = {name: header_merit(header, self.known)[0] for name, header in headers.items() if any(header)}
-        # One known word may stand in any sheet of notes.
+        counts = {name: header_score(header, self.known)[0] for name, header in headers.items() if any(header)}
+        # A single known word can also occur in a sheet of notes.
         tables = [name for name, count in counts.items() if count >= min(2, max(counts.values()))]
         if len(tables) > 1:
             raise UserError(
@@ -81,7 +81,7 @@ class _Workbook:
         at, header = self._header(name)
         check_header(header, f"{self.origin}, sheet {name!r}, row {at}")
         if any(any(cells) for cells in islice(self._lines(name), at - 1)):
-            log.warning(f"{self.origin}: the header of {name!r} is in row {at}; what stands above it is not read.")
+            log.warning(f"{self.origin}: the header of {name!r} is in row {at}; the text above it is not read.")
         for number, cells in islice(enumerate(self._lines(name), 1), at, None):
             if all(isinstance(cell, str) and not cell.strip() for cell in cells):
                 continue
@@ -92,16 +92,16 @@ class _Workbook:
             yield row
 
     def _header(self, name: str) -> tuple[int, list[str]]:
-        """The number of the row with the most known names, or else of the first with text, and its names."""
+        """The header's row number and names. It is the row with the most known names, or else the first with text."""
         filled = ((number, cells) for number, cells in enumerate(self._lines(name), 1) if any(cells))
         top = {
             number: [cell.strip() if isinstance(cell, str) else "" for cell in cells]
             for number, cells in islice(filled, TITLE_LINES)
         }
-        return max(top.items(), key=lambda line: header_merit(line[1], self.known), default=(1, []))
+        return max(top.items(), key=lambda line: header_score(line[1], self.known), default=(1, []))
 
     def _lines(self, name: str) -> Iterator[list[Any]]:
-        """The values of each row of a sheet. The results of formulas are parsed only as far as there are any."""
+        """The values of each row of a sheet. Formula results are parsed only up to the last row that has a formula."""
         computed = None
         for number, cells in enumerate(self.typed[name].iter_rows()):
             if any(cell.data_type == "f" for cell in cells):
@@ -115,7 +115,7 @@ class _Workbook:
         is_missing = result.value is None and result.data_type == "n"
         is_placeholder = result.value == 0 and getattr(self.typed.calculation, "calcId", None) == _XLSXWRITER
         if cell.data_type == "f" and (is_missing or is_placeholder):
-            return Unreadable(
+            return UnreadableCell(
                 f"{cell.coordinate} is the formula {excerpt(cell.value)}, without a stored result. Open and save the "
                 "workbook in a spreadsheet program, or store the cell as text if it is no formula."
             )
@@ -123,7 +123,7 @@ class _Workbook:
 
 
 def _by_column(header: list[str], cells: list[Any]) -> dict[str, Any]:
-    """A row's values by their columns' names. One under no name is listed by its column's letter."""
+    """A row's values by column name. A value without a header is named after its column's letter."""
     from openpyxl.utils import get_column_letter
 
     values = {name: "" for name in header if name}
@@ -141,7 +141,7 @@ def _value(cell: Any) -> object:
     if value is None:
         return ""
     if cell.data_type == "e":
-        return Unreadable(f"{cell.coordinate} holds the error {value}. Mend its formula, or store the cell as text.")
+        return UnreadableCell(f"{cell.coordinate} holds the error {value}. Fix its formula, or store the cell as text.")
     if isinstance(value, str):
         return _CONTROL.sub(lambda code: chr(int(code[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):
@@ -150,20 +150,20 @@ def _value(cell: Any) -> object:
         digits = str(value) if isinstance(value, int) else f"{value:.15g}"  # a spreadsheet shows 15 digits
         if cell.number_format.lower() in ("general", "@"):
             return digits
-        if spelling := _formatted(Decimal(digits), cell.number_format):
-            return SpelledNumber(spelling, value)
-    elif spelling := _iso(value, cell.number_format.lower()):
-        return spelling
-    return Unreadable(
+        if shown := _formatted(Decimal(digits), cell.number_format):
+            return FormattedNumber(shown, value)
+    elif shown := _iso(value, cell.number_format.lower()):
+        return shown
+    return UnreadableCell(
         f"{cell.coordinate} stores {value} in the format {excerpt(cell.number_format)}, "
         f"which may not be what was typed. {_AS_TEXT}"
     )
 
 
 def _formatted(number: Decimal, number_format: str) -> str | None:
-    """A number as its format shows it, if that is made of zeros, decimals, thousands, a percent sign and text."""
+    """Format a number as Excel shows it. None unless the format has only zeros, separators, percent and literals."""
     sections = number_format.split(";")
-    found = _NUMBER_FORMAT.fullmatch(re.sub(r"[_*].", "", sections[0]))  # without the marks for padding
+    found = _NUMBER_FORMAT.fullmatch(re.sub(r"[_*].", "", sections[0]))  # ignores the padding codes
     if not found or (number < 0 and len(sections) > 1):
         return None
     before, whole, decimals, percent, after = found.groups(default="")
@@ -175,7 +175,7 @@ def _formatted(number: Decimal, number_format: str) -> str | None:
 
 
 def _iso(value: object, number_format: str) -> str | None:
-    """A whole date or a time of day in ISO form. A spreadsheet makes other dates of what is typed as 1/2 or 3-4."""
+    """A full date or a time of day in ISO format. None for a partial date, which Excel makes of input like 1/2."""
     codes = re.sub(r'"[^"]*"|\[[^]]*\]', "", number_format)
     precision = "seconds" if "s" in codes else "minutes"
     if isinstance(value, time):

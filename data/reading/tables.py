@@ -1,4 +1,4 @@
-"""Tables as rows: where the header is, what a cell spells, and the reader of CSV."""
+"""Reads CSV and TSV. Finding the header and parsing a cell are shared with the workbook reader."""
 
 import ast
 import csv
@@ -12,10 +12,10 @@ from typing import IO, Any
 
 from data.errors import BadValue, UserError, excerpt
 from data.reading.rows import (
+    CONTENT_KEYS,
     MAX_DEPTH,
     MAX_ROW_CHARS,
-    SAID,
-    SPEAKERS,
+    MESSAGE_ROLES,
     Row,
     check_text,
     column_name,
@@ -28,22 +28,22 @@ log = logging.getLogger("preftune")
 
 TITLE_LINES = 20
 _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']((role|content|from|value)["'])?""")
-_SAID = re.compile(rf"""["']({"|".join(sorted(SAID))})["']\s*:""")
-_SPEAKER = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(SPEAKERS)})["']""")
+_CONTENT_KEY = re.compile(rf"""["']({"|".join(sorted(CONTENT_KEYS))})["']\s*:""")
+_ROLE_ENTRY = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(MESSAGE_ROLES)})["']""")
 # A quoted string, or else a place where NumPy prints no comma between two objects.
 _STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|\}\s+(?=\{)""")
 
 
-def header_merit(cells: Iterable[str], known: Collection[str]) -> tuple[int, bool]:
-    """How much a line looks like the header: its count of known names, and whether it holds any text."""
+def header_score(cells: Iterable[str], known: Collection[str]) -> tuple[int, bool]:
+    """How much a line looks like the header: the number of known names in it, and whether it has any text."""
     named = {column_name(cell) for cell in cells} - {""}
     return len(named.intersection(known)), bool(named)
 
 
 def check_header(header: list[str], where: str) -> None:
     names = [column_name(name) for name in header if name.strip()]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise UserError(f"{where}: two columns are named {excerpt(twice[0])}. Rename one.")
+    if duplicates := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"{where}: two columns are named {excerpt(duplicates[0])}. Rename one.")
 
 
 def _from_python(text: str) -> Any:
@@ -51,8 +51,8 @@ def _from_python(text: str) -> Any:
     return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "},", text.strip()))
 
 
-def spelled_structure(text: str) -> Any:
-    """The list or the object that a cell spells, as JSON or as pandas and `datasets` write it, or else None."""
+def parse_structure(text: str) -> Any:
+    """Parse a list or a dict from a cell, as JSON or as pandas and `datasets` write it. None for any other text."""
     for parse in (json.loads, _from_python):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text)
@@ -62,19 +62,19 @@ def spelled_structure(text: str) -> Any:
 
 
 def read_cell(text: str) -> Content:
-    """A cell's text, or the messages that it spells, whatever the order of their keys."""
+    """A cell's text, or the messages that are written in it, whatever the order of their keys."""
     start = _OBJECTS.match(text)
     if not start:
         return text
     is_list, opens_as_message = bool(start[1]), bool(start[2])
-    has_speaker = bool(_SPEAKER.search(text))
-    if not has_speaker and not (is_list and opens_as_message):
+    has_role = bool(_ROLE_ENTRY.search(text))
+    if not has_role and not (is_list and opens_as_message):
         return text
-    value = spelled_structure(text)
+    value = parse_structure(text)
     items = value if isinstance(value, list) else [value]
     if all(map(is_message, items)):
         return items
-    if has_speaker and (opens_as_message or (is_list and value is None and _SAID.search(text))):
+    if has_role and (opens_as_message or (is_list and value is None and _CONTENT_KEY.search(text))):
         raise BadValue(
             f"the cell {excerpt(text)} looks like messages, but cannot be read as such. "
             "Write it as JSON, or save the rows as JSON Lines, where a string is always text."
@@ -82,19 +82,19 @@ def read_cell(text: str) -> Content:
     return text
 
 
-def _find_header(lines: list[str], known: Collection[str], usual: str) -> tuple[int, str]:
+def _find_header(lines: list[str], known: Collection[str], default_delimiter: str) -> tuple[int, str]:
     """The line and the delimiter that give the most known column names, or else the most columns."""
 
-    def merit(choice: tuple[int, str]) -> tuple[int, bool, int, int]:
+    def score(choice: tuple[int, str]) -> tuple[int, bool, int, int]:
         number, delimiter = choice
         cells = next(csv.reader([lines[number]], delimiter=delimiter), [])
-        return *header_merit(cells, known), -number, len(cells)
+        return *header_score(cells, known), -number, len(cells)
 
-    return max(((n, d) for n in range(len(lines)) for d in (usual, ",", ";", "\t", "|")), key=merit)
+    return max(((n, d) for n in range(len(lines)) for d in (default_delimiter, ",", ";", "\t", "|")), key=score)
 
 
-def read_csv(stream: IO[str], origin: str, known: Collection[str], usual: str) -> Iterator[Row]:
-    """Yield the rows of a table of text. `usual` is the delimiter that its extension suggests."""
+def read_csv(stream: IO[str], origin: str, known: Collection[str], default_delimiter: str) -> Iterator[Row]:
+    """Yield the rows of a delimited text file. `default_delimiter` is the one that its extension suggests."""
 
     def lines() -> Iterator[str]:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), 1):
@@ -105,9 +105,9 @@ def read_csv(stream: IO[str], origin: str, known: Collection[str], usual: str) -
     rest = lines()
     if not (top := list(islice(rest, TITLE_LINES))):
         return
-    skipped, delimiter = _find_header(top, known, usual)
+    skipped, delimiter = _find_header(top, known, default_delimiter)
     if any(line.strip() for line in top[:skipped]):
-        log.warning(f"{origin}: the header is on line {skipped + 1}; what stands above it is not read.")
+        log.warning(f"{origin}: the header is on line {skipped + 1}; the text above it is not read.")
     reader = csv.reader(chain(top[skipped:], rest), delimiter=delimiter, strict=True)
     line = skipped + 1
     try:
@@ -122,7 +122,7 @@ def read_csv(stream: IO[str], origin: str, known: Collection[str], usual: str) -
                 if len(cells) < width or any(cell.strip() for cell in cells[width:]):
                     if set(map(column_name, header)).isdisjoint(known) and width < len(cells):
                         raise BadValue(
-                            f"{excerpt(cells, 200)} stands under {excerpt(header)}, and neither has a known column. "
+                            f"{excerpt(cells, 200)} is under {excerpt(header)}, and neither has a known column. "
                             "Name the columns, as in data.columns.chosen=NAME; a title above them is then skipped."
                         )
                     raise BadValue(

@@ -1,22 +1,22 @@
-"""Leaving out, before tokenizing, the text that the length rule is sure to cut."""
+"""Removes text that truncation is certain to cut, so that it need not be tokenized."""
 
 from data.tokens.chat import Piece
 from data.tokens.tokenizer import Tokenizer, tokenize
 
-_MARGIN = 64  # tokens. Those near a cut may differ from the whole text's, so none of them may be kept.
-_CHARACTERS = 8  # for each token: a first guess, which is doubled until it holds
+_MARGIN = 64  # extra tokens, because the tokens near a cut may differ from those of the whole text
+_CHARS_PER_TOKEN = 8  # a first guess, which is doubled until it is enough
 
 
 class Clipper:
-    """Shortens long texts to ends of over `max_length` tokens, which the length rule cuts as it would the whole."""
+    """Shortens a long text to ends of over `max_length` tokens, so truncation gives the same result as on all of it."""
 
     def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
         self.tokenizer, self.tokens = tokenizer, max_length + _MARGIN
-        self.long = 4 * _CHARACTERS * self.tokens  # a shorter text costs less to tokenize than to measure
-        self.removed = 0  # characters, from all the texts so far
+        self.long = 4 * _CHARS_PER_TOKEN * self.tokens  # a shorter text is cheaper to tokenize than to clip
+        self.removed = 0  # the characters removed so far
 
     def middle(self, text: str) -> tuple[int, int]:
-        """The start and the end of the stretch that no cut can keep."""
+        """The start and the end of the character range that no truncation can keep."""
         if len(text) <= self.long:
             return 0, 0
         start, end = self._reach(text), len(text) - self._reach(text, from_end=True)
@@ -43,7 +43,7 @@ class Clipper:
 
     def _reach(self, text: str, from_end: bool = False) -> int:
         """How many characters at one end of a text hold enough tokens."""
-        size = _CHARACTERS * self.tokens
+        size = _CHARS_PER_TOKEN * self.tokens
         while size < len(text):
             (ids,) = tokenize(self.tokenizer, [text[-size:] if from_end else text[:size]])
             if len(ids) > self.tokens:

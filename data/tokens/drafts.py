@@ -1,4 +1,4 @@
-"""Records to text, as plain text, as a transcript or through the chat template."""
+"""Renders records to text: as plain text, as a transcript or through the chat template."""
 
 import re
 from collections import Counter
@@ -9,22 +9,22 @@ from functools import cached_property
 
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
-from data.layouts.prompts import holds
-from data.layouts.tools import calls_as_text, tools_as_text, uses_tools, without_foreign_nulls
-from data.layouts.turns import ASSISTANT, as_messages, is_trained, merge_record, thought_of, transcript, turn
+from data.layouts.prompts import contains_all
+from data.layouts.tools import calls_as_text, tools_as_text, uses_tools, without_unknown_null_arguments
+from data.layouts.turns import ASSISTANT, as_messages, is_trained, merge_record, reasoning_of, transcript, turn
 from data.records import Message, Record, Turns, to_json
-from data.tokens.chat import LOST_THOUGHTS, Chain, Piece, marked_pieces
-from data.tokens.chats import Chats
+from data.tokens.chat import LOST_REASONING, Chain, Piece, masked_pieces
+from data.tokens.chat_selector import ChatSelector
 from data.tokens.clipping import Clipper
+from data.tokens.reasoning import THINK
 from data.tokens.rendered import RenderedPrompts
 from data.tokens.template import ANSWER, RESERVED
-from data.tokens.thoughts import THINK
 from data.tokens.tokenizer import Tokenizer, adds_bos
 from data.tokens.views import NOTHING_TRAINED
 
-TEMPLATE, TRANSCRIPT, TEXT = "template", "transcript", "text"  # the forms in which a model gets a prompt
+TEMPLATE, TRANSCRIPT, TEXT = "template", "transcript", "text"  # the prompt formats
 _TEXT_KEYS = {"role", "content", "name"}
-_JOINING_SPACE = re.compile(r"\A (?=\S)")  # it joins a completion to plain text, and has no place in a turn
+_JOINING_SPACE = re.compile(r"\A (?=\S)")  # separates a completion from a plain prompt, but not in a turn
 
 
 class NeedsTemplate(UserError):
@@ -32,23 +32,23 @@ class NeedsTemplate(UserError):
 
 
 @dataclass
-class Passage:
+class PathText:
     """The text of one path of a response."""
 
     pieces: list[Piece]
-    context: str | None = None  # all the text before them, where that is not the prompt
+    context: str | None = None  # all text before the pieces, if it differs from the prompt
 
 
 @dataclass
 class Draft:
-    """A record rendered to text."""
+    """An example as text: a record that is rendered, but not yet tokenized."""
 
     record: Record
     prompt: str
-    responses: list[list[Passage]]  # the last of each holds its last turn
+    responses: list[list[PathText]]  # the paths of each response; the last path holds the last turn
     chat: bool
-    given: Record | None = None  # the plain text from which `record` was made, in which form rewards get it
-    follows: bool = False  # its prompt is earlier turns of a conversation, which other drafts train
+    given: Record | None = None  # the plain-text record that `record` was made from, which rewards get
+    follows: bool = False  # the prompt consists of earlier turns, which other drafts train
 
     @property
     def form(self) -> str:
@@ -68,40 +68,40 @@ class Draft:
 
 
 class Drafter:
-    """Renders records. `stops` and `today` are those of `Encoder`."""
+    """Renders records to drafts. See `Encoder` for `stops` and `today`."""
 
     def __init__(self, tokenizer: Tokenizer, config: Data, stops: Sequence[int], today: date | None) -> None:
         if reserved := sorted(RESERVED.intersection(config.template_options)):
             raise UserError(f"data.template_options.{reserved[0]} is not a variable that can be set. Remove it.")
         self.tokenizer, self.config = tokenizer, config
-        self.chats = Chats(tokenizer, stops, today, config.reasoning == "keep")
+        self.chats = ChatSelector(tokenizer, stops, today, config.reasoning == "keep")
         self.template = self.chats.template if tokenizer.chat_template else None
         self.clipper = Clipper(tokenizer, config.max_length)
         self._bos = tokenizer.bos_token if adds_bos(tokenizer) else ""
         self._eos = tokenizer.eos_token
 
     def draft_as_chat(self, record: Record, notes: Counter[str]) -> list[Draft]:
-        """Render a record whose plain prompt is a question, to go through the template once if there is one."""
-        prompt, replies = record.prompt, record.replies
+        """Render a record, treating a plain prompt as a user turn unless it has already been through a template."""
+        prompt, completions = record.prompt, record.replies
         if self.template is None or self.config.chat is False or (record.whole and isinstance(prompt, str)):
             return self.draft(record, notes)
         if not isinstance(prompt, str):
-            asked = [message["content"] for message in record.messages if message["role"] == "user"]
-            # In a longer conversation, another model's markers are something that the user quotes.
-            if not any(map(self._rendered.is_turn if len(asked) == 1 else self._rendered.is_own, asked)):
+            questions = [message["content"] for message in record.messages if message["role"] == "user"]
+            # In a longer conversation, another model's markers are only a quotation by the user.
+            if not any(map(self._rendered.is_turn if len(questions) == 1 else self._rendered.is_own, questions)):
                 return self.draft(record, notes)
-            prompt, replies = _unwrapped(record)
+            prompt, completions = _unwrapped(record)
         elif not self._rendered.is_any(prompt):
             prompt = prompt.removeprefix(self._bos)
-            replies = [_JOINING_SPACE.sub("", reply.removesuffix(self._eos)) for reply in replies]
-        text = replace(record, prompt=prompt, replies=replies, adaptable=True, whole=False)
+            completions = [_JOINING_SPACE.sub("", completion.removesuffix(self._eos)) for completion in completions]
+        text = replace(record, prompt=prompt, replies=completions, adaptable=True, whole=False)
         drafts = self.draft(text, notes)
         if isinstance(record.prompt, str) and not record.adaptable and self.config.chat == "auto":
             drafts[0].given = replace(text, options=drafts[0].record.options)
         return drafts
 
     def draft(self, record: Record, notes: Counter[str]) -> list[Draft]:
-        """Render a record. A conversation gives several drafts if the template rewrites its past."""
+        """Render a record. A conversation gives several drafts if the template rewrites earlier turns."""
         is_text = isinstance(record.prompt, str)
         chat = self.config.chat
         if chat == "auto":
@@ -114,7 +114,7 @@ class Drafter:
             return [self._as_rendered(record) if self._rendered.is_own(record.prompt) else self._plain(record)]
         record = self._with_options(as_messages(record), notes) if chat else as_messages(record)
         if uses_tools(record):
-            record = without_foreign_nulls(record)
+            record = without_unknown_null_arguments(record)
             calls = [message.get("tool_calls") for message in record.messages]
             self._check_text([to_json([record.tools, calls])])
             if not chat:
@@ -123,9 +123,12 @@ class Drafter:
         self._check_text([text for message in record.messages for text in _texts(message)])
         if (last := record.turns[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
             raise Drop("the prompt ends with an assistant turn")
-        if any(reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant" for reply in record.replies):
+        if any(
+            completion[0]["role"] != "assistant" or completion[-1]["role"] != "assistant"
+            for completion in record.replies
+        ):
             raise Drop("the reply is not an assistant turn")
-        if not all(any(map(is_trained, reply)) for reply in record.replies):
+        if not all(any(map(is_trained, completion)) for completion in record.replies):
             raise Filtered(NOTHING_TRAINED)
         drafts = self.render(record, bool(chat), notes)
         if len(drafts) > 1:
@@ -136,28 +139,30 @@ class Drafter:
         """The drafts of a record of messages that has passed the checks of `draft`."""
         turns, tools = record.turns, record.tools
         if not chat:
-            responses = [[Passage(self._transcript(reply, notes))] for reply in record.replies]
+            responses = [[PathText(self._transcript(completion, notes))] for completion in record.replies]
             return [Draft(record, self.clipper.both_ends(_transcript_prompt(turns)), responses, chat=False)]
         renderer = self.chats.of(record)
         prompt = renderer.prompt(turns, tools)
-        replies = [renderer.chains(turns + reply, len(turns), tools, notes, prompt) for reply in record.replies]
-        if len(replies) == 1 and record.label is None:
-            return self._by_turn(record, replies[0])
+        completions = [
+            renderer.chains(turns + completion, len(turns), tools, notes, prompt) for completion in record.replies
+        ]
+        if len(completions) == 1 and record.label is None:
+            return self._by_turn(record, completions[0])
         start, end = self.clipper.middle(prompt)
         clipped = prompt[:start] + prompt[end:]
 
-        def passage(chain: Chain) -> Passage:
+        def path_text(chain: Chain) -> PathText:
             pieces, context = self.clipper.first_pieces(chain.pieces), chain.prompt
             if chain.start == len(turns):
-                return Passage(pieces)
+                return PathText(pieces)
             if context.startswith(prompt[:end]):
                 context = context[:start] + context[end:]
-            return Passage(pieces, context[: len(clipped)] + self.clipper.start(context[len(clipped) :]))
+            return PathText(pieces, context[: len(clipped)] + self.clipper.start(context[len(clipped) :]))
 
-        return [Draft(record, clipped, [list(map(passage, chains)) for chains in replies], chat=True)]
+        return [Draft(record, clipped, [list(map(path_text, chains)) for chains in completions], chat=True)]
 
     def frame(self, draft: Draft) -> list[str]:
-        """The text of a conversation's prompt before and after what its last question or result says."""
+        """The prompt's text before and after the content of its last user or tool turn."""
         record, turns = draft.record, list(draft.record.turns)
         at = -2 if turns[-1]["role"] == "assistant" else -1
         turns[at] = turns[at] | {"content": ANSWER}
@@ -166,35 +171,41 @@ class Drafter:
         return [self.clipper.both_ends(before), self.clipper.both_ends(after)]
 
     def _by_turn(self, record: Record, chains: Iterable[Chain]) -> list[Draft]:
-        """A draft for each chain of a reply that is imitated, as its turns need no common score."""
+        """One draft for each chain of an SFT completion, whose turns need no joint score."""
         turns, drafts = record.turns + record.replies[0], list[Draft]()
         for chain in chains:
             part = replace(record, prompt=turns[: chain.start], replies=[turns[chain.start : chain.end]], whole=False)
-            passage = Passage(self.clipper.first_pieces(chain.pieces))
-            drafts.append(Draft(part, self.clipper.both_ends(chain.prompt), [[passage]], True, follows=bool(drafts)))
+            path_text = PathText(self.clipper.first_pieces(chain.pieces))
+            drafts.append(Draft(part, self.clipper.both_ends(chain.prompt), [[path_text]], True, follows=bool(drafts)))
         if len(drafts) == 1:
             drafts[0].record.whole = record.whole
         return drafts
 
     def _plain(self, record: Record) -> Draft:
-        # Text that spells its own BOS and EOS must not get a second.
+        # Text that already has BOS and EOS must not get them twice.
         prompt = str(record.prompt).removeprefix(self._bos)
-        replies = [reply.removesuffix(self._eos) for reply in record.replies]
-        record = replace(record, prompt=prompt, replies=replies)
-        self._check_text([prompt, *replies])
+        completions = [completion.removesuffix(self._eos) for completion in record.replies]
+        record = replace(record, prompt=prompt, replies=completions)
+        self._check_text([prompt, *completions])
         is_split = record.whole and self.config.overlong == "auto"
-        responses = [[Passage([(reply if is_split else self.clipper.start(reply), True)])] for reply in replies]
+        responses = [
+            [PathText([(completion if is_split else self.clipper.start(completion), True)])]
+            for completion in completions
+        ]
         return Draft(record, self.clipper.both_ends(prompt), responses, chat=False)
 
     def _as_rendered(self, record: Record) -> Draft:
-        """A prompt in the template's own markers as it is, and replies that end as the template's do."""
+        """Keep a prompt that is already in the template's format, and end the completions as the template does."""
         prompt, closing = self._rendered.with_bos(str(record.prompt)), self.chats.endings.closing
         stop = self.chats.endings.answer.stop
-        replies = [reply.rpartition(stop)[0] if reply.rstrip().endswith(stop) else reply for reply in record.replies]
-        replies = [reply.removesuffix(self._eos) for reply in replies]
-        said = [text for reply in replies for text in _texts(turn("assistant", reply))]
-        self._check_text([self._control.sub("", prompt), *said])
-        responses = [[Passage([(self.clipper.start(reply + closing), True)])] for reply in replies]
+        completions = [
+            completion.rpartition(stop)[0] if completion.rstrip().endswith(stop) else completion
+            for completion in record.replies
+        ]
+        completions = [completion.removesuffix(self._eos) for completion in completions]
+        contents = [text for completion in completions for text in _texts(turn("assistant", completion))]
+        self._check_text([self._control.sub("", prompt), *contents])
+        responses = [[PathText([(self.clipper.start(completion + closing), True)])] for completion in completions]
         return Draft(record, self.clipper.both_ends(prompt), responses, chat=True)
 
     @cached_property
@@ -203,7 +214,7 @@ class Drafter:
         return RenderedPrompts(self.template, self._control)
 
     def _with_options(self, record: Record, notes: Counter[str]) -> Record:
-        """The record with the run's template options under its own, so that they go wherever it goes."""
+        """Merge the run's template options into the record's own, which take precedence."""
         options = self.config.template_options | (record.options or {})
         options |= self.chats.thinking_options(record, options)
         if not options:
@@ -216,16 +227,16 @@ class Drafter:
                 notes[f"rows have the template option {name[:60]!r}, which the template does not read"] += 1
         return replace(record, options=options)
 
-    def _transcript(self, reply: Turns, notes: Counter[str]) -> list[Piece]:
-        """A reply in pieces, up to its last trained turn, without the marker that the prompt ends with."""
+    def _transcript(self, completion: Turns, notes: Counter[str]) -> list[Piece]:
+        """A completion as transcript pieces, up to its last trained turn and without its first `Assistant:` marker."""
         pieces: list[Piece] = []
-        for message in reply:
+        for message in completion:
             if is_trained(message):
-                thought, text = thought_of(message), message["content"]
-                if thought and self.config.reasoning == "keep" and "</think>" not in text:
-                    thought, text = "", THINK.around(thought) + text
-                pieces += [(ASSISTANT, False), *marked_pieces(" " + text, message)]
-                notes[LOST_THOUGHTS] += bool(thought)
+                reasoning, text = reasoning_of(message), message["content"]
+                if reasoning and self.config.reasoning == "keep" and "</think>" not in text:
+                    reasoning, text = "", THINK.around(reasoning) + text
+                pieces += [(ASSISTANT, False), *masked_pieces(" " + text, message)]
+                notes[LOST_REASONING] += bool(reasoning)
             elif message["role"] == "assistant":
                 pieces += [(ASSISTANT, False), (" " + message["content"], False)]
             else:
@@ -236,14 +247,14 @@ class Drafter:
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        """A pattern for the tokens that a user's text must not spell: special ones and the template's markers."""
+        """A pattern for the tokens that a user's text must not contain: special tokens and the template's markers."""
         added = self.tokenizer.added_tokens_decoder.values()
         markers = self.template.markers if self.template else []
         tokens = {token.content for token in added if token.special or token.content in markers}
         return re.compile("|".join(map(re.escape, sorted(tokens | {self._eos}))))
 
     def _check_text(self, texts: list[str]) -> None:
-        """Drop a record whose text spells a control token, or cannot be encoded."""
+        """Drop a record whose text contains a control token, or cannot be encoded."""
         text = "\n".join(texts)
         if self.config.control_tokens == "drop" and self._control.search(text):
             raise Drop("control token in the text")
@@ -258,21 +269,26 @@ def _transcript_prompt(turns: Turns) -> str:
 
 
 def _unwrapped(record: Record) -> tuple[str, list[str]]:
-    """The prompt and the replies of a record whose user's turn is a rendered prompt, which must be all its context."""
+    """The plain prompt and completions of a record whose user turn is a rendered prompt, with no other context."""
     record = merge_record(record)
-    said = {message["role"]: message["content"] for message in record.turns}
-    is_one_exchange = len(said) == len(record.prompt) and all(len(reply) == 1 for reply in record.replies)
+    contents = {message["role"]: message["content"] for message in record.turns}
+    is_one_exchange = len(contents) == len(record.prompt) and all(len(completion) == 1 for completion in record.replies)
     is_text = not uses_tools(record) and all(message.keys() <= _TEXT_KEYS for message in record.messages)
-    if not (is_one_exchange and is_text and "user" in said and holds(said["user"], [said.get("system", "")])):
+    if not (
+        is_one_exchange
+        and is_text
+        and "user" in contents
+        and contains_all(contents["user"], [contents.get("system", "")])
+    ):
         raise Drop("a rendered prompt among other turns")
-    begun = said.get("assistant", "")
-    prompt = said["user"] if said["user"].rstrip().endswith(begun.strip()) else said["user"] + begun
-    return prompt, [reply[0]["content"] for reply in record.replies]
+    begun = contents.get("assistant", "")
+    prompt = contents["user"] if contents["user"].rstrip().endswith(begun.strip()) else contents["user"] + begun
+    return prompt, [completion[0]["content"] for completion in record.replies]
 
 
 def _texts(message: Message) -> list[str]:
-    """What a turn says, without the tags of a written thought, which some tokenizers count as control tokens."""
+    """A turn's texts without inline reasoning tags, which some tokenizers count as control tokens."""
     if message["role"] == "assistant" and "</think>" in message["content"]:
-        written, answer = THINK.split(message["content"])
-        message = message | {"content": f"{THINK.inside(written)}\n{answer}"}
+        inline, answer = THINK.split(message["content"])
+        message = message | {"content": f"{THINK.inside(inline)}\n{answer}"}
     return [text for text in message.values() if isinstance(text, str)]

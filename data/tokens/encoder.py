@@ -11,16 +11,16 @@ from data.errors import Drop, Filtered, UserError
 from data.examples import Example, Response
 from data.layouts.turns import is_question, is_trained
 from data.records import Record
-from data.tokens.drafts import Draft, Drafter, Passage
+from data.tokens.drafts import Draft, Drafter, PathText
 from data.tokens.tokenizer import Tokenizer, adds_bos, shared_length, tokenize, tokenize_continuations
 from data.tokens.truncation import cut_head, cut_prompt, cut_responses, first_turns, windows, without_equal_pairs
 
 
 class Encoder:
-    """Renders, tokenizes and shortens records.
+    """Renders, tokenizes and truncates records.
 
-    `keep` is the source's side of an overlong prompt. `reserve` leaves room for a reply that is
-    yet to be sampled. `stops` are the model's own stop tokens, and `today` is the date that a template may print.
+    `keep` is the side of an overlong prompt that is kept. `reserve` leaves room for a completion that is yet to be
+    sampled. `stops` are the model's own stop tokens, and `today` is the date that a template may print.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class Encoder:
         today: date | None = None,
     ) -> None:
         if tokenizer.eos_token_id is None:
-            raise UserError("The tokenizer has no EOS token to end a reply with. Set data.template=chatml.")
+            raise UserError("The tokenizer has no EOS token to end a completion with. Set data.template=chatml.")
         self.tokenizer, self.config, self.keep, self.reserve = tokenizer, config, keep, max(reserve, 1)
         self.stops, self.today = stops, today or date.today()
         self.drafter = Drafter(tokenizer, config, stops, self.today)
@@ -42,33 +42,32 @@ class Encoder:
 
     @property
     def key(self) -> list[object]:
-        """All besides the tokenizer that shapes its tokens, for the key of a cache."""
+        """Every setting besides the tokenizer that affects the tokens, for a cache key."""
         config, template = self.config, self.drafter.template
         lengths = [config.max_length, config.prompt_floor, config.overlong, self.keep]
         text = [config.chat, config.control_tokens, config.reasoning, config.template_options]
         return [*lengths, *text, list(self.stops), template and template.today]
 
     def draft(self, record: Record, notes: Counter[str]) -> list[Draft]:
-        """Render a record. A conversation gives several drafts if the template rewrites its past."""
         return self.drafter.draft(record, notes)
 
     def encode(self, drafts: list[Draft]) -> list[Example]:
-        """Tokenize drafts in one batch. They are not yet cut to `data.max_length`."""
-        passages = [(draft.chat, passage) for draft in drafts for paths in draft.responses for passage in paths]
+        """Tokenize drafts in one batch. The examples are not yet truncated to `data.max_length`."""
+        all_paths = [(draft.chat, path) for draft in drafts for paths in draft.responses for path in paths]
 
-        def replies(chat: bool) -> list[str]:
-            return [text for kind, passage in passages if kind == chat for text, _ in passage.pieces]
+        def completions(chat: bool) -> list[str]:
+            return [text for kind, path in all_paths if kind == chat for text, _ in path.pieces]
 
         prompts = tokenize(self.tokenizer, [draft.prompt for draft in drafts])
-        contexts = iter(tokenize(self.tokenizer, [passage.context for _, passage in passages if passage.context]))
-        plain = iter(tokenize(self.tokenizer, replies(chat=False)))
-        rendered = iter(tokenize_continuations(self.tokenizer, replies(chat=True)))
+        contexts = iter(tokenize(self.tokenizer, [path.context for _, path in all_paths if path.context]))
+        plain = iter(tokenize(self.tokenizer, completions(chat=False)))
+        rendered = iter(tokenize_continuations(self.tokenizer, completions(chat=True)))
         examples = []
         for draft, prompt in zip(drafts, prompts, strict=True):
             prompt, ids = (prompt, rendered) if draft.chat else (self.bos + prompt, plain)
             responses = []
             for paths in draft.responses:
-                *branches, last = (self._path(draft, passage, prompt, ids, contexts) for passage in paths)
+                *branches, last = (self._path(draft, path, prompt, ids, contexts) for path in paths)
                 last.branches = branches
                 responses.append(last)
             if not prompt and responses:  # a document without BOS: nothing predicts its first token
@@ -77,7 +76,7 @@ class Encoder:
         return examples
 
     def fit_all(self, draft: Draft, example: Example, notes: Counter[str] | None = None) -> list[Example]:
-        """The examples to train on: a document's windows, none for a turn that is too late to fit, or else `fit`'s."""
+        """Like `fit`, but a long document gives several windows, and a later turn that does not fit gives none."""
         if self.config.overlong == "auto" and not self.fits(example):
             if draft.is_document:
                 return windows(example, self.bos, self.config.max_length)
@@ -90,7 +89,7 @@ class Encoder:
         return len(example.prompt) + max(example.longest_response, self.reserve) <= self.config.max_length
 
     def fit(self, draft: Draft, example: Example, notes: Counter[str] | None = None) -> Example:
-        """Apply the length rule, and leave out the pairs whose replies have the same tokens."""
+        """Truncate an example to `data.max_length`, and drop the pairs whose completions have the same tokens."""
         if not example.prompt:
             raise Drop("empty prompt")
         if self.fits(example):
@@ -102,13 +101,13 @@ class Encoder:
         return fitted
 
     def _path(
-        self, draft: Draft, passage: Passage, prompt: list[int], ids: Iterator[list[int]], contexts: Iterator[list[int]]
+        self, draft: Draft, path: PathText, prompt: list[int], ids: Iterator[list[int]], contexts: Iterator[list[int]]
     ) -> Response:
         """One path of a response, from the next `ids` for its pieces and the next of `contexts` if it has one."""
-        parts, back = [(next(ids), trained) for _, trained in passage.pieces], 0
+        parts, back = [(next(ids), trained) for _, trained in path.pieces], 0
         if not draft.chat:
             parts[-1] = [*parts[-1][0], self.eos], parts[-1][1]
-        if passage.context:
+        if path.context:
             context = next(contexts)
             shared = shared_length(prompt, context)
             parts, back = [(context[shared:], False), *parts], len(prompt) - shared
@@ -122,13 +121,13 @@ class Encoder:
             raise Filtered("longer than data.max_length")
         record, is_auto = draft.record, self.config.overlong == "auto"
         if not isinstance(record.prompt, str):
-            if is_auto and len(record.replies) == 1 and record.label is None:  # it is imitated, turn by turn
+            if is_auto and len(record.replies) == 1 and record.label is None:  # SFT can drop whole turns from the end
                 example = first_turns(example, self.config.max_length)
                 if self.fits(example):
                     return replace(example, truncated=True)
-                (reply,) = record.replies
-                first = next(at for at, message in enumerate(reply) if is_trained(message))
-                draft = replace(draft, record=replace(record, replies=[reply[: first + 1]], whole=False))
+                (completion,) = record.replies
+                first = next(at for at, message in enumerate(completion) if is_trained(message))
+                draft = replace(draft, record=replace(record, replies=[completion[: first + 1]], whole=False))
             draft, example = self._drop_oldest_turns(draft, example)
         longest = max(example.longest_response, self.reserve)
         length = max(self.config.max_length - longest, self._floor)  # the prompt is truncated first, down to the floor
@@ -136,7 +135,7 @@ class Encoder:
             prompt, (head, tail) = example.prompt, self._frame(draft, example)
             if is_auto and not isinstance(record.prompt, str) and record.prompt[0]["role"] == "system":
                 prompt, head = cut_head(prompt, length, head, tail)
-            # A question may stand before its long context or after it.
+            # The question may come before or after a long context, so both ends are kept.
             keep = "both" if is_auto and self.keep == "end" else self.keep
             example = replace(example, prompt=cut_prompt(prompt, length, keep, head, tail))
         example = cut_responses(example, self.config.max_length - max(0, self.reserve - 1))
@@ -146,14 +145,11 @@ class Encoder:
 
     @property
     def _floor(self) -> int:
-        """The length below which a prompt is not cut.
-
-        A reply that is yet to be sampled cannot be cut, so the prompt gives way further for it.
-        """
+        """The length below which a prompt is not truncated. It is lowered as needed to leave `reserve` tokens free."""
         return min(self.config.prompt_floor, self.config.max_length - self.reserve)
 
     def _drop_oldest_turns(self, draft: Draft, example: Example) -> tuple[Draft, Example]:
-        """Leave out the fewest whole exchanges that will do. The system turn and the last question stay."""
+        """Drop as few of the oldest exchanges as necessary. The system turn and the last question always stay."""
         record = draft.record
         turns = record.turns + (record.replies[0] if record.whole and record.replies else [])
         system = turns[:1] if turns[0]["role"] == "system" else []
@@ -179,7 +175,7 @@ class Encoder:
         return without(bisect_left(range(len(starts)), True, key=enough))
 
     def _frame(self, draft: Draft, example: Example) -> tuple[int, int]:
-        """How many tokens at each end of a prompt a cut must spare. Every path must keep the place that it leaves."""
+        """How many tokens at each end of a prompt must survive truncation: its markers, and every branching point."""
         if isinstance(draft.record.prompt, str):
             return len(self.bos), 0
         prompt, (before, after) = example.prompt, tokenize(self.tokenizer, self.drafter.frame(draft))

@@ -1,4 +1,4 @@
-"""Where a reply stops: the token that ends it, found by rendering and from the model's own stop tokens."""
+"""Finds the tokens that end a completion, by probing the template and from the model's own stop tokens."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,11 +12,11 @@ from data.tokens.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class Ending:
-    """How a finished turn, as the template writes it, becomes a reply that ends with its stop token."""
+    """How a finished turn, as the template writes it, becomes a completion that ends with its stop token."""
 
     stop: str
-    surplus: str = ""  # what the template writes after that token and its line break, such as the next header
-    missing: str = ""  # what it leaves for the next turn to write, or never writes
+    surplus: str = ""  # what the template writes after the stop token and its line break, such as the next header
+    missing: str = ""  # the text up to the stop token that the template leaves to the next turn, or never writes
 
     def of(self, text: str) -> str:
         return text.removesuffix(self.surplus) + self.missing
@@ -28,10 +28,10 @@ def _pattern(tokens: Iterable[str]) -> str:
 
 
 class Endings:
-    """The endings of a template's answers and tool calls. `stops` are those of the model's generation config.
+    """The endings of a template's answers and tool calls. `stops` come from the model's generation config.
 
-    The stop token is the first of EOS and `stops` that closes the turn, or else one of them that opens the next turn.
-    Failing those it is the marker with which the template closes the turn, and failing that EOS is added.
+    The stop token is the first of EOS and `stops` that closes the turn, or else one that opens the next turn. Otherwise
+    it is the marker with which the template closes the turn, and if there is no marker, EOS is added.
     """
 
     def __init__(self, template: Template, stops: Sequence[int] = ()) -> None:
@@ -54,7 +54,7 @@ class Endings:
         found = self._by_known_stop(closing, following)
         if found or not self.answer.missing:
             return found or self._by_marker(closing)
-        return Ending(self._eos, missing=self._eos)  # a turn has no closing marker, so a call's last tag is none
+        return Ending(self._eos, missing=self._eos)  # turns have no closing marker, so a call's last tag is not one
 
     @property
     def closing(self) -> str:
@@ -63,7 +63,7 @@ class Endings:
 
     @property
     def tokens(self) -> list[str]:
-        """The tokens at which sampling must stop. Where only the next turn ends a turn, its markers are among them."""
+        """The tokens at which sampling must stop. If turns have no closing marker, opening markers count too."""
         found = [self.answer.stop, self.call.stop]
         if self.answer.missing:
             starts = (re.match(rf"\s*({self._added})", text) for _, text in (self._after_answer, self._after_call))
@@ -104,6 +104,6 @@ class Endings:
 
 
 def stop_token_ids(tokenizer: Tokenizer, stops: Sequence[int] = ()) -> list[int]:
-    """The tokens that end a reply: EOS, the model's own `stops`, and those that its chat template needs besides."""
+    """The tokens that end a completion: EOS, the model's own `stops`, and any others that its chat template needs."""
     needed = Endings(Template(tokenizer), stops).tokens if tokenizer.chat_template else []
     return list(dict.fromkeys([tokenizer.eos_token_id, *map(tokenizer.convert_tokens_to_ids, needed), *stops]))

@@ -1,6 +1,6 @@
-"""Jinja that lets a chat template render the tools, tool calls or reasoning that it has no place for.
+"""Jinja code that lets a chat template render tools, tool calls or reasoning that it does not support.
 
-An extension rewrites `messages` into text that the template can render, and the template follows it unchanged.
+An extension is put in front of the unchanged template, and rewrites `messages` into text that the template can render.
 Messages without tools or reasoning pass through as they are.
 """
 
@@ -84,10 +84,10 @@ _REASONING = """\
 
 @dataclass(frozen=True)
 class Extension:
-    tools: bool = False  # the list of tools is text before the first turn
-    calls: bool = False  # calls are text in their turn, and results are a user's turns
-    marks: tuple[str, str] | None = None  # reasoning is written between these, before its answer
-    last_only: bool = False  # only in the last turn, as a reasoning model's template drops that of earlier ones
+    tools: bool = False  # write the tool definitions as text before the first turn
+    calls: bool = False  # write calls as text in their turn, and results as user turns
+    marks: tuple[str, str] | None = None  # write reasoning between these tags, before the answer
+    last_only: bool = False  # only in the last turn, because a reasoning model's template drops earlier reasoning
 
     def __bool__(self) -> bool:
         return self != Extension()
@@ -106,13 +106,13 @@ class Extension:
 
     @classmethod
     def of(cls, source: object) -> "Extension":
-        """The extension that a template has, or any of a tokenizer's named templates."""
+        """The extension in a template's source, or in the first of a tokenizer's named templates."""
         source = next(iter(source.values())) if isinstance(source, dict) else source
         found = _HEADER.match(str(source))
         return cls.loads(found[1]) if found else cls()
 
     def applied_to(self, source: str) -> str:
-        """The template with this extension, in place of any that it had."""
+        """The template with this extension, replacing any previous extension."""
         source = without_extension(source)
         if not self:
             return source

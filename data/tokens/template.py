@@ -1,4 +1,4 @@
-"""Running a chat template: turns in, text out."""
+"""Runs a chat template on messages, and probes what the template supports."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -12,13 +12,13 @@ from data.errors import Drop, UserError, excerpt, first_line
 from data.layouts.turns import turn
 from data.records import Message, Turns
 from data.tokens.extensions import Extension
-from data.tokens.forms import in_parts, with_ids, with_text_arguments
+from data.tokens.message_formats import as_content_parts, with_ids, with_text_arguments
 from data.tokens.tokenizer import Tokenizer
 
 Tools = list[dict[str, Any]] | None
 Options = Mapping[str, Any]  # variables for the template
 
-# Arguments of `apply_chat_template`, which a variable of the same name would be taken for.
+# The arguments of `apply_chat_template`, which a template variable of the same name would be mistaken for.
 RESERVED = frozenset(
     {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
     | {"tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"}
@@ -26,7 +26,7 @@ RESERVED = frozenset(
 )
 MARKER = re.compile(r"<[|｜][^\s<>]+[|｜]>|<\w+_of_\w+>|\[/?INST\]")
 
-# A small conversation, whose renderings tell how a template writes each part.
+# A small probe conversation, whose renderings show how a template writes each part.
 ANSWER, RESULT, ARGUMENT, _PURPOSE = "SENTINELxTEXT", "SENTINELxRESULT", "SENTINELxARGUMENT", "SENTINELxPURPOSE"
 QUESTION = [turn("user", "Why?")]
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
@@ -38,20 +38,20 @@ CALL: Message = turn("assistant", "") | {
 
 @cache
 def _compiled(source: str) -> jinja2.Template:
-    """Compile a template in the sandbox, and with the filters, that transformers gives one."""
+    """Compile a template with the sandbox and the filters of transformers."""
     from transformers.utils.chat_template_utils import _compile_jinja_template
 
     environment: Any = _compile_jinja_template(source).environment.overlay()
     is_safe, verdicts = environment.is_safe_attribute, dict[tuple[type, str], bool]()
 
-    def remembered(owner: object, name: str, value: object) -> bool:
-        """The sandbox's verdict, which goes by the type and the name, and takes half of a rendering's time."""
+    def cached_is_safe(owner: object, name: str, value: object) -> bool:
+        """Cache the sandbox's check, which depends only on type and name, and takes half of the rendering time."""
         key = type(owner), name
         if key not in verdicts:
             verdicts[key] = is_safe(owner, name, value)
         return verdicts[key]
 
-    environment.is_safe_attribute = remembered
+    environment.is_safe_attribute = cached_is_safe
     template = environment.from_string(source)
     template.globals = dict(template.globals)  # each rendering copies them, which is slow for a ChainMap
     return template
@@ -64,17 +64,17 @@ def _render_directly(source: str, tokens: Options, turns: Turns, variables: Opti
 
 @cache
 def _dated(source: str, today: date) -> str:
-    """A template whose `strftime_now` tells this day. It becomes a macro, as only plain data can be passed in."""
+    """Make a template's `strftime_now` return this date. It is a macro, because only plain data can be passed in."""
     codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuUwWxXyYzZ]", source)))
     filters = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
 
 
 class Template:
-    """A tokenizer's chat template, or another one given as Jinja. The tokenizer is not changed.
+    """A tokenizer's chat template, or another template given as Jinja source. The tokenizer is not changed.
 
-    `today` is the date for it to print. It is kept only by a template that asks for the date. `extension` takes the
-    place of any that the template has.
+    `today` is the date to print, and is kept only if the template asks for a date. `extension` replaces any extension
+    that the template has.
     """
 
     def __init__(
@@ -98,14 +98,14 @@ class Template:
             if not is_plain and self._call_form:
                 turns = self._call_form(turns)
             if self._wants_parts:
-                turns = in_parts(turns)
+                turns = as_content_parts(turns)
             if is_plain and not tools and self._direct:
                 return _render_directly(*self._direct, turns, variables, generation)
             return self._apply(turns, tools, variables, generation)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template is not valid Jinja at line {error.lineno}: {error.message}. "
-                "Mend it, or set data.template=chatml."
+                "Fix it, or set data.template=chatml."
             ) from None
         except Exception as error:  # a template is a program, and can raise anything
             raise Drop("rejected by the chat template") from error
@@ -113,14 +113,14 @@ class Template:
     def probe(
         self, turns: Turns, tools: Tools = None, options: Options | None = None, *, generation: bool = False
     ) -> str:
-        """The rendering of these turns after a question, or nothing if the template rejects them."""
+        """Render these turns after a fixed question. Returns "" if the template rejects them."""
         try:
             return self.render([*QUESTION, *turns], tools, options, generation=generation)
         except Drop:
             return ""
 
     def mentions(self, name: str) -> bool:
-        """Whether the template's source holds this name, without which it cannot read such a variable."""
+        """Whether the template's source contains this name. If it does not, the template cannot read the variable."""
         return re.search(rf"\b{re.escape(name)}\b", str(self.source or self.tokenizer.chat_template)) is not None
 
     def _source(self, tools: Tools = None) -> str:
@@ -136,31 +136,31 @@ class Template:
         )
 
     def _shows(self, turns: Turns, tools: Tools, *texts: str) -> bool:
-        """Whether these turns, just as they are, come out with each of these texts."""
+        """Whether the rendering of these turns, in their present format, contains each of the texts."""
         try:
             rendered = self._apply(turns, tools, {}, generation=turns[-1]["role"] != "assistant")
-        except Exception:  # rendering reports it, if no other form works
+        except Exception:  # `render` reports the error if no other format works
             return False
         return all(text in rendered for text in texts)
 
     @cached_property
     def _wants_parts(self) -> bool:
         exchange = [*QUESTION, turn("assistant", ANSWER)]
-        return not self._shows(exchange, None, ANSWER) and self._shows(in_parts(exchange), None, ANSWER)
+        return not self._shows(exchange, None, ANSWER) and self._shows(as_content_parts(exchange), None, ANSWER)
 
     @cached_property
     def _call_form(self) -> Callable[[Turns], Turns] | None:
-        """What a conversation needs for the template to show its calls and results, or None if nothing will do."""
+        """The conversion after which the template renders tool calls and results, or None if no conversion works."""
         forms: list[Callable[[Turns], Turns]] = [list, with_ids, with_text_arguments]
         turns = [*QUESTION, CALL, turn("tool", RESULT)]
         return next((form for form in forms if self._shows(form(turns), TOOLS, ARGUMENT, RESULT)), None)
 
     @cached_property
     def _direct(self) -> tuple[str, Options] | None:
-        """The template's source and special tokens, if they render plain turns just as the tokenizer does.
+        """The template's source and special tokens, if rendering plain turns with them directly matches the tokenizer.
 
-        `apply_chat_template` spends more time copying and checking its input than rendering it, and
-        rendering is most of what preparing data costs.
+        `apply_chat_template` spends more time copying and checking its input than rendering it, and rendering is most
+        of the cost of preparing data.
         """
         probe = [*QUESTION, turn("assistant", " So. "), *QUESTION]
         try:
@@ -169,7 +169,7 @@ class Template:
                 _render_directly(*direct, turns, {}, generation) == self._apply(turns, None, {}, generation)
                 for turns, generation in ((probe, True), (probe[:2], False))
             )
-        except Exception:  # whatever it is, the tokenizer's own way will report it
+        except Exception:  # `apply_chat_template` reports the error when it is used instead
             return None
         return direct if same else None
 
@@ -182,7 +182,7 @@ class Template:
             text = first_line(error.__cause__ or error)
         if ANSWER not in text:
             raise UserError(
-                f"The chat template does not render a question and its reply; it gave {excerpt(text)}. "
+                f"The chat template does not render a question and its answer; it gave {excerpt(text)}. "
                 "Set data.template to chatml or to a working template file."
             )
         return text
@@ -198,5 +198,5 @@ class Template:
 
     @cached_property
     def renders_tools(self) -> bool:
-        """Whether it also lists the tools that may be called."""
+        """Whether the template also lists the tool definitions."""
         return self.renders_calls and _PURPOSE in self.probe([], TOOLS, generation=True)

@@ -1,4 +1,4 @@
-"""What preftune asks of a tokenizer, and text to ids through one."""
+"""The tokenizer interface that preftune uses, and helpers that convert between text and token ids."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ def adds_bos(tokenizer: Tokenizer) -> bool:
 
 
 def tokenize(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Ids without any added token, in one batch."""
+    """Tokenize texts in one batch, without adding special tokens."""
     if not texts:
         return []
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -54,7 +54,7 @@ def tokenize(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
 
 
 def tokenize_continuations(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Ids of texts that follow other text: without the space that some tokenizers start every text with."""
+    """Tokenize texts that continue other text, without the leading space that some tokenizers add."""
     alone, anchor, joined = tokenize(tokenizer, ["a", "\n", "\na"])
     if joined[-len(alone) :] == alone:
         return tokenize(tokenizer, texts)
@@ -66,14 +66,14 @@ def tokenize_continuations(tokenizer: Tokenizer, texts: list[str]) -> list[list[
 
 
 def decode_continuation(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int], **options: Any) -> str:
-    """The text of ids that follow those `before`: with the space that some tokenizers drop from a text's start."""
+    """Decode ids that follow the ids `before`, keeping the leading space that some tokenizers drop."""
     context = list(before[-4:])
     start, joined, alone = tokenizer.batch_decode([context, [*context, *ids], ids], **options)
     return joined[len(start) :] if joined.startswith(start) else alone
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens two sequences share at their start."""
+    """The length of the common prefix of two sequences."""
     differing = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))
 

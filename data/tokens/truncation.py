@@ -1,4 +1,4 @@
-"""The length rule, on token ids."""
+"""Truncation of token ids to the length limit."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -7,7 +7,7 @@ from data.errors import Drop
 from data.examples import Example, Response
 from data.records import renumbered
 
-_FEWEST = 32  # tokens of a system turn and the markers around it that stay, so that no marker is cut
+_FEWEST = 32  # the fewest tokens kept of a system turn and its markers, so that no marker is cut
 
 
 def keep_tokens(ids: list[int], length: int, keep: str) -> list[int]:
@@ -18,10 +18,10 @@ def keep_tokens(ids: list[int], length: int, keep: str) -> list[int]:
 
 
 def cut_prompt(ids: list[int], length: int, keep: str, head: int = 0, tail: int = 0) -> list[int]:
-    """Shorten a prompt to `length`, sparing `head` and `tail` tokens: BOS, or a template's frame.
+    """Truncate a prompt to `length`, keeping its first `head` and last `tail` tokens: BOS, or the template's markers.
 
-    A frame that fills the length by itself would leave nothing of the question, so the text inside
-    it then keeps half of `length`.
+    If those tokens alone fill the length, nothing of the question would remain, so the text between them then keeps
+    half of `length`.
     """
     if len(ids) <= length:
         return ids
@@ -31,7 +31,7 @@ def cut_prompt(ids: list[int], length: int, keep: str, head: int = 0, tail: int 
 
 
 def cut_head(ids: list[int], length: int, head: int, tail: int) -> tuple[list[int], int]:
-    """A prompt and its `head`, without the middle of a head that leaves the question under half of `length`."""
+    """Cut the middle of the first `head` tokens if they leave the question under half of `length`. Returns both."""
     spared = length - tail - min(len(ids) - head - tail, length // 2)
     if not _FEWEST <= spared < head:
         return ids, head
@@ -39,12 +39,12 @@ def cut_head(ids: list[int], length: int, head: int, tail: int) -> tuple[list[in
 
 
 def cut_responses(example: Example, max_length: int) -> Example:
-    """Cut each response that does not fit after the prompt. It loses its end, EOS included."""
+    """Truncate each response that does not fit after the prompt. A truncated response has no EOS."""
     room = max_length - len(example.prompt)
     if room < 1:
         raise Drop("the prompt fills data.max_length")
     responses = [response.cut(room) for response in example.responses]
-    return replace(example, responses=responses, lost_an_end=example.longest_response > room)
+    return replace(example, responses=responses, response_truncated=example.longest_response > room)
 
 
 def first_turns(example: Example, max_length: int) -> Example:
@@ -56,7 +56,7 @@ def first_turns(example: Example, max_length: int) -> Example:
 
 
 def windows(document: Example, bos: list[int], max_length: int) -> list[Example]:
-    """A document in parts that train each token once. A later part's prompt is BOS and the token before it."""
+    """Split a document into windows that train each token once. A later prompt is BOS and the previous token."""
     parts, prompt, ids, start = [], document.prompt, document.responses[0].ids, 0
     while start < len(ids):
         end = start + max_length - len(prompt)
@@ -66,7 +66,7 @@ def windows(document: Example, bos: list[int], max_length: int) -> list[Example]
 
 
 def without_equal_pairs(example: Example, reason: str) -> Example:
-    """Leave out the pairs of equal responses, and the responses that are then in no pair. `reason` is for a Drop."""
+    """Drop the pairs of equal responses, and responses that are then unused. Raises Drop(reason) if no pair is left."""
     pairs = [(a, b) for a, b in example.pairs if example.responses[a] != example.responses[b]]
     if len(pairs) == len(example.pairs):
         return example

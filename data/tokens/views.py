@@ -1,4 +1,4 @@
-"""What each kind of training takes from a record, and which records it cannot use."""
+"""Views: what each kind of training takes from a record."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -20,8 +20,8 @@ def _blank(content: Content) -> bool:
     return not any(message["content"].strip() or "tool_calls" in message for message in content)
 
 
-def offered(record: Record) -> set[str]:
-    """The views that a record can serve by its kind, whatever the state of its text."""
+def supported_views(record: Record) -> set[str]:
+    """The views that a record's structure supports, whether or not its text is usable."""
     if record.pairs or record.scores is not None:
         return {"pairs", "labels", "targets"}
     views = {"targets"} if record.replies or record.whole else set()
@@ -29,11 +29,13 @@ def offered(record: Record) -> set[str]:
 
 
 def _usable_pairs(record: Record, notes: Counter[str]) -> np.ndarray:
-    """[pairs, 2]: those of two different replies, neither of them empty. Equal replies go by the first one's place."""
+    """[pairs, 2]: the pairs of two different, non-empty completions. Duplicates get the index of the first."""
     if not record.pairs:
         raise Filtered("no reply is better than another")
-    replies = record.replies
-    pairs = np.array([-1 if _blank(reply) else replies.index(reply) for reply in replies])[np.asarray(record.pairs)]
+    completions = record.replies
+    pairs = np.array([-1 if _blank(completion) else completions.index(completion) for completion in completions])[
+        np.asarray(record.pairs)
+    ]
     chosen, rejected = pairs.T
     filled = np.minimum(chosen, rejected) >= 0
     usable = pairs[filled & (chosen != rejected)]
@@ -50,7 +52,7 @@ def _single(record: Record, at: int, label: bool | None = None) -> Record:
 
 
 def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
-    """One record with all its pairs, and each distinct reply once."""
+    """One record with all its pairs, and each distinct completion once."""
     usable = _usable_pairs(record, notes)
     if len(usable) > max_pairs:
         notes["pairs over data.max_pairs"] += len(usable) - max_pairs
@@ -60,7 +62,7 @@ def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
 
 
 def labels(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
-    """A labelled reply as it is. Of pairs, the replies that only win and those that only lose."""
+    """A labelled completion as it is. From pairs, the completions that only win and those that only lose."""
     if record.label is not None:
         return [_single(record, 0, record.label)]
     usable = _usable_pairs(record, notes)
@@ -73,7 +75,7 @@ def labels(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
 
 
 def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
-    """The reply to imitate. Of a whole conversation, everything from the first trained turn to the last."""
+    """The completion to imitate. For a whole conversation, everything from the first trained turn to the last."""
     if record.label is False:
         raise Filtered("undesirable reply")
     if not record.whole:
@@ -82,18 +84,18 @@ def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
         return [replace(record, prompt="", replies=[record.prompt])]
     turns = record.prompt + (record.replies[0] if record.replies else [])
     # An assistant's greeting, before any user has spoken, is context.
-    asked = next((at for at, message in enumerate(turns) if message["role"] == "user"), None)
-    if asked is None:
+    first_question = next((at for at, message in enumerate(turns) if message["role"] == "user"), None)
+    if first_question is None:
         raise Drop("no user turn")
-    if all(message["role"] != "assistant" for message in turns[asked:]):
+    if all(message["role"] != "assistant" for message in turns[first_question:]):
         raise Drop("no assistant turn")
-    spoken = [at for at in range(asked, len(turns)) if is_trained(turns[at])]
-    if not spoken:
+    trained = [at for at in range(first_question, len(turns)) if is_trained(turns[at])]
+    if not trained:
         raise Filtered(NOTHING_TRAINED)
-    if any(_blank([turns[at]]) for at in spoken):
+    if any(_blank([turns[at]]) for at in trained):
         raise Drop("empty reply")
-    notes["turns left out after the last reply"] += len(turns) - spoken[-1] - 1
-    return [replace(record, prompt=turns[: spoken[0]], replies=[turns[spoken[0] : spoken[-1] + 1]], label=None)]
+    notes["turns left out after the last reply"] += len(turns) - trained[-1] - 1
+    return [replace(record, prompt=turns[: trained[0]], replies=[turns[trained[0] : trained[-1] + 1]], label=None)]
 
 
 def prompts(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
@@ -103,15 +105,15 @@ def prompts(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
 
 VIEWS: dict[str, View] = {"pairs": pairs, "labels": labels, "targets": targets, "prompts": prompts}
 _LACKS = {
-    "pairs": "has no pair of replies, which this mode needs",
-    "labels": "has neither a label nor a pair of replies, one of which KTO needs",
-    "targets": "has no reply, which SFT needs",
+    "pairs": "has no pair of completions, which this mode needs",
+    "labels": "has neither a label nor a pair of completions, one of which KTO needs",
+    "targets": "has no completion, which SFT needs",
 }
 
 
 def apply_view(view: str, record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
-    """The records that a view takes from this one. Raises BadValue if its kind cannot serve the view."""
-    if view in _LACKS and view not in offered(record):
+    """The records that a view takes from this record. Raises BadValue if the record does not support the view."""
+    if view in _LACKS and view not in supported_views(record):
         raise BadValue(_LACKS[view])
     records = VIEWS[view](record, notes, max_pairs)
     if _blank(record.prompt):

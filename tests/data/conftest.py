@@ -58,7 +58,7 @@ def texts(load, tokenizer):
     def decoded(*args, tokenizer=tokenizer, **settings):
         examples = load(*args, tokenizer=tokenizer, **settings).examples()
         return [
-            [tokenizer.decode(ids) for ids in (example.prompt, *(reply.ids for reply in example.responses))]
+            [tokenizer.decode(ids) for ids in (example.prompt, *(completion.ids for completion in example.responses))]
             for example in examples
         ]
 

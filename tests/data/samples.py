@@ -51,8 +51,8 @@ def pair(prompt="Q", chosen="good", rejected="bad"):
     return {"prompt": prompt, "chosen": chosen, "rejected": rejected}
 
 
-def labelled(reply, label):
-    return {"prompt": "Q", "completion": reply, "label": label}
+def labelled(completion, label):
+    return {"prompt": "Q", "completion": completion, "label": label}
 
 
 def write_workbook(path, **sheets):

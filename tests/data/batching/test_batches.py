@@ -7,8 +7,8 @@ from tests.trainers.scoring.test_scoring import any_examples
 
 
 def test_a_packed_batch_holds_each_beginning_once_and_no_token_that_predicts_nothing():
-    replies = [Response([1, 2, 3]), Response([1, 5, 6, 9], [True, True, True, False]), Response([3])]
-    examples = [Example([7, 8], replies), Example([9], [Response([4])])]
+    completions = [Response([1, 2, 3]), Response([1, 5, 6, 9], [True, True, True, False]), Response([3])]
+    examples = [Example([7, 8], completions), Example([9], [Response([4])])]
     batch = packed_batch(examples)
     assert batch.input_ids.tolist() == [[7, 8, 1, 2, 5, 9]]
     assert batch.position_ids.tolist() == [[0, 1, 2, 3, 3, 0]]

@@ -127,7 +127,7 @@ def test_the_reference_cache_tells_responses_apart_by_every_path():
     assert len({sequence_key([3, 4], response) for response in (plain, *others)}) == 4 and plain.flat() is plain
 
 
-def test_dpo_trains_such_a_reply_and_inspection_shows_each_path_as_a_sequence(run):
+def test_dpo_trains_such_a_completion_and_inspection_shows_each_path_as_a_sequence(run):
     rows = [{"prompt": [user("Rain?")], "tools": TOOLS, "chosen": TURNS, "rejected": [assistant("Warm.")]}]
     template = [f"data.template={FOLDER / 'nemotron_3_nano.jinja'}", "data.max_length=4000", "train.batch_size=1"]
     (line,) = run("task=inspect", *template, rows=rows).lines("examples.jsonl")

@@ -45,9 +45,9 @@ def test_an_edit_that_keeps_the_size_and_the_date_is_seen(kind, file, mirror, te
 
 def test_an_edit_to_a_later_file_of_a_folder_is_seen(tmp_path, texts):
     write_jsonl(tmp_path / "set" / "a.jsonl", [pair()])
-    for reply in ("good", "fine"):
-        write_jsonl(tmp_path / "set" / "b.jsonl", [pair("Q", reply)])
-        assert texts(tmp_path / "set")[1][1].startswith(reply)
+    for completion in ("good", "fine"):
+        write_jsonl(tmp_path / "set" / "b.jsonl", [pair("Q", completion)])
+        assert texts(tmp_path / "set")[1][1].startswith(completion)
 
 
 def test_another_chat_template_on_the_same_vocabulary_misses_the_cache(file, texts, tokenizer):

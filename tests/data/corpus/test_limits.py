@@ -54,8 +54,8 @@ def test_rows_that_form_one_example_are_sampled_together(load, numbers):
 
 
 def test_rows_that_are_grouped_are_read_once_for_a_sample(load, monkeypatch):
-    survey, passes = RowReader.survey, []
-    monkeypatch.setattr(RowReader, "survey", lambda self, rows: passes.append(1) or survey(self, rows))
+    survey, passes = RowReader.scan, []
+    monkeypatch.setattr(RowReader, "scan", lambda self, rows: passes.append(1) or survey(self, rows))
     rows = [{"prompt": f"Q{at // 2}", "response": str(at), "helpfulness": at % 2} for at in range(400)]
     assert len(load(rows, max_examples=4)) == 4 and len(passes) == 1
 

@@ -56,8 +56,8 @@ def test_a_preset_reads_its_datasets_columns_and_splits(name, mirror, corpora, t
     dataset, row, splits, view = PRESETS[name]
     for size, split in enumerate(splits, 1):
         mirror(dataset, [row] * size, f"data/{split}-00000-of-00001.parquet")
-    replies = ["good" + END, "bad" + END][: 2 if view == "pairs" else 1]
-    assert texts(preset(name), view) == [[BEGIN + "Q" if name == "tldr" else ASKED, *replies]]
+    completions = ["good" + END, "bad" + END][: 2 if view == "pairs" else 1]
+    assert texts(preset(name), view) == [[BEGIN + "Q" if name == "tldr" else ASKED, *completions]]
     assert corpora(preset(name), view)[1].summary()["rows"] == 2 * (len(splits) - 1)
 
 
@@ -86,7 +86,7 @@ def test_a_subset_is_one_folder_and_none_is_all(mirror, load):
         load(replace(preset("hh"), subset="kind-base"))
 
 
-def test_shp_rows_of_one_post_form_one_example_with_each_reply_once(mirror, load, texts):
+def test_shp_rows_of_one_post_form_one_example_with_each_completion_once(mirror, load, texts):
     rows = [shp_row("Q", "a", 9, "b", 4), shp_row("R", "x", 3, "y", 2), shp_row("Q", "c", 1, "a", 9)]
     mirror(SHP, rows, "askculinary/train.json")
     corpus = load(preset("shp"))
@@ -138,7 +138,7 @@ def test_real_hh_rows_are_rebuilt_from_their_tokens(shared, monkeypatch, corpora
     with gzip.open(shared / "data" / HH / "harmless-base" / "test.jsonl.gz") as lines:
         rows = [list(json.loads(line).values()) for line in lines]
     for example in held_out.examples():
-        assert [tokenizer.decode(example.prompt + reply.ids[:-1]) for reply in example.responses] in rows
+        assert [tokenizer.decode(example.prompt + completion.ids[:-1]) for completion in example.responses] in rows
     assert len(held_out) + sum(held_out.summary()["dropped"].values()) == len(rows) < 1.02 * len(held_out)
 
 

@@ -16,7 +16,7 @@ def batches(tokenizer):
     return run
 
 
-def replies(batches):
+def completions(batches):
     sides = ("chosen_response_only", "rejected_response_only")
     return [tuple(batch[side][0].strip() for side in sides if side in batch) for batch in batches]
 
@@ -32,7 +32,7 @@ def test_prompts_pad_left_and_responses_right_with_the_prompt_unscored(mirror, b
     assert batch["chosen_labels"][0].tolist() == [-100] * size + scored + [-100] * 4
 
 
-def test_each_source_keeps_its_own_side_of_the_prompt_and_a_cut_reply_has_no_eos(mirror, batches, tokenizer):
+def test_each_source_keeps_its_own_side_of_the_prompt_and_a_cut_completion_has_no_eos(mirror, batches, tokenizer):
     mirror(HH, [hh_row("q" * 50, "x" * 50)])
     mirror(SHP, [shp_row("q" * 50, "x" * 50, 9, "bad", 1)])
     for name, prompt in (("hh", asked("q" * 50)[-14:]), ("shp", asked("q" * 50)[:14])):
@@ -51,29 +51,29 @@ def test_hh_splits_at_the_last_shared_turn_and_counts_rows_without_one(mirror, b
     assert "1 no shared prompt" in caplog.text
 
 
-def test_hh_sft_takes_the_chosen_reply_of_a_prompts_last_row(mirror, batches):
+def test_hh_sft_takes_the_chosen_completion_of_a_prompts_last_row(mirror, batches):
     mirror(HH, [hh_row("Q", "first"), hh_row("R", "other"), hh_row("Q", "last")])
-    assert replies(batches("hh", sft_mode=True)) == [("last",), ("other",)]
+    assert completions(batches("hh", sft_mode=True)) == [("last",), ("other",)]
 
 
 def test_shp_keeps_clear_wins_over_zero_and_negative_scores(mirror, batches, caplog):
     scores = [(3, 0), (-2, 5), (4, 2), (3, 2), (0, 0), (-1, -5)]
     mirror(SHP, [shp_row(f"Q{a}{b}", str(a), a, str(b), b) for a, b in scores])
-    assert replies(batches("shp")) == [("3", "0"), ("5", "-2"), ("4", "2")]
+    assert completions(batches("shp")) == [("3", "0"), ("5", "-2"), ("4", "2")]
     assert "3 scores too close" in caplog.text
 
 
-def test_a_repeated_reply_keeps_each_of_its_scores(mirror, batches):
+def test_a_repeated_completion_keeps_each_of_its_scores(mirror, batches):
     mirror(SHP, [shp_row("Q", "same", 1, "other", 4), shp_row("Q", "same", 20, "third", 2)])
-    assert replies(batches("shp", sft_mode=True)) == [("same",)]
+    assert completions(batches("shp", sft_mode=True)) == [("same",)]
 
 
 def test_tied_answers_make_no_pair_and_a_repeated_question_is_merged(mirror, batches, caplog):
     rows = [se_row("Q", ("a", 2), ("b", 2), ("c", 1)), se_row("Q", ("d", 0), ("e", 5)), se_row("R")]
     mirror(SE, rows)
-    assert sorted(replies(batches("se"))) == [("a", "c"), ("b", "c"), ("e", "d")]
+    assert sorted(completions(batches("se"))) == [("a", "c"), ("b", "c"), ("e", "d")]
     assert "1 no reply is better than another" in caplog.text
-    assert replies(batches("se", sft_mode=True)) == [("e",)]
+    assert completions(batches("se", sft_mode=True)) == [("e",)]
 
 
 def test_html_keeps_the_text_of_inline_code_links_and_lists(mirror, batches):
@@ -122,7 +122,7 @@ def test_less_than_a_batch_is_an_error_where_it_would_never_end(mirror, batches)
 
 def test_eos_in_a_text_is_skipped_and_counted(mirror, batches, caplog):
     mirror(HH, [hh_row("Q" + END), hh_row("R", "a" + END), hh_row("S", "a", END), hh_row("T", "kept")])
-    assert replies(batches("hh")) == [("kept", "bad")]
+    assert completions(batches("hh")) == [("kept", "bad")]
     assert "3 EOS in the text" in caplog.text
 
 

@@ -26,8 +26,8 @@ def test_pairs_go_from_a_dataset_to_interleaved_batches_in_several_processes():
     encoded = data.preprocess_dataset(Dataset.from_list(rows), 1024, encode_function=encode, num_proc=2)
     (batch,) = DataLoader(encoded, 4, collate_fn=data.DataCollatorWithPaddingForDPO(tokenizer))
     rests = [ids[start:] for ids, start in zip(batch["input_ids"], batch["prompt_id_lens"], strict=True)]
-    replies = [tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rests]
-    assert replies == [row[side] for row in rows for side in ("chosen", "rejected")]
+    completions = [tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rests]
+    assert completions == [row[side] for row in rows for side in ("chosen", "rejected")]
 
 
 def test_blended_files_become_doubled_kto_batches(tmp_path, tokenizer):

@@ -16,7 +16,7 @@ def make(rows, tokenizer, max_length=64, template=None, **args):
     return UnpairedPreferenceDataset(Dataset.from_list(rows), tokenizer, max_length, strategy, template)
 
 
-def test_without_an_output_key_the_last_message_is_the_reply(tokenizer):
+def test_without_an_output_key_the_last_message_is_the_completion(tokenizer):
     row = {"q": [user("Q"), assistant("A")], "ok": True}
     result = preprocess_data(row, "unused {}", "q", None, "ok", tokenizer.apply_chat_template)
     assert result == (f"{BEGIN}<|user|>Q{END}<|assistant|>", "A" + END, 1)
@@ -47,7 +47,7 @@ def test_neighbours_that_share_a_prompt_bring_one_warning_to_shuffle(tokenizer, 
     assert caplog.text.count("Shuffle") == 1
 
 
-def test_a_space_that_merges_into_the_reply_is_not_counted_as_prompt():
+def test_a_space_that_merges_into_the_completion_is_not_counted_as_prompt():
     tokenizer = byte_tokenizer()
     dataset = make([("A", "46", 1), ("B", "x", 0)], tokenizer, template="{}: ")
     ids, _, _, lengths = dataset.collate_fn(list(dataset))

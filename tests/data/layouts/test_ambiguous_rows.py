@@ -48,7 +48,7 @@ def test_scores_under_a_near_name_are_read(name, texts):
     assert texts([beside]) == texts([inside]) == texts([pair()])
 
 
-def test_unknown_numbers_with_a_list_of_replies_stop_the_run(texts, mapped):
+def test_unknown_numbers_with_a_list_of_completions_stop_the_run(texts, mapped):
     rows = [{"prompt": "Q", "responses": ["bad", "good"], "votes": [1, 9]}]
     with pytest.raises(UserError, match=r"line 1.*votes.*columns\.scores=votes"):
         texts(rows)
@@ -63,7 +63,7 @@ def test_a_finished_conversation_beside_a_pair_is_not_glued_to_it(sides, texts):
     assert texts([{"messages": GOOD, "chosen": sides[0], "rejected": sides[1]}]) == texts([pair([user("Q")])])
 
 
-def test_a_finished_conversation_beside_another_reply_stops_the_run(texts, mapped):
+def test_a_finished_conversation_beside_another_completion_stops_the_run(texts, mapped):
     rows = [{"messages": GOOD, "answer": "4"}]
     with pytest.raises(UserError, match=r"line 1.*columns\.completion=none"):
         texts(rows, "targets")

@@ -29,7 +29,7 @@ def mapped(tmp_path):
 
 
 @pytest.fixture
-def replies(texts):
+def completions(texts):
     return lambda *args, **settings: [
         [r.removesuffix(END) for r in example[1:]] for example in texts(*args, **settings)
     ]
@@ -58,17 +58,17 @@ def compared(column, votes):
 
 
 @pytest.mark.parametrize("votes", [(1, 2), ("A", "B"), ("good", "good")])
-def test_a_winner_comes_before_a_strength(votes, replies):
-    assert replies(compared("preferred_response", votes)) == [["good", "bad"]] * 2
+def test_a_winner_comes_before_a_strength(votes, completions):
+    assert completions(compared("preferred_response", votes)) == [["good", "bad"]] * 2
 
 
-def test_a_strength_that_is_never_negative_is_refused(advised, replies, mapped):
-    assert replies(advised(compared("judgement", (1, 2)))) == [["good", "bad"]] * 2
+def test_a_strength_that_is_never_negative_is_refused(advised, completions, mapped):
+    assert completions(advised(compared("judgement", (1, 2)))) == [["good", "bad"]] * 2
     alone = compared("id", (7, 8)) * 2
     with pytest.raises(UserError, match="'preference_strength' is never negative"):
-        replies(alone)
-    assert replies(mapped(alone, preference="preference_strength"))[0] == ["bad", "good"]
-    assert len(replies(alone, "prompts")) == 4
+        completions(alone)
+    assert completions(mapped(alone, preference="preference_strength"))[0] == ["bad", "good"]
+    assert len(completions(alone, "prompts")) == 4
 
 
 @pytest.mark.parametrize(
@@ -93,11 +93,11 @@ def test_a_strength_that_is_never_negative_is_refused(advised, replies, mapped):
     ],
 )
 @pytest.mark.parametrize("whole", [False, True])
-def test_sft_leaves_out_a_reply_that_was_voted_down(column, up, down, whole, load, replies):
+def test_sft_leaves_out_a_completion_that_was_voted_down(column, up, down, whole, load, completions):
     voted = [("good", up), ("unseen", None), ("bad", down), ("worse", down)]
     rows = [{"messages": [user("Q"), assistant(text)]} if whole else SINGLE | {"completion": text} for text, _ in voted]
     rows = [row | {column: vote} for row, (_, vote) in zip(rows, voted, strict=True)]
-    assert replies(rows, "targets", max_dropped=0) == [["good"], ["unseen"]]
+    assert completions(rows, "targets", max_dropped=0) == [["good"], ["unseen"]]
     assert load(rows, "targets").accounts["mine"].unread_columns == []
 
 
@@ -111,16 +111,16 @@ def test_sft_leaves_out_a_reply_that_was_voted_down(column, up, down, whole, loa
         ("rating_1_to_5", "1/5", "5/5"),
     ],
 )
-def test_a_rating_on_a_scale_is_refused_until_its_numbers_are_listed(column, low, high, replies):
+def test_a_rating_on_a_scale_is_refused_until_its_numbers_are_listed(column, low, high, completions):
     rows = [SINGLE | {"completion": text, column: stars} for text, stars in (("bad", low), ("good", high))]
     with pytest.raises(UserError, match="unknown label"):
-        replies(rows, "targets")
-    assert replies(rows, "targets", votes=Votes(good=["5"], bad=["1"])) == [["good"]]
+        completions(rows, "targets")
+    assert completions(rows, "targets", votes=Votes(good=["5"], bad=["1"])) == [["good"]]
 
 
-def test_a_remark_in_a_column_of_votes_is_refused(replies):
+def test_a_remark_in_a_column_of_votes_is_refused(completions):
     with pytest.raises(UserError, match="unknown label 'not at all' in 'helpful'"):
-        replies([SINGLE | {"helpful": "not at all"}], "targets")
+        completions([SINGLE | {"helpful": "not at all"}], "targets")
 
 
 @pytest.mark.parametrize(
@@ -139,18 +139,18 @@ def test_counts_and_the_ratings_of_other_things_are_no_votes(column, cells, load
     assert len(load([SINGLE | {column: cell} for cell in cells], "targets")) == len(cells)
 
 
-def test_a_vote_inside_an_object_counts_when_the_first_rows_have_none(replies):
+def test_a_vote_inside_an_object_counts_when_the_first_rows_have_none(completions):
     rows = [SINGLE | {"meta": {"id": 1}}] * 50 + [SINGLE | {"completion": "bad", "meta": {"thumbs": "down"}}]
-    assert replies(rows, "targets") == [["good"]] * 50
+    assert completions(rows, "targets") == [["good"]] * 50
 
 
-def test_sft_asks_what_stars_mean_and_takes_a_remark_for_no_vote(replies, mapped):
+def test_sft_asks_what_stars_mean_and_takes_a_remark_for_no_vote(completions, mapped):
     rows = [SINGLE | {"completion": text, "rating": stars} for text, stars in (("bad", 1), ("good", 5))]
     rows = [row | {"feedback": "Could be shorter, really."} for row in rows]
     with pytest.raises(UserError, match=r"unknown label 5 in 'rating'.*data\.votes\.good"):
-        replies(rows, "targets")
-    assert replies(rows, "targets", votes=Votes(good=["5"], bad=["1"])) == [["good"]]
-    assert replies(mapped(rows, label="none"), "targets") == [["bad"], ["good"]]
+        completions(rows, "targets")
+    assert completions(rows, "targets", votes=Votes(good=["5"], bad=["1"])) == [["good"]]
+    assert completions(mapped(rows, label="none"), "targets") == [["bad"], ["good"]]
 
 
 @pytest.mark.parametrize(
@@ -291,13 +291,13 @@ def test_a_question_and_its_answer_go_to_the_reward_beside_messages_that_ask_it(
     assert context["columns"] == columns and texts([columns | asked], "prompts") == texts([asked], "prompts")
 
 
-def test_a_transcript_that_ends_in_two_replies_asks_for_a_new_turn(texts):
+def test_a_transcript_that_ends_in_two_completions_asks_for_a_new_turn(texts):
     start = "\n\nHuman: Q\n\nAssistant: Well.\n\nAssistant:"
     row = {"chosen": start + " good", "rejected": start + " bad"}
     assert texts([row], "prompts") == texts([{"prompt": GOOD[:1]}], "prompts")
 
 
-def test_the_start_of_a_reply_stays_in_a_prompt_to_sample_from():
+def test_the_start_of_a_completion_stays_in_a_prompt_to_sample_from():
     started = [user("Q"), assistant("First,")]
     assert merge_record(Record(started)).prompt == started
     assert merge_record(Record([user("Q"), assistant("")])).prompt == [user("Q")]
@@ -310,7 +310,7 @@ def test_a_finished_conversation_beside_an_answer_is_not_continued(texts):
 
 def scored(column, text, key, *scores):
     listed = zip(("bad", "good", "fair"), scores, strict=True)
-    return {"instruction": "Q", column: [{"model": "m", text: reply, key: score} for reply, score in listed]}
+    return {"instruction": "Q", column: [{"model": "m", text: completion, key: score} for completion, score in listed]}
 
 
 def beside(*scores, column="ratings"):
@@ -364,29 +364,29 @@ def test_the_refusal_of_another_list_gives_its_map(row, advised, wins):
 
 @pytest.mark.parametrize(("column", "best"), [("ranking", "lowest"), ("marks", "highest")])
 @pytest.mark.parametrize("replies", ["responses", "candidates"])
-def test_that_refusal_says_which_way_the_numbers_would_be_read(column, best, replies, load):
+def test_that_refusal_says_which_way_the_numbers_would_be_read(column, best, completions, load):
     with pytest.raises(UserError, match=f"'{column}' is then read as .*the {best} is best"):
-        load([{"prompt": "Q", replies: ["good", "bad"], column: [1, 2]}])
+        load([{"prompt": "Q", completions: ["good", "bad"], column: [1, 2]}])
 
 
-def test_a_mapped_key_of_the_replies_counts_as_read(advised, load):
+def test_a_mapped_key_of_the_completions_counts_as_read(advised, load):
     source = advised([scored("responses", "text", "ranking", 3, 1, 2)])
     assert load(source).accounts["mine"].unread_columns == ["responses[].model"]
 
 
-def test_a_rating_deep_inside_each_reply_is_not_passed_over(advised, wins):
+def test_a_rating_deep_inside_each_completion_is_not_passed_over(advised, wins):
     row = scored("completions", "response", "annotations", *({"honesty": {"Rating": n}} for n in ("2", "5", "N/A")))
     assert wins(advised([row])) == [{"good": 1}]
 
 
-def test_a_map_that_names_a_key_of_the_replies_is_completed(load, mapped):
+def test_a_map_that_names_a_key_of_the_completions_is_completed(load, mapped):
     with pytest.raises(UserError, match=r"Set data\.columns\.scores=completions\.stars"):
         load(mapped([scored("completions", "response", "stars", 2, 9, 6)], scores="stars"))
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "parquet"])
 @pytest.mark.parametrize("write", [beside, lambda *scores: scored("completions", "text", "score", *scores)])
-def test_a_null_score_leaves_its_reply_out_and_is_counted(write, kind, wins, load, tmp_path):
+def test_a_null_score_leaves_its_completion_out_and_is_counted(write, kind, wins, load, tmp_path):
     rows, path = [write(2, 9, 6), write(2, 9, None), write(None, None, None), write(1, 2, 3)], tmp_path / f"a.{kind}"
     write_jsonl(path, rows) if kind == "jsonl" else parquet.write_table(pa.Table.from_pylist(rows), path)
     assert wins(path, max_dropped=0)[:2] == [{"good": 2, "fair": 1}, {"good": 1}]
@@ -399,8 +399,8 @@ def test_a_null_helpfulness_is_counted(load):
     assert load(rows, max_dropped=0).summary()["dropped"] == {"blank score": 1}
 
 
-def test_a_good_and_a_bad_answer_are_a_pair(replies):
-    assert replies([{"Question": "Q", "Bad answer": "bad", "Good answer": "good"}]) == [["good", "bad"]]
+def test_a_good_and_a_bad_answer_are_a_pair(completions):
+    assert completions([{"Question": "Q", "Bad answer": "bad", "Good answer": "good"}]) == [["good", "bad"]]
 
 
 @pytest.mark.parametrize(
@@ -425,7 +425,7 @@ def test_a_refusal_of_unknown_columns_gives_the_map_that_works(row, view, advise
 
 
 @pytest.mark.parametrize("columns", [("answer", "solution"), ("response_a", "response_b")])
-def test_no_map_is_made_up_for_columns_that_do_not_say_which_reply_is_better(columns, load):
+def test_no_map_is_made_up_for_columns_that_do_not_say_which_completion_is_better(columns, load):
     with pytest.raises(UserError, match="Choose another mode"):
         load([{"prompt": "Q"} | dict(zip(columns, ("one", "two"), strict=True))])
 

@@ -18,7 +18,7 @@ TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "ob
 CALL = assistant("") | {"tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}]}
 RESULT = {"role": "tool", "content": "4"}
 OUTPUTS = {"preferred_output": [GOOD], "non_preferred_output": [BAD]}
-REPLIES = {"response_1": "bad", "response_2": "good"}
+COMPLETIONS = {"response_1": "bad", "response_2": "good"}
 
 
 def colossal(*turns):
@@ -62,9 +62,9 @@ PAIRS = {
         {"conversation_a": in_parts(Q, GOOD), "conversation_b": in_parts(Q, BAD), "winner": "model_a"},
         SINGLE,
     ),
-    "a model's name": ({"prompt": "Q", "model_a": "m", "model_b": "n", "winner": "n"} | REPLIES, SINGLE),
+    "a model's name": ({"prompt": "Q", "model_a": "m", "model_b": "n", "winner": "n"} | COMPLETIONS, SINGLE),
     "helpsteer 2": (
-        {"prompt": "Hi\n<extra_id_1>Assistant\nHello\n<extra_id_1>User\nQ", "preference_strength": 2} | REPLIES,
+        {"prompt": "Hi\n<extra_id_1>Assistant\nHello\n<extra_id_1>User\nQ", "preference_strength": 2} | COMPLETIONS,
         LONGER,
     ),
     "helpsteer 3": (
@@ -94,7 +94,7 @@ def test_an_exported_pair_serves_the_other_modes(name, texts):
 
 
 def test_a_new_layouts_text_stays_text_without_a_template_or_when_asked_to(texts):
-    rows = [{"prompt": "Q", "winner": 2} | REPLIES]
+    rows = [{"prompt": "Q", "winner": 2} | COMPLETIONS]
     assert texts(rows, chat=False) == texts([pair()])
     assert texts(rows, tokenizer=byte_tokenizer()) == [["Q", "good</s>", "bad</s>"]]
 
@@ -109,18 +109,18 @@ def test_sft_trains_all_of_swifts_conversation_and_holds_out_what_dpo_does(corpo
     ]
 
 
-def test_swifts_rejected_reply_may_be_a_list_of_one(texts):
+def test_swifts_rejected_completion_may_be_a_list_of_one(texts):
     assert texts([{"messages": [Q, GOOD], "rejected_response": ["bad"]}]) == texts([SINGLE])
     with pytest.raises(UserError, match="its own row"):
         texts([{"messages": [Q, GOOD], "rejected_response": ["bad", "worse"]}])
 
 
-def test_an_overlong_swift_pair_loses_its_oldest_turns_and_keeps_both_replies(texts):
+def test_an_overlong_swift_pair_loses_its_oldest_turns_and_keeps_both_completions(texts):
     rows = [{"messages": [user("x" * 50), assistant("Hello"), Q, GOOD], "rejected_response": "bad"}]
     assert texts(rows, max_length=24) == texts([SINGLE])
 
 
-def test_conversations_that_part_at_the_first_reply_train_each_models_turns(load, tokenizer):
+def test_conversations_that_part_at_the_first_completion_train_each_models_turns(load, tokenizer):
     sides = [[user("Hi"), assistant(name), Q, assistant(name * 2)] for name in "ab"]
     whole = {"conversation_a": sides[0], "conversation_b": sides[1], "winner": "model_b"}
     listed = {"prompt": '["Hi","Q"]', "response_a": '["a","aa"]', "response_b": '["b","bb"]'} | flags(0, 1, 0)
@@ -144,7 +144,7 @@ def test_whole_conversations_may_differ_in_their_use_of_tools(row, texts):
     assert texts([row]) == texts([pair([Q], [CALL, RESULT, GOOD], [BAD])])
 
 
-def test_helpsteers_rated_replies_form_pairs_by_prompt(load, texts):
+def test_helpsteers_rated_completions_form_pairs_by_prompt(load, texts):
     rated = [("Q", "bad", 1), ("R", "x", 3), ("Q", "good", 4), ("R", "y", 3)]
     rows = [dict(zip(("prompt", "response", "helpfulness"), row, strict=True)) for row in rated]
     assert texts(rows) == texts([SINGLE])
@@ -169,7 +169,7 @@ def test_a_row_may_be_a_bare_list_of_messages(spell, texts, tmp_path):
     ("row", "reason"),
     [
         ({"ask": [Q], "chosen": [GOOD], "rejected": [BAD]}, r"no shared prompt.*not read: \['ask'\].*columns\.prompt"),
-        ({"ask": "Q", "winner": "A"} | REPLIES, r"no prompt column.*not read: \['ask'\].*columns\.prompt"),
+        ({"ask": "Q", "winner": "A"} | COMPLETIONS, r"no prompt column.*not read: \['ask'\].*columns\.prompt"),
         ({"messages": [Q], "rejected_response": "bad"}, "does not end with a reply"),
         ({"conversation_a": [Q, GOOD], "conversation_b": [user("R"), BAD], "winner": "A"}, "different prompts"),
     ],

@@ -67,7 +67,7 @@ def test_a_pair_layout_serves_every_mode(row, prompt, texts, load):
 
 
 @pytest.mark.parametrize(("row", "prompt"), SINGLES.values(), ids=SINGLES)
-def test_a_single_reply_serves_sft_and_with_a_label_kto(row, prompt, texts):
+def test_a_single_completion_serves_sft_and_with_a_label_kto(row, prompt, texts):
     assert texts([row], "targets") == texts([row | {"label": 0}], "labels") == [[prompt, "good" + END]]
 
 
@@ -79,7 +79,7 @@ def test_labels_in_every_spelling(column, load):
     assert load(rows, "targets").summary()["dropped"] == {"undesirable reply": 6}
 
 
-def test_a_list_of_replies_is_one_example_with_all_its_pairs_up_to_the_cap(load, tokenizer, caplog):
+def test_a_list_of_completions_is_one_example_with_all_its_pairs_up_to_the_cap(load, tokenizer, caplog):
     rows = [{"prompt": "Q", "responses": list("abcd"), "scores": [1, 3, 2, 2]}]
     (example,) = load(rows).examples()
     names = [tokenizer.decode(response.ids[:-1]) for response in example.responses]
@@ -103,7 +103,7 @@ def test_a_document_is_trained_whole(texts):
     assert texts([{"text": "Once."}], "targets") == [[BEGIN, "Once." + END]]
 
 
-def test_prompts_alone_keep_their_other_columns_and_leave_room_for_a_reply(load):
+def test_prompts_alone_keep_their_other_columns_and_leave_room_for_a_completion(load):
     corpus = load([{"prompt": "q" * 40, "topic": "t"}], Request("prompts", reserve=12), max_length=32)
     (example,), (context,) = corpus.examples(), map(json.loads, corpus.column("context"))
     assert (len(example.prompt), example.responses) == (20, [])

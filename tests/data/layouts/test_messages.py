@@ -34,7 +34,7 @@ def test_a_turn_marked_to_be_trained_is_trained(mark):
 
 @pytest.mark.parametrize("family", [None, "qwen3", "glm4_7"])
 @pytest.mark.parametrize("view", ["targets", "labels"])
-def test_marks_hold_at_the_start_in_the_middle_and_at_the_end_of_a_reply(view, family, load):
+def test_marks_hold_at_the_start_in_the_middle_and_at_the_end_of_a_completion(view, family, load):
     tokenizer = shipped_tokenizer(family) if family else byte_tokenizer()
     turns = [[assistant(f"A{at}") | {"weight": at % 2}, user("More")] for at in range(5)]
     row = {"prompt": [user("Q")], "completion": [turn for both in turns for turn in both][:-1], "label": 1}
@@ -156,12 +156,16 @@ def test_a_tables_cells_are_messages_and_tools_whichever_key_comes_first(kind, t
 
 
 def test_a_cell_of_other_objects_stays_text_and_one_of_broken_messages_is_refused(texts, tmp_path):
-    def table(reply):
-        pd.DataFrame([pair(chosen=reply)]).to_csv(tmp_path / "a.csv", index=False)
+    def table(completion):
+        pd.DataFrame([pair(chosen=completion)]).to_csv(tmp_path / "a.csv", index=False)
         return tmp_path / "a.csv"
 
-    for reply in ('[{"name": "Al", "role": "user"}]', '[{"name": "Al", "role": "user"', json.dumps({"a": [user("Q")]})):
-        assert texts(table(reply))[0][1] == reply + END
+    for completion in (
+        '[{"name": "Al", "role": "user"}]',
+        '[{"name": "Al", "role": "user"',
+        json.dumps({"a": [user("Q")]}),
+    ):
+        assert texts(table(completion))[0][1] == completion + END
     with pytest.raises(UserError, match="looks like messages"):
         texts(table("[{'ids': array([1]), 'role': 'assistant', 'content': 'A'}]"))
 
@@ -179,7 +183,7 @@ def test_a_call_is_not_trained_without_arguments_that_it_holds_elsewhere():
 
 
 @pytest.mark.parametrize("best", [assistant("A") | {"reasoning": "T"}, call("Oslo") | {"content": "Let me see."}])
-def test_a_message_that_holds_its_score_keeps_its_thought_and_its_calls(best, texts):
+def test_a_message_that_holds_its_score_keeps_its_reasoning_and_its_calls(best, texts):
     row = {"prompt": [user("Q")], "responses": [assistant("B") | {"score": 1}, best | {"score": 2}]}
     tokenizer = shipped_tokenizer("qwen3")
     assert texts([row], tokenizer=tokenizer) == texts(
@@ -188,11 +192,13 @@ def test_a_message_that_holds_its_score_keeps_its_thought_and_its_calls(best, te
 
 
 def test_the_keys_beside_a_scored_text_are_unread(load):
-    replies = [{"text": "A", "score": 2, "reasoning": "It is right."}, assistant("B") | {"score": 1}]
-    assert load([{"prompt": "Q", "responses": replies}]).accounts["mine"].unread_columns == ["responses[].reasoning"]
+    completions = [{"text": "A", "score": 2, "reasoning": "It is right."}, assistant("B") | {"score": 1}]
+    assert load([{"prompt": "Q", "responses": completions}]).accounts["mine"].unread_columns == [
+        "responses[].reasoning"
+    ]
 
 
-def test_an_exchanges_mark_and_thought_are_its_answers_and_its_other_keys_are_unread(load, texts):
+def test_an_exchanges_mark_and_reasoning_are_its_answers_and_its_other_keys_are_unread(load, texts):
     exchanges = [{"input": "Q", "output": "bad", "loss": False}, {"input": "Again", "output": "good"}]
     exchanges[1] |= {"reasoning": "T", "mood": "calm"}
     turns = [*corrected({"weight": 0})[:-1], assistant("good") | {"reasoning": "T"}]

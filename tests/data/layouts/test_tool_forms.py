@@ -115,15 +115,15 @@ def read(row):
     "text",
     ["<tool_call>\n{oops\n</tool_call>", '{"name": "Al", "age": 3}', "[]", f"<think>{json.dumps(CALLS)}</think>No."],
 )
-def test_a_reply_that_is_no_call_stays_text(text):
+def test_a_completion_that_is_no_call_stays_text(text):
     assert read({"messages": [ASKED, assistant(text)], "tools": TOOLS}).replies == [[assistant(text)]]
 
 
 def test_a_tagged_call_needs_no_arguments():
-    ((reply,),) = read(
+    ((completion,),) = read(
         {"messages": [ASKED, assistant('<tool_call>{"name": "time"}</tool_call>')], "tools": TOOLS}
     ).replies
-    assert [call["function"] for call in reply["tool_calls"]] == [{"name": "time", "arguments": {}}]
+    assert [call["function"] for call in completion["tool_calls"]] == [{"name": "time", "arguments": {}}]
 
 
 def test_a_row_without_the_column_or_a_result_has_the_same_form(check):
@@ -137,10 +137,10 @@ def test_tags_that_are_only_spoken_of_stay_text():
 
 
 def test_reasoning_json_results_and_text_beside_blocks_keep_their_order():
-    thought = {"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "x"}}}
+    reasoning = {"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "x"}}}
     use = {"toolUse": {"toolUseId": "7", "name": "weather", "input": {}}}
     result = {"toolResult": {"toolUseId": "7", "content": [{"json": {"mm": 3}}]}}
-    turns = [ASKED, assistant([thought, {"text": "One moment."}, use]), user([result, {"text": "Well?"}]), DONE]
+    turns = [ASKED, assistant([reasoning, {"text": "One moment."}, use]), user([result, {"text": "Well?"}]), DONE]
     call = {"type": "function", "function": {"name": "weather", "arguments": {}}, "id": "7"}
     assert read({"messages": turns}).prompt[1:] == [
         assistant("One moment.") | {"tool_calls": [call], "reasoning_content": "Hm."},

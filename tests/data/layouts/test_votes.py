@@ -124,7 +124,7 @@ def test_a_vote_that_is_listed_with_opposite_meanings_is_refused(votes, labels):
         labels([3], votes=votes)
 
 
-def test_a_flag_for_the_first_reply_alone_is_refused_with_a_remedy_that_works(winners):
+def test_a_flag_for_the_first_completion_alone_is_refused_with_a_remedy_that_works(winners):
     rows = voted([1, 0], "winner_model_a")
     with pytest.raises(UserError, match=r"data\.columns\.winner=winner_model_a data\.votes\.a=1 data\.votes\.b=0"):
         winners(rows)

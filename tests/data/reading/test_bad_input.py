@@ -18,10 +18,10 @@ def third(row):
 
 # For each file: its content, then the place, what was found and the remedy that the message must hold.
 FAULTS = {
-    "cut.jsonl": (GOOD * 2 + '{"prompt": "Oops\n' + GOOD, "line 3", "Oops", "Mend"),
-    "unclosed.jsonl": (GOOD + '\n{"prompt": "Oops"\n' + GOOD, "line 3", "Oops", "Mend"),
+    "cut.jsonl": (GOOD * 2 + '{"prompt": "Oops\n' + GOOD, "line 3", "Oops", "Fix"),
+    "unclosed.jsonl": (GOOD + '\n{"prompt": "Oops"\n' + GOOD, "line 3", "Oops", "Fix"),
     "list.jsonl": (third([1, 2]), "line 3", "[1, 2]", "object"),
-    "array.json": (f"[\n{GOOD}{GOOD}]", "line 3", "expected ','", "Mend"),
+    "array.json": (f"[\n{GOOD}{GOOD}]", "line 3", "expected ','", "Fix"),
     "bytes.jsonl": (
         "é".join(third(pair("\0")).split("Q")).encode().replace(b"\\u0000", b"\x81"),
         "line 3",

@@ -58,7 +58,7 @@ def test_a_null_that_the_user_wrote_stays_where_the_format_can_tell(name, render
     assert '{"city": null}' in rendered(tmp_path / name)[0][1]
 
 
-def test_a_message_whose_content_is_null_is_an_empty_reply(load, tmp_path):
+def test_a_message_whose_content_is_null_is_an_empty_completion(load, tmp_path):
     rows = [pair([user("Q")], [assistant(text)], [assistant("bad")]) for text in ("good", None)]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert load(tmp_path / "a.parquet").summary()["dropped"] == {"empty reply": 1}

@@ -145,7 +145,7 @@ def test_a_cell_of_broken_messages_stops_the_run(texts, tmp_path):
         texts(tmp_path / "a.csv")
 
 
-def test_a_reply_cell_that_spells_a_list_warns_and_can_be_mapped(texts, tmp_path, caplog):
+def test_a_completion_cell_that_spells_a_list_warns_and_can_be_mapped(texts, tmp_path, caplog):
     (file := tmp_path / "a.csv").write_text('prompt,output\nQ,"[""good"",""bad""]"\n')
     assert texts(file, "targets") == [[BEGIN + "Q", '["good","bad"]' + END]]
     assert "data.columns.responses=NAME" in caplog.text

@@ -75,8 +75,8 @@ def test_a_cell_that_may_not_be_what_was_typed_is_refused_only_if_it_is_read(cel
 
 def test_a_formula_gives_its_stored_result_but_not_a_writers_placeholder(book, texts):
     rows = [HEADER, ROW, [], ["Q", "=1+1", "bad"], ROW]
-    assert [reply for _, reply, _ in texts(edit(book(rows), "<v />", "<v>2</v>"))] == [
-        reply + END for reply in ("good", "2", "good")
+    assert [completion for _, completion, _ in texts(edit(book(rows), "<v />", "<v>2</v>"))] == [
+        completion + END for completion in ("good", "2", "good")
     ]
     with pytest.raises(UserError, match="without a stored result"):
         texts(edit(book(rows), "<v />", "<v>0</v>"))

@@ -19,36 +19,36 @@ def tiny(form, length=1000, reserve=10):
     return Conversation(tiny_tokenizer(), Data(max_length=length), PromptStyle(form), reserve)
 
 
-def seen(conversation, question, reply="Yes."):
+def seen(conversation, question, completion="Yes."):
     asked = conversation.ask(question)
-    conversation.add(asked, reply, finished=True)
+    conversation.add(asked, completion, finished=True)
     return conversation.tokenizer.decode(asked.ids)
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("thought", [{}, {"reasoning_content": "Seven sixes."}], ids=["plain", "thinking"])
 @pytest.mark.parametrize("thinks", [True, False])
-def test_after_a_reply_as_it_was_trained_the_next_prompt_is_as_it_was_trained(name, thought, thinks):
+def test_after_a_completion_as_it_was_trained_the_next_prompt_is_as_it_was_trained(name, reasoning, thinks):
     options = {"enable_thinking": thinks}
     encoder = shipped_encoder(name, template_options=options)
     encoder = type(encoder)(encoder.tokenizer, encoder.config, stops=encoder.stops)  # of today
-    (first,) = encoded(encoder, Record([user("Fruit?")], [[assistant("A pear.") | thought]]))
+    (first,) = encoded(encoder, Record([user("Fruit?")], [[assistant("A pear.") | reasoning]]))
     ids = first.responses[0].ids
-    reply = ids[: next(at for at, token in enumerate(ids) if token in encoder.stops)]
-    kept = thought if "Seven" in encoder.tokenizer.decode(reply) else {}
+    completion = ids[: next(at for at, token in enumerate(ids) if token in encoder.stops)]
+    kept = reasoning if "Seven" in encoder.tokenizer.decode(completion) else {}
     (second,) = encoded(encoder, Record([user("Fruit?"), assistant("A pear.") | kept, user("More?")]))
     conversation = Conversation(encoder.tokenizer, encoder.config, PromptStyle(TEMPLATE, options), 10, encoder.stops)
     asked = conversation.ask("Fruit?")
     assert asked.ids == first.prompt
-    conversation.add(asked, conversation.text(asked, reply), finished=True)
+    conversation.add(asked, conversation.text(asked, completion), finished=True)
     assert encoder.tokenizer.decode(conversation.ask("More?").ids) == encoder.tokenizer.decode(second.prompt)
 
 
 @pytest.mark.parametrize(("name", "reply"), [("qwen3", "<think>\nSeven six"), ("deepseek_r1_distill", "Seven six")])
-def test_a_thought_that_was_cut_does_not_come_back_as_an_answer(name, reply):
+def test_a_reasoning_that_was_cut_does_not_come_back_as_an_answer(name, completion):
     encoder = shipped_encoder(name)
     conversation = Conversation(encoder.tokenizer, encoder.config, PromptStyle(TEMPLATE), 10, encoder.stops)
-    conversation.add(conversation.ask("Fruit?"), reply, finished=False)
+    conversation.add(conversation.ask("Fruit?"), completion, finished=False)
     text = seen(conversation, "More?")
     assert "Fruit?" in text and "Seven" not in text
 
@@ -75,7 +75,7 @@ def test_the_oldest_exchanges_give_way_and_then_the_start_of_the_question():
     assert conversation.tokenizer.decode(asked.ids).endswith("S<|end|><|user|>" + "a" * 27 + "z<|end|><|assistant|>")
 
 
-def test_a_control_token_is_refused_from_the_user_but_a_reply_that_spells_one_does_not_end_the_chat():
+def test_a_control_token_is_refused_from_the_user_but_a_completion_that_spells_one_does_not_end_the_chat():
     conversation = tiny(TEMPLATE)
     with pytest.raises(Drop, match="control token"):
         conversation.ask("What is <|end|>?")

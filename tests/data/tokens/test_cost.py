@@ -80,10 +80,10 @@ def test_memory_follows_the_pairs_that_are_kept(load):
 
 @given(st.lists(st.tuples(st.sampled_from(["", *"abcde"]), st.integers(0, 3)), max_size=9), st.integers(1, 12))
 def test_the_kept_pairs_are_spread_evenly_over_all_usable_ones(scored, limit):
-    replies, scores = [reply for reply, _ in scored], [score for _, score in scored]
+    completions, scores = [completion for completion, _ in scored], [score for _, score in scored]
     ranked = [sorted(two, key=lambda item: -item[1]) for two in combinations(scored, 2) if two[0][1] != two[1][1]]
     usable = [(a, b) for (a, _), (b, _) in ranked if a and b and a != b]
-    record = Record("Q", replies, pairs_by_score(scores), scores)
+    record = Record("Q", completions, pairs_by_score(scores), scores)
     assert len(record.pairs) == len(ranked)
     if not usable:
         with pytest.raises(Drop):
@@ -92,4 +92,4 @@ def test_the_kept_pairs_are_spread_evenly_over_all_usable_ones(scored, limit):
     (kept,) = views.pairs(record, Counter(), limit)
     expected = usable if len(usable) <= limit else [usable[at * len(usable) // limit] for at in range(limit)]
     assert [(kept.replies[a], kept.replies[b]) for a, b in kept.pairs] == expected
-    assert kept.replies == list(dict.fromkeys(reply for two in expected for reply in two))
+    assert kept.replies == list(dict.fromkeys(completion for two in expected for completion in two))

@@ -29,7 +29,7 @@ from tests.data.tokens.shipped import (
 
 KEYS = ("reasoning_content", "thinking", "reasoning")
 MARKS = [("<think>", "</think>"), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]")]
-THOUGHT = "Seven sixes."
+REASONING = "Seven sixes."
 # Vision models' templates that show nothing of a string.
 IN_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 # Templates that take a call's arguments only as text, and do not list the tools.
@@ -38,21 +38,21 @@ TEXT_ARGUMENTS = {"deepseekv3", *(f"deepseekv3_v{version}" for version in (2, 4,
 QUICK = {"deepseek_r1_distill", "gemma4_v10", "glm4_7", "gptoss", "idefics3", "inkling", "laguna_v3", "llama3_1_v2"}
 QUICK |= {"nemotron_3_nano", "olmo3_think", "phi3", "qwen2_5", "qwen3", "qwen3_8", "deepseekv3_v6", "muse_spark"}
 
-WRITTEN = assistant(f"<think>\n{THOUGHT}\n</think>\n\nA pear.")
+WRITTEN = assistant(f"<think>\n{REASONING}\n</think>\n\nA pear.")
 CONVERSATIONS = {
     "plain": [user("Fruit?"), assistant("A pear.")],
     "with a system turn": [system("Be brief."), user("Fruit?"), assistant("A pear.")],
     "several turns": [user("Fruit?"), assistant("A pear."), user("More?"), assistant("A plum.")],
-    **{key: [user("Fruit?"), assistant("A pear.") | {key: THOUGHT}] for key in KEYS},
+    **{key: [user("Fruit?"), assistant("A pear.") | {key: REASONING}] for key in KEYS},
     "a written thought": [user("Fruit?"), WRITTEN],
-    "a thought written and under a key": [user("Fruit?"), WRITTEN | {"reasoning": THOUGHT}],
+    "a thought written and under a key": [user("Fruit?"), WRITTEN | {"reasoning": REASONING}],
     "thoughts in several turns": [
-        *(user("Fruit?"), assistant("A pear.") | {"thinking": THOUGHT}),
+        *(user("Fruit?"), assistant("A pear.") | {"thinking": REASONING}),
         *(user("More?"), assistant("A plum.") | {"reasoning": "Nine fours."}),
     ],
     "a tool": [user("Rain?"), call("Oslo"), result("4 degrees"), assistant("It is cold.")],
     "a tool, with thoughts": [
-        *(user("Rain?"), call("Oslo") | {"reasoning": THOUGHT}, result("4 degrees")),
+        *(user("Rain?"), call("Oslo") | {"reasoning": REASONING}, result("4 degrees")),
         *(assistant("It is cold.") | {"reasoning_content": "Nine fours."}, user("More?"), assistant("A plum.")),
     ],
     "two calls at once": [user("Rain?"), call("Oslo", "Lima"), result("4 C"), result("9 C"), assistant("It is cold.")],
@@ -71,8 +71,8 @@ def clock(monkeypatch):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Stopped)
 
 
-def thought_in(message):
-    return next((message[key] for key in KEYS if key in message), THOUGHT if "<think>" in message["content"] else "")
+def reasoning_in(message):
+    return next((message[key] for key in KEYS if key in message), REASONING if "<think>" in message["content"] else "")
 
 
 def said_in(message):
@@ -87,7 +87,7 @@ class Oracle:
 
     def render(self, turns, generation=False):
         """As a server renders them, with each thought under every key, or None if the template raises."""
-        turns = [turn | dict.fromkeys(KEYS if thought_in(turn) else (), thought_in(turn)) for turn in turns]
+        turns = [turn | dict.fromkeys(KEYS if reasoning_in(turn) else (), reasoning_in(turn)) for turn in turns]
         if self.name.startswith("muse_spark"):  # it raises on a result without a name
             turns = [turn | {"name": "weather"} if turn["role"] == "tool" else turn for turn in turns]
         if self.name in TEXT_ARGUMENTS and self.tools:
@@ -116,34 +116,34 @@ class Oracle:
                     return True
         return False
 
-    def check_turn(self, at, context, reply):
+    def check_turn(self, at, context, completion):
         """Check one trained stretch. Returns whether its thought is left out."""
         message, stops = self.turns[at], stops_of(self.name)
         assert context == self.render(self.turns[:at], generation=True)
         assert "Looks outside" in context or not self.tools
-        assert reply.rstrip().endswith(tuple(stops)) and sum(map(reply.count, stops)) == 1
-        assert [reply.count(said) for said in said_in(message)] == [1] * len(said_in(message))
-        turn = context.rpartition(self.turns[at - 1]["content"])[2] + reply
+        assert completion.rstrip().endswith(tuple(stops)) and sum(map(completion.count, stops)) == 1
+        assert [completion.count(said) for said in said_in(message)] == [1] * len(said_in(message))
+        turn = context.rpartition(self.turns[at - 1]["content"])[2] + completion
         for opening, closing in MARKS:
             assert turn.count(opening) <= turn.count(closing) <= 1
             assert said_in(message)[0] in turn.rpartition(closing)[2]
         bare = assistant(said_in(message)[0]) if "tool_calls" not in message else call(*said_in(message))
-        thought = thought_in(message)
-        full = self.render([*self.turns[:at], bare | ({"thinking": thought} if thought else {})])
-        body = re.sub(rf"({'|'.join(map(re.escape, stops))})\s*$", "", reply)
-        if full.startswith(context) and (thought in full[len(context) :]) and "<think>" not in message["content"]:
+        reasoning = reasoning_in(message)
+        full = self.render([*self.turns[:at], bare | ({"thinking": reasoning} if reasoning else {})])
+        body = re.sub(rf"({'|'.join(map(re.escape, stops))})\s*$", "", completion)
+        if full.startswith(context) and (reasoning in full[len(context) :]) and "<think>" not in message["content"]:
             assert full[len(context) :].startswith(body)  # the template's own text
             return False
         # Otherwise, all but the thought and its marks is the template's own text.
-        rest = body.replace(thought, "")
+        rest = body.replace(reasoning, "")
         for mark in (mark for pair in MARKS for mark in pair):
             rest = rest.replace(mark, "")
-        shown = thought and full.startswith(context) and thought in full[len(context) :]
+        shown = reasoning and full.startswith(context) and reasoning in full[len(context) :]
         assert shown or body in full or rest.strip() in full
         is_open = context.rstrip().endswith(tuple(opening for opening, _ in MARKS))
-        if thought:
-            assert reply.count(thought) == 1 if shown or is_open else reply.count(thought) <= 1
-        return thought not in reply
+        if reasoning:
+            assert completion.count(reasoning) == 1 if shown or is_open else completion.count(reasoning) <= 1
+        return reasoning not in completion
 
 
 def outcome(name, turns, options, labelled):
@@ -159,9 +159,11 @@ def outcome(name, turns, options, labelled):
     assert len(examples) == 1 or not labelled
     found = [tuple(map(tokenizer.decode, pair)) for e in examples for pair in stretches(e.prompt, *e.responses)]
     if oracle.tools and not oracle.shows_calls():
-        for at, (context, reply) in zip(places, found, strict=True):
+        for at, (context, completion) in zip(places, found, strict=True):
             assert "Looks outside" in context and turns[at - 1]["content"] in context
-            assert all(said in reply for said in said_in(turns[at])) and reply.rstrip().endswith(tuple(stops_of(name)))
+            assert all(said in completion for said in said_in(turns[at])) and completion.rstrip().endswith(
+                tuple(stops_of(name))
+            )
         return "as text"
     lost = sum(oracle.check_turn(at, *stretch) for at, stretch in zip(places, found, strict=True))
     assert lost == sum(count for note, count in notes.items() if note.startswith("thoughts left out"))
@@ -183,7 +185,7 @@ def outcomes(name):
 
 
 @pytest.mark.parametrize("name", sorted(QUICK))
-def test_a_reply_is_what_the_model_must_write_after_the_generation_prompt(name):
+def test_a_completion_is_what_the_model_must_write_after_the_generation_prompt(name):
     assert {kind for kind, said in outcomes(name) if said not in ("right", "as text")} <= {"two calls at once"}
 
 
@@ -203,7 +205,7 @@ def test_nearly_all_conversations_end_right_under_every_template_and_the_rest_ar
         ("gemma4_v10", {"<eos>", "<turn|>", "<|tool_response>"}),
     ],
 )
-def test_sampling_stops_at_the_end_of_a_reply_and_not_of_a_message(name, expected, listed):
+def test_sampling_stops_at_the_end_of_a_completion_and_not_of_a_message(name, expected, listed):
     tokenizer = shipped_tokenizer(name)
     stops = tokenizer.convert_tokens_to_ids(stops_of(name)) if listed else []
     assert set(tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer, stops))) == expected

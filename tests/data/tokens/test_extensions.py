@@ -11,7 +11,7 @@ from data.records import Record
 from data.tokens.chat import extend_template, install_template
 from data.tokens.endings import stop_token_ids
 from data.tokens.extensions import Extension, without_extension
-from data.tokens.forms import in_parts
+from data.tokens.message_formats import as_content_parts
 from data.tokens.template import Template
 from tests.data.samples import BEGIN, END, SMOL, assistant, byte_tokenizer, system, user
 from tests.data.tokens.shipped import NAMES, TOOLS, call, result, shipped_encoder, shipped_tokenizer
@@ -132,7 +132,7 @@ def test_any_extended_template_renders_what_was_trained_and_plain_chats_as_befor
         assert ("Oslo" if tools else "Three threes.") in text
         plain = PLAIN
         if Template(own)._wants_parts:
-            plain, turns = in_parts(PLAIN), in_parts(turns)
+            plain, turns = as_content_parts(PLAIN), as_content_parts(turns)
         rendered = saved.apply_chat_template(turns, tools=tools, tokenize=False, **draft.record.options or {})
         body = text.removesuffix(encoder.drafter.chats.endings.answer.missing)
         assert rendered.startswith(body) or encoder.drafter.template.today

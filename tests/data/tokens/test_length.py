@@ -25,22 +25,22 @@ def whole_and_fitted(record, keep="end", **settings):
 
 
 @given(words, st.lists(words, min_size=1, max_size=3), st.integers(2, 30), st.integers(1, 50), sides)
-def test_the_prompt_gives_way_to_its_floor_and_then_each_response_is_cut(prompt, replies, floor, spare, keep):
+def test_the_prompt_gives_way_to_its_floor_and_then_each_response_is_cut(prompt, completions, floor, spare, keep):
     length = floor + spare
-    whole, fitted = whole_and_fitted(Record(prompt, replies), keep, max_length=length, max_prompt_length=floor)
+    whole, fitted = whole_and_fitted(Record(prompt, completions), keep, max_length=length, max_prompt_length=floor)
     size = len(whole.prompt)
     while size > floor and size + whole.longest_response > length:
         size -= 1
     body = prompt[: size - 1] if keep == "start" else prompt[-(size - 1) :]
     assert fitted.prompt == TOKENIZER(body)["input_ids"]
-    assert [reply.ids for reply in fitted.responses] == [r.ids[: length - size] for r in whole.responses]
+    assert [completion.ids for completion in fitted.responses] == [r.ids[: length - size] for r in whole.responses]
     assert fitted.truncated == (len(whole.prompt) + whole.longest_response > length)
 
 
 @given(st.lists(st.tuples(words, words), max_size=5), words, words, st.integers(24, 200))
-def test_a_shortened_conversation_fits_and_keeps_its_frame(past, question, reply, length):
+def test_a_shortened_conversation_fits_and_keeps_its_frame(past, question, completion, length):
     turns = [message for asked, said in past for message in (user(asked), assistant(said))]
-    record = Record([system("S"), *turns, user(question)], [[assistant(reply)]])
+    record = Record([system("S"), *turns, user(question)], [[assistant(completion)]])
     whole, fitted = whole_and_fitted(record, max_length=length)
     assert len(fitted.prompt) + fitted.longest_response <= length
     assert fitted.prompt[:5] == whole.prompt[:5] and fitted.prompt[5:] == whole.prompt[5 - len(fitted.prompt) :]
@@ -71,7 +71,7 @@ def test_what_cannot_be_shortened_is_dropped_and_counted(load):
     assert dropped == {"identical replies once cut": 1, "the prompt fills data.max_length": 1}
 
 
-def test_a_reply_whose_only_pair_is_cut_away_is_left_out(load):
+def test_a_completion_whose_only_pair_is_cut_away_is_left_out(load):
     row = {"prompt": "Q", "responses": ["x" * 50 + "a", "x" * 50 + "b", "y"], "scores": [2, 1, 1]}
     (example,) = load([row], max_length=32).examples()
     assert (example.pairs, [len(response.ids) for response in example.responses]) == ([(0, 1)], [30, 2])
@@ -99,10 +99,10 @@ def test_sft_on_an_overlong_conversation_loses_its_last_exchanges_whole(length, 
 def test_a_conversation_that_is_split_by_turn_loses_the_turns_that_cannot_see_its_opening(texts):
     found = texts([{"messages": EXCHANGES}], "targets", tokenizer=shipped_tokenizer("qwen3"), max_length=75)
     assert [prompt.count("Q") for prompt, _ in found] == [1, 2]
-    assert all("Q0" in prompt and reply.endswith("<|im_end|>\n") for prompt, reply in found)
+    assert all("Q0" in prompt and completion.endswith("<|im_end|>\n") for prompt, completion in found)
 
 
-def test_a_first_reply_that_is_too_long_is_cut_after_its_own_question(texts):
+def test_a_first_completion_that_is_too_long_is_cut_after_its_own_question(texts):
     turns = [user("First"), assistant("a" * 50), *EXCHANGES]
     ((prompt, response),) = texts([{"messages": turns}], "targets", max_length=30)
     assert "First" in prompt and response == "a" * 21

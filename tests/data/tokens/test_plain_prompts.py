@@ -132,7 +132,7 @@ def test_sampling_continues_an_assistant_turn_that_ends_the_prompt(name, start, 
     assert prompt.endswith(ending)
 
 
-def test_a_begun_reply_survives_a_transcript_and_a_cut(texts):
+def test_a_begun_completion_survives_a_transcript_and_a_cut(texts):
     row = {"prompt": [user("Q" * 99), assistant("First,")]}
     assert texts([row], "prompts", chat=False) == [[f"{BEGIN}{asked('Q' * 99)} First,"]]
     assert texts([row], "prompts", max_length=21) == [[f"{BEGIN}<|user|>{'Q' * 10}{END}<|assistant|>First,"]]

@@ -86,7 +86,7 @@ def test_a_prompts_last_space_stays_in_the_prompt_on_both_sides(tokenizer, load)
 
 
 @on_chat
-def test_replies_follow_the_ids_that_generation_sees_and_lose_no_text(tokenizer, load):
+def test_completions_follow_the_ids_that_generation_sees_and_lose_no_text(tokenizer, load):
     turns = [user("Hello"), assistant("<think>\nso\n</think>\n\nHi"), user("It costs ")]
     (example,) = load([chat_pair(turns, "46", "$46")]).examples()
     assert example.prompt == generation_ids(tokenizer, turns)
@@ -101,10 +101,10 @@ def test_replies_follow_the_ids_that_generation_sees_and_lose_no_text(tokenizer,
 
 
 @pytest.mark.parametrize("tokenizer", ["qwen3", "deepseek_r1_distill"], indirect=True)
-def test_a_thought_is_trained_and_opened_once(tokenizer, texts):
-    thought = "<think>\nTwo and two.\n</think>\n\nFour"
-    ((prompt, chosen, _),) = texts([chat_pair([user("Q")], thought)])
-    assert thought + tokenizer.eos_token in prompt + chosen
+def test_a_reasoning_is_trained_and_opened_once(tokenizer, texts):
+    reasoning = "<think>\nTwo and two.\n</think>\n\nFour"
+    ((prompt, chosen, _),) = texts([chat_pair([user("Q")], reasoning)])
+    assert reasoning + tokenizer.eos_token in prompt + chosen
     assert (prompt + chosen).count("<think>") == 1
 
 
@@ -117,12 +117,12 @@ def test_hh_is_split_at_the_last_turn_and_not_at_the_common_prefix(tokenizer, lo
 
 
 @on_text
-def test_an_hh_prompt_plus_its_replies_rebuilds_both_texts(tokenizer, texts):
+def test_an_hh_prompt_plus_its_completions_rebuilds_both_texts(tokenizer, texts):
     start = "\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: Fruit?\n\nAssistant:"
-    replies = [" An apple\n\nAssistant: or two", " An apricot"]
-    ((prompt, *rest),) = texts([{"chosen": start + replies[0], "rejected": start + replies[1]}], chat=False)
+    completions = [" An apple\n\nAssistant: or two", " An apricot"]
+    ((prompt, *rest),) = texts([{"chosen": start + completions[0], "rejected": start + completions[1]}], chat=False)
     assert prompt.removeprefix(tokenizer.bos_token or "") == start
-    assert rest == [reply + tokenizer.eos_token for reply in replies]
+    assert rest == [completion + tokenizer.eos_token for completion in completions]
 
 
 @on_text
@@ -165,14 +165,14 @@ def test_a_chat_prompt_that_fills_the_length_keeps_its_frame(tokenizer, load):
 
 
 @on_text
-def test_a_long_reply_leaves_the_short_one_whole(tokenizer, texts):
+def test_a_long_completion_leaves_the_short_one_whole(tokenizer, texts):
     ((_, short, long),) = texts([pair("Q", " ok", " no" * 100)], max_length=32)
     assert short == " ok" + tokenizer.eos_token
     assert long and (" no" * 100).startswith(long)
 
 
 @on_chat
-def test_a_long_chat_reply_leaves_the_short_one_whole(tokenizer, load):
+def test_a_long_chat_completion_leaves_the_short_one_whole(tokenizer, load):
     rows, prompt = [chat_pair([user("Q")], "ok", "no " * 100)], generation_ids(tokenizer, [user("Q")])
     (whole,) = load(rows).examples()
     (cut,) = load(rows, max_length=len(prompt) + 32, max_prompt_length=len(prompt)).examples()

@@ -1,4 +1,4 @@
-"""What a file's first rows say of all its rows: their layout, and which columns they should have."""
+"""Infers from a file's first rows its layout, and the columns that all of its rows should have."""
 
 from collections import Counter
 from contextlib import suppress
@@ -12,32 +12,32 @@ from data.layouts.prompts import CONTEXT_COLUMNS, PROMPT_COLUMNS, Cells, prompt_
 
 
 @dataclass
-class Survey:
+class FileSchema:
     layout: str
-    prompted: bool  # whether its rows have a prompt column
+    prompted: bool  # whether the rows have a prompt column
     blanks: Cells  # the columns that count as empty in a row that lacks them
-    scored: bool  # whether its lists of replies have scores, beside or inside them
-    before_input: str | None  # the column that starts its prompts, if `input` only ends them
+    scored: bool  # whether the lists of completions have scores
+    before_input: str | None  # the column that `input` is appended to, if most rows have both
 
 
 def best_layout(cells: Cells, columns: ColumnMap, view: str) -> str | None:
-    """Of the layouts that fit a row, the one that reads most of the user's map and that serves the mode."""
+    """Among the layouts that fit a row, the one that reads most of the user's column map and suits the mode."""
     needs_pair = view == "pairs" or (view == "labels" and "label" not in cells)
-    needs_pair |= view == "targets" and _lacks_its_reply(cells)
+    needs_pair |= view == "targets" and _lacks_completion(cells)
 
     def fits(name: str) -> bool:
-        with suppress(BadValue):  # the row's own reading will report it
-            return not LAYOUTS[name].lacking(cells) and (LAYOUTS[name].holds or bool)(cells)
+        with suppress(BadValue):  # the error is reported when the row is read
+            return not LAYOUTS[name].missing_columns(cells) and (LAYOUTS[name].matches or bool)(cells)
         return False
 
-    def demerit(name: str) -> tuple[int, bool]:
+    def penalty(name: str) -> tuple[int, bool]:
         layout = LAYOUTS[name]
         return len(columns.mapped.keys() - set(layout.columns)), needs_pair and not layout.paired
 
-    return min(filter(fits, LAYOUTS), key=demerit, default=None)
+    return min(filter(fits, LAYOUTS), key=penalty, default=None)
 
 
-def survey_of(layout: str, first_rows: list[Cells], columns: ColumnMap, view: str) -> Survey:
+def infer_schema(layout: str, first_rows: list[Cells], columns: ColumnMap, view: str) -> FileSchema:
     def is_usual(*names: str) -> bool:
         return 2 * sum(not cells.keys().isdisjoint(names) for cells in first_rows) >= len(first_rows)
 
@@ -49,11 +49,11 @@ def survey_of(layout: str, first_rows: list[Cells], columns: ColumnMap, view: st
     before_input = next((column for column, count in starts.items() if 2 * count >= len(first_rows)), None)
     scored_inside = 2 * sum(bool(score_key(cells.get("responses"))) for cells in first_rows) >= len(first_rows)
     scored = layout == "nectar" or scored_inside or is_usual("scores") or "scores" in columns.mapped
-    return Survey(layout, is_usual(*PROMPT_COLUMNS), blanks, scored, before_input)
+    return FileSchema(layout, is_usual(*PROMPT_COLUMNS), blanks, scored, before_input)
 
 
-def _lacks_its_reply(cells: Cells) -> bool:
-    """Whether the row's conversation ends with no reply, which other columns may hold."""
+def _lacks_completion(cells: Cells) -> bool:
+    """Whether the row's conversation lacks a final assistant turn, which other columns may hold."""
     with suppress(BadValue):
         turns = as_conversation(cells.get("messages"))
         return "completion" not in cells and bool(turns) and turns[-1]["role"] != "assistant"

@@ -1,16 +1,16 @@
-"""Forms of a conversation that some templates insist on. A template gets one only if it fails without."""
+"""Message formats that some templates require. A format is used only if the template fails without it."""
 
 from data.layouts.tools import map_calls
 from data.records import Message, Turns, to_json
 
 
-def in_parts(turns: Turns) -> Turns:
+def as_content_parts(turns: Turns) -> Turns:
     """Each turn's text as a list of parts, which is all that some vision models' templates show."""
     return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in turns]
 
 
 def with_ids(turns: Turns) -> Turns:
-    """Each call with an id, and each result with the id and the name of its call: the next, unless it names one."""
+    """Give each call an id, and each result the id and name of its call. Unlabelled results match calls in order."""
     linked: Turns = []
     waiting: list[Message] = []
     for at, message in enumerate(turns):
@@ -31,9 +31,9 @@ def with_ids(turns: Turns) -> Turns:
 def with_text_arguments(turns: Turns) -> Turns:
     """Each call's arguments as JSON text."""
 
-    def spelled(call: Message) -> Message:
+    def with_text(call: Message) -> Message:
         arguments = call["function"].get("arguments")
         text = arguments if isinstance(arguments, str) else to_json(arguments)
         return call | {"function": call["function"] | {"arguments": text}}
 
-    return [map_calls(message, spelled) for message in turns]
+    return [map_calls(message, with_text) for message in turns]

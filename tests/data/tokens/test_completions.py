@@ -23,7 +23,7 @@ UNOPENED = assistant("T\n</think>\n\nA")  # as it is sampled after a prompt that
 MOODY = "{{ mood }}" + CHATML
 
 
-def replies(encoder, *turns, notes=None):
+def completions(encoder, *turns, notes=None):
     examples = encoded(
         encoder, Record([user("Q")], [list(turns)], tools=TOOLS if "tool_calls" in turns[0] else None), notes
     )
@@ -57,8 +57,8 @@ def replies(encoder, *turns, notes=None):
         ("inkling", assistant("A"), "<|content_text|>A<|end_message|><|content_model_end_sampling|>"),
     ],
 )
-def test_a_reply_is_spelled_as_the_model_writes_it(name, message, expected):
-    assert replies(shipped_encoder(name), message) == [expected]
+def test_a_completion_is_spelled_as_the_model_writes_it(name, message, expected):
+    assert completions(shipped_encoder(name), message) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_what_the_template_has_no_place_for_is_counted_in_a_warning(name, messag
     assert note in caplog.text
 
 
-def test_a_transcript_has_a_thought_as_text_or_counts_it_as_left_out(texts, caplog):
+def test_a_transcript_has_a_reasoning_as_text_or_counts_it_as_left_out(texts, caplog):
     rows = [{"messages": [user("Q"), THINKING]}]
     assert texts(rows, "targets", chat=False)[0][1] == f" {WRITTEN['content']}<|end|>" and not caplog.text
     assert texts(rows, "targets", chat=False, reasoning="drop")[0][1] == " A<|end|>"
@@ -82,20 +82,20 @@ def test_a_transcript_has_a_thought_as_text_or_counts_it_as_left_out(texts, capl
 
 
 def test_merged_turns_keep_both_thoughts():
-    (reply,) = replies(shipped_encoder("qwen3"), THINKING, assistant("B") | {"thinking": "U"})
-    assert reply == "<think>\nT\n\nU\n</think>\n\nA\n\nB<|im_end|>\n"
+    (completion,) = completions(shipped_encoder("qwen3"), THINKING, assistant("B") | {"thinking": "U"})
+    assert completion == "<think>\nT\n\nU\n</think>\n\nA\n\nB<|im_end|>\n"
 
 
-def test_a_call_keeps_its_text_and_its_thought_where_the_template_takes_only_one():
-    (reply,) = replies(shipped_encoder("gptoss"), call("X") | {"content": "Let me see.", "reasoning": "Hm."})
-    assert reply.startswith("<|channel|>analysis<|message|>Hm.\n\nLet me see.<|end|>")
+def test_a_call_keeps_its_text_and_its_reasoning_where_the_template_takes_only_one():
+    (completion,) = completions(shipped_encoder("gptoss"), call("X") | {"content": "Let me see.", "reasoning": "Hm."})
+    assert completion.startswith("<|channel|>analysis<|message|>Hm.\n\nLet me see.<|end|>")
 
 
-def test_the_tags_of_a_thought_are_no_control_tokens_in_an_assistants_turn():
+def test_the_tags_of_a_reasoning_are_no_control_tokens_in_an_assistants_turn():
     tokenizer = byte_tokenizer(eos="<|im_end|>", others=["<think>", "</think>"], template=CHATML)
-    assert replies(Encoder(tokenizer, Data()), WRITTEN) == [WRITTEN["content"] + "<|im_end|>\n"]
+    assert completions(Encoder(tokenizer, Data()), WRITTEN) == [WRITTEN["content"] + "<|im_end|>\n"]
     with pytest.raises(Drop, match="control token"):
-        replies(Encoder(tokenizer, Data()), assistant("<think>T</think>A<think>"))
+        completions(Encoder(tokenizer, Data()), assistant("<think>T</think>A<think>"))
 
 
 def test_pairs_that_come_out_identical_in_tokens_are_dropped_and_counted(load):
@@ -112,10 +112,12 @@ def test_pairs_that_come_out_identical_in_tokens_are_dropped_and_counted(load):
 
 def test_every_turn_ends_with_eos_where_the_model_lists_no_marker_as_a_stop():
     encoder = Encoder(shipped_tokenizer("glm5_2"), Data())
-    assert replies(encoder, assistant("A"), user("R"), assistant("B")) == [f"</think>{x}<|endoftext|>" for x in "AB"]
+    assert completions(encoder, assistant("A"), user("R"), assistant("B")) == [
+        f"</think>{x}<|endoftext|>" for x in "AB"
+    ]
 
 
-def test_a_template_file_makes_the_end_of_a_reply_eos_and_not_the_end_of_a_message():
+def test_a_template_file_makes_the_end_of_a_completion_eos_and_not_the_end_of_a_message():
     tokenizer = byte_tokenizer()
     install_template(tokenizer, str(FOLDER / "inkling.jinja"))
     assert tokenizer.eos_token == "<|content_model_end_sampling|>"
@@ -192,20 +194,20 @@ def test_the_recorded_cases_of_chat_data_give_the_right_tokens(shared):
 @pytest.mark.parametrize(
     "message", [assistant("A") | {"reasoning": "<think>\nT\n</think>"}, UNOPENED | {"thinking": "T"}], ids=str
 )
-def test_a_thought_under_a_key_has_its_tags_and_its_text_once(name, message):
-    assert replies(shipped_encoder(name), message) == replies(shipped_encoder(name), THINKING)
+def test_a_reasoning_under_a_key_has_its_tags_and_its_text_once(name, message):
+    assert completions(shipped_encoder(name), message) == completions(shipped_encoder(name), THINKING)
 
 
 @pytest.mark.parametrize("thought", ["", "<think>T</think>"])
-def test_an_answer_that_speaks_of_another_models_tag_stays_whole(thought):
-    assert replies(shipped_encoder("gemma4_v10", reasoning="drop"), assistant(thought + "End with </think>.")) == [
-        "End with </think>.<turn|>\n"
-    ]
+def test_an_answer_that_speaks_of_another_models_tag_stays_whole(reasoning):
+    assert completions(
+        shipped_encoder("gemma4_v10", reasoning="drop"), assistant(reasoning + "End with </think>.")
+    ) == ["End with </think>.<turn|>\n"]
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v10", "mistral_large_4"])
-def test_a_thought_without_its_opening_tag_is_moved_to_the_templates_marks(name):
-    assert replies(shipped_encoder(name), UNOPENED) == replies(shipped_encoder(name), WRITTEN)
+def test_a_reasoning_without_its_opening_tag_is_moved_to_the_templates_marks(name):
+    assert completions(shipped_encoder(name), UNOPENED) == completions(shipped_encoder(name), WRITTEN)
 
 
 @pytest.mark.parametrize(
@@ -218,5 +220,5 @@ def test_a_thought_without_its_opening_tag_is_moved_to_the_templates_marks(name)
         ("deepseek_r1_distill", "T<｜end▁of▁sentence｜>"),
     ],
 )
-def test_a_thought_that_never_ends_does_not_become_an_answer(name, expected):
-    assert replies(shipped_encoder(name), assistant("<think>\nT")) == [expected]
+def test_a_reasoning_that_never_ends_does_not_become_an_answer(name, expected):
+    assert completions(shipped_encoder(name), assistant("<think>\nT")) == [expected]

@@ -1,6 +1,6 @@
-"""Tool use that a row spells in its text, as Hermes' tags and xLAM's JSON do, turned into tools, calls and results.
+"""Parses tool use that is written inline in a message's text, as in Hermes' tags and xLAM's JSON.
 
-The chat template then writes each once, and in the form that the model's own parser reads.
+The chat template then writes each tool, call and result once, in the format that the model's own parser reads.
 """
 
 import json
@@ -16,7 +16,7 @@ from data.records import Message, Record, Turns
 _LISTING, _CALL, _RESULT = (
     re.compile(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", re.DOTALL) for tag in ("tools", "tool_call", "tool_response")
 )
-_ESCAPED_BREAK = re.compile(r"^\s*\\n|\\n\s*$")  # some of Hermes' rows have one inside each tag
+_ESCAPED_BREAK = re.compile(r"^\s*\\n|\\n\s*$")  # some Hermes rows have a literal \n inside each tag
 _OBJECT = re.compile(r'(\[\s*)?\{\s*"')
 _SENTENCE = re.compile(r".*?(?:[.!?] +|\n|$)")
 _ON_THE_FORMAT = re.compile(
@@ -24,8 +24,8 @@ _ON_THE_FORMAT = re.compile(
 )
 
 
-def with_structured_tools(record: Record) -> Record:
-    """The record, if it has tools or spells their use in tags, with no tool use left in its text."""
+def parse_inline_tools(record: Record) -> Record:
+    """Move inline tool use into structured fields, if the record has tools or uses tool tags."""
     if not record.tools and not any(map(_is_tagged, record.messages)):
         return record
     prompt, tools = record.turns, record.tools
@@ -33,12 +33,12 @@ def with_structured_tools(record: Record) -> Record:
         text, tools = _without_listing(prompt[0]["content"], tools or [])
         if text != prompt[0]["content"]:
             prompt = ([prompt[0] | {"content": text}] if text else []) + prompt[1:]
-    replies = list(map(_structured, record.replies))
-    return replace(record, prompt=_structured(prompt), replies=replies, tools=tools or None)
+    completions = list(map(_structured, record.replies))
+    return replace(record, prompt=_structured(prompt), replies=completions, tools=tools or None)
 
 
 def _is_tagged(message: Message) -> bool:
-    """Whether a turn lists tools, ends in a call or is a result, in tags. One that only speaks of the tags does not."""
+    """Whether a turn lists tools, ends in a call or is a result, in tags. A mere mention of the tags does not count."""
     role, text = message["role"], message["content"]
     if "</tool" not in text:
         return False
@@ -72,22 +72,22 @@ def _results_in(message: Message) -> list[str]:
 
 
 def _with_calls(message: Message) -> Message:
-    """An assistant's turn with the calls that follow its reasoning. One that is malformed leaves the turn as it is."""
-    thought, closed, text = message["content"].rpartition("</think>")
+    """Parse the inline calls that follow a turn's reasoning. If a call is malformed, the turn is returned unchanged."""
+    reasoning, closed, text = message["content"].rpartition("</think>")
     tagged = _CALL.findall(text)
     written = [as_structure(_inside(inside)) for inside in tagged or [text]]
-    if tagged:  # the tag says that a name alone is a call
+    if tagged:  # inside the tag, a name without arguments is also a call
         written = [{"arguments": {}} | call if isinstance(call, dict) and len(call) == 1 else call for call in written]
     found = list(map(bare_calls, written))
     if not all(found):
         return message
     rest = _CALL.sub("", text).rstrip() if tagged else ""
     calls = message.get("tool_calls") or [call for calls in found for call in calls]
-    return message | {"content": thought + closed + rest, "tool_calls": calls}
+    return message | {"content": reasoning + closed + rest, "tool_calls": calls}
 
 
 def _without_listing(system: str, tools: list[Tool]) -> tuple[str, list[Tool]]:
-    """A system prompt without its list of tools and what it says of their tags, and all the row's tools."""
+    """Remove the tool list and the tag instructions from a system prompt. Returns the rest and all the row's tools."""
     text, names = system, {tool["function"]["name"] for tool in tools}
     for tagged in _LISTING.finditer(system):
         if listed := _tools_in(tagged[1]):
@@ -103,7 +103,7 @@ def _without_listing(system: str, tools: list[Tool]) -> tuple[str, list[Tool]]:
 
 
 def _tools_in(listing: str) -> list[Tool]:
-    """The tools in a list, or on a line each."""
+    """Parse tools from a JSON list, or from one JSON object per line."""
     for form in (_inside(listing), listing.strip().splitlines()):
         with suppress(BadValue):
             return as_tools(form) or []
@@ -111,7 +111,7 @@ def _tools_in(listing: str) -> list[Tool]:
 
 
 def _without_schemas(text: str, names: set[str]) -> str:
-    """A text without the JSON that describes tools of these names."""
+    """Remove the JSON schemas of the named tools from a text."""
     at = 0
     while start := _OBJECT.search(text, at):
         try:
