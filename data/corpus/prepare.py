@@ -27,7 +27,7 @@ from data.locks import exclusive
 from data.reading.files import TABLES, file_format
 from data.reading.rows import Row
 from data.reading.sources import DatasetSplit
-from data.records import Content, Record, group_by_prompt, pairs_by_score
+from data.records import Record, group_by_prompt, pairs_by_score
 from data.storage import atomic_write, digest_of, file_digest, make_folder, write_text
 from data.tokens.conversation import PromptStyle
 from data.tokens.drafts import TRANSCRIPT, Draft
@@ -176,9 +176,11 @@ def prompt_hash(record: Record) -> int:
     return xxhash.xxh3_64_intdigest(prompt.encode(errors="replace"))
 
 
-def _looks_like_list(row: Row, completion: Content) -> bool:
-    """Whether a completion from a table looks like a list of strings. Other formats tell lists from strings."""
-    text = completion if isinstance(completion, str) else completion[0]["content"] if completion else ""
+def _looks_like_list(row: Row, record: Record) -> bool:
+    """Whether a table row's only completion looks like a list of strings. Other formats tell lists from strings."""
+    if len(record.replies) != 1 or not (completion := record.replies[0]):
+        return False
+    text = completion if isinstance(completion, str) else completion[0]["content"]
     return bool(_LIST_OF_TEXTS.fullmatch(text)) and file_format(Path(row.origin)) in TABLES
 
 
@@ -249,7 +251,7 @@ class _Preparation:
             if is_held_out != self.request.held_out:
                 continue
             stats.rows += 1
-            if len(record.replies) == 1 and self.request.view != "prompts" and _looks_like_list(row, record.replies[0]):
+            if self.request.view != "prompts" and _looks_like_list(row, record):
                 stats.notes[_LIST_AS_TEXT] += 1
             if self.reader.grouped:
                 grouped.append((row._replace(values={}), record))

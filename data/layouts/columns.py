@@ -126,19 +126,15 @@ class ColumnMap:
             if column_name(actual) not in map(column_name, columns):
                 lists = ((name, cell) for row in rows for name, cell in row.items() if isinstance(cell, list))
                 holders = (name for name, cell in lists if any(_at(item, actual) is not None for item in cell))
-                remedy = next(
-                    (f"Set {column_override(standard, f'{name}.{actual}')}" for name in holders),
-                    f"Correct columns.{standard}",
-                )
+                remedies = (f"Set {column_override(standard, f'{name}.{actual}')}" for name in holders)
+                remedy = next(remedies, f"Correct columns.{standard}")
                 raise BadValue(f"there is no column {actual!r} among {excerpt(columns, 200)}. {remedy}.")
 
     def _find(self, columns: tuple[str, ...]) -> dict[str, str]:
         names = {column_name(name): name for name in columns}
         if len(names) < len(columns):
             raise BadValue(f"two of the columns {excerpt(columns, 200)} have one name. Rename one.")
-        mapped = {
-            standard: names[name] for standard, actual in self.mapped.items() if (name := column_name(actual)) in names
-        }
+        mapped = {key: names[name] for key, actual in self.mapped.items() if (name := column_name(actual)) in names}
         names = {standard: name for standard, name in names.items() if name not in mapped.values()} | mapped
         aliases = ALIASES
         if self._needs_label and names.keys().isdisjoint(("response_a", *ALIASES["response_a"])):

@@ -57,7 +57,7 @@ class _ColumnPlan:
     """How to read those rows of a file that have one set of columns."""
 
     names: dict[str, str]  # the actual name of each standard column
-    missing_columns: list[str]  # the required columns that are missing
+    missing: list[str]  # the required columns that are missing
     prompted: bool  # whether there is a prompt column
     read: list[str] = field(default_factory=list)  # the standard names of the columns that are read
     unread: list[str] = field(default_factory=list)  # the actual names of the other columns
@@ -138,9 +138,7 @@ class RowReader:
     def advice(self, row: Row) -> str | None:
         """Suggest a column map under which the row would support the view, if one can be guessed."""
         guess = guess_map(row.values, self._columns.names(tuple(row.values)), self._view)
-        if not (
-            guess := {standard: actual for standard, actual in guess.items() if not getattr(self._given, standard)}
-        ):
+        if not (guess := {key: column for key, column in guess.items() if not getattr(self._given, key)}):
             return None
         try:
             with suppress(Filtered):
@@ -157,17 +155,13 @@ class RowReader:
         plan = file.plans.get(tuple(values)) or self._plan(file, values)
         cells = file.schema.blanks | {standard: values[actual] for standard, actual in plan.names.items()}
         layout, to_sample = LAYOUTS[file.schema.layout], self._view == "prompts"
-        if plan.missing_columns and not (plan.prompted and to_sample):
-            raise Drop(f"no {' or '.join(plan.missing_columns)} column")
+        if plan.missing and not (plan.prompted and to_sample):
+            raise Drop(f"no {' or '.join(plan.missing)} column")
         others = {column: values[column] for column in plan.unread}
         if others and "images" not in self._columns.absent:
             unread.check_no_media(others, plan.names.get("images"))
         try:
-            record = (
-                prompt_only(without_padding(cells))
-                if plan.missing_columns
-                else self._complete_record(file, plan, cells, others)
-            )
+            record = prompt_only(without_padding(cells)) if plan.missing else self._by_layout(file, plan, cells, others)
         except BadValue:
             if not (to_sample and plan.prompted):
                 raise
@@ -181,7 +175,8 @@ class RowReader:
             if not (kept := [at for at, score in enumerate(record.scores) if not math.isnan(score)]):
                 raise Filtered(BLANK_SCORE)
             self.notes["replies left out of a list for a blank score"] += len(record.scores) - len(kept)
-            record.replies, record.scores = [record.replies[at] for at in kept], [record.scores[at] for at in kept]
+            record.replies = [record.replies[at] for at in kept]
+            record.scores = [record.scores[at] for at in kept]
             record.pairs = pairs_by_score(record.scores)
         if OPTIONS in cells:
             record.options = as_options(cells[OPTIONS])
@@ -189,7 +184,7 @@ class RowReader:
             record.adaptable = not record.whole
         return record
 
-    def _complete_record(self, file: _File, plan: _ColumnPlan, cells: Cells, others: Cells) -> Record:
+    def _by_layout(self, file: _File, plan: _ColumnPlan, cells: Cells, others: Cells) -> Record:
         """The record of a row that has all the columns of its file's layout."""
         layout, cells = file.schema.layout, cells.copy()
         chosen = cells.get("chosen")
@@ -267,12 +262,11 @@ class RowReader:
         """Decide how to read rows with these columns, and record which columns are read and which are not."""
         names, name = self._columns.names(tuple(values)), file.schema.layout
         layout, settled = LAYOUTS[name], {*self._columns.absent, *self._columns.mapped}
-        plan = _ColumnPlan(
-            names, layout.missing_columns(names), not names.keys().isdisjoint(PROMPT_COLUMNS), unread=list(values)
-        )
+        prompted = not names.keys().isdisjoint(PROMPT_COLUMNS)
+        plan = _ColumnPlan(names, layout.missing_columns(names), prompted, unread=list(values))
         if file.schema.before_input and names.keys() & PROMPT_COLUMNS == {"input"}:
-            plan.missing_columns, plan.prompted = [*plan.missing_columns, file.schema.before_input], False
-        if not plan.missing_columns:
+            plan.missing, plan.prompted = [*plan.missing, file.schema.before_input], False
+        if not plan.missing:
             cells = {standard: values[actual] for standard, actual in names.items()}
             if file.is_workbook:
                 _check_readable(cells[name] for name in layout.needs)

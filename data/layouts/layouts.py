@@ -80,53 +80,36 @@ def score_key(completions: object) -> str | None:
     return next((key for key in _SCORE_KEYS if any(key in completion for completion in objects)), None)
 
 
-def _scored_completion(completion: dict[str, Any]) -> object:
+def _scored_completion(item: dict[str, Any]) -> object:
     """The text of a scored completion, or the whole message if it has reasoning, a tool call or a loss flag."""
-    if (
-        is_message(completion)
-        and completion.keys() - _SCORED_TEXT
-        and as_turns(completion)[0].keys() - {"role", "content", "name"}
-    ):
-        return completion
-    return next(
-        (completion[key] for key in TEXT_KEYS if key in completion), completion if is_message(completion) else ""
-    )
+    if is_message(item) and item.keys() - _SCORED_TEXT and as_turns(item)[0].keys() - {"role", "content", "name"}:
+        return item
+    return next((item[key] for key in TEXT_KEYS if key in item), item if is_message(item) else "")
 
 
 def unread_list_keys(completions: object) -> set[str]:
     """The keys of a list's completions that are not read."""
-    beside_texts = {
-        key
-        for completion in dicts_in(completions)
-        if not is_message(completion)
-        for key in completion.keys() - TEXT_KEYS
-    }
-    return (unread_keys(completions) | beside_texts) - {score_key(completions)}
+    others = {key for item in dicts_in(completions) if not is_message(item) for key in item.keys() - TEXT_KEYS}
+    return (unread_keys(completions) | others) - {score_key(completions)}
 
 
 def ranked(cells: Cells) -> Record:
     """A list of completions, best first or with scores. A completion whose score is missing gets NaN."""
-    completions, scores = _completion_list(cells["responses"]), as_scores(cells.get("scores"))
+    items, scores = _completion_list(cells["responses"]), as_scores(cells.get("scores"))
     key = score_key(cells["responses"])
     if key and not scores:
         sign = -1 if key == "rank" else 1
-        scores = [
-            sign * as_score(completion.get(key)) if isinstance(completion, dict) else math.nan
-            for completion in completions
-        ]
+        scores = [sign * as_score(item.get(key)) if isinstance(item, dict) else math.nan for item in items]
     elif not scores:
-        scores = [math.nan if "scores" in cells else float(rank) for rank in range(len(completions), 0, -1)]
-    if len(scores) != len(completions):
-        raise BadValue(f"{len(completions)} completions have {len(scores)} scores. Give each completion one score.")
+        scores = [math.nan if "scores" in cells else float(score) for score in range(len(items), 0, -1)]
+    if len(scores) != len(items):
+        raise BadValue(f"{len(items)} completions have {len(scores)} scores. Give each completion one score.")
 
-    def content(completion: object) -> Content:
-        return as_content(
-            _scored_completion(completion)
-            if isinstance(completion, dict) and (key or not is_message(completion))
-            else completion
-        )
+    def content(item: object) -> Content:
+        is_wrapped = key or not is_message(item)
+        return as_content(_scored_completion(item) if isinstance(item, dict) and is_wrapped else item)
 
-    return prompted(cells, list(map(content, completions)), pairs=pairs_by_score(scores), scores=scores)
+    return prompted(cells, list(map(content, items)), pairs=pairs_by_score(scores), scores=scores)
 
 
 def nectar(cells: Cells) -> Record:

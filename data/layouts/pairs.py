@@ -76,10 +76,7 @@ def _conversations(cells: Cells, chosen: Turns, rejected: Turns, *, may_diverge_
         shared += 1
     completions = [chosen[shared:], rejected[shared:]]
     if len(chosen) + len(rejected) > 2 * shared + 2:
-        questions = [
-            [message["content"] for message in completion if message["role"] in ("system", "user")]
-            for completion in completions
-        ]
+        questions = [[m["content"] for m in side if m["role"] in ("system", "user")] for side in completions]
         if not may_diverge_early and any(questions):
             raise Drop("sides differ before the last turn")
         if questions[0] != questions[1]:

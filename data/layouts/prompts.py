@@ -36,10 +36,8 @@ def _asks_more(messages: object, question: object) -> bool:
     """Whether the conversation's last turn contains the question, and the conversation has more text than that."""
     with suppress(BadValue):
         if isinstance(question, str) and question.strip():
-            questions = split_completion(as_conversation(messages))[0]
-            return contains_all(questions[-1:], [question]) and not contains_all(
-                question, [message["content"] for message in questions]
-            )
+            turns = split_completion(as_conversation(messages))[0]
+            return contains_all(turns[-1:], [question]) and not contains_all(question, [m["content"] for m in turns])
     return False
 
 
@@ -88,9 +86,7 @@ def prompted(cells: Cells, completions: list[Content], **known: Any) -> Record:
         record = as_messages(record)
         return with_system_and_tools(cells, earlier + record.turns, record.replies, adaptable=True, **known)
     turns = earlier + ([turn("user", prompt)] if isinstance(prompt, str) else prompt)
-    sides = [
-        [turn("assistant", completion)] if isinstance(completion, str) else completion for completion in completions
-    ]
+    sides = [[turn("assistant", side)] if isinstance(side, str) else side for side in completions]
     if not sides and column == "messages":
         turns = split_completion(turns)[0]
     if sides and turns and turns[-1]["role"] == "assistant":

@@ -84,9 +84,7 @@ def check_completions(column: str, completions: object, unread: Cells, needs_sco
     texts = text_path(column, completions)
     may_score = needs_scores and (texts or not score_key(completions))
     scores = next(score_paths({column: completions} | unread), None) if may_score else None
-    mapping = " ".join(
-        column_override(standard, path) for standard, path in (("responses", texts), ("scores", scores)) if path
-    )
+    mapping = " ".join(column_override(key, path) for key, path in (("responses", texts), ("scores", scores)) if path)
     advice = f"{mapping}. {score_direction(scores)}" if scores else f"{mapping}."
     if texts:
         raise BadValue(f"the completions in {excerpt(column)} have no `text`. If this is what they hold, set {advice}")

@@ -66,10 +66,7 @@ class VoteReader:
         if not self._lacks_sign:
             return
         others = [standard for standard in names if standard not in ("preference", "response_a", "response_b")]
-        votes = {
-            standard: {vote_word(row[standard]) for row in first_rows if not is_blank(row.get(standard))}
-            for standard in others
-        }
+        votes = {key: {vote_word(row[key]) for row in first_rows if not is_blank(row.get(key))} for key in others}
         sides = {standard: {self._sides.get(word) for word in words - _TIES} for standard, words in votes.items()}
         winner = next((names[standard] for standard in others if sides[standard] == {0, 1}), None)
         if winner or len(first_rows) >= _ONE_SIDED:

@@ -123,10 +123,7 @@ class Drafter:
         self._check_text([text for message in record.messages for text in _texts(message)])
         if (last := record.turns[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
             raise Drop("the prompt ends with an assistant turn")
-        if any(
-            completion[0]["role"] != "assistant" or completion[-1]["role"] != "assistant"
-            for completion in record.replies
-        ):
+        if any(turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant" for turns in record.replies):
             raise Drop("the reply is not an assistant turn")
         if not all(any(map(is_trained, completion)) for completion in record.replies):
             raise Filtered(NOTHING_TRAINED)
@@ -143,9 +140,7 @@ class Drafter:
             return [Draft(record, self.clipper.both_ends(_transcript_prompt(turns)), responses, chat=False)]
         renderer = self.chats.of(record)
         prompt = renderer.prompt(turns, tools)
-        completions = [
-            renderer.chains(turns + completion, len(turns), tools, notes, prompt) for completion in record.replies
-        ]
+        completions = [renderer.chains(turns + rest, len(turns), tools, notes, prompt) for rest in record.replies]
         if len(completions) == 1 and record.label is None:
             return self._by_turn(record, completions[0])
         start, end = self.clipper.middle(prompt)
@@ -174,7 +169,8 @@ class Drafter:
         """One draft for each chain of an SFT completion, whose turns need no joint score."""
         turns, drafts = record.turns + record.replies[0], list[Draft]()
         for chain in chains:
-            part = replace(record, prompt=turns[: chain.start], replies=[turns[chain.start : chain.end]], whole=False)
+            prompt, completion = turns[: chain.start], turns[chain.start : chain.end]
+            part = replace(record, prompt=prompt, replies=[completion], whole=False)
             path_text = PathText(self.clipper.first_pieces(chain.pieces))
             drafts.append(Draft(part, self.clipper.both_ends(chain.prompt), [[path_text]], True, follows=bool(drafts)))
         if len(drafts) == 1:
@@ -188,21 +184,15 @@ class Drafter:
         record = replace(record, prompt=prompt, replies=completions)
         self._check_text([prompt, *completions])
         is_split = record.whole and self.config.overlong == "auto"
-        responses = [
-            [PathText([(completion if is_split else self.clipper.start(completion), True)])]
-            for completion in completions
-        ]
+        responses = [[PathText([(text if is_split else self.clipper.start(text), True)])] for text in completions]
         return Draft(record, self.clipper.both_ends(prompt), responses, chat=False)
 
     def _as_rendered(self, record: Record) -> Draft:
         """Keep a prompt that is already in the template's format, and end the completions as the template does."""
         prompt, closing = self._rendered.with_bos(str(record.prompt)), self.chats.endings.closing
         stop = self.chats.endings.answer.stop
-        completions = [
-            completion.rpartition(stop)[0] if completion.rstrip().endswith(stop) else completion
-            for completion in record.replies
-        ]
-        completions = [completion.removesuffix(self._eos) for completion in completions]
+        texts = [text.rpartition(stop)[0] if text.rstrip().endswith(stop) else text for text in record.replies]
+        completions = [text.removesuffix(self._eos) for text in texts]
         contents = [text for completion in completions for text in _texts(turn("assistant", completion))]
         self._check_text([self._control.sub("", prompt), *contents])
         responses = [[PathText([(self.clipper.start(completion + closing), True)])] for completion in completions]
@@ -271,18 +261,14 @@ def _transcript_prompt(turns: Turns) -> str:
 def _unwrapped(record: Record) -> tuple[str, list[str]]:
     """The plain prompt and completions of a record whose user turn is a rendered prompt, with no other context."""
     record = merge_record(record)
-    contents = {message["role"]: message["content"] for message in record.turns}
-    is_one_exchange = len(contents) == len(record.prompt) and all(len(completion) == 1 for completion in record.replies)
+    by_role = {message["role"]: message["content"] for message in record.turns}
+    is_one_exchange = len(by_role) == len(record.prompt) and all(len(turns) == 1 for turns in record.replies)
     is_text = not uses_tools(record) and all(message.keys() <= _TEXT_KEYS for message in record.messages)
-    if not (
-        is_one_exchange
-        and is_text
-        and "user" in contents
-        and contains_all(contents["user"], [contents.get("system", "")])
-    ):
+    has_question = "user" in by_role and contains_all(by_role["user"], [by_role.get("system", "")])
+    if not (is_one_exchange and is_text and has_question):
         raise Drop("a rendered prompt among other turns")
-    begun = contents.get("assistant", "")
-    prompt = contents["user"] if contents["user"].rstrip().endswith(begun.strip()) else contents["user"] + begun
+    begun = by_role.get("assistant", "")
+    prompt = by_role["user"] if by_role["user"].rstrip().endswith(begun.strip()) else by_role["user"] + begun
     return prompt, [completion[0]["content"] for completion in record.replies]
 
 

@@ -138,9 +138,8 @@ class ReasoningFormat:
             return Extension()
         opened = _OPENS.search(self._prompt[-_NEAR:])
         tags = ReasoningTags(opened[0], f"\n</{opened[1]}>\n\n") if opened else self._tags or THINK
-        extension = Extension(
-            marks=(tags.opening, tags.closing), last_only=bool(opened or self._tags or self.is_stripped)
-        )
+        last_only = bool(opened or self._tags or self.is_stripped)
+        extension = Extension(marks=(tags.opening, tags.closing), last_only=last_only)
         extended = Template(self.template.tokenizer, today=self.template.today, extension=extension)
         text = extended.probe([turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: REASONING}], None, self.options)
         return extension if REASONING in text and text.startswith(self._prompt) else Extension()

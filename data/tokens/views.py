@@ -33,9 +33,8 @@ def _usable_pairs(record: Record, notes: Counter[str]) -> np.ndarray:
     if not record.pairs:
         raise Filtered("no reply is better than another")
     completions = record.replies
-    pairs = np.array([-1 if _blank(completion) else completions.index(completion) for completion in completions])[
-        np.asarray(record.pairs)
-    ]
+    first_index = np.array([-1 if _blank(one) else completions.index(one) for one in completions])
+    pairs = first_index[np.asarray(record.pairs)]
     chosen, rejected = pairs.T
     filled = np.minimum(chosen, rejected) >= 0
     usable = pairs[filled & (chosen != rejected)]
@@ -58,7 +57,8 @@ def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
         notes["pairs over data.max_pairs"] += len(usable) - max_pairs
         usable = usable[np.arange(max_pairs) * len(usable) // max_pairs]
     kept, kept_pairs = renumbered(usable.tolist())
-    return [replace(record, replies=[record.replies[at] for at in kept], pairs=kept_pairs, scores=None, whole=False)]
+    completions = [record.replies[at] for at in kept]
+    return [replace(record, replies=completions, pairs=kept_pairs, scores=None, whole=False)]
 
 
 def labels(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
