@@ -1,4 +1,4 @@
-"""A stored run whose rows are now read differently goes on with the examples that it had."""
+"""A stored run whose rows are now read differently continues with the examples that it had."""
 
 import json
 

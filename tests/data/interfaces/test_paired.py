@@ -38,7 +38,7 @@ def test_an_unknown_template_a_missing_one_and_a_missing_column_are_named(tokeni
 
 def test_prompt_len_bounds_each_whole_sequence_and_dropped_pairs_are_counted(tokenizer, caplog):
     rows = Dataset.from_dict({"instruction": list("ABC"), "good": ["xx", "x", "x"], "bad": ["y", "yyy", "y"]})
-    # BOS, three markers, the question and the closing token, and two tokens of reply.
+    # BOS, three markers, the question and the closing token, and two tokens of completion.
     kept = preprocess_dataset(rows, 8, get_encode_function("native", tokenizer, "good", "bad"), 1)
     assert kept[:]["instruction"] == ["A", "C"]
     assert "left out 1" in caplog.text

@@ -319,7 +319,7 @@ def beside(*scores, column="ratings"):
 
 @pytest.fixture
 def wins(load, tokenizer):
-    """How many pairs each reply wins, for each example."""
+    """How many pairs each completion wins, for each example."""
 
     def count(source, **settings):
         return [
@@ -363,7 +363,7 @@ def test_the_refusal_of_another_list_gives_its_map(row, advised, wins):
 
 
 @pytest.mark.parametrize(("column", "best"), [("ranking", "lowest"), ("marks", "highest")])
-@pytest.mark.parametrize("replies", ["responses", "candidates"])
+@pytest.mark.parametrize("completions", ["responses", "candidates"])
 def test_that_refusal_says_which_way_the_numbers_would_be_read(column, best, completions, load):
     with pytest.raises(UserError, match=f"'{column}' is then read as .*the {best} is best"):
         load([{"prompt": "Q", completions: ["good", "bad"], column: [1, 2]}])

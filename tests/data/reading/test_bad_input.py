@@ -44,7 +44,7 @@ FAULTS = {
     "deep_cell.jsonl": (third(pair() | {"tools": "[" * 99 + "]" * 99}), "line 3", "64 levels", "Flatten"),
     "turns.jsonl": (third(pair([user("Q"), assistant("A")] * 500)), "line 3", "1,001 turns", "at most"),
     "replies.jsonl": (json.dumps({"prompt": "Q", "responses": ["a"] * 1001}), "line 1", "1,001", "at most"),
-    "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-9], "cannot be read", "whole"),
+    "cut.jsonl.gz": (gzip.compress(GOOD.encode())[:-9], "cannot be read", "complete"),
     "text.parquet": (GOOD, "cannot be read as parquet", "extension"),
     "book.xls": ("", "not a data file", ".xlsx"),
     "book.xlsx": (HEADER, "cannot be read as xlsx", "save it as"),

@@ -1,4 +1,4 @@
-"""Replies that a template does not write as generation would: thoughts, stop tokens, options and dates."""
+"""Replies that a template does not write as generation would: reasoning, stop tokens, options and dates."""
 
 import json
 import subprocess
@@ -19,7 +19,7 @@ from tests.support import ROOT, pair_rows
 
 THINKING = assistant("A") | {"reasoning": "T"}
 WRITTEN = assistant("<think>\nT\n</think>\n\nA")
-UNOPENED = assistant("T\n</think>\n\nA")  # as it is sampled after a prompt that opens the thought
+UNOPENED = assistant("T\n</think>\n\nA")  # as it is sampled after a prompt that opens the reasoning
 MOODY = "{{ mood }}" + CHATML
 
 
@@ -74,14 +74,14 @@ def test_what_the_template_has_no_place_for_is_counted_in_a_warning(name, messag
     assert note in caplog.text
 
 
-def test_a_transcript_has_a_reasoning_as_text_or_counts_it_as_left_out(texts, caplog):
+def test_a_transcript_has_reasoning_as_text_or_counts_it_as_left_out(texts, caplog):
     rows = [{"messages": [user("Q"), THINKING]}]
     assert texts(rows, "targets", chat=False)[0][1] == f" {WRITTEN['content']}<|end|>" and not caplog.text
     assert texts(rows, "targets", chat=False, reasoning="drop")[0][1] == " A<|end|>"
     assert "1 thoughts left out" in caplog.text
 
 
-def test_merged_turns_keep_both_thoughts():
+def test_merged_turns_keep_both_reasoning():
     (completion,) = completions(shipped_encoder("qwen3"), THINKING, assistant("B") | {"thinking": "U"})
     assert completion == "<think>\nT\n\nU\n</think>\n\nA\n\nB<|im_end|>\n"
 
@@ -91,7 +91,7 @@ def test_a_call_keeps_its_text_and_its_reasoning_where_the_template_takes_only_o
     assert completion.startswith("<|channel|>analysis<|message|>Hm.\n\nLet me see.<|end|>")
 
 
-def test_the_tags_of_a_reasoning_are_no_control_tokens_in_an_assistants_turn():
+def test_the_tags_of_reasoning_are_no_control_tokens_in_an_assistants_turn():
     tokenizer = byte_tokenizer(eos="<|im_end|>", others=["<think>", "</think>"], template=CHATML)
     assert completions(Encoder(tokenizer, Data()), WRITTEN) == [WRITTEN["content"] + "<|im_end|>\n"]
     with pytest.raises(Drop, match="control token"):
@@ -194,11 +194,11 @@ def test_the_recorded_cases_of_chat_data_give_the_right_tokens(shared):
 @pytest.mark.parametrize(
     "message", [assistant("A") | {"reasoning": "<think>\nT\n</think>"}, UNOPENED | {"thinking": "T"}], ids=str
 )
-def test_a_reasoning_under_a_key_has_its_tags_and_its_text_once(name, message):
+def test_reasoning_under_a_key_has_its_tags_and_its_text_once(name, message):
     assert completions(shipped_encoder(name), message) == completions(shipped_encoder(name), THINKING)
 
 
-@pytest.mark.parametrize("thought", ["", "<think>T</think>"])
+@pytest.mark.parametrize("reasoning", ["", "<think>T</think>"])
 def test_an_answer_that_speaks_of_another_models_tag_stays_whole(reasoning):
     assert completions(
         shipped_encoder("gemma4_v10", reasoning="drop"), assistant(reasoning + "End with </think>.")
@@ -206,7 +206,7 @@ def test_an_answer_that_speaks_of_another_models_tag_stays_whole(reasoning):
 
 
 @pytest.mark.parametrize("name", ["gptoss", "gemma4_v5", "gemma4_v10", "mistral_large_4"])
-def test_a_reasoning_without_its_opening_tag_is_moved_to_the_templates_marks(name):
+def test_reasoning_without_its_opening_tag_is_moved_to_the_templates_marks(name):
     assert completions(shipped_encoder(name), UNOPENED) == completions(shipped_encoder(name), WRITTEN)
 
 
@@ -220,5 +220,5 @@ def test_a_reasoning_without_its_opening_tag_is_moved_to_the_templates_marks(nam
         ("deepseek_r1_distill", "T<｜end▁of▁sentence｜>"),
     ],
 )
-def test_a_reasoning_that_never_ends_does_not_become_an_answer(name, expected):
+def test_reasoning_that_never_ends_does_not_become_an_answer(name, expected):
     assert completions(shipped_encoder(name), assistant("<think>\nT")) == [expected]

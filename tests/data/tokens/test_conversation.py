@@ -1,4 +1,4 @@
-"""A chat's prompts are those of training, whatever the template does with earlier thoughts."""
+"""A chat's prompts are those of training, whatever the template does with earlier reasoning."""
 
 import pytest
 
@@ -26,7 +26,7 @@ def seen(conversation, question, completion="Yes."):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@pytest.mark.parametrize("thought", [{}, {"reasoning_content": "Seven sixes."}], ids=["plain", "thinking"])
+@pytest.mark.parametrize("reasoning", [{}, {"reasoning_content": "Seven sixes."}], ids=["plain", "thinking"])
 @pytest.mark.parametrize("thinks", [True, False])
 def test_after_a_completion_as_it_was_trained_the_next_prompt_is_as_it_was_trained(name, reasoning, thinks):
     options = {"enable_thinking": thinks}
@@ -44,8 +44,10 @@ def test_after_a_completion_as_it_was_trained_the_next_prompt_is_as_it_was_train
     assert encoder.tokenizer.decode(conversation.ask("More?").ids) == encoder.tokenizer.decode(second.prompt)
 
 
-@pytest.mark.parametrize(("name", "reply"), [("qwen3", "<think>\nSeven six"), ("deepseek_r1_distill", "Seven six")])
-def test_a_reasoning_that_was_cut_does_not_come_back_as_an_answer(name, completion):
+@pytest.mark.parametrize(
+    ("name", "completion"), [("qwen3", "<think>\nSeven six"), ("deepseek_r1_distill", "Seven six")]
+)
+def test_reasoning_that_was_cut_does_not_come_back_as_an_answer(name, completion):
     encoder = shipped_encoder(name)
     conversation = Conversation(encoder.tokenizer, encoder.config, PromptStyle(TEMPLATE), 10, encoder.stops)
     conversation.add(conversation.ask("Fruit?"), completion, finished=False)

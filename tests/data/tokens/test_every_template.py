@@ -86,7 +86,7 @@ class Oracle:
         self.tools = TOOLS if any("tool_calls" in message for message in turns) else None
 
     def render(self, turns, generation=False):
-        """As a server renders them, with each thought under every key, or None if the template raises."""
+        """As a server renders them, with each reasoning under every key, or None if the template raises."""
         turns = [turn | dict.fromkeys(KEYS if reasoning_in(turn) else (), reasoning_in(turn)) for turn in turns]
         if self.name.startswith("muse_spark"):  # it raises on a result without a name
             turns = [turn | {"name": "weather"} if turn["role"] == "tool" else turn for turn in turns]
@@ -117,7 +117,7 @@ class Oracle:
         return False
 
     def check_turn(self, at, context, completion):
-        """Check one trained stretch. Returns whether its thought is left out."""
+        """Check one trained stretch. Returns whether its reasoning is left out."""
         message, stops = self.turns[at], stops_of(self.name)
         assert context == self.render(self.turns[:at], generation=True)
         assert "Looks outside" in context or not self.tools
@@ -134,7 +134,7 @@ class Oracle:
         if full.startswith(context) and (reasoning in full[len(context) :]) and "<think>" not in message["content"]:
             assert full[len(context) :].startswith(body)  # the template's own text
             return False
-        # Otherwise, all but the thought and its marks is the template's own text.
+        # Otherwise, all but the reasoning and its marks is the template's own text.
         rest = body.replace(reasoning, "")
         for mark in (mark for pair in MARKS for mark in pair):
             rest = rest.replace(mark, "")
@@ -147,7 +147,7 @@ class Oracle:
 
 
 def outcome(name, turns, options, labelled):
-    """Check a conversation, imitated or as one scored reply. Returns "right", "as text" or the reason for refusing."""
+    """Check a conversation, imitated or as one scored completion. Returns "right", "as text" or the refusal."""
     oracle, notes, tokenizer = Oracle(name, turns, options), Counter(), shipped_tokenizer(name)
     places = [at for at, message in enumerate(turns) if message["role"] == "assistant"]
     record = Record(turns[: places[0]], [turns[places[0] :]], tools=oracle.tools, label=labelled or None)

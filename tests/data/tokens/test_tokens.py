@@ -101,7 +101,7 @@ def test_completions_follow_the_ids_that_generation_sees_and_lose_no_text(tokeni
 
 
 @pytest.mark.parametrize("tokenizer", ["qwen3", "deepseek_r1_distill"], indirect=True)
-def test_a_reasoning_is_trained_and_opened_once(tokenizer, texts):
+def test_reasoning_is_trained_and_opened_once(tokenizer, texts):
     reasoning = "<think>\nTwo and two.\n</think>\n\nFour"
     ((prompt, chosen, _),) = texts([chat_pair([user("Q")], reasoning)])
     assert reasoning + tokenizer.eos_token in prompt + chosen
