@@ -1,8 +1,8 @@
-"""Calling a user's code on every rank, so that neither an error nor a hang in it keeps the run from saving.
+"""Calls user code on every rank, such that the run can still save if the code fails or hangs.
 
-The code runs in the main thread, where its own timeouts by SIGALRM work. A signal raises an exception in it, and a
-watchdog thread repeats that, for code that waits again as it cleans up. If the code swallows these, or is stuck in C,
-the watchdog saves the run and ends the process.
+The code runs in the main thread, where its own SIGALRM timeouts work. A signal raises an exception in the code, and a
+watchdog thread raises it again if the code blocks while cleaning up. If the code swallows these exceptions or is stuck
+in C, the watchdog saves the run and ends the process.
 """
 
 import os
@@ -21,14 +21,14 @@ import torch
 
 from data.errors import Halted, UserError
 from pipeline.process.launch import (
-    STOPS,
+    STOP_SIGNALS,
     Abandoned,
     Interrupted,
-    exit_at_once,
-    handling,
+    deferred_signal,
+    handle_signals,
+    hard_exit,
     report,
     tell_other_ranks,
-    waiting_signal,
 )
 from trainers.distributed.failures import SharedCall
 from trainers.distributed.ranks import Ranks
@@ -38,15 +38,15 @@ T = TypeVar("T")
 STUCK_SECONDS = 3.0  # from a signal until the watchdog takes over
 _POLL_SECONDS = 0.5
 _FINISH_SECONDS = 3.0  # for the other ranks to finish their part after an error
-_LEAVE_SECONDS = 20.0  # and then to get out of the user's code
-_AGAIN = signal.SIGURG  # it is ignored by default, so one that comes late does nothing
+_LEAVE_SECONDS = 20.0  # and then for them to leave the user code
+_REPEAT = signal.SIGURG  # raises the exception again; ignored by default, so a late one is harmless
 _savers: list[Callable[[Abandoned], None]] = []
-_watching: list[None] = []  # one while a call is watched
+_watching: list[None] = []  # non-empty while a call is watched
 
 
 @contextmanager
 def saving_if_stuck(save: Callable[[Abandoned], None]) -> Iterator[None]:
-    """Give the watchdog a way to save, for the calls within the block."""
+    """Register a function with which the watchdog saves the run if a call within the block is stuck."""
     _savers.append(save)
     try:
         yield
@@ -55,7 +55,7 @@ def saving_if_stuck(save: Callable[[Abandoned], None]) -> Iterator[None]:
 
 
 def from_every_rank(ranks: Ranks, work: Callable[[], T], record_end: Callable[[Abandoned], None]) -> list[T]:
-    """Every rank's result of the work. After a signal all raise Abandoned, and after a UserError all raise Halted.
+    """Run `work` on every rank and gather the results. All raise Abandoned after a signal, Halted after a UserError.
 
     The watchdog calls `record_end` before it ends the process.
     """
@@ -73,22 +73,22 @@ class _Call(Generic[T]):
     def __init__(self, ranks: Ranks, work: Callable[[], T], record_end: Callable[[Abandoned], None]) -> None:
         self.ranks, self.work, self.record_end, self.folder = ranks, work, record_end, Path.cwd()
         self.shared = SharedCall() if ranks.size > 1 else None
-        self.stop: int | None = None  # the signal for which the work is given up, or 0 for another rank's error
+        self.stop: int | None = None  # the signal that aborted the work, or 0 for another rank's error
         self.is_working = False
-        self.leaving = threading.Lock()  # held by the one thread that goes on: the main one, or the watchdog
+        self.exit_lock = threading.Lock()  # held by the thread that continues: the main thread or the watchdog
 
     def results(self) -> list[T]:
         with self._watched():
-            with handling(self._on_signal):
+            with handle_signals(self._on_signal):
                 outcome = self._attempt()
-                self.leaving.acquire()
-            return self._meet(outcome if self.stop is None else _Outcome(signal_number=self.stop))
+                self.exit_lock.acquire()
+            return self._exchange(outcome if self.stop is None else _Outcome(signal_number=self.stop))
 
     def _attempt(self) -> _Outcome:
         try:
             try:
                 self.is_working = True
-                if number := waiting_signal() or self.stop:
+                if number := deferred_signal() or self.stop:
                     self._on_signal(number, None)
                 return _Outcome(self.work())
             finally:
@@ -101,18 +101,18 @@ class _Call(Generic[T]):
             return _Outcome(error=halted)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number != _AGAIN:
+        if number != _REPEAT:
             self.stop = number
         if self.is_working and self.stop is not None:
             raise Abandoned(self.stop or signal.SIGTERM)
 
-    def _meet(self, own: _Outcome) -> list[T]:
+    def _exchange(self, own: _Outcome) -> list[T]:
         """Exchange the outcomes, once no rank is in the user's code."""
         if shared := self.shared:
             shared.leave()
             if own.signal_number or (own.error and not shared.all_leave_within(_FINISH_SECONDS)):
-                shared.give_up(own.signal_number)
-                if not shared.all_leave_within(_LEAVE_SECONDS):  # then this rank ends them, and nothing is saved
+                shared.abort(own.signal_number)
+                if not shared.all_leave_within(_LEAVE_SECONDS):  # exit without saving, which ends the other ranks
                     raise UserError(str(own.error)) if own.error else Interrupted(own.signal_number)
         outcomes = self.ranks.gather(own)
         if number := max(outcome.signal_number for outcome in outcomes):
@@ -123,7 +123,7 @@ class _Call(Generic[T]):
 
     @contextmanager
     def _watched(self) -> Iterator[None]:
-        """Run the watchdog. It learns of a signal from a socket, as Python's handlers wait while C code runs."""
+        """Run the watchdog. It reads signals from a socket, because Python's handlers cannot run during C code."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -135,42 +135,42 @@ class _Call(Generic[T]):
             watchdog.start()
             stack.callback(watchdog.join)
             stack.callback(sender.shutdown, socket.SHUT_WR)
-            stack.callback(signal.signal, _AGAIN, signal.signal(_AGAIN, self._on_signal) or signal.SIG_DFL)
+            stack.callback(signal.signal, _REPEAT, signal.signal(_REPEAT, self._on_signal) or signal.SIG_DFL)
             stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False))
             _watching.append(None)
             stack.callback(_watching.clear)
             yield
 
     def _watch(self, signals: socket.socket) -> None:
-        since = nudged = 0.0
+        since = last_sent = 0.0
         while True:
             with suppress(TimeoutError):
                 if not (numbers := signals.recv(64)):
                     return
-                if stops := set(numbers) & set(STOPS):
+                if stops := set(numbers) & set(STOP_SIGNALS):
                     self.stop = max(stops)
                     if self.shared:
-                        self.shared.give_up(self.stop)
+                        self.shared.abort(self.stop)
             if self.stop is None and self.shared:
-                with suppress(RuntimeError):  # the store is gone, which `watch_for_failures` answers
-                    if (told := self.shared.given_up()) is not None:
-                        self.stop = told
-            if self.stop is None or not self.is_working or (now := time.monotonic()) - nudged < _POLL_SECONDS:
+                with suppress(RuntimeError):  # the store is gone, which `watch_for_failures` handles
+                    if (number_sent := self.shared.abort_signal()) is not None:
+                        self.stop = number_sent
+            if self.stop is None or not self.is_working or (now := time.monotonic()) - last_sent < _POLL_SECONDS:
                 continue
-            since, nudged = since or now, now
-            # Ctrl-C may be a notebook's, whose kernel must live on.
-            if now - since > STUCK_SECONDS and self.stop not in (0, signal.SIGINT) and self.leaving.acquire(False):
+            since, last_sent = since or now, now
+            # Ctrl-C never ends the process, since it may come from a notebook whose kernel must survive.
+            if now - since > STUCK_SECONDS and self.stop not in (0, signal.SIGINT) and self.exit_lock.acquire(False):
                 self._take_over(Abandoned(self.stop))
-            signal.pthread_kill(threading.main_thread().ident or 0, _AGAIN)
+            signal.pthread_kill(threading.main_thread().ident or 0, _REPEAT)
 
     def _take_over(self, stop: Abandoned) -> None:
-        """Do what the main thread would have done had it come back."""
+        """Save, report and exit in place of the stuck main thread."""
         try:
             os.chdir(self.folder)
             if self.ranks.device.type == "cuda" and self.ranks.device.index is not None:
-                torch.cuda.set_device(self.ranks.device)  # each thread has its own
+                torch.cuda.set_device(self.ranks.device)  # the current device is per thread
             with suppress(Abandoned):
-                self._meet(_Outcome(signal_number=stop.signal_number))
+                self._exchange(_Outcome(signal_number=stop.signal_number))
             for save in (*_savers, self.record_end):
                 save(stop)
             report(stop)
@@ -178,19 +178,19 @@ class _Call(Generic[T]):
             report(error)
         finally:
             tell_other_ranks(stop)
-            exit_at_once(stop.exit_code, with_children=True)
+            hard_exit(stop.exit_code, with_children=True)
 
 
-# A worker that the user's code forks must die of SIGTERM, and must not pass that on to the watchdog.
+# A worker that user code forks must exit on SIGTERM, without passing the signal to the parent's watchdog.
 def _mask_stops(how: int) -> None:
     if _watching:
-        signal.pthread_sigmask(how, STOPS)
+        signal.pthread_sigmask(how, STOP_SIGNALS)
 
 
 def _reset_in_child() -> None:
     if _watching:
         signal.set_wakeup_fd(-1)
-        for number in (*STOPS, _AGAIN):
+        for number in (*STOP_SIGNALS, _REPEAT):
             signal.signal(number, signal.SIG_DFL)
         _mask_stops(signal.SIG_UNBLOCK)
         _watching.clear()

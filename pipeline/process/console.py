@@ -1,4 +1,4 @@
-"""What the user sees: messages, progress and tables. Only rank 0 speaks, and users' text stays text."""
+"""Messages, progress bars and tables. Only rank 0 prints, and user text is never interpreted as markup."""
 
 import codecs
 import io
@@ -19,27 +19,27 @@ from rich.text import Text
 from pipeline.process.notebook import CellBars, in_notebook
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PLAIN_SECONDS = 10.0
+_LINE_INTERVAL = 10.0
 _COPY_WIDTH = 200
 _IN_ASCII = str.maketrans({"⟦": "[[", "⟧": "]]"})
 _NOTEBOOK_WIDTH = 120
-_NOISY = "bitsandbytes.backends.cpu.ops"
+_BITSANDBYTES_LOG = "bitsandbytes.backends.cpu.ops"
 _copies: list[Callable[[str], None]] = []
-_cells: list[CellBars] = []  # one, while a job runs in a notebook
+_cells: list[CellBars] = []  # has one item while a job runs in a notebook
 
 
 def is_first_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-# In a notebook too it writes to stdout, as rich would otherwise make each line an output of its own.
+# This writes to stdout in a notebook too, where rich would otherwise make each line a separate output.
 console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, quiet=not is_first_rank())
 if in_notebook():
     console.width = _NOTEBOOK_WIDTH
 
 
 def printable(text: str) -> str:
-    """The text, with the characters that would steer a terminal spelled out."""
+    """The text with terminal control characters escaped."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -82,7 +82,7 @@ def cell_text(value: object) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
-class _Warnings(logging.Handler):
+class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(f"Warning: {record.getMessage()}", "yellow")
 
@@ -95,32 +95,32 @@ def route_warnings() -> None:
 
 def _route_logs() -> None:
     log = logging.getLogger("preftune")
-    if not any(isinstance(handler, _Warnings) for handler in log.handlers):
-        log.addHandler(_Warnings())
-    if log.level == logging.NOTSET:  # or a quiet root logger would keep them from the console and log.txt
+    if not any(isinstance(handler, _WarningHandler) for handler in log.handlers):
+        log.addHandler(_WarningHandler())
+    if log.level == logging.NOTSET:  # otherwise a quiet root logger would hide the warnings
         log.setLevel(logging.WARNING)
-    # On a CPU with bf16, its import asks the user to trust code from the hub, for a kernel that preftune never calls.
-    logging.getLogger(_NOISY).setLevel(logging.ERROR)
+    # On a CPU with bf16, bitsandbytes asks the user to trust hub code for a kernel that preftune never calls.
+    logging.getLogger(_BITSANDBYTES_LOG).setLevel(logging.ERROR)
 
 
-def _spell_out(error: UnicodeError) -> tuple[str, int]:
+def _escape(error: UnicodeError) -> tuple[str, int]:
     assert isinstance(error, UnicodeEncodeError)
     text = error.object[error.start : error.end].translate(_IN_ASCII)
     return text.encode("ascii", "backslashreplace").decode(), error.end
 
 
 def allow_any_text() -> None:
-    """Make the output spell out what its encoding lacks, where it would otherwise fail."""
-    codecs.register_error("spell_out", _spell_out)
+    """Make stdout escape characters that its encoding lacks, instead of failing."""
+    codecs.register_error("spell_out", _escape)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="spell_out")
 
 
 @contextmanager
 def console_lent() -> Iterator[None]:
-    """Set up the output of a caller's process as the command's is, and put its loggers and its stdout back after."""
+    """Set up a Python caller's output like the command's, and restore its loggers and stdout after the block."""
     with ExitStack() as stack:
-        for log in map(logging.getLogger, (None, "preftune", _NOISY)):
+        for log in map(logging.getLogger, (None, "preftune", _BITSANDBYTES_LOG)):
             stack.callback(log.setLevel, log.level)
             stack.callback(log.handlers.__setitem__, slice(None), list(log.handlers))
         if isinstance(sys.stdout, io.TextIOWrapper):
@@ -134,7 +134,7 @@ def console_lent() -> Iterator[None]:
 
 
 class Bar:
-    """A live bar on a terminal or in a notebook. Elsewhere, a plain line now and then."""
+    """A progress bar: live on a terminal or in a notebook, and an occasional plain line elsewhere."""
 
     def __init__(self, live: Progress | None, label: str, total: float, done: float) -> None:
         self.live, self.label, self.total, self.done, self._first = live, label, total, done, done
@@ -151,12 +151,12 @@ class Bar:
             self.live.update(self._task, completed=self.done, note=note)
         elif _cells:
             _cells[0].draw()
-        elif now - self._printed >= _PLAIN_SECONDS or (note and self.done in (self._first + 1, self.total)):
+        elif now - self._printed >= _LINE_INTERVAL or (note and self.done in (self._first + 1, self.total)):
             console.print(self.text(), soft_wrap=True)
             self._printed = now
 
     def text(self) -> str:
-        """The count, the note and, once it can be told, the time that is left."""
+        """The count, the note and, once it can be estimated, the remaining time."""
         parts = [f"{self.label} {self.done:.0f}/{self.total:.0f}", self._note]
         if self.done > self._first:
             left = (time.monotonic() - self._started) * (self.total - self.done) / (self.done - self._first)

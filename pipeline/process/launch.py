@@ -1,4 +1,4 @@
-"""A job's surroundings: the launcher's settings, signals, and how it ends when something is wrong."""
+"""The launcher's settings, signal handling, and how a job reports an error and exits."""
 
 import multiprocessing
 import os
@@ -28,13 +28,13 @@ _UNSUPPORTED = {
 }
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 _NOTICES = (signal.SIGUSR2, signal.SIGUSR1)  # a scheduler sends one before a time limit or a pre-emption
-STOPS = (signal.SIGINT, signal.SIGTERM, *_NOTICES)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_NOTICES)
 _received: list[int] = []  # every signal that this job has had
-_deferred: list[list[int]] = []  # those that wait, for each block that defers them
+_deferred: list[list[int]] = []  # the deferred signals of each active `signals_deferred` block
 
 
 class Interrupted(BaseException):
-    """A signal asked the run to leave."""
+    """A signal asked the run to stop."""
 
     def __init__(self, signal_number: int) -> None:
         super().__init__(f"Stopped by {signal.Signals(signal_number).name}")
@@ -42,7 +42,7 @@ class Interrupted(BaseException):
 
 
 class Abandoned(Interrupted):
-    """A signal has cut a reward short, which may have left threads behind. All ranks raise it together."""
+    """A signal interrupted a reward call, which may have left threads running. All ranks raise this together."""
 
 
 def is_one_of_many() -> bool:
@@ -51,7 +51,7 @@ def is_one_of_many() -> bool:
 
 
 def apply_launch_settings(config: Config) -> None:
-    """Apply what `accelerate launch` was told to the config, or refuse it. Nothing is ignored."""
+    """Apply the options of `accelerate launch` to the config, and reject unsupported ones. None is ignored."""
     for name, problem in _UNSUPPORTED.items():
         if os.environ.get(name, "").lower() in ("1", "true"):
             raise UserError(problem)
@@ -70,16 +70,16 @@ def apply_launch_settings(config: Config) -> None:
 
 
 @contextmanager
-def handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Send the signals that stop a run to `handler` while the block runs. Only the main thread can."""
+def handle_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Send the stop signals to `handler` within the block. Outside the main thread this does nothing."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         _received.append(number)
         handler(number, frame)
 
     with ExitStack() as stack:
-        for number in STOPS if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(number) is not None:  # a handler that Python did not install cannot be put back
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) is not None:  # a handler installed outside Python cannot be restored
                 stack.callback(signal.signal, number, signal.signal(number, handle))
         yield
 
@@ -89,37 +89,37 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
 
 
 def signals_interrupt() -> AbstractContextManager[None]:
-    """Make a signal raise Interrupted at once, as outside the loop there is nothing to save."""
+    """Make a stop signal raise Interrupted at once. Outside the training loop there is nothing to save."""
     _received.clear()
-    return handling(_interrupt)
+    return handle_signals(_interrupt)
 
 
 @contextmanager
 def signals_deferred() -> Iterator[list[int]]:
-    """Yields the signals received, for the loop to act on between steps."""
+    """Collect stop signals in the yielded list, so that the training loop can act on them between steps."""
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
-        # A launcher may pass one signal on twice, so only a lone process takes a second as impatience.
+        # A second Ctrl-C stops at once, but only in a single process, since a launcher may forward a signal twice.
         if received and number == signal.SIGINT and not is_one_of_many():
             raise Interrupted(number)
         received.append(number)
 
     _deferred.append(received)
     try:
-        with handling(note):
+        with handle_signals(note):
             yield received
     finally:
         _deferred.pop()
 
 
-def waiting_signal() -> int:
+def deferred_signal() -> int:
     """A signal that has been deferred, or 0."""
     return max((number for received in _deferred for number in received), default=0)
 
 
-def _pass_on_notice() -> None:
-    """Give a scheduler's notice to the launcher's own handler, with which submitit requeues the job."""
+def _forward_notice() -> None:
+    """Forward a scheduler's notice to the launcher's own handler, with which submitit requeues the job."""
     if not set(_NOTICES).isdisjoint(_received):
         for number in _NOTICES:
             if callable(handler := signal.getsignal(number)):
@@ -128,15 +128,15 @@ def _pass_on_notice() -> None:
 
 @contextmanager
 def exits_refused() -> Iterator[None]:
-    """Turn an exit in a user's function into an error, as it would pass for success."""
+    """Turn an exit in a user function into an error, since it would look like a successful run."""
     real_exit, process = os._exit, os.getpid()
 
-    def never_with_zero(status: int) -> NoReturn:
-        if status == 0 and os.getpid() == process:  # a worker that the function has forked may end so
+    def checked_exit(status: int) -> NoReturn:
+        if status == 0 and os.getpid() == process:  # a forked worker may exit with 0
             raise SystemExit(status)
         real_exit(status)
 
-    os._exit = never_with_zero
+    os._exit = checked_exit
     try:
         yield
     except SystemExit as error:
@@ -151,7 +151,7 @@ def exits_refused() -> Iterator[None]:
 
 
 def cause_of(error: BaseException) -> str | None:
-    """A few lines for the user, or None for a fault of the program, which deserves its traceback."""
+    """A short explanation for the user, or None for a bug, which is shown with its traceback."""
     cause = _cause(error)
     return cause and "\n".join([cause, *getattr(error, "__notes__", [])])
 
@@ -177,7 +177,7 @@ def _cause(error: BaseException) -> str | None:
 
 
 def report(error: BaseException) -> None:
-    """Print an error's cause, or its traceback if it is a fault of the program."""
+    """Print an error's explanation, or its traceback if it is a bug."""
     cause = cause_of(error)
     if cause is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
         print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
@@ -203,22 +203,22 @@ def leave(error: BaseException) -> NoReturn:
         # In a sweep Hydra would move this rank on to the next job, and a clean exit can wait on the others.
         if not is_first_rank():
             time.sleep(1)  # if rank 0 failed too, let it record that before the launcher ends it
-        exit_at_once(code, with_children=isinstance(error, Abandoned))
-    _pass_on_notice()
-    if isinstance(error, Abandoned) and _would_linger():
-        exit_at_once(code, with_children=True)
+        hard_exit(code, with_children=isinstance(error, Abandoned))
+    _forward_notice()
+    if isinstance(error, Abandoned) and _exit_would_block():
+        hard_exit(code, with_children=True)
     sys.exit(code)
 
 
-def _would_linger() -> bool:
-    """Whether a normal exit would wait for a thread or a process. It waits for a pool's threads even if daemons."""
+def _exit_would_block() -> bool:
+    """Whether a normal exit would wait for a thread or a process. It waits even for a pool's daemon threads."""
     others = (thread for thread in threading.enumerate() if thread is not threading.main_thread())
     has_thread = any(not thread.daemon or thread.name.startswith(("asyncio_", "ThreadPool")) for thread in others)
     return has_thread or bool(multiprocessing.active_children())
 
 
-def exit_at_once(code: int, *, with_children: bool) -> NoReturn:
-    """End the process without waiting for its threads and, if asked, end the processes that it has started."""
+def hard_exit(code: int, *, with_children: bool) -> NoReturn:
+    """Exit without waiting for threads. With `with_children`, kill the child processes first."""
     sys.stdout.flush()
     sys.stderr.flush()
     for child in psutil.Process().children(recursive=True) if with_children else ():

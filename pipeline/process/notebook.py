@@ -10,7 +10,7 @@ from typing import Any, Protocol
 _SECONDS_BETWEEN_UPDATES = 0.5
 
 
-class Counted(Protocol):
+class ProgressBar(Protocol):
     done: float
     total: float
 
@@ -23,15 +23,15 @@ def in_notebook() -> bool:
 
 
 class CellBars:
-    """The bars that are open, one below the other. The last to end stays in view."""
+    """The active progress bars, stacked in one output. The last bar to end stays visible."""
 
     def __init__(self) -> None:
-        self._bars: list[Counted] = []
+        self._bars: list[ProgressBar] = []
         self._output: Any = None
         self._drawn = 0.0
 
     @contextmanager
-    def showing(self, bar: Counted) -> Iterator[None]:
+    def showing(self, bar: ProgressBar) -> Iterator[None]:
         self._bars.append(bar)
         self.draw(at_once=len(self._bars) == 1)
         try:

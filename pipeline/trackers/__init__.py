@@ -1,1 +1,1 @@
-"""Copies of a run's metrics, settings and tables, for other programs to show."""
+"""Experiment trackers, which get a copy of a run's metrics, settings and tables."""

@@ -1,4 +1,4 @@
-"""MLflow, through a client of its own, so that a user's active run stays as it is. It needs the `mlflow` extra."""
+"""MLflow, through a separate client that leaves the user's active run alone. It needs the `mlflow` extra."""
 
 import json
 import os
@@ -17,11 +17,11 @@ from mlflow.exceptions import MlflowException
 
 from pipeline.config.settings import settings
 from pipeline.process.console import printable
-from pipeline.trackers.tracker import NoteId, Rows, TrackedRun
+from pipeline.trackers.tracker import Rows, SaveId, TrackedRun
 
 _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED"}
-_LONGEST_NAME, _LONGEST_VALUE, _LARGEST_BATCH = 250, 6000, 1000  # MLflow's limits
-_TABLES, _MOST_TABLES = "mlflow.loggedArtifacts", 100  # the tag that lists the tables for its UI, and how many fit
+_MAX_NAME, _MAX_VALUE, _MAX_BATCH = 250, 6000, 1000  # MLflow's limits
+_TABLES_TAG, _MAX_TABLES = "mlflow.loggedArtifacts", 100  # the tag that lists the tables for its UI, and how many fit
 
 
 def tracking_uri() -> str:
@@ -34,38 +34,38 @@ def tracking_uri() -> str:
 
 
 def import_store() -> None:
-    """Import what a SQLite store needs and mlflow-skinny does not bring."""
+    """Import the packages that a SQLite store needs and mlflow-skinny does not install."""
     if tracking_uri().startswith("sqlite:"):
         import_module("alembic")  # which needs SQLAlchemy
 
 
 def allowed_name(name: str) -> str:
-    """The name, or if MLflow would refuse it, one with `_` for each such character and a hash to keep it apart."""
+    """The name if MLflow accepts it. Otherwise invalid characters become `_`, and a hash keeps the name unique."""
     parts = [re.sub(r"[^\w.\- ]|^\.\.?$|^\.\.|^$", "_", part) for part in name.split("/")]
     allowed = "/".join(parts)
-    if allowed == name and len(name) <= _LONGEST_NAME:
+    if allowed == name and len(name) <= _MAX_NAME:
         return name
-    return f"{allowed[: _LONGEST_NAME - 9]}-{xxhash.xxh32_hexdigest(ascii(name).encode())}"
+    return f"{allowed[: _MAX_NAME - 9]}-{xxhash.xxh32_hexdigest(ascii(name).encode())}"
 
 
 class MlflowTracker:
-    """MLflow cannot delete a value, so a restart sends only those that the tracked run lacks or has otherwise."""
+    """MLflow cannot delete a value, so a resumed run sends only values that are new or different."""
 
-    def __init__(self, run_id: str | None, note_id: NoteId) -> None:
-        self._id, self._note_id, self._uri = run_id, note_id, tracking_uri()
+    def __init__(self, run_id: str | None, save_id: SaveId) -> None:
+        self._id, self._save_id, self._uri = run_id, save_id, tracking_uri()
         self._earlier: dict[tuple[str, int], float] = {}  # by name and step
-        self._waiting: list[Metric] = []
+        self._buffer: list[Metric] = []
 
     def start(self, run: TrackedRun) -> None:
-        # Jobs that start together would each make a new database's tables.
+        # Without the lock, jobs that start together would each create a new database's tables.
         is_sqlite = self._uri.startswith("sqlite:")
         with FileLock(run.config.cache_folder / "mlflow.lock") if is_sqlite else nullcontext():
             self._client = mlflow.MlflowClient(self._uri)
-            tracked = self._join() or self._create(run)
+            tracked = self._resume() or self._create(run)
         self._id = tracked.info.run_id
-        self._note_id(tracked.info.run_id)
-        given = {allowed_name(name): printable(str(value))[:_LONGEST_VALUE] for name, value, _ in settings(run.config)}
-        first = tracked.data.params  # which cannot change, though a restart may change a key that is free
+        self._save_id(tracked.info.run_id)
+        given = {allowed_name(name): printable(str(value))[:_MAX_VALUE] for name, value, _ in settings(run.config)}
+        first = tracked.data.params  # parameters are immutable, so a key that changes on resuming becomes a tag
         self._client.log_batch(
             self._id,
             params=[Param(name, value) for name, value in given.items() if name not in first],
@@ -78,8 +78,8 @@ class MlflowTracker:
         for step, values in run.history.items():
             self.log(step, values)
 
-    def _join(self) -> Any:
-        """The earlier attempts' tracked run, unless it was deleted or is in another store."""
+    def _resume(self) -> Any:
+        """Reopen the tracked run of earlier attempts. Returns None if it was deleted or is in another store."""
         if not self._id:
             return None
         try:
@@ -115,22 +115,22 @@ class MlflowTracker:
         now = int(time.time() * 1000)
         for name, value in values.items():
             if self._earlier.pop((key := allowed_name(name), step), None) != value:
-                self._waiting.append(Metric(key, value, now, step))
+                self._buffer.append(Metric(key, value, now, step))
 
     def table(self, step: int, name: str, rows: Rows) -> None:
-        """Write the artifact NAME/step-N.json. `log_table` would add a restart's rows to the first attempt's."""
+        """Write the artifact NAME/step-N.json. `log_table` would append a resumed run's rows to the earlier ones."""
         cells = [[printable(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows]
         path = f"{name}/step-{step}.json"
         self._client.log_dict(self._id, {"columns": list(rows[0]), "data": cells}, path)
-        listed = json.loads(self._client.get_run(self._id).data.tags.get(_TABLES, "[]"))
+        listed = json.loads(self._client.get_run(self._id).data.tags.get(_TABLES_TAG, "[]"))
         if (entry := {"path": path, "type": "table"}) not in listed:
-            self._client.set_tag(self._id, _TABLES, json.dumps([*listed, entry][-_MOST_TABLES:]))
+            self._client.set_tag(self._id, _TABLES_TAG, json.dumps([*listed, entry][-_MAX_TABLES:]))
 
     def flush(self) -> None:
-        """Send the values that wait, many in a request. If that fails, they wait for the next time."""
-        while batch := self._waiting[:_LARGEST_BATCH]:
+        """Send the buffered values in batches. After a failure they stay buffered for the next flush."""
+        while batch := self._buffer[:_MAX_BATCH]:
             self._client.log_batch(self._id, metrics=batch, synchronous=True)
-            del self._waiting[: len(batch)]
+            del self._buffer[: len(batch)]
 
     def finish(self, status: str) -> None:
         try:

@@ -1,4 +1,4 @@
-"""What trackers may know of a run's settings."""
+"""Removes private values from the config that trackers receive."""
 
 import re
 from dataclasses import fields, is_dataclass, replace
@@ -9,13 +9,13 @@ import xxhash
 
 from conf.schema import Config
 
-_SECRETS_OF_AN_ADDRESS = re.compile(r"(?<=://)[^/\s]*@|\?.*", re.DOTALL)
+_URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?.*", re.DOTALL)
 
 
 def tracked_config(config: Config) -> Config:
-    """The config without an address's password and query, and unless `log_samples`, without text for a model to read.
+    """The config without credentials and queries in URLs.
 
-    Such text becomes its hash, by which runs can still be compared.
+    Unless `log_samples` is set, prompt text such as a rubric is replaced by its hash, so runs can still be compared.
     """
 
     def cleaned(value: Any, name: str) -> Any:
@@ -31,19 +31,19 @@ def tracked_config(config: Config) -> Config:
             return [cleaned(part, name) for part in value]
         if not isinstance(value, str):
             return value
-        if _is_prose(name, value):
+        if _is_prompt_text(name, value):
             return value if config.log_samples else f"text {xxhash.xxh32_hexdigest(ascii(value).encode())}"
-        return _SECRETS_OF_AN_ADDRESS.sub("", value) if re.match(r"\w+://", value) else value
+        return _URL_SECRETS.sub("", value) if re.match(r"\w+://", value) else value
 
     return cleaned(config, "")
 
 
 def _last_name(key: str) -> str:
-    """A stage's settings may go by their dotted names."""
+    """The last part of a key. A stage's settings may have dotted names."""
     return "template_options" if "template_options." in key else key.rpartition(".")[2]
 
 
-def _is_prose(name: str, value: str) -> bool:
+def _is_prompt_text(name: str, value: str) -> bool:
     if name == "rubric":
         return not isfile(expanduser(value))  # noqa: PTH111, PTH113 - a Path refuses much that a rubric may say
-    return name == "template_options" and not re.fullmatch(r"[\w.-]{,16}", value, re.ASCII)  # as a system prompt
+    return name == "template_options" and not re.fullmatch(r"[\w.-]{,16}", value, re.ASCII)  # such as a prompt

@@ -1,6 +1,7 @@
 """TensorBoard: an event file for each attempt, in RUN/tensorboard/. This module needs the `tensorboard` extra."""
 
 import re
+from typing import Any
 
 import numpy as np
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -16,7 +17,7 @@ class TensorBoardTracker:
     def start(self, run: TrackedRun) -> None:
         folder = run.folder / "tensorboard"
         first = _first_new_step(run) if any(folder.glob("*tfevents*")) else 0
-        self._writer = SummaryWriter(folder, purge_step=first)  # readers forget that step and later ones
+        self._writer: Any = SummaryWriter(folder, purge_step=first)  # hides earlier events from that step on
         given = {printable(name): _as_hparam(value) for name, value, _ in settings(run.config) if value is not None}
         # `add_hparams` would write them to a second run, apart from the metrics.
         self._writer.file_writer.add_summary(hparams_pb(given, trial_id=printable(run.name)), first)
@@ -41,10 +42,10 @@ class TensorBoardTracker:
 
 
 def _first_new_step(run: TrackedRun) -> int:
-    """The first step that this attempt writes. That of its checkpoint is written again if metrics.jsonl has it."""
-    if run.restart_step is None:
+    """The first step that this attempt writes. The checkpoint's step is rewritten if metrics.jsonl has it."""
+    if run.resume_step is None:
         return 0
-    return run.restart_step if run.restart_step in run.history else run.restart_step + 1
+    return run.resume_step if run.resume_step in run.history else run.resume_step + 1
 
 
 def _as_hparam(value: object) -> float | str:

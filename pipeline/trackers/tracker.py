@@ -1,4 +1,4 @@
-"""What a tracker is, and what it is told about a run."""
+"""The tracker protocol, and the description of a run that a tracker receives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from conf.schema import Config
 
-PATIENCE_SECONDS = 20.0  # for a tracker to start
+START_TIMEOUT = 20.0  # how long a run waits for a tracker to start
 
 Rows = list[dict[str, Any]]
 
@@ -17,16 +17,16 @@ class TrackedRun:
     config: Config
     folder: Path
     name: str
-    group: str | None  # the sweep or the staged run that it is a part of
-    restart_step: int | None  # of the checkpoint that this attempt goes on from
-    history: dict[int, dict[str, float]]  # what metrics.jsonl keeps of earlier attempts, by step
+    group: str | None  # the sweep or staged run that this run belongs to
+    resume_step: int | None  # the step of the checkpoint that this attempt resumes from
+    history: dict[int, dict[str, float]]  # the metrics of earlier attempts, by step
 
 
-NoteId = Callable[[str], None]  # takes the id with which a restart joins the same tracked run
+SaveId = Callable[[str], None]  # stores the tracked run's id, with which a resumed run continues it
 
 
 class Tracker(Protocol):
-    """Takes a copy of a run's metrics and tables. Its methods may wait and raise, as a `Courier` calls them."""
+    """Receives a run's metrics and tables. Its methods may block and raise, since an `AsyncLogger` calls them."""
 
     def start(self, run: TrackedRun) -> None: ...
 
@@ -35,6 +35,6 @@ class Tracker(Protocol):
     def table(self, step: int, name: str, rows: Rows) -> None: ...
 
     def flush(self) -> None:
-        """Send what `log` has held back. It is called whenever no other call waits."""
+        """Send what `log` has buffered. This is called whenever the queue of calls is empty."""
 
     def finish(self, status: str) -> None: ...

@@ -9,7 +9,7 @@ from typing import Any
 from conf.schema import Config
 from data.errors import first_line
 from pipeline.trackers import tracker
-from pipeline.trackers.tracker import NoteId, Rows, TrackedRun
+from pipeline.trackers.tracker import Rows, SaveId, TrackedRun
 
 log = logging.getLogger("preftune")
 
@@ -28,28 +28,28 @@ _PRIVATE: dict[str, Any] = {
 
 
 def wandb_mode(config: Config) -> str:
-    """`wandb.mode`, which the variable WANDB_MODE can turn down but not up."""
+    """`wandb.mode`, which the variable WANDB_MODE can lower to offline or disabled but never raise."""
     limit = os.environ.get("WANDB_MODE", "")
     return limit if config.wandb.mode != "disabled" and limit in ("disabled", "offline") else config.wandb.mode
 
 
 class WandbTracker:
-    def __init__(self, run_id: str | None, note_id: NoteId) -> None:
+    def __init__(self, run_id: str | None, save_id: SaveId) -> None:
         self._id = run_id or uuid.uuid4().hex[:12]
-        note_id(self._id)
+        save_id(self._id)
 
     def start(self, run: TrackedRun) -> None:
         mode = wandb_mode(run.config)
         try:
-            self._begin(run, mode, self._id)
+            self._init(run, mode, self._id)
         except Exception as error:
             if mode != "online":
                 raise
             log.warning(f"wandb could not start online: {first_line(error)}.")
             log.warning(f"Logging offline instead. Upload later with `wandb sync {run.folder}/wandb/offline-*`.")
-            self._begin(run, "offline", f"{self._id}-offline")  # wandb keeps an id for itself once a start has failed
+            self._init(run, "offline", f"{self._id}-offline")  # wandb cannot reuse the id of a failed start
 
-    def _begin(self, run: TrackedRun, mode: Any, run_id: str) -> None:
+    def _init(self, run: TrackedRun, mode: Any, run_id: str) -> None:
         import wandb
 
         if mode == "online" and not wandb.login(prompt=False, verify=False):
@@ -65,9 +65,9 @@ class WandbTracker:
             dir=str(run.folder),
             mode=mode,
             reinit="create_new",
-            settings=wandb.Settings(init_timeout=tracker.PATIENCE_SECONDS, silent=mode == "offline", **_PRIVATE),
+            settings=wandb.Settings(init_timeout=tracker.START_TIMEOUT, silent=mode == "offline", **_PRIVATE),
         )
-        # wandb drops a step below its last, and a restart repeats those after its checkpoint.
+        # wandb drops any step below its latest, but a resumed run repeats the steps after its checkpoint.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, values: dict[str, float]) -> None:

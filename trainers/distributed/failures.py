@@ -1,7 +1,7 @@
-"""Ends all ranks when one fails, and gets them out of a user's function first.
+"""Ends all ranks when one fails, and lets them leave a user function first.
 
-A launcher ends the ranks of its own machine only, and a rank that waits in a collective may never notice
-that a peer is gone. So a failing rank posts its cause in the launch's key-value store, which all watch.
+A launcher only ends the ranks on its own machine, and a rank that waits in a collective may never notice that a peer
+is gone. So a failing rank posts its error to the launch's key-value store, which every rank watches.
 """
 
 import atexit
@@ -18,8 +18,8 @@ import torch.distributed as dist
 
 _KEY = f"preftune/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 _calls = count(1)
-_GRACE_SECONDS = 10  # for a rank to end by itself, and record why
-_LOST_SECONDS = 300  # the store also goes when the first machine finishes a little before the others
+_GRACE_SECONDS = 10  # for a rank to exit by itself and record the cause
+_STORE_LOST_SECONDS = 300  # long, since the store also closes when the first machine finishes before the others
 
 
 def _store() -> dist.Store:
@@ -27,26 +27,26 @@ def _store() -> dist.Store:
     return dist.TCPStore(address, port, timeout=timedelta(seconds=5), wait_for_workers=False)
 
 
-_lasting_store = cache(_store)
+_cached_store = cache(_store)
 
 
 class SharedCall:
-    """A call of a user's code on every rank, which any of them can tell the others to give up.
+    """A call of user code on every rank, which any rank can abort.
 
-    It speaks through the store, as a collective could meet one that the user's code is waiting in.
+    It communicates through the store, because a collective could pair with one that the user code is waiting in.
     """
 
     def __init__(self) -> None:
-        self.store, number = _lasting_store(), next(_calls)
-        self._all_left, self._given_up = number * dist.get_world_size(), f"{_KEY}/given-up/{number}"
+        self.store, number = _cached_store(), next(_calls)
+        self._all_left, self._abort_key = number * dist.get_world_size(), f"{_KEY}/aborted/{number}"
 
-    def give_up(self, signal_number: int) -> None:
-        """Tell every rank to leave the call, because of this signal or, with 0, of an error."""
-        self.store.set(self._given_up, str(signal_number))
+    def abort(self, signal_number: int) -> None:
+        """Tell every rank to leave the call. `signal_number` is the signal that caused this, or 0 for an error."""
+        self.store.set(self._abort_key, str(signal_number))
 
-    def given_up(self) -> int | None:
-        """What some rank has given to `give_up`, if any has."""
-        return int(self.store.get(self._given_up)) if self.store.check([self._given_up]) else None
+    def abort_signal(self) -> int | None:
+        """The number that a rank passed to `abort`, or None if no rank has aborted."""
+        return int(self.store.get(self._abort_key)) if self.store.check([self._abort_key]) else None
 
     def leave(self) -> None:
         self.store.add(f"{_KEY}/left", 1)
@@ -61,7 +61,7 @@ class SharedCall:
 
 
 def post_failure(cause: str) -> None:
-    """Tell the other ranks why this one is ending, if the store can still be reached."""
+    """Tell the other ranks why this rank is exiting, if the store is still reachable."""
     if dist.is_initialized():
         with suppress(RuntimeError):
             _store().set(_KEY, cause.encode(errors="replace").decode())
@@ -76,10 +76,10 @@ def watch_for_failures() -> None:
             while not store.check([_KEY]):
                 if done.wait(2):
                     return
-            cause, patience = store.get(_KEY).decode(), _GRACE_SECONDS
+            cause, delay = store.get(_KEY).decode(), _GRACE_SECONDS
         except RuntimeError:
-            cause, patience = "the first machine's launcher is gone", _LOST_SECONDS
-        if not done.wait(patience):
+            cause, delay = "the first machine's launcher is gone", _STORE_LOST_SECONDS
+        if not done.wait(delay):
             print(f"Leaving, as another rank has failed: {cause}", file=sys.stderr, flush=True)
             os._exit(1)
 

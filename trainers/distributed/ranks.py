@@ -1,4 +1,4 @@
-"""The processes of a run, and the few things that they say to each other."""
+"""The processes of a run, and the collectives between them."""
 
 import os
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class Ranks:
         return items
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do the work on rank 0 while the others wait. All get its result, or its UserError."""
+        """Run `work` on rank 0 while the other ranks wait. Every rank gets its result or raises its UserError."""
         outcome: list[Any] = [None]
         if self.main:
             try:
@@ -66,12 +66,12 @@ class Ranks:
 
 @cache
 def join_ranks() -> Ranks:
-    """Join the other processes, once: the jobs of a sweep share one process group."""
+    """Initialize the process group once. The jobs of a sweep share it."""
     # Rank 0 may spend hours on a large dataset while the others wait.
-    patience = InitProcessGroupKwargs(timeout=timedelta(hours=6))
+    long_timeout = InitProcessGroupKwargs(timeout=timedelta(hours=6))
     # The scorer applies the precision, so that jobs of one sweep can differ in it.
     accelerator = Accelerator(
-        cpu=not torch.accelerator.is_available(), mixed_precision="no", kwargs_handlers=[patience]
+        cpu=not torch.accelerator.is_available(), mixed_precision="no", kwargs_handlers=[long_timeout]
     )
     launched = int(os.environ.get("WORLD_SIZE", 1))
     if launched != accelerator.num_processes:

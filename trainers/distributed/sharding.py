@@ -1,7 +1,7 @@
-"""FSDP2: a model's weights, gradients and optimizer state, divided between the ranks.
+"""FSDP2: a model's weights, gradients and optimizer state, sharded across the ranks.
 
-A layer's matrices are gathered in the compute precision, to which one process would cast them too.
-Norms, embeddings and gradients travel in fp32, so the numbers are those of one process.
+A layer's matrices are gathered in the compute precision, to which a single process would cast them too. Norms,
+embeddings and gradients are communicated in fp32, so the results match those of a single process.
 """
 
 from collections import Counter
@@ -23,25 +23,25 @@ def is_sharded(root: nn.Module) -> bool:
 
 
 def reshard(root: nn.Module) -> None:
-    """Free the whole weights that the root and the norms hold after a forward pass that no backward pass follows."""
+    """Free the gathered weights that the root and the norms keep after a forward pass without a backward pass."""
     for unit in root.modules() if is_sharded(root) else ():
         if isinstance(unit, FSDPModule):
             unit.reshard()
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The tensor with all its shards. Every rank must call this for a sharded one."""
+    """The full tensor. For a sharded tensor, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def shard(root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, ranks: Ranks) -> None:
-    """Divide a module whose weights are empty between the ranks. Each of its `blocks` is gathered by itself."""
+    """Shard a module whose weights are on the meta device. Each of `blocks` is gathered separately."""
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
-    # Left to autocast, the cast copies would be whole on every rank until the backward pass.
+    # With autocast alone, every rank would keep the full cast copies until the backward pass.
     cast = MixedPrecisionPolicy(precision, reduce_dtype=torch.float32, cast_forward_inputs=False)
     uses = Counter(weight for block in blocks for weight in block.parameters())
     for block in blocks:
-        if any(uses[weight] > 1 for weight in block.parameters()):  # blocks that share weights go with the root
+        if any(uses[weight] > 1 for weight in block.parameters()):  # the root shards blocks that share weights
             continue
         for layer in block.modules() if precision != torch.float32 else ():
             kinds = {(weight.ndim, weight.dtype) for weight in layer.parameters()}
@@ -50,7 +50,7 @@ def shard(root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, 
                 fully_shard(layer, mesh=mesh, reshard_after_forward=False)
         fully_shard(block, mesh=mesh, mp_policy=cast)
     fully_shard(root, mesh=mesh)
-    # By itself a block would prefetch what finished just before it, which is its own last norm.
+    # By default a block would prefetch the module that finished just before it, which is its own last norm.
     for earlier, later in pairwise(block for block in blocks if isinstance(block, FSDPModule)):
         later.set_modules_to_backward_prefetch([earlier])
     root.to_empty(device=ranks.device)
@@ -86,7 +86,7 @@ def gather_state(state: Mapping[str, Tensor], device: torch.device | None, in_bf
 def gather_into(
     empty: nn.Module | None, model: nn.Module, device: torch.device, in_bf16: Set[Tensor] = frozenset()
 ) -> None:
-    """Fill an empty twin of a sharded model with its whole weights. A rank that needs none passes None."""
+    """Fill `empty`, a copy of the sharded model without weights. A rank that needs no copy passes None."""
     weights = gather_state(dict(model.named_parameters(remove_duplicate=False)), device if empty else None, in_bf16)
     if empty:
         for name, weight in weights.items():

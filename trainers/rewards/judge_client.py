@@ -1,6 +1,7 @@
-"""One request to an OpenAI-compatible server, and what its answer or its failure means.
+"""Sends one request to an OpenAI-compatible server, and interprets its answer or its failure.
 
-This alone knows the key. OpenAI's own library is not used, as it sends what it finds in the environment to any address.
+Only this module knows the API key. OpenAI's library is not used, because it sends the credentials in the environment to
+any address.
 """
 
 import asyncio
@@ -13,15 +14,15 @@ from typing import Any
 import httpx
 
 from data.errors import UserError, excerpt, first_line
-from trainers.runtime.api_keys import read_key, without_key
+from trainers.runtime.api_keys import read_key, redact_key
 
 _OPENAI = ("https", b"api.openai.com")
 _OPENAI_IDS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
-# Values of finish_reason. Any other, such as abort or error, means that the server broke off.
-_WHOLE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed", "finished")
-_AT_A_LIMIT = ("length", "max_tokens", "model_length", "content_filter")
-_TRANSIENT = (408, 409, 425, 429)  # besides the server's own errors
-_ABOUT_ROLES = re.compile(
+# Values of finish_reason. Any other value, such as abort or error, means that the server aborted the answer.
+_COMPLETE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed", "finished")
+_TRUNCATED = ("length", "max_tokens", "model_length", "content_filter")
+_TRANSIENT = (408, 409, 425, 429)  # statuses that are worth a retry, besides 5xx
+_ROLE_ERROR = re.compile(
     r"(?:system|developer|assistant)\W+(?:role|message|prompt|turn|instruction)|(?:unknown|invalid|unsupported) role"
     r"|\broles?\b.{0,40}\b(?:system|user|alternate)|(?:support|allow)\w*\W+system\b",
     re.IGNORECASE,
@@ -31,16 +32,16 @@ _ABOUT_ROLES = re.compile(
 @dataclass
 class Answer:
     text: str
-    limit: str | None = None  # the finish_reason, if a limit or a filter has cut it
+    limit: str | None = None  # the finish_reason, if a length limit or a filter truncated the answer
 
 
 @dataclass(eq=False)
 class Failure(Exception):
     """A request that gave no answer."""
 
-    quoted: str  # what the server said or did, without the key
+    quoted: str  # the server's response or the connection error, with the key redacted
     status: int | None = None
-    stalled: bool = False
+    timed_out: bool = False
     retry_after: float | None = None  # seconds
 
     @property
@@ -50,7 +51,7 @@ class Failure(Exception):
 
 
 class JudgeClient:
-    """Asks one model, whose config keys begin with `setting`."""
+    """Queries one judge model. `setting` is the prefix of its config keys."""
 
     def __init__(
         self, url: str, model: str, setting: str, api_key_env: str | None, reasoning_effort: str | None
@@ -63,7 +64,7 @@ class JudgeClient:
         is_openai = (self._address.scheme, self._address.netloc) == _OPENAI
         self.key_variable = api_key_env or ("OPENAI_API_KEY" if is_openai else None)
         if api_key_env and not (api_key_env.isidentifier() and os.environ.get(api_key_env, "").strip()):
-            raise UserError(  # without its value, which may be the key itself
+            raise UserError(  # the message omits the value, which may be the key itself
                 f"{setting}api_key_env names no environment variable that is set. "
                 f"Put the key in one, as with `export JUDGE_KEY=...`, and set {setting}api_key_env=JUDGE_KEY."
             )
@@ -75,18 +76,18 @@ class JudgeClient:
             timeout=None,
             follow_redirects=True,
             limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # servers close idle connections after 5 s
-            event_hooks={"request": [self._sign]},
+            event_hooks={"request": [self._add_credentials]},
         )
-        # What the server's answers have shown of it.
-        self._takes_temperature = True
-        self._takes_system: bool | None = None
+        # The server's capabilities, as learned from its answers.
+        self._supports_temperature = True
+        self._supports_system: bool | None = None
         self._gives_finish_reasons = False
 
-    def without_key(self, text: str) -> str:
-        return without_key(text, self._key)
+    def redact(self, text: str) -> str:
+        return redact_key(text, self._key)
 
-    async def is_open(self, timeout: float) -> bool:
-        """Whether the server is there and takes the key, as far as its list of models tells, which costs nothing."""
+    async def is_available(self, timeout: float) -> bool:
+        """Whether the server is up and accepts the key. This asks for the list of models, which costs nothing."""
         try:
             await self._request("GET", "models", None, timeout)
         except Failure as failure:
@@ -94,13 +95,13 @@ class JudgeClient:
         return True
 
     async def ask(self, instructions: str, case: str, timeout: float) -> Answer:
-        """The judge's answer, or Failure. A server that takes no system turn gets the instructions in the user's."""
-        if self._takes_system is not False:
+        """The answer, or Failure. If the server rejects system turns, the user turn gets the instructions."""
+        if self._supports_system is not False:
             try:
                 return await self._complete(instructions, case, timeout, system=True)
             except Failure as failure:
-                # Servers word this refusal in many ways, and some give a template's error as their own.
-                if self._takes_system or not (failure.status in (400, 422) or _ABOUT_ROLES.search(failure.quoted)):
+                # Servers word this refusal in many ways, and some report a chat template's error as a server error.
+                if self._supports_system or not (failure.status in (400, 422) or _ROLE_ERROR.search(failure.quoted)):
                     raise
         return await self._complete(instructions, case, timeout, system=False)
 
@@ -108,21 +109,21 @@ class JudgeClient:
         turns = {"system": instructions, "user": case} if system else {"user": f"{instructions}\n\n{case}"}
         body: dict[str, Any] = {"model": self.model}
         body["messages"] = [{"role": role, "content": content} for role, content in turns.items()]
-        if self._takes_temperature:
+        if self._supports_temperature:
             body["temperature"] = 0
         if self.reasoning_effort:
             body["reasoning_effort"] = self.reasoning_effort
         try:
-            answer = self._answer_of(await self._request("POST", "chat/completions", body, timeout))
+            answer = self._parse_answer(await self._request("POST", "chat/completions", body, timeout))
         except Failure as failure:
             if not (failure.is_refusal and "temperature" in body and "temperature" in failure.quoted):
                 raise
-            self._takes_temperature = False  # as some reasoning models do not
+            self._supports_temperature = False  # some reasoning models reject it
             return await self._complete(instructions, case, timeout, system=system)
-        self._takes_system = system or bool(self._takes_system)
+        self._supports_system = system or bool(self._supports_system)
         return answer
 
-    def _answer_of(self, response: httpx.Response) -> Answer:
+    def _parse_answer(self, response: httpx.Response) -> Answer:
         try:
             choice = (body := response.json())["choices"][0]
             text, reason = _text_of(choice["message"].get("content")), str(choice.get("finish_reason") or "").lower()
@@ -131,10 +132,10 @@ class JudgeClient:
         if body.get("error") or choice.get("error"):
             raise self._failure(response)
         self._gives_finish_reasons |= bool(reason)
-        if reason in _AT_A_LIMIT:
+        if reason in _TRUNCATED:
             return Answer(text, reason)
-        if reason not in _WHOLE and self._gives_finish_reasons:
-            how = f"finish_reason {excerpt(self.without_key(reason))}, {ending_of(self.without_key(text))}"
+        if reason not in _COMPLETE and self._gives_finish_reasons:
+            how = f"finish_reason {excerpt(self.redact(reason))}, {quote_ending(self.redact(text))}"
             raise self._failure(response, quoted=f"an answer that broke off: {how}")
         if not text.strip():
             raise self._failure(response, "an empty answer: ")
@@ -145,43 +146,43 @@ class JudgeClient:
             async with asyncio.timeout(timeout):
                 response = await self._http.request(method, f"{self.url}/{route}", json=body)
         except TimeoutError:
-            raise Failure(f"no answer in {timeout:g} s", stalled=True) from None
+            raise Failure(f"no answer in {timeout:g} s", timed_out=True) from None
         except (httpx.RequestError, httpx.InvalidURL) as error:
-            raise Failure(self.without_key(first_line(error))) from None
+            raise Failure(self.redact(first_line(error))) from None
         if not response.is_success:
             raise self._failure(response)
         return response
 
-    async def _sign(self, request: httpx.Request) -> None:
-        """Give the credentials to a request, unless a redirect has led it to another server or out of TLS."""
+    async def _add_credentials(self, request: httpx.Request) -> None:
+        """Add the credentials to a request, unless a redirect has led to another server or away from TLS."""
         for name in self._credentials:
             request.headers.pop(name, None)
         if request.url.netloc == self._address.netloc and request.url.scheme in (self._address.scheme, "https"):
             request.headers.update(self._credentials)
 
-    def _failure(self, response: httpx.Response, lead: str = "", quoted: str = "") -> Failure:
-        said: Any = response.text
+    def _failure(self, response: httpx.Response, prefix: str = "", quoted: str = "") -> Failure:
+        message: Any = response.text
         with suppress(ValueError, LookupError, TypeError, AttributeError):
             body = response.json()
-            said = body.get("error") or body.get("message") or body["choices"][0]["error"]
-            said = said["message"]
-        quoted = quoted or f"HTTP {response.status_code}: {lead}{excerpt(self.without_key(str(said)), 300)}"
+            message = body.get("error") or body.get("message") or body["choices"][0]["error"]
+            message = message["message"]
+        quoted = quoted or f"HTTP {response.status_code}: {prefix}{excerpt(self.redact(str(message)), 300)}"
         return Failure(quoted, response.status_code, retry_after=_retry_after(response.headers))
 
 
-def ending_of(text: str) -> str:
+def quote_ending(text: str) -> str:
     return f"ending in {excerpt(text[-120:], 200)}"
 
 
 def _openai_headers() -> dict[str, str]:
-    """What OpenAI's library would send from the environment, besides the key."""
+    """The headers that OpenAI's library would take from the environment, apart from the key."""
     lines = (line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines())
     headers = {name: value for name, variable in _OPENAI_IDS.items() if (value := read_key(variable))}
     return headers | {name.strip(): value.strip() for name, colon, value in lines if colon}
 
 
 def _text_of(content: Any) -> str:
-    """A message's text. Of a list of parts, those that hold reasoning are left out."""
+    """A message's text. If the content is a list of parts, the reasoning parts are left out."""
     if content is None or isinstance(content, str):
         return content or ""
     parts = [{"text": part} if isinstance(part, str) else part for part in content]
@@ -190,7 +191,7 @@ def _text_of(content: Any) -> str:
 
 def _retry_after(headers: httpx.Headers) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):  # or it is a date
+        with suppress(KeyError, ValueError):  # the header is missing, or is a date
             if (seconds := float(headers[name]) * unit) > 0:
                 return seconds
     return None

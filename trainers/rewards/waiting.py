@@ -1,4 +1,4 @@
-"""Waiting for coroutines from plain code, whether or not the caller's thread runs an event loop."""
+"""Runs coroutines from synchronous code, whether or not the calling thread has a running event loop."""
 
 import asyncio
 import os
@@ -14,8 +14,8 @@ T = TypeVar("T")
 _portal = cache(lambda pid: start_portal("rewards"))
 
 
-async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Await them together. The first failure is raised once all have ended, so that no paid work is thrown away."""
+async def gather_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Await all concurrently. The first error is raised only after all have ended, so no paid request is wasted."""
     results = []
     for outcome in await asyncio.gather(*awaitables, return_exceptions=True):
         if isinstance(outcome, BaseException):
@@ -25,10 +25,10 @@ async def all_of(awaitables: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def wait_for(*awaitables: Awaitable[T]) -> list[T]:
-    """Run them together and return their results. A signal that interrupts the wait cancels them."""
+    """Run the awaitables concurrently and return their results. A signal that interrupts the wait cancels them."""
     if not awaitables:
         return []
-    future = _portal(os.getpid()).start_task_soon(all_of, awaitables)
+    future = _portal(os.getpid()).start_task_soon(gather_all, awaitables)
     try:
         return future.result()
     finally:

@@ -1,24 +1,24 @@
-"""A server's key: reading it from the environment, and keeping it out of what is shown or stored."""
+"""Reads an API key from the environment, and redacts it from text that is shown or stored."""
 
 import os
 import re
 
 from data.errors import UserError
 
-_PIECE = 8  # characters of the key that are enough to hide a word
+_FRAGMENT_LENGTH = 8  # a word that contains this many consecutive characters of the key is redacted
 
 
 def read_key(variable: str) -> str:
-    """The key in an environment variable, which is empty if there is none."""
+    """The key in an environment variable, or an empty string if the variable is not set."""
     key = os.environ.get(variable, "").strip()
-    if not re.fullmatch(r"[!-~]*", key):  # the HTTP library would quote it in its error
+    if not re.fullmatch(r"[!-~]*", key):  # httpx would quote an invalid key in its error
         raise UserError(f"{variable} holds a space or a character that no key has. Set it to the key alone.")
     return key
 
 
-def without_key(text: str, key: str) -> str:
-    """The text, less every word that holds the key or a piece of it."""
+def redact_key(text: str, key: str) -> str:
+    """Replace every word that contains the key, or a fragment of it, with `[key]`."""
     if not key:
         return text
-    pieces = {key[at : at + _PIECE] for at in range(max(1, len(key) - _PIECE + 1))}
-    return re.sub(r"\S+", lambda word: "[key]" if any(piece in word[0] for piece in pieces) else word[0], text)
+    fragments = {key[at : at + _FRAGMENT_LENGTH] for at in range(max(1, len(key) - _FRAGMENT_LENGTH + 1))}
+    return re.sub(r"\S+", lambda word: "[key]" if any(part in word[0] for part in fragments) else word[0], text)

@@ -1,4 +1,4 @@
-"""How the process holds memory while a job runs, and gives it back between jobs. Importing this loads no torch."""
+"""Tunes the process's memory allocation, and frees memory between jobs. Importing this module does not load torch."""
 
 import atexit
 import ctypes
@@ -14,36 +14,36 @@ from pathlib import Path
 from conf.schema import Config
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-# glibc's settings cannot be read. These are the highest that it reaches by itself, as large blocks are freed.
-_USUAL_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
+# glibc's settings cannot be read back. These are the highest values that its own dynamic adjustment reaches.
+_DEFAULT_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
 
 
 @cache
 def prepare_process() -> None:
-    """Tune a process that exists for its jobs. Call this before importing torch."""
+    """Tune a process that only runs jobs. Call this before importing torch."""
     _tune()
-    atexit.register(gc.freeze)  # or the collector would walk every object once more
+    atexit.register(gc.freeze)  # spares the garbage collector a last pass over every object
 
 
 @contextmanager
 def process_tuned() -> Iterator[None]:
-    """Tune a caller's process for the block, and then give back the job's memory. The caller restores os.environ."""
+    """Tune a Python caller's process for the block, then free the job's memory. The caller restores os.environ."""
     thresholds = gc.get_threshold()
     _tune()
     try:
         yield
     finally:
         gc.set_threshold(*thresholds)
-        _set_malloc(_USUAL_MALLOC)
+        _set_malloc(_DEFAULT_MALLOC)
         if "torch" in sys.modules:
             free_memory()
 
 
 def _tune() -> None:
     """Tune the garbage collector and oneDNN's caches, and ask for huge pages."""
-    gc.set_threshold(100_000)  # imports make millions of lasting objects, which it would walk again and again
-    # oneDNN would keep a megabyte or so for each of the last 1,024 shapes, and a micro-batch's shapes seldom recur.
+    gc.set_threshold(100_000)  # imports create millions of long-lived objects, which every pass would scan
+    # oneDNN would cache about a megabyte for each of the last 1,024 shapes, and micro-batch shapes seldom recur.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "32")
     with suppress(OSError):
@@ -52,19 +52,19 @@ def _tune() -> None:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each large tensor back to the system, and faulting it in again, on a CPU."""
+    """Stop glibc from returning each large CPU tensor to the system, which causes page faults on the next one."""
     _set_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
 
 
 def is_lean(config: Config) -> bool:
-    """Whether the run has settings that are chosen for their memory, so that on a CPU it gives time for memory too."""
+    """Whether the run uses memory-saving settings. On a CPU, such a run also trades allocation speed for memory."""
     return config.train.optimizer != "adamw" or config.model.quantization != "none"
 
 
 def return_freed_memory() -> None:
-    """Make glibc hand back each tensor of over a megabyte. That costs page faults, and leaves no holes in the heap."""
-    # The threshold is just above an optimizer's piece.
-    _set_malloc({_M_MMAP_MAX: _USUAL_MALLOC[_M_MMAP_MAX], _M_MMAP_THRESHOLD: 2**20 + 2**16})
+    """Make glibc return each freed tensor of over a megabyte. This costs page faults but avoids fragmentation."""
+    # The threshold is just above the size of one optimizer chunk.
+    _set_malloc({_M_MMAP_MAX: _DEFAULT_MALLOC[_M_MMAP_MAX], _M_MMAP_THRESHOLD: 2**20 + 2**16})
 
 
 def _set_malloc(settings: dict[int, int]) -> None:
@@ -84,6 +84,6 @@ def free_memory() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed. Only a CUDA GPU's own allocator says so by the error's type."""
+    """Whether the error is a failed allocation. Only the CUDA allocator has an exception type for that."""
     named = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
     return named or any(sign in str(error) for sign in _OUT_OF_MEMORY)

@@ -2,7 +2,7 @@
 
 import math
 
-BLOCK = 256  # 8-bit values that share a scale. bitsandbytes' kernels fix it.
+BLOCK = 256  # 8-bit values that share one scale, as bitsandbytes' kernels require
 LEAST_FOR_8_BITS = 4096  # elements. Smaller weights, such as norms, keep fp32 moments.
 
 

@@ -1,4 +1,4 @@
-"""A user's own function: named in the config, and imported or given by a Python caller."""
+"""Resolves a user function from its name in the config: imported, or given by a Python caller."""
 
 import importlib
 import re
@@ -15,9 +15,9 @@ from trainers.runtime.process_state import state_kept
 from trainers.runtime.user_files import load_file
 
 _GIVEN = re.compile(r"<(reward|loss|callbacks)>:(\w+)")
-_given: dict[str, Callable[..., Any]] = {}  # by the call that is running
+_given: dict[str, Callable[..., Any]] = {}  # the functions of the Python call that is running
 _digests: dict[str, str] = {}
-_before_use: dict[str, str] = {}  # for the digest that a run has left a function with, the one that it had
+_original_digests: dict[str, str] = {}  # maps a function's digest after a run to its digest before that run
 
 
 def given_name(keyword: str, word: str) -> str:
@@ -27,25 +27,25 @@ def given_name(keyword: str, word: str) -> str:
 
 @contextmanager
 def functions_given(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Let the block's job find these functions by their names. No later job does, as they may be redefined by then."""
+    """Make these functions available by name within the block only, since the caller may redefine them later."""
     _given.update(functions)
     _digests.clear()
     try:
         yield
     finally:
-        # A function may count its calls or keep what it has seen, and that is no edit.
-        _before_use.update({function_digest(_given[name]): _digests[name] for name in _given if name in _digests})
+        # A function may change its own state, such as a call counter or a cache. That is not an edit.
+        _original_digests.update({function_digest(_given[name]): _digests[name] for name in _given if name in _digests})
         _given.clear()
 
 
 def import_function(name: str, setting: str) -> Callable[..., Any]:
-    """The function named as package.module:function, package.module.function or file.py:function."""
+    """The function or class that is named as package.module:function, package.module.function or file.py:function."""
     if given := _GIVEN.fullmatch(name):
         return _given_function(name, setting, *given.groups())
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
     if not source or name.endswith(".py"):
         raise UserError(f"{setting}={name} names no function. Write package.module:function or file.py:function.")
-    # The console script leaves the working folder out. It goes last, so that a data/ there hides nothing.
+    # The console script leaves the working folder off sys.path. It is added last, so a data/ there shadows nothing.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
@@ -81,10 +81,10 @@ def _given_function(name: str, setting: str, keyword: str, word: str) -> Callabl
         )
     if name not in _digests:
         digest = function_digest(_given[name])
-        _digests[name] = _before_use.get(digest, digest)
+        _digests[name] = _original_digests.get(digest, digest)
     return _given[name]
 
 
 def code_digest(name: str) -> str | None:
-    """A digest of a function's code as it was when it was last imported, if it has been."""
+    """The digest of a function at its last import, or None if it has not been imported."""
     return _digests.get(name)

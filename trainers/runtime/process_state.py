@@ -1,4 +1,4 @@
-"""The settings of a process that a user's function may change, and that training depends on."""
+"""Protects the process-wide settings that training depends on from changes by user code."""
 
 import os
 import sys
@@ -7,12 +7,12 @@ from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
-Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # how it is read, and how it is set
+Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a setter
 
 
 @contextmanager
 def state_kept() -> Iterator[None]:
-    """Put back the working folder, the standard streams and PyTorch's global modes after the block."""
+    """Restore the working folder, the standard streams and PyTorch's global modes after the block."""
     import torch
 
     before = [(read, write, _read(read)) for read, write in _settings()]
@@ -28,7 +28,7 @@ def state_kept() -> Iterator[None]:
 
 
 def _read(read: Callable[[], Any]) -> Any:
-    with suppress(OSError, RuntimeError):  # the folder is deleted, or TF32 was set in two ways
+    with suppress(OSError, RuntimeError):  # the working folder was deleted, or TF32 was set through both of its APIs
         return read()
     return None
 

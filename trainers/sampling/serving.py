@@ -1,4 +1,4 @@
-"""The vLLM server that a run needs: the command that starts it, and what is wrong with one that is running."""
+"""The vLLM server that a run needs: the command that starts it, and checks of a running server."""
 
 import shlex
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ from trainers.models.files import ModelFiles
 from trainers.sampling.client import Served
 from trainers.sampling.transfer import adapted_layers, why_merged
 
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that --max-lora-rank takes
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank accepts
 _PROCESSED = "processed_logprobs"
-_IMMATERIAL = ("dtype", "transformers_version", "use_cache", "architectures", "quantization_config")
-_ONLY_FOR_TRAINING = ("initializer_range", "dropout", "pdrop", "router_aux_loss_coef", "output_router_logits")
+_IGNORED_KEYS = ("dtype", "transformers_version", "use_cache", "architectures", "quantization_config")
+_TRAINING_KEYS = ("initializer_range", "dropout", "pdrop", "router_aux_loss_coef", "output_router_logits")
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Serving:
     files: ModelFiles
     model: PreTrainedConfig
     precision: torch.dtype
-    rank: int = 0  # of the adapter, if that is sent by itself
-    merged_because: str | None = None  # or else why it is merged into the weights
+    rank: int = 0  # the LoRA rank, if the adapter is sent unmerged
+    merged_because: str | None = None  # why the adapter is merged into the weights, if it is
 
     @classmethod
     def of(cls, builder: ModelBuilder) -> "Serving":
-        """What the policy of this builder needs, found without its weights. One that vLLM cannot hold is refused."""
+        """Find what the builder's policy needs, without loading weights. Rejects a policy that vLLM cannot serve."""
         config, files, policy = builder.config, builder.files.base(), adapters.bare(builder.build(empty=True))
         _require_servable(files, policy)
         serving = cls(
@@ -52,8 +52,8 @@ class Serving:
             return replace(serving, merged_because=reason)
         settings = policy.peft_config["default"]
         rank = max([settings.r, *settings.rank_pattern.values()])
-        if rank > _RANKS[-1]:
-            return replace(serving, merged_because=f"its rank is over {_RANKS[-1]}")
+        if rank > _LORA_RANKS[-1]:
+            return replace(serving, merged_because=f"its rank is over {_LORA_RANKS[-1]}")
         return replace(serving, rank=rank)
 
     @property
@@ -72,7 +72,7 @@ class Serving:
         if self.gives_log_probs:
             words += ["--logprobs-mode", _PROCESSED]
         if self.rank:
-            words += ["--enable-lora", "--max-lora-rank", min(rank for rank in _RANKS if rank >= self.rank)]
+            words += ["--enable-lora", "--max-lora-rank", min(rank for rank in _LORA_RANKS if rank >= self.rank)]
         if files.revision:
             words += ["--revision", files.revision]
         if files.trust_remote_code:
@@ -84,7 +84,7 @@ class Serving:
         return _first_difference(self.model.to_dict(), model.to_dict()) is None
 
     def faults(self, served: Served, settings: dict[str, Any]) -> Iterator[str]:
-        """What unfits a running server, as far as it tells."""
+        """Why a running server is unsuitable, as far as its reported settings show."""
         config, engine = self.config, settings.get("vllm_config", {})
         if served.root and served.root != self.files.path:
             with suppress(UserError):  # its files may be on its own machine only
@@ -124,12 +124,12 @@ def _require_servable(files: ModelFiles, policy: PreTrainedModel) -> None:
     if head.weight is embeddings.weight and layers != [embeddings, head]:
         raise UserError(
             f"vLLM holds one matrix for the embeddings and the head of {files.path}, and an adapter on either would "
-            f"part them. Leave both out of model.lora.targets, {otherwise}"
+            f"untie them. Leave both out of model.lora.targets, {otherwise}"
         )
 
 
 def _tiny_files(config: Config) -> ModelFiles:
-    """The built-in model as a folder, as a server can start on nothing else."""
+    """Save the built-in tiny model to a folder, because a server can only start from files."""
     folder = make_folder(config.cache_folder, "cache_dir") / "tiny-v1"
     with exclusive(folder.with_suffix(".lock"), "writing the tiny model"):
         if not folder.exists():
@@ -140,9 +140,9 @@ def _tiny_files(config: Config) -> ModelFiles:
 
 
 def _first_difference(one: dict[str, Any], other: dict[str, Any]) -> str | None:
-    """A setting that two models' configs both have, and that makes them compute differently."""
+    """Describe the first setting that both model configs have and that makes them compute differently."""
     for name in sorted(one.keys() & other.keys(), key=lambda name: (name != "model_type", str(name))):
-        if name in _IMMATERIAL or str(name).startswith("_") or str(name).endswith(("_token_id", *_ONLY_FOR_TRAINING)):
+        if name in _IGNORED_KEYS or str(name).startswith("_") or str(name).endswith(("_token_id", *_TRAINING_KEYS)):
             continue
         if isinstance(one[name], dict) and isinstance(other[name], dict):
             if difference := _first_difference(one[name], other[name]):

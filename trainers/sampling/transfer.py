@@ -1,6 +1,6 @@
-"""Writing a model that is in training as files that vLLM loads: its adapter, or whole weights.
+"""Writes the policy as files that vLLM can load: its adapter, or its full weights.
 
-The model itself is only read. Every rank must call a writer, as the weights may be sharded, and rank 0 writes.
+The model is not modified. Every rank must call a writer, because the weights may be sharded. Rank 0 writes the files.
 """
 
 from collections.abc import Callable
@@ -29,17 +29,17 @@ def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
 
 
 def why_merged(model: PreTrainedModel) -> str | None:
-    """Why a model's adapter cannot be sent by itself, if it cannot. The model may be empty."""
+    """The reason why the adapter must be merged before it is sent, or None. The model may be on the meta device."""
     settings, layers = model.peft_config["default"], adapted_layers(model)
     if any(weight.requires_grad and ".lora_" not in name for name, weight in model.named_parameters()):
-        return "embeddings or other whole layers train beside it"
-    odd = any(getattr(layer, "lora_variant", True) for layer in layers.values())
-    if odd or settings.lora_bias or settings.init_lora_weights not in (True, False, "gaussian"):
-        return "it is no plain LoRA"
-    apart = {model.get_output_embeddings(), *routers(model)}
+        return "embeddings or other full layers are trained too"
+    is_variant = any(getattr(layer, "lora_variant", True) for layer in layers.values())
+    if is_variant or settings.lora_bias or settings.init_lora_weights not in (True, False, "gaussian"):
+        return "it is not a plain LoRA"
+    unsupported = {model.get_output_embeddings(), *routers(model)}
     for name, layer in layers.items():
-        if not isinstance(layer.base_layer, nn.Linear) or layer in apart or ".experts." in name:
-            return f"{name} is no plain projection"
+        if not isinstance(layer.base_layer, nn.Linear) or layer in unsupported or ".experts." in name:
+            return f"{name} is not a plain linear layer"
     return None
 
 
@@ -59,21 +59,21 @@ def write_adapter(model: LoadedModel, folder: Path) -> None:
 
 
 def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_adapter: bool) -> None:
-    """Write all weights, with matrices in `dtype`. An adapter is merged into them, or else left out."""
+    """Write the full weights, with matrices in `dtype`. An adapter is merged in if `with_adapter`, else left out."""
     bare = model.scorer.model
     adapted = bool(adapted_layers(bare))
-    tensors = _gathered(model, None if adapted else dtype)
+    tensors = _gather_weights(model, None if adapted else dtype)
 
     def write() -> None:
-        plain, held = bare, tensors
+        plain, state = bare, tensors
         if adapted:
             twin = model.empty_twin()
             adapters.bare(twin).load_state_dict(tensors, assign=True)
             tensors.clear()  # so that merging frees each matrix that it replaces
             plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
             copy_stored_names(bare, plain)
-            held = plain.state_dict(keep_vars=True)
-        names = {tensor: name for name, tensor in reversed(held.items())}  # a tied head goes as the embeddings
+            state = plain.state_dict(keep_vars=True)
+        names = {tensor: name for name, tensor in reversed(state.items())}  # a tied head is stored as embeddings
         stored = {name: tensor.detach() for tensor, name in names.items()}
         stored |= {name: tensor.to(dtype) for name, tensor in stored.items() if _is_downcast(tensor, dtype)}
         plain.config.to_json_file(folder / "config.json")
@@ -82,8 +82,8 @@ def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_
     _write_on_main(model, folder, write)
 
 
-def _gathered(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """The model's state on rank 0's CPU, as new parameters, with quantized matrices expanded. Tied ones stay tied."""
+def _gather_weights(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, Tensor]:
+    """The model's state as new parameters on rank 0's CPU, dequantized. Tied weights stay tied."""
     bare, main = model.scorer.model, model.ranks.main
     if not main and not is_sharded(model.scorer):
         return {}
@@ -106,7 +106,7 @@ def _is_downcast(tensor: Tensor, dtype: torch.dtype | None) -> bool:
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
-    file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private, and the server may be another user's
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors makes it private, but another user may run the server
 
 
 def _write_on_main(model: LoadedModel, folder: Path, write: Callable[[], None]) -> None:

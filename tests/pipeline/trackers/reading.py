@@ -14,10 +14,10 @@ TEXT = "<img src=x onerror=alert(1)> **bold** | ![a](http://127.0.0.1/a)\n```\n#
 ODD_NAMES = ["eval/a b (new)/loss", "eval/a b [new]/loss", "eval/../x", "eval//loss", "eval/é:%\n", "eval/" + "x" * 300]
 
 
-def start(folder, *overrides, summary=None, restart_step=None, sweep=None):
+def start(folder, *overrides, summary=None, resume_step=None, sweep=None):
     folder.mkdir(parents=True, exist_ok=True)
     trackers = Trackers(sweep)
-    trackers.start(configure(f"cache_dir='{folder}'", *overrides), folder, summary or Summary(), restart_step)
+    trackers.start(configure(f"cache_dir='{folder}'", *overrides), folder, summary or Summary(), resume_step)
     return trackers
 
 

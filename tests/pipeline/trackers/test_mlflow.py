@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.runs.summary import Summary
 from pipeline.trackers import tracker
-from pipeline.trackers.courier import Courier
+from pipeline.trackers.async_logger import AsyncLogger
 from tests.pipeline.trackers.reading import ODD_NAMES, TEXT, client, curves_of_file, curves_of_mlflow, start
 from tests.support import COSTS, configure, free_port
 
@@ -49,7 +49,7 @@ def test_a_restart_joins_its_run_and_doubles_only_what_it_measures_anew(run, sto
 def test_a_restart_whose_tracked_run_is_gone_sends_all_again(tmp_path, mlflow):
     summary = Summary(mlflow_id="0" * 32)
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "a": 0.5}\n{"step": 2, "a": 0.25}\n')
-    start(tmp_path, ON, summary=summary, restart_step=1).finish("interrupted")
+    start(tmp_path, ON, summary=summary, resume_step=1).finish("interrupted")
     assert curves_of_mlflow(mlflow, summary.mlflow_id) == {"a": [(1, 0.5)]}
     assert client(mlflow).get_run(summary.mlflow_id).info.status == "KILLED"
 
@@ -106,7 +106,7 @@ def test_a_dead_server_is_one_warning_without_its_password(run, mlflow, monkeypa
 
 
 def test_a_server_that_never_answers_does_not_hold_the_run(run, mlflow, monkeypatch, caplog):
-    monkeypatch.setattr(tracker, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(tracker, "START_TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         assert run(ON).summary["status"] == "finished"
@@ -130,9 +130,9 @@ def test_values_that_a_store_refused_are_sent_later(tmp_path, mlflow, monkeypatc
 
 
 def test_a_store_that_answers_after_the_last_step_gets_all_and_its_id_is_kept(run, mlflow, monkeypatch):
-    ended, create, wait = threading.Event(), mlflow.MlflowClient.create_run, Courier.wait_for_end
-    monkeypatch.setattr(Courier, "wait_for_start", lambda *_: None)
-    monkeypatch.setattr(Courier, "wait_for_end", lambda *given: ended.set() or wait(*given))
+    ended, create, wait = threading.Event(), mlflow.MlflowClient.create_run, AsyncLogger.wait_for_end
+    monkeypatch.setattr(AsyncLogger, "wait_for_start", lambda *_: None)
+    monkeypatch.setattr(AsyncLogger, "wait_for_end", lambda *given: ended.set() or wait(*given))
     monkeypatch.setattr(mlflow.MlflowClient, "create_run", lambda *a, **k: ended.wait() and create(*a, **k))
     result = run(ON)
     assert curves_of_mlflow(mlflow, result.summary["mlflow_id"]) == curves_of_file(result.folder)

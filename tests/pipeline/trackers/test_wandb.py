@@ -64,7 +64,7 @@ class TestWandb:
 def test_real_wandb_falls_back_to_offline_when_its_server_does_not_answer(tmp_path):
     (script := tmp_path / "impatient.py").write_text(
         f"import sys\nsys.path.insert(0, {str(ROOT)!r})\nimport train\nfrom pipeline.trackers import tracker\n"
-        "tracker.PATIENCE_SECONDS = 10\ntrain.main()\n"
+        "tracker.START_TIMEOUT = 10\ntrain.main()\n"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}", "WANDB_API_KEY": "a" * 40}

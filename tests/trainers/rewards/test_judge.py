@@ -36,7 +36,7 @@ def server(monkeypatch):
 
 @pytest.fixture
 def judged(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(judge_server, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(judge_server, "FIRST_BACKOFF", 0.001)
 
     def make(timeout=60, **changes):
         term = Term(**{"url": server.url, "model": MODEL, "rubric": "Be kind."} | changes)
@@ -185,7 +185,7 @@ def test_a_failed_question_is_asked_again_and_if_it_always_fails_costs_only_its_
 def test_a_judge_that_can_be_read_only_on_its_trial_question_stops_the_run(server, judged, answer):
     server.answer = lambda case: "Score: 8" if case["reply"] in ("Hello.", "fine") else answer
     (rewards := judged()).judges["judge"].check()
-    with pytest.raises(ServerLost, match=r"has graded no reply so far.*ending in 'Hm.'"):
+    with pytest.raises(ServerLost, match=r"has graded no completion so far.*ending in 'Hm.'"):
         totals(rewards, reply("a"), reply("b"))
     assert totals(rewards, reply("fine")) == [0.8]
     assert totals(rewards, reply("a"), reply("b")) == [None, None]

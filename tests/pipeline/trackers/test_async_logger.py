@@ -9,32 +9,32 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from data.errors import UserError
 from pipeline.setup import models as model_stage
-from pipeline.trackers.courier import Courier
+from pipeline.trackers.async_logger import AsyncLogger
 
 
-def send_steps(courier, count):
+def send_steps(logger, count):
     for step in range(count):
-        courier.send("log", lambda tracker, step=step: tracker.log(step, {}))
-    courier.send_last("finished")
+        logger.submit("log", lambda tracker, step=step: tracker.log(step, {}))
+    logger.submit_finish("finished")
 
 
 def test_calls_wait_in_order_for_a_slow_tracker_and_are_flushed_together(caplog):
     awake = threading.Event()
     tracker = Mock(start=Mock(side_effect=lambda _: awake.wait()))
-    courier = Courier("slow", tracker, None)
-    courier.wait_for_start(time.monotonic())
-    send_steps(courier, 3)
+    logger = AsyncLogger("slow", tracker, None)
+    logger.wait_for_start(time.monotonic())
+    send_steps(logger, 3)
     awake.set()
-    courier.wait_for_end(time.monotonic(), 60)
+    logger.wait_for_end(time.monotonic(), 60)
     assert tracker.mock_calls == [call.start(None), *(call.log(step, {}) for step in range(3)), call.finish("finished")]
     assert "has not answered yet" in caplog.text
 
 
 def test_failures_are_counted_and_later_calls_are_still_made(caplog):
     tracker = Mock(log=Mock(side_effect=[OSError("first"), SystemExit(1), None]))
-    courier = Courier("faulty", tracker, None)
-    send_steps(courier, 3)
-    courier.wait_for_end(time.monotonic(), 60)
+    logger = AsyncLogger("faulty", tracker, None)
+    send_steps(logger, 3)
+    logger.wait_for_end(time.monotonic(), 60)
     assert (tracker.log.call_count, tracker.finish.call_count) == (3, 1)
     assert [message.partition(". ")[0] for message in caplog.messages] == [
         "faulty could not log: first",
@@ -45,14 +45,14 @@ def test_failures_are_counted_and_later_calls_are_still_made(caplog):
 def test_a_tracker_that_hangs_is_left_and_gets_no_later_call(caplog):
     entered, awake = threading.Event(), threading.Event()
     tracker = Mock(log=Mock(side_effect=lambda *_: entered.set() or awake.wait()))
-    courier = Courier("stuck", tracker, None)
-    send_steps(courier, 3)
+    logger = AsyncLogger("stuck", tracker, None)
+    send_steps(logger, 3)
     entered.wait(60)
-    courier.wait_for_end(time.monotonic(), 0)
+    logger.wait_for_end(time.monotonic(), 0)
     awake.set()
-    courier.wait_for_end(time.monotonic(), 60)
+    logger.wait_for_end(time.monotonic(), 60)
     assert (tracker.log.call_count, tracker.finish.call_count) == (1, 0)
-    assert "stuck does not answer, and is left with 3 calls undone" in caplog.text
+    assert "stuck does not answer, so 3 queued calls are dropped" in caplog.text
 
 
 def test_a_full_disk_under_a_tracker_does_not_end_the_run(run, monkeypatch, caplog):
