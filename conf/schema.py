@@ -4,12 +4,14 @@ The YAML files beside this one are presets over these defaults. `pipeline.config
 values, reading the `choices` and bounds that are declared here.
 """
 
+# ruff: noqa: RUF009  (`key` returns a dataclass field, not a shared mutable default)
 import os
 from abc import ABCMeta
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from conf import conditions as when
 from conf.modes import MODES, PROCESSORS, Traits
 
 FALLBACK_TEMPLATE = "chatml"  # for conversations, where the tokenizer has no chat template
@@ -21,11 +23,14 @@ else:  # `replace` carries an InitVar over, while Hydra, `asdict` and `==` do no
 
 
 def key(default: Any, **rules: Any) -> Any:
-    """A field with rules: `choices`, `least`, `most`, `above`, `below`, or the `modes` and `losses` that read it.
+    """A field with rules for its value: `choices`, or the bounds `least`, `most`, `above` and `below`. Also:
 
-    A `free` key cannot alter the result, so it may change when a run goes on from a checkpoint.
-    An `auto` key is chosen by the run unless it is given. Its default here is what holds until then.
+    `used_when`: the condition of conditions.py under which a run reads the key. Without one, it is always accepted.
+    `free`: the key cannot alter the result, so it may differ from the stored run's.
+    `auto`: the run chooses the value unless it is given. The default here holds until then.
     """
+    if callable(default):  # the type of a section or of a mapping
+        return field(default_factory=default, metadata=rules)
     return field(default=default, metadata=rules)
 
 
@@ -116,11 +121,11 @@ class Data:
     # The datasets, by name. Presets write here; `+data.sources.mine.path=FILE` adds one.
     sources: dict[str, Source] = field(default_factory=dict)
     # Your own data: a file, a folder, a glob or a hub dataset id. It implies `data=local`.
-    path: str | None = None
+    path: str | None = key(None, used_when=when.LOCAL_DATA)
     # For `data=local`: the same for held-out rows.
-    eval_path: str | None = None
+    eval_path: str | None = key(None, used_when=when.LOCAL_DATA)
     # For `data=local`: your names for the standard columns.
-    columns: Columns = field(default_factory=Columns)
+    columns: Columns = key(Columns, used_when=when.LOCAL_DATA)
     # What the values of a label or a winner column mean, beyond the usual ones.
     votes: Votes = field(default_factory=Votes)
     # The share of prompts held out from a source without an evaluation split. auto: 5%, and more of a small file.
@@ -168,11 +173,11 @@ class Lora:
     # The rank of the adapters; 0 trains all weights.
     rank: int = key(0, least=0)
     # An adapter's output is scaled by alpha / rank. Null: twice the rank.
-    alpha: float | None = key(None, above=0)
+    alpha: float | None = key(None, above=0, used_when=when.LORA)
     # The names of the layers to adapt, such as [q_proj,v_proj]. Null: the language model's projections and experts.
-    targets: list[str] | None = None
+    targets: list[str] | None = key(None, used_when=when.LORA)
     # Also train the embedding and head rows of a stop token that the model has never learned.
-    stop_tokens: bool = True
+    stop_tokens: bool = key(True, used_when=when.LORA)
 
 
 @dataclass
@@ -184,7 +189,7 @@ class Model:
     # The commit or tag of `path` on the hub.
     revision: str | None = None
     # The same for `reference`.
-    reference_revision: str | None = None
+    reference_revision: str | None = key(None, used_when=when.REFERENCE)
     # Let the model's repository run its own Python code.
     trust_remote_code: bool = key(False, free=True)
     # Hold the frozen weights under LoRA in 4 or 8 bits.
@@ -192,12 +197,9 @@ class Model:
     # The type of the weights in model/. bf16 halves its size, and rounds some of what was learned away.
     save_dtype: str = key("fp32", choices=("fp32", "bf16"), free=True)
     # Under LoRA, whether model/ is written beside adapter/. auto: where memory and disk allow.
-    save_merged: bool | str = key("auto", choices=("auto", True, False), free=True)
+    save_merged: bool | str = key("auto", choices=("auto", True, False), free=True, used_when=when.MERGING)
     # Low-rank adaptation.
     lora: Lora = field(default_factory=Lora)
-
-
-ITERATIVE, GRPO = ("iterative",), ("grpo",)
 
 
 @dataclass
@@ -209,59 +211,59 @@ class Mode:
     # Your own subclass of the mode's algorithm, as file.py:Class; see docs/architecture.md. Null: the mode's.
     algorithm: str | None = None
     # How strongly the policy is held to the reference. auto: by the loss. `mode=grpo` sets 0, and needs no reference.
-    beta: float = key(0.1, least=0, modes=("dpo", "kto", "iterative", "grpo"), auto=True)
+    beta: float = key(0.1, least=0, auto=True, used_when=when.BETA)
     # The share of preferences assumed to be flipped.
-    label_smoothing: float = key(0.0, least=0, below=0.5, modes=("dpo",), losses=("sigmoid", "robust", "simpo"))
+    label_smoothing: float = key(0.0, least=0, below=0.5, used_when=when.pair_loss_is("sigmoid", "robust", "simpo"))
     # The margin that the chosen reply's reward should lead by.
-    gamma: float = key(0.5, least=0, modes=("dpo",), losses=("simpo",))
+    gamma: float = key(0.5, least=0, used_when=when.pair_loss_is("simpo"))
     # The temperature of the blend between the logistic and the exponential loss.
-    tau: float = key(0.05, above=0, modes=("dpo",), losses=("discopop",))
+    tau: float = key(0.05, above=0, used_when=when.pair_loss_is("discopop"))
     # The weight of an added SFT loss on the chosen or desirable replies.
-    sft_weight: float = key(0.0, least=0, modes=("dpo", "kto"))
+    sft_weight: float = key(0.0, least=0, used_when=when.PREFERENCES)
     # For a mixture of experts: the weight of its load-balancing loss, which is taken for each example.
     router_weight: float = key(0.0, least=0)
     # Numbers for your own loss or algorithm to read, set as `+mode.options.NAME=VALUE`.
-    options: dict[str, float] = field(default_factory=dict)
+    options: dict[str, float] = key(dict, used_when=when.CUSTOM_CODE)
     # Multiply the rarer class's weight by the ratio of the class counts. auto: unless a weight is given.
-    balance: bool = key(False, modes=("kto",), auto=True)
+    balance: bool = key(False, auto=True, used_when=when.LABELS)
     # The weight of desirable examples.
-    desirable_weight: float = key(1.0, above=0, modes=("kto",))
+    desirable_weight: float = key(1.0, above=0, used_when=when.LABELS)
     # The weight of undesirable examples.
-    undesirable_weight: float = key(1.0, above=0, modes=("kto",))
+    undesirable_weight: float = key(1.0, above=0, used_when=when.LABELS)
     # How many times to sample, score and train. `train.*` describes one round.
-    rounds: int = key(3, least=1, modes=ITERATIVE)
+    rounds: int = key(3, least=1, used_when=when.ROUNDS)
     # Prompts drawn for each round.
-    prompts: int = key(16, least=1, modes=ITERATIVE)
+    prompts: int = key(16, least=1, used_when=when.ROUNDS)
     # Replies sampled for each prompt. `mode=grpo` sets 8.
-    samples: int = key(4, least=1, modes=ITERATIVE + GRPO)
+    samples: int = key(4, least=1, used_when=when.ONLINE)
     # What a prompt's samples become: the best and the worst, all pairs, labels, the best, or tagged targets.
-    processor: str = key("iter_dpo", choices=tuple(PROCESSORS), modes=ITERATIVE)
+    processor: str = key("iter_dpo", choices=tuple(PROCESSORS), used_when=when.ROUNDS)
     # Each round's reference: the model that the run started from, or the one that the round starts from.
-    reference: str = key("start", choices=("start", "previous"), modes=("iter_dpo", "ranked", "labels"))
+    reference: str = key("start", choices=("start", "previous"), used_when=when.ROUND_REFERENCE)
     # Pairs whose rewards differ by no more than this are left out.
-    min_gap: float = key(0.0, least=0, modes=("iter_dpo", "ranked"))
+    min_gap: float = key(0.0, least=0, used_when=when.processor_is("iter_dpo", "ranked"))
     # Only a sample with a reward above this is desirable. Null: one that beats its prompt's mean.
-    threshold: float | None = key(None, modes=("labels", "rs"))
+    threshold: float | None = key(None, used_when=when.processor_is("labels", "rs"))
     # A prompt whose samples all score above this leaves later rounds. Null: none leaves.
-    mastered: float | None = key(None, modes=ITERATIVE)
+    mastered: float | None = key(None, used_when=when.ROUNDS)
     # How a prompt is tagged with a reward, from {input} and {reward}. Null: "{input} <rm_score>: {reward} ".
-    reward_template: str | None = key(None, modes=("csft",))
+    reward_template: str | None = key(None, used_when=when.processor_is("csft"))
     # Standardise a round's rewards before tagging with them.
-    normalize_reward: bool = key(False, modes=("csft",))
+    normalize_reward: bool = key(False, used_when=when.processor_is("csft"))
     # Optimizer steps on each batch of samples.
-    updates: int = key(1, least=1, modes=GRPO)
+    updates: int = key(1, least=1, used_when=when.GROUPS)
     # A sample's probability may fall by this share of what it was when drawn, before its gradient is cut off.
-    clip: float = key(0.2, least=0, most=1, modes=GRPO, losses=("grpo", "dr_grpo", "gspo", "rloo"))
+    clip: float = key(0.2, least=0, most=1, used_when=when.CLIPPING & when.loss_is("grpo", "dr_grpo", "gspo", "rloo"))
     # And it may rise by this share. Null: `clip`, or 4 for cispo, whose weight it bounds.
-    clip_high: float | None = key(None, least=0, modes=GRPO)
+    clip_high: float | None = key(None, least=0, used_when=when.CLIPPING)
     # Divide advantages by their group's deviation. Null: yes, except for dr_grpo and rloo.
-    scale_advantages: bool | None = key(None, modes=GRPO)
+    scale_advantages: bool | None = key(None, used_when=when.GROUPS)
     # What happens to a reply that reached `sampling.max_new_tokens`. A dropped one still counts in its group's mean.
-    unfinished: str = key("train", choices=("train", "drop"), modes=GRPO)
+    unfinished: str = key("train", choices=("train", "drop"), used_when=when.GROUPS)
     # The KL term: estimated from the drawn token, or summed over the vocabulary at each token, which has no noise.
-    kl: str = key("sampled", choices=("sampled", "exact"), modes=GRPO)
+    kl: str = key("sampled", choices=("sampled", "exact"), used_when=when.KL_TERM)
     # With `sampling.engine=vllm`: the most that a token's weight may be raised because the server found it less likely.
-    importance_cap: float = key(3.0, least=1, modes=GRPO)
+    importance_cap: float = key(3.0, least=1, used_when=when.GROUPS & when.VLLM)
 
     @property
     def traits(self) -> Traits:
@@ -303,6 +305,15 @@ class Mode:
         return self.loss_input in ("pairs", "labels") and not self.trains_reward_model
 
     @property
+    def loss_name(self) -> str:
+        return self.loss or self.loss_traits.default_loss
+
+    @property
+    def description(self) -> str:
+        """The overrides that choose this mode, for messages."""
+        return f"mode={self.name}" + (f" and mode.processor={self.processor}" if self.has_rounds else "")
+
+    @property
     def has_own_loss(self) -> bool:
         return any(mark in (self.loss or "") for mark in ":.")
 
@@ -312,35 +323,35 @@ class Sampling:
     # The most tokens in a sampled reply. auto: 512, and 4,096 with a reasoning template, within the context.
     max_new_tokens: int = key(64, least=1, auto=True)
     # Logits are divided by this; 0 takes the likeliest token. auto: 1, and in a chat the model's own setting.
-    temperature: float = key(1.0, least=0, auto=True)
+    temperature: float = key(1.0, least=0, auto=True, used_when=when.SAMPLING)
     # Draw from the likeliest tokens that together hold this much probability. auto: as for `temperature`.
-    top_p: float = key(1.0, above=0, most=1, auto=True)
+    top_p: float = key(1.0, above=0, most=1, auto=True, used_when=when.SAMPLING)
     # Draw from this many of the likeliest tokens; 0 for all. auto: 0, and in a chat the model's own setting.
-    top_k: int = key(0, least=0, auto=True)
+    top_k: int = key(0, least=0, auto=True, used_when=when.SAMPLING)
     # Draw from tokens with at least this share of the likeliest one's probability. auto: as for `top_k`.
-    min_p: float = key(0.0, least=0, most=1, auto=True)
+    min_p: float = key(0.0, least=0, most=1, auto=True, used_when=when.SAMPLING)
     # Plain text gives a prompt of its first tokens: at least this many.
-    min_first_tokens: int = key(2, least=1)
+    min_first_tokens: int = key(2, least=1, used_when=when.SCORING)
     # And at most this many.
-    max_first_tokens: int = key(8, least=1)
+    max_first_tokens: int = key(8, least=1, used_when=when.SCORING)
     # The most held-out prompts that get replies. Null: `data.max_eval_examples`, or else 256; in `task=eval`, all.
-    eval_prompts: int | None = key(None, least=1)
+    eval_prompts: int | None = key(None, least=1, used_when=when.BATCH_SAMPLING)
     # Replies to each held-out prompt.
-    eval_samples: int = key(1, least=1)
+    eval_samples: int = key(1, least=1, used_when=when.BATCH_SAMPLING)
     # Tokens whose keys and values are held at once. It sets memory and speed.
-    batch_tokens: int = key(32768, least=1, free=True)
+    batch_tokens: int = key(32768, least=1, free=True, used_when=when.NOT_CHAT)
     # What draws the replies: this process, or a vLLM server.
-    engine: str = key("builtin", choices=("builtin", "vllm"))
+    engine: str = key("builtin", choices=("builtin", "vllm"), used_when=when.BATCH_SAMPLING)
     # The vLLM server's address, such as http://127.0.0.1:8000.
-    url: str | None = key(None, free=True)
+    url: str | None = key(None, free=True, used_when=when.SERVER)
     # Where weights are written for the server, which must see it at the same path. Null: in `run_dir`.
-    folder: str | None = key(None, free=True)
+    folder: str | None = key(None, free=True, used_when=when.SERVER)
     # Seconds for which a busy, sleeping or restarting server is tried again.
-    patience: float = key(180.0, above=0, free=True)
+    patience: float = key(180.0, above=0, free=True, used_when=when.SERVER)
     # Send the server whole weights with the LoRA adapter merged in, for a model that vLLM cannot adapt.
-    merge_lora: bool = key(False, free=True)
+    merge_lora: bool = key(False, free=True, used_when=when.SERVER & when.LORA)
     # For `mode=grpo` on vLLM: sample the next batch while this one trains, from weights that are one batch older.
-    ahead: bool = False
+    ahead: bool = key(False, used_when=when.SERVER & when.GROUPS)
 
 
 @dataclass
@@ -348,25 +359,25 @@ class Term(metaclass=ABCMeta):  # noqa: B024
     # A sequence-classification model: a hub id or a folder, such as the model/ of `mode=reward`.
     path: str | None = None
     # The commit or tag of `path` on the hub.
-    revision: str | None = None
+    revision: str | None = key(None, used_when=when.MODEL_TERM)
     # For a model with several labels: the one whose probability is the reward.
-    label: str | None = None
+    label: str | None = key(None, used_when=when.MODEL_TERM)
     # A Python function, as package.module:name or file.py:name.
     function: str | None = None
     # The column that holds the answer, or a list of right ones; dots reach into an object. A right reply scores 1.
     column: str | None = None
     # How a reply is compared with that answer: as text or a plain number, or as mathematics, by math-verify.
-    equality: str = key("exact", choices=("exact", "math"))
+    equality: str = key("exact", choices=("exact", "math"), used_when=when.ANSWER_TERM)
     # A judge: the address of an OpenAI-compatible server.
     url: str | None = key(None, free=True)
     # The judge's name on that server.
-    model: str | None = None
+    model: str | None = key(None, used_when=when.JUDGE_TERM)
     # What the judge grades by: the text, or a file that holds it.
-    rubric: str | None = None
+    rubric: str | None = key(None, used_when=when.JUDGE_TERM)
     # The environment variable that holds the judge's key. Null: OPENAI_API_KEY for OpenAI's own address, else none.
-    api_key_env: str | None = key(None, free=True)
+    api_key_env: str | None = key(None, free=True, used_when=when.JUDGE_TERM)
     # How long a reasoning judge thinks, such as low. Null: the server's default.
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = key(None, used_when=when.JUDGE_TERM)
     # This term's factor in the sum.
     weight: float = 1.0
 
@@ -374,33 +385,33 @@ class Term(metaclass=ABCMeta):  # noqa: B024
 @dataclass
 class Reward:
     # The rewards to sum, by name. Presets write here; each has one of `path`, `function`, `column` and `url`.
-    terms: dict[str, Term] = field(default_factory=dict)
+    terms: dict[str, Term] = key(dict, used_when=when.REWARDS)
     # For `reward=model`: its hub id or folder.
-    path: str | None = None
+    path: str | None = key(None, used_when=when.reward_is("model"))
     # For `reward=model`: its commit or tag on the hub.
-    revision: str | None = None
+    revision: str | None = key(None, used_when=when.reward_is("model"))
     # For `reward=model`: the label whose probability is the reward, if it has several.
-    label: str | None = None
+    label: str | None = key(None, used_when=when.reward_is("model"))
     # For `reward=function`: package.module:name or file.py:name.
-    function: str | None = None
+    function: str | None = key(None, used_when=when.reward_is("function"))
     # For `reward=judge`: the address of an OpenAI-compatible server, which usually ends in /v1.
-    url: str | None = key(None, free=True)
+    url: str | None = key(None, free=True, used_when=when.reward_is("judge"))
     # For `reward=judge`: the judge's name on that server.
-    model: str | None = None
+    model: str | None = key(None, used_when=when.reward_is("judge"))
     # For `reward=judge`: what it grades by, as text or as a file that holds it.
-    rubric: str | None = None
+    rubric: str | None = key(None, used_when=when.reward_is("judge"))
     # For `reward=judge`: the environment variable that holds its key.
-    api_key_env: str | None = key(None, free=True)
+    api_key_env: str | None = key(None, free=True, used_when=when.reward_is("judge"))
     # For `reward=judge`: how long a reasoning judge thinks, such as low.
-    reasoning_effort: str | None = None
+    reasoning_effort: str | None = key(None, used_when=when.reward_is("judge"))
     # Seconds to wait for a judge's answer before asking again.
-    timeout: float = key(60.0, above=0, free=True)
+    timeout: float = key(60.0, above=0, free=True, used_when=when.ANY_JUDGE)
     # The most questions that each rank has open with a judge at once.
-    concurrency: int = key(16, least=1, free=True)
+    concurrency: int = key(16, least=1, free=True, used_when=when.ANY_JUDGE)
     # Taken off for each token of a reply.
-    length_penalty: float = 0.0
+    length_penalty: float = key(0.0, used_when=when.SCORING)
     # Taken off a reply that reached `sampling.max_new_tokens` without ending.
-    unfinished_penalty: float = 0.0
+    unfinished_penalty: float = key(0.0, used_when=when.SCORING)
 
     def may_read(self, column: str) -> bool:
         """Whether a term may read this column of a row."""
@@ -448,7 +459,7 @@ class Train:
     # Steps between lines of metrics.jsonl.
     log_every: int = key(1, least=1, free=True)
     # Steps between evaluations; 0 for before and after training only. auto: 0, or with `keep_best` a tenth of the run.
-    eval_every: int = key(0, least=0, free=True, auto=True)
+    eval_every: int = key(0, least=0, free=True, auto=True, used_when=when.NO_ROUNDS)
     # Steps between checkpoints; 0 saves only when the run is interrupted or a round ends. `mode=grpo` sets 50.
     save_every: int = key(500, least=0, free=True)
     # How many of the latest checkpoints stay.
@@ -488,9 +499,9 @@ class Wandb:
 @dataclass
 class Hub:
     # For `task=export`: the repository on the Hugging Face hub to upload to, as owner/name.
-    id: str | None = key(None, free=True)
+    id: str | None = key(None, free=True, used_when=when.EXPORT)
     # Whether a repository that the upload creates is private.
-    private: bool = key(True, free=True)
+    private: bool = key(True, free=True, used_when=when.UPLOAD)
 
 
 @dataclass
@@ -510,19 +521,19 @@ class Config:
     # Which value of `metric` is the best. auto: the lowest of a loss or a KL, and the highest of a reward or a rate.
     metric_best: str = key("auto", choices=("auto", "lowest", "highest"), free=True)
     # A finished run's folder, to go on from its end. Keys that are not given keep that run's values.
-    continue_from: str | None = None
+    continue_from: str | None = key(None, used_when=when.CONTINUING)
     # Modes to train one after another, each from the last one's model, as in 'stages=[sft,dpo]'.
     stages: list[str] | None = None
     # Settings for one of those stages, set as `+stage.dpo.train.lr=1e-6`.
     stage: dict[str, Any] = field(default_factory=dict)
     # Where else the metrics go: tensorboard, mlflow or both, as in 'trackers=[tensorboard]'.
-    trackers: list[str] | None = field(default=None, metadata={"free": True})
+    trackers: list[str] | None = key(None, free=True)
     # Functions to call after each step, as in 'callbacks=[file.py:name]'. Each may add metrics, or stop training.
-    callbacks: list[str] | None = field(default=None, metadata={"free": True})
+    callbacks: list[str] | None = key(None, free=True, used_when=when.TRAINING)
     # Whether trackers also get prompts and replies, beside metrics and settings.
     log_samples: bool = key(False, free=True)
     # For `task=export`: the checkpoint's folder. Null: the run's best model, else its final one, else its last.
-    checkpoint: str | None = None
+    checkpoint: str | None = key(None, used_when=when.EXPORT)
     # The objective.
     mode: Mode = field(default_factory=Mode)
     # The datasets, and how they become tokens.

@@ -43,12 +43,12 @@ def _rows(prefix: str, section: Any) -> Iterator[str]:
     comments = {name: (comment, kind) for comment, name, kind in found}
     for item in fields(section):
         (comment, kind), default, rules = comments[item.name], getattr(section(), item.name), item.metadata
-        if is_dataclass(default):
+        if is_dataclass(default) and not rules:
             continue
         kind = ", ".join(json.dumps(choice).strip('"') for choice in rules.get("choices", ())) or kind
-        readers = rules.get("losses") or rules.get("modes")
-        comment += f" For: {', '.join(readers)}." if readers else ""
-        shown = default if isinstance(default, str) else json.dumps(default)
+        if condition := rules.get("used_when"):
+            comment += f" For: {'; '.join(part.purpose for part in condition.parts)}."
+        shown = default if isinstance(default, str) else json.dumps(default, default=lambda section: {})
         cells = [f"`{prefix}{item.name}`" + " *" * rules.get("free", False), kind.removesuffix(" | None"), f"`{shown}`"]
         yield f"| {' | '.join(cells)} | {comment.replace('<', '&lt;')} |"
 

@@ -1,133 +1,107 @@
-"""The settings of a run with `continue_from`: those that its command gives, and for the rest the earlier run's."""
+"""`continue_from`: the finished run becomes the stored layer of config/layers.py, less what the command makes stale."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict
+from operator import attrgetter
 
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from conf.conditions import TRAINING
+from conf.schema import Config
 from data.errors import UserError
 from data.storage import user_path
-from pipeline.config.checks import KEYS_OF_PRESETS
 from pipeline.config.command import Command
-from pipeline.config.conversion import escaped, explain
-from pipeline.config.overrides import OF_ONE_COMMAND, REPLACED_BY, as_override, key_of, leaves
+from pipeline.config.conversion import escaped, resolved
+from pipeline.config.layers import DISCARDS, ENTRIES, SHORTHANDS, given_keys, laid_over
+from pipeline.config.overrides import as_override, is_within, leaves
 from pipeline.runs.stored import StoredRun, finished_training
 
-# What a group's preset decides, so that naming one sets them all anew.
-_OF_GROUPS = {
-    "data": ("data.sources", "data.path", "data.eval_path", "data.columns", "data.votes"),
-    "reward": ("reward.terms", *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names)),
-}
-# A value that the earlier run chose is chosen again if one of the keys that it followed is given.
+# An `auto` key that the earlier run chose is chosen again if the command changes a key that the choice depended on.
 _DATA = ("data.sources", "data.path")
-_CHOSEN_BY: dict[str, tuple[str, ...]] = dict.fromkeys(
-    ("data.max_length", "data.eval_fraction", "train.epochs"), _DATA
-) | {
+_CHOICE_DEPENDS_ON = {
+    "data.max_length": _DATA,
+    "data.eval_fraction": _DATA,
+    "train.epochs": _DATA,
     "train.lr": (*_DATA, "mode.loss"),
     "mode.beta": ("mode.loss",),
     "mode.balance": ("mode.desirable_weight", "mode.undesirable_weight"),
 }
-# Presets read these keys through interpolations, which a stored config has lost.
-_READ_BY = {f"data.{name}": f"data.sources.local.{name}" for name in ("path", "eval_path")} | {
-    f"reward.{name}": f"reward.terms.{preset}.{name}" for preset, names in KEYS_OF_PRESETS.items() for name in names
-}
 
 
-def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
-    """The config with each key that the command leaves alone taken from the run that it goes on from, if any."""
-    try:
-        if not raw.continue_from or raw.task not in ("train", "plan", "inspect"):
-            return raw
-        earlier = finished_training(str(raw.continue_from))
-        _require_own_folder(raw.run_dir, earlier.folder)
-        earlier.config.data.template = earlier.template  # which new data may not ask for by themselves
-        merged = _merged(raw, command, earlier)
-    except OmegaConfBaseException as error:
-        raise explain(error) from None
+def with_continued_run(config: Config) -> Config:
+    """The config with each key that is not given taken from the run that `continue_from` names, if any."""
+    if not config.continue_from or not TRAINING.holds(config):
+        return config
+    earlier = finished_training(config.continue_from)
+    if config.run_dir and _is_inside(config.run_dir, earlier):
+        raise UserError(f"continue_from leaves {earlier.folder} as it is. Set run_dir to a new folder outside it.")
+    earlier.config.data.template = earlier.template  # new data may not ask for the template that the earlier data did
+    merged = laid_over(earlier.config, config, _keys_to_reset(config, earlier))
     _require_same_model(merged, earlier)
     return merged
 
 
+def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
+    """`with_continued_run` for Hydra's tree."""
+    if not raw.continue_from:
+        return raw
+    config = with_continued_run(resolved(raw, command.overrides))
+    tree = OmegaConf.create(escaped(asdict(config)))
+    for key in config.auto:
+        OmegaConf.update(tree, key, "auto")
+    return tree
+
+
 @contextmanager
-def inherited_keys_named(raw: DictConfig, merged: DictConfig) -> Iterator[None]:
-    """Add to a refusal in the block which of the keys that it names the command has not set, and how to undo them."""
+def noting_inherited_keys(config: Config, merged: Config) -> Iterator[None]:
+    """If an error in the block names keys that came from the earlier run, add a note on how to reset each."""
     try:
         yield
     except UserError as error:
-        words = re.findall(r"[\w.]*\w", str(error))
-        for key, value in leaves("", _plain(raw)) if merged is not raw else ():
-            if key in words and OmegaConf.select(merged, key) != value:
-                undone = as_override(key, value).lstrip("+")
-                error.add_note(f"{key} is taken from the run in {raw.continue_from}. To leave it out, set {undone}.")
+        words, inherited = re.findall(r"[\w.]*\w", str(error)), dict(leaves("", asdict(merged)))
+        for key, value in leaves("", asdict(config)):
+            if key in words and inherited.get(key) != value:
+                reset = as_override(key, "auto" if key in config.auto else value).lstrip("+")
+                error.add_note(f"{key} is taken from the run in {config.continue_from}. To leave it out, set {reset}.")
         raise
 
 
-def _merged(raw: DictConfig, command: Command, run: StoredRun) -> DictConfig:
-    named, earlier = set(map(key_of, command.overrides)), run.config
-    if named and named.isdisjoint(("mode", "experiment")) and command.config_name == Command.config_name:
-        raw = replace(command, overrides=(f"mode={earlier.mode.name}", *command.overrides)).compose()
-    ours, usual = _plain(raw), _plain(Command.of([f"mode={earlier.mode.name}"]).compose())
-    known = dict(leaves("", usual))
-    given = {key: value for key, value in leaves("", ours) if key in named or known.get(key, ...) != value}
-    anew = [
-        *OF_ONE_COMMAND,
-        "continue_from",
-        "train.final_state",  # it is false in a sweep, whichever of the two runs is a job of one
-        *(key for other in named | given.keys() for key in REPLACED_BY.get(other, ())),
-    ]
-    if "train.keep_best" in given and not given["train.keep_best"]:
-        anew += ["train.patience", "metric_best"]
-    for group, keys in _OF_GROUPS.items():
-        entries = [key for key in given if key.startswith(f"{keys[0]}.")]
-        is_other = _at(ours, keys[0]).keys() != _at(usual, keys[0]).keys() and not named.issuperset(entries)
-        anew += keys if group in named or is_other else ()
-    changed = {*given, *anew}
-    chosen = run.summary.chosen or {}
-    anew += [key for key, causes in _CHOSEN_BY.items() if key in chosen and not changed.isdisjoint(causes)]
-    given |= {key: _at(ours, key) for key in anew}
-    merged = OmegaConf.create(escaped(asdict(earlier)))
-    for key, value in given.items():
-        OmegaConf.update(merged, key, escaped(value), merge=False)
-        if key in _READ_BY and key not in anew and OmegaConf.select(merged, _READ_BY[key].rpartition(".")[0]):
-            OmegaConf.update(merged, _READ_BY[key], escaped(value))
-    return merged
+def _keys_to_reset(config: Config, earlier: StoredRun) -> set[str]:
+    """The keys that a resumed run would keep, but that a continued run takes from its command or chooses again."""
+    given, groups = given_keys(config)
+    reset = {"train.final_state"}  # its default depends on whether this run is part of a sweep
+    reset.update(config.typed & config.auto, *(DISCARDS.get(key, ()) for key in (*given, *config.typed)))
+    if "experiment" in config.typed:  # an experiment chooses a mode, even if that is the default one
+        reset.add("mode.name")
+    if "train.keep_best" in given and not config.train.keep_best:
+        reset |= {"train.patience", "metric_best"}
+    for group in groups:
+        reset |= {ENTRIES[group], *(key for key in (*SHORTHANDS, "data.votes") if is_within(key, group))}
+    changed, chosen = {*given, *reset}, earlier.summary.chosen or {}
+    return reset | {key for key, causes in _CHOICE_DEPENDS_ON.items() if key in chosen and changed & set(causes)}
 
 
-def _plain(raw: DictConfig) -> Any:
-    return OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
-
-
-def _at(values: Any, key: str) -> Any:
-    for name in key.split("."):
-        values = values[name]
-    return values
-
-
-def _require_own_folder(run_dir: object, earlier: Path) -> None:
-    if run_dir and user_path(str(run_dir)).resolve().is_relative_to(earlier.resolve()):
-        raise UserError(f"continue_from leaves {earlier} as it is. Set run_dir to a new folder outside it.")
-
-
-def _require_same_model(raw: DictConfig, earlier: StoredRun) -> None:
-    """Refuse what would make it another training. The weights themselves are compared as they load."""
-    was, folder = earlier.config, earlier.folder
-    kept: dict[str, Any] = {"mode.name": was.mode.name, "model.quantization": was.model.quantization}
-    kept |= {f"model.lora.{name}": value for name, value in asdict(was.model.lora).items()}
-    if "adamw_bf16" in (was.train.optimizer, raw.train.optimizer):  # it rounds the starting model
-        kept["train.optimizer"] = was.train.optimizer
-    if was.model.reference is None or raw.model.reference is None:
-        kept["model.reference"] = was.model.reference
-    if user_path(str(raw.model.path)).resolve().is_relative_to(folder.resolve()):
-        kept["model.path"] = was.model.path
-    for key, value in kept.items():
-        if (now := OmegaConf.select(raw, key)) != value:
+def _require_same_model(config: Config, earlier: StoredRun) -> None:
+    """Refuse changes that would make this a different training run. The weights are compared when they load."""
+    before, folder = earlier.config, earlier.folder
+    fixed = ["mode.name", "model.quantization", *(f"model.lora.{name}" for name in vars(before.model.lora))]
+    if "adamw_bf16" in (before.train.optimizer, config.train.optimizer):  # this optimizer rounds the starting model
+        fixed.append("train.optimizer")
+    if before.model.reference is None or config.model.reference is None:  # a separate reference may have moved
+        fixed.append("model.reference")
+    if _is_inside(config.model.path, earlier):  # so may the starting model, but the run's own result is not that model
+        fixed.append("model.path")
+    for key in fixed:
+        old, new = attrgetter(key)(before), attrgetter(key)(config)
+        if new != old:
             raise UserError(
-                f"The run in {folder} has {key}={value}, not {now}, and continue_from keeps its mode, its model and "
-                f"its reference. Leave {key.removesuffix('.name')} out, or start a new training from its result, with "
+                f"The run in {folder} has {key}={old}, not {new}, and continue_from keeps its mode, its model and "
+                f"its reference. Leave {key.removesuffix('.name')} out, or start a new run from its result, with "
                 f"model.path={folder / 'model'} in place of continue_from."
             )
+
+
+def _is_inside(path: str, run: StoredRun) -> bool:
+    return user_path(path).resolve().is_relative_to(run.folder.resolve())

@@ -15,9 +15,9 @@ from omegaconf.errors import GrammarParseError
 
 from data.errors import UserError, excerpt
 from pipeline.config.conversion import escaped
-from pipeline.config.implied import with_local
 from pipeline.config.keys import find_key, is_text, presets, split_stage
-from pipeline.config.overrides import GROUPS, as_override, key_of, left_under
+from pipeline.config.layers import merge_overrides
+from pipeline.config.overrides import GROUPS, as_override, key_of
 from pipeline.config.recipe_file import named_file, read_recipe
 
 
@@ -43,10 +43,7 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     layers = [*map(read_recipe, files.values()), typed]
     keys = {key_of(item) for layer in layers for item in layer}
     presets_are_known = not own_presets and keys.isdisjoint(("continue_from", "hydra.searchpath"))
-    overrides: list[str] = []
-    for layer in layers:
-        layer = with_local(layer, overrides, shared=presets_are_known)
-        overrides = [*left_under(overrides, layer), *layer]
+    overrides = merge_overrides(layers, imply_local=presets_are_known)
     for item in overrides:
         _require_flat(item)
     result = [item for item in arguments if item not in options.overrides]
@@ -162,8 +159,8 @@ def _as_text(value: str) -> str:
     literal = "${" in value and (_exists(value) or not _interpolates(read if isinstance(read, str) else value))
     if isinstance(read, str) and not literal and (read == value or not _exists(value)):
         return value
-    if isinstance(read, int | float) and (str(read) == value or (_exists(str(read)) and not _exists(value))):
-        return value  # an earlier run of run_dir=1.10 is in 1.1/
+    if isinstance(read, int | float) and str(read) == value:
+        return value
     text = read if isinstance(read, str) and not _exists(value) else value
     return QuotedString(escaped(text) if literal else text, Quote.single).with_quotes()
 

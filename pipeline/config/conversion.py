@@ -1,17 +1,18 @@
 """From Hydra's tree to the schema's dataclasses. A DictConfig goes no further than this."""
 
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from omegaconf import BooleanNode, DictConfig, OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from conf.schema import Config, Term
 from data.errors import UserError, first_line
 from pipeline.config.checks import check_config
 from pipeline.config.keys import find_key
+from pipeline.config.overrides import key_of
 from pipeline.config.settings import settings
 
 AUTO_KEYS = [name for name, _, item in settings(Config()) if item.metadata.get("auto")]
@@ -29,23 +30,23 @@ def schema_tree() -> DictConfig:
 
 def to_config(raw: DictConfig) -> Config:
     """Hydra's tree as a checked Config, with the defaults that depend on other keys filled in."""
-    return completed(resolved(raw))
+    return finalize(resolved(raw))
 
 
-def resolved(raw: DictConfig) -> Config:
-    """Hydra's tree as a Config whose keys and types alone are checked."""
+def resolved(raw: DictConfig, overrides: Sequence[str] = ()) -> Config:
+    """Hydra's tree as a Config, with only its keys and types checked. `overrides` are those that composed it."""
     try:
         values: Any = OmegaConf.to_container(raw, resolve=True, throw_on_missing=True)
         auto = frozenset(key for key in AUTO_KEYS if OmegaConf.select(raw, key) in ("auto", None))
         for section, name in (key.split(".") for key in auto):
             values.get(section, {}).pop(name, None)
         # A second merge with the schema catches what `+key=value` has forced in.
-        return replace(typed_config(values), auto=auto)
+        return replace(typed_config(values), auto=auto, typed=frozenset(map(key_of, overrides)))
     except OmegaConfBaseException as error:
         raise explain(error) from None
 
 
-def completed(config: Config) -> Config:
+def finalize(config: Config) -> Config:
     """Fill in the defaults that depend on other keys, and check the result."""
     if local := config.data.sources.get("local"):
         named = {ours: theirs for ours, theirs in asdict(config.data.columns).items() if theirs}
@@ -54,8 +55,6 @@ def completed(config: Config) -> Config:
             local.path = local.path or local.eval_path
     if config.mode.is_online and not config.reward.terms and list(config.data.sources) == ["demo"]:
         config.reward.terms["brevity"] = Term(function="trainers.rewards:brevity")
-    with suppress(OmegaConfBaseException):  # 1 and yes are true, as for any other switch
-        config.train.gradient_checkpointing = BooleanNode(config.train.gradient_checkpointing) == True  # noqa: E712
     check_config(config)
     return config
 
@@ -77,7 +76,10 @@ def escaped(value: Any) -> Any:
 
 
 def explain(error: OmegaConfBaseException) -> UserError:
-    """OmegaConf's error as a message for the user. An unknown key raises the error that names the nearest."""
-    if error.full_key:
-        find_key(re.sub(r"\[\d+]", "", error.full_key))
+    """OmegaConf's error as a message for the user. For an unknown key, it suggests the nearest one."""
+    try:
+        if error.full_key:
+            find_key(re.sub(r"\[\d+]", "", error.full_key))
+    except UserError as unknown_key:
+        return unknown_key
     return UserError(f"{error.full_key}: {first_line(error)}. docs/config.md gives each setting's type.")

@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from data.errors import UserError, first_line
 from pipeline.config.conversion import explain
-from pipeline.config.keys import find_key, nearest, presets
+from pipeline.config.keys import nearest, presets
 
 FOR_A_SWEEP = "For a sweep, add -m."
 _INSTEAD = {
@@ -91,9 +91,5 @@ def _of_value(error: OmegaConfBaseException, override: str) -> UserError:
     key = override.partition("=")[0].lstrip("+~") or str(error.full_key or "")
     if not key or key.startswith("hydra"):
         return UserError(f"{override or key or 'The config'} is not valid: {first_line(error)}. Correct it.")
-    try:
-        find_key(re.sub(r"\[\d+]", "", key))
-    except UserError as unknown:
-        return unknown
     error.full_key = key
     return explain(error)

@@ -1,88 +1,75 @@
-"""Which stages read a key that is set for all of them."""
+"""Giving a key that is set for all stages only to the stages that read it."""
 
 from collections.abc import Callable, Sequence
-from copy import deepcopy
-from dataclasses import fields
+from functools import partial
 from operator import attrgetter
 
-from conf.schema import Config, Mode, Reward, Sampling
+from conf.schema import Config
 from data.errors import UserError
-from pipeline.config.checks import is_read
-from pipeline.config.overrides import KEYS_OF_LOCAL, is_within
-
-Reads = Callable[[Config], bool]
-_OF_SHOWN_REPLIES = ("max_new_tokens", "batch_tokens")  # every mode draws those
+from pipeline.config.overrides import is_within
+from pipeline.config.usage import CONDITIONS, is_set, is_used
 
 
-def drop_unread(configs: Sequence[Config], own_keys: Sequence[Sequence[str]]) -> None:
-    """Give a shared key its default in each stage that does not read it.
+def reset_unused_keys(configs: Sequence[Config], own_keys: Sequence[Sequence[str]]) -> None:
+    """Reset each shared key to its default in the stages that do not read it. `own_keys` are each stage's own.
 
-    One that no stage reads stays in one of them, whose checks then refuse it. So does a stage's own key.
+    A key that no stage reads stays in one stage, so that the checks refuse it. A stage's own keys stay as well.
     """
-    for key, reads in _readers(configs).items():
-        default, (section, _, name) = attrgetter(key)(Config()), key.rpartition(".")
-        sharing = [config for config, own in zip(configs, own_keys, strict=True) if not _is_own(key, own)]
-        idle = [config for config in sharing if attrgetter(key)(config) != default and not reads(config)]
-        if idle and not any(map(reads, configs)):
-            idle = sorted(idle, key=lambda config: config.mode.loss_input != "targets")[:-1]  # SFT's message is vague
-        for config in idle:
-            setattr(attrgetter(section)(config) if section else config, name, deepcopy(default))
-        if key == "mode.loss":
-            _require_one_kind(sharing)
+    tracks_metric = partial(_tracks_metric, last=configs[-1])
+    # The first keys depend on the losses' code or on the other stages, so the schema has no condition for them.
+    # The order matters: other conditions read the loss, the reference and the reward terms.
+    readers: dict[str, Callable[[Config], bool]] = {"mode.loss": _has_loss, "model.reference": _uses_reference}
+    readers |= {"metric": tracks_metric, "metric_best": tracks_metric}
+    readers |= {key: partial(is_used, key) for key in ("reward.terms", *CONDITIONS)}
+
+    def sharing(key: str) -> list[Config]:
+        stages = zip(configs, own_keys, strict=True)
+        return [config for config, own in stages if is_set(key, config) and not _is_among(key, own)]
+
+    _require_one_kind("loss", [c for c in sharing("mode.loss") if c.mode.has_own_loss], "loss_input")
+    _require_one_kind("algorithm", sharing("mode.algorithm"), "traits.algorithm")
+    for key, reads in readers.items():
+        ignoring = [config for config in sharing(key) if not reads(config)]
+        if ignoring and not any(map(reads, configs)):  # keep it outside SFT if possible, whose message is the vaguest
+            ignoring = sorted(ignoring, key=lambda config: config.mode.loss_input != "targets")[:-1]
+        section, _, name = key.rpartition(".")
+        for config in ignoring:
+            setattr(attrgetter(section)(config) if section else config, name, attrgetter(key)(Config()))
 
 
-def _is_own(key: str, own_keys: Sequence[str]) -> bool:
+def _is_among(key: str, own_keys: Sequence[str]) -> bool:
     return any(is_within(own, key) or (own, key) == ("reward", "reward.terms") for own in own_keys)
 
 
-def _readers(configs: Sequence[Config]) -> dict[str, Reads]:
-    """For each key that only some stages read, the test of a stage. The loss is first, as other keys depend on it."""
-
-    def by_rule(name: str) -> Reads:
-        (item,) = (item for item in fields(Mode) if item.name == name)
-        return lambda config: is_read(item, config.mode)
-
-    def follows_metric(config: Config) -> bool:
-        """Another mode than the last stage's may lack its metric."""
-        return config.train.keeps_best and (config.mode.name == configs[-1].mode.name or _logs_its_metric(config))
-
-    of_samples = [f"sampling.{item.name}" for item in fields(Sampling) if item.name not in _OF_SHOWN_REPLIES]
-    of_samples += [f"reward.{item.name}" for item in fields(Reward)]
-    readers: dict[str, Reads] = {"mode.loss": _has_loss}
-    readers |= {f"mode.{item.name}": by_rule(item.name) for item in fields(Mode) if "modes" in item.metadata}
-    readers |= dict.fromkeys(of_samples, lambda config: config.mode.is_online)
-    readers |= {f"data.{name}": lambda c: "local" in c.data.sources for name in KEYS_OF_LOCAL}
-    readers |= dict.fromkeys(("model.lora.alpha", "model.lora.targets"), lambda config: config.model.lora.rank > 0)
-    return readers | {
-        "metric": lambda config: config is configs[-1] or follows_metric(config),
-        "metric_best": lambda config: config is configs[-1] or follows_metric(config),
-        "mode.options": lambda config: config.mode.has_own_loss or bool(config.mode.algorithm),
-        "sampling.ahead": lambda config: config.mode.samples_each_step,
-        "train.eval_every": lambda config: not config.mode.has_rounds,
-        "model.reference": _has_reference,
-        "model.reference_revision": _has_reference,
-        "model.save_merged": lambda config: config.model.lora.rank > 0,
-    }
+def _require_one_kind(name: str, configs: Sequence[Config], trait: str) -> None:
+    """Refuse a custom loss or algorithm that is shared by stages whose modes differ in the trait."""
+    modes = {attrgetter(trait)(config.mode): config.mode.name for config in configs}
+    if len(modes) > 1:
+        raise UserError(
+            f"The custom {name} could be for {' or '.join(modes.values())}. "
+            f"Give it to one stage, as +stage.NAME.mode.{name}=..."
+        )
 
 
-def _logs_its_metric(config: Config) -> bool:
-    """Whether the metric is one that every run of this mode has."""
+def _tracks_metric(config: Config, last: Config) -> bool:
+    """`metric` is meant for the last stage. An earlier stage picks its best model by it only if it logs that metric."""
     mode, name = config.mode, config.metric or ""
     if "/rewards/" in name or "/logps/" in name:
-        return mode.has_implicit_reward and not mode.is_online
-    return config.mode.is_online and name in ("eval/reward", "eval/win_rate", "eval/kl")
+        always_logs = mode.has_implicit_reward and not mode.is_online
+    else:
+        always_logs = mode.is_online and name in ("eval/reward", "eval/win_rate", "eval/kl")
+    return config is last or (config.train.keeps_best and (mode.name == last.mode.name or always_logs))
 
 
 def _has_loss(config: Config) -> bool:
+    """Whether `mode.loss` names a loss of this stage's mode."""
+    mode = config.mode
+    if mode.loss is None or mode.has_own_loss:
+        return mode.has_own_loss
     # Imported here, so that other mistakes in the config do not wait for torch.
     from trainers.losses.objectives import make_objective
     from trainers.losses.policy_gradient import LOSSES
 
-    mode = config.mode
-    if mode.loss is None:  # it is not the one that was asked for
-        return False
-    if mode.has_own_loss:
-        return True
     if mode.samples_each_step:
         return mode.loss in LOSSES
     try:
@@ -92,17 +79,7 @@ def _has_loss(config: Config) -> bool:
     return True
 
 
-def _has_reference(config: Config) -> bool:
+def _uses_reference(config: Config) -> bool:
     from trainers.losses.objectives import make_objective
 
     return config.mode.is_online or make_objective(config.mode).uses_reference
-
-
-def _require_one_kind(configs: Sequence[Config]) -> None:
-    """Refuse a user's loss that is shared by stages which would call it with different things."""
-    kinds = {config.mode.loss_input: config.mode.trains_as for config in configs if config.mode.has_own_loss}
-    if len(kinds) > 1:
-        raise UserError(
-            f"Your own loss could be for {' or '.join(kinds.values())}. "
-            "Give it to its stage, as +stage.NAME.mode.loss=..."
-        )

@@ -13,10 +13,11 @@ from omegaconf import DictConfig, OmegaConf
 from conf.schema import Config, Term
 from data.errors import UserError
 from pipeline.config.command import Command
-from pipeline.config.conversion import completed, resolved
+from pipeline.config.conversion import finalize, resolved
 from pipeline.config.keys import find_key, mode_of_stage, nearest, split_stage
-from pipeline.config.overrides import GROUPS, as_override, changes, is_within, key_of, leaves, left_under
-from pipeline.config.shared_keys import drop_unread
+from pipeline.config.layers import surviving
+from pipeline.config.overrides import GROUPS, as_override, is_within, key_of, leaves, overrides_between
+from pipeline.config.shared_keys import reset_unused_keys
 
 log = logging.getLogger("preftune")
 
@@ -56,46 +57,45 @@ def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
     """The checked stages of a config that sets `stages`."""
     command = _explaining(raw, command)
     shared = [item for item in command.overrides if not is_within(key_of(item), "stage")]
-    whole = resolved(replace(command, overrides=tuple(shared)).compose())
-    names = _checked_names(whole, shared)
-    preset = _by_stage(command, leaves("stage", whole.stage))
-    if "stages" in map(key_of, shared):  # the command has chosen among an experiment's stages
-        preset = {name: items for name, items in preset.items() if name in names}
-    given = _by_stage(command, _values([item for item in command.overrides if item not in shared]))
-    for name in (*preset, *given):
+    whole = resolved(replace(command, overrides=tuple(shared)).compose(), shared)
+    names = _checked_names(whole)
+    from_preset = _overrides_by_stage(command, leaves("stage", whole.stage))
+    if "stages" in whole.typed:  # the command may pick some of an experiment's stages
+        from_preset = {name: items for name, items in from_preset.items() if name in names}
+    given = _overrides_by_stage(command, _parsed_values([item for item in command.overrides if item not in shared]))
+    for name in (*from_preset, *given):
         if name not in names:
             raise UserError(f"There is no stage {name}. {nearest(name, names)}The stages are {', '.join(names)}.")
-    kept = {name: left_under(shared, given.get(name, [])) for name in names}
     for item in shared:
-        if not any(item in items for items in kept.values()):
-            log.warning(f"{key_of(item)} has no effect, as each stage has a setting of its own in its place.")
+        if not any(surviving([item], given.get(name, [])) for name in names):
+            log.warning(f"{key_of(item)} has no effect, because every stage overrides it.")
 
-    stages, own_keys = [], []
+    stages: list[Stage] = []
+    own_keys = []
     for name in names:
-        typed, mode = given.get(name, []), mode_of_stage(name)
-        own = [*left_under(preset.get(name, []), [*shared, *typed]), *typed]
-        overrides = (*left_under(kept[name], own), *own, f"mode={mode}", f"mode.name={mode}")
+        # From weakest to strongest: an experiment's settings for the stage, the shared overrides, the stage's own.
+        mode, own = mode_of_stage(name), given.get(name, [])
+        own = [*surviving(from_preset.get(name, []), [*shared, *own]), *own]
+        overrides = (*surviving(shared, own), *own, f"mode={mode}", f"mode.name={mode}")
         try:
-            config = resolved(replace(command, overrides=overrides).compose())
+            stage = Stage(name, resolved(replace(command, overrides=overrides).compose(), overrides))
         except UserError as error:
             raise UserError(f"Stage {name}: {error}") from None
-        stages.append(Stage(name, replace(config, stages=None, stage={}, typed=frozenset(map(key_of, overrides)))))
         own_keys.append([key_of(item) for item in own])
-    drop_unread([stage.config for stage in stages], own_keys)
-    for at, stage in enumerate(stages):
-        _hand_on_policy(stages[:at], stage, own_keys[at])
-        _hand_on_reward(stages[:at], stage)
-    _complete(stages)
+        _link_policy(stages, stage, own_keys[-1])
+        _link_reward_model(stages, stage)
+        stages.append(stage)
+    reset_unused_keys([stage.config for stage in stages], own_keys)
+    _finalize_all(stages)
     return stages
 
 
-def without_stages(config: Config, command: Command) -> Config:
-    """The config of a plain run. A stage's settings are refused, unless `stages=null` set an experiment's aside."""
-    keys = [key_of(item) for item in command.overrides]
-    if config.stage and ("stages" not in keys or any(is_within(key, "stage") for key in keys)):
+def without_stages(config: Config) -> Config:
+    """The config of a plain run. Stage settings are refused, unless `stages=null` has disabled an experiment's."""
+    if config.stage and ("stages" not in config.typed or any(is_within(key, "stage") for key in config.typed)):
         key, _ = next(leaves("stage", config.stage), ("stage", None))
         raise UserError(f"{key} has no effect without stages. Leave it out, or name them, as in 'stages=[sft,dpo]'.")
-    return replace(config, stage={}, typed=frozenset(keys))
+    return replace(config, stage={})
 
 
 def _explaining(raw: DictConfig, command: Command) -> Command:
@@ -107,7 +107,7 @@ def _explaining(raw: DictConfig, command: Command) -> Command:
         return command
     mode = [f"mode={raw.mode.name}"] if "mode" not in map(key_of, command.overrides) else []
     composed = _tree(replace(command, overrides=(*command.overrides, *mode)).compose())
-    return replace(command, overrides=(*command.overrides, *changes(composed, tree)))
+    return replace(command, overrides=(*command.overrides, *overrides_between(composed, tree)))
 
 
 def _tree(raw: DictConfig) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _tree(raw: DictConfig) -> dict[str, Any]:
     return tree
 
 
-def _checked_names(whole: Config, shared: Sequence[str]) -> list[str]:
+def _checked_names(whole: Config) -> list[str]:
     """The stages' names, once the settings of the whole are found to go with stages."""
     names = whole.stages or []
     if not names:
@@ -124,7 +124,7 @@ def _checked_names(whole: Config, shared: Sequence[str]) -> list[str]:
         mode = mode_of_stage(name)
         if name.lower() in map(str.lower, names[:at]):
             raise UserError(f"Two stages are named {name}, and each needs a folder. Name the second {mode}2.")
-    if {"mode", "mode.name"} & set(map(key_of, shared)):
+    if {"mode", "mode.name"} & whole.typed:
         raise UserError(
             "mode has no effect with stages, whose names are their modes. Leave it out, or set stages=null."
         )
@@ -142,14 +142,14 @@ def _checked_names(whole: Config, shared: Sequence[str]) -> list[str]:
     return names
 
 
-def _values(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def _parsed_values(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
     for item in OverridesParser.create().parse_overrides(list(overrides)):
         if item.is_delete():
             raise UserError(f"{item.input_line}: a stage's setting cannot be removed. Give it another value.")
         yield from leaves(item.key_or_group, item.value())
 
 
-def _by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> dict[str, list[str]]:
+def _overrides_by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> dict[str, list[str]]:
     """Values under `stage`, as the overrides of each stage's own command."""
     found: dict[str, list[str]] = {}
     for key, value in values:
@@ -169,7 +169,7 @@ def _by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> dict[str, 
     return found
 
 
-def _hand_on_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]) -> None:
+def _link_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]) -> None:
     """Make a stage start from the last policy that was trained before it."""
     source = next((other for other in reversed(earlier) if other.trains_policy), None)
     own_start = [key for key in own_keys if key in _OF_THE_START]
@@ -194,7 +194,7 @@ def _hand_on_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[s
     stage.start = f"{source.name}/best/adapter" if source.config.train.keeps_best else f"{source.name}/adapter"
 
 
-def _hand_on_reward(earlier: Sequence[Stage], stage: Stage) -> None:
+def _link_reward_model(earlier: Sequence[Stage], stage: Stage) -> None:
     """Add the last reward model that was trained before an online stage to its rewards."""
     source = next((other for other in reversed(earlier) if not other.trains_policy), None)
     if source is None or not stage.config.mode.is_online:
@@ -214,12 +214,12 @@ def _result(config: Config) -> str:
     return "best" if config.train.keeps_best else "model"
 
 
-def _complete(stages: Sequence[Stage]) -> None:
+def _finalize_all(stages: Sequence[Stage]) -> None:
     """Complete and check each config. One error lists the problems, with their stages unless all have them."""
     problems: dict[str, list[str]] = {}
     for stage in stages:
         try:
-            stage.config = completed(stage.config)
+            stage.config = finalize(replace(stage.config, stages=None, stage={}))
         except UserError as error:
             for problem in str(error).split("\n"):
                 problems.setdefault(problem, []).append(stage.name)

@@ -13,17 +13,12 @@ from unittest.mock import patch
 import pytest
 from omegaconf import OmegaConf
 
-from pipeline.config.checks import KEYS_OF_PRESETS
-from pipeline.config.conversion import to_config
+from pipeline.config import conversion
+from pipeline.config.layers import SHORTHANDS
+from pipeline.config.overrides import is_within
 from tests.conf.guards import GUARDS, files_with
 from tests.staged import perform_quickly
 from tests.support import launch
-
-# These only hand their value on to a source or a term, as the config is built.
-_HANDED_ON = (
-    *("data.path", "data.eval_path", "data.columns."),
-    *(f"reward.{name}" for names in KEYS_OF_PRESETS.values() for name in names),
-)
 
 
 def _reset(section, name, *rest):
@@ -39,11 +34,16 @@ def _reset(section, name, *rest):
 def ignoring(key):
     """A block in which the key has its default, whatever is typed. The config's checks still see what was typed."""
 
-    def without(raw):
-        if key.startswith(_HANDED_ON):
+    resolve, check = conversion.resolved, conversion.check_config
+
+    def resolve_without(raw, *overrides):
+        if any(is_within(key, shorthand) for shorthand in SHORTHANDS):  # a source or a term reads it in this step
             OmegaConf.update(raw, key, None)
-        _reset(config := to_config(raw), *key.split("."))
-        return config
+        return resolve(raw, *overrides)
+
+    def check_and_reset(config):
+        check(config)
+        _reset(config, *key.split("."))
 
     def launch_without(cwd, *arguments, **options):
         return launch(cwd, *(item for item in arguments if not item.startswith(f"{key}=")), **options)
@@ -52,8 +52,9 @@ def ignoring(key):
         return perform_quickly(*(item for item in arguments if not item.startswith(key.removesuffix("NAME"))))
 
     patches = ExitStack()
-    for module in ("tests.support", "pipeline.job"):
-        patches.enter_context(patch(f"{module}.to_config", without))
+    for module in ("pipeline.config.conversion", "pipeline.composing"):
+        patches.enter_context(patch(f"{module}.resolved", resolve_without))
+    patches.enter_context(patch("pipeline.config.conversion.check_config", check_and_reset))
     patches.enter_context(patch("tests.conf.test_job_keys.launch", launch_without))
     patches.enter_context(patch("tests.conf.test_job_keys.perform_quickly", perform_without))
     return patches

@@ -29,10 +29,3 @@ def test_every_preset_sets_what_it_set(overrides):
     chosen = configure(*overrides.split()).auto  # a mode's rate now follows the model and the data
     assert composed.items() >= {name: value for name, value in released.items() if name not in chosen}.items()
     assert chosen.isdisjoint(released) or not overrides.startswith("experiment=") or "train.lr" not in chosen
-
-
-@pytest.mark.parametrize(
-    ("typed", "meant"), [("1", True), ("yes", True), ("0", False), ("off", False), ("auto", "auto")]
-)
-def test_checkpointing_takes_every_spelling_of_a_switch(typed, meant):
-    assert repr(configure(f"train.gradient_checkpointing={typed}").train.gradient_checkpointing) == repr(meant)

@@ -33,3 +33,13 @@ def test_a_users_loss_may_have_options_however_it_is_named(name):
 def test_a_threshold_is_refused_where_it_would_be_ignored(processor):
     with pytest.raises(UserError, match=r"mode\.threshold has no effect"):
         configure("mode=iterative", f"mode.processor={processor}", "mode.threshold=1")
+
+
+def test_a_custom_algorithm_may_read_any_key_of_the_mode():
+    mode = configure("mode=sft", "mode.algorithm=a.py:A", "+mode.options.a=2", "mode.gamma=1", "mode.clip=0.1").mode
+    assert (mode.options, mode.gamma, mode.clip) == ({"a": 2}, 1, 0.1)
+
+
+@pytest.mark.parametrize("task", ["train", "plan", "inspect"])
+def test_callbacks_are_accepted_wherever_training_keys_are(task):
+    assert configure(f"task={task}", "callbacks=[mine.py:watch]").callbacks == ["mine.py:watch"]

@@ -50,6 +50,14 @@ SAME = {
         f"mode=dpo {PAIR_LOSS} +mode.options.a=1",
         "mode=sft model.path=R/dpo/model",
     ],
+    "stages=[sft,grpo] callbacks=[a.py:f] stage.grpo.mode.algorithm=a.py:A +mode.options.a=1": [
+        "mode=sft callbacks=[a.py:f]",
+        f"mode=grpo callbacks=[a.py:f] mode.algorithm=a.py:A +mode.options.a=1 {AFTER_SFT}",
+    ],
+    "stages=[sft,grpo] task=plan reward=exact sampling.top_p=0.9": [
+        "mode=sft task=plan",
+        f"mode=grpo task=plan reward=exact sampling.top_p=0.9 {AFTER_SFT}",
+    ],
     "stages=[sft,dpo] mode.beta=0.3 stage.dpo.mode.beta=0.1": ["mode=sft", f"mode=dpo {AFTER_SFT}"],
     "stages=[sft,iterative] reward=exact sampling.top_p=0.9 sampling.max_new_tokens=9 train.eval_every=2": [
         "mode=sft sampling.max_new_tokens=9 train.eval_every=2",
@@ -116,6 +124,7 @@ MISTAKES = {
     "stages=[sft,dpo] task=eval run_dir=a": "model.path=a/dpo/model",
     f"stages=[dpo,kto] {PAIR_LOSS}": "could be for dpo or kto",
     f"stages=[sft,dpo] {PAIR_LOSS}": "could be for sft or dpo",
+    "stages=[sft,grpo] mode.algorithm=a.py:A": "algorithm could be for sft or grpo",
     f"stages=[sft,dpo] {QLORA} stage.dpo.model.lora.rank=8": "would lose most of what it has learned",
     "stages=[reward,grpo] reward=model reward.path=a/b": "reward.path cannot name another",
     "+stage.dpo.train.lr=1": "stage.dpo.train.lr has no effect without stages",
