@@ -2,7 +2,7 @@
 defaults:
   - schema  # the typed defaults
   - _self_
-  - mode: dpo  # the objective, with its learning rate
+  - mode: dpo  # the training objective
   - data: demo  # one preset or a list: 'data=[hh,shp]'; your own file: data.path=FILE
   - model: smollm2  # any other model: model.path=HUB_ID_OR_FOLDER
   - reward: null  # for grpo, iterative and task=eval: one preset or a list

@@ -25,5 +25,5 @@ MODES = {
         "group relative policy optimization", "pipeline.algorithms.grpo:Grpo", "episodes", "grpo", "each step"
     ),
 }
-# For each `mode.processor`, the mode whose loss trains on what it makes of a round's samples.
+# For each `mode.processor`, the mode whose loss trains on the examples that the processor builds.
 PROCESSORS = {"iter_dpo": "dpo", "ranked": "dpo", "labels": "kto", "rs": "sft", "csft": "sft"}

@@ -1,7 +1,7 @@
 """Every config key, with its type, its default and what it does.
 
 The YAML files beside this one are presets over these defaults. `pipeline.config.checks` refuses impossible
-values, reading the `choices` and bounds that are declared here.
+values according to the rules that `key` attaches to a field.
 """
 
 # ruff: noqa: RUF009  (`key` returns a dataclass field, not a shared mutable default)
@@ -18,7 +18,7 @@ FALLBACK_TEMPLATE = "chatml"  # for conversations, where the tokenizer has no ch
 
 if TYPE_CHECKING:
     Keys = frozenset[str]
-else:  # `replace` carries an InitVar over, while Hydra, `asdict` and `==` do not see it
+else:  # `replace` copies an InitVar, but Hydra, `asdict` and `==` ignore it
     Keys = InitVar[frozenset[str]]
 
 
@@ -26,9 +26,10 @@ def key(default: Any, **rules: Any) -> Any:
     """A field with rules for its value: `choices`, or the bounds `least`, `most`, `above` and `below`. Also:
 
     `used_when`: the condition of conditions.py under which a run reads the key. Without one, it is always accepted.
-    `free`: the key cannot alter the result, so it may differ from the stored run's.
+    `may_change_on_resume`: the key cannot alter the result, so it may differ from the stored run's.
     `auto`: the run chooses the value unless it is given. The default here holds until then.
     """
+    rules["free"] = rules.get("may_change_on_resume", False)
     if callable(default):  # the type of a section or of a mapping
         return field(default_factory=default, metadata=rules)
     return field(default=default, metadata=rules)
@@ -38,49 +39,49 @@ def key(default: Any, **rules: Any) -> Any:
 class Columns:
     # The column that holds the prompt, as text or messages.
     prompt: str | None = None
-    # The column that holds a single reply.
+    # The column that holds a single completion.
     completion: str | None = None
-    # The column that holds the preferred reply of a pair.
+    # The column that holds the preferred completion of a pair.
     chosen: str | None = None
-    # The column that holds the other reply of a pair.
+    # The column that holds the rejected completion of a pair.
     rejected: str | None = None
-    # The column that says whether a reply is desirable.
+    # The column that says whether a completion is desirable.
     label: str | None = None
     # The column that holds a whole conversation.
     messages: str | None = None
     # The column that holds a system prompt.
     system: str | None = None
-    # The column that holds a list of replies, best first unless they have scores.
+    # The column that holds a list of completions, best first unless they have scores.
     responses: str | None = None
-    # The column that holds a score for each reply of the list.
+    # The column that holds a score for each completion of the list.
     scores: str | None = None
     # The column that holds plain text.
     text: str | None = None
-    # The column that holds the first of two replies that were voted on.
+    # The column that holds the first of two completions that were voted on.
     response_a: str | None = None
-    # The column that holds the second of them.
+    # The column that holds the second of the two completions.
     response_b: str | None = None
-    # The column that says which of them won: A, B or tie.
+    # The column that says which of the two completions won: A, B or tie.
     winner: str | None = None
-    # The column that says so by a number: negative for the first, positive for the second, 0 for a tie.
+    # The column that gives the winner as a number: negative for the first, positive for the second, 0 for a tie.
     preference: str | None = None
     # The column that lists the tools which the model may call.
     tools: str | None = None
-    # The column that holds images. A row that has any is refused; `none` trains on its text alone.
+    # The column that holds images. A row with images is refused; set `none` to train on its text alone.
     images: str | None = None
 
 
 @dataclass
 class Votes:
-    # Your own labels for a desirable reply, such as [4,5]. If a number is listed, only listed numbers count.
+    # Your own labels for a desirable completion, such as [4,5]. If a number is listed, only listed numbers count.
     good: list[str] | None = None
-    # Your own labels for an undesirable reply.
+    # Your own labels for an undesirable completion.
     bad: list[str] | None = None
-    # Your own votes for the first of two replies.
+    # Your own votes for the first of two completions.
     a: list[str] | None = None
-    # Your own votes for the second.
+    # Your own votes for the second completion.
     b: list[str] | None = None
-    # Labels and votes whose rows are left out, such as [neutral,unsure].
+    # Labels and votes whose rows are skipped, such as [neutral,unsure].
     skip: list[str] | None = None
 
 
@@ -88,7 +89,7 @@ class Votes:
 class Source(metaclass=ABCMeta):  # noqa: B024
     # A file, a folder, a glob or a hub dataset id.
     path: str | None = None
-    # The same for held-out rows. Null: the evaluation split of `path`, or else `data.eval_fraction`.
+    # Like `path`, for held-out rows. Null: the evaluation split of `path`, or else `data.eval_fraction`.
     eval_path: str | None = None
     # A config of the dataset, or a folder inside it, such as helpful-base. Null: the default config, or all of it.
     subset: str | None = None
@@ -106,13 +107,13 @@ class Source(metaclass=ABCMeta):  # noqa: B024
     sheets: list[str] | None = None
     # How rows are read. Null: detected from the columns.
     layout: str | None = None
-    # Your names for the standard columns. `data.ask` reaches into an object; `none` says that there is none.
+    # Your names for the standard columns. A name like `data.ask` reads a nested field; `none` means no such column.
     columns: Columns = field(default_factory=Columns)
-    # False: under `data.chat=auto`, this source's plain prompts stay plain text. Its dialogues still get the template.
+    # False: under `data.chat=auto`, this source's plain prompts stay plain text. Conversations get the template.
     chat: bool = True
-    # The part of an overlong prompt that stays. Under `data.overlong=auto`, end keeps its opening too.
+    # Which end of a prompt survives truncation. Under `data.overlong=auto`, end also keeps the prompt's opening.
     keep: str = key("end", choices=("end", "start"))
-    # This source's share of a mix. Give one to every source, or to none to join them.
+    # This source's share of a mix. Give a weight to every source, or to none to concatenate them.
     weight: float | None = key(None, above=0)
 
 
@@ -122,33 +123,33 @@ class Data:
     sources: dict[str, Source] = field(default_factory=dict)
     # Your own data: a file, a folder, a glob or a hub dataset id. It implies `data=local`.
     path: str | None = key(None, used_when=when.LOCAL_DATA)
-    # For `data=local`: the same for held-out rows.
+    # Like `path`, for held-out rows.
     eval_path: str | None = key(None, used_when=when.LOCAL_DATA)
-    # For `data=local`: your names for the standard columns.
+    # Your names for the standard columns.
     columns: Columns = key(Columns, used_when=when.LOCAL_DATA)
-    # What the values of a label or a winner column mean, beyond the usual ones.
+    # What the values of a label or winner column mean, in addition to the usual values.
     votes: Votes = field(default_factory=Votes)
     # The share of prompts held out from a source without an evaluation split. auto: 5%, and more of a small file.
     eval_fraction: float = key(0.05, least=0, below=1, auto=True)
-    # The most tokens in a prompt plus one response. auto: what the data need, within the context and the memory.
+    # The most tokens in a prompt plus one completion. auto: what the data need, within the context and the memory.
     max_length: int = key(1024, least=2, auto=True)
-    # The prompt of an overlong example gives way down to this many tokens. Null: half of `max_length`.
+    # A too long example loses prompt tokens first, but never below this many. Null: half of `max_length`.
     max_prompt_length: int | None = key(None, least=1)
-    # Over `max_length`, auto splits documents and keeps an SFT conversation's opening; truncate keeps its end.
+    # Over `max_length`, auto splits documents and keeps an SFT conversation's start; truncate keeps its end.
     overlong: str = key("auto", choices=("auto", "truncate", "drop"))
     # Train on at most this many examples. Null: all.
     max_examples: int | None = key(None, least=1)
-    # Which rows a limit on examples takes. A streamed source, and `shuffle=false`, always give the first.
+    # Which rows `max_examples` takes. A streamed source, and `shuffle=false`, always take the first rows.
     take: str = key("sample", choices=("sample", "first"))
     # Evaluate on at most this many examples; 0 for no evaluation. Null: all.
     max_eval_examples: int | None = key(None, least=0)
-    # The most pairs taken from one prompt's list of replies.
+    # The most pairs taken from one prompt's list of completions.
     max_pairs: int = key(64, least=1)
     # Stop when more than this share of a source's rows is unusable.
     max_dropped: float = key(0.05, least=0, most=1)
-    # What happens to a chosen and a rejected reply whose own scores are equal.
+    # What happens to a pair whose chosen and rejected completions have equal scores.
     ties: str = key("drop", choices=("drop", "keep"))
-    # Draw a new order of examples for each epoch.
+    # Shuffle the examples for each epoch.
     shuffle: bool = True
     # Use the chat template. auto: wherever there is one, except for documents and prompts that are already rendered.
     chat: bool | str = key("auto", choices=("auto", True, False))
@@ -158,7 +159,7 @@ class Data:
     template_options: dict[str, Any] = field(default_factory=dict)
     # What happens to reasoning that the chat template cannot render. keep extends the template, which is saved.
     reasoning: str = key("keep", choices=("keep", "drop"))
-    # What happens to a row whose text spells one of the tokenizer's control tokens.
+    # What happens to a row whose text contains one of the tokenizer's control tokens.
     control_tokens: str = key("drop", choices=("drop", "keep"))
     # A weighted mix ends when every source has been seen (smaller ones repeat), or when one runs out.
     stopping: str = key("all_exhausted", choices=("all_exhausted", "first_exhausted"))
@@ -184,20 +185,22 @@ class Lora:
 class Model:
     # A hub id or a folder, such as an earlier run's model/ or adapter/. `tiny` is built in.
     path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    # The model that rewards are measured against. Null: the policy as training starts.
+    # The reference model. Null: the policy at the start of training.
     reference: str | None = None
     # The commit or tag of `path` on the hub.
     revision: str | None = None
-    # The same for `reference`.
+    # The commit or tag of `reference` on the hub.
     reference_revision: str | None = key(None, used_when=when.REFERENCE)
     # Let the model's repository run its own Python code.
-    trust_remote_code: bool = key(False, free=True)
+    trust_remote_code: bool = key(False, may_change_on_resume=True)
     # Hold the frozen weights under LoRA in 4 or 8 bits.
     quantization: str = key("none", choices=("none", "nf4", "int8"))
-    # The type of the weights in model/. bf16 halves its size, and rounds some of what was learned away.
-    save_dtype: str = key("fp32", choices=("fp32", "bf16"), free=True)
-    # Under LoRA, whether model/ is written beside adapter/. auto: where memory and disk allow.
-    save_merged: bool | str = key("auto", choices=("auto", True, False), free=True, used_when=when.MERGING)
+    # The dtype of the weights in model/. bf16 halves the size, but rounds away some of what was learned.
+    save_dtype: str = key("fp32", choices=("fp32", "bf16"), may_change_on_resume=True)
+    # Whether the merged model/ is written beside adapter/. auto: where memory and disk allow.
+    save_merged: bool | str = key(
+        "auto", choices=("auto", True, False), may_change_on_resume=True, used_when=when.MERGING
+    )
     # Low-rank adaptation.
     lora: Lora = field(default_factory=Lora)
 
@@ -206,7 +209,7 @@ class Model:
 class Mode:
     # Set by `mode=...`.
     name: str = key("dpo", choices=tuple(MODES))
-    # One of those in docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's first.
+    # A loss of docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's default.
     loss: str | None = None
     # Your own subclass of the mode's algorithm, as file.py:Class; see docs/architecture.md. Null: the mode's.
     algorithm: str | None = None
@@ -214,13 +217,13 @@ class Mode:
     beta: float = key(0.1, least=0, auto=True, used_when=when.BETA)
     # The share of preferences assumed to be flipped.
     label_smoothing: float = key(0.0, least=0, below=0.5, used_when=when.pair_loss_is("sigmoid", "robust", "simpo"))
-    # The margin that the chosen reply's reward should lead by.
+    # The target margin between the rewards of the chosen and the rejected completion.
     gamma: float = key(0.5, least=0, used_when=when.pair_loss_is("simpo"))
     # The temperature of the blend between the logistic and the exponential loss.
     tau: float = key(0.05, above=0, used_when=when.pair_loss_is("discopop"))
-    # The weight of an added SFT loss on the chosen or desirable replies.
+    # The weight of an added SFT loss on the chosen or desirable completions.
     sft_weight: float = key(0.0, least=0, used_when=when.PREFERENCES)
-    # For a mixture of experts: the weight of its load-balancing loss, which is taken for each example.
+    # The weight of an MoE model's load-balancing loss, which is computed for each example.
     router_weight: float = key(0.0, least=0)
     # Numbers for your own loss or algorithm to read, set as `+mode.options.NAME=VALUE`.
     options: dict[str, float] = key(dict, used_when=when.CUSTOM_CODE)
@@ -232,37 +235,37 @@ class Mode:
     undesirable_weight: float = key(1.0, above=0, used_when=when.LABELS)
     # How many times to sample, score and train. `train.*` describes one round.
     rounds: int = key(3, least=1, used_when=when.ROUNDS)
-    # Prompts drawn for each round.
+    # The number of prompts in each round.
     prompts: int = key(16, least=1, used_when=when.ROUNDS)
-    # Replies sampled for each prompt. `mode=grpo` sets 8.
+    # Completions sampled for each prompt. `mode=grpo` sets 8.
     samples: int = key(4, least=1, used_when=when.ONLINE)
-    # What a prompt's samples become: the best and the worst, all pairs, labels, the best, or tagged targets.
+    # What a prompt's samples become: the best and worst as a pair, all pairs, labels, the best, or tagged targets.
     processor: str = key("iter_dpo", choices=tuple(PROCESSORS), used_when=when.ROUNDS)
     # Each round's reference: the model that the run started from, or the one that the round starts from.
     reference: str = key("start", choices=("start", "previous"), used_when=when.ROUND_REFERENCE)
-    # Pairs whose rewards differ by no more than this are left out.
+    # Pairs whose rewards differ by no more than this are skipped.
     min_gap: float = key(0.0, least=0, used_when=when.processor_is("iter_dpo", "ranked"))
     # Only a sample with a reward above this is desirable. Null: one that beats its prompt's mean.
     threshold: float | None = key(None, used_when=when.processor_is("labels", "rs"))
-    # A prompt whose samples all score above this leaves later rounds. Null: none leaves.
+    # A prompt whose samples all score above this is skipped in later rounds. Null: no prompt is skipped.
     mastered: float | None = key(None, used_when=when.ROUNDS)
     # How a prompt is tagged with a reward, from {input} and {reward}. Null: "{input} <rm_score>: {reward} ".
     reward_template: str | None = key(None, used_when=when.processor_is("csft"))
-    # Standardise a round's rewards before tagging with them.
+    # Standardise a round's rewards before tagging prompts with them.
     normalize_reward: bool = key(False, used_when=when.processor_is("csft"))
     # Optimizer steps on each batch of samples.
     updates: int = key(1, least=1, used_when=when.GROUPS)
-    # A sample's probability may fall by this share of what it was when drawn, before its gradient is cut off.
+    # The lower clipping range: the importance ratio is clipped at 1 - `clip`.
     clip: float = key(0.2, least=0, most=1, used_when=when.CLIPPING & when.loss_is("grpo", "dr_grpo", "gspo", "rloo"))
-    # And it may rise by this share. Null: `clip`, or 4 for cispo, whose weight it bounds.
+    # The ratio is also clipped at 1 + `clip_high`. Null: `clip`, or 4 for cispo, where it bounds the weight.
     clip_high: float | None = key(None, least=0, used_when=when.CLIPPING)
-    # Divide advantages by their group's deviation. Null: yes, except for dr_grpo and rloo.
+    # Divide advantages by their group's standard deviation. Null: yes, except for dr_grpo and rloo.
     scale_advantages: bool | None = key(None, used_when=when.GROUPS)
-    # What happens to a reply that reached `sampling.max_new_tokens`. A dropped one still counts in its group's mean.
+    # What happens to a completion cut at `sampling.max_new_tokens`. A dropped one still counts in its group's mean.
     unfinished: str = key("train", choices=("train", "drop"), used_when=when.GROUPS)
-    # The KL term: estimated from the drawn token, or summed over the vocabulary at each token, which has no noise.
+    # The KL term: estimated from the sampled token, or summed over the vocabulary at each token, without noise.
     kl: str = key("sampled", choices=("sampled", "exact"), used_when=when.KL_TERM)
-    # With `sampling.engine=vllm`: the most that a token's weight may be raised because the server found it less likely.
+    # The cap on a token's importance weight, which corrects for the mismatch between vLLM and the trainer.
     importance_cap: float = key(3.0, least=1, used_when=when.GROUPS & when.VLLM)
 
     @property
@@ -271,7 +274,7 @@ class Mode:
 
     @property
     def is_online(self) -> bool:
-        """Whether it trains on its own samples."""
+        """Whether the mode trains on the policy's own samples."""
         return self.traits.sampling != "never"
 
     @property
@@ -288,7 +291,7 @@ class Mode:
 
     @property
     def trains_as(self) -> str:
-        """The mode whose loss it uses."""
+        """The mode whose loss is used. For `iterative`, the processor decides."""
         return PROCESSORS.get(self.processor, Mode.name) if self.has_rounds else self.name
 
     @property
@@ -301,7 +304,7 @@ class Mode:
 
     @property
     def has_implicit_reward(self) -> bool:
-        """Whether its loss treats beta times the policy's log-ratio as a reward, as DPO and KTO do."""
+        """Whether the loss treats beta times the policy's log-ratio as a reward, as DPO and KTO do."""
         return self.loss_input in ("pairs", "labels") and not self.trains_reward_model
 
     @property
@@ -320,37 +323,37 @@ class Mode:
 
 @dataclass
 class Sampling:
-    # The most tokens in a sampled reply. auto: 512, and 4,096 with a reasoning template, within the context.
+    # The most tokens in a sampled completion. auto: 512, and 4,096 with a reasoning template, within the context.
     max_new_tokens: int = key(64, least=1, auto=True)
     # Logits are divided by this; 0 takes the likeliest token. auto: 1, and in a chat the model's own setting.
     temperature: float = key(1.0, least=0, auto=True, used_when=when.SAMPLING)
-    # Draw from the likeliest tokens that together hold this much probability. auto: as for `temperature`.
+    # Sample from the likeliest tokens that together hold this much probability. auto: as for `temperature`.
     top_p: float = key(1.0, above=0, most=1, auto=True, used_when=when.SAMPLING)
-    # Draw from this many of the likeliest tokens; 0 for all. auto: 0, and in a chat the model's own setting.
+    # Sample from this many of the likeliest tokens; 0 for all. auto: 0, and in a chat the model's own setting.
     top_k: int = key(0, least=0, auto=True, used_when=when.SAMPLING)
-    # Draw from tokens with at least this share of the likeliest one's probability. auto: as for `top_k`.
+    # Sample from tokens with at least this share of the likeliest token's probability. auto: as for `top_k`.
     min_p: float = key(0.0, least=0, most=1, auto=True, used_when=when.SAMPLING)
-    # Plain text gives a prompt of its first tokens: at least this many.
+    # A row of plain text becomes a prompt made of its first tokens. This is the fewest that are taken.
     min_first_tokens: int = key(2, least=1, used_when=when.SCORING)
-    # And at most this many.
+    # The most tokens that are taken from plain text as a prompt.
     max_first_tokens: int = key(8, least=1, used_when=when.SCORING)
-    # The most held-out prompts that get replies. Null: `data.max_eval_examples`, or else 256; in `task=eval`, all.
+    # The most held-out prompts to sample for. Null: `data.max_eval_examples`, or else 256; in `task=eval`, all.
     eval_prompts: int | None = key(None, least=1, used_when=when.BATCH_SAMPLING)
-    # Replies to each held-out prompt.
+    # Completions sampled for each held-out prompt.
     eval_samples: int = key(1, least=1, used_when=when.BATCH_SAMPLING)
-    # Tokens whose keys and values are held at once. It sets memory and speed.
-    batch_tokens: int = key(32768, least=1, free=True, used_when=when.NOT_CHAT)
-    # What draws the replies: this process, or a vLLM server.
+    # The size of the KV cache, in tokens. It sets memory and speed.
+    batch_tokens: int = key(32768, least=1, may_change_on_resume=True, used_when=when.NOT_CHAT)
+    # What samples the completions: this process, or a vLLM server.
     engine: str = key("builtin", choices=("builtin", "vllm"), used_when=when.BATCH_SAMPLING)
     # The vLLM server's address, such as http://127.0.0.1:8000.
-    url: str | None = key(None, free=True, used_when=when.SERVER)
+    url: str | None = key(None, may_change_on_resume=True, used_when=when.SERVER)
     # Where weights are written for the server, which must see it at the same path. Null: in `run_dir`.
-    folder: str | None = key(None, free=True, used_when=when.SERVER)
-    # Seconds for which a busy, sleeping or restarting server is tried again.
-    patience: float = key(180.0, above=0, free=True, used_when=when.SERVER)
-    # Send the server whole weights with the LoRA adapter merged in, for a model that vLLM cannot adapt.
-    merge_lora: bool = key(False, free=True, used_when=when.SERVER & when.LORA)
-    # For `mode=grpo` on vLLM: sample the next batch while this one trains, from weights that are one batch older.
+    folder: str | None = key(None, may_change_on_resume=True, used_when=when.SERVER)
+    # Seconds for which requests to a busy, sleeping or restarting server are retried.
+    patience: float = key(180.0, above=0, may_change_on_resume=True, used_when=when.SERVER)
+    # Send the server full weights with the adapter merged in, for a model whose adapters vLLM cannot load.
+    merge_lora: bool = key(False, may_change_on_resume=True, used_when=when.SERVER & when.LORA)
+    # Sample the next batch while this one trains, from weights that are one batch older.
     ahead: bool = key(False, used_when=when.SERVER & when.GROUPS)
 
 
@@ -360,25 +363,25 @@ class Term(metaclass=ABCMeta):  # noqa: B024
     path: str | None = None
     # The commit or tag of `path` on the hub.
     revision: str | None = key(None, used_when=when.MODEL_TERM)
-    # For a model with several labels: the one whose probability is the reward.
+    # The label whose probability is the reward, if the model has several.
     label: str | None = key(None, used_when=when.MODEL_TERM)
     # A Python function, as package.module:name or file.py:name.
     function: str | None = None
-    # The column that holds the answer, or a list of right ones; dots reach into an object. A right reply scores 1.
+    # The column with the answer, or a list of right answers; dots read nested fields. A right completion scores 1.
     column: str | None = None
-    # How a reply is compared with that answer: as text or a plain number, or as mathematics, by math-verify.
+    # How a completion is compared with the answer: as text or a plain number, or as mathematics, by math-verify.
     equality: str = key("exact", choices=("exact", "math"), used_when=when.ANSWER_TERM)
     # A judge: the address of an OpenAI-compatible server.
-    url: str | None = key(None, free=True)
+    url: str | None = key(None, may_change_on_resume=True)
     # The judge's name on that server.
     model: str | None = key(None, used_when=when.JUDGE_TERM)
-    # What the judge grades by: the text, or a file that holds it.
+    # The judge's grading criteria: the text, or a file that holds it.
     rubric: str | None = key(None, used_when=when.JUDGE_TERM)
     # The environment variable that holds the judge's key. Null: OPENAI_API_KEY for OpenAI's own address, else none.
-    api_key_env: str | None = key(None, free=True, used_when=when.JUDGE_TERM)
-    # How long a reasoning judge thinks, such as low. Null: the server's default.
+    api_key_env: str | None = key(None, may_change_on_resume=True, used_when=when.JUDGE_TERM)
+    # The reasoning effort of the judge, such as low. Null: the server's default.
     reasoning_effort: str | None = key(None, used_when=when.JUDGE_TERM)
-    # This term's factor in the sum.
+    # This term's weight in the sum.
     weight: float = 1.0
 
 
@@ -386,31 +389,31 @@ class Term(metaclass=ABCMeta):  # noqa: B024
 class Reward:
     # The rewards to sum, by name. Presets write here; each has one of `path`, `function`, `column` and `url`.
     terms: dict[str, Term] = key(dict, used_when=when.REWARDS)
-    # For `reward=model`: its hub id or folder.
+    # The reward model's hub id or folder.
     path: str | None = key(None, used_when=when.reward_is("model"))
-    # For `reward=model`: its commit or tag on the hub.
+    # The reward model's commit or tag on the hub.
     revision: str | None = key(None, used_when=when.reward_is("model"))
-    # For `reward=model`: the label whose probability is the reward, if it has several.
+    # The label whose probability is the reward, if the reward model has several.
     label: str | None = key(None, used_when=when.reward_is("model"))
-    # For `reward=function`: package.module:name or file.py:name.
+    # The reward function, as package.module:name or file.py:name.
     function: str | None = key(None, used_when=when.reward_is("function"))
-    # For `reward=judge`: the address of an OpenAI-compatible server, which usually ends in /v1.
-    url: str | None = key(None, free=True, used_when=when.reward_is("judge"))
-    # For `reward=judge`: the judge's name on that server.
+    # The address of the judge's OpenAI-compatible server, which usually ends in /v1.
+    url: str | None = key(None, may_change_on_resume=True, used_when=when.reward_is("judge"))
+    # The judge's name on that server.
     model: str | None = key(None, used_when=when.reward_is("judge"))
-    # For `reward=judge`: what it grades by, as text or as a file that holds it.
+    # The judge's grading criteria: the text, or a file that holds it.
     rubric: str | None = key(None, used_when=when.reward_is("judge"))
-    # For `reward=judge`: the environment variable that holds its key.
-    api_key_env: str | None = key(None, free=True, used_when=when.reward_is("judge"))
-    # For `reward=judge`: how long a reasoning judge thinks, such as low.
+    # The environment variable that holds the judge's key.
+    api_key_env: str | None = key(None, may_change_on_resume=True, used_when=when.reward_is("judge"))
+    # The reasoning effort of the judge, such as low.
     reasoning_effort: str | None = key(None, used_when=when.reward_is("judge"))
-    # Seconds to wait for a judge's answer before asking again.
-    timeout: float = key(60.0, above=0, free=True, used_when=when.ANY_JUDGE)
-    # The most questions that each rank has open with a judge at once.
-    concurrency: int = key(16, least=1, free=True, used_when=when.ANY_JUDGE)
-    # Taken off for each token of a reply.
+    # Seconds to wait for a judge's answer before retrying.
+    timeout: float = key(60.0, above=0, may_change_on_resume=True, used_when=when.ANY_JUDGE)
+    # The most concurrent requests from each rank to a judge.
+    concurrency: int = key(16, least=1, may_change_on_resume=True, used_when=when.ANY_JUDGE)
+    # Subtracted from the reward for each token of a completion.
     length_penalty: float = key(0.0, used_when=when.SCORING)
-    # Taken off a reply that reached `sampling.max_new_tokens` without ending.
+    # Subtracted from the reward of a completion that was cut at `sampling.max_new_tokens`.
     unfinished_penalty: float = key(0.0, used_when=when.SCORING)
 
     def may_read(self, column: str) -> bool:
@@ -418,7 +421,7 @@ class Reward:
         return any(term.function or f"{term.column}.".startswith(f"{column}.") for term in self.terms.values())
 
     def prefix(self, judge: str) -> str:
-        """How the keys that set this judge begin."""
+        """The prefix of the keys that configure this judge."""
         return "reward." if judge == "judge" else f"reward.terms.{judge}."
 
 
@@ -427,51 +430,51 @@ class Train:
     # Examples in one optimizer step, over all ranks. For `mode=grpo`, prompts.
     batch_size: int = key(8, least=1)
     # Tokens in one forward pass. It sets memory and speed, never the result. Null: chosen for the device.
-    micro_tokens: int | None = key(None, least=1, free=True)
+    micro_tokens: int | None = key(None, least=1, may_change_on_resume=True)
     # Passes over the data. auto: 1, and more for a small file.
     epochs: int = key(1, least=1, auto=True)
-    # Leave out the examples of an epoch that form only a partial batch.
+    # Drop an epoch's last batch if it is incomplete.
     drop_last: bool = False
     # Train for exactly this many steps, in place of `epochs`.
     max_steps: int | None = key(None, least=1)
     # The peak learning rate. auto: by the mode, the loss, LoRA, the model's size and the number of steps.
     lr: float = key(1e-5, least=0, auto=True)
-    # How the rate falls to 0 after the warm-up.
+    # How the learning rate decays after the warm-up.
     schedule: str = key("linear", choices=("constant", "linear", "cosine"))
-    # Steps over which the rate rises to its peak.
+    # Steps over which the learning rate rises to its peak.
     warmup_steps: int = key(0, least=0)
-    # adamw_8bit holds its moments in 8 bits. adamw_bf16 holds weights and moments in bf16, and rounds at random.
+    # adamw_8bit holds its moments in 8 bits. adamw_bf16 holds weights and moments in bf16, and rounds stochastically.
     optimizer: str = key("adamw", choices=("adamw", "adamw_8bit", "adamw_bf16"))
-    # AdamW's rates of decay for its two moments.
+    # AdamW's decay rates for its two moments.
     betas: list[float] = field(default_factory=lambda: [0.9, 0.999])
-    # What AdamW adds to the root of the second moment.
+    # AdamW's epsilon, which is added to the root of the second moment.
     eps: float = key(1e-8, above=0)
-    # AdamW's decay of matrices. Biases and norms do not decay.
+    # AdamW's weight decay, for matrices. Biases and norms do not decay.
     weight_decay: float = key(0.0, least=0)
     # Clip the gradient to this norm; 0 for no clipping.
     max_grad_norm: float = key(1.0, least=0)
-    # The precision of matrix products; trained weights keep their type. auto: bf16 on a GPU that has it.
+    # The precision of matrix products; trained weights keep their dtype. auto: bf16 on a GPU that has it.
     precision: str = key("auto", choices=("auto", "fp32", "bf16"))
-    # packed computes each prompt once; padded suits any model. auto: packed where it proves right.
-    layout: str = key("auto", choices=("auto", "packed", "padded"), free=True)
+    # packed computes each prompt once; padded suits any model. auto: packed if it gives the same scores.
+    layout: str = key("auto", choices=("auto", "packed", "padded"), may_change_on_resume=True)
     # Recompute activations in the backward pass, to save memory. auto: where the run would not fit without.
-    gradient_checkpointing: bool | int | str = key("auto", choices=("auto", True, False), free=True)
+    gradient_checkpointing: bool | int | str = key("auto", choices=("auto", True, False), may_change_on_resume=True)
     # Steps between lines of metrics.jsonl.
-    log_every: int = key(1, least=1, free=True)
+    log_every: int = key(1, least=1, may_change_on_resume=True)
     # Steps between evaluations; 0 for before and after training only. auto: 0, or with `keep_best` a tenth of the run.
-    eval_every: int = key(0, least=0, free=True, auto=True, used_when=when.NO_ROUNDS)
+    eval_every: int = key(0, least=0, may_change_on_resume=True, auto=True, used_when=when.NO_ROUNDS)
     # Steps between checkpoints; 0 saves only when the run is interrupted or a round ends. `mode=grpo` sets 50.
-    save_every: int = key(500, least=0, free=True)
-    # How many of the latest checkpoints stay.
-    keep_checkpoints: int = key(2, least=1, free=True)
+    save_every: int = key(500, least=0, may_change_on_resume=True)
+    # How many of the latest checkpoints are kept.
+    keep_checkpoints: int = key(2, least=1, may_change_on_resume=True)
     # Keep in best/ the weights of the evaluation with the best `metric`.
     keep_best: bool = False
-    # Stop after this many evaluations in a row that do not better `metric`, and keep the best. Null: never.
+    # Stop after this many evaluations in a row that do not improve `metric`, and keep the best. Null: never.
     patience: int | None = key(None, least=1)
-    # Keep the last weights and the optimizer's state in final/, for `continue_from`. auto: but not in a sweep.
-    final_state: bool = key(True, free=True, auto=True)
-    # Held-out prompts that the model answers before and after training, for you to read.
-    show_replies: int = key(1, least=0, free=True)
+    # Keep the last weights and the optimizer's state in final/, for `continue_from`. auto: yes, except in a sweep.
+    final_state: bool = key(True, may_change_on_resume=True, auto=True)
+    # How many held-out prompts the model answers before and after training, for you to read.
+    show_replies: int = key(1, least=0, may_change_on_resume=True)
 
     @property
     def keeps_best(self) -> bool:
@@ -481,27 +484,27 @@ class Train:
 @dataclass
 class Hardware:
     # For `task=plan`: the number of GPUs.
-    gpus: int = key(1, least=1, free=True)
-    # For `task=plan`: the memory of each. Null: plan for this machine.
-    gpu_gb: float | None = key(None, above=0, free=True)
+    gpus: int = key(1, least=1, may_change_on_resume=True)
+    # For `task=plan`: the memory of each GPU. Null: plan for this machine.
+    gpu_gb: float | None = key(None, above=0, may_change_on_resume=True)
 
 
 @dataclass
 class Wandb:
     # Log to Weights & Biases too. Without a key or a network, online falls back to offline.
-    mode: str = key("disabled", choices=("disabled", "online", "offline"), free=True)
+    mode: str = key("disabled", choices=("disabled", "online", "offline"), may_change_on_resume=True)
     # The project to log to.
-    project: str = key("preftune", free=True)
-    # The team or user that owns it. Null: your default.
-    entity: str | None = key(None, free=True)
+    project: str = key("preftune", may_change_on_resume=True)
+    # The team or user that owns the project. Null: your default.
+    entity: str | None = key(None, may_change_on_resume=True)
 
 
 @dataclass
 class Hub:
-    # For `task=export`: the repository on the Hugging Face hub to upload to, as owner/name.
-    id: str | None = key(None, free=True, used_when=when.EXPORT)
+    # The repository on the Hugging Face hub to upload to, as owner/name.
+    id: str | None = key(None, may_change_on_resume=True, used_when=when.EXPORT)
     # Whether a repository that the upload creates is private.
-    private: bool = key(True, free=True, used_when=when.UPLOAD)
+    private: bool = key(True, may_change_on_resume=True, used_when=when.UPLOAD)
 
 
 @dataclass
@@ -511,28 +514,28 @@ class Config:
     # The seed of the data order, of mixing and of new weights.
     seed: int = key(0, least=0, below=2**32)
     # Where results go; in a sweep, the root of the jobs' folders. Null: a new folder under outputs/.
-    run_dir: str | None = key(None, free=True)
+    run_dir: str | None = key(None, may_change_on_resume=True)
     # Where tokens and reference scores are kept between runs.
-    cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", free=True)
+    cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", may_change_on_resume=True)
     # On several ranks, ddp gives each the whole model, and fsdp a shard of it.
-    parallel: str = key("ddp", choices=("ddp", "fsdp"), free=True)
-    # What ranks a sweep's jobs, and `train.keep_best` goes by. Null: the held-out reward, loss or accuracy.
-    metric: str | None = key(None, free=True)
+    parallel: str = key("ddp", choices=("ddp", "fsdp"), may_change_on_resume=True)
+    # The metric that ranks a sweep's jobs and picks the best model. Null: the held-out reward, loss or accuracy.
+    metric: str | None = key(None, may_change_on_resume=True)
     # Which value of `metric` is the best. auto: the lowest of a loss or a KL, and the highest of a reward or a rate.
-    metric_best: str = key("auto", choices=("auto", "lowest", "highest"), free=True)
-    # A finished run's folder, to go on from its end. Keys that are not given keep that run's values.
+    metric_best: str = key("auto", choices=("auto", "lowest", "highest"), may_change_on_resume=True)
+    # A finished run's folder, to continue training from its end. Keys that are not given keep that run's values.
     continue_from: str | None = key(None, used_when=when.CONTINUING)
     # Modes to train one after another, each from the last one's model, as in 'stages=[sft,dpo]'.
     stages: list[str] | None = None
     # Settings for one of those stages, set as `+stage.dpo.train.lr=1e-6`.
     stage: dict[str, Any] = field(default_factory=dict)
-    # Where else the metrics go: tensorboard, mlflow or both, as in 'trackers=[tensorboard]'.
-    trackers: list[str] | None = key(None, free=True)
+    # More trackers to log to: tensorboard, mlflow or both, as in 'trackers=[tensorboard]'.
+    trackers: list[str] | None = key(None, may_change_on_resume=True)
     # Functions to call after each step, as in 'callbacks=[file.py:name]'. Each may add metrics, or stop training.
-    callbacks: list[str] | None = key(None, free=True, used_when=when.TRAINING)
-    # Whether trackers also get prompts and replies, beside metrics and settings.
-    log_samples: bool = key(False, free=True)
-    # For `task=export`: the checkpoint's folder. Null: the run's best model, else its final one, else its last.
+    callbacks: list[str] | None = key(None, may_change_on_resume=True, used_when=when.TRAINING)
+    # Whether trackers also get prompts and completions, beside metrics and settings.
+    log_samples: bool = key(False, may_change_on_resume=True)
+    # The checkpoint folder to export. Null: the run's best model, else its final one, else its last checkpoint.
     checkpoint: str | None = key(None, used_when=when.EXPORT)
     # The objective.
     mode: Mode = field(default_factory=Mode)
@@ -542,9 +545,9 @@ class Config:
     model: Model = field(default_factory=Model)
     # The optimizer and the loop.
     train: Train = field(default_factory=Train)
-    # How replies are drawn, in online training and in evaluation with a reward.
+    # How completions are sampled, in online training and in evaluation.
     sampling: Sampling = field(default_factory=Sampling)
-    # What scores those replies.
+    # What scores the sampled completions.
     reward: Reward = field(default_factory=Reward)
     # The hardware to plan for.
     plan: Hardware = field(default_factory=Hardware)
@@ -553,7 +556,7 @@ class Config:
     # The Hugging Face hub.
     hub: Hub = field(default_factory=Hub)
 
-    # These two are no settings. They say where the values came from, and are not stored.
+    # These two are not settings. They record where the values came from, and are not stored.
     auto: Keys = frozenset()  # the `auto` keys that the run has yet to choose
     typed: Keys = frozenset()  # the keys and groups that the command names
 
@@ -562,7 +565,7 @@ class Config:
 
     @property
     def cache_folder(self) -> Path:
-        return Path(os.path.expanduser(self.cache_dir))  # noqa: PTH111  (pathlib fails where ~NAME is no user)
+        return Path(os.path.expanduser(self.cache_dir))  # noqa: PTH111  (pathlib raises if ~NAME is not a user)
 
 
 # For `+data.sources.mine.path=FILE`, OmegaConf first assigns an empty dict to `mine`, which it refuses

@@ -15,8 +15,8 @@ _HEADER = """# Config reference
 
 Set a key as `key=value`, and a preset as `group=name`. These are the schema's defaults; presets in
 `conf/` change some, and `preftune --cfg job` shows the result. A key marked * cannot alter the
-result, and may change when a run goes on from a checkpoint. `python -m docs.make_config` writes this page
-from [conf/schema.py](../conf/schema.py).
+result, and may change when a run resumes. A key that says "For: ..." is refused unless all of those conditions
+hold. `python -m docs.make_config` writes this page from [conf/schema.py](../conf/schema.py).
 """
 _SECTIONS = {
     "": schema.Config,
@@ -49,7 +49,8 @@ def _rows(prefix: str, section: Any) -> Iterator[str]:
         if condition := rules.get("used_when"):
             comment += f" For: {'; '.join(part.purpose for part in condition.parts)}."
         shown = default if isinstance(default, str) else json.dumps(default, default=lambda section: {})
-        cells = [f"`{prefix}{item.name}`" + " *" * rules.get("free", False), kind.removesuffix(" | None"), f"`{shown}`"]
+        mark = " *" if rules.get("may_change_on_resume") else ""
+        cells = [f"`{prefix}{item.name}`{mark}", kind.removesuffix(" | None"), f"`{shown}`"]
         yield f"| {' | '.join(cells)} | {comment.replace('<', '&lt;')} |"
 
 

@@ -1,4 +1,4 @@
-# Replies labelled desirable or not, for KTO.
+# Completions labelled desirable or not, for KTO.
 sources:
   kto_mix:
     path: trl-lib/kto-mix-14k  # the hub id

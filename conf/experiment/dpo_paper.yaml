@@ -9,8 +9,8 @@ defaults:
 mode:
   beta: 0.1  # the paper's default
 data:
-  max_length: 512  # of a prompt and one reply
-  max_prompt_length: 256  # what a long prompt gives way to
+  max_length: 512  # of a prompt and one completion
+  max_prompt_length: 256  # a long prompt is never truncated below this
   max_eval_examples: 256  # held-out pairs
 train:
   batch_size: 64  # pairs in a step

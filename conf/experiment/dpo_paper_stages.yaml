@@ -1,5 +1,5 @@
 # @package _global_
-# The DPO paper's dialogue task (arXiv 2305.18290), whole: Pythia 2.8B learns HH's chosen replies, then its pairs.
+# The DPO paper's dialogue task (arXiv 2305.18290) in full: Pythia 2.8B learns HH's chosen completions, then its pairs.
 # It is dpo_paper_sft and then dpo_paper in one command. It has not been run at full size.
 defaults:
   - dpo_paper_sft  # the model, the data and the optimizer, which both stages share

@@ -11,7 +11,7 @@ model:
     rank: 4  # few weights gather little noise, and the reference needs no second model
 data:
   max_length: 64  # prompt and continuation need 32
-  max_examples: 2000  # prompts to draw from
+  max_examples: 2000  # training prompts
   take: first  # the rows that the published figures were measured on
   max_eval_examples: 500  # held-out prompts
 sampling:
@@ -20,9 +20,9 @@ sampling:
   max_new_tokens: 24  # and is continued for 24
   temperature: 1.0  # unbiased samples, so that the KL estimate is too
 mode:
-  loss: dr_grpo  # sees how much better a reply is, and makes beta the price of a nat
+  loss: dr_grpo  # sees how much better a completion is, and makes beta the price of a nat
   kl: exact  # no noise from the penalty
-  beta: 0.026  # of reward for each nat
+  beta: 0.026  # reward for each nat of KL
   samples: 8  # for each prompt
 train:
   lr: 1.3e-3  # for adapters

@@ -9,7 +9,7 @@ defaults:
 
 data:
   max_length: 64  # prompt and continuation need 32
-  max_examples: 2000  # prompts to draw from
+  max_examples: 2000  # training prompts
   take: first  # the rows that the published figures were measured on
   max_eval_examples: 256  # held-out prompts
 sampling:

@@ -11,7 +11,7 @@ defaults:
 reward:
   path: sfairXC/FsfairX-LLaMA3-RM-v0.1  # a sequence classifier with one score
 data:
-  max_length: 4096  # of a prompt and one reply
+  max_length: 4096  # of a prompt and one completion
   max_eval_examples: 256  # held-out prompts
 sampling:
   max_new_tokens: 2048  # which leaves 2,048 for the prompt

@@ -9,8 +9,8 @@ defaults:
 mode:
   beta: 0.1  # each pair gives a desirable and an undesirable example, so the class weights stay at 1
 data:
-  max_length: 1024  # of a prompt and its reply
-  max_prompt_length: 512  # what a long prompt gives way to
+  max_length: 1024  # of a prompt and its completion
+  max_prompt_length: 512  # a long prompt is never truncated below this
   max_eval_examples: 256  # held-out examples
 train:
   batch_size: 32  # examples in a step

@@ -10,7 +10,7 @@ model:
   lora:
     rank: 16  # quicker than all weights, with no optimizer state to speak of
 data:
-  max_length: 128  # prompt and reply need about 90
+  max_length: 128  # prompt and completion need about 90
 sampling:
   max_new_tokens: 24  # a sentence
 train:

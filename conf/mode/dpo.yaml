@@ -1,4 +1,4 @@
 # @package _global_
-# Direct preference optimization, on pairs of replies.
+# Direct preference optimization, on pairs of completions.
 mode:
   name: dpo  # the objective

@@ -1,4 +1,4 @@
 # @package _global_
-# Kahneman-Tversky optimization, on replies labelled desirable or not.
+# Kahneman-Tversky optimization, on completions labelled desirable or not.
 mode:
   name: kto  # the objective

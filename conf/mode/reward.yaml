@@ -1,4 +1,4 @@
 # @package _global_
-# A Bradley-Terry reward model, from pairs of replies. Its model/ serves as reward=model.
+# A Bradley-Terry reward model, from pairs of completions. Its model/ serves as reward=model.
 mode:
   name: reward  # the objective

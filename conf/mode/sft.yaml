@@ -1,4 +1,4 @@
 # @package _global_
-# Supervised fine-tuning on the reply to imitate.
+# Supervised fine-tuning on the completion to imitate.
 mode:
   name: sft  # the objective

@@ -1,2 +1,2 @@
-# Qwen3, 0.6B: a chat model with a thinking template.
+# Qwen3, 0.6B: a chat model with a reasoning template.
 path: Qwen/Qwen3-0.6B  # the hub id

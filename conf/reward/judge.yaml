@@ -3,6 +3,6 @@ terms:
   judge:
     url: ${reward.url}  # an OpenAI-compatible server
     model: ${reward.model}  # its name there
-    rubric: ${reward.rubric}  # what makes a reply good
+    rubric: ${reward.rubric}  # what makes a completion good
     api_key_env: ${reward.api_key_env}  # the variable that holds its key
     reasoning_effort: ${reward.reasoning_effort}  # for a reasoning model

@@ -1,4 +1,4 @@
-# 1 for a reply whose answer is mathematically equal to the row's, else 0. It needs math-verify.
+# 1 for a completion whose answer is mathematically equal to the row's, else 0. It needs math-verify.
 terms:
   math:
     column: answer  # the column that holds it

@@ -1,1 +1,1 @@
-"""Hydra's tree to the checked schema."""
+"""From a command's arguments to a checked Config."""

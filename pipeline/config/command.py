@@ -1,4 +1,4 @@
-"""A job's overrides, with the means to compose the config from them again."""
+"""A job's overrides, with the loader that can compose the config from them again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from pipeline.config.hydra_errors import FOR_A_SWEEP, plain
+from pipeline.config.hydra_errors import SWEEP_HINT, as_user_error
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,12 @@ class Command:
 
     @classmethod
     def of(cls, overrides: Sequence[str]) -> "Command":
-        """A command on preftune's own presets. It neither needs nor touches a Hydra application that is running."""
+        """A command on preftune's own presets. It does not need or change a running Hydra application."""
         return cls(tuple(overrides), ConfigLoaderImpl(create_config_search_path("pkg://conf")))
 
     @classmethod
     def running(cls) -> "Command":
-        """The command of the job that Hydra has started, with any folder of the user's presets."""
+        """The command of the job that Hydra has started, including any folder of the user's presets."""
         if not (HydraConfig.initialized() and GlobalHydra.instance().is_initialized()):
             return cls.of([])
         hydra = HydraConfig.get()
@@ -35,12 +35,12 @@ class Command:
         assert isinstance(overrides, list)
         return cls(tuple(overrides), GlobalHydra.instance().config_loader(), str(hydra.job.config_name))
 
-    def compose(self, sweep: str = FOR_A_SWEEP) -> DictConfig:
-        """The config. `sweep` is the advice for an override that holds several values."""
+    def compose(self, sweep: str = SWEEP_HINT) -> DictConfig:
+        """Hydra's tree. `sweep` is the advice to give if an override holds several values."""
         try:
             raw = self.loader.load_configuration(self.config_name, list(self.overrides), RunMode.RUN, from_shell=False)
-        except Exception as error:  # Hydra passes on those of its parsers, and of assertions too
-            raise plain(error, sweep) from None
+        except Exception as error:  # Hydra also lets its parsers' errors and its failed assertions through
+            raise as_user_error(error, sweep) from None
         with open_dict(raw):
             del raw["hydra"]
         return raw

@@ -1,4 +1,4 @@
-"""From Hydra's tree to the schema's dataclasses. A DictConfig goes no further than this."""
+"""From Hydra's tree to the schema's dataclasses. The rest of the code sees only those."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def schema_tree() -> DictConfig:
     tree = OmegaConf.structured(Config)
     for section, name in (key.split(".") for key in AUTO_KEYS):
         with open_dict(tree[section]):
-            del tree[section][name]  # and with it the type, which `resolved` checks
+            del tree[section][name]  # this drops the type too, so `resolved` checks it later
             tree[section][name] = "auto"
     return tree
 
@@ -49,8 +49,8 @@ def resolved(raw: DictConfig, overrides: Sequence[str] = ()) -> Config:
 def finalize(config: Config) -> Config:
     """Fill in the defaults that depend on other keys, and check the result."""
     if local := config.data.sources.get("local"):
-        named = {ours: theirs for ours, theirs in asdict(config.data.columns).items() if theirs}
-        local.columns = replace(local.columns, **named)
+        columns = {standard: name for standard, name in asdict(config.data.columns).items() if name}
+        local.columns = replace(local.columns, **columns)
         if config.task == "eval":  # nothing is trained, so the held-out rows are enough
             local.path = local.path or local.eval_path
     if config.mode.is_online and not config.reward.terms and list(config.data.sources) == ["demo"]:
@@ -60,14 +60,14 @@ def finalize(config: Config) -> Config:
 
 
 def typed_config(values: object) -> Config:
-    """Plain values as a Config. Their text is final: nothing in it is interpolated."""
+    """Plain values as a Config. Strings are taken literally, without interpolation."""
     config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), escaped(values)))
     assert isinstance(config, Config)
     return config
 
 
 def escaped(value: Any) -> Any:
-    """A value, with each `${` in its text written so that OmegaConf gives that text back."""
+    """The value with each `${` in its strings escaped, so that OmegaConf does not interpolate it."""
     if isinstance(value, dict):
         return {name: escaped(part) for name, part in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Finding a dotted key in the schema, and the one that was meant when there is none."""
+"""Finding a dotted key in the schema, and suggesting one for a key that does not exist."""
 
 import difflib
 import re
@@ -13,7 +13,7 @@ from data.errors import UserError
 from pipeline.config.settings import settings
 
 # The names that TRL and transformers' Trainer give to our settings. docs/from-trl.md says where their meanings differ.
-_ELSEWHERE = {
+_TRL_NAMES = {
     "train.lr": ["learning_rate"],
     "train.epochs": ["num_train_epochs", "num_epochs", "n_epochs"],
     "train.batch_size": ["per_device_train_batch_size", "gradient_accumulation_steps", "train_batch_size"],
@@ -62,7 +62,7 @@ _ELSEWHERE = {
     "trackers or wandb.mode": ["report_to"],
     "parallel": ["fsdp", "deepspeed"],
 }
-_OURS = {theirs: ours for ours, names in _ELSEWHERE.items() for theirs in names}
+_FROM_TRL = {theirs: ours for ours, names in _TRL_NAMES.items() for theirs in names}
 
 
 def find_key(key: str) -> tuple[Any, Field[Any]]:
@@ -79,21 +79,21 @@ def find_key(key: str) -> tuple[Any, Field[Any]]:
     kind: Any = Config
     in_entry = False
     for name in key.split("."):
-        if get_origin(kind) in (dict, list):  # the user chooses its names
+        if get_origin(kind) in (dict, list):  # the user names its entries
             kind, in_entry = get_args(kind)[-1], True
         elif is_dataclass(kind):
             known = {item.name: item for item in fields(kind)}
             if name not in known:
-                raise _unknown(key, name, list(known), in_entry)
+                raise _unknown_key(key, name, list(known), in_entry)
             item = known[name]
             kind = item.type
-        else:  # within a value, which OmegaConf judges
+        else:  # the key reaches into a value, which OmegaConf will check
             kind = Any
     return kind, item
 
 
 def is_text(kind: Any, item: Field[Any]) -> bool:
-    """Whether a key takes any text, or a list of it."""
+    """Whether a key takes any string, or a list of strings."""
     return kind in (str, str | None, list[str] | None) and "choices" not in item.metadata
 
 
@@ -120,26 +120,26 @@ def presets(group: str) -> list[str]:
 
 
 def nearest(name: str, names: Sequence[str]) -> str:
-    """A question that offers the nearest of the names, or nothing if none is near."""
+    """A "Did you mean" question with the nearest of the names, or an empty string if none is near."""
     near = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     return f"Did you mean {near[0]}? " if near else ""
 
 
-def _unknown(key: str, name: str, neighbours: list[str], in_entry: bool) -> UserError:
-    near = difflib.get_close_matches(name, neighbours, n=1, cutoff=0.5) if in_entry else _meant(key)
+def _unknown_key(key: str, name: str, siblings: list[str], in_entry: bool) -> UserError:
+    near = difflib.get_close_matches(name, siblings, n=1, cutoff=0.5) if in_entry else _suggestions(key)
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
-    return UserError(f"There is no setting {key}. {hint}Its neighbours: {', '.join(neighbours)}.")
+    return UserError(f"There is no setting {key}. {hint}Its neighbours: {', '.join(siblings)}.")
 
 
-def _meant(key: str) -> list[str]:
-    """Our name for another trainer's, or the same name in another section, or else the nearest spelling."""
+def _suggestions(key: str) -> list[str]:
+    """Our key for one of TRL's, or the same name in another section, or else the nearest spelling."""
     section, _, leaf = key.replace("-", "_").rpartition(".")
-    if leaf in _OURS:
-        return [_OURS[leaf]]
+    if leaf in _FROM_TRL:
+        return [_FROM_TRL[leaf]]
     ours = [name for name, _, _ in settings(Config())]
     if same := [name for name in ours if f".{name}".endswith(f".{leaf}")]:
         return difflib.get_close_matches(key, same, n=1, cutoff=0) if section else same
-    # A long section makes any two keys alike, so theirs must be near by themselves.
-    theirs = difflib.get_close_matches(leaf, _OURS, cutoff=0.7)
-    spellings = {name: name for name in ours} | {f"{section}.{name}".lstrip("."): _OURS[name] for name in theirs}
+    # A long section name makes any two keys look alike, so a TRL name must also be near without the section.
+    theirs = difflib.get_close_matches(leaf, _FROM_TRL, cutoff=0.7)
+    spellings = {name: name for name in ours} | {f"{section}.{name}".lstrip("."): _FROM_TRL[name] for name in theirs}
     return [spellings[name] for name in difflib.get_close_matches(key, spellings, n=1, cutoff=0.7)]

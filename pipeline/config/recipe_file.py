@@ -1,4 +1,4 @@
-"""A user's YAML file of settings, read as the overrides that it stands for. docs/recipes.md describes it."""
+"""Reading a recipe, which is a user's YAML file of settings, as a list of overrides. See docs/recipes.md."""
 
 import re
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from pipeline.config.overrides import GROUPS, as_override
 from pipeline.config.settings import settings
 
 _NULL = "tag:yaml.org,2002:null"
-_MOST_NODES = 100_000
+_MAX_NODES = 100_000
 
 
-def named_file(argument: str) -> str | None:
-    """The path that an argument gives, as `mine.yaml` or `experiment=mine.yaml`, if it is that of a recipe."""
+def recipe_path(argument: str) -> str | None:
+    """The recipe's path, if the argument names a recipe as `mine.yaml` or `experiment=mine.yaml`."""
     path = argument.lstrip("+").removeprefix("experiment=")
     if not path.lower().endswith((".yaml", ".yml")):
         return None
@@ -27,7 +27,7 @@ def named_file(argument: str) -> str | None:
 
 
 def read_recipe(name: str) -> list[str]:
-    """The overrides that a file holds. A mistake in it is refused with its line."""
+    """The overrides that a file holds. An error names the line of the mistake."""
     try:
         root = yaml.compose(user_path(name).read_text(encoding="utf-8-sig"), yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
@@ -39,14 +39,14 @@ def read_recipe(name: str) -> list[str]:
     except (OSError, UnicodeError) as error:
         raise UserError(f"The recipe {name} cannot be read: {first_line(error)}. Name a UTF-8 YAML file.") from None
     except yaml.YAMLError as error:
-        raise UserError(f"{name} is not valid YAML. Mend it:\n{error}".replace('"<unicode string>"', name)) from None
+        raise UserError(f"{name} is not valid YAML. Fix it:\n{error}".replace('"<unicode string>"', name)) from None
     values: dict[str, Any] = {}
     for key, node in entries:
         try:
             if key in values:
                 raise UserError(f"{key} is set twice. Keep one.")
             values[key] = _value(key, node)
-        except (ValueError, yaml.YAMLError) as error:  # YAML raises the first for a date such as 2020-13-45
+        except (ValueError, yaml.YAMLError) as error:  # PyYAML raises ValueError for a date such as 2020-13-45
             raise UserError(f"{name}, line {node.start_mark.line + 1}: {error}") from None
     if "mode.name" in values and not values.get("stages"):
         values.setdefault("mode", values["mode.name"])
@@ -56,18 +56,18 @@ def read_recipe(name: str) -> list[str]:
 
 
 def _require_finite(root: yaml.Node, name: str) -> None:
-    """Refuse aliases that have no end: one inside its own anchor, or so many that they multiply."""
+    """Refuse YAML aliases that are recursive, or that expand to a huge number of values."""
     seen = count(1)
 
-    def visit(node: yaml.Node, around: tuple[yaml.Node, ...]) -> None:
-        if node in around:
+    def visit(node: yaml.Node, ancestors: tuple[yaml.Node, ...]) -> None:
+        if node in ancestors:
             line = node.start_mark.line + 1
             raise UserError(f"{name}, line {line}: this anchor refers to itself. Remove the alias inside it.")
-        if next(seen) > _MOST_NODES:
-            raise UserError(f"{name} holds over {_MOST_NODES:,} values once its aliases are expanded. Remove some.")
+        if next(seen) > _MAX_NODES:
+            raise UserError(f"{name} holds over {_MAX_NODES:,} values once its aliases are expanded. Remove some.")
         if isinstance(node, yaml.CollectionNode):
             for part in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
-                visit(part, (*around, node))
+                visit(part, (*ancestors, node))
 
     visit(root, ())
 
@@ -79,11 +79,11 @@ def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str,
     own = {name.value for name, _ in written if isinstance(name, yaml.ScalarNode)}
     for name, node in mapping.value:
         key = prefix + str(name.value).removeprefix("override ").lstrip("/+")
-        if (name, node) not in written and str(name.value) in own:  # it came by `<<`, and is set again
+        if (name, node) not in written and str(name.value) in own:  # the mapping overrides a key merged by `<<`
             continue
         if isinstance(node, yaml.MappingNode):
             yield from _entries(node, f"{key}.")
-        elif node.tag == _NULL and not node.value and _is_section(key):  # its keys may be commented out
+        elif node.tag == _NULL and not node.value and _is_section(key):  # all of the section's keys are commented out
             continue
         elif key == "defaults" and isinstance(node, yaml.SequenceNode):
             for item in node.value:
@@ -101,7 +101,7 @@ def _is_section(key: str) -> bool:
 
 
 def _value(key: str, node: yaml.Node) -> Any:
-    """A node's value. Text stays as it is written, where YAML would read 1.10 as a number or `no` as false."""
+    """A node's value. Strings stay as they are written, although YAML would read 1.10 as a number or `no` as false."""
     kind, as_written = None, "/" in key or split_stage(key)[1] in GROUPS
     if not key.startswith(("hydra.", "hydra/")):
         kind, item = find_key(key)

@@ -18,19 +18,19 @@ class Choice(NamedTuple):
 Choices = dict[str, Choice]  # by the config's dotted keys
 
 _FEW_STEPS, _MANY_STEPS = 30, 500
-_MOST_EPOCHS = 5
+_MAX_AUTO_EPOCHS = 5
 _NARROW, _WIDE = 1024, 3584  # the hidden sizes of models of about 0.5B and 7B
-# Peak rates for all weights: a narrow model's in a run of few and of many steps, and then a wide model's.
+# Peak learning rates for full fine-tuning, indexed by [narrow or wide model][few or many steps].
 _RATES = {
     "preferences": ((3e-5, 5e-6), (1e-6, 5e-7)),
     "imitation": ((3e-5, 2e-5), (2e-5, 1e-5)),
     "online": ((1e-5, 2e-6), (2e-6, 1e-6)),
 }
-_VARIED, _LEAST_VARIETY = 9, 1 / 3  # new token triples in a reply of one fresh sentence, and the lowest share of that
+_VARIED_TRIGRAMS, _MIN_VARIETY = 9, 1 / 3  # new trigrams in one fresh sentence; the floor of `variety`
 _LORA_FACTOR, _LORA_ALPHA = 15, 32
 _BETAS = {"simpo": 2.0, "sigmoid_norm": 5.0}
-_REPLY_TOKENS, _REASONING_TOKENS = 512, 4096
-_WITHOUT_CONTEXT = 32768  # for a model that has no limit, such as a state space model
+_ANSWER_TOKENS, _REASONING_TOKENS = 512, 4096
+_FALLBACK_CONTEXT = 32768  # for a model that has no limit, such as a state space model
 
 
 def for_loss(mode: Mode) -> Choices:
@@ -43,35 +43,35 @@ def for_loss(mode: Mode) -> Choices:
 
 
 def max_length(context: int | None) -> Choice:
-    return Choice(context, "the model's context") if context else Choice(_WITHOUT_CONTEXT, "the model has no limit")
+    return Choice(context, "the model's context") if context else Choice(_FALLBACK_CONTEXT, "the model has no limit")
 
 
 def max_new_tokens(data: Data, template: object) -> Choice:
-    length, may_think = data.max_length, data.template_options.get("enable_thinking") is not False
-    reasons = may_think and re.search("think|reasoning", str(template), re.IGNORECASE)
-    wanted, reply = (_REASONING_TOKENS, "reasoning and an answer") if reasons else (_REPLY_TOKENS, "a whole answer")
-    return Choice(wanted, f"room for {reply}") if 2 * wanted <= length else Choice(length // 2, "half of the length")
+    length, may_reason = data.max_length, data.template_options.get("enable_thinking") is not False
+    reasons = may_reason and re.search("think|reasoning", str(template), re.IGNORECASE)
+    wanted, purpose = (_REASONING_TOKENS, "reasoning and an answer") if reasons else (_ANSWER_TOKENS, "a whole answer")
+    return Choice(wanted, f"room for {purpose}") if 2 * wanted <= length else Choice(length // 2, "half of the length")
 
 
 def epochs(config: Config, examples: int, steps_per_epoch: int) -> Choices:
     if config.train.max_steps or config.mode.has_rounds:
         return {}
-    wanted = min(math.ceil(_FEW_STEPS / steps_per_epoch), _MOST_EPOCHS)
-    if wanted == 1 or examples == config.data.max_examples:  # a limit that binds asks for a quick trial
+    wanted = min(math.ceil(_FEW_STEPS / steps_per_epoch), _MAX_AUTO_EPOCHS)
+    if wanted == 1 or examples == config.data.max_examples:  # a limit that is reached suggests a quick trial
         return {"train.epochs": Choice(1, f"{steps_per_epoch:,} steps")}
     return {"train.epochs": Choice(wanted, f"one pass has only {steps_per_epoch} steps")}
 
 
-def variety(replies: Sequence[Sequence[int]]) -> float:
-    """How far these replies differ from each other, from a third for copies of a few templates to 1."""
-    triples = {tuple(ids[at : at + 3]) for ids in replies for at in range(len(ids) - 2)}
-    return float(np.clip(len(triples) / len(replies) / _VARIED, _LEAST_VARIETY, 1)) if replies else 1.0
+def variety(completions: Sequence[Sequence[int]]) -> float:
+    """How much these completions differ from each other, from 1/3 for copies of a few templates to 1."""
+    trigrams = {tuple(ids[at : at + 3]) for ids in completions for at in range(len(ids) - 2)}
+    return float(np.clip(len(trigrams) / len(completions) / _VARIED_TRIGRAMS, _MIN_VARIETY, 1)) if completions else 1.0
 
 
 def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) -> Choice:
     """The table's rate, interpolated on log scales between its run lengths and its widths.
 
-    At its high rate for a short run, a narrow model would learn a few repeated replies as its answer to everything.
+    At its high rate for a short run, a narrow model would answer everything with a few repeated completions.
     """
     mode, lora = config.mode, config.model.lora
     imitates = not mode.has_implicit_reward or mode.loss == "orpo"
@@ -81,6 +81,6 @@ def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) 
     rate = np.exp(np.interp(np.log(width), np.log([_NARROW, _WIDE]), by_width))
     if lora.rank:  # with the scale alpha / rank, an adapter's first updates grow with alpha and not with the rank
         rate *= _LORA_FACTOR * math.sqrt(_LORA_ALPHA / (lora.alpha or 2 * lora.rank))
-    loss = (mode.loss or mode.trains_as) + (" on repetitive replies" if variety < 0.7 else "")
+    loss = (mode.loss or mode.trains_as) + (" on repetitive completions" if variety < 0.7 else "")
     weights = "LoRA" if lora.rank else "all weights"
     return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a width of {width:,} and {steps:,} steps")

@@ -8,7 +8,7 @@ from conf.schema import Config
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
-    """Every leaf of a config: its dotted name, its value and its field."""
+    """Every leaf of a config, as its dotted key, its value and its field."""
     for item in fields(section):
         name, value = prefix + item.name, getattr(section, item.name)
         if is_dataclass(value):
@@ -16,21 +16,27 @@ def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[A
         elif isinstance(value, dict) and all(map(is_dataclass, value.values())):
             for key, part in value.items():
                 yield from settings(part, f"{name}.{key}.")
-        elif name == "stage":  # only the view of a sweep's job has any, by their dotted names
+        elif name == "stage":  # a sweep's table lists a job's stage settings here, by dotted key
             yield from ((f"{name}.{key}", part, item) for key, part in value.items())
         else:
             yield name, value, item
 
 
+def keys_that_may_change(config: Config) -> set[str]:
+    """The keys that cannot alter the result, and so may change when a run resumes."""
+    return {name for name, _, item in settings(config) if item.metadata.get("may_change_on_resume")}
+
+
 def differences(one: Config, other: Config, *, free_too: bool = False) -> list[str]:
     """The settings in which two configs differ: by default, only those that could alter a result.
 
-    A key that either has yet to choose is not compared.
+    A key that is still `auto` in either config is not compared.
     """
 
     def values(config: Config) -> dict[str, Any]:
-        leaves = {name: value for name, value, item in settings(config) if free_too or not item.metadata.get("free")}
-        return {"data.sources": list(config.data.sources)} | leaves
+        ignored = () if free_too else keys_that_may_change(config)
+        compared = {name: value for name, value, _ in settings(config) if name not in ignored}
+        return {"data.sources": list(config.data.sources)} | compared
 
     was, now = values(one), values(other)
     changed = [name for name in was | now if was.get(name) != now.get(name) and name not in one.auto | other.auto]

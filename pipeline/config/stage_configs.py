@@ -1,4 +1,4 @@
-"""The config of each stage of `stages`: that of the command which would run the stage alone."""
+"""The config of each stage of `stages`, which equals the config of the command that would run that stage alone."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -21,18 +21,18 @@ from pipeline.config.shared_keys import reset_unused_keys
 
 log = logging.getLogger("preftune")
 
-_OF_THE_WHOLE = ("task", "run_dir", "stages", "stage", "checkpoint", "continue_from", "hub")
-_OF_THE_START = ("model", "model.path", "model.revision")
+_WHOLE_RUN_KEYS = ("task", "run_dir", "stages", "stage", "checkpoint", "continue_from", "hub")
+_STARTING_MODEL_KEYS = ("model", "model.path", "model.revision")
 
 
 @dataclass
 class Stage:
-    """One stage. Until it is placed `under` a root, the model that the stages begin with stands in for theirs."""
+    """One stage. Until `under` gives it a root folder, its config names the first stage's model as a placeholder."""
 
     name: str
     config: Config
     start: str | None = None  # the model that it takes from an earlier stage, such as sft/model
-    reward: str | None = None  # and the reward model
+    reward: str | None = None  # the reward model that it takes from an earlier stage
 
     @property
     def trains_policy(self) -> bool:
@@ -55,7 +55,7 @@ class Stage:
 
 def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
     """The checked stages of a config that sets `stages`."""
-    command = _explaining(raw, command)
+    command = _reproducing_command(raw, command)
     shared = [item for item in command.overrides if not is_within(key_of(item), "stage")]
     whole = resolved(replace(command, overrides=tuple(shared)).compose(), shared)
     names = _checked_names(whole)
@@ -98,10 +98,10 @@ def without_stages(config: Config) -> Config:
     return replace(config, stage={})
 
 
-def _explaining(raw: DictConfig, command: Command) -> Command:
-    """A command that composes this very config, which a caller may have composed or changed by itself."""
+def _reproducing_command(raw: DictConfig, command: Command) -> Command:
+    """A command that composes exactly this tree, which a Python caller may have composed or edited itself."""
     tree, composed = _tree(raw), _tree(command.compose())
-    if "stages" not in composed:  # it is that of the caller's own Hydra application
+    if "stages" not in composed:  # the command belongs to the caller's own Hydra application
         command = Command.of([])
     if composed == tree:
         return command
@@ -116,7 +116,7 @@ def _tree(raw: DictConfig) -> dict[str, Any]:
 
 
 def _checked_names(whole: Config) -> list[str]:
-    """The stages' names, once the settings of the whole are found to go with stages."""
+    """The stages' names, after checking that the shared settings are compatible with stages."""
     names = whole.stages or []
     if not names:
         raise UserError("stages is empty. Name the modes, as in 'stages=[sft,dpo]', or leave it out.")
@@ -150,7 +150,7 @@ def _parsed_values(overrides: Sequence[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _overrides_by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> dict[str, list[str]]:
-    """Values under `stage`, as the overrides of each stage's own command."""
+    """The values under `stage`, as overrides for each stage's own command."""
     found: dict[str, list[str]] = {}
     for key, value in values:
         name, setting = split_stage(key)
@@ -158,12 +158,12 @@ def _overrides_by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> 
             raise UserError(f"{key} names no setting. Write one as in +stage.dpo.train.lr=1e-6.")
         if setting in ("mode", "mode.name"):
             raise UserError(f"{key} cannot be set, as a stage's name gives its mode. Change the name in stages.")
-        if any(is_within(setting, other) for other in _OF_THE_WHOLE):
+        if any(is_within(setting, other) for other in _WHOLE_RUN_KEYS):
             raise UserError(f"{key} cannot be set for one stage. Leave it out.")
         if setting in GROUPS or setting not in command.loader.list_groups(""):
             find_key(key)
             override = as_override(setting, value)
-        else:  # a group of the user's
+        else:  # a user's config group
             override = f"{'' if setting in map(key_of, command.overrides) else '+'}{setting}={value}"
         found.setdefault(name, []).append(override)
     return found
@@ -171,51 +171,51 @@ def _overrides_by_stage(command: Command, values: Iterator[tuple[str, Any]]) -> 
 
 def _link_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]) -> None:
     """Make a stage start from the last policy that was trained before it."""
-    source = next((other for other in reversed(earlier) if other.trains_policy), None)
-    own_start = [key for key in own_keys if key in _OF_THE_START]
-    if source is None or (own_start and not stage.trains_policy):
+    previous = next((other for other in reversed(earlier) if other.trains_policy), None)
+    model_keys = [key for key in own_keys if key in _STARTING_MODEL_KEYS]
+    if previous is None or (model_keys and not stage.trains_policy):
         return
-    if own_start:
+    if model_keys:
         raise UserError(
-            f"stage.{stage.name}.{own_start[0]} cannot be set, as {stage.name} starts from the model of {source.name}. "
-            "Leave it out."
+            f"stage.{stage.name}.{model_keys[0]} cannot be set, because {stage.name} starts from the model of "
+            f"{previous.name}. Leave it out."
         )
-    before, model = source.config.model, stage.config.model
+    before, model = previous.config.model, stage.config.model
     model.path, model.revision = before.path, before.revision
-    stage.start = f"{source.name}/{_result(source.config)}"
+    stage.start = f"{previous.name}/{_result_folder(previous.config)}"
     if "none" in (before.quantization, model.quantization) or not stage.trains_policy:
         return
-    # Quantizing the merged model would round most of what was learned away, so the same adapters train on.
+    # Quantizing the merged model would round most of what was learned away, so the same adapters keep training.
     if (before.quantization, before.lora) != (model.quantization, model.lora):
         raise UserError(
-            f"Quantizing the model of {source.name} again for {stage.name} would lose most of what it has learned. "
-            "Give both the same model.lora and model.quantization, so that its adapters train on."
+            f"Quantizing the model of {previous.name} again for {stage.name} would lose most of what it has learned. "
+            "Give both the same model.lora and model.quantization, so that its adapters keep training."
         )
-    stage.start = f"{source.name}/best/adapter" if source.config.train.keeps_best else f"{source.name}/adapter"
+    stage.start = f"{previous.name}/best/adapter" if previous.config.train.keeps_best else f"{previous.name}/adapter"
 
 
 def _link_reward_model(earlier: Sequence[Stage], stage: Stage) -> None:
     """Add the last reward model that was trained before an online stage to its rewards."""
-    source = next((other for other in reversed(earlier) if not other.trains_policy), None)
-    if source is None or not stage.config.mode.is_online:
+    previous = next((other for other in reversed(earlier) if not other.trains_policy), None)
+    if previous is None or not stage.config.mode.is_online:
         return
     reward = stage.config.reward
     term = reward.terms.setdefault("model", Term())
     if term.path or reward.path:
         raise UserError(
-            f"The stage {source.name} is the reward model of {stage.name}, so reward.path cannot name another. "
+            f"The stage {previous.name} is the reward model of {stage.name}, so reward.path cannot name another. "
             f"Leave it out, or add that model as +stage.{stage.name}.reward.terms.other.path=..."
         )
-    term.path = reward.path = source.config.model.path
-    stage.reward = f"{source.name}/{_result(source.config)}"
+    term.path = reward.path = previous.config.model.path
+    stage.reward = f"{previous.name}/{_result_folder(previous.config)}"
 
 
-def _result(config: Config) -> str:
+def _result_folder(config: Config) -> str:
     return "best" if config.train.keeps_best else "model"
 
 
 def _finalize_all(stages: Sequence[Stage]) -> None:
-    """Complete and check each config. One error lists the problems, with their stages unless all have them."""
+    """Finalize each config. One error lists all problems, and names the stages of those that only some have."""
     problems: dict[str, list[str]] = {}
     for stage in stages:
         try:

@@ -110,7 +110,7 @@ def test_a_comma_still_sweeps(values, names):
         "~data.sources.hh",
     ],
 )
-def test_what_hydra_reads_rightly_is_left_alone(argument):
+def test_what_hydra_reads_correctly_is_left_alone(argument):
     assert for_hydra(["data=local", argument]) == ["data=local", argument]
     assert for_hydra(["-m", "data=local", argument]) == ["-m", "data=local", argument]
 

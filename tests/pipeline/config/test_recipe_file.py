@@ -48,7 +48,7 @@ def recipe(tmp_path):
         ),
     ],
 )
-def test_a_file_with_stages_gives_way_to_the_command(on_top, same, recipe):
+def test_a_file_with_stages_is_overridden_by_the_command(on_top, same, recipe):
     assert configs(*on_top.split(), recipe(STAGED)) == configs(*same.split())
 
 

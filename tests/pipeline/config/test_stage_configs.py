@@ -175,7 +175,7 @@ def test_a_config_that_was_composed_elsewhere_gives_the_same_stages():
 
 
 @pytest.mark.slow
-def test_an_experiments_settings_for_a_stage_give_way_to_the_command(tmp_path):
+def test_an_experiments_settings_for_a_stage_are_overridden_by_the_command(tmp_path):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(
         "# @package _global_\nstages: [sft, dpo]\ntrain: {epochs: 2}\n"
