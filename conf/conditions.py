@@ -49,7 +49,7 @@ def reward_is(name: str) -> Condition:
 
 
 def _has_reward(config: Any) -> bool:
-    """An evaluation may still get a reward from the run that it evaluates."""
+    """An evaluation may yet take a reward from its run. If it does not, the task refuses these keys itself."""
     return config.mode.is_online or bool(config.reward.terms) or config.task == "eval"
 
 

@@ -29,7 +29,6 @@ def key(default: Any, **rules: Any) -> Any:
     `may_change_on_resume`: the key cannot alter the result, so it may differ from the stored run's.
     `auto`: the run chooses the value unless it is given. The default here holds until then.
     """
-    rules["free"] = rules.get("may_change_on_resume", False)
     if callable(default):  # the type of a section or of a mapping
         return field(default_factory=default, metadata=rules)
     return field(default=default, metadata=rules)

@@ -6,14 +6,10 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from operator import attrgetter
 
-from omegaconf import DictConfig, OmegaConf
-
 from conf.conditions import TRAINING
 from conf.schema import Config
 from data.errors import UserError
 from data.storage import user_path
-from pipeline.config.command import Command
-from pipeline.config.conversion import escaped, resolved
 from pipeline.config.layers import DISCARDS, ENTRIES, SHORTHANDS, given_keys, laid_over
 from pipeline.config.overrides import as_override, is_within, leaves
 from pipeline.runs.stored import StoredRun, finished_training
@@ -41,17 +37,6 @@ def with_continued_run(config: Config) -> Config:
     merged = laid_over(earlier.config, config, _keys_to_reset(config, earlier))
     _require_same_model(merged, earlier)
     return merged
-
-
-def with_earlier_settings(raw: DictConfig, command: Command) -> DictConfig:
-    """`with_continued_run` for Hydra's tree."""
-    if not raw.continue_from:
-        return raw
-    config = with_continued_run(resolved(raw, command.overrides))
-    tree = OmegaConf.create(escaped(asdict(config)))
-    for key in config.auto:
-        OmegaConf.update(tree, key, "auto")
-    return tree
 
 
 @contextmanager

@@ -5,16 +5,14 @@ import os
 import socket
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
 
-from pipeline.config.command import Command
-from pipeline.config.conversion import to_config
-from pipeline.config.overrides import key_of
-from pipeline.continuing import with_earlier_settings
+from pipeline.config.conversion import finalize, resolved
+from pipeline.continuing import with_continued_run
 from pipeline.dispatch import run_task
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines
@@ -30,8 +28,7 @@ WORDS = ["red", "fox", "river", "stone", "quiet", "lamp", "seven", "north", "gla
 
 
 def configure(*overrides):
-    config = to_config(with_earlier_settings(compose_quickly(overrides), Command.of(overrides)))
-    return replace(config, typed=frozenset(map(key_of, overrides)))
+    return finalize(with_continued_run(resolved(compose_quickly(overrides), overrides)))
 
 
 @dataclass

@@ -4,11 +4,9 @@ import math
 import operator
 import re
 from collections.abc import Iterator
-from dataclasses import Field
-from typing import Any
 from urllib.parse import urlsplit
 
-from conf.schema import Config, Data, Mode, Reward, Term
+from conf.schema import Config, Data, Reward, Term
 from data.errors import UserError
 from pipeline.config.settings import settings
 from pipeline.config.usage import is_set, is_used, unused_key_problems
@@ -38,11 +36,6 @@ def check_config(config: Config) -> None:
     ]
     if problems:
         raise UserError("\n".join(problems))
-
-
-def is_read(item: Field[Any], mode: Mode) -> bool:
-    """Whether the mode reads a key of its section."""
-    return item not in vars(Mode)["__dataclass_fields__"].values() or is_used(f"mode.{item.name}", Config(mode=mode))
 
 
 def _value_problems(config: Config) -> Iterator[str]:

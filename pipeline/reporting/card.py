@@ -11,8 +11,8 @@ from conf.schema import FALLBACK_TEMPLATE, Config, Source
 from data.hub import is_hub_id
 from data.reading.files import file_format
 from data.storage import user_path
-from pipeline.config.checks import is_read
-from pipeline.config.settings import settings
+from pipeline.config.settings import keys_that_may_change, settings
+from pipeline.config.usage import is_used
 from pipeline.reporting.pages import as_markdown, template
 from pipeline.reporting.results import data_table, held_out_table
 from pipeline.runs.summary import Summary
@@ -49,10 +49,11 @@ def model_card(config: Config, summary: Summary) -> str:
     if model.lora.rank:
         sections += ("model.lora.",)
     on_the_hub = {*commits, *(f"data.sources.{name}.{key}" for name in paths for key in ("path", "subset", "split"))}
+    may_change = keys_that_may_change(config)
     shown = {
         name: str(value) if name in on_the_hub or _is_public(value, item) else _HIDDEN
         for name, value, item in settings(config)
-        if name.startswith(sections) and value is not None and not item.metadata.get("free") and is_read(item, mode)
+        if name.startswith(sections) and value is not None and name not in may_change and is_used(name, config)
     }
     body = template("card.md").render(
         config=config,

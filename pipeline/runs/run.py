@@ -23,7 +23,7 @@ from data.errors import UserError, first_line
 from data.locks import lost_folder
 from data.reading.given import ROWS, keep_rows, rows_of
 from data.storage import finite, make_folder, remove_scratch, user_path, write_text
-from pipeline.config.settings import settings
+from pipeline.config.settings import keys_that_may_change, settings
 from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, exits_refused
 from pipeline.runs import inputs, outputs
@@ -346,5 +346,6 @@ def _complete_remedy(run: Run, error: BaseException) -> None:
         return
     if not run.config.run_dir:
         error.add_note(f"The last checkpoint is {saved[-1]}. {run.how_to_resume}")
-    if any("." in name and name in cause and not item.metadata.get("free") for name, _, item in settings(run.config)):
+    fixed = {name for name, _, _ in settings(run.config)} - keys_that_may_change(run.config)
+    if any("." in name and name in cause for name in fixed):
         error.add_note("The checkpoints are of the present settings, so a change to the result needs another run_dir.")

@@ -23,7 +23,6 @@ from data.tokens.drafts import TEMPLATE, TEXT
 from pipeline.config.command import Command
 from pipeline.config.overrides import key_of
 from pipeline.config.rules import max_new_tokens
-from pipeline.config.unread import refuse_unread
 from pipeline.evaluation.prompt_style import choose_style
 from pipeline.process.console import console, printable, say
 from pipeline.process.launch import Interrupted
@@ -63,11 +62,6 @@ def chat(config: Config, ranks: Ranks) -> None:
 
 def _settings(config: Config, given: set[str]) -> Config:
     """The config of a chat, with its own defaults for the keys that are not `given`."""
-    if config.sampling.engine != "builtin":
-        raise UserError("task=chat samples in its own process. Leave out sampling.engine and sampling.url.")
-    if config.reward.terms:
-        raise UserError("A reward has no effect with task=chat. Leave it out, or set task=eval.")
-    refuse_unread(config, ("max_new_tokens", "temperature", "top_p", "top_k", "min_p"), "with task=chat. Leave it out.")
     model = replace(config.model, path=_model_path(config, given), lora=Lora())
     if model.path != config.model.path:
         model.revision = None

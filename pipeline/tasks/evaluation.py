@@ -1,14 +1,14 @@
 """`task=eval`: a policy measured against its reference on held-out data."""
 
 import logging
-from dataclasses import fields, replace
+from dataclasses import replace
 
-from conf.schema import Sampling
+from conf.conditions import SAMPLING, SCORING
 from data.corpus.bare import has_only_prompts
 from data.corpus.prepare import Request
 from data.errors import UserError
 from pipeline.config.rules import Choice
-from pipeline.config.unread import refuse_unread
+from pipeline.config.usage import refuse_keys_that_need
 from pipeline.evaluation.evaluator import Evaluator, completions_file
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import BesideReference
@@ -33,9 +33,6 @@ from trainers.models.vocabulary import load_vocabulary
 from trainers.scoring.loaded import LoadedModel
 
 log = logging.getLogger("preftune")
-
-_READ_FOR_PROMPTS = {item.name for item in fields(Sampling)} - {"min_first_tokens", "max_first_tokens"}
-_READ_FOR_REPLIES = ("max_new_tokens", "batch_tokens")  # by the greedy replies that are shown
 
 
 def take_settings_of_run(run: Run) -> None:
@@ -88,7 +85,7 @@ def evaluate(run: Run) -> None:
 
 def _on_completions(run: Run, objective: Objective) -> tuple[RunData, list[Evaluator]]:
     config = run.config
-    refuse_unread(config, _READ_FOR_REPLIES, "without a reward on rows with replies. Leave it out, or set reward=...")
+    refuse_keys_that_need(config, SAMPLING, SCORING)
     data = prepare_data(run, Request(objective.view))
     if config.mode.balance:
         objective = weigh_classes(run, data.train.table)
@@ -99,7 +96,7 @@ def _on_completions(run: Run, objective: Objective) -> tuple[RunData, list[Evalu
 def _on_prompts(run: Run) -> tuple[RunData, list[Evaluator]]:
     """The prompts as a chat would put them."""
     config = run.config
-    refuse_unread(config, _READ_FOR_PROMPTS, "without a reward on rows that are prompts. Leave it out.")
+    refuse_keys_that_need(config, SCORING)
     for files in (policy_files(config), reference_files(config)):
         require_language_model(files)
     vocabulary = load_vocabulary(config)

@@ -52,7 +52,7 @@ def ignoring(key):
         return perform_quickly(*(item for item in arguments if not item.startswith(key.removesuffix("NAME"))))
 
     patches = ExitStack()
-    for module in ("pipeline.config.conversion", "pipeline.composing"):
+    for module in ("tests.support", "pipeline.composing"):
         patches.enter_context(patch(f"{module}.resolved", resolve_without))
     patches.enter_context(patch("pipeline.config.conversion.check_config", check_and_reset))
     patches.enter_context(patch("tests.conf.test_job_keys.launch", launch_without))

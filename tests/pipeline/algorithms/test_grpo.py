@@ -198,7 +198,7 @@ def test_another_engines_tokens_are_weighted_by_capped_ratios(run, monkeypatch):
         return prepared
 
     monkeypatch.setattr(TokenTrainer, "prepare", as_if_from_a_server)
-    monkeypatch.setattr("pipeline.config.checks._of_groups", lambda _: ())  # it refuses a cap without a server
+    monkeypatch.setattr("pipeline.config.checks.unused_key_problems", lambda _: ())  # it refuses a cap without a server
     result = run(*GRPO, "mode.updates=2", "train.max_steps=4", "mode.importance_cap=1.05")
     assert_follows(result, plain_loop(result, updates=2, weigh=lambda old: (old + 5.6).exp().clamp(max=1.05)))
     low, high = (result.curve(f"train/sampling/importance_sampling_ratio/{name}")[0] for name in ("min", "max"))

@@ -261,7 +261,10 @@ def test_ctrl_c_stops_a_reply_at_a_terminal_and_the_job_in_a_pipe(talk, prompts,
 @pytest.mark.parametrize(
     ("overrides", "said"),
     [
-        ("model=tiny sampling.engine=vllm sampling.url=http://127.0.0.1:1", "Leave out sampling.engine"),
+        (
+            "model=tiny sampling.engine=vllm sampling.url=http://127.0.0.1:1",
+            "sampling.engine has no effect",
+        ),
         ("model=tiny sampling.eval_samples=2", "sampling.eval_samples has no effect with task=chat"),
         ("model=tiny reward.length_penalty=1", "reward.length_penalty has no effect with task=chat"),
         ("model=tiny reward=brevity", "A reward has no effect"),
