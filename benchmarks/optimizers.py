@@ -19,9 +19,9 @@ from benchmarks.sides import run_process
 from benchmarks.synthetic import SMOLLM2
 from data.batching.batches import make_batch
 from data.examples import Example
-from trainers.kernels.embeddings import stand_gradients
+from trainers.kernels.embeddings import allocate_gradient_buffers
 from trainers.models.files import ModelFiles
-from trainers.runtime.rounding import sum_gradients_without_bias
+from trainers.runtime.rounding import accumulate_without_bias
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -59,10 +59,10 @@ def summed_gradients(files: ModelFiles, examples: Sequence[Example], dtype: torc
     model = files.weights(dtype)
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().to(dtype)
-        sum_gradients_without_bias(weight)
+        accumulate_without_bias(weight)
     speed_up_layers(model, model.device)
     choose_packing(scorer := Scorer(model), "auto", max(example.packed_tokens for example in examples))
-    stand_gradients(model)
+    allocate_gradient_buffers(model)
     for example in examples:
         scorer(make_batch([Example(example.prompt, example.responses[:1])], scorer.packed)).sum().backward()
     return (weight.grad.flatten().double() for weight in model.parameters())

@@ -88,12 +88,12 @@ def run_preftune(file: str, name: str, cache: Path, start: Clock, work: Clock) -
 
         from conf.schema import Data, Source
         from data.corpus.corpus import load_corpora
-        from data.corpus.prepare import Request
+        from data.corpus.prepare import ExampleSpec
 
         tokenizer = AutoTokenizer.from_pretrained(name)
     config = Data(sources={"rows": Source(path=file, chat=False)}, eval_fraction=0, max_length=MAX_LENGTH)
     with work:
-        return len(load_corpora(config, tokenizer, Request("pairs"), 0, cache)[0])
+        return len(load_corpora(config, tokenizer, ExampleSpec("pairs"), 0, cache)[0])
 
 
 def run_trl(file: str, name: str, cache: Path, start: Clock, work: Clock) -> int:

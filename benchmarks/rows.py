@@ -39,7 +39,7 @@ def file_pairs(path: Path, left_out: Counter[str]) -> Iterator[Record]:
 def as_row(record: Record, chat: bool) -> Row:
     """In the columns that both sides read. Transcripts and instructions become messages for a chat model."""
     record = merge_record(as_messages(record)) if chat and record.adaptable else record
-    return {"prompt": record.prompt, "chosen": record.replies[0], "rejected": record.replies[1]}
+    return {"prompt": record.prompt, "chosen": record.completions[0], "rejected": record.completions[1]}
 
 
 @dataclass

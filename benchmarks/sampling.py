@@ -11,7 +11,7 @@ from data.batching.batches import pad, pad_mask
 from data.tokens.endings import stop_token_ids
 from trainers.kernels.attention import prefer_flash_attention
 from trainers.models.files import ModelFiles
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -37,7 +37,7 @@ def time_sampling(
     options |= {"num_return_sequences": REPLIES, "eos_token_id": stops, "pad_token_id": stops[0]}
 
     def ours(seed: int) -> int:
-        sampler = BuiltinSampler(scorer, settings, stops, len(tokenizer))
+        sampler = SamplingEngine(scorer, settings, stops, len(tokenizer))
         drawn = sampler.sample(prompts, REPLIES, [[seed, at] for at in range(len(prompts))])
         return sum(len(sample.ids) for samples in drawn for sample in samples)
 

@@ -32,7 +32,7 @@ class Condition:
 def loss_is(*names: str) -> Condition:
     """A custom loss may read the keys of any other loss."""
     purpose, situation = f"mode.loss={'/'.join(names)}", "with mode.loss={config.mode.loss_name}"
-    return Condition(lambda c: c.mode.has_own_loss or c.mode.loss_name in names, purpose, situation)
+    return Condition(lambda c: c.mode.has_custom_loss or c.mode.loss_name in names, purpose, situation)
 
 
 def pair_loss_is(*names: str) -> Condition:
@@ -86,7 +86,7 @@ CLIPPING = GROUPS & Condition(
 )
 KL_TERM = GROUPS & Condition(lambda c: c.mode.beta, "mode.beta above 0", "with mode.beta=0")
 CUSTOM_CODE = Condition(
-    lambda c: c.mode.has_own_loss or c.mode.algorithm,
+    lambda c: c.mode.has_custom_loss or c.mode.algorithm,
     "a custom loss or algorithm",
     "with a built-in loss",
     "set mode.loss=file.py:function",

@@ -164,7 +164,7 @@ class Data:
     stopping: str = key("all_exhausted", choices=("all_exhausted", "first_exhausted"))
 
     @property
-    def prompt_floor(self) -> int:
+    def min_prompt_length(self) -> int:
         return self.max_prompt_length or self.max_length // 2
 
 
@@ -316,7 +316,7 @@ class Mode:
         return f"mode={self.name}" + (f" and mode.processor={self.processor}" if self.has_rounds else "")
 
     @property
-    def has_own_loss(self) -> bool:
+    def has_custom_loss(self) -> bool:
         return any(mark in (self.loss or "") for mark in ":.")
 
 
@@ -557,10 +557,10 @@ class Config:
 
     # These two are not settings. They record where the values came from, and are not stored.
     auto: Keys = frozenset()  # the `auto` keys that the run has yet to choose
-    typed: Keys = frozenset()  # the keys and groups that the command names
+    overridden: Keys = frozenset()  # the keys and groups that the command names
 
-    def __post_init__(self, auto: frozenset[str], typed: frozenset[str]) -> None:  # type: ignore[override]
-        self.auto, self.typed = auto, typed
+    def __post_init__(self, auto: frozenset[str], overridden: frozenset[str]) -> None:  # type: ignore[override]
+        self.auto, self.overridden = auto, overridden
 
     @property
     def cache_folder(self) -> Path:

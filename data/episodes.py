@@ -2,11 +2,11 @@
 
 import json
 from dataclasses import dataclass, field, replace
+from os.path import commonprefix
 from typing import Any, Literal
 
 from data.examples import Example, Response
 from data.records import Record
-from data.tokens.tokenizer import Tokenizer, decode_continuation, shared_length
 
 
 @dataclass
@@ -22,7 +22,9 @@ class Prompt:
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Prompt":
         context = json.loads(row["context"])
-        return cls(row["index"], row["prompt_ids"], Record(**context["record"]), context["columns"], row["source"])
+        return cls(
+            row["index"], row["prompt_ids"], Record.from_stored(context["record"]), context["columns"], row["source"]
+        )
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,6 @@ class Turn:
     def finished(self) -> bool:
         """Whether the model ended the turn itself."""
         return self.finish_reason == "stop"
-
-    def text(self, tokenizer: Tokenizer, *, after_input: bool = False) -> str:
-        """Decoding `after_input` keeps a leading space, which some tokenizers drop at the start of a text."""
-        ids = self.ids[:-1] if self.finished else self.ids
-        return decode_continuation(tokenizer, self.input.ids if after_input else (), ids, skip_special_tokens=True)
 
 
 @dataclass
@@ -90,7 +87,7 @@ class Episode:
         """The sampled tokens as paths in the prefix forest. Each turn follows the input that the sampler saw."""
         branches = []
         for turn in self.turns[1:]:
-            shared = shared_length(self.prompt_ids, turn.input.ids)
+            shared = len(commonprefix([self.prompt_ids, turn.input.ids]))
             context = turn.input.ids[shared:]
             mask = [False] * len(context) + [True] * len(turn.ids)
             branches.append(Response(context + turn.ids, mask, back=len(self.prompt_ids) - shared))

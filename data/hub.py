@@ -21,7 +21,7 @@ def is_hub_id(name: str) -> bool:
     return True
 
 
-def holds_model(folder: Path) -> bool:
+def is_model_folder(folder: Path) -> bool:
     """Whether a folder has the config of a model or of an adapter."""
     return any((folder / name).exists() for name in ("config.json", "adapter_config.json"))
 

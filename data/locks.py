@@ -25,7 +25,7 @@ _held: dict[Path, tuple[Path, os.stat_result]] = {}
 
 
 @contextmanager
-def holding(lock: Path) -> Iterator[None]:
+def hold_lock(lock: Path) -> Iterator[None]:
     """Hold a lock file, and with it its folder. Raises Timeout if another process holds the lock.
 
     If the folder is removed or moved, the block raises FolderLost in place of any error that the loss caused.
@@ -44,7 +44,7 @@ def holding(lock: Path) -> Iterator[None]:
             _held.pop(lock, None)
 
 
-def let_go(lock: Path) -> None:
+def stop_watching(lock: Path) -> None:
     """Stop watching a folder that its holder is about to remove."""
     require_held(lock)
     del _held[lock.absolute()]

@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from math import comb
 from typing import Any
 
@@ -12,6 +12,9 @@ import numpy as np
 Message = dict[str, Any]  # role, content, and for an assistant perhaps tool_calls, reasoning and `weight: 0`
 Turns = list[Message]
 Content = str | Turns
+# The token cache stores `completions` as "replies", and a run's digest covers that JSON. The fields that are not listed
+# here are stored only if they are set, so that adding a field changes no digest.
+_ALWAYS_STORED = ("prompt", "replies", "pairs", "scores", "label", "tools", "adaptable", "whole")
 
 
 @dataclass
@@ -19,7 +22,7 @@ class Record:
     """One prompt with its completions: all text, or all messages."""
 
     prompt: Content
-    replies: list[Any] = field(default_factory=list)  # each a Content, of the same kind as the prompt
+    completions: list[Any] = field(default_factory=list)  # each a Content, of the same kind as the prompt
     pairs: Sequence[tuple[int, int]] = field(default_factory=list)  # (chosen, rejected) positions in completions
     scores: list[float] | None = None  # one for each completion
     label: bool | None = None
@@ -28,6 +31,14 @@ class Record:
     adaptable: bool = False  # rendered through the chat template if there is one, and as plain text otherwise
     whole: bool = False  # a whole conversation or document, all of which SFT trains
     is_excerpt: bool = False  # the prompt is the shared prefix of two documents, not a question
+
+    def to_stored(self) -> dict[str, Any]:
+        fields = {"replies" if name == "completions" else name: value for name, value in asdict(self).items()}
+        return {name: value for name, value in fields.items() if value or name in _ALWAYS_STORED}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Record":
+        return cls(**{"completions" if name == "replies" else name: value for name, value in stored.items()})
 
     @property
     def turns(self) -> Turns:
@@ -38,7 +49,7 @@ class Record:
     @property
     def messages(self) -> Turns:
         """The messages of the prompt and of all completions."""
-        return [message for turns in (self.turns, *self.replies) for message in turns]
+        return [message for turns in (self.turns, *self.completions) for message in turns]
 
     @property
     def target(self) -> int:
@@ -93,10 +104,10 @@ def group_by_prompt(records: Iterable[Record]) -> list[Record]:
     """Merge the records that share a prompt, in first-seen order. A repeated completion keeps each score."""
     groups: dict[str, Record] = {}
     for record in records:
-        empty = replace(record, replies=[], pairs=[], scores=None if record.scores is None else [])
+        empty = replace(record, completions=[], pairs=[], scores=None if record.scores is None else [])
         group = groups.setdefault(repr(record.prompt), empty)
-        offset = len(group.replies)
-        group.replies += record.replies
+        offset = len(group.completions)
+        group.completions += record.completions
         group.pairs = [*group.pairs, *((chosen + offset, rejected + offset) for chosen, rejected in record.pairs)]
         if group.scores is not None:
             group.scores += record.scores or []

@@ -13,7 +13,7 @@ from data.errors import Halted, StopTraining, UserError, excerpt, first_line
 from pipeline.runs.summary import Metrics
 from trainers.distributed.ranks import Ranks
 from trainers.runtime.plugins import import_function
-from trainers.runtime.process_state import state_kept
+from trainers.runtime.process_state import preserve_process_state
 from trainers.scoring.scorer import Scorer
 
 
@@ -34,7 +34,7 @@ class Callbacks:
         added, stop, failure = Metrics(), None, None
         for name, function in self.functions.items():
             try:
-                with state_kept(), torch.no_grad(), scorer.plain() as model, _dropout_kept(model):
+                with preserve_process_state(), torch.no_grad(), scorer.plain() as model, _dropout_kept(model):
                     returned = function(step, metrics | added, model)
                 added |= {key: value for key, value in _as_metrics(returned).items() if key not in {"step", *metrics}}
             except StopTraining as reason:

@@ -10,7 +10,7 @@ from conf.conditions import TRAINING
 from conf.schema import Config
 from data.errors import UserError
 from data.storage import user_path
-from pipeline.config.layers import DISCARDS, ENTRIES, SHORTHANDS, given_keys, laid_over
+from pipeline.config.layers import DISCARDS, ENTRIES, SHORTHANDS, given_keys, merge_stored_run
 from pipeline.config.overrides import as_override, is_within, leaves
 from pipeline.runs.stored import StoredRun, finished_training
 
@@ -34,7 +34,7 @@ def with_continued_run(config: Config) -> Config:
     if config.run_dir and _is_inside(config.run_dir, earlier):
         raise UserError(f"continue_from leaves {earlier.folder} as it is. Set run_dir to a new folder outside it.")
     earlier.config.data.template = earlier.template  # new data may not ask for the template that the earlier data did
-    merged = laid_over(earlier.config, config, _keys_to_reset(config, earlier))
+    merged = merge_stored_run(earlier.config, config, _keys_to_reset(config, earlier))
     _require_same_model(merged, earlier)
     return merged
 
@@ -57,8 +57,8 @@ def _keys_to_reset(config: Config, earlier: StoredRun) -> set[str]:
     """The keys that a resumed run would keep, but that a continued run takes from its command or chooses again."""
     given, groups = given_keys(config)
     reset = {"train.final_state"}  # its default depends on whether this run is part of a sweep
-    reset.update(config.typed & config.auto, *(DISCARDS.get(key, ()) for key in (*given, *config.typed)))
-    if "experiment" in config.typed:  # an experiment chooses a mode, even if that is the default one
+    reset.update(config.overridden & config.auto, *(DISCARDS.get(key, ()) for key in (*given, *config.overridden)))
+    if "experiment" in config.overridden:  # an experiment chooses a mode, even if that is the default one
         reset.add("mode.name")
     if "train.keep_best" in given and not config.train.keep_best:
         reset |= {"train.patience", "metric_best"}

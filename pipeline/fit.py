@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from data.errors import Halted, StopTraining
 from pipeline.algorithms.base import Algorithm, Phase, Round, Steps
 from pipeline.callbacks import Callbacks
-from pipeline.process.abandoning import saving_if_stuck
+from pipeline.process.abandoning import save_if_stuck
 from pipeline.process.console import progress, say
-from pipeline.process.launch import Abandoned, Interrupted, signals_deferred
+from pipeline.process.launch import Abandoned, Interrupted, defer_signals
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
@@ -225,7 +225,7 @@ class Loop:
     @contextmanager
     def _signals_held(self) -> Iterator[None]:
         """Make signals wait for the end of the block, or for `_leave_if_signalled`."""
-        with signals_deferred() as received:
+        with defer_signals() as received:
             self._received_signal = lambda: self.run.ranks.largest(max(received, default=0))
             yield
             if number := self._received_signal():
@@ -242,7 +242,7 @@ class Loop:
                 say(f"Saved step {self._saved_step}. {advice}".strip())
 
         try:
-            with saving_if_stuck(save):
+            with save_if_stuck(save):
                 yield
         except (Halted, Abandoned) as error:
             save(error)

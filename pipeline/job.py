@@ -20,16 +20,16 @@ from pipeline.composing import config_or_stages
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import schema_tree
-from pipeline.config.hydra_errors import raised_plainly
+from pipeline.config.hydra_errors import hydra_errors_as_user_errors
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage
 from pipeline.process import launch
-from pipeline.process.console import allow_any_text, is_first_rank, route_warnings, say
+from pipeline.process.console import allow_any_text, is_main_rank, route_warnings, say
 from pipeline.reporting.report import add_report, write_report
 from pipeline.reporting.results import chosen_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
 from pipeline.setup.named_runs import with_models_of_runs
-from trainers.runtime.memory import free_memory, is_lean, keep_freed_memory, prepare_process, return_freed_memory
+from trainers.runtime.memory import free_memory, is_low_memory, keep_freed_memory, prepare_process, return_freed_memory
 
 if TYPE_CHECKING:
     from trainers.distributed.ranks import Ranks
@@ -43,7 +43,7 @@ def as_command() -> Iterator[None]:
     """Make the command's arguments fit for Hydra, which the block runs. A mistake in them ends the process."""
     allow_any_text()
     try:
-        with raised_plainly():
+        with hydra_errors_as_user_errors():
             sys.argv[1:] = for_hydra(sys.argv[1:])
             yield
     except UserError as error:
@@ -57,10 +57,14 @@ def run_job(raw: DictConfig) -> float | None:
     route_warnings()
     prepare_process()
     try:
-        with launch.signals_interrupt():
+        with launch.interrupt_on_signals():
             return perform(raw, Command.running()).metric
     except (Exception, launch.Interrupted) as error:
-        if isinstance(error, launch.Interrupted | FolderLost) or launch.is_one_of_many() or not sweeps.is_plain_sweep():
+        if (
+            isinstance(error, launch.Interrupted | FolderLost)
+            or launch.is_distributed()
+            or not sweeps.is_sequential_sweep()
+        ):
             launch.leave(error)
         launch.report(error)
         sweeps.note_failure()
@@ -79,7 +83,7 @@ def perform(raw: DictConfig, command: Command) -> Outcome:
     if not isinstance(config, Config):
         return _run_stages(config)
     if config.task == "report":
-        if is_first_rank():
+        if is_main_rank():
             write_report(user_path(str(config.run_dir)))
         return Outcome()
     launch.apply_launch_settings(config)
@@ -132,7 +136,7 @@ def _join(configs: list[Config]) -> "Ranks":
     first, *others = ranks.gather([replace(config, cache_dir="") for config in configs])
     pairs = [pair for other in others for pair in zip(first, other, strict=False)]
     unlike = ["their stages" for other in others if len(other) != len(first)]
-    if unlike := unlike + [change for pair in pairs for change in differences(*pair, free_too=True)]:
+    if unlike := unlike + [change for pair in pairs for change in differences(*pair, all_keys=True)]:
         raise UserError(
             f"The ranks were given different settings: {unlike[0]}. Give every machine the same command. "
             "A sweeper that draws its values needs one seed, as in hydra.sweeper.sampler.seed=0."
@@ -146,7 +150,7 @@ def _prepare_device(config: Config, ranks: "Ranks") -> None:
     from trainers.kernels.attention import prefer_flash_attention
 
     free_memory()  # what the last job or stage left
-    if ranks.device.type == "cpu" and is_lean(config):
+    if ranks.device.type == "cpu" and is_low_memory(config):
         return_freed_memory()
     elif ranks.device.type == "cpu":
         keep_freed_memory()
@@ -196,6 +200,6 @@ def _lacks_report(folder: Path, last_run: Path) -> bool:
 
 def _metric(config: Config, folder: Path, ranks: "Ranks") -> float | None:
     value = ranks.on_main(lambda: chosen_metric(StoredRun.read(folder), config.metric, sweeps.searched_keys()))
-    if value is None and sweeps.has_aim():
+    if value is None and sweeps.is_optimizing():
         raise UserError(f"The run in {folder} has no loss or reward for the sweeper. Choose one with metric=NAME.")
     return value

@@ -16,10 +16,10 @@ from conf.schema import FALLBACK_TEMPLATE, Config
 from data.corpus.rendering import Rendering
 from data.errors import UserError
 from data.locks import lost_folder
-from data.reading.given import rows_of
+from data.reading.in_memory import rows_of
 from data.storage import remove_scratch, user_path, write_text
 from pipeline.algorithms.base import make_algorithm
-from pipeline.config.conversion import typed_config
+from pipeline.config.conversion import config_from_values
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder
@@ -84,7 +84,7 @@ class StagedRun:
             if stage.config.task == "train":
                 config = stage.under(self.ranks.on_main(lambda: self._root_of(stage)))
                 if self._has_first_defaults and not self.ranks.on_main(lambda: _binds(self.root / stage.name)):
-                    config = replace(typed_config(with_first_defaults(config)), typed=config.typed)
+                    config = replace(config_from_values(with_first_defaults(config)), overridden=config.overridden)
                 yield config
             else:  # nothing has trained, so the first model stands in
                 template = stage.config.data.template or self.ranks.on_main(lambda: self._template_for(stage))

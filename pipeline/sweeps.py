@@ -23,8 +23,8 @@ from pipeline.config.hydra_errors import as_user_error
 from pipeline.config.keys import split_stage
 from pipeline.config.overrides import key_of
 from pipeline.config.settings import keys_that_may_change
-from pipeline.process.console import is_first_rank, say
-from pipeline.process.launch import is_one_of_many, report
+from pipeline.process.console import is_main_rank, say
+from pipeline.process.launch import is_distributed, report
 from pipeline.reporting.report import add_report
 from pipeline.reporting.results import in_order, mixed_models, sweep_table
 from pipeline.runs.folders import job_path, new_folder
@@ -41,7 +41,7 @@ def choose_root(run_dir: object) -> str:
     """The sweep's root folder: `run_dir`, or else a new one. Hydra resolves this once for a sweep, on every rank."""
     if run_dir is not None:
         return str(user_path(str(run_dir)))
-    if not is_one_of_many():  # a login node that submits jobs needs no torch
+    if not is_distributed():  # a login node that submits jobs needs no torch
         return str(new_folder("sweep"))
     from trainers.distributed.ranks import join_ranks
 
@@ -70,7 +70,7 @@ def job_folder(config: Config) -> Path | None:
 
 def searched_keys() -> list[str]:
     """The keys that the running sweeper varies. They decide which metric can compare its jobs."""
-    return os.environ.get(_SEARCHED_ENV, "").split() if has_aim() else []
+    return os.environ.get(_SEARCHED_ENV, "").split() if is_optimizing() else []
 
 
 def as_job(config: Config) -> Config:
@@ -86,7 +86,7 @@ def as_job(config: Config) -> Config:
     return config
 
 
-def has_aim() -> bool:
+def is_optimizing() -> bool:
     """Whether an optimizing sweeper is running, which needs each job's metric."""
     return sweep_root() is not None and "direction" in HydraConfig.get().sweeper
 
@@ -129,7 +129,7 @@ def _first_choice(override: Override) -> str:
     return f"{override.get_key_element()}={first}"
 
 
-def is_plain_sweep() -> bool:
+def is_sequential_sweep() -> bool:
     """Whether jobs run one after another in this process, so that the sweep can continue after a failure."""
     if sweep_root() is None:
         return False
@@ -164,7 +164,7 @@ class SweepTable(Callback):
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         """Show the table, and exit with 1 unless all is well. Hydra would turn an exception into a warning."""
         try:
-            is_complete = not is_first_rank() or _summarize(Path(config.hydra.sweep.dir))
+            is_complete = not is_main_rank() or _summarize(Path(config.hydra.sweep.dir))
         except Exception as error:
             report(error)
             is_complete = False

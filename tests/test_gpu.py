@@ -30,7 +30,7 @@ from trainers.kernels.head import fused_kernels
 from trainers.kernels.varlen import VarlenAttention
 from trainers.patches import state_passing
 from trainers.runtime.memory import free_memory
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring import loaded
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
@@ -150,7 +150,7 @@ def test_a_pinned_copy_arrives_whole_though_its_source_is_gone(monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_5_text"])
 def test_continuous_batching_samples_what_generate_samples(family, caplog):
     def draw(scorer):
-        sampler = BuiltinSampler(
+        sampler = SamplingEngine(
             scorer, Sampling(max_new_tokens=10, batch_tokens=100), list(range(100, 200)), VOCABULARY
         )
         drawn = sampler.sample([example.prompt for example in examples()], 4, [[0], [1], [2]])
@@ -163,7 +163,7 @@ def test_continuous_batching_samples_what_generate_samples(family, caplog):
 
 
 def test_greedy_completions_in_bf16_are_likely_ones(caplog):
-    sampler = BuiltinSampler(fast("llama"), Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
+    sampler = SamplingEngine(fast("llama"), Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
     ((sample,),) = sampler.sample([[5, 6, 7]], 1, [[0]])
     plain = build("llama")
     best = plain(torch.tensor([[5, 6, 7]])).logits[0, -1].log_softmax(0).max()
@@ -284,4 +284,4 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_halves_with_the_same_resu
     whole = run_with(None)
     assert "Out of memory" not in caplog.text
     assert_same_curves(run_with(0.4), whole, rel=1e-3)
-    assert "Out of memory. Going on with train.micro_tokens=" in caplog.text
+    assert "Out of memory. Continuing with train.micro_tokens=" in caplog.text

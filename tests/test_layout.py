@@ -8,6 +8,7 @@ from graphlib import TopologicalSorter
 
 import pytest
 
+from conf.modes import MODES
 from tests.support import ROOT
 
 # A folder's modules may import from it and from the folders before it.
@@ -57,6 +58,23 @@ def test_imports_go_one_way_between_folders():
 def test_no_modules_import_each_other_in_a_circle():
     graph = {name: MODULES.keys() & set(imports(path)) for name, path in MODULES.items()}
     assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_only_the_schema_and_the_algorithms_know_a_mode_by_its_name():
+    """Stored formats name modes too, so the migrations may. `reward` is also a key and a metric, and `grpo` a loss."""
+
+    def named(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Compare | ast.Dict | ast.Match):
+                words = {part.value for part in ast.walk(node) if isinstance(part, ast.Constant)}
+                asks_a_mode = re.search(r"mode\.name|trains_as|summary\.mode", ast.unparse(node))
+                if words & (
+                    set(MODES) if asks_a_mode and not isinstance(node, ast.Dict) else {"sft", "dpo", "iterative"}
+                ):
+                    yield f"{path}:{node.lineno}"
+
+    exempt = ("conf.", "pipeline.algorithms.", "pipeline.runs.migrate")
+    assert [place for name, path in MODULES.items() if not name.startswith(exempt) for place in named(path)] == []
 
 
 def test_only_the_pipeline_knows_hydra():

@@ -15,7 +15,7 @@ from benchmarks.counts.steps import count_step, empty_model, load, pairs
 from conf.schema import Config, Lora, Model, Train
 from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing, checkpoint_blocks
 from trainers.memory.devices import named_gpus
-from trainers.memory.estimate import Split, Workload
+from trainers.memory.estimate import MemorySetting, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.models.builder import trained_dtype
@@ -31,7 +31,7 @@ MODELS = {
 @dataclass(frozen=True)
 class Case:
     model: str
-    split: Split
+    setting: MemorySetting
     pair: tuple[int, int] = (256, 128)  # the tokens of its prompt, and of each completion
     adapted: Model = field(default_factory=Model)
     optimizer: str = "adamw"
@@ -39,29 +39,32 @@ class Case:
 
 _LORA, _QLORA = (Model(lora=Lora(rank=16), quantization=kind) for kind in ("none", "nf4"))
 CASES = {
-    "adamw": Case("qwen3-0.6b", Split(8192)),
-    "adamw_bf16": Case("llama-1b", Split(8192), optimizer="adamw_bf16"),
-    "checkpointing": Case("llama-1b", Split(8192, Checkpointing(blocks=True))),
-    "lora": Case("llama-8b", Split(4096), adapted=_LORA),
-    "qlora-1024": Case("llama-8b", Split(2048, Checkpointing(blocks=True)), (1, 1023), _QLORA),
-    "qlora-32768": Case("llama-8b", Split(8192, Checkpointing(True, TILE_TOKENS, offload=True)), (1, 32767), _QLORA),
+    "adamw": Case("qwen3-0.6b", MemorySetting(8192)),
+    "adamw_bf16": Case("llama-1b", MemorySetting(8192), optimizer="adamw_bf16"),
+    "checkpointing": Case("llama-1b", MemorySetting(8192, Checkpointing(blocks=True))),
+    "lora": Case("llama-8b", MemorySetting(4096), adapted=_LORA),
+    "qlora-1024": Case("llama-8b", MemorySetting(2048, Checkpointing(blocks=True)), (1, 1023), _QLORA),
+    "qlora-32768": Case(
+        "llama-8b", MemorySetting(8192, Checkpointing(True, TILE_TOKENS, offload=True)), (1, 32767), _QLORA
+    ),
 }
 
 
 def compare(gpu: FakeGpu, case: Case, layers: int) -> tuple[float, float, float]:
     """The estimate and the count in bytes, and how much of the estimate is weights, gradients and moments."""
-    (family, sizes), (prompt, completion), split = MODELS[case.model], case.pair, case.split
+    (family, sizes), (prompt, completion), setting = MODELS[case.model], case.pair, case.setting
     shape = dict(zip(_SIZES, sizes, strict=True)) | {"num_hidden_layers": layers, "num_key_value_heads": 8}
-    count = max(1, 2 * split.micro_tokens // (prompt + 2 * completion))  # two micro-batches, unless a pair is over one
+    # Two micro-batches, unless one pair is larger than that.
+    count = max(1, 2 * setting.micro_tokens // (prompt + 2 * completion))
     config = Config(model=case.adapted, train=Train(batch_size=count, optimizer=case.optimizer))
     rank, quantization = config.model.lora.rank, config.model.quantization
     scorer = load(empty_model(AutoConfig.for_model(family, **shape), rank, quantization, trained=trained_dtype(config)))
     model = ModelShape.of(scorer.model, torch.bfloat16, "cuda")
     estimate = Workload(config, model, named_gpus(1, 80), Lengths.alike(prompt, completion, 2, count), 2).of_steps(
-        split
+        setting
     )
-    checkpoint_blocks(scorer.model).setting = split.checkpointing
-    step = count_step(gpu, scorer, pairs(count, prompt, completion), split.micro_tokens, config.mode, config.train)
+    checkpoint_blocks(scorer.model).setting = setting.checkpointing
+    step = count_step(gpu, scorer, pairs(count, prompt, completion), setting.micro_tokens, config.mode, config.train)
     # The other optimizers step only if the host reads a finite loss, which is never so here. They make no moments.
     unmade = 0 if case.optimizer == "adamw" else estimate.parts["optimizer"]
     return (

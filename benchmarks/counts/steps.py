@@ -46,7 +46,7 @@ def empty_model(
         model = auto.from_config(config, dtype=torch.bfloat16 if rank else trained)
         quantized = quantized_layers(model) if quantization != "none" else {}
         if rank:
-            model = adapters.bare(adapters.add_adapter(model, Lora(rank=rank)))
+            model = adapters.unwrap_peft(adapters.add_adapter(model, Lora(rank=rank)))
     for name, layer in quantized.items():
         model.get_submodule(name).base_layer = _quantized(layer, quantization)
     for weight in model.parameters():

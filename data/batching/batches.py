@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.batching.forest import Forest, grow_forest
+from data.batching.forest import Forest, build_forest
 from data.examples import Example, Response
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def _scored(
 
 
 def packed_batch(examples: Sequence[Example], whole: bool = False) -> PackedBatch:
-    forest, row, indices = grow_forest(_inputs(examples, whole))
+    forest, row, indices = build_forest(_inputs(examples, whole))
     predictors, targets, owners, ends, paths = _scored(examples, indices)
     positions, needed = torch.from_numpy(forest.positions)[None], torch.cat([predictors, ends]).unique()
     return PackedBatch(pad([row], 0), predictors, targets, owners, ends, paths, forest, positions, needed)

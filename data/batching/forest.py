@@ -64,7 +64,7 @@ class Forest:
         return self.cut_after(segment.parent for segment in self.segments if segment.parent is not None)
 
 
-def grow_forest(sequences: Sequence[list[int]]) -> tuple[Forest, list[int], list[np.ndarray]]:
+def build_forest(sequences: Sequence[list[int]]) -> tuple[Forest, list[int], list[np.ndarray]]:
     """Return the forest of these sequences, its packed row, and the row indices of each sequence's tokens.
 
     In sorted order, a sequence shares its longest prefix with the previous sequence, and the rest becomes one segment.

@@ -17,11 +17,11 @@ from datasets import Dataset
 from conf.schema import FALLBACK_TEMPLATE, Data
 from data.batching.loader import read_column
 from data.corpus.mixing import fair_shares, mix
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from data.corpus.rendering import Rendering
 from data.corpus.splits import SIDES, Entry, SplitLoader, memory_mapped
 from data.corpus.stats import SplitStats
-from data.corpus.trials import Trial
+from data.corpus.trials import TrialAdvisor
 from data.examples import Example
 from data.tokens.chat import extend_template, install_template
 from data.tokens.drafts import NeedsTemplate
@@ -34,7 +34,7 @@ log = logging.getLogger("preftune")
 @dataclass
 class Corpus:
     table: Dataset  # has the columns of examples.SCHEMA, plus `index` and `source`
-    accounts: dict[str, SplitStats]
+    source_stats: dict[str, SplitStats]
 
     def __len__(self) -> int:
         return len(self.table)
@@ -56,7 +56,7 @@ class Corpus:
         if size is None or size >= len(self):
             return self
         sources = np.array(self.column("source"))
-        by_source = [np.flatnonzero(sources == name) for name in self.accounts]
+        by_source = [np.flatnonzero(sources == name) for name in self.source_stats]
         shares = fair_shares([len(of_source) for of_source in by_source], size)
         random = np.random.RandomState(0)  # this generator is stable across NumPy versions
         chosen = np.concatenate(
@@ -66,27 +66,27 @@ class Corpus:
 
     def fingerprint(self) -> str:
         """A hash of the examples and their order."""
-        digests = [stats.digest for stats in self.accounts.values()]
+        digests = [stats.digest for stats in self.source_stats.values()]
         return xxhash.xxh3_128_hexdigest(repr((digests, self.column("index"))).encode())
 
     def summary(self) -> dict[str, Any]:
         """The statistics for summary.json, in total and for each source."""
         used, distinct = Counter(self.column("source")), len(set(self.column("index")))
-        accounts = self.accounts.values()
+        source_stats = self.source_stats.values()
         return {
-            "rows": sum(stats.rows for stats in accounts),
+            "rows": sum(stats.rows for stats in source_stats),
             "examples": len(self),
             "truncated": sum(self.column("truncated")),
-            "cut_replies": sum(stats.cut_replies for stats in accounts),  # counted before mixing
-            "dropped": dict(sum((stats.dropped for stats in accounts), Counter())),
+            "cut_replies": sum(stats.cut_replies for stats in source_stats),  # counted before mixing
+            "dropped": dict(sum((stats.dropped for stats in source_stats), Counter())),
             "repeated": len(self) - distinct,
-            "unused": sum(stats.examples for stats in accounts) - distinct,
-            "lost_tokens": sum(a.lost_tokens for a in accounts) / max(1, sum(a.tokens for a in accounts)),
+            "unused": sum(stats.examples for stats in source_stats) - distinct,
+            "lost_tokens": sum(a.lost_tokens for a in source_stats) / max(1, sum(a.tokens for a in source_stats)),
             "sources": {
                 name: {"rows": stats.rows, "examples": used[name]}
                 | {"dropped": dict(stats.dropped), "notes": dict(stats.notes)}
                 | {key: getattr(stats, key) for key in ("layouts", "forms", "unread_columns", "files", "revision")}
-                for name, stats in self.accounts.items()
+                for name, stats in self.source_stats.items()
             },
         }
 
@@ -94,14 +94,14 @@ class Corpus:
 def load_corpora(
     config: Data,
     tokenizer: Tokenizer,
-    request: Request,
+    spec: ExampleSpec,
     seed: int,
     cache_dir: Path,
     stops: Sequence[int] = (),
     today: date | None = None,
     *,
     training: bool = True,
-    trial: Trial | None = None,
+    trial: TrialAdvisor | None = None,
     reward_reads: Callable[[str], bool] = lambda column: False,
     pinned: Mapping[tuple[str, str], str] | None = None,
 ) -> tuple[Corpus, Corpus]:
@@ -112,11 +112,11 @@ def load_corpora(
     digests, by source and by "train" or "eval". If the rows now give other examples or an error, the examples with that
     digest are taken from the cache, provided they are still there.
     """
-    config = request.style.applied_to(config) if request.style else config
+    config = spec.style.applied_to(config) if spec.style else config
     rendering = Rendering(tokenizer, config, tuple(stops), today)
     if config.template:
         install_template(tokenizer, config.template)
-    loader = SplitLoader(rendering, request, seed, cache_dir, training, trial, reward_reads, pinned or {})
+    loader = SplitLoader(rendering, spec, seed, cache_dir, training, trial, reward_reads, pinned or {})
 
     def prepared() -> dict[str, dict[str, Entry]]:
         fresh = replace(loader)  # a copy, because a loader caches the tokenizer's fingerprint
@@ -146,10 +146,10 @@ def _combine(
     prepared: dict[str, Entry], limit: int | None, probabilities: list[float] | None, seed: int, stopping: str
 ) -> Corpus:
     """Join or mix the prepared sources into one corpus of at most `limit` examples."""
-    accounts = {name: stats for name, (_, stats) in prepared.items()}
+    source_stats = {name: stats for name, (_, stats) in prepared.items()}
     parts = {name: memory_mapped(path) for name, (path, stats) in prepared.items() if stats.examples}
     if not parts:
-        return Corpus(_dataset(pa.table({"index": []})), accounts)
+        return Corpus(_dataset(pa.table({"index": []})), source_stats)
     sizes = [len(part) for part in parts.values()]
     joined = pa.concat_tables(parts.values())
     joined = joined.append_column("index", pa.array(np.arange(len(joined))))
@@ -159,7 +159,7 @@ def _combine(
     starts = np.cumsum([0, *sizes[:-1]])
     numbers = []
     for name, start, size, share in zip(parts, starts, sizes, shares, strict=True):
-        sample_seed = accounts[name].seed
+        sample_seed = source_stats[name].seed
         of_source = np.arange(size) if sample_seed is None else np.random.RandomState(sample_seed).permutation(size)
         numbers.append(start + (of_source if probabilities else np.sort(of_source[:share])))
     if probabilities:
@@ -169,7 +169,7 @@ def _combine(
         order = np.concatenate(numbers)
     if not np.array_equal(order, np.arange(len(table))):
         table = table.select(order, keep_in_memory=True, new_fingerprint="mixed")
-    return Corpus(table, accounts)
+    return Corpus(table, source_stats)
 
 
 def _dataset(table: pa.Table) -> Dataset:

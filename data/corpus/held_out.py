@@ -6,7 +6,7 @@ from contextlib import suppress
 from itertools import accumulate, count, islice
 
 from conf.schema import Data, Source
-from data.corpus.prepare import prompt_hash, quietly, row_reader
+from data.corpus.prepare import prompt_hash, row_reader, without_warnings
 from data.errors import Drop, UserError
 from data.layouts.detection import known_columns
 from data.reading.sources import DatasetSplit, open_source
@@ -20,7 +20,7 @@ def held_out_count(prompts: int) -> int:
     return 0 if prompts < _FEWEST_PROMPTS else round(min(prompts / 5, math.sqrt(1.6 * prompts)))
 
 
-@quietly()
+@without_warnings()
 def held_out_fraction(config: Data, view: str) -> float:
     """The value of `data.eval_fraction=auto`: a threshold on the prompts' hashes that holds out a useful number."""
     default, rows = Data.eval_fraction, Counter[int]()

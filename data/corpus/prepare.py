@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain, islice, starmap
 from pathlib import Path
@@ -17,6 +17,7 @@ import pyarrow as pa
 import xxhash
 
 from conf.schema import Data, Source
+from data import migrate
 from data.corpus.mixing import in_random_order
 from data.corpus.stats import SplitStats
 from data.errors import BadValue, Drop, UserError, excerpt
@@ -44,13 +45,11 @@ _LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
 _LIST_AS_TEXT = (
     "replies spell a list and are trained as that text; if they are ranked replies, set data.columns.responses=NAME"
 )
-# Other fields of a record are stored only if they are set, so that adding a field changes no run's digest.
-_ALWAYS_STORED = ("prompt", "replies", "pairs", "scores", "label", "tools", "adaptable", "whole")
 _Item = tuple[Row, int, Record]  # the record's first row, its number of rows, and the record
 
 
 @dataclass(frozen=True)
-class Request:
+class ExampleSpec:
     """Which examples to make from a split."""
 
     view: str  # a key of VIEWS
@@ -65,18 +64,18 @@ class Request:
 
 
 def prepare(
-    split: DatasetSplit, source: Source, request: Request, encoder: Encoder, tokenizer_key: str, cache_dir: Path
+    split: DatasetSplit, source: Source, spec: ExampleSpec, encoder: Encoder, tokenizer_key: str, cache_dir: Path
 ) -> tuple[Path, SplitStats]:
     """The Arrow file of a split's examples. It comes from the cache unless an input or a setting has changed."""
     reading = [split.origin, split.fingerprint, source.layout, source.encoding, source.sheets, source.columns]
     reading.append(encoder.config.ties)
-    encoding = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, request]
+    encoding = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, spec]
     key = [_code_fingerprint(), reading, encoding]
     folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
     table = folder / f"{digest_of(key)}.arrow"
     if (stats := _cached(table)) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
-            stats = _cached(table) or _write(_Preparation(split, source, request, encoder), table)
+            stats = _cached(table) or _write(_Preparation(split, source, spec, encoder), table)
     stats.files, stats.revision = list(map(str, split.files)), split.revision
     return table, stats
 
@@ -91,7 +90,7 @@ def entry_with_digest(digest: str, cache_dir: Path) -> tuple[Path, SplitStats] |
                 continue
             if stats := _cached(table):
                 return table, stats
-            if stored.pop("bytes") == table.stat().st_size:  # the first release stored a size, not a checksum
+            if migrate.is_intact_token_table(stored, table):
                 return table, SplitStats.from_stored(stored)
     return None
 
@@ -154,7 +153,7 @@ def row_reader(source: Source, config: Data, view: str) -> RowReader:
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     """Suppress the readers' warnings during a look ahead. They are logged again when the rows are prepared."""
 
     def reject(record: logging.LogRecord) -> bool:
@@ -178,7 +177,7 @@ def prompt_hash(record: Record) -> int:
 
 def _looks_like_list(row: Row, record: Record) -> bool:
     """Whether a table row's only completion looks like a list of strings. Other formats tell lists from strings."""
-    if len(record.replies) != 1 or not (completion := record.replies[0]):
+    if len(record.completions) != 1 or not (completion := record.completions[0]):
         return False
     text = completion if isinstance(completion, str) else completion[0]["content"]
     return bool(_LIST_OF_TEXTS.fullmatch(text)) and file_format(Path(row.origin)) in TABLES
@@ -192,14 +191,14 @@ def _new_tokens(draft: Draft, example: Example) -> int:
 class _Preparation:
     """Turns rows into records, drafts and then examples, a chunk at a time."""
 
-    def __init__(self, split: DatasetSplit, source: Source, request: Request, encoder: Encoder) -> None:
-        self.split, self.source, self.request, self.encoder = split, source, request, encoder
-        self.reader = row_reader(source, encoder.config, request.view)
-        self.stats = SplitStats(seed=request.seed)
+    def __init__(self, split: DatasetSplit, source: Source, spec: ExampleSpec, encoder: Encoder) -> None:
+        self.split, self.source, self.spec, self.encoder = split, source, spec, encoder
+        self.reader = row_reader(source, encoder.config, spec.view)
+        self.stats = SplitStats(seed=spec.seed)
         self.offers: set[str] | None = None
 
     def chunks(self) -> Iterator[list[dict[str, Any]]]:
-        stats, limit, records = self.stats, self.request.limit, self._records()
+        stats, limit, records = self.stats, self.spec.limit, self._records()
         while limit is None or stats.examples < limit:
             # A record usually gives one or two examples, so this reads little more than the limit needs.
             wanted = _CHUNK if limit is None else (limit - stats.examples + 1) // 2
@@ -209,7 +208,7 @@ class _Preparation:
                 stats.examples += len(rows)
                 yield rows
         stats.stopped_early = limit is not None and stats.examples >= limit
-        if not self.request.held_out:
+        if not self.spec.held_out:
             stats.notes += self.reader.notes
         stats.extension = self.encoder.drafter.chats.needed.dumps()
         stats.layouts = self.reader.found
@@ -228,13 +227,13 @@ class _Preparation:
 
     def _rows(self) -> Iterator[Row]:
         """The rows in the order in which a limit takes them. Grouped rows are all read, in file order."""
-        request, rows = self.request, self.reader.scan(self.split.rows())
+        spec, rows = self.spec, self.reader.scan(self.split.rows())
         first = list(islice(rows, 1))
-        if request.seed is None or request.limit is None or self.reader.grouped:
+        if spec.seed is None or spec.limit is None or self.reader.grouped:
             return chain(first, rows)
         passes = chain([chain(first, rows)], iter(lambda: self.reader.scan(self.split.rows()), None))
-        share = request.fraction if request.held_out else 1 - request.fraction
-        return in_random_order(lambda: next(passes), request.seed, request.limit, share)
+        share = spec.fraction if spec.held_out else 1 - spec.fraction
+        return in_random_order(lambda: next(passes), spec.seed, spec.limit, share)
 
     def _records(self) -> Iterator[_Item]:
         stats, grouped = self.stats, []
@@ -242,16 +241,16 @@ class _Preparation:
             try:
                 record = self.reader.read(row)
             except Drop as reason:
-                if not self.request.held_out:  # an unreadable row is counted once, in the training part
+                if not self.spec.held_out:  # an unreadable row is counted once, in the training part
                     stats.rows += 1
                     stats.drop(reason, row.where)
                 continue
             self.offers = supported_views(record) if self.offers is None else self.offers & supported_views(record)
-            is_held_out = prompt_hash(record) < self.request.fraction * 2**64
-            if is_held_out != self.request.held_out:
+            is_held_out = prompt_hash(record) < self.spec.fraction * 2**64
+            if is_held_out != self.spec.held_out:
                 continue
             stats.rows += 1
-            if self.request.view != "prompts" and _looks_like_list(row, record):
+            if self.spec.view != "prompts" and _looks_like_list(row, record):
                 stats.notes[_LIST_AS_TEXT] += 1
             if self.reader.grouped:
                 grouped.append((row._replace(values={}), record))
@@ -260,8 +259,8 @@ class _Preparation:
         first_rows = {repr(record.prompt): row for row, record in reversed(grouped)}
         counts = Counter(repr(record.prompt) for _, record in grouped)
         groups = group_by_prompt(record for _, record in grouped)
-        if self.request.seed is not None and self.request.limit is not None:
-            groups = list(in_random_order(groups.copy, self.request.seed, self.request.limit))
+        if self.spec.seed is not None and self.spec.limit is not None:
+            groups = list(in_random_order(groups.copy, self.spec.seed, self.spec.limit))
         for record in groups:
             record.pairs = record.pairs or pairs_by_score(record.scores or [])
             yield first_rows[repr(record.prompt)], counts[repr(record.prompt)], record
@@ -299,11 +298,11 @@ class _Preparation:
         return rows
 
     def _draft(self, row: Row, record: Record) -> list[Draft]:
-        notes, style = self.stats.notes, self.request.style
+        notes, style = self.stats.notes, self.spec.style
         if style and style.form == TRANSCRIPT:
             record = as_messages(record)
         try:
-            viewed = apply_view(self.request.view, record, notes, self.encoder.config.max_pairs)
+            viewed = apply_view(self.spec.view, record, notes, self.encoder.config.max_pairs)
         except BadValue as error:
             columns = excerpt(list(row.values), 200)
             remedy = self.reader.advice(row) or f"Choose another mode. Or: {COLUMN_HELP}"
@@ -314,16 +313,15 @@ class _Preparation:
 
     def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, str]]]:
         """Fit an example to the length limit. Returns each resulting example with its extra Arrow columns."""
-        if self.request.view != "prompts":
+        if self.spec.view != "prompts":
             return [(fitted, {}) for fitted in self.encoder.fit_all(draft, example, self.stats.notes)]
         record = draft.given or draft.record
         prompt = record.prompt
-        if record.whole and isinstance(prompt, str) and self.request.first_tokens:
-            least, most = self.request.first_tokens
+        if record.whole and isinstance(prompt, str) and self.spec.first_tokens:
+            least, most = self.spec.first_tokens
             bos = len(self.encoder.bos)
             length = least + prompt_hash(record) % (most - least + 1)
             example.prompt = example.prompt[: bos + length]
             prompt = self.encoder.tokenizer.decode(example.prompt[bos:])
-        fields = {name: value for name, value in asdict(record).items() if value or name in _ALWAYS_STORED}
-        context = {"record": fields | {"prompt": prompt}, "columns": self.reader.other_columns(row)}
+        context = {"record": record.to_stored() | {"prompt": prompt}, "columns": self.reader.other_columns(row)}
         return [(self.encoder.fit(draft, example), {"context": json.dumps(context, default=str)})]

@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from conf.schema import Source
 from data.corpus.held_out import held_out_count
-from data.corpus.prepare import Request, entry_with_digest, prepare
+from data.corpus.prepare import ExampleSpec, entry_with_digest, prepare
 from data.corpus.rendering import Rendering
 from data.corpus.stats import SplitStats, check_dropped
-from data.corpus.trials import Trial
+from data.corpus.trials import TrialAdvisor
 from data.errors import UserError, excerpt
 from data.layouts.detection import known_columns
 from data.reading.sources import DatasetSplit, open_source
@@ -38,11 +38,11 @@ class SplitLoader:
     """See `load_corpora` for the fields."""
 
     rendering: Rendering
-    request: Request
+    spec: ExampleSpec
     seed: int
     cache_dir: Path
     training: bool
-    trial: Trial | None
+    trial: TrialAdvisor | None
     reward_reads: Callable[[str], bool]
     pinned: Mapping[tuple[str, str], str]
 
@@ -84,15 +84,15 @@ class SplitLoader:
     def _prepared(self, name: str, source: Source) -> dict[str, Entry]:
         config, entries = self.rendering.settings, {}
         rows, eval_rows = open_source(source, known_columns(source.columns))
-        if self.request.all_rows:
+        if self.spec.all_rows:
             eval_rows = eval_rows or rows
         limit = config.max_eval_examples
         fraction = config.eval_fraction if eval_rows is None and limit != 0 else 0.0
         samples = config.take == "sample" and config.shuffle and not source.streaming
 
         def prepared(split: DatasetSplit, most: int | None, seed: int, held_out: bool) -> Entry:
-            request = replace(self.request, limit=most, fraction=fraction, held_out=held_out)
-            return self._entry(split, source, replace(request, seed=seed) if samples and most else request)
+            spec = replace(self.spec, limit=most, fraction=fraction, held_out=held_out)
+            return self._entry(split, source, replace(spec, seed=seed) if samples and most else spec)
 
         if self.training:
             entries[TRAIN] = prepared(rows, config.max_examples, self.seed, held_out=False)
@@ -121,11 +121,11 @@ class SplitLoader:
             log.warning(f"{name}: columns that are not read: {excerpt(unread, 300)}.")
         return entries
 
-    def _entry(self, split: DatasetSplit, source: Source, request: Request) -> Entry:
-        advisor = self.trial if request.limit is None else None
-        encoder = self.rendering.encoder(source.keep, request.reserve)
+    def _entry(self, split: DatasetSplit, source: Source, spec: ExampleSpec) -> Entry:
+        advisor = self.trial if spec.limit is None else None
+        encoder = self.rendering.encoder(source.keep, spec.reserve)
         split = advisor.watching(split) if advisor else split
-        table, stats = prepare(split, source, request, encoder, self._tokenizer_key, self.cache_dir)
+        table, stats = prepare(split, source, spec, encoder, self._tokenizer_key, self.cache_dir)
         if advisor:  # rows that come from the cache were not counted while reading
             advisor.note(stats.rows)
         return table, stats

@@ -16,7 +16,7 @@ _HELD_OUT = 32
 
 
 @dataclass
-class Trial:
+class TrialAdvisor:
     examples: int  # the most examples that the run trains on
     settings: Data
     _advised: bool = False

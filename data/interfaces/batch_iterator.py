@@ -107,8 +107,8 @@ def _as_transcript(record: Record) -> Record:
     """Convert a record of messages to a Human/Assistant transcript. Each completion must be one turn."""
     if isinstance(record.prompt, str):
         return record
-    completions = [" " + completion[0]["content"] for completion in record.replies]
-    return replace(record, prompt=transcript(record.prompt) + ASSISTANT, replies=completions)
+    completions = [" " + completion[0]["content"] for completion in record.completions]
+    return replace(record, prompt=transcript(record.prompt) + ASSISTANT, completions=completions)
 
 
 def _rows(name: str, split: str, cache_dir: str | None) -> Iterator[Row]:
@@ -128,8 +128,8 @@ def _rows(name: str, split: str, cache_dir: str | None) -> Iterator[Row]:
 
 
 def _examples(record: Record, sft: bool) -> list[list[str]]:
-    choices: Sequence[tuple[int, ...]] = [(record.target,)] if sft and record.replies else record.pairs
-    return [[str(record.prompt), *(record.replies[at] for at in choice)] for choice in choices]
+    choices: Sequence[tuple[int, ...]] = [(record.target,)] if sft and record.completions else record.pairs
+    return [[str(record.prompt), *(record.completions[at] for at in choice)] for choice in choices]
 
 
 def _collate(items: list[_Item], tokenizer: Tokenizer, max_length: int, max_prompt_length: int) -> dict[str, Any]:

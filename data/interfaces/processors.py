@@ -1,19 +1,17 @@
 """OpenRLHF's processors: scored samples become the rows of the next round of training."""
 
-import re
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from data.errors import UserError, excerpt, located
+from data.errors import UserError, located
 from data.interfaces import report_skips
 from data.layouts.values import as_number
 from data.records import Record, group_by_prompt
+from data.reward_tags import standardized, with_reward
 
 Sample = dict[str, Any]  # input, output and reward
 Processor = Callable[[Any, Iterable[Sample]], list[dict[str, Any]]]
-_REWARD_TEMPLATE = "{input} <rm_score>: {reward} "
 
 
 def _reward(sample: Sample, position: int) -> float:
@@ -37,11 +35,11 @@ def iterative_dpo_processor(args: Any, objs: Iterable[Sample]) -> list[dict[str,
         best, worst = group.target, rewards.index(min(rewards))
         if best == worst:
             skipped["with one sample" if len(rewards) == 1 else "with equal rewards"] += 1
-        elif group.replies[best] == group.replies[worst]:
+        elif group.completions[best] == group.completions[worst]:
             skipped["with identical replies"] += 1
         else:
-            chosen = {"chosen": group.replies[best], "chosen_reward": rewards[best]}
-            rejected = {"rejected": group.replies[worst], "rejected_reward": rewards[worst]}
+            chosen = {"chosen": group.completions[best], "chosen_reward": rewards[best]}
+            rejected = {"rejected": group.completions[worst], "rejected_reward": rewards[worst]}
             pairs.append({"prompt": group.prompt} | chosen | rejected)
     report_skips("iter_dpo", skipped)
     return pairs
@@ -50,30 +48,20 @@ def iterative_dpo_processor(args: Any, objs: Iterable[Sample]) -> list[dict[str,
 def rejection_sampling_processor(args: Any, objs: Iterable[Sample]) -> list[dict[str, Any]]:
     """For each input, its best output."""
     return [
-        {"input": group.prompt, "output": group.replies[group.target], "reward": max(group.scores or [])}
+        {"input": group.prompt, "output": group.completions[group.target], "reward": max(group.scores or [])}
         for group in _groups(objs)
     ]
 
 
 def conditional_sft_processor(args: Any, objs: Iterable[Sample]) -> list[dict[str, Any]]:
     """A copy of every sample, with its reward written into its input."""
-    template = getattr(args, "reward_template", None) or _REWARD_TEMPLATE
-    if "{input}" not in template or "{reward}" not in template:
-        raise UserError(f"reward_template={excerpt(template)} must hold both {{input}} and {{reward}}.")
-    rows = [dict(sample) for sample in objs]
+    template, rows = getattr(args, "reward_template", None), [dict(sample) for sample in objs]
+    with_reward(template, "", 0)  # a wrong template is refused even without samples
     rewards = [_reward(row, at) for at, row in enumerate(rows)]
-    if rows and getattr(args, "normalize_reward", False):
-        mean = statistics.mean(rewards)
-        deviation = statistics.stdev(rewards) if len(rows) > 1 else 0.0
-        rewards = [(reward - mean) / deviation if deviation else 0.0 for reward in rewards]
-        for row, reward in zip(rows, rewards, strict=True):
-            row["reward"] = reward
-    # Filled piece by piece, because an input may contain "{reward}", and a template may contain other braces.
-    pieces = re.split(r"(\{input\}|\{reward\})", template)
-    for row, reward in zip(rows, rewards, strict=True):
-        fields = {"{input}": row["input"], "{reward}": f"{reward:.2f}"}
-        row["input"] = "".join(str(fields.get(piece, piece)) for piece in pieces)
-    return rows
+    if getattr(args, "normalize_reward", False):
+        rewards = standardized(rewards)
+        rows = [row | {"reward": reward} for row, reward in zip(rows, rewards, strict=True)]
+    return [row | {"input": with_reward(template, row["input"], r)} for row, r in zip(rows, rewards, strict=True)]
 
 
 PROCESSORS: dict[str, Processor] = {

@@ -121,7 +121,7 @@ class RowReader:
         with located(row.where):
             record = self._record(file, self._columns.flattened(row.values))
         if not isinstance(record.prompt, str):
-            turns = len(record.prompt) + max(map(len, record.replies), default=0)
+            turns = len(record.prompt) + max(map(len, record.completions), default=0)
             if turns > MAX_TURNS:
                 raise UserError(f"{row.where}: the conversation has {turns:,} turns. Keep at most {MAX_TURNS:,}.")
         return record
@@ -175,7 +175,7 @@ class RowReader:
             if not (kept := [at for at, score in enumerate(record.scores) if not math.isnan(score)]):
                 raise Filtered(BLANK_SCORE)
             self.notes["replies left out of a list for a blank score"] += len(record.scores) - len(kept)
-            record.replies = [record.replies[at] for at in kept]
+            record.completions = [record.completions[at] for at in kept]
             record.scores = [record.scores[at] for at in kept]
             record.pairs = pairs_by_score(record.scores)
         if OPTIONS in cells:

@@ -33,8 +33,8 @@ def parse_inline_tools(record: Record) -> Record:
         text, tools = _without_listing(prompt[0]["content"], tools or [])
         if text != prompt[0]["content"]:
             prompt = ([prompt[0] | {"content": text}] if text else []) + prompt[1:]
-    completions = list(map(_structured, record.replies))
-    return replace(record, prompt=_structured(prompt), replies=completions, tools=tools or None)
+    completions = list(map(_structured, record.completions))
+    return replace(record, prompt=_structured(prompt), completions=completions, tools=tools or None)
 
 
 def _is_tagged(message: Message) -> bool:

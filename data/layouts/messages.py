@@ -5,7 +5,7 @@ from typing import Any
 from data.errors import BadValue, excerpt
 from data.layouts.parts import TEXT_KEYS, TOOL_PARTS, check_no_media, read_parts, typed
 from data.layouts.tools import as_call, bare_calls, listed
-from data.layouts.turns import THOUGHT_KEYS, join_distinct, turn
+from data.layouts.turns import REASONING_KEYS, join_distinct, turn
 from data.layouts.values import as_list, as_structure, as_text, is_blank
 from data.reading.rows import CONTENT_KEYS
 from data.records import Content, Turns
@@ -135,7 +135,7 @@ def _says_trained(key: str, value: object) -> bool | None:
 def _is_honoured(key: str, item: dict[str, Any]) -> bool:
     """Whether training honours this key of a message. Only assistant turns are ever trained."""
     is_assistant = _ROLES.get(_raw_role(item)) == "assistant"
-    if key in THOUGHT_KEYS:
+    if key in REASONING_KEYS:
         return is_assistant and isinstance(item[key], str)
     trained = _says_trained(key, item[key])
     return trained is False or (trained is True and is_assistant)
@@ -168,9 +168,9 @@ def _as_messages(item: object) -> Turns:
     if calls:
         message["tool_calls"] = list(map(as_call, calls))
     message |= {key: as_text(item[key]) for key in ("name", "tool_call_id") if item.get(key)}
-    message |= {key: item[key] for key in THOUGHT_KEYS if item.get(key) and isinstance(item[key], str)}
+    message |= {key: item[key] for key in REASONING_KEYS if item.get(key) and isinstance(item[key], str)}
     if reasoning:
-        message[THOUGHT_KEYS[0]] = join_distinct([message.get(THOUGHT_KEYS[0], ""), reasoning])
+        message[REASONING_KEYS[0]] = join_distinct([message.get(REASONING_KEYS[0], ""), reasoning])
     if message["role"] == "assistant" and _is_masked(item):
         message["weight"] = 0
     return [*results, message]

@@ -84,7 +84,7 @@ def prompted(cells: Cells, completions: list[Content], **known: Any) -> Record:
         if column not in ("instruction", "question") and cells.keys().isdisjoint(CONTEXT_COLUMNS):
             return record
         record = as_messages(record)
-        return with_system_and_tools(cells, earlier + record.turns, record.replies, adaptable=True, **known)
+        return with_system_and_tools(cells, earlier + record.turns, record.completions, adaptable=True, **known)
     turns = earlier + ([turn("user", prompt)] if isinstance(prompt, str) else prompt)
     sides = [[turn("assistant", side)] if isinstance(side, str) else side for side in completions]
     if not sides and column == "messages":

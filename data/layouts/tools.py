@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from data.errors import BadValue, excerpt
-from data.layouts.turns import THOUGHT_KEYS, TOOL_RESULT, UNTRAINED, turn
+from data.layouts.turns import REASONING_KEYS, TOOL_RESULT, UNTRAINED, turn
 from data.layouts.values import as_list, as_structure, is_blank, parse_json
 from data.records import Message, Record, to_json
 
@@ -105,8 +105,8 @@ def uses_tools(record: Record) -> bool:
 
 
 def map_messages(record: Record, change: Callable[[Message], Message]) -> Record:
-    completions = [list(map(change, completion)) for completion in record.replies]
-    return replace(record, prompt=list(map(change, record.turns)), replies=completions)
+    completions = [list(map(change, completion)) for completion in record.completions]
+    return replace(record, prompt=list(map(change, record.turns)), completions=completions)
 
 
 def map_calls(message: Message, change: Callable[[Tool], Tool]) -> Message:
@@ -141,7 +141,7 @@ def calls_as_text(record: Record) -> Record:
         if message["role"] == "tool":
             return turn("user", TOOL_RESULT + message["content"])
         calls = ["Tool call: " + to_json(call["function"]) for call in message.get("tool_calls", [])]
-        kept = {key: message[key] for key in (*THOUGHT_KEYS, "weight", UNTRAINED) if key in message}
+        kept = {key: message[key] for key in (*REASONING_KEYS, "weight", UNTRAINED) if key in message}
         return turn(message["role"], "\n".join(filter(None, [message["content"], *calls]))) | kept
 
     return map_messages(record, plain)

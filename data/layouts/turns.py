@@ -9,7 +9,7 @@ from data.errors import Drop
 from data.records import Message, Record, Turns
 
 HUMAN, ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
-THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # The key under which a merged turn lists its untrained texts. None stands for an untrained turn that is not plain text.
 UNTRAINED = "untrained"
 TOOL_RESULT = "Tool result: "
@@ -32,11 +32,11 @@ def join_distinct(texts: Iterable[str]) -> str:
 
 def reasoning_of(message: Message) -> str:
     """The reasoning that a turn holds under any of its keys."""
-    return join_distinct(message[key] for key in THOUGHT_KEYS if key in message)
+    return join_distinct(message[key] for key in REASONING_KEYS if key in message)
 
 
 def without_reasoning(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
 
 
 def is_question(message: Message) -> bool:
@@ -77,13 +77,13 @@ def as_messages(record: Record) -> Record:
     """Convert a record of text to messages. A transcript is split into its turns; other text is one user turn."""
     if not isinstance(record.prompt, str):
         return record
-    prompt, completions = [turn("user", record.prompt)], record.replies
+    prompt, completions = [turn("user", record.prompt)], record.completions
     if is_transcript(record.prompt) and record.prompt.rstrip().endswith(ASSISTANT):
         parts = _MARKER.split(record.prompt.rstrip().removesuffix(ASSISTANT))[1:]
         roles = ("user" if speaker == "Human" else "assistant" for speaker in parts[::2])
         prompt = [turn(role, text.removeprefix(" ")) for role, text in zip(roles, parts[1::2], strict=True)]
         completions = [completion.removeprefix(" ") for completion in completions]
-    return replace(record, prompt=prompt, replies=[[turn("assistant", completion)] for completion in completions])
+    return replace(record, prompt=prompt, completions=[[turn("assistant", completion)] for completion in completions])
 
 
 def transcript(turns: Turns) -> str:
@@ -107,7 +107,7 @@ def _merged(first: Message, second: Message) -> Message:
     """Merge two turns of one role. The result has the reasoning of both, and is trained if either turn is."""
     merged = first | second | {"content": "\n\n".join(filter(None, (first["content"], second["content"])))}
     if reasoning_of(first) and reasoning_of(second):
-        merged = without_reasoning(merged) | {THOUGHT_KEYS[0]: join_distinct(map(reasoning_of, (first, second)))}
+        merged = without_reasoning(merged) | {REASONING_KEYS[0]: join_distinct(map(reasoning_of, (first, second)))}
     if is_trained(first) != is_trained(second):
         masked = second if is_trained(first) else first
         text = None if "tool_calls" in masked or reasoning_of(masked) else masked["content"].strip()
@@ -121,9 +121,9 @@ def merge_record(record: Record) -> Record:
 
     If there are no completions, that turn stays in the prompt for the model to continue, except in a transcript.
     """
-    prompt, completions = merge_speakers(record.turns), record.replies
+    prompt, completions = merge_speakers(record.turns), record.completions
     if len(prompt) > 1 and (last := prompt[-1])["role"] == "assistant":
         is_empty = not (last["content"] or reasoning_of(last) or "tool_calls" in last)
         if completions or record.adaptable or is_empty:
             prompt, completions = prompt[:-1], [[last, *completion] for completion in completions]
-    return replace(record, prompt=prompt, replies=[merge_speakers(completion) for completion in completions])
+    return replace(record, prompt=prompt, completions=[merge_speakers(completion) for completion in completions])

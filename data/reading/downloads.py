@@ -15,7 +15,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from conf.schema import Source
 from data.errors import UserError, first_line
-from data.reading.folders import list_files
+from data.reading.folders import abbreviated_list
 from data.storage import digest_of, user_path, write_text
 
 FORMAT_VERSION = 1
@@ -57,7 +57,7 @@ def open_builder(source: Source, location: str, options: dict[str, Any]) -> tupl
         raise load_error(source, location, errors[0 if source.subset in configs else -1]) from errors[-1]
     raise UserError(
         f"{source.path} {problem}. "
-        + (f"Its configs are: {list_files(configs, _LISTED)}. " if configs else "")
+        + (f"Its configs are: {abbreviated_list(configs, _LISTED)}. " if configs else "")
         + "Name one in the source's subset, which for data.path is data.sources.local.subset."
     ) from errors[-1]
 

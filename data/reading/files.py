@@ -30,6 +30,7 @@ TABLES = (".csv", ".tsv", WORKBOOK)
 FORMATS = (".jsonl", ".ndjson", ".json", *TABLES, ".parquet", ".arrow")
 _BLOCK = 1 << 20
 _TOO_DEEP = f"the row is nested more than {MAX_DEPTH} levels deep. Flatten or remove it."
+_VALID, _INVALID = re.compile("[^\\x00-\\x7f\\udc80-\\udcff]"), re.compile("[\\udc80-\\udcff]")
 # These are passed to chardet. charset-normalizer mistakes some short UTF-8 and Windows-1252 files for UTF-16.
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "cp1252"]
 _ENCODINGS += [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
@@ -85,6 +86,9 @@ def _encoding(path: Path) -> str:
     encoding = chardet.detect(
         sample, max_bytes=2 * _BLOCK, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
     )["encoding"]
+    as_utf8 = sample.decode(errors="surrogateescape")
+    if encoding == "cp1252" and len(_VALID.findall(as_utf8)) >= len(_INVALID.findall(as_utf8)):
+        return "utf-8"  # with a damaged byte, which must be an error. Windows-1252 would garble every other accent.
     if encoding == "cp1252":
         log.warning(
             f"{path} is not valid UTF-8, so it is read as Windows-1252. If that is wrong, set the source's `encoding`; "

@@ -70,7 +70,7 @@ def files_by_split(folder: Path, *named: str | None) -> dict[str, list[Path]]:
     return splits
 
 
-def list_files(files: Collection[object], limit: int = 8) -> str:
+def abbreviated_list(files: Collection[object], limit: int = 8) -> str:
     """The first few names and a count of the rest, for a message."""
     more = f" and {len(files) - limit:,} more" if len(files) > limit else ""
     return ", ".join(map(str, list(files)[:limit])) + more
@@ -85,5 +85,5 @@ def warn_of_unexpected_files(
     names = (str(file.relative_to(folder)) if folder else file.name for file in train)
     if unused or any(_EVAL_WORD.search(name.lower()) for name in names):
         sides = {"Trained on": train, "Held out": held_out, "Not used": unused}
-        listing = " ".join(f"{side}: {list_files(files)}." for side, files in sides.items() if files)
+        listing = " ".join(f"{side}: {abbreviated_list(files)}." for side, files in sides.items() if files)
         log.warning(f"{origin}: {listing} To choose otherwise, set the source's path and eval_path.")

@@ -18,7 +18,7 @@ from data.reading import downloads
 from data.reading.columnar import batches_of, read_batches
 from data.reading.files import file_format, read_file
 from data.reading.folders import files_by_split, is_lock_file, warn_of_unexpected_files
-from data.reading.given import EVAL_SPLITS, InMemoryRows, is_in_memory
+from data.reading.in_memory import EVAL_SPLITS, InMemoryRows, is_in_memory
 from data.reading.rows import Row
 from data.storage import digest_of, file_digest, user_path
 

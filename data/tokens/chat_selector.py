@@ -35,7 +35,7 @@ class ChatSelector:
 
     def thinking_options(self, record: Record, options: dict[str, Any]) -> dict[str, bool]:
         """The option that turns reasoning on, if a completion has reasoning and the template has it off by default."""
-        answers = (message for turns in record.replies for message in turns if message["role"] == "assistant")
+        answers = (message for turns in record.completions for message in turns if message["role"] == "assistant")
         if not (self._keeps_reasoning and any(map(has_reasoning, answers))):
             return {}
         if options.keys().isdisjoint(_SWITCHES) and self._chat(options, Extension()).reasoning.is_off:

@@ -8,7 +8,7 @@ from typing import Any
 
 from conf.schema import Data
 from data.errors import Drop, UserError
-from data.layouts.turns import THOUGHT_KEYS, turn
+from data.layouts.turns import REASONING_KEYS, turn
 from data.records import Message, Record, Turns
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from data.tokens.encoder import Encoder
@@ -29,7 +29,7 @@ class PromptStyle:
 
 
 @dataclass
-class Asked:
+class ChatPrompt:
     """A question with the prompt tokens that the model gets for it."""
 
     ids: list[int]
@@ -58,7 +58,7 @@ class Conversation:
         self._opening = self._between = self._lead = ""
         if self.form == TEMPLATE:
             self._lead = self._trained_text(turn("assistant", ANSWER))
-            thinking = self._trained_text(turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: REASONING})
+            thinking = self._trained_text(turn("assistant", ANSWER) | {REASONING_KEYS[0]: REASONING})
             if REASONING in thinking:
                 self._opening, self._between = (part.strip() for part in thinking.split(REASONING, 1))
         tags = self._opening + self._between + self._lead + "<think></think>"
@@ -74,7 +74,7 @@ class Conversation:
         self._checker.draft(Record([*system, *QUESTION]), Counter())
         self.system = system
 
-    def ask(self, question: str) -> Asked:
+    def ask(self, question: str) -> ChatPrompt:
         """The prompt for a question, without the oldest exchanges if needed. Raises Drop for an unusable question."""
         self._checker.draft(self._record([], question), Counter())  # only to check the user's text
         for start in range(0, len(self.turns) + 1, 2):
@@ -83,16 +83,16 @@ class Conversation:
             if len(example.prompt) <= self.room:
                 break
         example = self._encoder.fit(draft, example)
-        return Asked(example.prompt, self.turns[start:], question, example.truncated)
+        return ChatPrompt(example.prompt, self.turns[start:], question, example.truncated)
 
-    def text(self, asked: Asked, completion: Sequence[int]) -> str:
+    def text(self, asked: ChatPrompt, completion: Sequence[int]) -> str:
         """Decode a completion without its special tokens, except those that delimit reasoning."""
         shown = [token for token in completion if token not in self._hidden]
         before = () if self.form == TEMPLATE else asked.ids
         text = decode_continuation(self.tokenizer, before, shown, clean_up_tokenization_spaces=False)
         return text.removeprefix(" ") if self.form == TRANSCRIPT else text
 
-    def add(self, asked: Asked, completion: str, *, finished: bool) -> None:
+    def add(self, asked: ChatPrompt, completion: str, *, finished: bool) -> None:
         """Add an exchange to the history."""
         if self.form != TEXT:
             self.turns = [*asked.earlier, turn("user", asked.question), self._as_turn(completion, finished)]
@@ -108,7 +108,7 @@ class Conversation:
             reasoning, answer = "", completion.removeprefix(self._lead)
         reasoning = self._tags.sub("", reasoning.strip().removeprefix(self._opening)).strip()
         answer = self._tags.sub("", answer.lstrip() if between else answer)
-        return turn("assistant", answer) | ({THOUGHT_KEYS[0]: reasoning} if reasoning else {})
+        return turn("assistant", answer) | ({REASONING_KEYS[0]: reasoning} if reasoning else {})
 
     def _trained_text(self, message: Message) -> str:
         """The text that training puts before this turn's answer."""

@@ -82,7 +82,7 @@ class Drafter:
 
     def draft_as_chat(self, record: Record, notes: Counter[str]) -> list[Draft]:
         """Render a record, treating a plain prompt as a user turn unless it has already been through a template."""
-        prompt, completions = record.prompt, record.replies
+        prompt, completions = record.prompt, record.completions
         if self.template is None or self.config.chat is False or (record.whole and isinstance(prompt, str)):
             return self.draft(record, notes)
         if not isinstance(prompt, str):
@@ -94,7 +94,7 @@ class Drafter:
         elif not self._rendered.is_any(prompt):
             prompt = prompt.removeprefix(self._bos)
             completions = [_JOINING_SPACE.sub("", completion.removesuffix(self._eos)) for completion in completions]
-        text = replace(record, prompt=prompt, replies=completions, adaptable=True, whole=False)
+        text = replace(record, prompt=prompt, completions=completions, adaptable=True, whole=False)
         drafts = self.draft(text, notes)
         if isinstance(record.prompt, str) and not record.adaptable and self.config.chat == "auto":
             drafts[0].given = replace(text, options=drafts[0].record.options)
@@ -123,9 +123,9 @@ class Drafter:
         self._check_text([text for message in record.messages for text in _texts(message)])
         if (last := record.turns[-1])["role"] == "assistant" and (len(record.prompt) == 1 or "tool_calls" in last):
             raise Drop("the prompt ends with an assistant turn")
-        if any(turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant" for turns in record.replies):
+        if any(turns[0]["role"] != "assistant" or turns[-1]["role"] != "assistant" for turns in record.completions):
             raise Drop("the reply is not an assistant turn")
-        if not all(any(map(is_trained, completion)) for completion in record.replies):
+        if not all(any(map(is_trained, completion)) for completion in record.completions):
             raise Filtered(NOTHING_TRAINED)
         drafts = self.render(record, bool(chat), notes)
         if len(drafts) > 1:
@@ -136,11 +136,11 @@ class Drafter:
         """The drafts of a record of messages that has passed the checks of `draft`."""
         turns, tools = record.turns, record.tools
         if not chat:
-            responses = [[PathText(self._transcript(completion, notes))] for completion in record.replies]
+            responses = [[PathText(self._transcript(completion, notes))] for completion in record.completions]
             return [Draft(record, self.clipper.both_ends(_transcript_prompt(turns)), responses, chat=False)]
         renderer = self.chats.of(record)
         prompt = renderer.prompt(turns, tools)
-        completions = [renderer.chains(turns + rest, len(turns), tools, notes, prompt) for rest in record.replies]
+        completions = [renderer.chains(turns + rest, len(turns), tools, notes, prompt) for rest in record.completions]
         if len(completions) == 1 and record.label is None:
             return self._by_turn(record, completions[0])
         start, end = self.clipper.middle(prompt)
@@ -167,10 +167,10 @@ class Drafter:
 
     def _by_turn(self, record: Record, chains: Iterable[Chain]) -> list[Draft]:
         """One draft for each chain of an SFT completion, whose turns need no joint score."""
-        turns, drafts = record.turns + record.replies[0], list[Draft]()
+        turns, drafts = record.turns + record.completions[0], list[Draft]()
         for chain in chains:
             prompt, completion = turns[: chain.start], turns[chain.start : chain.end]
-            part = replace(record, prompt=prompt, replies=[completion], whole=False)
+            part = replace(record, prompt=prompt, completions=[completion], whole=False)
             path_text = PathText(self.clipper.first_pieces(chain.pieces))
             drafts.append(Draft(part, self.clipper.both_ends(chain.prompt), [[path_text]], True, follows=bool(drafts)))
         if len(drafts) == 1:
@@ -180,8 +180,8 @@ class Drafter:
     def _plain(self, record: Record) -> Draft:
         # Text that already has BOS and EOS must not get them twice.
         prompt = str(record.prompt).removeprefix(self._bos)
-        completions = [completion.removesuffix(self._eos) for completion in record.replies]
-        record = replace(record, prompt=prompt, replies=completions)
+        completions = [completion.removesuffix(self._eos) for completion in record.completions]
+        record = replace(record, prompt=prompt, completions=completions)
         self._check_text([prompt, *completions])
         is_split = record.whole and self.config.overlong == "auto"
         responses = [[PathText([(text if is_split else self.clipper.start(text), True)])] for text in completions]
@@ -191,7 +191,7 @@ class Drafter:
         """Keep a prompt that is already in the template's format, and end the completions as the template does."""
         prompt, closing = self._rendered.with_bos(str(record.prompt)), self.chats.endings.closing
         stop = self.chats.endings.answer.stop
-        texts = [text.rpartition(stop)[0] if text.rstrip().endswith(stop) else text for text in record.replies]
+        texts = [text.rpartition(stop)[0] if text.rstrip().endswith(stop) else text for text in record.completions]
         completions = [text.removesuffix(self._eos) for text in texts]
         contents = [text for completion in completions for text in _texts(turn("assistant", completion))]
         self._check_text([self._control.sub("", prompt), *contents])
@@ -262,14 +262,14 @@ def _unwrapped(record: Record) -> tuple[str, list[str]]:
     """The plain prompt and completions of a record whose user turn is a rendered prompt, with no other context."""
     record = merge_record(record)
     by_role = {message["role"]: message["content"] for message in record.turns}
-    is_one_exchange = len(by_role) == len(record.prompt) and all(len(turns) == 1 for turns in record.replies)
+    is_one_exchange = len(by_role) == len(record.prompt) and all(len(turns) == 1 for turns in record.completions)
     is_text = not uses_tools(record) and all(message.keys() <= _TEXT_KEYS for message in record.messages)
     has_question = "user" in by_role and contains_all(by_role["user"], [by_role.get("system", "")])
     if not (is_one_exchange and is_text and has_question):
         raise Drop("a rendered prompt among other turns")
     begun = by_role.get("assistant", "")
     prompt = by_role["user"] if by_role["user"].rstrip().endswith(begun.strip()) else by_role["user"] + begun
-    return prompt, [completion[0]["content"] for completion in record.replies]
+    return prompt, [completion[0]["content"] for completion in record.completions]
 
 
 def _texts(message: Message) -> list[str]:

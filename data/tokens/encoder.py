@@ -44,7 +44,7 @@ class Encoder:
     def key(self) -> list[object]:
         """Every setting besides the tokenizer that affects the tokens, for a cache key."""
         config, template = self.config, self.drafter.template
-        lengths = [config.max_length, config.prompt_floor, config.overlong, self.keep]
+        lengths = [config.max_length, config.min_prompt_length, config.overlong, self.keep]
         text = [config.chat, config.control_tokens, config.reasoning, config.template_options]
         return [*lengths, *text, list(self.stops), template and template.today]
 
@@ -121,13 +121,15 @@ class Encoder:
             raise Filtered("longer than data.max_length")
         record, is_auto = draft.record, self.config.overlong == "auto"
         if not isinstance(record.prompt, str):
-            if is_auto and len(record.replies) == 1 and record.label is None:  # SFT can drop whole turns from the end
+            if (
+                is_auto and len(record.completions) == 1 and record.label is None
+            ):  # SFT can drop whole turns from the end
                 example = first_turns(example, self.config.max_length)
                 if self.fits(example):
                     return replace(example, truncated=True)
-                (completion,) = record.replies
+                (completion,) = record.completions
                 first = next(at for at, message in enumerate(completion) if is_trained(message))
-                draft = replace(draft, record=replace(record, replies=[completion[: first + 1]], whole=False))
+                draft = replace(draft, record=replace(record, completions=[completion[: first + 1]], whole=False))
             draft, example = self._drop_oldest_turns(draft, example)
         longest = max(example.longest_response, self.reserve)
         length = max(self.config.max_length - longest, self._floor)  # the prompt is truncated first, down to the floor
@@ -146,12 +148,12 @@ class Encoder:
     @property
     def _floor(self) -> int:
         """The length below which a prompt is not truncated. It is lowered as needed to leave `reserve` tokens free."""
-        return min(self.config.prompt_floor, self.config.max_length - self.reserve)
+        return min(self.config.min_prompt_length, self.config.max_length - self.reserve)
 
     def _drop_oldest_turns(self, draft: Draft, example: Example) -> tuple[Draft, Example]:
         """Drop as few of the oldest exchanges as necessary. The system turn and the last question always stay."""
         record = draft.record
-        turns = record.turns + (record.replies[0] if record.whole and record.replies else [])
+        turns = record.turns + (record.completions[0] if record.whole and record.completions else [])
         system = turns[:1] if turns[0]["role"] == "system" else []
         starts = [at for at, message in enumerate(turns) if is_question(message) and at > len(system)]
         tried = {0: (draft, example)}
@@ -162,7 +164,7 @@ class Encoder:
                 shorter = replace(record, prompt=rest)
                 if len(turns) > len(record.prompt):
                     first = next(at for at, message in enumerate(rest) if is_trained(message))
-                    shorter = replace(record, prompt=rest[:first], replies=[rest[first:]])
+                    shorter = replace(record, prompt=rest[:first], completions=[rest[first:]])
                 drafted = self.drafter.render(shorter, draft.chat, Counter())[-1]
                 tried[count] = drafted, self.encode([drafted])[0]
             return tried[count]

@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import NamedTuple
 
-from data.layouts.turns import THOUGHT_KEYS, join_distinct, reasoning_of, turn, without_reasoning
+from data.layouts.turns import REASONING_KEYS, join_distinct, reasoning_of, turn, without_reasoning
 from data.records import Message
 from data.tokens.extensions import Extension
 from data.tokens.template import ANSWER, CALL, QUESTION, TOOLS, Options, Template
@@ -81,7 +81,7 @@ class ReasoningFormat:
         content = message["content"]
         if message["role"] != "assistant" or (len(message) == 2 and "<" not in content and "[" not in content):
             return message
-        reasoning = join_distinct(_untagged(message[key]) for key in THOUGHT_KEYS if key in message)
+        reasoning = join_distinct(_untagged(message[key]) for key in REASONING_KEYS if key in message)
         if reasoning and content.partition("</think>")[0].strip() == reasoning.strip() and "</think>" in content:
             # The text repeats the reasoning, without its opening tag.
             content = content.partition("</think>")[2].lstrip()
@@ -92,7 +92,7 @@ class ReasoningFormat:
             reasoning = ""
         if reasoning and content and "tool_calls" in message and self._refuses_both:
             reasoning, content = "", join_distinct([reasoning, content])
-        keys = dict.fromkeys(self._shown[:1] if self._shown else THOUGHT_KEYS, reasoning) if reasoning else {}
+        keys = dict.fromkeys(self._shown[:1] if self._shown else REASONING_KEYS, reasoning) if reasoning else {}
         return without_reasoning(message) | {"content": content} | keys
 
     def opened_by(self, prompt: str, lead: str = "") -> ReasoningTags | None:
@@ -141,7 +141,7 @@ class ReasoningFormat:
         last_only = bool(opened or self._tags or self.is_stripped)
         extension = Extension(marks=(tags.opening, tags.closing), last_only=last_only)
         extended = Template(self.template.tokenizer, today=self.template.today, extension=extension)
-        text = extended.probe([turn("assistant", ANSWER) | {THOUGHT_KEYS[0]: REASONING}], None, self.options)
+        text = extended.probe([turn("assistant", ANSWER) | {REASONING_KEYS[0]: REASONING}], None, self.options)
         return extension if REASONING in text and text.startswith(self._prompt) else Extension()
 
     def _inline_reasoning(self, content: str) -> tuple[str, str, bool]:
@@ -170,7 +170,7 @@ class ReasoningFormat:
 
     def _first_shown(self, message: Message) -> tuple[str, str] | None:
         """The first key under which the template shows this turn's reasoning, and that rendering."""
-        shown = ((key, self._render(message | {key: REASONING})) for key in THOUGHT_KEYS)
+        shown = ((key, self._render(message | {key: REASONING})) for key in REASONING_KEYS)
         return next(((key, text) for key, text in shown if REASONING in text), None)
 
     @cached_property

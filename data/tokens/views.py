@@ -24,7 +24,7 @@ def supported_views(record: Record) -> set[str]:
     """The views that a record's structure supports, whether or not its text is usable."""
     if record.pairs or record.scores is not None:
         return {"pairs", "labels", "targets"}
-    views = {"targets"} if record.replies or record.whole else set()
+    views = {"targets"} if record.completions or record.whole else set()
     return views if record.label is None else views | {"labels"}
 
 
@@ -32,7 +32,7 @@ def _usable_pairs(record: Record, notes: Counter[str]) -> np.ndarray:
     """[pairs, 2]: the pairs of two different, non-empty completions. Duplicates get the index of the first."""
     if not record.pairs:
         raise Filtered("no reply is better than another")
-    completions = record.replies
+    completions = record.completions
     first_index = np.array([-1 if _blank(one) else completions.index(one) for one in completions])
     pairs = first_index[np.asarray(record.pairs)]
     chosen, rejected = pairs.T
@@ -45,9 +45,9 @@ def _usable_pairs(record: Record, notes: Counter[str]) -> np.ndarray:
 
 
 def _single(record: Record, at: int, label: bool | None = None) -> Record:
-    if not record.replies or _blank(record.replies[at]):
+    if not record.completions or _blank(record.completions[at]):
         raise Drop("empty reply")
-    return replace(record, replies=[record.replies[at]], pairs=[], scores=None, label=label, whole=False)
+    return replace(record, completions=[record.completions[at]], pairs=[], scores=None, label=label, whole=False)
 
 
 def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
@@ -57,8 +57,8 @@ def pairs(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
         notes["pairs over data.max_pairs"] += len(usable) - max_pairs
         usable = usable[np.arange(max_pairs) * len(usable) // max_pairs]
     kept, kept_pairs = renumbered(usable.tolist())
-    completions = [record.replies[at] for at in kept]
-    return [replace(record, replies=completions, pairs=kept_pairs, scores=None, whole=False)]
+    completions = [record.completions[at] for at in kept]
+    return [replace(record, completions=completions, pairs=kept_pairs, scores=None, whole=False)]
 
 
 def labels(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
@@ -81,8 +81,8 @@ def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
     if not record.whole:
         return [_single(record, record.target)]
     if isinstance(record.prompt, str):
-        return [replace(record, prompt="", replies=[record.prompt])]
-    turns = record.prompt + (record.replies[0] if record.replies else [])
+        return [replace(record, prompt="", completions=[record.prompt])]
+    turns = record.prompt + (record.completions[0] if record.completions else [])
     # An assistant's greeting, before any user has spoken, is context.
     first_question = next((at for at, message in enumerate(turns) if message["role"] == "user"), None)
     if first_question is None:
@@ -95,12 +95,12 @@ def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
     if any(_blank([turns[at]]) for at in trained):
         raise Drop("empty reply")
     notes["turns left out after the last reply"] += len(turns) - trained[-1] - 1
-    return [replace(record, prompt=turns[: trained[0]], replies=[turns[trained[0] : trained[-1] + 1]], label=None)]
+    return [replace(record, prompt=turns[: trained[0]], completions=[turns[trained[0] : trained[-1] + 1]], label=None)]
 
 
 def prompts(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]:
     """The prompt alone, to sample from."""
-    return [replace(record, replies=[], pairs=[], scores=None, label=None)]
+    return [replace(record, completions=[], pairs=[], scores=None, label=None)]
 
 
 VIEWS: dict[str, View] = {"pairs": pairs, "labels": labels, "targets": targets, "prompts": prompts}

@@ -7,14 +7,14 @@ from importlib import import_module
 from typing import Any
 
 from conf.schema import Config
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from data.errors import UserError
 from pipeline.evaluation.evaluator import Evaluator
 from pipeline.runs.run import Run
 from pipeline.runs.state import RoundState, TrainState
 from pipeline.runs.summary import Metrics, RoundSummary
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import Demand
+from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import require_batch
@@ -56,7 +56,7 @@ class Phase:
 
 
 class Algorithm(ABC):
-    request: Request  # what it takes from a row
+    request: ExampleSpec  # what it takes from a row
     evaluators: list[Evaluator]  # set by `plan` at the latest
     last: int  # the `TrainState.number` at which training ends; set by `plan`
     keeps_reference = False  # whether the reference stays in memory while the policy trains
@@ -74,7 +74,7 @@ class Algorithm(ABC):
         """Tokenize the data, and check whatever else the run needs. It loads no weights."""
 
     @abstractmethod
-    def plan(self, run: Run, data: RunData, fork: Fork) -> Demand:
+    def plan(self, run: Run, data: RunData, fork: Fork) -> DataProfile:
         """Work out the steps, and return what they ask of the device."""
 
     def load_rewards(self) -> None:  # noqa: B027

@@ -22,7 +22,7 @@ from pipeline.rollouts.rollouts import TRAINING
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import Demand
+from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import steps_per_epoch, warn_of_long_warm_up
@@ -51,9 +51,9 @@ class Grpo(Online):
         """What the trainer takes for one step on this batch."""
         return batch
 
-    def plan(self, run: Run, data: RunData, fork: Fork) -> Demand:
+    def plan(self, run: Run, data: RunData, fork: Fork) -> DataProfile:
         self.check_size(len(data.train))
-        self.demand = Demand.of_prompts(self.config, data)
+        self.demand = DataProfile.of_prompts(self.config, data)
         self.last = self.max_steps = fork.step + self.demand.steps
         self.steps_per_epoch = steps_per_epoch(self.config, len(data.train))
         warn_of_long_warm_up(self.config, self.demand.steps)

@@ -33,12 +33,12 @@ from pipeline.runs.run import Run
 from pipeline.runs.state import RoundState, TrainState
 from pipeline.runs.summary import RoundSummary
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import Demand
+from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models, reference_counts
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import Schedule, checked_objective, weigh_classes
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.reference import ReferenceScores, is_whole, score_reference
+from trainers.scoring.reference import ReferenceScores, is_intact, score_reference
 from trainers.training.checkpoints import Checkpoint
 from trainers.training.sequence_trainer import SequenceTrainer
 
@@ -61,11 +61,11 @@ class Iterative(Online):
                 evaluator.as_asked = lambda prompts, state: self._as_asked(prompts, state.progress)
         return data
 
-    def plan(self, run: Run, data: RunData, fork: Fork) -> Demand:
+    def plan(self, run: Run, data: RunData, fork: Fork) -> DataProfile:
         self.last, self._first_step = fork.rounds + self.config.mode.rounds, fork.step
         if most := self.config.train.max_steps:
             self.max_steps = fork.step + most * self.config.mode.rounds
-        return Demand.of_prompts(self.config, data)
+        return DataProfile.of_prompts(self.config, data)
 
     def missing_for(self, checkpoint: Checkpoint) -> str | None:
         """A checkpoint inside a round needs what the weights of that round's start produced."""
@@ -78,7 +78,7 @@ class Iterative(Online):
         if all(episode.reward is None for episode in episodes):  # a round that trained had a reward for some
             return f"its {_samples_file(number)} is incomplete"
         scored_by_lost_weights = self.config.mode.reference == "previous" and number > 1
-        if scored_by_lost_weights and not self.run.ranks.on_main(lambda: is_whole(self._scores_folder(number))):
+        if scored_by_lost_weights and not self.run.ranks.on_main(lambda: is_intact(self._scores_folder(number))):
             return f"its scores in rounds/{number}/reference are incomplete"
         return None
 

@@ -3,7 +3,7 @@
 from itertools import chain
 
 from conf.schema import Config
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from pipeline.algorithms.base import Algorithm, Phase, Steps
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import BeforeAndAfter
@@ -11,7 +11,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.setup.data import prepare_data
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import Demand
+from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import Schedule, checked_objective, weigh_classes
@@ -22,12 +22,12 @@ from trainers.training.sequence_trainer import SequenceTrainer
 class Offline(Algorithm):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.request = Request(checked_objective(config).view)
+        self.request = ExampleSpec(checked_objective(config).view)
 
     def prepare(self, run: Run) -> RunData:
         return prepare_data(run, self.request)
 
-    def plan(self, run: Run, data: RunData, fork: Fork) -> Demand:
+    def plan(self, run: Run, data: RunData, fork: Fork) -> DataProfile:
         config, table = self.config, data.train.table
         self.check_size(len(table))
         objective = weigh_classes(run, table)
@@ -35,7 +35,7 @@ class Offline(Algorithm):
         self.last = fork.step + self.schedule.steps
         self.held_out = LossEvaluator(run, objective, data.held_out)
         self.evaluators = [self.held_out, BeforeAndAfter(run, self.held_out.step.examples)]
-        return Demand.of_schedule(self.schedule, data)
+        return DataProfile.of_schedule(self.schedule, data)
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         schedule, held_out = self.schedule, self.held_out.step.scored

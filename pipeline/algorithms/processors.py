@@ -65,7 +65,7 @@ def _all_pairs(group: list[Episode], config: Config, into: RoundExamples) -> Non
     # Each completion is named by its first occurrence, so that the view merges identical ones.
     names = [str(ids.index(own)) for own in ids]
     (record,) = views.pairs(Record("", names, pairs, scores), into.notes, config.data.max_pairs)
-    into.add_pairs([group[int(name)] for name in record.replies], record.pairs)
+    into.add_pairs([group[int(name)] for name in record.completions], record.pairs)
 
 
 def _labels(group: list[Episode], config: Config, into: RoundExamples) -> None:

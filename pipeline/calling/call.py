@@ -21,7 +21,7 @@ def call(task: str | None, overrides: Sequence[object], keywords: Keywords) -> P
     """Do the job, and return its folder. `task` is None where the overrides may choose it."""
     with as_guest():
         try:
-            with launch.signals_interrupt():
+            with launch.interrupt_on_signals():
                 return _perform(Request(task, overrides, keywords))
         except BaseException as error:
             launch.tell_other_ranks(error)

@@ -16,10 +16,10 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 
 from data.errors import UserError
-from data.reading.given import forget_rows
+from data.reading.in_memory import forget_rows
 from pipeline.config.conversion import schema_tree
-from pipeline.process.console import console_lent
-from trainers.runtime.memory import process_tuned
+from pipeline.process.console import caller_console
+from trainers.runtime.memory import tuned_process
 
 _turn = threading.RLock()
 _calls: list[None] = []  # one while a call runs
@@ -36,7 +36,7 @@ def as_guest() -> Iterator[None]:
         stack.callback(forget_rows)
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        for block in (_own_hydra(), console_lent(), process_tuned()):
+        for block in (_own_hydra(), caller_console(), tuned_process()):
             stack.enter_context(block)
         yield
 

@@ -12,7 +12,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from data.errors import UserError, excerpt
-from data.reading.given import held_out_of, splits_of, store_rows
+from data.reading.in_memory import held_out_of, splits_of, store_rows
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped

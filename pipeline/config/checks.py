@@ -28,7 +28,7 @@ def check_config(config: Config) -> None:
         *unused_key_problems(config),
         *_task_problems(config),
         *_data_problems(config.data),
-        *of_lengths(config),
+        *length_problems(config),
         *_training_problems(config),
         *_reward_problems(config.reward),
         *_sampling_problems(config),
@@ -75,14 +75,14 @@ def _data_problems(data: Data) -> Iterator[str]:
         yield f"Give a weight to every source or to none. Set data.sources.{unweighted[0]}.weight too."
 
 
-def of_lengths(config: Config) -> Iterator[str]:
+def length_problems(config: Config) -> Iterator[str]:
     """Check the token limits against each other. A limit that is still `auto` is checked once it is chosen."""
     data, samples = config.data, config.mode.is_online or config.reward.terms
     if "data.max_length" in config.auto:
         return
-    if data.prompt_floor >= data.max_length:
+    if data.min_prompt_length >= data.max_length:
         yield (
-            f"data.max_prompt_length={data.prompt_floor} leaves no room for a completion. "
+            f"data.max_prompt_length={data.min_prompt_length} leaves no room for a completion. "
             f"Set it below data.max_length={data.max_length}."
         )
     if samples and "sampling.max_new_tokens" not in config.auto and config.sampling.max_new_tokens >= data.max_length:

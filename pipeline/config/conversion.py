@@ -41,7 +41,7 @@ def resolved(raw: DictConfig, overrides: Sequence[str] = ()) -> Config:
         for section, name in (key.split(".") for key in auto):
             values.get(section, {}).pop(name, None)
         # A second merge with the schema catches what `+key=value` has forced in.
-        return replace(typed_config(values), auto=auto, typed=frozenset(map(key_of, overrides)))
+        return replace(config_from_values(values), auto=auto, overridden=frozenset(map(key_of, overrides)))
     except OmegaConfBaseException as error:
         raise explain(error) from None
 
@@ -59,7 +59,7 @@ def finalize(config: Config) -> Config:
     return config
 
 
-def typed_config(values: object) -> Config:
+def config_from_values(values: object) -> Config:
     """Plain values as a Config. Strings are taken literally, without interpolation."""
     config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), escaped(values)))
     assert isinstance(config, Config)

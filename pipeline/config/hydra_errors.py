@@ -61,7 +61,7 @@ def as_user_error(error: Exception, sweep: str = SWEEP_HINT) -> UserError:
 
 
 @contextmanager
-def raised_plainly() -> Iterator[None]:
+def hydra_errors_as_user_errors() -> Iterator[None]:
     """Make Hydra's command line raise its errors as UserErrors. By default it prints them and exits."""
     reporting = utils.run_and_report
     utils.run_and_report = lambda func: func()

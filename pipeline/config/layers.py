@@ -8,7 +8,7 @@
 6. the command.
 
 `merge_overrides` merges 5 and 6 into one list of overrides, which Hydra applies over 1, 2 and 4. The result says
-which run to open, so layer 3 comes last: `laid_over` fills in the keys that 4 to 6 have not given.
+which run to open, so layer 3 comes last: `merge_stored_run` fills in the keys that 4 to 6 have not given.
 Within 4, 5 and 6, a stage's own settings are stronger than the shared ones; see stage_configs.py.
 """
 
@@ -21,7 +21,7 @@ from typing import Any
 
 from conf.schema import Config, Source, Term
 from pipeline.config.command import Command
-from pipeline.config.conversion import to_config, typed_config
+from pipeline.config.conversion import config_from_values, to_config
 from pipeline.config.keys import split_stage
 from pipeline.config.overrides import as_override, is_within, key_of, leaves
 from pipeline.config.usage import CONDITIONS
@@ -57,7 +57,7 @@ def surviving(weaker: Sequence[str], stronger: Sequence[str]) -> list[str]:
     return [item for item in weaker if not any(_discards(other, key_of(item)) for other in stronger)]
 
 
-def laid_over(stored: Config, config: Config, reset: Collection[str] = ()) -> Config:
+def merge_stored_run(stored: Config, config: Config, reset: Collection[str] = ()) -> Config:
     """The stored run's config, with the keys that `config` gives.
 
     The keys and sections in `reset` also come from `config`, with their defaults if they are not given.
@@ -77,7 +77,7 @@ def laid_over(stored: Config, config: Config, reset: Collection[str] = ()) -> Co
             _set(merged, full_key, value)
     for key in (*_PER_COMMAND, *reset):
         _set(merged, key, _get(ours, key))
-    return replace(typed_config(merged), auto=config.auto.intersection(reset), typed=config.typed)
+    return replace(config_from_values(merged), auto=config.auto.intersection(reset), overridden=config.overridden)
 
 
 def given_keys(config: Config) -> tuple[dict[str, Any], set[str]]:
@@ -91,14 +91,16 @@ def given_keys(config: Config) -> tuple[dict[str, Any], set[str]]:
     for group, mapping in ENTRIES.items():
         blank_entries = dict.fromkeys(_get(ours, mapping), _ENTRY_DEFAULTS[group])
         defaults = dict(leaves(mapping, blank_entries)) | defaults
-    named = config.typed.union(baseline.auto, *(DISCARDS[group] for group in config.typed & {"mode", "model"}))
+    named = config.overridden.union(
+        baseline.auto, *(DISCARDS[group] for group in config.overridden & {"mode", "model"})
+    )
     values = {key: value for key, value in leaves("", ours) if key not in config.auto}
     given = {key: value for key, value in values.items() if key in named or value != defaults.get(key, ...)}
 
     def is_chosen(group: str, mapping: str) -> bool:
         """An experiment may choose the presets too. Overrides that only add entries leave the stored ones in place."""
-        from_preset = any(is_within(key, mapping) and key not in config.typed for key in given)
-        return group in config.typed or (from_preset and _get(ours, mapping).keys() != _get(usual, mapping).keys())
+        from_preset = any(is_within(key, mapping) and key not in config.overridden for key in given)
+        return group in config.overridden or (from_preset and _get(ours, mapping).keys() != _get(usual, mapping).keys())
 
     return given, {group for group, mapping in ENTRIES.items() if is_chosen(group, mapping)}
 
@@ -109,7 +111,12 @@ def needs_local_data(config: Config) -> bool:
     This is the case that `_implied_local` cannot decide, since the data come from a user's preset or a stored run.
     """
     names_file = any(_get(asdict(config), key) for key in _path_keys(config.task))
-    return names_file and "local" not in config.data.sources and bool(config.typed) and "data" not in config.typed
+    return (
+        names_file
+        and "local" not in config.data.sources
+        and bool(config.overridden)
+        and "data" not in config.overridden
+    )
 
 
 def _implied_local(layer: Sequence[str], weaker: Sequence[str], imply_shared: bool) -> Iterator[str]:

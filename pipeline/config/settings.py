@@ -27,14 +27,14 @@ def keys_that_may_change(config: Config) -> set[str]:
     return {name for name, _, item in settings(config) if item.metadata.get("may_change_on_resume")}
 
 
-def differences(one: Config, other: Config, *, free_too: bool = False) -> list[str]:
+def differences(one: Config, other: Config, *, all_keys: bool = False) -> list[str]:
     """The settings in which two configs differ: by default, only those that could alter a result.
 
     A key that is still `auto` in either config is not compared.
     """
 
     def values(config: Config) -> dict[str, Any]:
-        ignored = () if free_too else keys_that_may_change(config)
+        ignored = () if all_keys else keys_that_may_change(config)
         compared = {name: value for name, value, _ in settings(config) if name not in ignored}
         return {"data.sources": list(config.data.sources)} | compared
 

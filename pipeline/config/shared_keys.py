@@ -26,7 +26,7 @@ def reset_unused_keys(configs: Sequence[Config], own_keys: Sequence[Sequence[str
         stages = zip(configs, own_keys, strict=True)
         return [config for config, own in stages if is_set(key, config) and not _is_among(key, own)]
 
-    _require_one_kind("loss", [c for c in sharing("mode.loss") if c.mode.has_own_loss], "loss_input")
+    _require_one_kind("loss", [c for c in sharing("mode.loss") if c.mode.has_custom_loss], "loss_input")
     _require_one_kind("algorithm", sharing("mode.algorithm"), "traits.algorithm")
     for key, reads in readers.items():
         ignoring = [config for config in sharing(key) if not reads(config)]
@@ -64,8 +64,8 @@ def _tracks_metric(config: Config, last: Config) -> bool:
 def _has_loss(config: Config) -> bool:
     """Whether `mode.loss` names a loss of this stage's mode."""
     mode = config.mode
-    if mode.loss is None or mode.has_own_loss:
-        return mode.has_own_loss
+    if mode.loss is None or mode.has_custom_loss:
+        return mode.has_custom_loss
     # Imported here, so that other mistakes in the config do not wait for torch.
     from trainers.losses.objectives import make_objective
     from trainers.losses.policy_gradient import LOSSES

@@ -60,7 +60,7 @@ def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
     whole = resolved(replace(command, overrides=tuple(shared)).compose(), shared)
     names = _checked_names(whole)
     from_preset = _overrides_by_stage(command, leaves("stage", whole.stage))
-    if "stages" in whole.typed:  # the command may pick some of an experiment's stages
+    if "stages" in whole.overridden:  # the command may pick some of an experiment's stages
         from_preset = {name: items for name, items in from_preset.items() if name in names}
     given = _overrides_by_stage(command, _parsed_values([item for item in command.overrides if item not in shared]))
     for name in (*from_preset, *given):
@@ -92,7 +92,9 @@ def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
 
 def without_stages(config: Config) -> Config:
     """The config of a plain run. Stage settings are refused, unless `stages=null` has disabled an experiment's."""
-    if config.stage and ("stages" not in config.typed or any(is_within(key, "stage") for key in config.typed)):
+    if config.stage and (
+        "stages" not in config.overridden or any(is_within(key, "stage") for key in config.overridden)
+    ):
         key, _ = next(leaves("stage", config.stage), ("stage", None))
         raise UserError(f"{key} has no effect without stages. Leave it out, or name them, as in 'stages=[sft,dpo]'.")
     return replace(config, stage={})
@@ -124,7 +126,7 @@ def _checked_names(whole: Config) -> list[str]:
         mode = mode_of_stage(name)
         if name.lower() in map(str.lower, names[:at]):
             raise UserError(f"Two stages are named {name}, and each needs a folder. Name the second {mode}2.")
-    if {"mode", "mode.name"} & whole.typed:
+    if {"mode", "mode.name"} & whole.overridden:
         raise UserError(
             "mode has no effect with stages, whose names are their modes. Leave it out, or set stages=null."
         )

@@ -10,7 +10,7 @@ from pipeline.runs.summary import Metrics
 from pipeline.setup.models import Models
 from trainers.distributed.sharding import is_sharded
 from trainers.rewards.reasoning import reasoning_of
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.loaded import LoadedModel
 
 _SHOWN_TOKENS = 128  # unless the user sets a limit
@@ -23,10 +23,10 @@ def greedy_completions(run: Run, model: LoadedModel, examples: list[Example]) ->
     if not prompts or config.mode.trains_reward_model or is_sharded(model.scorer):
         return []
     limit = min(config.sampling.max_new_tokens, config.data.max_length - max(map(len, prompts)))
-    if "sampling.max_new_tokens" not in config.typed:
+    if "sampling.max_new_tokens" not in config.overridden:
         limit = min(limit, _SHOWN_TOKENS)
     settings = replace(config.sampling, temperature=0, max_new_tokens=limit)
-    turns = BuiltinSampler(model.scorer, settings, model.stop_ids(), len(tokenizer)).sample(
+    turns = SamplingEngine(model.scorer, settings, model.stop_ids(), len(tokenizer)).sample(
         prompts, 1, [[0]] * len(prompts)
     )
     return [(tokenizer.decode(turn.input.ids), reasoning_of(tokenizer).decode(turn, tokenizer)) for (turn,) in turns]

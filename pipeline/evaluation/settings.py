@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from conf.schema import Config, Source
-from data.corpus.prepare import quietly
+from data.corpus.prepare import without_warnings
 from data.errors import UserError
 from data.layouts.detection import FIRST_ROWS, known_columns
 from data.reading.sources import open_source
 from data.storage import user_path
-from pipeline.config.layers import laid_over
+from pipeline.config.layers import merge_stored_run
 from pipeline.process.console import say
 from pipeline.runs.migrate import has_first_defaults
 from pipeline.runs.places import place_of
@@ -34,7 +34,7 @@ _OF_TOKENS = (
 
 
 def _names_no_data(config: Config) -> bool:
-    return "data" not in config.typed and list(config.data.sources) == ["demo"]
+    return "data" not in config.overridden and list(config.data.sources) == ["demo"]
 
 
 def _was_trained_on(source: Source, run: StoredRun) -> bool:
@@ -59,11 +59,11 @@ def _take_reading(config: Config, trained: Config) -> None:
     """Read other rows as the run read its own: as plain text if it did, and by its columns where they have those."""
     is_plain = not any(source.chat for source in trained.data.sources.values())
     for name, source in config.data.sources.items():
-        source.chat &= not is_plain or f"data.sources.{name}.chat" in config.typed
+        source.chat &= not is_plain or f"data.sources.{name}.chat" in config.overridden
         was = trained.data.sources.get(name, source).columns
         mapped = {ours: theirs for ours, theirs in asdict(was).items() if theirs and not getattr(source.columns, ours)}
         if mapped:
-            with quietly():
+            with without_warnings():
                 rows, held_out = open_source(source, known_columns(replace(source.columns, **mapped)))
                 present = {
                     "none",
@@ -84,7 +84,7 @@ def _is_of_a_call(function: str | None) -> bool:
 
 def with_settings_of(run: StoredRun, config: Config) -> Config:
     """The evaluation's config, with the mode, the tokens, the rewards and the reference of the run."""
-    trained, merged, config = run.config, laid_over(run.config, config), deepcopy(config)
+    trained, merged, config = run.config, merge_stored_run(run.config, config), deepcopy(config)
     taken = [f"data.{name}" for name in _OF_TOKENS]
     named = [source for source in config.data.sources.values() if not source.eval_path]
     if _names_no_data(config) or any(_was_trained_on(source, run) for source in named):
@@ -110,7 +110,9 @@ def with_settings_of(run: StoredRun, config: Config) -> Config:
         value = getattr(merged, section)
         setattr(config, section, replace(getattr(config, section), **{name: getattr(value, name)}) if name else value)
     config.auto = frozenset(key for key in config.auto if key not in taken and key.partition(".")[0] not in taken)
-    config.data.template = config.data.template if "data.template" in config.typed else None  # the model has it now
+    config.data.template = (
+        config.data.template if "data.template" in config.overridden else None
+    )  # the model has it now
     _take_models(run, merged, config)
     reference = f", against {config.model.reference}" if config.model.reference else ""
     say(f"Keys that are not given are those of the run in {run.folder}: mode={config.mode.name}{reference}.")
@@ -122,7 +124,7 @@ def _as_in_training(run: StoredRun, merged: Config, config: Config, *, own_rows:
     if (labels := run.summary.labels) and merged.mode.traits.loss_input == "labels" and "mode.balance" in config.auto:
         weights = {"desirable_weight": labels.desirable_weight, "undesirable_weight": labels.undesirable_weight}
         derived: dict[str, Any] = {
-            name: weight for name, weight in weights.items() if f"mode.{name}" not in config.typed
+            name: weight for name, weight in weights.items() if f"mode.{name}" not in config.overridden
         }
         merged.mode = replace(merged.mode, balance=False, **derived)
     if config.sampling.engine == "builtin":
@@ -137,7 +139,7 @@ def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
     """Measure against the run's reference, or else its starting model, held and computed as in training."""
     model, was = config.model, run.config.model
     config.train.precision = merged.train.precision
-    if "model.reference" in config.typed or model.reference or config.mode.trains_reward_model:
+    if "model.reference" in config.overridden or model.reference or config.mode.trains_reward_model:
         return
     key, path, revision = ("model.reference", was.reference, was.reference_revision)
     if path is None:

@@ -45,7 +45,7 @@ _watching: list[None] = []  # non-empty while a call is watched
 
 
 @contextmanager
-def saving_if_stuck(save: Callable[[Abandoned], None]) -> Iterator[None]:
+def save_if_stuck(save: Callable[[Abandoned], None]) -> Iterator[None]:
     """Register a function with which the watchdog saves the run if a call within the block is stuck."""
     _savers.append(save)
     try:
@@ -54,7 +54,7 @@ def saving_if_stuck(save: Callable[[Abandoned], None]) -> Iterator[None]:
         _savers.pop()
 
 
-def from_every_rank(ranks: Ranks, work: Callable[[], T], record_end: Callable[[Abandoned], None]) -> list[T]:
+def call_on_all_ranks(ranks: Ranks, work: Callable[[], T], record_end: Callable[[Abandoned], None]) -> list[T]:
     """Run `work` on every rank and gather the results. All raise Abandoned after a signal, Halted after a UserError.
 
     The watchdog calls `record_end` before it ends the process.

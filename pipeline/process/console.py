@@ -28,12 +28,12 @@ _copies: list[Callable[[str], None]] = []
 _cells: list[CellBars] = []  # has one item while a job runs in a notebook
 
 
-def is_first_rank() -> bool:
+def is_main_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
 # This writes to stdout in a notebook too, where rich would otherwise make each line a separate output.
-console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, quiet=not is_first_rank())
+console = Console(markup=False, highlight=False, emoji=False, force_jupyter=False, quiet=not is_main_rank())
 if in_notebook():
     console.width = _NOTEBOOK_WIDTH
 
@@ -117,7 +117,7 @@ def allow_any_text() -> None:
 
 
 @contextmanager
-def console_lent() -> Iterator[None]:
+def caller_console() -> Iterator[None]:
     """Set up a Python caller's output like the command's, and restore its loggers and stdout after the block."""
     with ExitStack() as stack:
         for log in map(logging.getLogger, (None, "preftune", _BITSANDBYTES_LOG)):
@@ -125,7 +125,7 @@ def console_lent() -> Iterator[None]:
             stack.callback(log.handlers.__setitem__, slice(None), list(log.handlers))
         if isinstance(sys.stdout, io.TextIOWrapper):
             stack.callback(sys.stdout.reconfigure, errors=sys.stdout.errors)
-        if in_notebook() and is_first_rank():
+        if in_notebook() and is_main_rank():
             _cells.append(CellBars())
             stack.callback(_cells.clear)
         allow_any_text()

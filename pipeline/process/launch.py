@@ -17,7 +17,7 @@ import psutil
 from conf.schema import Config
 from data.errors import UserError, first_line
 from data.storage import is_disk_full
-from pipeline.process.console import is_first_rank, printable
+from pipeline.process.console import is_main_rank, printable
 from trainers.runtime.memory import is_out_of_memory
 
 _UNSUPPORTED = {
@@ -30,7 +30,7 @@ _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken p
 _NOTICES = (signal.SIGUSR2, signal.SIGUSR1)  # a scheduler sends one before a time limit or a pre-emption
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_NOTICES)
 _received: list[int] = []  # every signal that this job has had
-_deferred: list[list[int]] = []  # the deferred signals of each active `signals_deferred` block
+_deferred: list[list[int]] = []  # the deferred signals of each active `defer_signals` block
 
 
 class Interrupted(BaseException):
@@ -45,7 +45,7 @@ class Abandoned(Interrupted):
     """A signal interrupted a reward call, which may have left threads running. All ranks raise this together."""
 
 
-def is_one_of_many() -> bool:
+def is_distributed() -> bool:
     """Whether this process was launched as one of several ranks."""
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
@@ -88,20 +88,20 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise Interrupted(number)
 
 
-def signals_interrupt() -> AbstractContextManager[None]:
+def interrupt_on_signals() -> AbstractContextManager[None]:
     """Make a stop signal raise Interrupted at once. Outside the training loop there is nothing to save."""
     _received.clear()
     return handle_signals(_interrupt)
 
 
 @contextmanager
-def signals_deferred() -> Iterator[list[int]]:
+def defer_signals() -> Iterator[list[int]]:
     """Collect stop signals in the yielded list, so that the training loop can act on them between steps."""
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C stops at once, but only in a single process, since a launcher may forward a signal twice.
-        if received and number == signal.SIGINT and not is_one_of_many():
+        if received and number == signal.SIGINT and not is_distributed():
             raise Interrupted(number)
         received.append(number)
 
@@ -127,7 +127,7 @@ def _forward_notice() -> None:
 
 
 @contextmanager
-def exits_refused() -> Iterator[None]:
+def forbid_exit() -> Iterator[None]:
     """Turn an exit in a user function into an error, since it would look like a successful run."""
     real_exit, process = os._exit, os.getpid()
 
@@ -169,7 +169,7 @@ def _cause(error: BaseException) -> str | None:
             "These need less and change it: train.optimizer=adamw_8bit, model.lora.rank=16, with that "
             "model.quantization=nf4, a lower data.max_length. task=plan estimates what each needs."
         )
-    if is_one_of_many() and any(sign in str(error) for sign in _LOST_PEER):
+    if is_distributed() and any(sign in str(error) for sign in _LOST_PEER):
         return "Leaving, as another rank has ended; its message gives the cause."
     if is_disk_full(error):
         return f"Error: {first_line(error)}. Free some disk space under run_dir and cache_dir, then repeat the command."
@@ -182,13 +182,13 @@ def report(error: BaseException) -> None:
     if cause is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
         print(printable("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     if cause:
-        rank = f"[rank {os.environ.get('RANK')}] " if is_one_of_many() else ""
+        rank = f"[rank {os.environ.get('RANK')}] " if is_distributed() else ""
         print(rank + printable(cause), file=sys.stderr, flush=True)
 
 
 def tell_other_ranks(error: BaseException) -> None:
     """Let the other ranks, if there are any, know that this one has failed."""
-    if is_one_of_many():
+    if is_distributed():
         from trainers.distributed.failures import post_failure
 
         post_failure(printable(cause_of(error) or repr(error)))
@@ -199,9 +199,9 @@ def leave(error: BaseException) -> NoReturn:
     report(error)
     code = error.exit_code if isinstance(error, Interrupted) else 1
     tell_other_ranks(error)
-    if is_one_of_many():
+    if is_distributed():
         # In a sweep Hydra would move this rank on to the next job, and a clean exit can wait on the others.
-        if not is_first_rank():
+        if not is_main_rank():
             time.sleep(1)  # if rank 0 failed too, let it record that before the launcher ends it
         hard_exit(code, with_children=isinstance(error, Abandoned))
     _forward_notice()

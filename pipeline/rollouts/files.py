@@ -17,6 +17,7 @@ from pipeline.runs import migrate
 from pipeline.runs.run import Run
 from pipeline.runs.stored import SAMPLES
 from trainers.rewards.functions import as_json
+from trainers.rewards.reasoning import Reasoning
 
 log = logging.getLogger("preftune")
 
@@ -95,7 +96,8 @@ def _episode(at: int, line: Any, row: Prompt, tokenizer: Tokenizer) -> Episode:
     if checksum := line.pop("checksum", None):
         is_intact = checksum == _checksum(at, line)
     else:
-        is_intact = migrate.is_intact_sample(line, turn.text(tokenizer, after_input=isinstance(row.record.prompt, str)))
+        text = Reasoning().decode(turn, tokenizer, after_input=isinstance(row.record.prompt, str))
+        is_intact = migrate.is_intact_sample(line, text)
     if not is_intact or (line["index"], line["prompt_ids"]) != (row.index, row.ids):
         raise ValueError(f"line {at + 1} is not the sample that was written")
     episode = episode_of(row, turn, tokenizer)

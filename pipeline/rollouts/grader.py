@@ -9,7 +9,7 @@ from accelerate.utils import set_seed
 
 from data.corpus.rendering import Rendering
 from data.episodes import Episode, Prompt
-from pipeline.process.abandoning import from_every_rank
+from pipeline.process.abandoning import call_on_all_ranks
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
 from trainers.models.builder import compute_precision
@@ -92,9 +92,9 @@ class Grader:
     def _from_every_rank(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. An error or a signal on one rank is raised on all, so that they can save."""
         run = self.run
-        results = from_every_rank(run.ranks, work, lambda stop: run.end("interrupted", str(stop)))
+        results = call_on_all_ranks(run.ranks, work, lambda stop: run.end("interrupted", str(stop)))
         for judge in self.rewards.judges.values():
-            for complaints in run.ranks.gather(judge.server.complaints):
+            for complaints in run.ranks.gather(judge.server.warnings):
                 for opening, rest in complaints.items():
                     run.warn_once(opening, rest)
         return results

@@ -21,7 +21,7 @@ from trainers.models.builder import ModelBuilder, compute_precision
 from trainers.models.files import policy_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.reasoning import begun_turn, reasoning_of
-from trainers.sampling.protocol import LocalSampler, Sampler, SampleRequest
+from trainers.sampling.sampler import BuiltinSampler, Sampler, SampleRequest
 from trainers.sampling.serving import Serving
 from trainers.sampling.vllm import VllmSampler
 from trainers.scoring.executor import OnProgress
@@ -73,7 +73,7 @@ class Rollouts:
             log.warning(
                 f"{files.path} differs in shape from the server's model, so the built-in sampler is used for it."
             )
-        with closing(LocalSampler(self.run.config.sampling, self.run.ranks)) as sampler:
+        with closing(BuiltinSampler(self.run.config.sampling, self.run.ranks)) as sampler:
             sampler.start()
             yield sampler
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from conf.schema import Config, Mode
 from data.errors import UserError
-from pipeline.config.conversion import typed_config
+from pipeline.config.conversion import config_from_values
 from pipeline.config.settings import differences
 from pipeline.runs import migrate
 from pipeline.runs.state import TrainState
@@ -124,7 +124,7 @@ def _summary(folder: Path, results: list[str], saved: TrainState | None) -> Summ
 
 def _changes(config: Config, folder: Path, saved: TrainState | None) -> list[str]:
     """How the settings differ from the attempt's. A checkpoint's copy stands in for a damaged config.yaml."""
-    if saved and saved.config and not _differences(typed_config(saved.config), config):
+    if saved and saved.config and not _differences(config_from_values(saved.config), config):
         return []
     return _differences(stored_config(folder, saved), config)
 
@@ -132,7 +132,7 @@ def _changes(config: Config, folder: Path, saved: TrainState | None) -> list[str
 def _differences(was: Config, now: Config) -> list[str]:
     """Those that could alter the result. Where the best is kept, so can the keys that it is chosen by."""
     choosing = ("metric ", "metric_best ", "train.eval_every ") if now.train.keeps_best else ()
-    return differences(was, now) + [text for text in differences(was, now, free_too=True) if text.startswith(choosing)]
+    return differences(was, now) + [text for text in differences(was, now, all_keys=True) if text.startswith(choosing)]
 
 
 def stored_config(folder: Path, saved: TrainState | None) -> Config:
@@ -141,7 +141,7 @@ def stored_config(folder: Path, saved: TrainState | None) -> Config:
         return with_stages_moved(read_config(folder / "config.yaml"), folder)
     except UserError:
         if saved and saved.config:
-            return typed_config(saved.config)
+            return config_from_values(saved.config)
         raise
 
 

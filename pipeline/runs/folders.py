@@ -14,7 +14,7 @@ import xxhash
 from filelock import Timeout
 
 from data.errors import UserError
-from data.locks import holding, let_go
+from data.locks import hold_lock, stop_watching
 from data.storage import make_folder
 from pipeline.runs.stored import LOCK
 
@@ -33,7 +33,7 @@ def hold_folder(folder: Path, held: ExitStack) -> None:
     """Make a folder, and keep other runs out of it until `held` closes."""
     make_folder(folder, "run_dir")
     try:
-        held.enter_context(holding(folder / LOCK))
+        held.enter_context(hold_lock(folder / LOCK))
     except Timeout:
         raise UserError(f"Another run is using {folder}. Wait for it, or choose another run_dir.") from None
     except OSError as error:
@@ -42,7 +42,7 @@ def hold_folder(folder: Path, held: ExitStack) -> None:
 
 def remove_folder(folder: Path) -> None:
     """Remove a folder that this job holds."""
-    let_go(folder / LOCK)
+    stop_watching(folder / LOCK)
     shutil.rmtree(folder)
 
 

@@ -54,7 +54,7 @@ def require_possible_metric(config: Config) -> None:
     if not name or config.task != "train" or config.callbacks or name in (known := own_metrics(config)):
         return
     functions = [term.function for term in config.reward.terms.values() if term.function]
-    parts = ["eval/", "train/"] if config.mode.has_own_loss or config.mode.algorithm else []
+    parts = ["eval/", "train/"] if config.mode.has_custom_loss or config.mode.algorithm else []
     if any(not function.startswith("trainers.rewards") for function in functions):
         parts += ["eval/", "train/" if config.mode.samples_each_step else "round/"]
     if not name.startswith(tuple(parts)):

@@ -1,4 +1,5 @@
 """Opens run folders of earlier releases. Stored values are brought to today's format in memory, as they are read.
+Caches and saved models lie outside the run folder, and `data/migrate.py` does the same for them.
 
 Two version numbers in the summary say how a run began, and a resumed run keeps both. `build_version` 1 is the first
 release's way of building a model. `defaults_version` 1 is the first two releases' defaults and row readers.
@@ -39,7 +40,7 @@ def with_first_defaults(given: Config) -> Stored:
     values = asdict(given)
     first = _implicit_settings(values) | {"data.overlong": "truncate", "data.max_dropped": 0.5}
     usual = dict(leaves("", asdict(Config())))
-    named = {key for key, value in leaves("", values) if key in given.typed or value != usual.get(key, value)}
+    named = {key for key, value in leaves("", values) if key in given.overridden or value != usual.get(key, value)}
     rate = {"train.lr": _FIRST_RATES.get(given.mode.name, 5e-6)} if "train.lr" in given.auto else {}
     return _updated(values, {key: value for key, value in first.items() if key not in named} | rate)
 
@@ -49,9 +50,14 @@ def has_first_defaults(run: Summary) -> bool:
 
 
 def summary(stored: Stored) -> Stored:
-    """summary.json. Version 1 was not recorded, and digests of functions were taken of their bytecode."""
+    """summary.json. Version 1 was not recorded."""
     versions = {"defaults_version": 1} | ({"build_version": 1} if stored.get("inputs") else {})
     return versions | stored
+
+
+def comparable_digests(stored: dict[str, str], now: dict[str, str]) -> dict[str, str]:
+    """Of a summary's `code`. Functions given in Python were hashed in another way, and without a prefix."""
+    return {key: digest for key, digest in stored.items() if key in now and (":" in digest) == (":" in now[key])}
 
 
 def train_state(stored: Stored) -> Stored:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from data.errors import UserError
-from data.hub import holds_model
+from data.hub import is_model_folder
 from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.runs.stored import (
@@ -32,7 +32,7 @@ class Weights:
 
     @property
     def is_checkpoint(self) -> bool:
-        return not holds_model(self.path)
+        return not is_model_folder(self.path)
 
     @property
     def adapter(self) -> Path:
@@ -102,7 +102,7 @@ class RunRef:
 
         def model(*names: str) -> list[Path]:
             paths = [self.folder / name for name in names if summary.status == "finished"]
-            return list(filter(holds_model, paths))[:1]
+            return list(filter(is_model_folder, paths))[:1]
 
         best = model(BEST, f"{BEST}/adapter") if summary.best else []  # any other best/ is the user's
         final = [*model("model", "adapter"), *checkpoints(FINAL)]

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from conf.schema import Config
 from data.errors import UserError
-from pipeline.config.conversion import typed_config
-from pipeline.config.layers import laid_over
+from pipeline.config.conversion import config_from_values
+from pipeline.config.layers import merge_stored_run
 from pipeline.runs.attempts import stored_config
 from pipeline.runs.migrate import has_first_defaults, with_first_defaults
 from pipeline.runs.state import TrainState
@@ -21,12 +21,12 @@ def with_stored_settings(config: Config, folder: Path, checkpoints: Checkpoints)
     saved = TrainState.parse(state) if state else None
     with suppress(UserError):  # `find_earlier` says what is wrong with the folder
         if saved and saved.config:  # it has a checksum, while a config.yaml that is cut short may still be read
-            stored = with_stages_moved(typed_config(saved.config), folder)
+            stored = with_stages_moved(config_from_values(saved.config), folder)
         elif saved or _has_result(folder):
             stored = stored_config(folder, None)
     if saved and not stored and has_first_defaults(saved.summary):
-        return replace(typed_config(with_first_defaults(config)), typed=config.typed)
-    return laid_over(stored, config) if stored and stored.task == config.task else config
+        return replace(config_from_values(with_first_defaults(config)), overridden=config.overridden)
+    return merge_stored_run(stored, config) if stored and stored.task == config.task else config
 
 
 def _has_result(folder: Path) -> bool:

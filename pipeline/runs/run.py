@@ -21,12 +21,12 @@ from torch.optim import Optimizer
 from conf.schema import Config
 from data.errors import UserError, first_line
 from data.locks import lost_folder
-from data.reading.given import ROWS, keep_rows, rows_of
+from data.reading.in_memory import ROWS, keep_rows, rows_of
 from data.storage import finite, make_folder, remove_scratch, user_path, write_text
 from pipeline.config.settings import keys_that_may_change, settings
 from pipeline.process.console import cell_text, copied_to, say
-from pipeline.process.launch import Interrupted, cause_of, exits_refused
-from pipeline.runs import inputs, outputs
+from pipeline.process.launch import Interrupted, cause_of, forbid_exit
+from pipeline.runs import inputs, migrate, outputs
 from pipeline.runs.attempts import BEGAN, Earlier, find_earlier, set_aside
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder, require_shared
 from pipeline.runs.log_file import LogFile
@@ -179,7 +179,7 @@ class Run:
     def _edited_since(self, before: Summary) -> list[str]:
         """The keys that name a function of the user's whose code was another then."""
         now = inputs.code_digests(self.config)
-        return [key for key, digest in (before.code or {}).items() if now.get(key, digest) != digest]
+        return [key for key, digest in migrate.comparable_digests(before.code or {}, now).items() if now[key] != digest]
 
     def _write_records(self) -> None:
         """Write config.yaml and summary.json, once the files of a superseded attempt are out of the way."""
@@ -297,7 +297,7 @@ def open_run(
             require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():
                 write_text(chosen / BEGAN, run.today.isoformat())
-            with exits_refused(), run.at_end:
+            with forbid_exit(), run.at_end:
                 yield run
             run.end("finished")
         except BaseException as error:

@@ -17,7 +17,7 @@ from data.errors import UserError, first_line
 from data.storage import user_path
 from data.tokens.chat import CHATML
 from data.tokens.extensions import without_extension
-from pipeline.config.conversion import typed_config
+from pipeline.config.conversion import config_from_values
 from pipeline.config.settings import settings
 from pipeline.runs import migrate
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
@@ -58,7 +58,7 @@ def read_config(path: Path) -> Config:
         values = yaml.safe_load(path.read_text(encoding="utf-8"))
         if not isinstance(values, dict):
             raise ValueError("it holds no settings")
-        return typed_config(migrate.config(values))
+        return config_from_values(migrate.config(values))
     except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(
             f"{path} is not a run's config: {first_line(error)}. Restore it, or move {path.parent} away."

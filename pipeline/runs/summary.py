@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from conf.schema import Mode
+from data.migrate import BUILD_VERSION
 
 FORMAT_VERSION = 1
-BUILD_VERSION = 2
 DEFAULTS_VERSION = 2
 _WRITTEN_AS_NULL = ("wandb_id", "added_template")
 

@@ -45,5 +45,5 @@ def save_results(run: Run, policy: LoadedModel) -> None:
     if config.train.keeps_best:
         run.best.clear()
     # Only now, as until here a restart needs them.
-    if not config.train.final_state and "train.keep_checkpoints" not in config.typed:
+    if not config.train.final_state and "train.keep_checkpoints" not in config.overridden:
         run.checkpoints.clear()

@@ -13,11 +13,11 @@ from data.errors import UserError
 from data.examples import Example
 from data.tokens.tokenizer import Tokenizer
 from pipeline.config import rules
-from pipeline.config.checks import of_lengths
+from pipeline.config.checks import length_problems
 from pipeline.config.rules import Choice, Choices
 from pipeline.process.console import say
 from pipeline.runs.run import Run
-from pipeline.setup.memory import Demand, Sizer, sizer_of
+from pipeline.setup.memory import DataProfile, Sizer, sizer_of
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
 from trainers.memory.choice import choose
 from trainers.memory.lengths import Lengths
@@ -65,7 +65,7 @@ def choose_for_model(config: Config) -> dict[str, str]:
         reasons |= settle(config, {"data.max_length": rules.max_length(run_context(config))})
     if samples and tokenizer:
         reasons |= choose_reply_length(config, tokenizer)
-    if problems := list(of_lengths(config)):
+    if problems := list(length_problems(config)):
         raise UserError("\n".join(problems))
     return reasons
 
@@ -92,9 +92,9 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
     longest, lengths = _longest(config, train), _lengths(train)
     if not (shorter := [length for length in reversed(_round_lengths(config)) if length < longest]):
         return False
-    demand = Demand.of_steps(config, vocabulary, lengths, 1, 0)
+    demand = DataProfile.of_steps(config, vocabulary, lengths, 1, 0)
     if config.mode.is_online:
-        demand = Demand.of_samples(config, vocabulary, lengths.prompts)
+        demand = DataProfile.of_samples(config, vocabulary, lengths.prompts)
     fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, demand), shorter))
     if fitting in (None, config.data.max_length):
         return False

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from conf.schema import Config
 from data.corpus.corpus import Corpus, load_corpora
-from data.corpus.prepare import Request, quietly
+from data.corpus.prepare import ExampleSpec, without_warnings
 from data.corpus.rendering import Rendering
-from data.corpus.trials import Trial
+from data.corpus.trials import TrialAdvisor
 from data.errors import UserError
 from data.tokens.chat import extend_template
 from data.tokens.extensions import Extension
@@ -32,7 +32,7 @@ def rendering_of(run: Run, vocabulary: Vocabulary) -> Rendering:
     return Rendering(vocabulary.tokenizer, run.config.data, vocabulary.stops, run.today)
 
 
-def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = None) -> RunData:
+def prepare_data(run: Run, request: ExampleSpec, vocabulary: Vocabulary | None = None) -> RunData:
     """The tokenizer, unless it is given, and the examples.
 
     All ranks call this: one on each file system prepares, and the rest wait.
@@ -49,13 +49,13 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
         train, held_out = corpora(config, rendering, request, training=training)
     # A limit may have left out examples that the shorter length cuts, and the digests cover those too.
     if shorten_to_data(run, (train, held_out)) and any(part.summary()["unused"] for part in (train, held_out)):
-        with quietly():
+        with without_warnings():
             train, held_out = corpora(config, rendering, request, training=training)
     fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
     if len(set(fingerprints)) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
     for side, corpus, words in (("train", train, "training"), ("eval", held_out, "held-out")):
-        for name, account in corpus.accounts.items():
+        for name, account in corpus.source_stats.items():
             source = f"data.sources.{name}"
             run.pin(
                 f"{source}.{side}", account.digest, f"The {words} data of {source} ({config.data.sources[name].path})"
@@ -77,25 +77,25 @@ def prepare_data(run: Run, request: Request, vocabulary: Vocabulary | None = Non
 
 def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
     """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
-    accounts = data.held_out.accounts
+    accounts = data.held_out.source_stats
     sources = {name: config.data.sources[name] for name in accounts if view in accounts[name].offers}
     if not sources:
         return None
     # Only the prompts are trained on, so the state of the replies must not stop the run.
     rendering = data.rendering.with_settings(sources=sources, max_dropped=1.0)
-    return corpora(config, rendering, Request(view), training=False)[1]
+    return corpora(config, rendering, ExampleSpec(view), training=False)[1]
 
 
-def prompt_request(config: Config) -> Request:
+def prompt_request(config: Config) -> ExampleSpec:
     sampling = config.sampling
     first_tokens = (sampling.min_first_tokens, sampling.max_first_tokens)
-    return Request("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
+    return ExampleSpec("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
 
 
 def corpora(
     config: Config,
     rendering: Rendering,
-    request: Request,
+    request: ExampleSpec,
     *,
     training: bool,
     pinned: dict[tuple[str, str], str] | None = None,
@@ -109,11 +109,11 @@ def corpora(
     )
 
 
-def _trial(config: Config) -> Trial | None:
+def _trial(config: Config) -> TrialAdvisor | None:
     """The run as a trial, if its settings bound the examples that it takes."""
     mode, train = config.mode, config.train
     if config.task == "train" and mode.has_rounds:
-        return Trial(mode.rounds * mode.prompts, config.data)
+        return TrialAdvisor(mode.rounds * mode.prompts, config.data)
     if config.task == "train" and train.max_steps:
-        return Trial(math.ceil(train.max_steps / mode.updates) * train.batch_size, config.data)
+        return TrialAdvisor(math.ceil(train.max_steps / mode.updates) * train.batch_size, config.data)
     return None

@@ -15,9 +15,9 @@ from pipeline.runs.summary import Memory
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import Schedule, lengths_of, round_examples, total_steps
 from trainers.memory.advice import advise
-from trainers.memory.choice import checkpointings, choose, splits
+from trainers.memory.choice import checkpointings, choose, memory_settings
 from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
-from trainers.memory.estimate import Draw, Workload
+from trainers.memory.estimate import SamplingBatch, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision
@@ -30,60 +30,64 @@ log = logging.getLogger("preftune")
 
 
 @dataclass
-class Demand:
+class DataProfile:
     """What a run's data ask of a model."""
 
     vocabulary: Vocabulary
     lengths: Lengths
     steps: int
     tokens: int  # of all steps, with each prompt once
-    draw: Draw | None
-    held_out: Draw | None = None  # the samples of an evaluation
+    draw: SamplingBatch | None
+    held_out: SamplingBatch | None = None  # the samples of an evaluation
 
     @classmethod
-    def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> "Demand":
+    def of_steps(
+        cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int
+    ) -> "DataProfile":
         """`shown` is the longest of the prompts that the model answers before and after, or 0 if there is none."""
         replies = config.train.show_replies if not config.mode.trains_reward_model else 0
         tokens = round(steps * config.train.batch_size * lengths.tokens().mean())
-        return cls(vocabulary, lengths, steps, tokens, Draw(replies, 1, shown) if replies and shown else None)
+        return cls(vocabulary, lengths, steps, tokens, SamplingBatch(replies, 1, shown) if replies and shown else None)
 
     @classmethod
-    def of_schedule(cls, schedule: Schedule, data: RunData) -> "Demand":
+    def of_schedule(cls, schedule: Schedule, data: RunData) -> "DataProfile":
         answered = data.held_out.examples(schedule.config.train.show_replies)
         shown = max((len(example.prompt) for example in answered), default=0)
         return cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
 
     @classmethod
-    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "DataProfile":
         """From the lengths of all prompts. Every reply is taken to reach `sampling.max_new_tokens`."""
         return (cls._of_groups if config.mode.samples_each_step else cls._of_rounds)(config, vocabulary, prompts)
 
     @classmethod
-    def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+    def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "DataProfile":
         mode, train = config.mode, config.train
         steps = total_steps(config, len(prompts))
         lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, mode.samples)
         tokens = round(steps * train.batch_size * lengths.tokens().mean())
-        return cls(vocabulary, lengths, steps, tokens, Draw(train.batch_size, mode.samples, int(prompts.max())))
+        return cls(
+            vocabulary, lengths, steps, tokens, SamplingBatch(train.batch_size, mode.samples, int(prompts.max()))
+        )
 
     @classmethod
-    def _of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "Demand":
+    def _of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "DataProfile":
         mode, train, reply = config.mode, config.train, config.sampling.max_new_tokens
         replies = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
         drawn, examples = min(mode.prompts, len(prompts)), round_examples(config, len(prompts))
         steps = total_steps(config, len(prompts))
         lengths = Lengths.of_groups(prompts, reply, replies)
         tokens = round(steps * min(train.batch_size, examples) * lengths.tokens().mean())
-        return cls(vocabulary, lengths, steps, tokens, Draw(drawn, mode.samples, int(prompts.max())))
+        return cls(vocabulary, lengths, steps, tokens, SamplingBatch(drawn, mode.samples, int(prompts.max())))
 
     @classmethod
-    def of_prompts(cls, config: Config, data: RunData) -> "Demand":
+    def of_prompts(cls, config: Config, data: RunData) -> "DataProfile":
         def prompt_lengths(corpus: Corpus) -> np.ndarray:
             return lengths_of(corpus.table, np.arange(len(corpus))).prompts
 
         demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
         if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):
-            demand.held_out = Draw(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
+            demand.held_out = SamplingBatch(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
         return demand
 
 
@@ -91,7 +95,7 @@ class Demand:
 class Sizer:
     """Gives a demand's workload under any config. It builds empty models, each kind once, and reads no weights."""
 
-    demand: Demand
+    demand: DataProfile
     device: Device
     like: torch.device | None  # what decides `train.precision=auto`. None: a GPU that has bf16.
     version: int = BUILD_VERSION
@@ -131,12 +135,12 @@ class Sizer:
         return sum(weight.nbytes for weight in model.parameters())
 
 
-def sizer_here(run: Run, demand: Demand, ranks: int) -> Sizer:
+def sizer_here(run: Run, demand: DataProfile, ranks: int) -> Sizer:
     device = run.ranks.device
     return Sizer(demand, this_device(device, ranks), device, run.summary.build_version)
 
 
-def sizer_of(run: Run, demand: Demand) -> Sizer:
+def sizer_of(run: Run, demand: DataProfile) -> Sizer:
     """A sizer for the GPUs that a plan names, or else for this machine."""
     hardware = run.config.plan if run.config.task == "plan" else Hardware()
     if hardware.gpu_gb:
@@ -144,7 +148,7 @@ def sizer_of(run: Run, demand: Demand) -> Sizer:
     return sizer_here(run, demand, max(hardware.gpus, run.ranks.size))
 
 
-def require_fit(run: Run, demand: Demand) -> None:
+def require_fit(run: Run, demand: DataProfile) -> None:
     """Refuse a run that cannot fit, and warn of one that probably does not. It loads no weights."""
     sizer = sizer_here(run, demand, run.ranks.size)
     try:
@@ -189,8 +193,8 @@ def host_warning(device: Device, needed: float) -> str | None:
 def fit_steps(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
     """Choose the micro-batch and the checkpointing for these steps, and say so if memory has decided them."""
     estimate = fit_to_steps(executor, config, lengths, steps)
-    split = executor.split
-    if split != next(splits(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
+    split = executor.memory_setting
+    if split != next(memory_settings(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
         say(f"To fit the memory, steps use micro-batches of {split.micro_tokens:,} tokens and {split.checkpointing}.")
     sizes = (round(size / 1e9, 3) for size in (estimate.peak, estimate.tensors))
     run.summary.memory = Memory(split.micro_tokens, str(split.checkpointing), *sizes)

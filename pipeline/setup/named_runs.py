@@ -5,7 +5,7 @@ from pathlib import Path
 
 from conf.schema import Config
 from data.errors import UserError
-from data.hub import holds_model
+from data.hub import is_model_folder
 from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.runs.ref import RunRef, Weights, run_that_saved
@@ -19,7 +19,7 @@ def with_models_of_runs(config: Config) -> Config:
     """
     config = deepcopy(config)
     model, scores, uses = config.model, config.mode.trains_reward_model, config.task in ("chat", "eval")
-    if config.task == "eval" and "mode" not in config.typed and is_run(folder := user_path(model.path)):
+    if config.task == "eval" and "mode" not in config.overridden and is_run(folder := user_path(model.path)):
         scores |= read_summary(RunRef.named(folder, "model.path").folder).is_reward_model  # it takes the run's mode
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
     if uses and (trained := run_that_saved(model.path)):
@@ -39,10 +39,14 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
     """
     folder = user_path(path)
-    if folder.name in ("model", BEST) and not holds_model(folder) and holds_model(adapter := Weights(folder).adapter):
+    if (
+        folder.name in ("model", BEST)
+        and not is_model_folder(folder)
+        and is_model_folder(adapter := Weights(folder).adapter)
+    ):
         say(f"{key}={path} was saved without a merged model, so {adapter} is taken.")
         return str(adapter)
-    if not folder.is_dir() or holds_model(folder):
+    if not folder.is_dir() or is_model_folder(folder):
         return path
     if not is_run(folder):
         if jobs := job_folders(folder):
@@ -54,7 +58,7 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     chosen, why, best = _as_model(ref.weights(), run, named), "", run.summary.best
     if best and chosen.is_relative_to(run.folder / BEST):
         why = f", of step {best.step:,}, which had the best {best.metric}"
-    if as_trained and run.config.model.quantization != "none" and holds_model(adapter := Weights(chosen).adapter):
+    if as_trained and run.config.model.quantization != "none" and is_model_folder(adapter := Weights(chosen).adapter):
         chosen, why = adapter, f"{why}, on its base in {run.config.model.quantization}"
     if best and (others := ref.all_weights()[1:]) and not others[0].is_checkpoint:
         why += f". The last step's is {others[0].path}"
@@ -86,4 +90,6 @@ def _require_model(run: StoredRun, named: str, reward: bool) -> None:
     if summary.task != "train":
         raise UserError(f"{named} is a run of task={summary.task}, which saves no model. Name a training run.")
     if summary.is_reward_model and not reward:
-        raise UserError(f"{named} trained a reward model, which writes no replies. To evaluate it, set mode=reward.")
+        raise UserError(
+            f"{named} trained a reward model, which generates no completions. To evaluate it, set mode=reward."
+        )

@@ -18,7 +18,7 @@ from conf.schema import Config, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
 from data.storage import user_path
 from data.tokens.chat import install_template
-from data.tokens.conversation import Asked, Conversation
+from data.tokens.conversation import ChatPrompt, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
 from pipeline.config.command import Command
 from pipeline.config.overrides import key_of
@@ -29,12 +29,11 @@ from pipeline.process.launch import Interrupted
 from pipeline.runs.stored import StoredRun, is_run, stage_folders
 from pipeline.setup.named_runs import with_models_of_runs
 from trainers.distributed.ranks import Ranks
-from trainers.models.builder import BUILD_VERSION
 from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, run_context
 from trainers.models.vocabulary import load_vocabulary
+from trainers.sampling.engine import SamplingEngine
 from trainers.sampling.generation import own_sampling
 from trainers.sampling.prompt_cache import PromptCache
-from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.loaded import LoadedModel
 
 log = logging.getLogger("preftune")
@@ -107,7 +106,7 @@ class _Speaker:
     repetition_penalty: float
     cache: PromptCache | None
 
-    def ask(self, question: str) -> Asked:
+    def ask(self, question: str) -> ChatPrompt:
         """The prompt for a question. A conversation that has outgrown its room loses the older half of what fits.
 
         Any loss at the start makes the model read all the rest again, which would otherwise happen in every turn.
@@ -119,13 +118,13 @@ class _Speaker:
         shorter.turns = asked.earlier[len(asked.earlier) // 4 * 2 :]
         return shorter.ask(question)
 
-    def reply(self, asked: Asked, seed: list[int], *, interactive: bool) -> None:
+    def reply(self, asked: ChatPrompt, seed: list[int], *, interactive: bool) -> None:
         """Write the reply as it is drawn, and keep it. At a terminal, Ctrl-C ends it there."""
         limit, conversation, stops = self.sampling.max_new_tokens, self.conversation, self.model.stop_ids()
         self._tell_of_losses(asked)
         room = min(limit, conversation.context - len(asked.ids))
         settings = replace(self.sampling, max_new_tokens=room)
-        sampler = BuiltinSampler(self.model.scorer, settings, stops, len(conversation.tokenizer))
+        sampler = SamplingEngine(self.model.scorer, settings, stops, len(conversation.tokenizer))
         ids: list[int] = []
         shown, finished = "", False
 
@@ -148,7 +147,7 @@ class _Speaker:
             say(f"[{'stopped' if stopped else ending}]", "dim")
         conversation.add(asked, text, finished=finished)
 
-    def _tell_of_losses(self, asked: Asked) -> None:
+    def _tell_of_losses(self, asked: ChatPrompt) -> None:
         who, room = f"the {self.label or 'model'}", f"A prompt has room for {self.conversation.room:,} tokens"
         if lost := (len(self.conversation.turns) - len(asked.earlier)) // 2:
             say(f"[{room}, so {who} no longer sees the oldest {lost} of its exchanges.]", "yellow")
@@ -178,9 +177,7 @@ def _load(config: Config, ranks: Ranks) -> list[_Speaker]:
     sides = {label: Conversation(tokenizer, data, style, reserve, vocabulary.stops) for label in _files(config)}
     # Loading plans for scoring at this length, which a chat never does.
     config = replace(config, data=replace(data, max_length=min(data.max_length, _SCORING_LENGTH)))
-    models = {
-        label: LoadedModel(config, files, vocabulary, ranks, BUILD_VERSION) for label, files in _files(config).items()
-    }
+    models = {label: LoadedModel(config, files, vocabulary, ranks) for label, files in _files(config).items()}
     return [
         _Speaker(label, model, sides[label], sampling, penalty, PromptCache.of(model.scorer))
         for label, model in models.items()

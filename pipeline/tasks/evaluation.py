@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 
 from conf.conditions import SAMPLING, SCORING
-from data.corpus.bare import has_only_prompts
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
+from data.corpus.prompt_only import has_only_prompts
 from data.errors import UserError
 from pipeline.config.rules import Choice
 from pipeline.config.usage import refuse_keys_that_need
@@ -86,7 +86,7 @@ def evaluate(run: Run) -> None:
 def _on_completions(run: Run, objective: Objective) -> tuple[RunData, list[Evaluator]]:
     config = run.config
     refuse_keys_that_need(config, SAMPLING, SCORING)
-    data = prepare_data(run, Request(objective.view))
+    data = prepare_data(run, ExampleSpec(objective.view))
     if config.mode.balance:
         objective = weigh_classes(run, data.train.table)
     loss = LossEvaluator(run, objective, data.held_out)

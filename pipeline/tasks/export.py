@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from conf.schema import Config
 from data.errors import UserError, first_line
-from data.hub import holds_model
+from data.hub import is_model_folder
 from data.storage import user_path
 from pipeline.process.console import say
 from pipeline.reporting.card import is_on_the_hub, without_private_values
@@ -46,7 +46,7 @@ def export(request: Config, ranks: Ranks) -> None:
 def _named(request: Config, ranks: Ranks) -> Weights:
     """The checkpoint or the model folder that `checkpoint` names."""
     named = user_path(str(request.checkpoint))
-    if holds_model(named):
+    if is_model_folder(named):
         if not request.hub.id:
             raise UserError(f"{named} is a model folder already. To upload it, add hub.id=YOU/NAME.")
     elif is_run(named):
@@ -59,7 +59,7 @@ def _named(request: Config, ranks: Ranks) -> Weights:
 def _of_run(request: Config, ranks: Ranks) -> Weights:
     """The weights that stand for the run in `run_dir`."""
     folder = RunRef.named(user_path(str(request.run_dir)), "run_dir", reward=request.mode.trains_reward_model).folder
-    if holds_model(folder):
+    if is_model_folder(folder):
         raise UserError(f"run_dir={folder} is a model's folder. To upload it, give it as checkpoint instead.")
     if not (weights := RunRef(folder).weights()):
         raise UserError(
@@ -94,7 +94,7 @@ def _ready(weights: Weights, destination: Path, request: Config) -> Path | None:
     if not weights.is_checkpoint:
         if request.checkpoint:
             return weights.path
-        if wanted == "adapter" and holds_model(weights.adapter):
+        if wanted == "adapter" and is_model_folder(weights.adapter):
             return weights.adapter
         if weights.path.name != "adapter" and (request.model.save_dtype != "bf16" or _is_in_bf16(weights.path)):
             return weights.path

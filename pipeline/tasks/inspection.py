@@ -11,9 +11,9 @@ from rich.text import Text
 
 from data.batching.batches import batch_tokens
 from data.corpus.corpus import Corpus
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from data.examples import Example
-from data.reading.folders import list_files
+from data.reading.folders import abbreviated_list
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import console, printable, say, show_table
 from pipeline.runs.run import Run
@@ -27,7 +27,7 @@ _WRITTEN, _SHOWN, _BINS = 100, 3, 8
 def inspect(run: Run) -> None:
     config = run.config
     mode = config.mode
-    data = prepare_data(run, prompt_request(config) if mode.is_online else Request(make_objective(mode).view))
+    data = prepare_data(run, prompt_request(config) if mode.is_online else ExampleSpec(make_objective(mode).view))
     run.start()
     tokenizer, first = data.vocabulary.tokenizer, data.train.examples(_WRITTEN)
     run.write_lines("examples.jsonl", [_line(example, tokenizer) for example in first])
@@ -128,7 +128,7 @@ def _show_sources(data: DataSummary) -> None:
         say(f"Layout of {name}: {layouts}.{unread}")
         for side, split in (("train", train), ("eval", held_out)):
             if name in split.sources and split.sources[name].files:
-                say(f"Files of {name} for {side}: {list_files(split.sources[name].files)}.")
+                say(f"Files of {name} for {side}: {abbreviated_list(split.sources[name].files)}.")
     rows = [
         ["rows read", train.rows, held_out.rows],
         ["examples kept", train.examples, held_out.examples],

@@ -15,11 +15,11 @@ from pipeline.process.console import say, show_table
 from pipeline.runs.run import Run
 from pipeline.setup.data import prepare_data
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import Demand, host_warning, sizer_of
+from pipeline.setup.memory import DataProfile, host_warning, sizer_of
 from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
 from trainers.memory.choice import choose
 from trainers.memory.devices import gigabytes
-from trainers.memory.estimate import OVERHEAD, Estimate, Split, Workload
+from trainers.memory.estimate import OVERHEAD, Estimate, MemorySetting, Workload
 from trainers.memory.lengths import Lengths
 from trainers.models.files import check_context, policy_files
 from trainers.models.tiny import tiny_tokenizer
@@ -49,7 +49,7 @@ def plan(run: Run) -> None:
     _show_verdict(workload, estimate, fits, advice)
 
 
-def _demand(run: Run) -> tuple[Demand, str | None]:
+def _demand(run: Run) -> tuple[DataProfile, str | None]:
     """What the data ask, and what had to be assumed of them."""
     config, algorithm = run.config, make_algorithm(run.config)
     files = policy_files(config)
@@ -65,16 +65,16 @@ def _demand(run: Run) -> tuple[Demand, str | None]:
     return algorithm.plan(run, prepare_data(run, algorithm.request), Fork()), None
 
 
-def _longest_possible(config: Config, replies: int) -> tuple[Demand, str]:
+def _longest_possible(config: Config, replies: int) -> tuple[DataProfile, str]:
     train, data, vocabulary = config.train, config.data, _stand_in_vocabulary(config)
     if config.mode.is_online:
         count = config.mode.prompts if config.mode.has_rounds else _training_rows(config)
         prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
-        return Demand.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
+        return DataProfile.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
     whole = math.floor if train.drop_last else math.ceil
     steps = train.max_steps or train.epochs * max(1, whole(_training_rows(config) / train.batch_size))
     lengths = Lengths.at_most(data, replies, train.batch_size * min(steps, 1024))
-    demand = Demand.of_steps(config, vocabulary, lengths, steps, data.prompt_floor)
+    demand = DataProfile.of_steps(config, vocabulary, lengths, steps, data.min_prompt_length)
     return demand, "each of a pair's replies fills" if replies == 2 else "each fills"
 
 
@@ -95,7 +95,7 @@ def _training_rows(config: Config) -> int:
     return int(min(total, data.max_examples or total))
 
 
-def _figures(workload: Workload, demand: Demand, split: Split, estimate: Estimate) -> dict[str, Any]:
+def _figures(workload: Workload, demand: DataProfile, split: MemorySetting, estimate: Estimate) -> dict[str, Any]:
     def gb(size: float) -> float:
         return round(float(size) / 1e9, 3)
 
@@ -116,7 +116,7 @@ def _figures(workload: Workload, demand: Demand, split: Split, estimate: Estimat
     }
 
 
-def _show(workload: Workload, demand: Demand, split: Split, estimate: Estimate) -> None:
+def _show(workload: Workload, demand: DataProfile, split: MemorySetting, estimate: Estimate) -> None:
     phases, model = estimate.phases, workload.model
     found = dict.fromkeys(name for parts in (estimate.parts, *phases.values()) for name in parts)
     names = sorted(found, key=lambda name: name == OVERHEAD)

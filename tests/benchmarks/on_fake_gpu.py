@@ -26,7 +26,7 @@ from trainers.distributed.ranks import Ranks
 from trainers.losses.policy_gradient import PolicyLoss
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.structure import blocks
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.executor import Executor
 from trainers.training.token_trainer import EpisodeBatch, TokenTrainer
 
@@ -98,7 +98,7 @@ def sampling(continuous=True, **model):
     def work(gpu, scorer):
         scorer.continuous = continuous  # its proof compares numbers on the host
         settings = Sampling(max_new_tokens=NEW_TOKENS, top_p=0.9)
-        sampler = BuiltinSampler(scorer, settings, [2], VOCABULARY)
+        sampler = SamplingEngine(scorer, settings, [2], VOCABULARY)
         gpu.restart()
         sampler.sample([[5, 6, 7], [5, 8]], 2, [[0], [1]])
         return gpu.tally

@@ -5,7 +5,7 @@ import pytest
 
 from conf.schema import Data, Source
 from data.corpus.corpus import load_corpora
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from tests.data.samples import write_jsonl
 from trainers.models.tiny import tiny_tokenizer
 
@@ -40,7 +40,7 @@ def corpora(tmp_path, tokenizer):
         named = given if isinstance(given, dict) else {"mine": given}
         sources = {name: as_source(source, questions) for name, source in named.items()}
         config = Data(sources=sources, **{"eval_fraction": 0.0} | settings)
-        request = view if isinstance(view, Request) else Request(view)
+        request = view if isinstance(view, ExampleSpec) else ExampleSpec(view)
         return load_corpora(config, tokenizer, request, seed, tmp_path / "cache", pinned=pinned)
 
     return prepare

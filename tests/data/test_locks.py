@@ -3,7 +3,7 @@ import shutil
 import pytest
 from filelock import FileLock, Timeout
 
-from data.locks import FolderLost, exclusive, holding
+from data.locks import FolderLost, exclusive, hold_lock
 from data.storage import atomic_write
 from tests.data.waiting import held_until_announced
 
@@ -22,7 +22,7 @@ def test_a_wait_says_what_it_is_for(tmp_path):
 
 def test_a_write_that_was_under_way_when_its_folder_was_lost_touches_nothing(tmp_path):
     (folder := tmp_path / "run").mkdir()
-    with pytest.raises(FolderLost), holding(folder / ".lock"), atomic_write(folder / "model", folder / ".model.part"):
+    with pytest.raises(FolderLost), hold_lock(folder / ".lock"), atomic_write(folder / "model", folder / ".model.part"):
         shutil.rmtree(folder)
         folder.mkdir()
         for name in (".lock", "model", ".model.part"):

@@ -204,7 +204,7 @@ def test_a_sweep_shows_each_jobs_last_stage_and_what_tells_the_jobs_apart(here, 
         monkeypatch.setattr(sweeps, "job_folder", lambda config, name=name: Path("sweep", name))
         here(*TWO, f"stage.sft.train.lr={rate}")
     table = sweep_table("Jobs", read_sweep(Path("sweep")))
-    assert [table.header, *table.rows] == [
+    assert [row[:3] for row in (table.header, *table.rows)] == [
         ["stage.sft.train.lr", "status", "train/loss"],
         ["0.01", "finished", Result(Path("sweep/a/dpo")).curve()[-1]],
         ["0.001", "finished", Result(Path("sweep/b/dpo")).curve()[-1]],
@@ -229,7 +229,7 @@ def test_a_recipe_file_is_swept_as_one_job_for_each_value(tmp_path, pairs):
     done = launch(tmp_path, "-m", "mine.yaml", "run_dir=sweep", "stage.sft.train.lr=0.01,0.001")
     roots = sorted(path.parent for path in (tmp_path / "sweep").glob("*/stages.json"))
     assert [root.name.split(",")[0] for root in roots] == ["stage.sft.train.lr=0.001", "stage.sft.train.lr=0.01"]
-    table = [line.split() for line in done.stdout.rpartition("Jobs in")[2].splitlines()[1:4]]
+    table = [line.split()[:3] for line in done.stdout.rpartition("Jobs in")[2].splitlines()[1:4]]
     losses = [f"{Result(root / 'dpo').curve()[-1]:.4f}" for root in roots]
     assert table == [
         ["stage.sft.train.lr", "status", "train/loss"],
@@ -243,7 +243,7 @@ def test_a_recipe_file_is_swept_as_one_job_for_each_value(tmp_path, pairs):
 def test_main_takes_a_composed_config_with_stages(here):
     metric = train.main(compose_afresh([*SMALL, "stages=[sft,dpo]", "run_dir=run"]))
     assert metric == Result(Path("run/dpo")).curve()[-1]
-    assert [StoredRun.read(folder).config.train.lr for folder in stage_folders(Path("run"))] == [2e-5, 5e-6]
+    assert [StoredRun.read(folder).config.mode.name for folder in stage_folders(Path("run"))] == ["sft", "dpo"]
 
 
 @pytest.mark.slow

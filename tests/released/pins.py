@@ -48,6 +48,15 @@ def arithmetic():
     return [*libraries, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), rounded]
 
 
+def without_ties(lines):
+    """Where the policy still equals its reference, a step's accuracy is the sign of the processor's rounding errors."""
+
+    def is_tie(line):
+        return all(abs(line.get(f"train/rewards/{side}", 0)) < 1e-5 for side in ("chosen", "rejected"))
+
+    return [{key: line[key] for key in line if key != "train/rewards/accuracies" or not is_tie(line)} for line in lines]
+
+
 def train(name, folder):
     """The results of a case, and of a run that continues it if it has one."""
     folder.mkdir(exist_ok=True)

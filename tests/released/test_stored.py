@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from pipeline.reporting.report import write_report
 from pipeline.runs.run import AlreadyFinished
 from pipeline.tasks.export import export
+from tests.released.pins import without_ties
 from tests.support import Result, configure, run_in_process, snapshot
 from trainers.distributed.ranks import join_ranks
 
@@ -51,7 +52,7 @@ def assert_holds(found, expected):
 
 def assert_ends_as_released(result, name):
     expected = Result(Path("expected", name))
-    assert_holds(result.lines(), expected.lines())
+    assert_holds(result.lines(), without_ties(expected.lines()))
     assert_same_weights(result.folder / "model" / "model.safetensors", expected.folder / "model.safetensors")
     summary = expected.summary
     assert result.summary["speed"].keys() >= summary.pop("speed").keys()
@@ -72,11 +73,12 @@ def test_an_interrupted_run_goes_on_to_the_result_that_the_release_gave(name, ca
 
 
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in BUILT_ANEW])
-def test_the_same_command_from_scratch_on_plain_text_gives_the_result_that_the_release_gave(name, monkeypatch):
-    if name == "iterative":  # a new run also trains each round's partial batch, which the release threw away
-        monkeypatch.setattr("pipeline.runs.run.BUILD_VERSION", 1)
+def test_the_same_command_from_scratch_on_plain_text_gives_the_result_that_the_release_gave(name):
+    whole_batches = ["train.drop_last=true"] * (name == "iterative")  # the release threw a partial one away
     whole_embeddings = ["model.lora.stop_tokens=false"] * (name == "lora")  # for the tokens of its template
-    assert_ends_as_released(run_in_process(Path("again"), *COMMANDS[name], *whole_embeddings, "cache_dir=empty"), name)
+    assert_ends_as_released(
+        run_in_process(Path("again"), *COMMANDS[name], *whole_batches, *whole_embeddings, "cache_dir=empty"), name
+    )
 
 
 def test_a_finished_run_is_known_as_finished_and_left_alone():

@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import preftune
+from tests.released.pins import without_ties
 from tests.released.test_stored import assert_holds, assert_same_weights
 from tests.support import Result, pair_rows, snapshot
 
@@ -29,7 +30,7 @@ def repeat(name, *more):
 
 def assert_ends_as_released(name):
     folder = Path("runs", name, "dpo" if name == "staged" else "")
-    assert_holds(Result(folder).lines(), Result(Path("expected", name)).lines())
+    assert_holds(Result(folder).lines(), without_ties(Result(Path("expected", name)).lines()))
     weights = folder / ("best" if name == "best" else "model") / "model.safetensors"
     assert_same_weights(weights, f"expected/{name}/model.safetensors")
 

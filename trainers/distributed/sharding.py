@@ -29,7 +29,7 @@ def reshard(root: nn.Module) -> None:
             unit.reshard()
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """The full tensor. For a sharded tensor, every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -76,7 +76,7 @@ def gather_state(state: Mapping[str, Tensor], device: torch.device | None, in_bf
     """
     copies: dict[Tensor, Tensor] = {}
     for tensor in dict.fromkeys(state.values()):
-        full = whole(tensor.detach().bfloat16() if tensor in in_bf16 else tensor.detach())
+        full = full_tensor(tensor.detach().bfloat16() if tensor in in_bf16 else tensor.detach())
         if device:
             copies[tensor] = nn.Parameter(full.to(device), tensor.requires_grad)
     return {name: copies[tensor] for name, tensor in state.items()} if device else {}

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
-from trainers.runtime.rounding import round_into
+from trainers.runtime.rounding import stochastic_round_into
 
 
-def stand_gradients(model: PreTrainedModel) -> None:
+def allocate_gradient_buffers(model: PreTrainedModel) -> None:
     """Give the unsharded embedding and head zeroed gradient buffers before a step's first backward pass."""
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         if layer.weight.requires_grad and layer.weight.grad is None:
@@ -84,5 +84,5 @@ def _add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> None:
     ordered = ids.sort().values
     first = torch.searchsorted(ordered, ids)  # one index for each id. `unique` would make the host wait.
     sums = total[ordered]
-    round_into(sums, sums.float().index_add_(0, first, rows.float()))
+    stochastic_round_into(sums, sums.float().index_add_(0, first, rows.float()))
     total[ids] = sums[first]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.kernels.embeddings import gradient_buffer
-from trainers.runtime.rounding import round_into
+from trainers.runtime.rounding import stochastic_round_into
 
 MIN_FOR_ONEDNN = 1 << 23  # multiplications. oneDNN compiles a kernel per shape, which small products cannot repay.
 
@@ -42,7 +42,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) 
     """Add a product to a total without losing small terms: unrounded in fp32, and with stochastic rounding in bf16."""
     if total.dtype == torch.bfloat16:
         add_product(wide := total.float(), left, right, scale)
-        round_into(total, wide)
+        stochastic_round_into(total, wide)
     elif _suits_onednn(left, right):
         total.add_(product(left, right), alpha=scale)
     else:

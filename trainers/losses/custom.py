@@ -13,8 +13,8 @@ from conf.schema import Mode
 from data.errors import UserError, first_line
 from trainers.losses.preference import Scores
 from trainers.runtime.plugins import import_function
-from trainers.runtime.process_state import state_kept
-from trainers.runtime.user_files import forget_files
+from trainers.runtime.process_state import preserve_process_state
+from trainers.runtime.user_files import unload_user_files
 
 _TRIAL = 3
 # By what the mode's loss is a function of: what the user's gives a value for, and its parameters.
@@ -51,7 +51,7 @@ class CustomLoss:
         return self.values_and_metrics(*arguments)[0]
 
     def values_and_metrics(self, *arguments: Any) -> tuple[Any, Any]:
-        with state_kept():
+        with preserve_process_state():
             returned = self.function(*map(_copy, arguments))
         return returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, {})
 
@@ -78,7 +78,7 @@ def _copy(argument: Any) -> Any:
 def forget_losses() -> None:
     """Let the next run of this process read the files of its loss and its rewards anew."""
     _imported.cache_clear()
-    forget_files()
+    unload_user_files()
 
 
 def import_loss(mode: Mode) -> CustomLoss:

@@ -50,7 +50,7 @@ def make_objective(mode: Mode) -> Objective:
 
 def _choose(mode: Mode, known: Sequence[Any]) -> Any:
     names = {loss.__name__: loss for loss in known}
-    if mode.has_own_loss:
+    if mode.has_custom_loss:
         return import_loss(mode)
     if mode.loss and mode.loss not in names:
         raise UserError(

@@ -60,7 +60,7 @@ class PolicyLoss:
     @classmethod
     def of(cls, config: Config) -> "PolicyLoss":
         mode = config.mode
-        custom = import_loss(mode) if mode.has_own_loss else None
+        custom = import_loss(mode) if mode.has_custom_loss else None
         if (name := LOSSES[0] if custom else mode.loss or LOSSES[0]) not in LOSSES:
             raise UserError(
                 f"mode.loss={name} is not a loss of grpo. Choose one of: {', '.join(LOSSES)}; "

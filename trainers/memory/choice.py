@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from conf.schema import Config
 from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing
-from trainers.memory.estimate import Estimate, Split, Workload
+from trainers.memory.estimate import Estimate, MemorySetting, Workload
 
 CPU_TOKENS = (768, 384, 192)  # matrix products are hardly faster with more
 GPU_TOKENS = (8192, 4096, 2048, 1024)
@@ -25,28 +25,30 @@ def checkpointings(config: Config, device: str) -> list[Checkpointing]:
     return list(dict.fromkeys(found))
 
 
-def splits(config: Config, device: str) -> Iterator[Split]:
+def memory_settings(config: Config, device: str) -> Iterator[MemorySetting]:
     """The memory settings that the config allows, the fastest first."""
     given, usual = config.train.micro_tokens, CPU_TOKENS if device == "cpu" else GPU_TOKENS
     allowed = checkpointings(config, device)
-    yield from (Split(tokens, checkpointing) for checkpointing in allowed for tokens in ([given] if given else usual))
+    yield from (
+        MemorySetting(tokens, checkpointing) for checkpointing in allowed for tokens in ([given] if given else usual)
+    )
     if not given:
-        yield from (Split(tokens, each) for each in allowed for tokens in _LAST_RESORT if tokens < usual[-1])
+        yield from (MemorySetting(tokens, each) for each in allowed for tokens in _LAST_RESORT if tokens < usual[-1])
 
 
-def choose(workload: Workload, estimate: Callable[[Split], Estimate]) -> Split:
+def choose(workload: Workload, estimate: Callable[[MemorySetting], Estimate]) -> MemorySetting:
     """The fastest setting that leaves 10% of memory free, or half of what the smallest setting leaves if that is less.
 
     If no setting fits, this is the fastest of those that need the least memory.
     """
     device, peaks = workload.device, {}
-    for split in splits(workload.config, device.kind):
-        found = estimate(split)
-        if device.host is None or found.host <= device.host or not split.checkpointing.offload:
-            peaks[split] = found.peak
+    for setting in memory_settings(workload.config, device.kind):
+        found = estimate(setting)
+        if device.host is None or found.host <= device.host or not setting.checkpointing.offload:
+            peaks[setting] = found.peak
             if found.peak <= (1 - 2 * _SPARE) * device.memory:  # smaller settings cannot change the choice
                 break
     least = min(peaks.values())
     room = device.memory - least
     enough = device.memory - min(_SPARE * device.memory, room / 2) if room >= 0 else _ALIKE * least
-    return next(split for split, peak in peaks.items() if peak <= enough)
+    return next(setting for setting, peak in peaks.items() if peak <= enough)

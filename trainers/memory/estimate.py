@@ -11,7 +11,7 @@ from trainers.memory.devices import Device
 from trainers.memory.lengths import Lengths, PassSize
 from trainers.memory.shapes import ModelShape
 from trainers.models.builder import saved_dtype
-from trainers.runtime.memory import is_lean
+from trainers.runtime.memory import is_low_memory
 from trainers.runtime.moments import moment_bytes
 from trainers.runtime.rounding import PIECE
 
@@ -32,7 +32,7 @@ def _total(parts: Parts) -> float:
 
 
 @dataclass(frozen=True)
-class Split:
+class MemorySetting:
     """The memory setting of a run: how it trades time for memory."""
 
     micro_tokens: int
@@ -40,7 +40,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingBatch:
     """Completions that are sampled together."""
 
     prompts: int
@@ -81,7 +81,7 @@ class Workload:
     device: Device
     lengths: Lengths
     steps: int
-    sampling_batches: Sequence[Draw] = ()
+    sampling_batches: Sequence[SamplingBatch] = ()
     reference: float = 0  # the bytes of a separately loaded reference
     reward: float = 0  # the bytes of the reward models
 
@@ -89,10 +89,14 @@ class Workload:
     def sharded(self) -> bool:
         return self.config.parallel == "fsdp" and self.device.ranks > 1
 
-    def estimate(self, split: Split) -> Estimate:
+    def estimate(self, setting: MemorySetting) -> Estimate:
         """Every phase of the run."""
         resident = self._between_steps
-        phases = {"loading": self._loading(), "scoring": self._scoring(split) | resident, "steps": self._steps(split)}
+        phases = {
+            "loading": self._loading(),
+            "scoring": self._scoring(setting) | resident,
+            "steps": self._steps(setting),
+        }
         # An online run holds the reference beside the policy. Any other run frees it before the policy loads.
         beside = self.reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
         phases["scoring"]["reference"] = self._per_rank(beside)
@@ -103,17 +107,17 @@ class Workload:
             phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         elif self.reward:
             phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | resident
-        host = max(self.offloaded(split) * self.device.neighbours, self._saved, self._to_save)
+        host = max(self.offloaded(setting) * self.device.neighbours, self._saved, self._to_save)
         return Estimate({name: self._with_overhead(parts) for name, parts in phases.items()}, host + self.reward)
 
-    def of_steps(self, split: Split) -> Estimate:
-        return Estimate({"steps": self._with_overhead(self._steps(split))}, self.offloaded(split))
+    def of_steps(self, setting: MemorySetting) -> Estimate:
+        return Estimate({"steps": self._with_overhead(self._steps(setting))}, self.offloaded(setting))
 
-    def of_scoring(self, split: Split) -> Estimate:
-        return Estimate({"scoring": self._with_overhead(self._scoring(split))}, 0)
+    def of_scoring(self, setting: MemorySetting) -> Estimate:
+        return Estimate({"scoring": self._with_overhead(self._scoring(setting))}, 0)
 
-    def offloaded(self, split: Split) -> float:
-        return self._pass(split, self._step_load(split)).block_inputs if split.checkpointing.offload else 0
+    def offloaded(self, setting: MemorySetting) -> float:
+        return self._pass(setting, self._step_load(setting)).block_inputs if setting.checkpointing.offload else 0
 
     def floor(self, checkpointing: Checkpointing) -> float:
         """A lower bound on the run's memory, which holds for any kernels and however wrong the other terms are."""
@@ -124,7 +128,7 @@ class Workload:
         # Sampled completions may be short. For other examples, half of the longest sequence is counted.
         tokens = min((lengths.prompts + lengths.longest).max(), self.config.data.max_length) / 2
         longest = PassSize(0 if self.config.mode.is_online else tokens, 0, 0, 0, 0)
-        kept = self._pass(Split(1, checkpointing), longest).least()
+        kept = self._pass(MemorySetting(1, checkpointing), longest).least()
         return weights + max(self._per_rank(model.trained_bytes) + self._optimizer, kept)
 
     def _per_rank(self, whole: float) -> float:
@@ -171,21 +175,21 @@ class Workload:
     def _has_cast_weights(self) -> bool:
         return self.model.held > self.model.precision and not self.config.model.lora.rank
 
-    def _pass(self, split: Split, load: PassSize) -> Pass:
+    def _pass(self, setting: MemorySetting, load: PassSize) -> Pass:
         casts = self._has_cast_weights and not self.sharded
-        return Pass(self.model, load, self.device.kind, split.checkpointing, casts)
+        return Pass(self.model, load, self.device.kind, setting.checkpointing, casts)
 
     def _rank_tokens(self) -> float:
         """One rank's tokens in the largest step."""
         return self.lengths.largest_step(self.config.train.batch_size, self.model.packed) / self.device.ranks
 
-    def _step_load(self, split: Split) -> PassSize:
-        return self._examples(split).load(min(split.micro_tokens, self._rank_tokens()), self.model.packed)
+    def _step_load(self, setting: MemorySetting) -> PassSize:
+        return self._examples(setting).load(min(setting.micro_tokens, self._rank_tokens()), self.model.packed)
 
-    def _examples(self, split: Split) -> Lengths:
+    def _examples(self, setting: MemorySetting) -> Lengths:
         """The units of micro-batches. Only a group of completions can be divided, as each has its own loss."""
         is_divided = self.config.mode.samples_each_step
-        return self.lengths.divided(split.micro_tokens, self.model.packed) if is_divided else self.lengths
+        return self.lengths.divided(setting.micro_tokens, self.model.packed) if is_divided else self.lengths
 
     def _gathered(self, *, training: bool) -> float:
         """Temporary full weights: under FSDP the embeddings and two blocks, and otherwise one upcast block."""
@@ -207,17 +211,19 @@ class Workload:
         whole = model.weight_bytes if self.sharded else 0
         return {"weights": self._weights, "files": (files + whole) / (self.device.neighbours if self.sharded else 1)}
 
-    def _scoring(self, split: Split) -> Parts:
+    def _scoring(self, setting: MemorySetting) -> Parts:
         packed = self.model.packed
-        load = self._examples(split).load(min(split.micro_tokens, self.lengths.tokens(packed).sum()), packed)
-        return {"weights": self._weights, "copies": self._gathered(training=False)} | self._pass(split, load).scoring()
+        load = self._examples(setting).load(min(setting.micro_tokens, self.lengths.tokens(packed).sum()), packed)
+        return {"weights": self._weights, "copies": self._gathered(training=False)} | self._pass(
+            setting, load
+        ).scoring()
 
-    def _steps(self, split: Split) -> Parts:
+    def _steps(self, setting: MemorySetting) -> Parts:
         """The larger of a step's two peaks: its backward pass, and its update."""
-        model, load = self.model, self._step_load(split)
+        model, load = self.model, self._step_load(setting)
         gradients = self._per_rank(sum(model.trained) * _FP32 if self.sharded else model.trained_bytes)
         buckets = model.trained_bytes if self.device.ranks > 1 and not self.sharded else 0
-        temporary = self._pass(split, load).training()
+        temporary = self._pass(setting, load).training()
         piece = _PIECE_BYTES * PIECE["cpu" if self.device.kind == "cpu" else "gpu"]
         piece *= self.config.train.optimizer != "adamw"
         update = {"weights": self._weights, "gradients": gradients + buckets, "optimizer": self._optimizer}
@@ -225,13 +231,13 @@ class Workload:
         backward = update | {"copies": self._gathered(training=True)} | temporary
         if self.steps == 1:  # the first update creates the moments
             backward["optimizer"] = 0
-        if self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not split.checkpointing.blocks:
+        if self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not setting.checkpointing.blocks:
             # If a step has one micro-batch, each block's gradient replaces its activations.
             of_blocks = gradients - model.trained_embedding_weights * model.held
             backward["activations"] = max(0, temporary["activations"] - of_blocks)
         return max(backward, update | {"copies": piece}, key=_total)
 
-    def _sampling(self, batch: Draw) -> Parts:
+    def _sampling(self, batch: SamplingBatch) -> Parts:
         model, sampling = self.model, self.config.sampling
         tokens = batch.prompt_tokens + batch.completions * sampling.max_new_tokens
         most = min(sampling.batch_tokens // tokens, MAX_ROWS // batch.completions)
@@ -259,7 +265,7 @@ class Workload:
     def _with_overhead(self, parts: Parts) -> Parts:
         temporary = sum(size for name, size in parts.items() if name not in _PERSISTENT)
         slack = _SLACK
-        if self.device.kind == "cpu" and not is_lean(self.config):
+        if self.device.kind == "cpu" and not is_low_memory(self.config):
             slack = _HEAP_SLACK_WITH_ADAPTERS if self.config.model.lora.rank else _HEAP_SLACK
         overhead = _PROCESS[self.device.kind] + slack * temporary
         return {name: size for name, size in parts.items() if size} | {OVERHEAD: overhead}

@@ -43,7 +43,7 @@ class Lengths:
 
     def cut(self, data: Data) -> "Lengths":
         """These examples, truncated to a lower `data.max_length`."""
-        prompts = np.minimum(self.prompts, np.maximum(data.prompt_floor, data.max_length - self.longest))
+        prompts = np.minimum(self.prompts, np.maximum(data.min_prompt_length, data.max_length - self.longest))
         longest = np.minimum(self.longest, data.max_length - prompts)
         return replace(
             self, prompts=prompts, longest=longest, completions=np.minimum(self.completions, longest * self.counts)

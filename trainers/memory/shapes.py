@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from trainers.kernels.mixers import owns_convolution
-from trainers.models.adapters import bare
+from trainers.models.adapters import unwrap_peft
 from trainers.models.builder import ModelBuilder
 from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers
 from trainers.models.quantized_linear import is_quantized, weight_count
@@ -103,7 +103,7 @@ class ModelShape:
     def unloaded(cls, builder: ModelBuilder, device: str) -> "ModelShape":
         """The shape of the model that a builder would load, assuming that it supports the packed layout."""
         with torch.device("meta"), no_init_weights(), _without_warnings():  # the real load warns
-            model = bare(builder.build(empty=True))
+            model = unwrap_peft(builder.build(empty=True))
         stored = builder.files.config().dtype
         dequantized = builder.config.parallel == "fsdp" and builder.weight_format in BITSANDBYTES  # to be sharded
         return replace(

@@ -29,7 +29,7 @@ _BASE, _BASE_VERSION = "base_quantization.json", 1
 REWARD_CONFIG = "reward_config.json"  # the config changes that turn the base into the adapter's reward model
 
 
-def bare(model: PreTrainedModel) -> PreTrainedModel:
+def unwrap_peft(model: PreTrainedModel) -> PreTrainedModel:
     """The transformers model, with any adapters inside it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -166,8 +166,8 @@ def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revisi
     adapted.save_pretrained(str(folder), save_embedding_layers=embeddings)
     stored = json.loads((folder / SETTINGS).read_text())
     stored["base_model_name_or_path"] = base_id
-    if any(layers_with_rows(bare(adapted))):
-        indices, tensors = rows_for_peft(bare(adapted), load_file(folder / _WEIGHTS))
+    if any(layers_with_rows(unwrap_peft(adapted))):
+        indices, tensors = rows_for_peft(unwrap_peft(adapted), load_file(folder / _WEIGHTS))
         stored["trainable_token_indices"] = indices or None
         with atomic_write(folder / _WEIGHTS) as scratch:
             save_file(tensors, scratch, {"format": "pt"})

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from conf.schema import Config, Lora
 from data.errors import UserError
+from data.migrate import BUILD_VERSION
 from data.storage import user_path
 from trainers.models import adapters
 from trainers.models.files import ModelFiles, policy_files, trains_policy
@@ -19,9 +20,6 @@ from trainers.models.structure import is_multimodal, is_reward_model, language_m
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_markers
 
-# Version 1 took only the language model of some multimodal classes, froze no tower, and left LoRA's targets to peft.
-# A run resumes with the version that it started with, because its checkpoints use that version's weight names.
-BUILD_VERSION = 2
 CHAT_SETTING = "preftune_chat"  # in a reward model's config: the `data.chat` that it was trained with
 QUESTIONS_SETTING = "preftune_chat_questions"  # and whether its plain prompts got the template under auto
 
@@ -117,7 +115,7 @@ class ModelBuilder:
             model = adapters.load_adapter(model, folder, lora, empty=empty, merge=merges)
             whole_tables = adapters.holds_embeddings(folder)
         stop_like = (tokenizer.eos_token_id, self.vocabulary.eos)
-        add_embeddings(adapters.bare(model), self.vocabulary.size, len(tokenizer), stop_like)
+        add_embeddings(adapters.unwrap_peft(model), self.vocabulary.size, len(tokenizer), stop_like)
         if reward:
             if not hasattr(model, "score") or model.config.num_labels != 1:
                 raise UserError(f"{files.path} is not a causal model with one score. Name one for mode=reward.")
@@ -131,18 +129,18 @@ class ModelBuilder:
             model = adapters.add_adapter(model, lora, targets_by_peft=self.version == 1)
         if lora.rank:
             new_tokens = list(range(self.vocabulary.size, len(tokenizer)))
-            whole_tables |= bool(new_tokens) and not (lora.stop_tokens and _can_train_rows(adapters.bare(model)))
+            whole_tables |= bool(new_tokens) and not (lora.stop_tokens and _can_train_rows(adapters.unwrap_peft(model)))
             if whole_tables:
                 adapters.train_embeddings(model)
             else:
-                _train_tokens(adapters.bare(model), sorted({*markers, *new_tokens}))
+                _train_tokens(adapters.unwrap_peft(model), sorted({*markers, *new_tokens}))
             trained = trained_dtype(self.config)
             for weight in model.parameters():
                 # Trained embeddings may make the residual stream fp32, which the norms must then match.
                 if weight.requires_grad or (whole_tables and weight.ndim == 1 and trained == torch.float32):
                     weight.data = weight.data.to(trained)
         if self.version > 1:
-            _freeze_unused_parts(adapters.bare(model))
+            _freeze_unused_parts(adapters.unwrap_peft(model))
         return model
 
     def _untrained_markers(self, model: PreTrainedModel) -> list[int]:

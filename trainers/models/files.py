@@ -21,7 +21,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, 
 
 from conf.schema import Config, Lora
 from data.errors import UserError, first_line
-from data.hub import holds_model, is_hub_id, listed_files
+from data.hub import is_hub_id, is_model_folder, listed_files
 from data.storage import user_path
 from data.tokens.tokenizer import Tokenizer
 from trainers.models import adapters, quantization, tiny
@@ -125,7 +125,7 @@ class ModelFiles:
             changes = {name: value for name, value in own.items() if name != "pad_token_id"} | changes
             model = base.weights(dtype, kind, empty=empty, quantized=quantized, device=device, **changes)
             model.config.update(own)
-            return adapters.bare(adapters.load_adapter(model, folder, Lora(), empty=empty, merge=False)).eval()
+            return adapters.unwrap_peft(adapters.load_adapter(model, folder, Lora(), empty=empty, merge=False)).eval()
         config, scores = self.config(), kind == "SequenceClassification"
         config.update(changes)
         if has_score_head(config) and not scores:
@@ -257,7 +257,7 @@ class ModelFiles:
     @contextmanager
     def _as_user_error(self) -> Iterator[tuple[str, dict[str, Any]]]:
         name, folder = f"{self.setting}={self.path}", user_path(self.path)
-        if folder.is_dir() and not holds_model(folder):
+        if folder.is_dir() and not is_model_folder(folder):
             hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name a model's folder."
             raise UserError(f"{name} holds no config.json. {hint}")
         if not folder.is_dir() and (folder.exists() or not is_hub_id(self.path)):
@@ -301,7 +301,9 @@ def require_language_model(files: ModelFiles) -> None:
     if adapter.exists():
         classifies = json.loads(adapter.read_text()).get("task_type") == "SEQ_CLS"
     if classifies or has_score_head(config):
-        raise UserError(f"{files.setting}={files.path} is a reward model, which writes no replies. Name another model.")
+        raise UserError(
+            f"{files.setting}={files.path} is a reward model, which generates no completions. Name another model."
+        )
 
 
 def _has_classifier(config: PreTrainedConfig) -> bool:

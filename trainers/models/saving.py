@@ -57,7 +57,7 @@ def save_model(
             with _new_folder(folder / "adapter") as scratch:
                 base_id = source.path if source.revision or source.path == tiny.NAME else None
                 adapters.save_adapter(model, scratch, base_id, source.revision, builder.quantized)
-                _save_reward_config(adapters.bare(model), scratch)
+                _save_reward_config(adapters.unwrap_peft(model), scratch)
                 _finish(scratch, common)
             if not merge:
                 return None

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from data.batching.forest import Forest, grow_forest
+from data.batching.forest import Forest, build_forest
 from data.errors import first_line
 from data.examples import Example, Response
 from trainers.kernels.attention import SegmentAttention
@@ -119,7 +119,7 @@ def trial_forest(length: int) -> Forest:
     """Two roots, with branches at three depths. Some segments are about `length` long, and one is a single token."""
     prompt = [0] * length
     sequences = [prompt + [1] * (length // 2), [*prompt, 1, 2], prompt + [2] * 9, [0, 0] + [3] * length, [4] * 13]
-    return grow_forest(sequences)[0]
+    return build_forest(sequences)[0]
 
 
 def trial_packing(forest: Forest, device: torch.device | str) -> Packing:

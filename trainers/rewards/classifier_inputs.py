@@ -11,6 +11,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from conf.schema import Data
+from data import migrate
 from data.corpus.rendering import Rendering
 from data.layouts.turns import ASSISTANT, transcript, turn
 from data.records import Record, Turns
@@ -88,10 +89,10 @@ class ClassifierInputs:
     def _as_trained(self, record: Record, reply: str) -> Tokens:
         encoder = self._encoder
         if isinstance(record.prompt, str):
-            record = replace(record, replies=[reply], whole=False, adaptable=False)
+            record = replace(record, completions=[reply], whole=False, adaptable=False)
         else:
             prompt, reply = _exchange(record.prompt, reply)
-            record = replace(record, prompt=prompt, replies=[[turn("assistant", reply)]], whole=False)
+            record = replace(record, prompt=prompt, completions=[[turn("assistant", reply)]], whole=False)
         render = encoder.drafter.draft_as_chat if self._questions_as_chat else encoder.drafter.draft
         draft = render(record, Counter())[0]
         example = encoder.fit(draft, encoder.encode([draft])[0])
@@ -127,8 +128,7 @@ def _exchange(prompt: Turns, reply: str) -> tuple[Turns, str]:
 
 
 def _is_ours(files: ModelFiles, config: PreTrainedConfig) -> bool:
-    """Whether `mode=reward` trained it. Of an earlier release's adapter, only the card's tag tells."""
+    """Whether `mode=reward` trained it."""
     if hasattr(config, CHAT_SETTING) or has_score_head(config) or files.path == tiny.NAME:
         return True
-    card = user_path(files.path) / "README.md"
-    return files.base() != files and card.exists() and b"\n- preftune\n" in card.read_bytes()
+    return files.base() != files and migrate.is_our_adapter(user_path(files.path))

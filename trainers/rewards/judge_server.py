@@ -7,7 +7,6 @@ import asyncio
 import hashlib
 import json
 import random
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from pathlib import Path
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential
 
 from conf.schema import Reward
+from data import migrate
 from data.errors import ServerLost, UserError
 from data.storage import make_folder, write_text
 from trainers.rewards.judge_client import Answer, Failure, JudgeClient, quote_ending
@@ -59,7 +59,7 @@ class JudgeServer:
         self._client, self._timeout = JudgeClient(self.url, model, setting, api_key_env, reasoning_effort), timeout
         self._title = f"The judge {setting}model={model}"
         self.addresses = [self.url]  # every address that the run has used for this judge; all share the cache
-        self.complaints: dict[str, str] = {}  # the first warning of each kind, keyed by its opening words
+        self.warnings: dict[str, str] = {}  # the first warning of each kind, keyed by its opening words
         self._semaphore = asyncio.Semaphore(concurrency)
         self._has_verdict = False  # whether any question but the trial question has had a readable verdict
         self._unreadable: Answer | None = None  # the last answer without a readable verdict
@@ -170,11 +170,9 @@ class JudgeServer:
     def _cached(self, question: Question) -> float | None:
         for address in self.addresses:
             with suppress(OSError, ValueError, LookupError, TypeError):  # the file is missing or damaged
-                stored = json.loads(self._cache_file(address, question).read_bytes())
-                # Earlier releases also cached aborted answers, so a final "1" may be the start of a 10.
-                is_doubtful = "whole" not in stored and re.search(r"(?<![\d./])1\Z", stored["said"])
-                if isinstance(stored["verdict"], float) and not is_doubtful:
-                    return stored["verdict"]
+                verdict = migrate.cached_verdict(json.loads(self._cache_file(address, question).read_bytes()))
+                if isinstance(verdict, float):
+                    return verdict
         return None
 
     def _parse_and_cache(self, question: Question, answer: Answer) -> float | None:
@@ -196,7 +194,7 @@ class JudgeServer:
 
     def _skip(self, kind: Skipped, problem: str, quoted: str, remedy: str) -> Skipped:
         rest = f" ({quoted}). Each such completion gets no reward. {remedy}"
-        self.complaints.setdefault(f"{self._title} {problem}", rest)
+        self.warnings.setdefault(f"{self._title} {problem}", rest)
         return kind
 
     def _explain(self, failure: Failure) -> str:

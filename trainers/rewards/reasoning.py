@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from data.episodes import Turn
-from data.layouts.turns import THOUGHT_KEYS, turn
+from data.layouts.turns import REASONING_KEYS, turn
 from data.records import Content
 from data.tokens.template import ANSWER, QUESTION, Template
 from data.tokens.tokenizer import Tokenizer, decode_continuation, shared_length
@@ -42,12 +42,15 @@ class Reasoning:
         return None if re.search(_either(self.opening, _OPENS), rest) else rest.lstrip().removeprefix(self.direct)
 
     def decode(self, sample: Turn, tokenizer: Tokenizer, *, after_input: bool = False) -> str:
-        """The sample's text, with no special tokens but the markers."""
-        ids = sample.ids[:-1] if sample.finished else sample.ids
+        """The turn's text, with no special tokens but the markers.
+
+        Decoding `after_input` keeps a leading space, which some tokenizers drop at the start of a text.
+        """
+        ids, context = sample.ids[:-1] if sample.finished else sample.ids, sample.input.ids if after_input else ()
         if self.markers.isdisjoint(ids):
-            return sample.text(tokenizer, after_input=after_input)
+            return decode_continuation(tokenizer, context, ids, skip_special_tokens=True)
         kept = [token for token in ids if token in self.markers or token not in self.special]
-        return decode_continuation(tokenizer, sample.input.ids if after_input else (), kept, skip_special_tokens=False)
+        return decode_continuation(tokenizer, context, kept, skip_special_tokens=False)
 
     def opened_by(self, prompt: Sequence[int], tokenizer: Tokenizer, begun: str = "") -> str:
         """The opening marker that a prompt leaves open: at its end, or in the assistant's turn that it has `begun`."""
@@ -93,7 +96,7 @@ def _written_by(template: Template) -> tuple[str, str, str]:
         return text.rpartition(QUESTION[0]["content"])[2]
 
     plain = turn("assistant", ANSWER)
-    shown = (after_question(template.probe([plain | {key: _THOUGHT}])) for key in THOUGHT_KEYS)
+    shown = (after_question(template.probe([plain | {key: _THOUGHT}])) for key in REASONING_KEYS)
     before, _, rest = next((text for text in shown if _THOUGHT in text), "").partition(_THOUGHT)
     closing = rest.partition(ANSWER)[0].strip()
     if not closing or not before.strip():

@@ -26,7 +26,7 @@ from trainers.rewards.reasoning import reasoning_of
 from trainers.rewards.terms import Grade, RewardTerm, Skipped
 from trainers.rewards.waiting import wait_for
 from trainers.runtime.plugins import import_function
-from trainers.runtime.process_state import state_kept
+from trainers.runtime.process_state import preserve_process_state
 
 _LARGEST = 1e15  # of a weighted term. Beyond it, the square of a gradient overflows.
 
@@ -129,14 +129,14 @@ class Rewards:
         returned = {}
         try:
             for name, term in self.terms.items():
-                with _blamed(name, term), state_kept():
+                with _blamed(name, term), preserve_process_state():
                     returned[name] = _listed(term(replies))
         except BaseException:
             for coroutine in filter(inspect.iscoroutine, returned.values()):
                 coroutine.close()
             raise
         pending = [name for name, values in returned.items() if inspect.isawaitable(values)]
-        with state_kept():
+        with preserve_process_state():
             awaited = wait_for(*(_awaited(name, self.terms[name], returned[name]) for name in pending))
         return returned | dict(zip(pending, awaited, strict=True))
 

@@ -27,7 +27,7 @@ def prepare_process() -> None:
 
 
 @contextmanager
-def process_tuned() -> Iterator[None]:
+def tuned_process() -> Iterator[None]:
     """Tune a Python caller's process for the block, then free the job's memory. The caller restores os.environ."""
     thresholds = gc.get_threshold()
     _tune()
@@ -56,7 +56,7 @@ def keep_freed_memory() -> None:
     _set_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
 
 
-def is_lean(config: Config) -> bool:
+def is_low_memory(config: Config) -> bool:
     """Whether the run uses memory-saving settings. On a CPU, such a run also trades allocation speed for memory."""
     return config.train.optimizer != "adamw" or config.model.quantization != "none"
 

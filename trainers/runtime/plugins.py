@@ -11,7 +11,7 @@ from typing import Any
 from data.errors import UserError, first_line
 from data.storage import user_path
 from trainers.runtime.digests import function_digest, module_digest
-from trainers.runtime.process_state import state_kept
+from trainers.runtime.process_state import preserve_process_state
 from trainers.runtime.user_files import load_file
 
 _GIVEN = re.compile(r"<(reward|loss|callbacks)>:(\w+)")
@@ -49,7 +49,7 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        with state_kept():
+        with preserve_process_state():
             module = load_file(user_path(source)) if source.endswith(".py") else importlib.import_module(source)
     except SystemExit:
         raise UserError(

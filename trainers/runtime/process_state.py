@@ -11,7 +11,7 @@ Setting = tuple[Callable[[], Any], Callable[[Any], Any]]  # a getter and a sette
 
 
 @contextmanager
-def state_kept() -> Iterator[None]:
+def preserve_process_state() -> Iterator[None]:
     """Restore the working folder, the standard streams and PyTorch's global modes after the block."""
     import torch
 

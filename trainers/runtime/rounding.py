@@ -20,7 +20,7 @@ PIECE = {"cpu": 1 << 18, "gpu": 1 << 24}
 REMAINDERS = 1 << 16  # fp32 values from one bf16 value to the next
 
 
-def piece_size(device: torch.device) -> int:
+def chunk_size(device: torch.device) -> int:
     return PIECE["cpu" if device.type == "cpu" else "gpu"]
 
 
@@ -31,7 +31,7 @@ def local(tensor: Tensor) -> Tensor:
 
 def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Split this rank's shards of some contiguous tensors into matching flat chunks, as views."""
-    flat, size = [local(tensor).view(-1) for tensor in tensors], piece_size(tensors[0].device)
+    flat, size = [local(tensor).view(-1) for tensor in tensors], chunk_size(tensors[0].device)
     for start in range(0, len(flat[0]), size):
         yield tuple(tensor[start : start + size] for tensor in flat)
 
@@ -43,9 +43,9 @@ def _noise(device: torch.device, size: int) -> Tensor:
     return torch.from_numpy(order).to(device).repeat(math.ceil(size / REMAINDERS) + 1)
 
 
-def round_into(out: Tensor, values: Tensor, rng: np.random.Generator | None = None) -> None:
+def stochastic_round_into(out: Tensor, values: Tensor, rng: np.random.Generator | None = None) -> None:
     """Round `values` (fp32, overwritten) into `out` (bf16). Without `rng`, it uses numpy's global generator."""
-    noise = _noise(values.device, piece_size(values.device))
+    noise = _noise(values.device, chunk_size(values.device))
     for target, chunk in pieces(out, values):
         offset = np.random.randint(REMAINDERS) if rng is None else int(rng.integers(REMAINDERS))
         chunk.nan_to_num_(math.nan, math.inf, -math.inf)  # a GPU's NaN has all bits set, and would overflow to zero
@@ -53,7 +53,7 @@ def round_into(out: Tensor, values: Tensor, rng: np.random.Generator | None = No
         target.copy_(chunk)
 
 
-def sum_gradients_without_bias(weight: nn.Parameter) -> None:
+def accumulate_without_bias(weight: nn.Parameter) -> None:
     """Keep small terms when a bf16 weight's gradient accumulates over micro-batches. A second call does nothing."""
     marked: Any = weight
     if weight.dtype != torch.bfloat16 or getattr(weight, "accumulates_without_bias", False):
@@ -77,5 +77,5 @@ def _accumulate(weight: Tensor, term: Tensor | None) -> Tensor | None:
         return term
     total, weight.grad = weight.grad, None
     for part, addend in pieces(total, term.contiguous()):
-        round_into(part, part.float().add_(addend))
+        stochastic_round_into(part, part.float().add_(addend))
     return total

@@ -22,7 +22,7 @@ _cleanup = ExitStack()
 
 
 def load_file(path: Path) -> ModuleType:
-    """Load the file as a module. It is executed again only after an edit or after `forget_files`."""
+    """Load the file as a module. It is executed again only after an edit or after `unload_user_files`."""
     path = path.resolve()
     if path in _loaded and module_digest(_loaded[path][0]) == _loaded[path][1]:
         return _loaded[path][0]
@@ -47,7 +47,7 @@ def load_file(path: Path) -> ModuleType:
     return module
 
 
-def forget_files() -> None:
+def unload_user_files() -> None:
     """Unload the files and the modules beside them, so that the next run starts without their state."""
     _loaded.clear()
     _cleanup.close()

@@ -8,7 +8,7 @@ import torch
 from data.episodes import Turn
 from data.examples import Example, Response
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.tokens import reply_log_probs
+from trainers.scoring.tokens import completion_log_probs
 
 # In nats for a token, at a temperature of 1 or more.
 _TOLERANCE = {True: 0.005, False: 0.1}  # by whether both sides compute in fp32
@@ -72,5 +72,7 @@ class Agreement:
 
 def own_log_probs(model: LoadedModel, prompt: list[int], drawn: list[Turn], temperature: float) -> list[list[float]]:
     """The model's log-probability of each drawn token. All ranks must call this."""
-    scores = reply_log_probs(model.executor, [Example(prompt, [Response(sample.ids) for sample in drawn])], temperature)
+    scores = completion_log_probs(
+        model.executor, [Example(prompt, [Response(sample.ids) for sample in drawn])], temperature
+    )
     return [part.tolist() for part in torch.split(scores, [len(sample.ids) for sample in drawn])]

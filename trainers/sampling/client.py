@@ -21,14 +21,14 @@ from trainers.runtime.event_loop import start_portal
 log = logging.getLogger("preftune")
 
 T = TypeVar("T")
-UNTOUCHED = "default"  # the version of the weights that a server started with
+INITIAL_VERSION = "default"  # the version of the weights that a server started with
 _CONNECT_SECONDS = 10
 _BACKOFF = wait_exponential(0.1, max=5)  # seconds
 _LOAD_FACTOR = 5  # the timeout for loading weights, as a multiple of the patience
 _BUSY = (429, 503)
 
 
-class Unready(Exception):
+class ServerUnavailable(Exception):
     """The server cannot answer now, and may have lost the weights that it was sent. The message gives the symptom."""
 
 
@@ -44,7 +44,7 @@ class ErrorResponse(Exception):
 
 
 def _is_transient(error: BaseException) -> bool:
-    return isinstance(error, Unready) or (isinstance(error, ErrorResponse) and error.status >= 500)
+    return isinstance(error, ServerUnavailable) or (isinstance(error, ErrorResponse) and error.status >= 500)
 
 
 class Served(BaseModel):
@@ -90,7 +90,7 @@ class Client:
         self._loading: asyncio.Task[Any] | None = None
         self._portal = start_portal("vllm")
 
-    def begin(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return self._portal.start_task_soon(lambda: work)
 
     def close(self, adapter: str | None) -> None:
@@ -103,14 +103,14 @@ class Client:
             if self._loading:
                 await asyncio.gather(self._loading, return_exceptions=True)
             if adapter:
-                with suppress(Unready, ErrorResponse, ServerLost, TimeoutError):
+                with suppress(ServerUnavailable, ErrorResponse, ServerLost, TimeoutError):
                     await asyncio.wait_for(self.unload_adapter(adapter), _CONNECT_SECONDS)
             await self._http.aclose()
 
     def lost(self, how: str) -> ServerLost:
         return ServerLost(f"The vLLM server at {self.url} {how}.\n{self.remedy}")
 
-    async def patiently(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
+    async def retry(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
         """Call `attempt(is_retry)`, and retry transient errors for up to `patience` seconds."""
         budget = self.patience if patience is None else patience
 
@@ -132,7 +132,7 @@ class Client:
                     result = await attempt(is_retry)
                 if is_retry:  # any time beyond the connect timeout was spent working, and does not count
                     budget -= min(time.monotonic() - began, _CONNECT_SECONDS)
-        except (Unready, ErrorResponse) as error:
+        except (ServerUnavailable, ErrorResponse) as error:
             raise self.lost(str(error)) from error
         return result
 
@@ -152,8 +152,8 @@ class Client:
     async def wake(self) -> None:
         await self._call("POST", "/wake_up", factor=_LOAD_FACTOR)
 
-    async def label(self) -> str:
-        return (await self._call_optional("GET", "/weight_info") or {}).get("weight_version", UNTOUCHED)
+    async def weight_version(self) -> str:
+        return (await self._call_optional("GET", "/weight_info") or {}).get("weight_version", INITIAL_VERSION)
 
     async def load_weights(self, folder: Path | None, served: Served) -> None:
         """Load a folder's weights, with its name as their version. With None, the server reloads its own weights."""
@@ -189,7 +189,7 @@ class Client:
 
     async def reset_prefix_cache(self) -> None:
         if (await self._call("POST", "/reset_prefix_cache") or {}).get("success") is False:
-            raise Unready("cannot empty its prefix cache, because it is serving other requests")
+            raise ServerUnavailable("cannot empty its prefix cache, because it is serving other requests")
 
     async def complete(self, body: dict[str, Any]) -> list[Choice]:
         """One prompt's completions. The request has no timeout."""
@@ -197,7 +197,7 @@ class Client:
             answer = await self._call("POST", "/v1/completions", body, factor=None)
         except ErrorResponse as error:
             if error.status == 404:
-                raise Unready(f"no longer knows the model {body['model']}") from error
+                raise ServerUnavailable(f"no longer knows the model {body['model']}") from error
             raise
         return sorted(self._parse(list[Choice], answer, "choices"), key=lambda choice: choice.index)
 
@@ -229,7 +229,7 @@ class Client:
         except TimeoutError:
             raise self.lost(f"was silent or busy for {limit:g} s at {route}") from None
         except httpx.RequestError as error:
-            raise Unready(f"does not answer ({first_line(error)})") from error
+            raise ServerUnavailable(f"does not answer ({first_line(error)})") from error
         if response.status_code == 401:
             raise self.lost("wants a key. Set the environment variable VLLM_API_KEY to it")
         if not response.is_success:

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from data.batching.batches import packed_batch, to_device
-from data.batching.forest import grow_forest
+from data.batching.forest import build_forest
 from data.episodes import ModelInput, Turn
 from data.examples import Example, Response
 from trainers.kernels.attention import AttentionSpec, additive, attend, by_token
 from trainers.kernels.packing import Packing
+from trainers.patches.fast_path import Results, proves
 from trainers.sampling.states import MixerStates
-from trainers.scoring.fast_paths import Results, proves
 from trainers.scoring.scorer import Scorer
 
 _PROMPT, _EMPTY = -1, -2  # who owns a place in a slot, besides its replies, which count from 0
@@ -95,7 +95,7 @@ class DecodeStep:
 
     def __init__(self, cache: Cache, scorer: Scorer, new: dict[int, Group], active: dict[int, Group]) -> None:
         self.cache, self.replies = cache, list[OpenTurn]()
-        forest, ids, paths = grow_forest([group.prompt for group in new.values()])
+        forest, ids, paths = build_forest([group.prompt for group in new.values()])
         self.split, positions = len(ids), forest.positions.tolist() if new else []
         stored: list[tuple[int, ...]] = []  # for the cache: the place in the row, slot, place in the slot, owner
         predictors = []

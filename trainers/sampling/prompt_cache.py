@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer
 
-from trainers.scoring.fast_paths import Results, proves
+from trainers.patches.fast_path import Results, proves
 from trainers.scoring.scorer import Scorer
 
 _CHUNK = 1024  # tokens in one pass, as attention to a cache needs a mask of them by all tokens

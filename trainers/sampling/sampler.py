@@ -1,184 +1,64 @@
-"""Sampling replies from a policy.
+"""What every sampler offers, and the sampler that uses the training ranks themselves."""
 
-Every sample draws from random numbers of its own, so it depends neither on its neighbours nor on the
-engine: continuous batching where the model allows it, and else `generate`. Nothing is read from the
-model's generation config.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from conf.schema import Sampling
-from data.batching.batches import pad, pad_mask, to_device
 from data.episodes import ModelInput, Turn
-from trainers.kernels.mixers import owns_convolution
-from trainers.models.structure import language_model
-from trainers.sampling.decoding import Group, OpenTurn, batches_continuously, decode
-from trainers.sampling.prompt_cache import PromptCache
+from trainers.distributed.ranks import Ranks
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.executor import OnProgress
-from trainers.scoring.scorer import Scorer
+from trainers.scoring.loaded import LoadedModel
 
-_MOST_ROWS = 256  # each holds logits over the whole vocabulary
-_MOST_REPLIES = 8  # to one copy of a prompt. Attention reads all their tokens for each of them.
-_STATE_TOKENS = 512  # a reply's recurrent states count as the keys and values of so many tokens
+# Waits for submitted requests, and returns each one's turns on every rank.
+Pending = Callable[[], list[list[Turn]]]
+
+
+@dataclass(frozen=True)
+class SampleRequest:
+    input: ModelInput
+    count: int
+    seed: Sequence[int]
+
+
+class Sampler(Protocol):
+    """All ranks call every method, with the same arguments."""
+
+    def start(self) -> None:
+        """Refuse to begin if the sampler is unusable. It needs no weights."""
+
+    def sync(self, policy: LoadedModel) -> None:
+        """Sample from this model's present weights from now on."""
+
+    def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending: ...
+
+    def close(self) -> None: ...
 
 
 class BuiltinSampler:
-    """Samples in this process, from the scorer's own model."""
+    """Divides the requests between the ranks. `submit` does all the work before it returns."""
 
-    def __init__(self, scorer: Scorer, settings: Sampling, stop_ids: list[int], vocabulary: int) -> None:
-        self.scorer, self.settings, self.stop_ids = scorer, settings, stop_ids
-        self.vocabulary = vocabulary  # a head may have spare rows that no token spells
-        # In the order of transformers' `generate`.
-        self._cuts = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
-        self._cuts += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
-        self._cuts += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
-        self._state_tokens = _STATE_TOKENS if any(map(owns_convolution, language_model(scorer.model).modules())) else 0
+    def __init__(self, settings: Sampling, ranks: Ranks) -> None:
+        self.settings, self.ranks = settings, ranks
+        self._engine: SamplingEngine | None = None
 
-    @torch.no_grad()
-    def sample(
-        self,
-        prompts: Sequence[list[int]],
-        count: int,
-        seeds: Sequence[Sequence[int]],
-        on_progress: OnProgress | None = None,
-    ) -> list[list[Turn]]:
-        if not prompts:
-            return []
-        replies = [self._open_turns(prompt, count, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
-        groups = [
-            Group(prompt, own[start : start + _MOST_REPLIES])
-            for prompt, own in zip(prompts, replies, strict=True)
-            for start in range(0, count, _MOST_REPLIES)
-        ]
-        groups.sort(key=lambda group: -group.most_tokens)  # neighbours of like length waste the least
-        draw = self._decode if batches_continuously(self.scorer) else self._generate
-        with self.scorer.autocast(keep_casts=True):
-            for group in draw(groups):
-                if on_progress:
-                    on_progress(len(group.replies) / count)
-        return [[Turn(r.input, r.ids, r.logprobs, r.finish_reason) for r in own] for own in replies]
+    def start(self) -> None:
+        """There is nothing to check before the model has loaded."""
 
-    @torch.no_grad()
-    def stream(
-        self,
-        prompt: list[int],
-        seed: Sequence[int],
-        on_token: Callable[[int], None],
-        cache: PromptCache | None = None,
-        repetition_penalty: float = 1.0,
-    ) -> None:
-        """Draw the reply that `sample` would, and give each token to `on_token` at once, the stop token too."""
-        drawn: list[int] = []
+    def sync(self, policy: LoadedModel) -> None:
+        vocabulary = len(policy.vocabulary.tokenizer)
+        self._engine = SamplingEngine(policy.unsharded(), self.settings, policy.stop_ids(), vocabulary)
 
-        def on_draw(tokens: Tensor) -> None:
-            if not drawn or drawn[-1] not in self.stop_ids:  # on a Mac, `generate` notices the end a step late
-                drawn.append(int(tokens))
-                on_token(drawn[-1])
+    def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
+        assert self._engine
+        size, mine = self.ranks.size, requests[self.ranks.rank :: self.ranks.size]
+        for_all_ranks = on_progress and (lambda done: on_progress(done * len(requests) / len(mine)))
+        (count,) = {request.count for request in requests}
+        prompts, seeds = [request.input.ids for request in mine], [request.seed for request in mine]
+        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, for_all_ranks))
+        turns = [by_rank[at % size][at // size] for at in range(len(requests))]
+        return lambda: turns
 
-        reading: AbstractContextManager[dict[str, Any]] = cache.reading(prompt, drawn) if cache else nullcontext({})
-        with self.scorer.autocast(keep_casts=True), reading as past:
-            replies = self._open_turns(prompt, 1, seed)
-            self._generate_rows([prompt], replies, on_draw, repetition_penalty=repetition_penalty, **past)
-
-    def _open_turns(self, prompt: list[int], count: int, seed: Sequence[int]) -> list[OpenTurn]:
-        noise = np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")
-        return [OpenTurn(ModelInput(prompt), noise=own) for own in noise]
-
-    def _room(self, group: Group, tokens: int) -> int:
-        """How many groups like this one, of so many tokens each, go on at once."""
-        tokens += self._state_tokens * len(group.replies)
-        return max(1, min(self.settings.batch_tokens // tokens, _MOST_ROWS // len(group.replies)))
-
-    def _append(self, reply: OpenTurn, token: int, log_prob: float) -> None:
-        if not reply.finish_reason:
-            reply.ids.append(token)
-            reply.logprobs.append(log_prob)
-            if token in self.stop_ids:
-                reply.finish_reason = "stop"
-            elif len(reply.ids) == len(reply.noise):
-                reply.finish_reason = "length"
-
-    def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """One token for each row, by inverting the cumulative distribution at `noise`, and its log-probability.
-
-        That is over the whole vocabulary, whatever is cut off. A greedy token's is at a temperature of 1.
-        """
-        temperature, logits = self.settings.temperature, logits[:, : self.vocabulary].float()
-        logits = logits if temperature in (0, 1) else logits / temperature
-        probabilities = logits.softmax(1)
-        if temperature == 0:
-            drawn = logits.argmax(1, keepdim=True)
-        else:
-            for cut in self._cuts:
-                logits = cut(None, logits)
-            cumulative = (logits.softmax(1) if self._cuts else probabilities).cumsum(1)
-            drawn = torch.searchsorted(cumulative, (1 - noise[:, None]) * cumulative[:, -1:])
-            drawn.clamp_(max=logits.shape[1] - 1)
-        return drawn[:, 0], probabilities.gather(1, drawn)[:, 0].log()
-
-    def _decode(self, groups: list[Group]) -> Iterator[Group]:
-        def extend(logits: Tensor, replies: list[OpenTurn]) -> None:
-            noise = torch.from_numpy(np.array([reply.noise[len(reply.ids)] for reply in replies]))
-            drawn = torch.stack(self._draw(logits, to_device(noise, logits.device)), 1)  # fp32 holds any id
-            for reply, (token, log_prob) in zip(replies, drawn.tolist(), strict=True):
-                self._append(reply, int(token), log_prob)
-
-        while groups:  # once the prompts are half as long, a new cache takes twice as many
-            slots = self._room(groups[0], longest := groups[0].most_tokens)
-            size = max(slots, sum(2 * group.most_tokens > longest for group in groups))
-            yield from decode(self.scorer, groups[:size], slots, extend)
-            groups = groups[size:]
-
-    def _generate(self, groups: list[Group]) -> Iterator[Group]:
-        """Draw through `generate`, which knows every cache, but repeats each prompt and waits for the longest reply."""
-        while groups:
-            size = self._room(
-                groups[0], len(groups[0].replies) * (len(groups[0].prompt) + self.settings.max_new_tokens)
-            )
-            batch, groups = groups[:size], groups[size:]
-            replies = [reply for group in batch for reply in group.replies]
-            drawn = self._generate_rows([group.prompt for group in batch for _ in group.replies], replies)
-            for reply, tokens in zip(replies, drawn.tolist(), strict=True):
-                for token, log_prob in tokens:
-                    self._append(reply, int(token), log_prob)
-            yield from batch
-
-    def _generate_rows(
-        self,
-        prompts: list[list[int]],
-        replies: list[OpenTurn],
-        on_draw: Callable[[Tensor], None] | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """[replies, tokens, 2]: each token and its log-probability, also beyond a reply's end.
-
-        `options` go to `generate`.
-        """
-        noise, drawn = torch.from_numpy(np.stack([reply.noise for reply in replies])), list[Tensor]()
-        parts = (pad(prompts, 0, side="left"), pad_mask(prompts, side="left"), noise)
-        ids, mask, noise = (to_device(part, self.scorer.model.device) for part in parts)
-
-        def force_draw(so_far: Tensor, logits: Tensor) -> Tensor:
-            tokens, log_probs = self._draw(logits, noise[:, so_far.shape[1] - ids.shape[1]])
-            drawn.append(torch.stack([tokens, log_probs], 1))
-            if on_draw:
-                on_draw(tokens)
-            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
-
-        with self.scorer.plain() as model:
-            own = model.generation_config
-            model.generation_config = GenerationConfig(
-                max_new_tokens=noise.shape[1], eos_token_id=self.stop_ids, pad_token_id=self.stop_ids[0]
-            )
-            try:
-                model.generate(ids, attention_mask=mask, logits_processor=[force_draw], **options)
-                return torch.stack(drawn, 1)
-            finally:
-                model.generation_config = own
+    def close(self) -> None:
+        self._engine = None  # under FSDP it holds a whole copy of the model

@@ -19,7 +19,7 @@ from trainers.models import adapters, quantization, tiny
 from trainers.models.builder import ModelBuilder
 from trainers.models.files import ModelFiles
 from trainers.sampling.client import Served
-from trainers.sampling.transfer import adapted_layers, why_merged
+from trainers.sampling.transfer import adapted_layers, merge_reason
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values that --max-lora-rank accepts
 _PROCESSED = "processed_logprobs"
@@ -41,14 +41,14 @@ class Serving:
     @classmethod
     def of(cls, builder: ModelBuilder) -> "Serving":
         """Find what the builder's policy needs, without loading weights. Rejects a policy that vLLM cannot serve."""
-        config, files, policy = builder.config, builder.files.base(), adapters.bare(builder.build(empty=True))
+        config, files, policy = builder.config, builder.files.base(), adapters.unwrap_peft(builder.build(empty=True))
         _require_servable(files, policy)
         serving = cls(
             config, _tiny_files(config) if files.path == tiny.NAME else files, files.config(), builder.precision
         )
         if not adapted_layers(policy):
             return serving
-        if reason := "sampling.merge_lora is set" if config.sampling.merge_lora else why_merged(policy):
+        if reason := "sampling.merge_lora is set" if config.sampling.merge_lora else merge_reason(policy):
             return replace(serving, merged_because=reason)
         settings = policy.peft_config["default"]
         rank = max([settings.r, *settings.rank_pattern.values()])
@@ -57,7 +57,7 @@ class Serving:
         return replace(serving, rank=rank)
 
     @property
-    def gives_log_probs(self) -> bool:
+    def needs_log_probs(self) -> bool:
         """Whether the run reads the log-probabilities of its samples."""
         return self.config.mode.samples_each_step and self.config.task == "train"
 
@@ -69,7 +69,7 @@ class Serving:
         words: list[object] = ["vllm", "serve", folder.resolve() if folder.is_dir() else files.path]
         words += ["--host", "127.0.0.1", "--port", port, "--dtype", str(self.precision).removeprefix("torch.")]
         words += ["--max-model-len", self.config.data.max_length, "--generation-config", "vllm"]
-        if self.gives_log_probs:
+        if self.needs_log_probs:
             words += ["--logprobs-mode", _PROCESSED]
         if self.rank:
             words += ["--enable-lora", "--max-lora-rank", min(rank for rank in _LORA_RANKS if rank >= self.rank)]
@@ -94,7 +94,7 @@ class Serving:
         if served.max_model_len and served.max_model_len < config.data.max_length:
             yield f"takes {served.max_model_len} tokens, fewer than data.max_length={config.data.max_length}"
         mode = engine.get("model_config", {}).get("logprobs_mode", _PROCESSED)
-        tempered = self.gives_log_probs and config.sampling.temperature != 1
+        tempered = self.needs_log_probs and config.sampling.temperature != 1
         if mode != _PROCESSED and (tempered or mode != "raw_logprobs"):
             yield f"gives {mode}, and not log-probabilities at the sampling temperature"
         if self.rank and engine:

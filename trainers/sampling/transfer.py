@@ -15,7 +15,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from data.errors import Halted, first_line
 from data.storage import is_write_failure
-from trainers.distributed.sharding import gather_state, is_sharded, whole
+from trainers.distributed.sharding import full_tensor, gather_state, is_sharded
 from trainers.models import adapters
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.merging import Rounding, merged
@@ -28,7 +28,7 @@ def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
     return {name: layer for name, layer in model.named_modules() if hasattr(layer, "base_layer")}
 
 
-def why_merged(model: PreTrainedModel) -> str | None:
+def merge_reason(model: PreTrainedModel) -> str | None:
     """The reason why the adapter must be merged before it is sent, or None. The model may be on the meta device."""
     settings, layers = model.peft_config["default"], adapted_layers(model)
     if any(weight.requires_grad and ".lora_" not in name for name, weight in model.named_parameters()):
@@ -46,7 +46,7 @@ def why_merged(model: PreTrainedModel) -> str | None:
 def write_adapter(model: LoadedModel, folder: Path) -> None:
     bare = model.scorer.model
     tensors = {
-        f"base_model.model.{name.replace('.default.', '.')}": whole(weight.detach())
+        f"base_model.model.{name.replace('.default.', '.')}": full_tensor(weight.detach())
         for name, weight in bare.named_parameters()
         if ".lora_" in name
     }
@@ -68,7 +68,7 @@ def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_
         plain, state = bare, tensors
         if adapted:
             twin = model.empty_twin()
-            adapters.bare(twin).load_state_dict(tensors, assign=True)
+            adapters.unwrap_peft(twin).load_state_dict(tensors, assign=True)
             tensors.clear()  # so that merging frees each matrix that it replaces
             plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
             copy_stored_names(bare, plain)

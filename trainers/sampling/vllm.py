@@ -24,8 +24,8 @@ from trainers.distributed.ranks import Ranks
 from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
 from trainers.sampling.agreement import Agreement, Probe, own_log_probs
-from trainers.sampling.client import UNTOUCHED, Choice, Client, Served, Unready
-from trainers.sampling.protocol import Pending, SampleRequest
+from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable
+from trainers.sampling.sampler import Pending, SampleRequest
 from trainers.sampling.serving import Serving
 from trainers.sampling.transfer import write_adapter, write_weights
 from trainers.scoring.executor import OnProgress
@@ -57,7 +57,7 @@ class VllmSampler:
         self._served, self._dtype = Served(id=""), ""  # as the server last told rank 0
         self._probe, self._stop_ids = probe, list[int]()
         self._token_ids = range(serving.model.get_text_config().vocab_size)
-        self._agreement = Agreement(self.settings.temperature if serving.gives_log_probs else 1.0)
+        self._agreement = Agreement(self.settings.temperature if serving.needs_log_probs else 1.0)
         self._flight: Future[list[list[Turn]]] | None = None
         # What the server should hold. Without weights, those that it started with.
         self._weights: Path | None = None
@@ -71,21 +71,21 @@ class VllmSampler:
     def start(self) -> None:
         """Refuse a server that is missing, or that was not started as the run needs it."""
         patience = min(self.settings.patience, _FIRST_PATIENCE)
-        self._on_main(lambda: self._client.patiently(lambda again: self._inspect(), patience))
+        self._on_main(lambda: self._client.retry(lambda again: self._inspect(), patience))
         self.ranks.on_main(self._tidy)  # what a killed attempt left
 
     def sync(self, policy: LoadedModel) -> None:
         self.ranks.on_main(self._let_flight_end)
         self._write(policy)
         self._stop_ids = policy.stop_ids()
-        drawn = self._on_main(lambda: self._client.patiently(self._update))
+        drawn = self._on_main(lambda: self._client.retry(self._update))
         probe = Probe(drawn, own_log_probs(policy, self._probe, drawn, self._agreement.temperature))
         self.ranks.on_main(partial(self._judge, probe, own_fp32=policy.scorer.precision == torch.float32))
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         """The server samples in the background, so the model may train meanwhile."""
         attempt = partial(self._draw, list(requests), on_progress)
-        self._flight = flight = self._client.begin(self._client.patiently(attempt)) if self.ranks.main else None
+        self._flight = flight = self._client.submit(self._client.retry(attempt)) if self.ranks.main else None
         return lambda: self.ranks.on_main(lambda: flight.result() if flight else [])
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class VllmSampler:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def _on_main(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return self.ranks.on_main(lambda: self._client.begin(work()).result())
+        return self.ranks.on_main(lambda: self._client.submit(work()).result())
 
     def _let_flight_end(self) -> None:
         """Wait for a batch in flight, all of which must come from the weights that it began with."""
@@ -119,7 +119,7 @@ class VllmSampler:
         """Whether the server lacks the weights under the adapter, as they are quantized or it was given others."""
         if self._weights or model.builder.quantized != NONE:
             return True
-        return self._on_main(lambda: self._client.patiently(lambda again: self._client.label())) != UNTOUCHED
+        return self._on_main(lambda: self._client.retry(lambda again: self._client.weight_version())) != INITIAL_VERSION
 
     def _tidy(self) -> None:
         for path in set(self.folder.glob("preftune-*")) - {self._weights, self._adapter}:
@@ -182,14 +182,14 @@ class VllmSampler:
                 own.seed,
                 self.settings,
                 self._stop_ids,
-                log_probs=self.serving.gives_log_probs,
+                log_probs=self.serving.needs_log_probs,
             )
             for own in submitted
         ]
         answers = await self._ask(requests, on_progress)
         labelled = all(choice.weight_versions for choices in answers for choice in choices)
         if not labelled and (fault := self._agreement.fault_of_repeat(await self._draw_probe())):
-            raise Unready(fault)
+            raise ServerUnavailable(fault)
         pairs = zip(answers, requests, strict=True)
         return [[self._turn_of(choice, request) for choice in choices] for choices, request in pairs]
 
@@ -241,7 +241,7 @@ class VllmSampler:
                 await asyncio.gather(*done)
                 silence = 0.0 if done else silence + _GLANCE
                 if silence and await client.is_asleep():
-                    raise Unready("was put to sleep")
+                    raise ServerUnavailable("was put to sleep")
                 if silence > limit:
                     raise client.lost(f"has finished no reply in {silence:g} s")
             return [task.result() for task in tasks]
@@ -253,13 +253,13 @@ class VllmSampler:
     def _require_own(self, choices: list[Choice], request: dict[str, Any]) -> None:
         """Require whole replies, all of whose tokens were drawn by the weights that this run gave the server."""
         if len(choices) != request["n"] or any(choice.finish_reason not in ("stop", "length") for choice in choices):
-            raise Unready("broke off a reply")
+            raise ServerUnavailable("broke off a reply")
         labels = {span.version for choice in choices for span in choice.weight_versions or ()}
-        strange = labels - {self._weights.name if self._weights else UNTOUCHED}
-        if strange - {UNTOUCHED}:
+        strange = labels - {self._weights.name if self._weights else INITIAL_VERSION}
+        if strange - {INITIAL_VERSION}:
             raise self._client.lost("was given other weights by another client. Each run needs a server to itself")
         if strange:
-            raise Unready("has restarted")
+            raise ServerUnavailable("has restarted")
 
     def _turn_of(self, choice: Choice, request: dict[str, Any]) -> Turn:
         ids, stops = choice.token_ids, set(request["stop_token_ids"])

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from conf.schema import Config
 from trainers.distributed.ranks import Ranks
-from trainers.memory.choice import checkpointings, choose, splits
+from trainers.memory.choice import checkpointings, choose, memory_settings
 from trainers.memory.devices import this_device
-from trainers.memory.estimate import Estimate, Split, Workload
+from trainers.memory.estimate import Estimate, MemorySetting, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.scoring.executor import Executor
@@ -18,10 +18,10 @@ _MANY_EXAMPLES = 8192  # examples: enough to fill any micro-batch
 def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: bool) -> Executor:
     """An executor that can score the longest pair that the config allows. `fit_to_steps` prepares it for training."""
     workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 2, _MANY_EXAMPLES), 0)
-    split = _agreed(workload, choose(workload, workload.of_scoring), ranks)
-    executor = Executor(scorer, ranks, split.micro_tokens, checkpointings(config, workload.device.kind))
-    if trains or split.checkpointing.tile:
-        executor.use(split)
+    setting = _agreed(workload, choose(workload, workload.of_scoring), ranks)
+    executor = Executor(scorer, ranks, setting.micro_tokens, checkpointings(config, workload.device.kind))
+    if trains or setting.checkpointing.tile:
+        executor.use(setting)
     return executor
 
 
@@ -29,7 +29,7 @@ def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: in
     """Give an executor the fastest memory setting with which these steps fit, and return their estimate."""
     workload = _workload(executor.scorer, config, executor.ranks, lengths, steps)
     executor.use(_agreed(workload, choose(workload, workload.of_steps), executor.ranks))
-    return workload.of_steps(executor.split)
+    return workload.of_steps(executor.memory_setting)
 
 
 def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, steps: int) -> Workload:
@@ -39,7 +39,7 @@ def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, st
     return Workload(config, probed, device, lengths, steps)
 
 
-def _agreed(workload: Workload, split: Split, ranks: Ranks) -> Split:
+def _agreed(workload: Workload, setting: MemorySetting, ranks: Ranks) -> MemorySetting:
     """The choice of the rank with the least free memory, because all ranks must make the same passes."""
-    order = list(splits(workload.config, workload.device.kind))
-    return order[max(ranks.gather(order.index(split)))]
+    order = list(memory_settings(workload.config, workload.device.kind))
+    return order[max(ranks.gather(order.index(setting)))]

@@ -15,9 +15,9 @@ from data.batching.batches import Batch, batch_tokens, make_batch, plan_micro_ba
 from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import is_sharded, reshard
-from trainers.kernels.embeddings import stand_gradients
+from trainers.kernels.embeddings import allocate_gradient_buffers
 from trainers.memory.checkpointing import Checkpointing, CheckpointSwitch, checkpoint_blocks
-from trainers.memory.estimate import Split
+from trainers.memory.estimate import MemorySetting
 from trainers.models.structure import is_multimodal, is_reward_model, routers
 from trainers.patches.fast_path import Results, proves
 from trainers.runtime.memory import free_memory, is_out_of_memory
@@ -40,14 +40,14 @@ class MicroBatch:
 
 
 @dataclass
-class Share:
+class Shard:
     """This rank's part of some examples, on its device."""
 
     micro_batches: Iterable[MicroBatch]
     shape: tuple[int, ...]  # of the scores of all the examples. The last dimension counts responses, or their tokens.
     with_balance: bool = False  # as in `Scorer.forward`
 
-    def built(self) -> "Share":
+    def built(self) -> "Shard":
         return replace(self, micro_batches=list(self.micro_batches))
 
 
@@ -69,13 +69,13 @@ class Executor:
         self._started: list[list[Example]] = []  # the micro-batches that the current attempt has started
 
     @property
-    def split(self) -> Split:
-        return Split(self.micro_tokens, self.checkpointing)
+    def memory_setting(self) -> MemorySetting:
+        return MemorySetting(self.micro_tokens, self.checkpointing)
 
-    def use(self, split: Split) -> None:
+    def use(self, wanted: MemorySetting) -> None:
         """Use this setting from now on, or a smaller one if the run has already run out of memory with it."""
-        self.micro_tokens = min(split.micro_tokens, self._max_tokens or split.micro_tokens)
-        self.checkpointing = setting = max(split.checkpointing, self._fallbacks[0], key=Checkpointing.savings)
+        self.micro_tokens = min(wanted.micro_tokens, self._max_tokens or wanted.micro_tokens)
+        self.checkpointing = setting = max(wanted.checkpointing, self._fallbacks[0], key=Checkpointing.savings)
         if setting.blocks or self._switch:
             self._switch = switch = self._switch or checkpoint_blocks(self.scorer.model)
             if setting.tile and self._tiles_proved is None:
@@ -100,20 +100,20 @@ class Executor:
             self._max_tokens = smaller.micro_tokens if smaller.micro_tokens < self.micro_tokens else self._max_tokens
             self.use(smaller)
             log.warning(
-                f"Out of memory. Going on with train.micro_tokens={self.micro_tokens} and {self.checkpointing}, "
+                f"Out of memory. Continuing with train.micro_tokens={self.micro_tokens} and {self.checkpointing}, "
                 "which does not change the result."
             )
 
-    def _smaller(self, error: BaseException) -> Split | None:
+    def _smaller(self, error: BaseException) -> MemorySetting | None:
         """Halve the micro-batch. An example over the budget is already alone, so it needs more checkpointing."""
         sizes = [batch_tokens(examples, self.scorer.packed) for examples in self._started]
         if not sizes:
             return None
         if 1 < sizes[-1] <= self.micro_tokens:
-            return Split(max(size for size in sizes if size <= self.micro_tokens) // 2, self.checkpointing)
+            return MemorySetting(max(size for size in sizes if size <= self.micro_tokens) // 2, self.checkpointing)
         if later := [each for each in self._fallbacks if each.savings() > self.checkpointing.savings()]:
             self._fallbacks = later
-            return Split(self.micro_tokens, later[0])
+            return MemorySetting(self.micro_tokens, later[0])
         error.add_note(f"One example of {sizes[-1]:,} tokens does not fit, so a lower train.micro_tokens cannot help.")
         return None
 
@@ -130,21 +130,21 @@ class Executor:
 
     def score(self, examples: Sequence[Example], on_progress: OnProgress | None = None) -> Tensor:
         """Every response's score, without gradient, on every rank's CPU."""
-        return self.within_memory(lambda: self.forward(self.share(examples), on_progress).cpu())
+        return self.within_memory(lambda: self.forward(self.shard(examples), on_progress).cpu())
 
-    def share(self, examples: Sequence[Example], *, training: bool = False, with_balance: bool = False) -> Share:
+    def shard(self, examples: Sequence[Example], *, training: bool = False, with_balance: bool = False) -> Shard:
         """This rank's micro-batches, built lazily. In training, every rank gets at least one."""
         whole, responses = with_balance or is_reward_model(self.scorer.model), [len(e.responses) for e in examples]
         shape = (2, sum(responses)) if with_balance else (sum(responses),)
-        return Share(self.micro_batches(examples, responses, int(training), whole), shape, with_balance)
+        return Shard(self.micro_batches(examples, responses, int(training), whole), shape, with_balance)
 
     @torch.no_grad()
-    def forward(self, share: Share, on_progress: OnProgress | None = None) -> Tensor:
+    def forward(self, shard: Shard, on_progress: OnProgress | None = None) -> Tensor:
         """All the examples' scores, on every rank's device."""
-        scores = torch.zeros(share.shape, device=self.ranks.device)
+        scores = torch.zeros(shard.shape, device=self.ranks.device)
         if not scores.numel():
             return scores
-        for micro in share.micro_batches:
+        for micro in shard.micro_batches:
             self._started.append(micro.examples)
             scores[..., micro.places] = self.scorer(micro.batch, read=micro.read)[..., : len(micro.places)]
             if on_progress:
@@ -163,16 +163,16 @@ class Executor:
         reshard(scorer)
         return results
 
-    def backward(self, share: Share, loss: Callable[[MicroBatch, Tensor], Tensor]) -> Tensor:
+    def backward(self, shard: Shard, loss: Callable[[MicroBatch, Tensor], Tensor]) -> Tensor:
         """Add the gradient of the micro-batches' summed losses to the weights. Returns scores as `forward` does."""
-        scores, micro_batches = torch.zeros(share.shape, device=self.ranks.device), list(share.micro_batches)
+        scores, micro_batches = torch.zeros(shard.shape, device=self.ranks.device), list(shard.micro_batches)
         if not is_sharded(self.scorer):
-            stand_gradients(self.scorer.model)
+            allocate_gradient_buffers(self.scorer.model)
         scorer = self._replicated or self.scorer
         for micro in micro_batches:
             self._started.append(micro.examples)
             with self._reducing(micro is micro_batches[-1]):
-                policy = scorer(micro.batch, with_balance=share.with_balance, read=micro.read)
+                policy = scorer(micro.batch, with_balance=shard.with_balance, read=micro.read)
                 policy = policy[..., : len(micro.places)]
                 part = loss(micro, policy) if micro.examples else policy.sum()
                 # The ranks' gradients are averaged, but each loss is already divided by the step's total count.

@@ -9,8 +9,6 @@ from transformers import PreTrainedModel
 from trainers.kernels.embeddings import look_up_in_place
 from trainers.patches import faster, fusing, state_passing
 from trainers.patches.fast_path import FastPath, ModelSetup, install_fast_paths
-from trainers.patches.fast_path import Results as Results
-from trainers.patches.fast_path import proves as proves
 from trainers.scoring import scorer_paths as paths
 
 

@@ -76,7 +76,7 @@ class LoadedModel:
         config, ranks = self.builder.config, self.ranks
         sharded = config.parallel == "fsdp" and ranks.size > 1 and not is_third_party(self.builder.weight_format)
         self._built = self.builder.build(empty=sharded, device=ranks.device)
-        model = adapters.bare(self._built)
+        model = adapters.unwrap_peft(self._built)
         speed_up_layers(model, ranks.device, self.builder.precision)
         self.scorer = Scorer(model, self.builder.precision)
         if sharded:
@@ -109,7 +109,7 @@ class LoadedModel:
     def _fill_shards(self) -> None:
         """Shard the model that a single process would load, and record its fingerprint. Shards are never quantized."""
         model, ranks = self.scorer.model, self.ranks
-        source = adapters.bare(self.builder.build()) if ranks.main else None
+        source = adapters.unwrap_peft(self.builder.build()) if ranks.main else None
         self._source_fingerprint = ranks.on_main(lambda: self._fingerprint_of(source) if source else "")
         if source:
             make_plain(source)
@@ -135,9 +135,9 @@ class LoadedModel:
         model, ranks = self.scorer.model, self.ranks
         builder = replace(self.builder, files=files, vocabulary=_vocabulary_of(files, self.vocabulary))
         if is_sharded(self.scorer):
-            scatter_into(model, adapters.bare(builder.build()) if ranks.main else None, ranks)
+            scatter_into(model, adapters.unwrap_peft(builder.build()) if ranks.main else None, ranks)
             return
-        saved = dict(adapters.bare(builder.build()).named_parameters())
+        saved = dict(adapters.unwrap_peft(builder.build()).named_parameters())
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 weight.copy_(saved[name])
@@ -165,7 +165,7 @@ class LoadedModel:
         """A scorer with the full weights on every rank, for sampling."""
         if not is_sharded(self.scorer):
             return self.scorer
-        twin, model = adapters.bare(self.empty_twin()), self.scorer.model
+        twin, model = adapters.unwrap_peft(self.empty_twin()), self.scorer.model
         # Autocast would otherwise keep a bf16 copy beside each of these.
         cast_blocks = blocks(model) if self.scorer.precision == torch.bfloat16 else []
         matrices = {weight for block in cast_blocks for weight in block.parameters() if weight.ndim > 1}
@@ -177,8 +177,8 @@ class LoadedModel:
         built, model, generation = self._built, self.scorer.model, None
         if is_sharded(self.scorer):
             built = self.empty_twin() if self.ranks.main else None
-            gather_into(built and adapters.bare(built), model, torch.device("cpu"))
-            copy_stored_names(model, built and adapters.bare(built))
+            gather_into(built and adapters.unwrap_peft(built), model, torch.device("cpu"))
+            copy_stored_names(model, built and adapters.unwrap_peft(built))
         self.scorer.set_packed(False)
         if model.can_generate():
             generation, stops = model.generation_config, self.stop_ids()
@@ -189,7 +189,7 @@ class LoadedModel:
             if not merge:
                 return save_model(built, self.builder, generation, folder, card, merge=False)
             saved = self.source.saved_in(folder / "model")
-            with checked_when_saved(adapters.bare(built), saved, saved_dtype(self.builder.config)):
+            with checked_when_saved(adapters.unwrap_peft(built), saved, saved_dtype(self.builder.config)):
                 lost = save_model(built, self.builder, generation, folder, card)
             if lost is not None and lost > _ROUNDING_LOSS_WARNING:
                 log.warning(f"Rounding to bf16 loses {lost:.0%} of the learned change. model.save_dtype=fp32 keeps it.")

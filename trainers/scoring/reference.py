@@ -111,7 +111,7 @@ def score_reference(
     return reference
 
 
-def is_whole(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     """Whether a folder holds scores, and none of its files is damaged."""
     paths = list(folder.glob("*.scores"))
     return bool(paths) and all(_entries(path) is not None for path in paths)

@@ -10,29 +10,29 @@ from torch import Tensor
 from data.batching.batches import Batch, batch_tokens
 from data.errors import UserError
 from data.examples import Example, Response
-from trainers.distributed.sharding import whole
+from trainers.distributed.sharding import full_tensor
 from trainers.kernels.head import OtherHead, token_log_probs_entropy_kl
-from trainers.scoring.executor import Executor, Share
+from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.scorer import Scorer
 
 
-def token_share(
+def token_shard(
     executor: Executor, groups: Sequence[Example], temperature: float, *, training: bool, with_balance: bool = False
-) -> Share:
+) -> Shard:
     """This rank's shard of some groups. Its scores are [3, tokens]: log-probability, entropy and KL."""
     packed, read = executor.scorer.packed, partial(_token_scores, temperature=temperature)
     for_each_rank = sum(batch_tokens([group], packed) for group in groups) // executor.ranks.size + 1
     parts = [part for group in groups for part in _divided(group, min(executor.micro_tokens, for_each_rank), packed)]
     sizes = [sum(completion.trained for completion in part.responses) for part in parts]
     micro_batches = executor.micro_batches(parts, sizes, int(training), with_balance)
-    return Share([replace(m, read=read) for m in micro_batches], (3 + with_balance, sum(sizes)), with_balance)
+    return Shard([replace(m, read=read) for m in micro_batches], (3 + with_balance, sum(sizes)), with_balance)
 
 
-def reply_log_probs(executor: Executor, groups: Sequence[Example], temperature: float) -> Tensor:
+def completion_log_probs(executor: Executor, groups: Sequence[Example], temperature: float) -> Tensor:
     """[tokens] the completions' log-probabilities, without gradient, on every rank's CPU."""
 
     def score() -> Tensor:
-        return executor.forward(token_share(executor, groups, temperature, training=False))[0].cpu()
+        return executor.forward(token_shard(executor, groups, temperature, training=False))[0].cpu()
 
     return executor.within_memory(score)
 
@@ -46,22 +46,22 @@ def require_exact_kl(policy: Scorer, reference: Scorer) -> None:
         )
 
 
-def against(share: Share, executor: Executor, reference: Scorer, temperature: float) -> Share:
+def with_exact_kl(shard: Shard, executor: Executor, reference: Scorer, temperature: float) -> Shard:
     """Make a shard's scores include the exact KL from a reference. The shard holds the reference's final states."""
     assert reference.logits
     policy, head = executor.scorer, reference.model.get_output_embeddings()
 
     def fixed(weight: Tensor) -> Tensor:
         is_swapped = reference is policy and weight.requires_grad
-        return whole(weight.detach().clone() if is_swapped else weight.detach())
+        return full_tensor(weight.detach().clone() if is_swapped else weight.detach())
 
     weight = fixed(head.weight)
     if (delta := getattr(head, "rows_lora_delta", None)) is not None:
         weight = weight.index_add(0, head.rows_lora_ids, fixed(delta).to(weight.dtype))
     rest = (weight, None if head.bias is None else fixed(head.bias), reference.logits.at(temperature))
-    states = executor.read_each(share.micro_batches, reference, _predicting_states)
+    states = executor.read_each(shard.micro_batches, reference, _predicting_states)
     reads = [partial(_token_scores, temperature=temperature, other=OtherHead(own, *rest)) for own in states]
-    return replace(share, micro_batches=[replace(m, read=r) for m, r in zip(share.micro_batches, reads, strict=True)])
+    return replace(shard, micro_batches=[replace(m, read=r) for m, r in zip(shard.micro_batches, reads, strict=True)])
 
 
 def _divided(group: Example, budget: int, packed: bool) -> Iterator[Example]:

@@ -15,8 +15,8 @@ import torch.distributed.tensor as sharded
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from trainers.runtime.moments import BLOCK, LEAST_FOR_8_BITS
-from trainers.runtime.rounding import local, piece_size, pieces, round_into, sum_gradients_without_bias
+from trainers.runtime.moments import BLOCK, MIN_SIZE_FOR_8_BITS
+from trainers.runtime.rounding import accumulate_without_bias, chunk_size, local, pieces, stochastic_round_into
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SCALES = ("exp_avg_scales", "exp_avg_sq_scales")  # each [ranks that share the weight, blocks on each]
@@ -29,7 +29,7 @@ class _PiecewiseAdamW(torch.optim.Optimizer):
         for _, weight in self._weights():
             if not weight.is_contiguous():
                 weight.data = weight.data.contiguous()
-            sum_gradients_without_bias(weight)
+            accumulate_without_bias(weight)
 
     def _weights(self) -> list[tuple[Group, Any]]:
         return [(group, weight) for group in self.param_groups for weight in group["params"]]
@@ -74,14 +74,14 @@ class AdamWBf16(_PiecewiseAdamW):
             _fp32_step(wide, state["step"], group)
             for at in (0, 2, 3):  # all but the gradient
                 if narrow[at].dtype == torch.bfloat16:
-                    round_into(narrow[at], wide[at], draws)
+                    stochastic_round_into(narrow[at], wide[at], draws)
 
 
 class AdamW8bit(_PiecewiseAdamW):
     """Holds each moment as a byte and a scale for each block (Dettmers et al., arXiv:2110.02861)."""
 
     def _new_moments(self, weight: Tensor) -> dict[str, Tensor]:
-        if weight.numel() < LEAST_FOR_8_BITS:
+        if weight.numel() < MIN_SIZE_FOR_8_BITS:
             return super()._new_moments(weight)
         codes = {name: torch.zeros_like(weight, dtype=torch.uint8) for name in MOMENTS}
         return codes | {name: _zero_scales(weight) for name in SCALES}
@@ -89,7 +89,7 @@ class AdamW8bit(_PiecewiseAdamW):
     def _update(self, weight: Any, state: dict[str, Any], group: Group, number: int) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise
 
-        blocks = piece_size(weight.device) // BLOCK
+        blocks = chunk_size(weight.device) // BLOCK
         for at, parts in enumerate(pieces(weight, weight.grad, *(state[name] for name in MOMENTS))):
             if SCALES[0] not in state:
                 _fp32_step(parts, state["step"], group)

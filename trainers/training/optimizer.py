@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from conf.schema import Train
 from data.errors import UserError
-from trainers.distributed.sharding import whole
+from trainers.distributed.sharding import full_tensor
 from trainers.models.quantization import require_bitsandbytes
 from trainers.runtime.rounding import pieces
 from trainers.training.adamw import AdamW8bit, AdamWBf16
@@ -60,7 +60,7 @@ def gradient_norm(model: nn.Module) -> Tensor:
     if any(gradient.dtype == torch.bfloat16 for gradient in gradients):  # never sharded ones, which are fp32
         parts = (part for gradient in gradients for (part,) in pieces(gradient))
         return torch.stack([torch.linalg.vector_norm(part, dtype=torch.float32) for part in parts]).norm()
-    return whole(nn.utils.get_total_norm(gradients))
+    return full_tensor(nn.utils.get_total_norm(gradients))
 
 
 def update(optimizer: torch.optim.Optimizer, lr: float, loss: Tensor, norm: Tensor, max_norm: float) -> None:

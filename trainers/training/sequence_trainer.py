@@ -12,7 +12,7 @@ from data.batching.collators import Counts, Step
 from data.examples import Example
 from trainers.losses.objectives import Metrics, Objective, Totals, router_loss
 from trainers.losses.preference import Scores
-from trainers.scoring.executor import Executor, MicroBatch, Share
+from trainers.scoring.executor import Executor, MicroBatch, Shard
 from trainers.training.loop import Trainer
 from trainers.training.optimizer import gradient_norm
 
@@ -55,9 +55,9 @@ class PreparedStep:
     """A step with all that it needs on the device."""
 
     step: Step
-    share: Share
+    share: Shard
     fixed: Tensor  # [2, responses] the reference's scores, and the numbers of trained tokens
-    mismatched: Share
+    mismatched: Shard
     mismatched_reference: Tensor
 
 
@@ -83,8 +83,8 @@ class SequenceTrainer(Trainer[Step, PreparedStep, QueuedStep]):
     def prepare(self, step: Step) -> PreparedStep:
         executor, device = self.executor, self.executor.ranks.device
         share, mismatched = (
-            executor.share(step.examples, training=True, with_balance=self.objective.router_weight > 0).built(),
-            executor.share(step.mismatched).built(),
+            executor.shard(step.examples, training=True, with_balance=self.objective.router_weight > 0).built(),
+            executor.shard(step.mismatched).built(),
         )
         fixed = to_device(_fixed_scores(step.examples, self.objective, self.reference), device)
         reference = to_device(self.reference(step.mismatched), device)

@@ -15,9 +15,9 @@ from data.episodes import Episode
 from data.examples import Example
 from trainers.losses.objectives import Metrics
 from trainers.losses.policy_gradient import PolicyLoss, Tokens
-from trainers.scoring.executor import Executor, Share
+from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.tokens import against, reply_log_probs, require_exact_kl, token_share
+from trainers.scoring.tokens import completion_log_probs, require_exact_kl, token_shard, with_exact_kl
 from trainers.training.loop import Trainer
 from trainers.training.optimizer import gradient_norm
 
@@ -54,7 +54,7 @@ class EpisodeBatch:
 class PreparedBatch:
     batch: EpisodeBatch
     loss: PolicyLoss  # for this many replies, as an epoch's last batch may have fewer
-    share: Share
+    share: Shard
     tokens: Tokens  # on the CPU
     kept: int  # tokens of the replies that are not dropped, with or without a pass
     skipped_entropy: float  # the sum over those without one
@@ -98,11 +98,11 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         )
         known = (None if values is None else torch.tensor(values) for values in (step.old, step.reference, sampler))
         tokens = Tokens(reply, lengths[reply], advantages[reply], loss.weights(lengths, kept_tokens)[reply], *known)
-        share = token_share(
+        share = token_shard(
             self.executor, step.examples(numbers), temperature, training=True, with_balance=router_weight > 0
         )
         if loss.is_exact:
-            share = self.reference.use(lambda model: against(share, self.executor, model.scorer, temperature))
+            share = self.reference.use(lambda model: with_exact_kl(share, self.executor, model.scorer, temperature))
         # The mean of -log p over drawn tokens estimates the entropy that a pass would have found.
         skipped_entropy = -math.fsum(value for at in _places(kept & ~passed) for value in episodes[at].logprobs)
         return PreparedBatch(
@@ -118,7 +118,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
             return advantages.flatten(), {"frac_reward_zero_std": alike}
         self._score_reference(step, numbers := _places(kept))
         if step.old is None:
-            step.old = reply_log_probs(self.executor, step.examples(numbers), self.sampling.temperature).tolist()
+            step.old = completion_log_probs(self.executor, step.examples(numbers), self.sampling.temperature).tolist()
         gaps = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
         rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), gaps, alpha=-self.loss.beta)
         advantages, still_alike = self.loss.advantages(rewards.view(len(step.groups), -1))
@@ -127,7 +127,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
     def _score_reference(self, step: EpisodeBatch, numbers: list[int]) -> None:
         if step.reference is None:
             given = (step.examples(numbers), self.sampling.temperature)
-            step.reference = self.reference.use(lambda model: reply_log_probs(model.executor, *given)).tolist()
+            step.reference = self.reference.use(lambda model: completion_log_probs(model.executor, *given)).tolist()
 
     def queue(self, prepared: PreparedBatch, lr: float) -> QueuedBatch:
         tokens, loss_of = prepared.tokens.to(self.executor.ranks.device), partial(self._loss_of, prepared.loss)

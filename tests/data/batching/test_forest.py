@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from data.batching.forest import grow_forest
+from data.batching.forest import build_forest
 
 # Of three tokens, so that they often begin alike, repeat, or are each other's beginning.
 sequences = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=8)
@@ -14,7 +14,7 @@ def lineages(forest):
 
 @given(sequences)
 def test_a_forest_holds_each_beginning_once_and_a_path_spells_its_sequence(given):
-    forest, row, paths = grow_forest(given)
+    forest, row, paths = build_forest(given)
     assert [[row[place] for place in path] for path in paths] == given
     beginnings = {tuple(sequence[:size]) for sequence in given for size in range(1, len(sequence) + 1)}
     assert sorted(tuple(row[place] for place in line) for line in lineages(forest)) == sorted(beginnings)
@@ -25,7 +25,7 @@ def test_a_forest_holds_each_beginning_once_and_a_path_spells_its_sequence(given
 
 @given(sequences, st.sets(st.integers(0, 50)))
 def test_cutting_moves_no_token_and_ends_a_segment_where_it_is_asked_to(given, places):
-    forest = grow_forest(given)[0]
+    forest = build_forest(given)[0]
     places &= set(range(forest.size))
     cut, unbranched = forest.cut_after(places), forest.cut_at_branches()
     assert lineages(cut) == lineages(unbranched) == lineages(forest)

@@ -12,7 +12,8 @@ LATER_FIELDS = ("checksum", "filtered", "tokens", "lost_tokens", "seed", "extens
 
 def digests(corpora):
     return {
-        ("mine", side): corpus.accounts["mine"].digest for side, corpus in zip(("train", "eval"), corpora, strict=True)
+        ("mine", side): corpus.source_stats["mine"].digest
+        for side, corpus in zip(("train", "eval"), corpora, strict=True)
     }
 
 

@@ -33,7 +33,7 @@ def test_ids_and_sources_beside_an_implicit_pair_only_warn(texts, caplog):
 
 
 def test_a_column_that_only_later_rows_have_is_reported(load):
-    assert load([pair(), pair() | {"hint": "H"}]).accounts["mine"].unread_columns == ["hint"]
+    assert load([pair(), pair() | {"hint": "H"}]).source_stats["mine"].unread_columns == ["hint"]
 
 
 def test_a_context_beside_an_instruction_is_its_input(texts):
@@ -75,12 +75,15 @@ def test_two_different_prompts_stop_the_run_until_one_is_named(texts, load, mapp
     with pytest.raises(UserError, match=r"line 1: instruction and question.*columns\.prompt=instruction"):
         texts(rows)
     assert texts(mapped(rows, prompt="question")) == texts([pair()])
-    assert load(mapped(rows, prompt="question")).accounts["mine"].unread_columns == ["instruction"]
+    assert load(mapped(rows, prompt="question")).source_stats["mine"].unread_columns == ["instruction"]
 
 
 def test_an_ignored_prompt_is_listed_as_unread(load):
-    assert load([pair() | {"question": "Q"}]).accounts["mine"].unread_columns == ["question"]
-    assert load([pair("Q", GOOD, BAD) | {"messages": GOOD}]).accounts["mine"].unread_columns == ["messages", "prompt"]
+    assert load([pair() | {"question": "Q"}]).source_stats["mine"].unread_columns == ["question"]
+    assert load([pair("Q", GOOD, BAD) | {"messages": GOOD}]).source_stats["mine"].unread_columns == [
+        "messages",
+        "prompt",
+    ]
 
 
 def test_mapped_messages_come_before_a_prompt_column(texts, mapped):

@@ -98,7 +98,7 @@ def test_sft_leaves_out_a_completion_that_was_voted_down(column, up, down, whole
     rows = [{"messages": [user("Q"), assistant(text)]} if whole else SINGLE | {"completion": text} for text, _ in voted]
     rows = [row | {column: vote} for row, (_, vote) in zip(rows, voted, strict=True)]
     assert completions(rows, "targets", max_dropped=0) == [["good"], ["unseen"]]
-    assert load(rows, "targets").accounts["mine"].unread_columns == []
+    assert load(rows, "targets").source_stats["mine"].unread_columns == []
 
 
 @pytest.mark.parametrize(
@@ -371,7 +371,7 @@ def test_that_refusal_says_which_way_the_numbers_would_be_read(column, best, com
 
 def test_a_mapped_key_of_the_completions_counts_as_read(advised, load):
     source = advised([scored("responses", "text", "ranking", 3, 1, 2)])
-    assert load(source).accounts["mine"].unread_columns == ["responses[].model"]
+    assert load(source).source_stats["mine"].unread_columns == ["responses[].model"]
 
 
 def test_a_rating_deep_inside_each_completion_is_not_passed_over(advised, wins):
@@ -390,7 +390,7 @@ def test_a_null_score_leaves_its_completion_out_and_is_counted(write, kind, wins
     rows, path = [write(2, 9, 6), write(2, 9, None), write(None, None, None), write(1, 2, 3)], tmp_path / f"a.{kind}"
     write_jsonl(path, rows) if kind == "jsonl" else parquet.write_table(pa.Table.from_pylist(rows), path)
     assert wins(path, max_dropped=0)[:2] == [{"good": 2, "fair": 1}, {"good": 1}]
-    account = load(path).accounts["mine"]
+    account = load(path).source_stats["mine"]
     assert (account.dropped, account.notes) == ({"blank score": 1}, {"replies left out of a list for a blank score": 1})
 
 

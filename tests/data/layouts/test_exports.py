@@ -7,7 +7,7 @@ import pytest
 from datasets import Dataset
 
 from conf.schema import Columns, Source
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from data.errors import UserError
 from tests.data.samples import BEGIN, END, assistant, byte_tokenizer, pair, system, trained_text, user, write_jsonl
 
@@ -185,9 +185,9 @@ def test_a_column_map_reaches_into_objects_and_lists(kind, load, texts, tmp_path
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     if kind != "jsonl":
         (pd.DataFrame if kind == "csv" else pd.json_normalize)(rows).to_csv(path := tmp_path / "a.csv", index=False)
-    columns = Columns(prompt="data.ask", chosen="data.replies.0.text", rejected="data.replies.1.text")
+    columns = Columns(prompt="data.ask", chosen="data.completions.0.text", rejected="data.completions.1.text")
     assert texts(Source(path=str(path), columns=columns, chat=False)) == texts([pair()])
-    assert load(Source(path=str(path), columns=columns)).accounts["mine"].unread_columns == ["data.mood", "id"]
+    assert load(Source(path=str(path), columns=columns)).source_stats["mine"].unread_columns == ["data.mood", "id"]
     with pytest.raises(UserError, match=r"no column 'data\.asks'.*'data\.ask'"):
         load(Source(path=str(path), columns=Columns(prompt="data.asks")))
 
@@ -198,10 +198,10 @@ def test_a_rows_template_options_are_read_without_those_of_other_rows(load, tmp_
     Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
     pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
     for source in (rows, tmp_path / "a.parquet", tmp_path / "a.csv"):
-        contexts = map(json.loads, load(source, Request("prompts")).column("context"))
+        contexts = map(json.loads, load(source, ExampleSpec("prompts")).column("context"))
         assert [context["record"].get("options") for context in contexts] == given
 
 
 def test_the_unread_keys_of_openais_request_are_named(load):
     request = {"messages": [Q], "tools": [], "parallel_tool_calls": True, "seed": 1}
-    assert load([{"input": request} | OUTPUTS]).accounts["mine"].unread_columns == ["input.seed"]
+    assert load([{"input": request} | OUTPUTS]).source_stats["mine"].unread_columns == ["input.seed"]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from conf.schema import Columns, Source
-from data.corpus.prepare import Request
+from data.corpus.prepare import ExampleSpec
 from tests.data.samples import BEGIN, END, assistant, hh_row, pair, system, user, write_jsonl
 
 
@@ -104,7 +104,7 @@ def test_a_document_is_trained_whole(texts):
 
 
 def test_prompts_alone_keep_their_other_columns_and_leave_room_for_a_completion(load):
-    corpus = load([{"prompt": "q" * 40, "topic": "t"}], Request("prompts", reserve=12), max_length=32)
+    corpus = load([{"prompt": "q" * 40, "topic": "t"}], ExampleSpec("prompts", reserve=12), max_length=32)
     (example,), (context,) = corpus.examples(), map(json.loads, corpus.column("context"))
     assert (len(example.prompt), example.responses) == (20, [])
     assert (context["record"]["prompt"], context["columns"]) == ("q" * 40, {"topic": "t"})
@@ -142,4 +142,4 @@ def test_every_public_sample_loads_with_each_row_accounted_for(shared, load):
     ],
 )
 def test_an_account_says_which_views_every_row_offers(rows, offers, load):
-    assert load(rows, "prompts").accounts["mine"].offers == offers
+    assert load(rows, "prompts").source_stats["mine"].offers == offers

@@ -193,7 +193,7 @@ def test_a_message_that_holds_its_score_keeps_its_reasoning_and_its_calls(best, 
 
 def test_the_keys_beside_a_scored_text_are_unread(load):
     completions = [{"text": "A", "score": 2, "reasoning": "It is right."}, assistant("B") | {"score": 1}]
-    assert load([{"prompt": "Q", "responses": completions}]).accounts["mine"].unread_columns == [
+    assert load([{"prompt": "Q", "responses": completions}]).source_stats["mine"].unread_columns == [
         "responses[].reasoning"
     ]
 
@@ -204,7 +204,7 @@ def test_an_exchanges_mark_and_reasoning_are_its_answers_and_its_other_keys_are_
     turns = [*corrected({"weight": 0})[:-1], assistant("good") | {"reasoning": "T"}]
     given = {"view": "targets", "tokenizer": shipped_tokenizer("qwen3")}
     assert texts([{"conversation": exchanges}], **given) == texts([{"messages": turns}], **given)
-    assert load([{"conversation": exchanges}], **given).accounts["mine"].unread_columns == ["conversation[].mood"]
+    assert load([{"conversation": exchanges}], **given).source_stats["mine"].unread_columns == ["conversation[].mood"]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_a_mark_on_all_parts_is_the_turns_and_one_on_some_is_unread(marks, mark,
     content = [{"type": "text", "text": text} | own for text, own in zip(("b", "ad"), marks, strict=True)]
     rows = [{"messages": corrected({"content": content})}]
     assert texts(rows, "targets") == texts([{"messages": corrected(mark)}], "targets")
-    assert load(rows, "targets").accounts["mine"].unread_columns == unread
+    assert load(rows, "targets").source_stats["mine"].unread_columns == unread
 
 
 def test_a_part_that_is_text_is_read_without_a_type():

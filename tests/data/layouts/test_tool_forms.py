@@ -92,7 +92,7 @@ def check(load, tmp_path):
             corpus = load(source, "targets", tokenizer=tokenizer, max_length=4000)
             (example,) = corpus.examples()
             assert tokenizer.decode(example.prompt + example.responses[0].ids) == expected
-            assert corpus.accounts["mine"].unread_columns == []
+            assert corpus.source_stats["mine"].unread_columns == []
 
     return compare
 
@@ -116,13 +116,13 @@ def read(row):
     ["<tool_call>\n{oops\n</tool_call>", '{"name": "Al", "age": 3}', "[]", f"<think>{json.dumps(CALLS)}</think>No."],
 )
 def test_a_completion_that_is_no_call_stays_text(text):
-    assert read({"messages": [ASKED, assistant(text)], "tools": TOOLS}).replies == [[assistant(text)]]
+    assert read({"messages": [ASKED, assistant(text)], "tools": TOOLS}).completions == [[assistant(text)]]
 
 
 def test_a_tagged_call_needs_no_arguments():
     ((completion,),) = read(
         {"messages": [ASKED, assistant('<tool_call>{"name": "time"}</tool_call>')], "tools": TOOLS}
-    ).replies
+    ).completions
     assert [call["function"] for call in completion["tool_calls"]] == [{"name": "time", "arguments": {}}]
 
 
@@ -133,7 +133,7 @@ def test_a_row_without_the_column_or_a_result_has_the_same_form(check):
 def test_tags_that_are_only_spoken_of_stay_text():
     turns = [system("Explain <tools></tools>."), ASKED, assistant('<tool_call>{"name": "time"}</tool_call> is a call.')]
     record = read({"messages": turns})
-    assert (record.prompt + record.replies[0], record.tools) == (turns, None)
+    assert (record.prompt + record.completions[0], record.tools) == (turns, None)
 
 
 def test_reasoning_json_results_and_text_beside_blocks_keep_their_order():

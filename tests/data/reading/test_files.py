@@ -184,12 +184,10 @@ def test_a_file_that_fits_no_encoding_is_an_error(load, tmp_path):
         load(tmp_path / "a.jsonl")
 
 
-def test_an_early_bad_byte_in_a_utf8_file_gives_a_warning_whose_advice_finds_it(tmp_path, caplog):
+def test_a_bad_byte_in_a_utf8_file_is_an_error(tmp_path):
     (file := tmp_path / "a.jsonl").write_bytes('{"text": "déjà vu"}\n'.encode() + b'{"text": "caf\xe9"}')
-    list(read_file(file))
-    assert "not valid UTF-8, so it is read as Windows-1252" in caplog.text
     with pytest.raises(UserError, match="line 2: undecodable bytes"):
-        list(read_file(file, encoding="utf-8"))
+        list(read_file(file))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -228,7 +226,7 @@ def test_a_title_above_unknown_columns_points_to_the_column_map(texts, tmp_path)
 )
 def test_only_a_splits_own_name_holds_a_file_out(trained, held, warns, corpora, tmp_path, caplog):
     files = [[str(write_jsonl(tmp_path / "set" / f"{name}.jsonl", ROWS)) for name in side] for side in (trained, held)]
-    assert [[f for a in side.accounts.values() for f in a.files] for side in corpora(tmp_path / "set")] == files
+    assert [[f for a in side.source_stats.values() for f in a.files] for side in corpora(tmp_path / "set")] == files
     assert ("Trained on: " in caplog.text) == warns
 
 

@@ -12,7 +12,7 @@ from datasets import ClassLabel, Dataset, IterableDataset
 
 from conf.schema import Data, Source
 from data.errors import UserError
-from data.reading.given import forget_rows, keep_rows, rows_of, store_rows
+from data.reading.in_memory import forget_rows, keep_rows, rows_of, store_rows
 from data.reading.sources import open_source
 
 pytestmark = pytest.mark.usefixtures("home")

@@ -107,7 +107,7 @@ def test_pairs_that_come_out_identical_in_tokens_are_dropped_and_counted(load):
     corpus = load(rows, reasoning="drop")
     assert [example.pairs for example in corpus.examples()] == [[(0, 1)], [(0, 1), (2, 1)]]
     assert corpus.summary()["dropped"] == {"identical replies in tokens": 1}
-    assert corpus.accounts["list"].notes["pairs left out of a list for having the same tokens"] == 1
+    assert corpus.source_stats["list"].notes["pairs left out of a list for having the same tokens"] == 1
 
 
 def test_every_turn_ends_with_eos_where_the_model_lists_no_marker_as_a_stop():
@@ -134,7 +134,7 @@ def test_a_prompt_to_sample_from_takes_its_options_to_whatever_renders_it_next(l
     tokenizer = byte_tokenizer(eos="<|im_end|>", template=MOODY)
     corpus = load([{"prompt": [user("Q")]}], "prompts", tokenizer=tokenizer, template_options={"mood": "calm"})
     (example,), (context,) = corpus.examples(), corpus.column("context")
-    (again,) = encoded(Encoder(tokenizer, Data()), Record(**json.loads(context)["record"]))
+    (again,) = encoded(Encoder(tokenizer, Data()), Record.from_stored(json.loads(context)["record"]))
     assert tokenizer.decode(example.prompt).startswith("calm") and again.prompt == example.prompt
 
 

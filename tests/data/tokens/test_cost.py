@@ -91,5 +91,5 @@ def test_the_kept_pairs_are_spread_evenly_over_all_usable_ones(scored, limit):
         return
     (kept,) = views.pairs(record, Counter(), limit)
     expected = usable if len(usable) <= limit else [usable[at * len(usable) // limit] for at in range(limit)]
-    assert [(kept.replies[a], kept.replies[b]) for a, b in kept.pairs] == expected
-    assert kept.replies == list(dict.fromkeys(completion for two in expected for completion in two))
+    assert [(kept.completions[a], kept.completions[b]) for a, b in kept.pairs] == expected
+    assert kept.completions == list(dict.fromkeys(completion for two in expected for completion in two))

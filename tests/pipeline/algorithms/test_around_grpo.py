@@ -45,7 +45,7 @@ def test_adapters_need_no_second_model_and_a_server_takes_the_samplings_memory(p
     [(100, 10_000, True, 500), (100, 330, True, 300), (100, 1, True, 200), (20, 1, True, 70), (100, 330, False, 300)],
 )
 def test_a_group_is_divided_down_to_the_budget_or_to_twice_its_prompt(prompt, budget, packed, tokens):
-    lengths = Lengths.of_groups(np.array([prompt]), reply=50, count=8)
+    lengths = Lengths.of_groups(np.array([prompt]), completion=50, count=8)
     assert lengths.divided(budget, packed).tokens(packed).tolist() == [tokens]
 
 

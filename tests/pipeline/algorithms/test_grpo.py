@@ -305,8 +305,8 @@ def test_a_signal_during_an_evaluation_saves_before_another_batch_is_sampled(run
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (("mode.unfinished=drop", "sampling.max_new_tokens=1"), "left out every reply"),
-        ((f"reward.function={REWARDS}:not_finite",), "No reply in a batch had a reward (function: returned nan)"),
+        (("mode.unfinished=drop", "sampling.max_new_tokens=1"), "left out every completion"),
+        ((f"reward.function={REWARDS}:not_finite",), "No completion in a batch had a reward (function: returned nan)"),
     ],
 )
 def test_batches_that_teach_nothing_are_warned_of_once(settings, cause, run, caplog):

@@ -202,7 +202,7 @@ def test_eval_measures_any_model_against_a_reference(run, pairs, monkeypatch):
     }
     assert {name: result.summary["eval"][name] for name in expected} == pytest.approx(expected, abs=1e-4)
     side_by_side = [(line["reference"], line["policy"]) for line in result.lines("replies.jsonl")]
-    assert side_by_side == [(b.reply, a.reply) for a, b in zip(ours, theirs, strict=True)]
+    assert side_by_side == [(b.text, a.text) for a, b in zip(ours, theirs, strict=True)]
     assert not (result.folder / "model").exists()
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from data.errors import UserError
 from pipeline.config.arguments import for_hydra
-from pipeline.config.conversion import escaped, typed_config
+from pipeline.config.conversion import config_from_values, escaped
 from pipeline.runs.stored import read_config
 from tests.support import Result, configure, launch
 
@@ -136,7 +136,7 @@ def test_a_sweep_runs_over_odd_files_and_its_model_can_be_named_under_accelerate
 
 @given(st.text("\\${}a:", max_size=8))
 def test_text_is_never_interpolated_twice(text):
-    assert typed_config({"data": {"template_options": {"note": text}}}).data.template_options == {"note": text}
+    assert config_from_values({"data": {"template_options": {"note": text}}}).data.template_options == {"note": text}
 
 
 def test_an_escaped_interpolation_stays_text_through_a_restart(run, stop_at, pairs):

@@ -5,12 +5,12 @@ from operator import attrgetter
 
 import pytest
 
-from pipeline.config.layers import laid_over
+from pipeline.config.layers import merge_stored_run
 from tests.support import configure
 
 
 def resumed(first, second):
-    return laid_over(replace(configure(*first.split()), auto=frozenset()), configure(*second.split()))
+    return merge_stored_run(replace(configure(*first.split()), auto=frozenset()), configure(*second.split()))
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ def test_a_config_that_was_composed_elsewhere_gives_the_same_stages():
     raw.train.epochs = 2
     found = {stage.name: stage.under(Path("R")) for stage in stages_of(raw, Command.of([]))}
     assert found == configs(*overrides, "train.epochs=2")
-    assert (found["sft"].train.lr, list(found["grpo"].data.sources)) == (2e-5, ["hh"])
+    assert (found["grpo"].train.save_every, list(found["grpo"].data.sources)) == (50, ["hh"])
 
 
 @pytest.mark.slow

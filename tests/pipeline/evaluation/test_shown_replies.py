@@ -8,7 +8,7 @@ from pipeline.evaluation.greedy import greedy_completions
 from tests.episodes import turn_of
 from tests.support import configure
 from tests.tiny import TOKENIZER, tiny_model
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.scorer import Scorer
 
 
@@ -16,9 +16,9 @@ from trainers.scoring.scorer import Scorer
 def test_shown_replies_are_short_unless_the_user_sets_the_limit(typed, length, monkeypatch):
     letter = TOKENIZER.encode("a", add_special_tokens=False)
     monkeypatch.setattr(
-        BuiltinSampler, "sample", lambda self, *_: [[turn_of(letter * self.settings.max_new_tokens, False, letter)]]
+        SamplingEngine, "sample", lambda self, *_: [[turn_of(letter * self.settings.max_new_tokens, False, letter)]]
     )
-    config = replace(configure("sampling.max_new_tokens=600", "data.max_length=1000"), typed=frozenset(typed))
+    config = replace(configure("sampling.max_new_tokens=600", "data.max_length=1000"), overridden=frozenset(typed))
     vocabulary = SimpleNamespace(tokenizer=TOKENIZER)
     policy = SimpleNamespace(vocabulary=vocabulary, scorer=Scorer(tiny_model()), stop_ids=list)
     assert greedy_completions(SimpleNamespace(config=config), policy, [Example(letter, [])]) == [("a", "a" * length)]

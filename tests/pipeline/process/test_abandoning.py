@@ -9,8 +9,8 @@ from threading import Event
 
 import pytest
 
-from pipeline.process.abandoning import from_every_rank
-from pipeline.process.launch import Abandoned, signals_deferred
+from pipeline.process.abandoning import call_on_all_ranks
+from pipeline.process.launch import Abandoned, defer_signals
 from tests.pipeline.runs.test_restarts import assert_identical, saved_steps
 from tests.support import Result, launch
 from trainers.distributed.ranks import join_ranks
@@ -41,7 +41,7 @@ def score(prompts, replies, trainer_state):
 
 
 def call(work):
-    return from_every_rank(join_ranks(), work, pytest.fail)
+    return call_on_all_ranks(join_ranks(), work, pytest.fail)
 
 
 def stop_self():
@@ -58,7 +58,7 @@ def test_a_signal_ends_a_call_that_waits_again_as_it_cleans_up():
             time.sleep(30)
 
     started = time.monotonic()
-    with signals_deferred(), pytest.raises(Abandoned, match="SIGTERM"):
+    with defer_signals(), pytest.raises(Abandoned, match="SIGTERM"):
         call(work)
     released.set()
     assert time.monotonic() - started < 10
@@ -66,7 +66,7 @@ def test_a_signal_ends_a_call_that_waits_again_as_it_cleans_up():
 
 def test_after_a_signal_no_call_begins():
     calls = []
-    with signals_deferred(), pytest.raises(Abandoned):
+    with defer_signals(), pytest.raises(Abandoned):
         stop_self()
         call(lambda: calls.append(None))
     assert not calls
@@ -80,7 +80,7 @@ def test_a_worker_that_the_call_forks_dies_of_sigterm_and_does_not_stop_the_run(
         worker.join()
         return worker.exitcode
 
-    with signals_deferred():
+    with defer_signals():
         assert call(work) == [-signal.SIGTERM]
 
 

@@ -132,6 +132,6 @@ def test_a_model_that_learned_length_learns_what_is_preferred(mode, follow, tmp_
 
 @pytest.mark.slow
 def test_ktos_estimate_of_the_kl_is_held_down(follow):
-    settings = ("mode=kto", "data.chat=false", "train.max_steps=20", "train.lr=1e-3")
+    settings = ("mode=kto", "data.chat=false", "train.max_steps=20", "train.lr=1e-3", "mode.balance=false")
     wrong, mended = follow("The KL is running away", *settings, rows=labelled(12, 4))
     assert mended.curve("train/kl")[-1] < wrong.curve("train/kl")[-1] / 2

@@ -13,7 +13,7 @@ from tests.episodes import episode, turn_of
 from tests.support import Result, launch, pair_rows, write_rows
 from tests.trainers.rewards.stand_in import by_marks, error, mark, serving
 from trainers.models.tiny import tiny_tokenizer
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 
 SMALL = ("mode=iterative", "mode.rounds=1", "mode.prompts=4", "sampling.max_new_tokens=6", "train.batch_size=2")
 ROWS = [{"prompt": f"Task {at}:", "graded": at} for at in range(4)]
@@ -79,7 +79,7 @@ def test_a_restart_takes_stored_samples_without_a_reward_for_whole_and_counts_no
 
 
 def test_an_evaluation_in_which_no_reward_applies_is_refused(run, pairs):
-    with pytest.raises(UserError, match=r"None of the reference's replies has a reward \(mine: returned None\)"):
+    with pytest.raises(UserError, match=r"None of the reference's completions has a reward \(mine: returned None\)"):
         run("task=eval", function("never"), f"data.eval_path={pairs}", "sampling.max_new_tokens=2")
 
 
@@ -108,7 +108,7 @@ def test_gsm8k_is_sampled_as_chat_and_rewarded_by_its_final_number(run, tmp_path
     monkeypatch.setenv("PREFTUNE_DATA_ROOT", str(tmp_path))
     said = tiny_tokenizer().encode(r"So \boxed{\frac{144}{2}}<|end|>", add_special_tokens=False)
     monkeypatch.setattr(
-        BuiltinSampler, "sample", lambda self, prompts, *_: [[turn_of(said, prompt_ids=prompt)] for prompt in prompts]
+        SamplingEngine, "sample", lambda self, prompts, *_: [[turn_of(said, prompt_ids=prompt)] for prompt in prompts]
     )
     result = run("task=eval", "mode=grpo", "data=gsm8k", "reward=math", "sampling.max_new_tokens=2")
     asked = [(line["prompt"], line["policy_reward"]) for line in result.lines("replies.jsonl")]
@@ -167,7 +167,8 @@ def test_task_eval_has_the_judge_compare_the_policy_with_the_reference_in_both_o
 
 @pytest.mark.slow
 def test_a_server_that_one_rank_loses_is_lost_to_all_and_two_ranks_judge_as_one(run, server, tmp_path, pairs):
-    models = ("model.reference=tiny", f"data.eval_path={pairs}", "data.max_eval_examples=5", "train.precision=fp32")
+    models = ("model.reference=tiny", f"data.eval_path={pairs}", "data.max_eval_examples=5", "data.take=first")
+    models += ("train.precision=fp32",)
     settings = ("task=eval", "mode=grpo", *models, *server.settings(), "sampling.max_new_tokens=6")
     line = ("model=tiny", "data=local", *settings)
 

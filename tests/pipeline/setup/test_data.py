@@ -53,7 +53,7 @@ def test_an_evaluation_still_balances_by_the_training_labels(run, eval_file):
 
 def test_rounds_tokenize_no_training_reply(run, eval_file, drafted):
     run(*SMALL, *reward(), "mode.rounds=1", f"data.eval_path={eval_file}")
-    assert {record.prompt for _, record in drafted if record.replies} == {f"Held out {at}?" for at in range(12)}
+    assert {record.prompt for _, record in drafted if record.completions} == {f"Held out {at}?" for at in range(12)}
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_halves(mode, run, fails, 
 
     failed = fails(too_much)
     result = run(*usual)
-    assert failed and "Out of memory. Going on with train.micro_tokens=" in caplog.text
+    assert failed and "Out of memory. Continuing with train.micro_tokens=" in caplog.text
     assert 100 < result.summary["memory"]["micro_tokens"] <= 150
     assert_same(result, expected)
 

@@ -9,8 +9,10 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
+import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,13 +20,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from data.errors import UserError
 from pipeline.config.command import Command
 from pipeline.process.console import printable
-from pipeline.process.launch import Interrupted, signals_interrupt
+from pipeline.process.launch import Interrupted, interrupt_on_signals
 from pipeline.tasks.chat import chat
 from tests.data.samples import assistant, system, user
 from tests.support import ROOT, command, configure, environment, snapshot
 from trainers.distributed.ranks import join_ranks
 from trainers.models.tiny import tiny_tokenizer
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 
 RELEASED = ROOT / "tests" / "released" / "v1"
 BASE, PLAIN_RUN = RELEASED / "base", RELEASED / "runs" / "finished"
@@ -42,7 +44,7 @@ def talk(monkeypatch, capsys):
         monkeypatch.setattr(sys, "stdin", stdin)
         monkeypatch.setattr(Command, "running", lambda: Command.of(overrides))
         capsys.readouterr()
-        with signals_interrupt():
+        with interrupt_on_signals():
             chat(configure("task=chat", "train.precision=fp32", *overrides), join_ranks())
         return capsys.readouterr()
 
@@ -52,13 +54,13 @@ def talk(monkeypatch, capsys):
 @pytest.fixture
 def prompts(monkeypatch):
     """The text of each prompt that a model with the tiny tokenizer is given."""
-    seen, stream = [], BuiltinSampler.stream
+    seen, stream = [], SamplingEngine.stream
 
     def watched(self, prompt, *rest):
         seen.append(tiny_tokenizer().decode(prompt))
         stream(self, prompt, *rest)
 
-    monkeypatch.setattr(BuiltinSampler, "stream", watched)
+    monkeypatch.setattr(SamplingEngine, "stream", watched)
     return seen
 
 
@@ -70,7 +72,7 @@ def script(monkeypatch, text, after_each=lambda: None):
         after_each()
         return torch.tensor([next(ids)]), torch.zeros(1)
 
-    monkeypatch.setattr(BuiltinSampler, "_draw", draw)
+    monkeypatch.setattr(SamplingEngine, "_draw", draw)
 
 
 def generated(folder, questions, turns=(), tokens=8):
@@ -199,7 +201,7 @@ def test_a_model_that_does_not_ask_to_sample_replies_as_generate_does_with_its_p
 
 def test_a_reasoning_template_gets_room_to_think(talk, monkeypatch, tmp_path):
     limits = []
-    monkeypatch.setattr(BuiltinSampler, "stream", lambda self, *_: limits.append(self.settings.max_new_tokens))
+    monkeypatch.setattr(SamplingEngine, "stream", lambda self, *_: limits.append(self.settings.max_new_tokens))
     (file := tmp_path / "t.jinja").write_text(
         tiny_tokenizer().chat_template + "{{ '<think>' * add_generation_prompt }}"
     )
@@ -284,7 +286,7 @@ def test_several_ranks_are_refused():
 def test_a_reward_model_is_refused_by_any_of_its_folders(run, talk):
     folder = run("mode=reward", "model.lora.rank=2", "train.max_steps=1").folder
     for part in ("", "model", "adapter"):
-        with pytest.raises(UserError, match="a reward model, which writes no replies"):
+        with pytest.raises(UserError, match="a reward model, which generates no completions"):
             talk("Hi", f"model.path={folder / part}")
 
 
@@ -312,8 +314,12 @@ def test_the_command_at_a_terminal_prompts_and_leaves_at_ctrl_c(tmp_path):
             read_until(b"\n> ")
             os.write(ours, b"Hi\n")
             read_until(b"\n> ")
+            while (
+                psutil.Process(process.pid).status() == psutil.STATUS_RUNNING
+            ):  # readline misses a signal until it waits
+                time.sleep(0.05)
             process.send_signal(signal.SIGINT)
-            assert process.wait(300) == 0
+            assert process.wait(60) == 0
         finally:
             process.kill()
             os.close(ours)

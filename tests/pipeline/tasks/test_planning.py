@@ -108,7 +108,7 @@ def test_a_model_that_no_gpu_holds_is_given_more_of_them(run, tmp_path):
     assert advice[1:] == ["parallel=fsdp"] and gpus > 2 * 54 / 24
     for count in (gpus, gpus // 2):
         found = run(*usual, "plan.gpu_gb=24", "parallel=fsdp", f"plan.gpus={count}").summary["plan"]
-        assert found["fits"] == (count == gpus)
+        assert (found["fits"] and not found["marginal"]) == (count == gpus)
     hopeless = run(*usual, "plan.gpu_gb=4").summary["plan"]  # one block is too large
     assert (hopeless["fits"], hopeless["advice"]) == (False, [])
 

@@ -15,20 +15,20 @@ from conf.schema import Sampling
 from data.batching.batches import packed_batch
 from tests.support import configure
 from tests.trainers.architectures import build
+from tests.trainers.fast_paths import fuse_layers
 from tests.trainers.patches.test_fusing import in_bf16, made
 from tests.trainers.scoring.test_scoring import examples
 from trainers.distributed.ranks import join_ranks
-from trainers.distributed.sharding import scatter_into, shard, whole
+from trainers.distributed.sharding import full_tensor, scatter_into, shard
 from trainers.kernels import fused
 from trainers.memory.checkpointing import checkpoint_blocks
 from trainers.models.builder import BUILD_VERSION
 from trainers.models.files import policy_files
 from trainers.models.structure import blocks
 from trainers.models.vocabulary import Vocabulary
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.executor import Executor
 from trainers.scoring.fast_paths import speed_up_layers
-from trainers.scoring.gpu_paths import fuse_layers
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -48,7 +48,7 @@ def executor_of(model, source, sharded):
 
 def backward(executor, rows):
     executor.prepare_training()
-    executor.backward(executor.share(rows, training=True), lambda micro, scores: scores.sum())
+    executor.backward(executor.shard(rows, training=True), lambda micro, scores: scores.sum())
 
 
 def worst_gradient(weights, sharded, checkpointed):
@@ -63,7 +63,7 @@ def worst_gradient(weights, sharded, checkpointed):
     gates = steps.count("_gate_to_inputs")
     in_bf16(alone)(packed_batch(examples())).sum().mul(2).backward()
     twins = zip(model.parameters(), alone.parameters(), strict=True)
-    both = [(whole(ours.grad), theirs.grad) for ours, theirs in twins if ours.requires_grad]
+    both = [(full_tensor(ours.grad), theirs.grad) for ours, theirs in twins if ours.requires_grad]
     return max(((a - b).norm() / b.norm()).item() for a, b in both), gates
 
 
@@ -101,7 +101,7 @@ def sampling_twin():
         gc.collect()
         keeps_weights, policy.builder.build = first() is not None, None  # a later draw builds nothing
         scorer = policy.unsharded()
-        sampler = BuiltinSampler(scorer, Sampling(max_new_tokens=4), [2], len(tokenizer))
+        sampler = SamplingEngine(scorer, Sampling(max_new_tokens=4), [2], len(tokenizer))
         found[parallel] = {
             "keeps_weights": keeps_weights,
             "samples": [sample.ids for sample in sampler.sample([[5, 6, 7]], 4, [[0]])[0]],

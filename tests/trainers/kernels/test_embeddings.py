@@ -8,7 +8,7 @@ from tests.trainers.architectures import VOCABULARY, build
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import examples, plain_scores
 from trainers.kernels import head
-from trainers.kernels.embeddings import stand_gradients
+from trainers.kernels.embeddings import allocate_gradient_buffers
 
 
 class NewTensors(TorchDispatchMode):
@@ -29,7 +29,7 @@ def test_gradient_buffers_sum_the_micro_batches_without_a_new_tensor(family, mon
     model, rows = build(family), [*examples(), Example([4, 0, 4], [Response([0, 9])])]
     expected = torch.autograd.grad(plain_scores(model, rows).sum(), list(model.parameters()))
     scorer, allocated = packed(model), []
-    for prepare in (lambda model: None, stand_gradients):
+    for prepare in (lambda model: None, allocate_gradient_buffers):
         model.zero_grad()
         prepare(model)
         with NewTensors() as made:

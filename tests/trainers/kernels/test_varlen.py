@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from data.batching.forest import grow_forest
+from data.batching.forest import build_forest
 from tests.trainers.scoring.test_fast_paths import CPU, kernel_as_documented
 from trainers.kernels import varlen
 from trainers.kernels.attention import AttentionSpec, SegmentAttention, Spans
 
 # The row is 1 2 3 4 | 5 6 | 7.
-FOREST = grow_forest([[1, 2, 3, 4], [1, 2, 3, 5, 6], [7]])[0]
+FOREST = build_forest([[1, 2, 3, 4], [1, 2, 3, 5, 6], [7]])[0]
 
 
 @pytest.mark.parametrize(

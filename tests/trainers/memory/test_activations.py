@@ -15,9 +15,9 @@ from trainers.memory.activations import Pass
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
-from trainers.models.adapters import add_adapter, bare
+from trainers.models.adapters import add_adapter, unwrap_peft
 from trainers.models.structure import blocks
-from trainers.sampling import sampler
+from trainers.sampling import engine as sampler
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -47,7 +47,7 @@ CASES = {
 def kept_and_counted(family, rank=0, layout="packed"):
     model = build(family, **CASES[family])
     model.set_attn_implementation("eager" if family in ("gemma2", "gpt_oss", "mamba") else "sdpa")
-    model = bare(add_adapter(model, Lora(rank=rank))) if rank else model
+    model = unwrap_peft(add_adapter(model, Lora(rank=rank))) if rank else model
     speed_up_layers(model, torch.device("cpu"))
     choose_packing(scorer := Scorer(model), layout, 256)
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}

@@ -10,7 +10,7 @@ from tests.trainers.fast_paths import trim_last_block
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import assert_equals_plain_pass, examples, plain_scores
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
-from trainers.models.adapters import add_adapter, bare
+from trainers.models.adapters import add_adapter, unwrap_peft
 from trainers.models.structure import blocks, feed_forward
 
 EVERYTHING = Checkpointing(blocks=True, tile=5, offload=True)
@@ -32,7 +32,7 @@ def test_tiles_and_offloading_give_the_scores_and_gradients_of_a_plain_pass(fami
 
 
 def test_they_do_so_for_adapters_and_beside_a_trimmed_last_block():
-    model = bare(add_adapter(build("llama"), Lora(rank=2)))
+    model = unwrap_peft(add_adapter(build("llama"), Lora(rank=2)))
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     for weight in trained:
         torch.nn.init.normal_(weight, std=0.1)

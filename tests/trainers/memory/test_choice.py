@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from conf.schema import Config
-from trainers.memory.choice import choose, splits
+from trainers.memory.choice import choose, memory_settings
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,6 @@ from trainers.memory.choice import choose, splits
 )
 def test_the_fastest_split_that_leaves_enough_of_100_is_chosen(peaks, chosen):
     workload = SimpleNamespace(config=Config(), device=SimpleNamespace(kind="cuda", memory=100, host=None))
-    peak = dict(zip(splits(workload.config, "cuda"), peaks, strict=False))
+    peak = dict(zip(memory_settings(workload.config, "cuda"), peaks, strict=False))
     split = choose(workload, lambda split: SimpleNamespace(peak=peak.get(split, peaks[-1])))
     assert peak[split] == chosen

@@ -14,7 +14,7 @@ from tests.trainers.models.test_published import ROW, assert_scores_as_trained, 
 from trainers.kernels import head as tiled
 from trainers.models.adapters import add_adapter
 from trainers.models.token_rows import train_rows, untrained
-from trainers.sampling.transfer import why_merged
+from trainers.sampling.transfer import merge_reason
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|no longer tied)")  # from peft, called here
 
@@ -75,9 +75,9 @@ def test_trained_rows_give_the_scores_and_the_gradients_of_a_changed_matrix(tied
 
 def test_vllm_gets_merged_weights_where_rows_train():
     model = add_adapter(build("llama"), Lora(rank=2)).get_base_model()
-    assert why_merged(model) is None
+    assert merge_reason(model) is None
     train_rows(model, model.lm_head, [STOP])
-    assert why_merged(model)
+    assert merge_reason(model)
 
 
 def test_a_templates_new_tokens_train_only_their_rows_and_continue_from_the_adapter(run, tmp_path):

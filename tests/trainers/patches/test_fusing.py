@@ -40,7 +40,7 @@ def steps_run(monkeypatch):
 
 def with_adapters(model):
     """They are not zero, as new ones are."""
-    model = adapters.bare(adapters.add_adapter(model, Lora(rank=4, alpha=6))).eval()
+    model = adapters.unwrap_peft(adapters.add_adapter(model, Lora(rank=4, alpha=6))).eval()
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         weight.data = torch.randn(weight.shape, generator=torch.Generator().manual_seed(weight.numel())) / 10
     return model

@@ -7,12 +7,12 @@ import torch
 from torch.nn.functional import normalize, silu
 from transformers.models.qwen3_5 import modeling_qwen3_5 as library
 
-from data.batching.forest import grow_forest
+from data.batching.forest import build_forest
 from trainers.kernels.packing import Packing
 from trainers.patches import state_passing
 
 PROMPT = [0] * 130
-FOREST = grow_forest([PROMPT + [1] * 20, [*PROMPT, 1, 2], PROMPT + [2] * 70, [0, 3], [0, 3, 4], [0, 4, 4], [5] * 3])[0]
+FOREST = build_forest([PROMPT + [1] * 20, [*PROMPT, 1, 2], PROMPT + [2] * 70, [0, 3], [0, 3, 4], [0, 4, 4], [5] * 3])[0]
 PARENTS = [place - 1 if place > s.start else s.parent for s in FOREST.segments for place in range(s.start, s.last + 1)]
 
 

@@ -17,11 +17,11 @@ from tests.trainers.kernels.test_embeddings import NewTensors
 from tests.trainers.scoring.test_fast_paths import CPU, packed
 from tests.trainers.scoring.test_scoring import examples, gradients, plain_scores
 from trainers.kernels import head
-from trainers.kernels.embeddings import stand_gradients
+from trainers.kernels.embeddings import allocate_gradient_buffers
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models.files import ModelFiles
-from trainers.runtime.rounding import sum_gradients_without_bias
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.runtime.rounding import accumulate_without_bias
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -109,9 +109,9 @@ def test_a_gradient_over_many_micro_batches_is_right_to_rounding_and_without_bia
     (narrow, wide), rows, count = twins(family), [Example([4, 5, 4], [Response([4, 9])])], 64
     first = joined(torch.autograd.grad(plain_scores(wide, rows).sum(), list(wide.parameters())))
     scorer = packed(narrow)
-    stand_gradients(narrow)
+    allocate_gradient_buffers(narrow)
     for weight in narrow.parameters():
-        sum_gradients_without_bias(weight)
+        accumulate_without_bias(weight)
     with NewTensors() as made:
         scorer(packed_batch(rows)).sum().backward()
     assert made.count == 0
@@ -131,7 +131,7 @@ def test_loaded_in_bf16_it_scores_and_samples_as_loaded_in_fp32(family, tmp_path
 
     def results(dtype):
         choose_packing(scorer := Scorer(ModelFiles(str(tmp_path), "model.path").weights(dtype)), "auto", 64)
-        sampler = BuiltinSampler(scorer, Sampling(max_new_tokens=6), [2], VOCABULARY)
+        sampler = SamplingEngine(scorer, Sampling(max_new_tokens=6), [2], VOCABULARY)
         return scorer(make_batch(examples(), scorer.packed)), sampler.sample([[5, 6, 7], [9]], 2, [[0], [1]])
 
     (scores, samples), (expected, expected_samples) = results(torch.bfloat16), results(torch.float32)

@@ -124,7 +124,7 @@ def test_unreadable_cut_and_refused_verdicts_give_no_grade_and_are_not_kept(serv
         assert [grade.reward for grade in grades] == [None, None, 0.5, None]
         reasons = [grade.skipped.get("judge") for grade in grades]
         assert reasons == ["unreadable verdict", "cut verdict", None, "refused by the server"]
-        warned = "\n".join(rewards.judges["judge"].server.complaints.values())
+        warned = "\n".join(rewards.judges["judge"].server.warnings.values())
         assert all(said in warned for said in ("'Hm, [key]'", "length, ending in '[key] Score: 1'", "tokens for [key]"))
     asked = Counter(case["reply"] for case in server.cases)
     assert [asked[text] for text in ("vague", "fine", "cut", "Hello.")] == [2, 1, 2, 2]
@@ -175,7 +175,7 @@ def test_a_failed_question_is_asked_again_and_if_it_always_fails_costs_only_its_
     server.answer = lambda case: failure if case["reply"] == "always" else once.pop() if once else "Score: 8"
     assert totals(rewards, reply("once")) == [0.8]
     assert totals(rewards, reply("always"), reply("never")) == [None, 0.8]
-    (complaint,) = rewards.judges["judge"].server.complaints.values()
+    (complaint,) = rewards.judges["judge"].server.warnings.values()
     assert quoted in complaint
     server.answer = lambda case: "Score: 9"
     assert totals(judged(), reply("once"), reply("always")) == [0.8, 0.9]

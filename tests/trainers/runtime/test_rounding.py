@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from trainers.runtime import rounding
-from trainers.runtime.rounding import REMAINDERS, round_into, sum_gradients_without_bias
+from trainers.runtime.rounding import REMAINDERS, accumulate_without_bias, stochastic_round_into
 
 STEP = 2**-7  # from one bf16 value to the next, between 1 and 2
 
 
 def rounded(values):
-    round_into(narrow := torch.empty_like(values, dtype=torch.bfloat16), values.clone())
+    stochastic_round_into(narrow := torch.empty_like(values, dtype=torch.bfloat16), values.clone())
     return narrow.float()
 
 
@@ -34,7 +34,7 @@ def test_each_element_of_a_gradient_keeps_terms_that_plain_bf16_drops(monkeypatc
     monkeypatch.setitem(rounding.PIECE, "cpu", 300)
     np.random.seed(0)
     plain, weight = (torch.nn.Parameter(torch.ones(1000, dtype=torch.bfloat16)) for _ in range(2))
-    sum_gradients_without_bias(weight)
+    accumulate_without_bias(weight)
     for term in [1] + [STEP / 4] * 400:
         ((plain.float() + weight.float()) * term).sum().backward()
     assert plain.grad.unique().tolist() == [1]
@@ -45,7 +45,7 @@ def test_each_element_of_a_gradient_keeps_terms_that_plain_bf16_drops(monkeypatc
 
 
 def test_the_hook_does_not_keep_its_weight_alive():
-    sum_gradients_without_bias(weight := torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16)))
+    accumulate_without_bias(weight := torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16)))
     for _ in range(2):
         weight.sum().backward()
     held = weakref.ref(weight.untyped_storage())

@@ -11,7 +11,7 @@ import torch
 import data
 from data.errors import UserError
 from trainers.runtime.plugins import import_function
-from trainers.runtime.user_files import forget_files
+from trainers.runtime.user_files import unload_user_files
 
 COUNTER = "calls = []\ndef add(): calls.append(1)\ndef count(): return len(calls)\n"
 
@@ -27,7 +27,7 @@ def load(tmp_path):
         return lambda name: import_function(f"{tmp_path}/{name}", "reward.function")
 
     yield write
-    forget_files()
+    unload_user_files()
 
 
 def test_the_functions_of_a_file_share_its_state_until_the_next_run(load, tmp_path):
@@ -35,7 +35,7 @@ def test_the_functions_of_a_file_share_its_state_until_the_next_run(load, tmp_pa
     named("other.py:add")()
     named("counter.py:add")()
     assert named("counter.py:count")() == 2
-    forget_files()
+    unload_user_files()
     assert str(tmp_path) not in sys.path
     named("other.py:add")()
     assert named("counter.py:count")() == 1

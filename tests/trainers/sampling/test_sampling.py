@@ -11,9 +11,10 @@ from transformers import LlamaTokenizer
 from conf.schema import Sampling
 from tests.episodes import turn_of
 from tests.trainers.architectures import VOCABULARY, build
+from trainers.rewards.reasoning import Reasoning
 from trainers.sampling import decoding
+from trainers.sampling.engine import SamplingEngine
 from trainers.sampling.prompt_cache import PromptCache
-from trainers.sampling.sampler import BuiltinSampler
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
 
@@ -38,7 +39,7 @@ MANY_STOPS = list(range(100, 200))
 def sampler(model, layout="auto", stops=(2,), **settings):
     choose_packing(scorer := Scorer(model), layout, 64)
     decoding.batches_continuously(scorer)  # so that its proof is not among the passes that a test counts
-    return BuiltinSampler(scorer, Sampling(**{"max_new_tokens": 10} | settings), list(stops), VOCABULARY).sample
+    return SamplingEngine(scorer, Sampling(**{"max_new_tokens": 10} | settings), list(stops), VOCABULARY).sample
 
 
 def to_rounding(drawn):
@@ -134,7 +135,7 @@ def test_the_cache_grows_with_the_replies_and_not_with_their_limit(monkeypatch):
 @pytest.mark.parametrize("family", [*FAMILIES, "bamba"])
 def test_a_kept_cache_gives_the_same_replies_and_a_turn_costs_no_more_as_a_chat_grows(family):
     model, tokens, costs = build(family), [], []
-    drawing = BuiltinSampler(scorer := Scorer(model), Sampling(max_new_tokens=3), [2], VOCABULARY)
+    drawing = SamplingEngine(scorer := Scorer(model), Sampling(max_new_tokens=3), [2], VOCABULARY)
     cache, prompt = PromptCache.of(scorer), [5, 6, 7]
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
     for turn in range(7):
@@ -160,7 +161,7 @@ def test_only_the_reply_decides_whether_it_ended():
 def test_a_continuation_keeps_the_space_that_starts_it():
     vocabulary = {token: at for at, token in enumerate(["<unk>", "<s>", "</s>", "▁It", "▁was", "▁great"])}
     tokenizer = LlamaTokenizer(vocab=vocabulary, merges=[])
-    assert turn_of([4, 5, 2], prompt_ids=[1, 3]).text(tokenizer, after_input=True) == " was great"
+    assert Reasoning().decode(turn_of([4, 5, 2], prompt_ids=[1, 3]), tokenizer, after_input=True) == " was great"
 
 
 def test_a_waiting_prompt_takes_a_slot_while_the_other_slot_goes_on():
@@ -185,7 +186,7 @@ def test_a_cache_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
     assert not caplog.text
     monkeypatch.setattr(decoding, "additive", lambda hidden, like: like.new_zeros(hidden.shape))
     choose_packing(scorer := Scorer(build("llama")), "auto", 64)
-    first, second = (BuiltinSampler(scorer, Sampling(max_new_tokens=10), [2], VOCABULARY).sample for _ in range(2))
+    first, second = (SamplingEngine(scorer, Sampling(max_new_tokens=10), [2], VOCABULARY).sample for _ in range(2))
     assert first(PROMPTS, 2, SEEDS) == second(PROMPTS, 2, SEEDS) == to_rounding(expected)
     assert caplog.text.count("Continuous batching is not used: it differs") == 1
 
@@ -200,7 +201,7 @@ def test_the_cache_and_the_cast_weights_are_freed_as_sampling_ends_without_a_col
             return result
 
     choose_packing(scorer := Scorer(build(family), torch.bfloat16), "packed", 64)
-    drawing, made = BuiltinSampler(scorer, Sampling(max_new_tokens=2), [2], VOCABULARY), []
+    drawing, made = SamplingEngine(scorer, Sampling(max_new_tokens=2), [2], VOCABULARY), []
     assert decoding.batches_continuously(scorer)
     gc.disable()
     try:

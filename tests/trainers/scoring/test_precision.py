@@ -11,7 +11,7 @@ from tests.support import plain_log_prob
 from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
 from tests.trainers.models.test_published import held_out
-from trainers.sampling.sampler import BuiltinSampler
+from trainers.sampling.engine import SamplingEngine
 from trainers.scoring import loaded
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -33,7 +33,7 @@ def test_large_logits_keep_their_differences_in_scoring_and_in_sampling(layout):
         choose_packing(scorer, layout, 64)
     score = scorer(make_batch([Example(PROMPT, [Response(COMPLETION)])], scorer.packed))
     assert score.item() == pytest.approx(plain_log_prob(plain, PROMPT, COMPLETION).item(), abs=0.3)
-    sampler = BuiltinSampler(scorer, Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
+    sampler = SamplingEngine(scorer, Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
     prompts = np.arange(10, 22).reshape(4, 3)
     drawn = torch.tensor([own[0].ids for own in sampler.sample(prompts.tolist(), 1, [[0]] * 4)])
     logits = plain(torch.from_numpy(prompts)).logits[:, -1]

@@ -12,7 +12,7 @@ from tests.trainers.architectures import build
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import examples
 from trainers.distributed.ranks import join_ranks
-from trainers.kernels.embeddings import stand_gradients
+from trainers.kernels.embeddings import allocate_gradient_buffers
 from trainers.losses.objectives import make_objective
 from trainers.scoring.executor import Executor
 from trainers.training.sequence_trainer import SequenceTrainer
@@ -44,7 +44,7 @@ class ScalarReads(TorchDispatchMode):
 
 
 def test_a_backward_pass_reads_no_result():
-    stand_gradients((scorer := packed(build("llama"))).model)
+    allocate_gradient_buffers((scorer := packed(build("llama"))).model)
     total = scorer(packed_batch(examples())).sum()
     with ScalarReads() as reads:
         total.backward()

@@ -7,7 +7,6 @@ the call they are in an unnamed temporary file, which a crash cannot leave behin
 import json
 import logging
 import mmap
-import os
 import re
 import tempfile
 import uuid
@@ -24,9 +23,10 @@ import xxhash
 
 from conf.schema import Data
 from data.errors import UserError, excerpt
+from data.migrate import shared_rows_folder
 from data.reading.columnar import batches_of, read_batches
 from data.reading.rows import MAX_DEPTH, FormattedNumber, Row, check_text, is_message
-from data.storage import atomic_write, file_digest, is_disk_full, make_folder, user_path
+from data.storage import atomic_write, file_digest, is_disk_full, make_folder
 
 log = logging.getLogger("preftune")
 
@@ -127,7 +127,7 @@ class InMemoryRows:
     def __init__(self, path: str) -> None:
         keyword, self.digest = _NAME.findall(path)[0]
         self.origin = _ORIGIN.format(keyword)
-        copies = (folder / f"{self.digest}.jsonl" for folder in (*(run / ROWS for run in _runs), _legacy_store()))
+        copies = (folder / f"{self.digest}.jsonl" for folder in (*(run / ROWS for run in _runs), shared_rows_folder()))
         content = _current_call.get(self.digest) or next(
             (file for file in copies if _has_digest(file, self.digest)), None
         )
@@ -155,11 +155,6 @@ class InMemoryRows:
 
 def _has_digest(file: Path, digest: str) -> bool:
     return file.is_file() and file_digest(file) == digest
-
-
-def _legacy_store() -> Path:
-    """The folder where earlier releases stored their rows. Nothing is written to it."""
-    return user_path(os.environ.get("XDG_DATA_HOME") or "~/.local/share") / "preftune" / "rows-v1"
 
 
 def _rows(data: Any, keyword: str) -> Iterable[Any]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import islice
 
 from conf.schema import Data, Source
-from data.corpus.prepare import quietly, row_reader
+from data.corpus.prepare import row_reader, without_warnings
 from data.errors import Drop
 from data.layouts.detection import FIRST_ROWS, known_columns
 from data.reading.sources import open_source
@@ -12,7 +12,7 @@ from data.records import Record
 from data.tokens.views import supported_views
 
 
-@quietly()
+@without_warnings()
 def has_only_prompts(config: Data, view: str) -> bool:
     """Whether the first evaluation rows of every source lack a completion that `view` could use."""
     return all(_is_prompt_only(source, config, view) for source in config.sources.values())
@@ -31,6 +31,6 @@ def _is_prompt_only(source: Source, config: Data, view: str) -> bool:
 
 def _is_prompt(record: Record, view: str) -> bool:
     """Whether the record is only a prompt. SFT can use the earlier assistant turns of an unanswered conversation."""
-    if record.replies or isinstance(record.prompt, str):
+    if record.completions or isinstance(record.prompt, str):
         return not supported_views(record)
     return view not in supported_views(record) or all(message["role"] != "assistant" for message in record.prompt)
