@@ -48,16 +48,20 @@ def make_objective(mode: Mode) -> Objective:
     return replace(objective, router_weight=mode.router_weight)
 
 
-def _choose(mode: Mode, known: Sequence[Any]) -> Any:
-    names = {loss.__name__: loss for loss in known}
-    if mode.has_custom_loss:
-        return import_loss(mode)
-    if mode.loss and mode.loss not in names:
+def loss_name(mode: Mode, names: Sequence[str]) -> str:
+    """The built-in loss that `mode.loss` names. Without a name, or with a custom loss, it is the first of `names`."""
+    name = mode.loss if mode.loss and not mode.has_custom_loss else names[0]
+    if name not in names:
         raise UserError(
-            f"mode.loss={mode.loss} is not a loss of {mode.trains_as}. Choose one of: {', '.join(names)}; "
+            f"mode.loss={name} is not a loss of {mode.trains_as}. Choose one of: {', '.join(names)}; "
             "or name your own, as file.py:function."
         )
-    return names[mode.loss] if mode.loss else known[0]
+    return name
+
+
+def _choose(mode: Mode, known: Sequence[Any]) -> Any:
+    by_name = {loss.__name__: loss for loss in known}
+    return import_loss(mode) if mode.has_custom_loss else by_name[loss_name(mode, list(by_name))]
 
 
 def pair_sides(scores: Scores, examples: Sequence[Example]) -> tuple[Scores, Scores]:

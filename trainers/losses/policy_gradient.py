@@ -11,9 +11,8 @@ from torch import Tensor
 
 from conf.schema import Config, Mode
 from data.batching.batches import to_device
-from data.errors import UserError
 from trainers.losses.custom import CustomLoss, TokenScores, import_loss, loss_metrics
-from trainers.losses.objectives import Metrics
+from trainers.losses.objectives import Metrics, loss_name
 
 LOSSES = ("grpo", "dr_grpo", "gspo", "cispo", "rloo")
 _BY_SEQUENCE = ("gspo", "rloo")  # a whole reply has one ratio
@@ -46,44 +45,26 @@ class Tokens:
 @dataclass(frozen=True)
 class PolicyLoss:
     name: str
+    mode: Mode
+    custom: CustomLoss | None  # in place of the clipped objective, with the advantages and weights of grpo
     replies: int  # in a batch
     most_tokens: int  # of a reply
-    beta: float
-    is_exact: bool  # whether the KL is summed over the vocabulary
-    lowest: float  # ratio that is not clipped
-    highest: float
-    scales: bool  # whether advantages are divided by their group's deviation
-    importance_cap: float
-    custom: CustomLoss | None  # in place of the clipped objective, with the advantages and weights of grpo
-    mode: Mode
 
     @classmethod
     def of(cls, config: Config) -> "PolicyLoss":
         mode = config.mode
-        custom = import_loss(mode) if mode.has_custom_loss else None
-        if (name := LOSSES[0] if custom else mode.loss or LOSSES[0]) not in LOSSES:
-            raise UserError(
-                f"mode.loss={name} is not a loss of grpo. Choose one of: {', '.join(LOSSES)}; "
-                "or name your own, as file.py:function."
-            )
-        usual_high = _CISPO_CLIP_HIGH if name == "cispo" else mode.clip
-        return cls(
-            name,
-            replies=config.train.batch_size * mode.samples,
-            most_tokens=config.sampling.max_new_tokens,
-            beta=mode.beta,
-            is_exact=mode.kl == "exact",
-            lowest=1 - mode.clip,
-            highest=1 + (usual_high if mode.clip_high is None else mode.clip_high),
-            scales=name not in ("dr_grpo", "rloo") if mode.scale_advantages is None else mode.scale_advantages,
-            importance_cap=mode.importance_cap,
-            custom=custom,
-            mode=mode,
-        )
+        name, custom = loss_name(mode, LOSSES), import_loss(mode) if mode.has_custom_loss else None
+        return cls(name, mode, custom, config.train.batch_size * mode.samples, config.sampling.max_new_tokens)
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """The lowest and the highest ratio that is not clipped."""
+        default_high = _CISPO_CLIP_HIGH if self.name == "cispo" else self.mode.clip
+        return 1 - self.mode.clip, 1 + (default_high if self.mode.clip_high is None else self.mode.clip_high)
 
     @property
     def needs_reference_scores(self) -> bool:
-        return self.beta > 0 and not self.is_exact
+        return self.mode.beta > 0 and self.mode.kl != "exact"
 
     @property
     def has_kl_in_reward(self) -> bool:
@@ -101,7 +82,8 @@ class PolicyLoss:
         others = (counts - 1).clamp(min=1)
         deviation = (centred.square().sum(1, keepdim=True) / others).sqrt()
         advantages = centred * counts / others if self.name == "rloo" else centred  # against the others' mean
-        advantages = advantages / (deviation + _LEAST_DEVIATION) if self.scales else advantages
+        if self.name not in ("dr_grpo", "rloo") if self.mode.scale_advantages is None else self.mode.scale_advantages:
+            advantages = advantages / (deviation + _LEAST_DEVIATION)
         alike = (counts > 1) & deviation.isclose(torch.zeros_like(deviation))
         return advantages.float(), alike.float().mean().item()
 
@@ -109,9 +91,8 @@ class PolicyLoss:
         """The weight of a token, for replies of these lengths."""
         if self.name in _BY_SEQUENCE:
             return 1 / (lengths * self.replies)
-        return torch.ones(len(lengths)) / (
-            self.replies * self.most_tokens if self.name == "dr_grpo" else max(kept_tokens, 1)
-        )
+        total = self.replies * self.most_tokens if self.name == "dr_grpo" else max(kept_tokens, 1)
+        return torch.ones(len(lengths)) / total
 
     def of_dropped(self, advantages: Tensor) -> float:
         """What dropped replies add to the loss, with no gradient: rloo counts each as a reply of ratio 1."""
@@ -123,25 +104,25 @@ class PolicyLoss:
         if self.custom:
             terms = self.custom(_for_custom(scores, tokens), self.mode)
         elif self.name == "cispo":
-            terms = -ratio.detach().clamp(max=self.highest) * advantage * scores[0]
+            terms = -ratio.detach().clamp(max=self.clip_range[1]) * advantage * scores[0]
         else:
-            terms = -torch.minimum(ratio * advantage, ratio.clamp(self.lowest, self.highest) * advantage)
+            terms = -torch.minimum(ratio * advantage, ratio.clamp(*self.clip_range) * advantage)
         if tokens.sampler is not None:
             terms = terms * self._importance(scores[0], tokens)
-        if self.beta and not self.has_kl_in_reward:
+        if self.mode.beta and not self.has_kl_in_reward:
             # rloo's penalty is on a reply's whole KL, also where that is exact.
-            terms = terms + self.beta * self._kl(scores, tokens) * (tokens.length if self.name == "rloo" else 1)
+            terms = terms + self.mode.beta * self._kl(scores, tokens) * (tokens.length if self.name == "rloo" else 1)
         return (terms * tokens.weight).sum()
 
     def metrics(self, scores: Tensor, tokens: Tokens, kept_tokens: int) -> Metrics:
         """Those of a whole step's tokens. Kept ones that had no pass have no advantage, and are not clipped."""
         ratio, advantage = self._ratios(scores[0], tokens), tokens.advantage
-        low, high = (ratio < self.lowest) & (advantage < 0), (ratio > self.highest) & (advantage > 0)
+        low, high = (ratio < self.clip_range[0]) & (advantage < 0), (ratio > self.clip_range[1]) & (advantage > 0)
         clipped = {"clip_ratio/low_mean": low, "clip_ratio/high_mean": high, "clip_ratio/region_mean": low | high}
         share = tokens.weight if self.name in _BY_SEQUENCE else 1 / max(kept_tokens, 1)
         named = {} if self.custom else {"cispo_clip_ratio": high} if self.name == "cispo" else clipped
         found = {name: (flags * share).sum() for name, flags in named.items()}
-        if self.beta and kept_tokens:
+        if self.mode.beta and kept_tokens:
             found["kl"] = self._kl(scores, tokens).mean()
         if tokens.sampler is not None and len(ratio):
             gaps, weights = (_old(scores[0], tokens) - tokens.sampler).abs(), self._importance(scores[0], tokens)
@@ -159,13 +140,13 @@ class PolicyLoss:
         sums = change.new_zeros(self.replies).index_add(0, tokens.reply, change.detach())[tokens.reply]
         # Each token carries the reply's ratio and its own part of that ratio's gradient, so that it can be weighted.
         own = log_probs - log_probs.detach()
-        return (
-            (sums / tokens.length).exp() * (1 + own) if self.name == "gspo" else sums.exp() * (1 + own * tokens.length)
-        )
+        if self.name == "gspo":
+            return (sums / tokens.length).exp() * (1 + own)
+        return sums.exp() * (1 + own * tokens.length)
 
     def _importance(self, log_probs: Tensor, tokens: Tokens) -> Tensor:
         assert tokens.sampler is not None
-        return (_old(log_probs, tokens) - tokens.sampler).exp().clamp(max=self.importance_cap)
+        return (_old(log_probs, tokens) - tokens.sampler).exp().clamp(max=self.mode.importance_cap)
 
     def _kl(self, scores: Tensor, tokens: Tokens) -> Tensor:
         if tokens.reference is None:

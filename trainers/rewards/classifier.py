@@ -46,10 +46,7 @@ class Classifier:
         config = files.config()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
         choices = ", ".join(config.id2label.values())
-        classifies = any(
-            "SequenceClassification" in name for name in config.architectures or ["SequenceClassification"]
-        )
-        if not classifies and not has_score_head(config):
+        if not any(_KIND in name for name in config.architectures or [_KIND]) and not has_score_head(config):
             raise UserError(f"{files.setting}={files.path} is no classifier. Train one with mode=reward.")
         if (label is None and len(labels) > 1) or (label is not None and label.casefold() not in labels):
             raise UserError(f"{files.setting}={files.path} has the labels {choices}. Set its `label` to one of them.")
@@ -120,7 +117,10 @@ class Classifier:
         model = self._model
         is_causal = is_reward_model(model)
         rows = [self._inputs.encode(reply.row.record, reply.text, is_causal=is_causal) for reply in replies]
-        self._report_cut(sum(row.is_cut for row in rows))
+        if not self._has_cut and (count := sum(row.is_cut for row in rows)):
+            cut = f"{count:,} samples are cut to the {self._inputs.context} tokens that {self.files.path} reads"
+            log.warning(f"{cut}, and later ones may be.")
+            self._has_cut = True
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))
         examples = [Example([], [Response(row.ids)]) for row in rows]
@@ -143,9 +143,3 @@ class Classifier:
         if types := [tokens.types for tokens in inputs if tokens.types]:
             given["token_type_ids"] = pad(types, 0)
         return self._model(**{name: value.to(self.device) for name, value in given.items()}).logits
-
-    def _report_cut(self, count: int) -> None:
-        if count and not self._has_cut:
-            cut = f"{count:,} samples are cut to the {self._inputs.context} tokens that {self.files.path} reads"
-            log.warning(f"{cut}, and later ones may be.")
-            self._has_cut = True

@@ -14,7 +14,7 @@ from conf.schema import Data
 from data import migrate
 from data.corpus.rendering import Rendering
 from data.layouts.turns import ASSISTANT, transcript, turn
-from data.records import Record, Turns
+from data.records import Record
 from data.storage import user_path
 from data.tokens.encoder import Encoder
 from data.tokens.template import MARKER, Template
@@ -52,22 +52,21 @@ class ClassifierInputs:
 
     def encode(self, record: Record, reply: str, *, is_causal: bool) -> Tokens:
         prompt, reply = record.prompt, self._reasoning.continuing(record.prompt, reply)
+        if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
+            prompt, reply = prompt[:-1], prompt[-1]["content"] + reply  # the prefill belongs to the completion
         if self._is_ours:
-            return self._as_trained(record, reply)
-        if self._reads_pairs(is_causal=is_causal):
-            return self._as_pair(prompt, reply)
-        if not self.tokenizer.chat_template:
-            if not isinstance(prompt, str):
-                prompt, reply = _exchange(prompt, reply)
-                prompt, reply = f"{transcript(prompt)}{ASSISTANT} ", reply.removeprefix(" ")
-            return self._as_text(prompt + reply, add_special_tokens=True)
+            return self._as_trained(replace(record, prompt=prompt), reply)
+        if self._reads_pairs(is_causal=is_causal):  # if the pair is too long, the longer text loses its end
+            question = prompt if isinstance(prompt, str) else "\n\n".join(message["content"] for message in prompt)
+            return self._tokenized(question, reply, add_special_tokens=True)
         if isinstance(prompt, str):
-            if not (is_causal or record.adaptable):
+            if not (self.tokenizer.chat_template and (is_causal or record.adaptable)):
                 return self._as_text(prompt + reply, add_special_tokens=True)
             if MARKER.search(prompt):  # it may be rendered already, and must get no second template
                 return self._as_trained(record, reply)
             prompt = [turn("user", prompt)]
-        prompt, reply = _exchange(prompt, reply)
+        elif not self.tokenizer.chat_template:
+            return self._as_text(f"{transcript(prompt)}{ASSISTANT} {reply.removeprefix(' ')}", add_special_tokens=True)
         options = self._rendering.settings.template_options | (record.options or {})
         text = self._template.render([*prompt, turn("assistant", reply)], record.tools, options)
         return self._as_text(text, add_special_tokens=False)
@@ -91,8 +90,7 @@ class ClassifierInputs:
         if isinstance(record.prompt, str):
             record = replace(record, completions=[reply], whole=False, adaptable=False)
         else:
-            prompt, reply = _exchange(record.prompt, reply)
-            record = replace(record, prompt=prompt, completions=[[turn("assistant", reply)]], whole=False)
+            record = replace(record, completions=[[turn("assistant", reply)]], whole=False)
         render = encoder.drafter.draft_as_chat if self._questions_as_chat else encoder.drafter.draft
         draft = render(record, Counter())[0]
         example = encoder.fit(draft, encoder.encode([draft])[0])
@@ -103,13 +101,6 @@ class ClassifierInputs:
         self.tokenizer.truncation_side = "left"
         return self._tokenized(text, add_special_tokens=add_special_tokens)
 
-    def _as_pair(self, prompt: str | Turns, reply: str) -> Tokens:
-        """The question and the reply, of which the longer loses its end if they are too long."""
-        if not isinstance(prompt, str):
-            prompt, reply = _exchange(prompt, reply)
-            prompt = "\n\n".join(message["content"] for message in prompt)
-        return self._tokenized(prompt, reply, add_special_tokens=True)
-
     def _tokenized(self, *texts: str, add_special_tokens: bool) -> Tokens:
         batch = [[text] for text in texts]  # outside a batch, an empty second text would count as none
         tokenize: Any = partial(self.tokenizer, *batch, add_special_tokens=add_special_tokens)
@@ -118,13 +109,6 @@ class ClassifierInputs:
             found = tokenize(truncation=True, max_length=self.context)
         types = found["token_type_ids"][0] if len(texts) == 2 and "token_type_ids" in found else None
         return Tokens(found.input_ids[0], is_cut, types)
-
-
-def _exchange(prompt: Turns, reply: str) -> tuple[Turns, str]:
-    """The turns before the reply, and the whole reply, which the prompt's last turn may have begun."""
-    if prompt and prompt[-1]["role"] == "assistant":
-        return prompt[:-1], prompt[-1]["content"] + reply
-    return prompt, reply
 
 
 def _is_ours(files: ModelFiles, config: PreTrainedConfig) -> bool:

@@ -43,7 +43,10 @@ class MathEquality:
             code, self._worker = worker.wait(), None
             self._stop()
             if code == -signal.SIGPROF:
-                self._report_slow(reply)
+                if not self._warned:
+                    ending = excerpt(reply[-60:])
+                    log.warning(f"A completion gets 0 if it takes over {CPU_SECONDS:g} s to check, as {ending} did.")
+                self._warned = True
                 return False  # leaving it out would spare the policy the cost of such answers
         raise UserError(f"math-verify's process ended with the code {code}. Run: pip install --upgrade math-verify")
 
@@ -52,11 +55,6 @@ class MathEquality:
         self._worker = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, process_group=0)
         self._stop = weakref.finalize(self, _end, self._worker)
         return self._worker
-
-    def _report_slow(self, reply: str) -> None:
-        if not self._warned:
-            log.warning(f"A reply gets 0 if it takes over {CPU_SECONDS:g} s to check, as {excerpt(reply[-60:])} did.")
-        self._warned = True
 
 
 def stated(answer: Answer) -> str:

@@ -107,11 +107,9 @@ class FunctionTerm:
             others = {name: value for name, value in given.items() if name not in self.places[:2]}
             return self.function(self._value("prompts", replies), self._value("replies", replies), **others)
         is_plain = self.places[1:2] == ["replies"]  # a decorator's wrapper may take only *args
-        placed = [name for at, name in enumerate(self.places) if (is_plain and at < 2) or self._is_placed(name)]
+        only = [name for name, p in self.named.items() if p.kind == p.POSITIONAL_ONLY]
+        placed = [name for at, name in enumerate(self.places) if (is_plain and at < 2) or name in only]
         return self.function(*[given.pop(name) for name in placed if name in given], **given)
-
-    def _is_placed(self, name: str) -> bool:
-        return self.named[name].kind == inspect.Parameter.POSITIONAL_ONLY
 
     def _sources(self, columns: Sequence[str]) -> dict[str, str]:
         """For each parameter that is to get a value, the keyword or the column that gives it."""

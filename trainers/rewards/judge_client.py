@@ -13,6 +13,7 @@ from typing import Any
 
 import httpx
 
+from conf.schema import Term
 from data.errors import UserError, excerpt, first_line
 from trainers.runtime.api_keys import read_key, redact_key
 
@@ -53,10 +54,9 @@ class Failure(Exception):
 class JudgeClient:
     """Queries one judge model. `setting` is the prefix of its config keys."""
 
-    def __init__(
-        self, url: str, model: str, setting: str, api_key_env: str | None, reasoning_effort: str | None
-    ) -> None:
-        self.url, self.model, self.reasoning_effort = url, model, reasoning_effort
+    def __init__(self, term: Term, setting: str) -> None:
+        self.url, self.model = str(term.url).rstrip("/"), str(term.model)
+        self.reasoning_effort, api_key_env = term.reasoning_effort, term.api_key_env
         try:
             self._address = httpx.URL(self.url)
         except httpx.InvalidURL as error:

@@ -42,25 +42,16 @@ class Question:
 
 
 class JudgeServer:
-    """One judge model on one server. `setting` is the prefix of its config keys, such as `reward.`."""
+    """The judge model and the server that the reward term `name` configures."""
 
-    def __init__(
-        self,
-        url: str,
-        model: str,
-        setting: str,
-        concurrency: int,
-        cache: Path,
-        timeout: float = Reward.timeout,
-        api_key_env: str | None = None,
-        reasoning_effort: str | None = None,
-    ) -> None:
-        self.url, self.model, self.setting, self.folder = url.rstrip("/"), model, setting, cache / FOLDER
-        self._client, self._timeout = JudgeClient(self.url, model, setting, api_key_env, reasoning_effort), timeout
-        self._title = f"The judge {setting}model={model}"
+    def __init__(self, config: Reward, name: str, cache: Path) -> None:
+        term, self.setting = config.terms[name], config.prefix(name)  # the prefix of its config keys, such as `reward.`
+        self._client, self._timeout = JudgeClient(term, self.setting), config.timeout
+        self.url, self.model, self.folder = self._client.url, self._client.model, cache / FOLDER
+        self._title = f"The judge {self.setting}model={self.model}"
         self.addresses = [self.url]  # every address that the run has used for this judge; all share the cache
         self.warnings: dict[str, str] = {}  # the first warning of each kind, keyed by its opening words
-        self._semaphore = asyncio.Semaphore(concurrency)
+        self._semaphore = asyncio.Semaphore(config.concurrency)
         self._has_verdict = False  # whether any question but the trial question has had a readable verdict
         self._unreadable: Answer | None = None  # the last answer without a readable verdict
 

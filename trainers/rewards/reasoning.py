@@ -8,6 +8,7 @@ from functools import lru_cache
 from data.episodes import Turn
 from data.layouts.turns import REASONING_KEYS, turn
 from data.records import Content
+from data.tokens.reasoning import REASONING
 from data.tokens.template import ANSWER, QUESTION, Template
 from data.tokens.tokenizer import Tokenizer, decode_continuation, shared_length
 
@@ -22,7 +23,6 @@ _CLOSES = (
 )
 _MARKER_TOKEN = re.compile(r"think|thought|reasoning|scratchpad|working_out|channel|answer", re.IGNORECASE)
 _PIECE = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]|\w+|.", re.DOTALL)
-_THOUGHT = "SENTINELxTHOUGHT"
 _LAST_TOKENS = 40  # of a prompt, which hold an opening marker even as single bytes
 
 
@@ -96,8 +96,8 @@ def _written_by(template: Template) -> tuple[str, str, str]:
         return text.rpartition(QUESTION[0]["content"])[2]
 
     plain = turn("assistant", ANSWER)
-    shown = (after_question(template.probe([plain | {key: _THOUGHT}])) for key in REASONING_KEYS)
-    before, _, rest = next((text for text in shown if _THOUGHT in text), "").partition(_THOUGHT)
+    shown = (after_question(template.probe([plain | {key: REASONING}])) for key in REASONING_KEYS)
+    before, _, rest = next((text for text in shown if REASONING in text), "").partition(REASONING)
     closing = rest.partition(ANSWER)[0].strip()
     if not closing or not before.strip():
         return "", "", ""

@@ -48,12 +48,9 @@ class Rewards:
                 files = ModelFiles(term.path, f"reward.terms.{name}.path", term.revision, trust_remote_code)
                 return Classifier(files, term.label, device, dtype, rendering)
             if term.function:
-                function = import_function(term.function, f"reward.terms.{name}.function")
-                return FunctionTerm(function, self._hooks)
+                return FunctionTerm(import_function(term.function, f"reward.terms.{name}.function"), self._hooks)
             if term.url:
-                own = config.timeout, term.api_key_env, term.reasoning_effort
-                server = JudgeServer(term.url, str(term.model), config.prefix(name), config.concurrency, cache, *own)
-                return Judge(server, str(term.rubric))
+                return Judge(JudgeServer(config, name, cache), str(term.rubric))
             is_equal = MathEquality() if term.equality == "math" else is_exact
             return KnownAnswer(str(term.column), is_equal, reasoning_of(rendering.tokenizer))
 
@@ -87,16 +84,9 @@ class Rewards:
                 else:
                     grade.terms[name] = value
         for grade, reply in zip(grades, replies, strict=True):
-            grade.reward = self._total(grade.terms, reply) if grade.terms and not self._has_failed(grade) else None
+            grade.reward = self._total(grade, reply)
         self._add_extra(grades)
         return grades, dict(self._hooks.metrics)
-
-    def _has_failed(self, grade: Grade) -> bool:
-        """Whether a judge or a classifier gave no grade. The other terms' sum would punish the reply for that."""
-        return any(
-            isinstance(self.terms[name], Judge | Classifier) and self.config.terms[name].weight
-            for name in grade.skipped
-        )
 
     def _checked(self, name: str, returned: Any, replies: Sequence[Episode]) -> list[float | Skipped]:
         """A term's values, refusing anything but a number of a usable size, None or NaN for each reply."""
@@ -117,12 +107,16 @@ class Rewards:
                 raise failure(f"{value:g} for the reply {excerpt(reply.text)}. Return numbers within ±{largest:g}.")
         return values
 
-    def _total(self, terms: dict[str, float], reply: Episode) -> float:
+    def _total(self, grade: Grade, reply: Episode) -> float | None:
         config = self.config
+        # If a judge or a classifier has failed, the sum of the other terms would punish the completion for that.
+        failed = [name for name in grade.skipped if isinstance(self.terms[name], Judge | Classifier)]
+        if not grade.terms or any(config.terms[name].weight for name in failed):
+            return None
         penalty = config.length_penalty * len(reply.completion_ids)
         if not reply.finished:
             penalty += config.unfinished_penalty
-        return sum(config.terms[name].weight * value for name, value in terms.items()) - penalty
+        return sum(config.terms[name].weight * value for name, value in grade.terms.items()) - penalty
 
     def _call_terms(self, replies: Sequence[Episode]) -> dict[str, Any]:
         """What each term returns. The plain ones run in turn, and then all that are `async` together."""

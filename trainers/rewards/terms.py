@@ -1,8 +1,8 @@
 """What every kind of reward is given, and what it must answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from data.episodes import Episode
 
@@ -24,6 +24,5 @@ class Grade:
     extra: dict[str, Any] = field(default_factory=dict)  # what functions gave to `log_extra`
 
 
-class RewardTerm(Protocol):
-    def __call__(self, replies: Sequence[Episode]) -> Any:
-        """A number, None or Skipped for each reply, or an awaitable of them. It may be a user's, so it is checked."""
+# Gives a number, None or Skipped for each episode, or an awaitable of those. `Rewards` checks what it returns.
+RewardTerm = Callable[[Sequence[Episode]], Any]

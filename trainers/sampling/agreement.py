@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-import torch
-
 from data.episodes import Turn
 from data.examples import Example, Response
 from trainers.scoring.loaded import LoadedModel
@@ -22,6 +20,13 @@ class Probe:
 
     drawn: list[Turn]
     own: list[list[float]]
+
+    @classmethod
+    def of(cls, drawn: list[Turn], policy: LoadedModel, temperature: float) -> "Probe":
+        """Score the server's turns with the policy. All ranks must call this."""
+        example = Example(drawn[0].input.ids, [Response(turn.ids) for turn in drawn])
+        scores = completion_log_probs(policy.executor, [example], temperature)
+        return cls(drawn, [part.tolist() for part in scores.split([len(turn.ids) for turn in drawn])])
 
     def distance(self, drawn: list[Turn]) -> float:
         """How far the server's log-probabilities are from ours, over the tokens that begin both draws alike."""
@@ -68,11 +73,3 @@ class Agreement:
             f"holds another model or stale weights: its log-probabilities are {distance:.3f} nats from this run's for "
             f"a token, where rounding explains {self.tolerance:.3f}"
         )
-
-
-def own_log_probs(model: LoadedModel, prompt: list[int], drawn: list[Turn], temperature: float) -> list[list[float]]:
-    """The model's log-probability of each drawn token. All ranks must call this."""
-    scores = completion_log_probs(
-        model.executor, [Example(prompt, [Response(sample.ids) for sample in drawn])], temperature
-    )
-    return [part.tolist() for part in torch.split(scores, [len(sample.ids) for sample in drawn])]

@@ -35,6 +35,12 @@ class OpenTurn(Turn):
 
     noise: np.ndarray  # [most tokens] its random numbers
 
+    def append(self, token: int, log_prob: float, stop_ids: Sequence[int]) -> None:
+        if not self.finish_reason:
+            self.ids.append(token)
+            self.logprobs.append(log_prob)
+            self.finish_reason = "stop" if token in stop_ids else "length" if len(self.ids) == len(self.noise) else None
+
 
 @dataclass
 class Group:
@@ -48,11 +54,13 @@ class Group:
         return len(self.prompt) + sum(len(reply.noise) for reply in self.replies)
 
 
-# From logits [replies, vocabulary], gives each of the replies its next token and says if it has ended.
-Extend = Callable[[Tensor, list[OpenTurn]], None]
+# From logits [rows, vocabulary] and a random number for each row, gives each row's token and its log-probability.
+SampleTokens = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def decode(scorer: Scorer, groups: Sequence[Group], slots: int, extend: Extend) -> Iterator[Group]:
+def decode(
+    scorer: Scorer, groups: Sequence[Group], slots: int, sample: SampleTokens, stop_ids: Sequence[int]
+) -> Iterator[Group]:
     """Draw every group's replies, yielding each group as it is done."""
     waiting, active = deque(groups), dict[int, Group]()
     slots, width = min(slots, len(groups)), max(len(group.replies) for group in groups)
@@ -60,7 +68,10 @@ def decode(scorer: Scorer, groups: Sequence[Group], slots: int, extend: Extend) 
     while waiting or active:
         new = {slot: waiting.popleft() for slot in range(slots) if slot not in active and waiting}
         step = DecodeStep(cache, scorer, new, active)
-        extend(step.logits(scorer), step.replies)
+        noise = torch.from_numpy(np.array([reply.noise[len(reply.ids)] for reply in step.replies]))
+        drawn = torch.stack(sample(step.logits(scorer), to_device(noise, cache.device)), 1)  # fp32 holds any id
+        for reply, (token, log_prob) in zip(step.replies, drawn.tolist(), strict=True):
+            reply.append(int(token), log_prob, stop_ids)
         active |= new
         for slot in [slot for slot, group in active.items() if all(reply.finish_reason for reply in group.replies)]:
             yield active.pop(slot)
@@ -187,19 +198,12 @@ def batches_continuously(scorer: Scorer) -> bool:
 def _compare_decoding(scorer: Scorer) -> Results:
     """The scores of given replies of unlike lengths: decoded, three prompts through two slots, and packed."""
     given = [([5, 6, 7, 8], [[9, 10], [11]]), ([5, 12], [[13, 14, 15], [16, 17]]), ([18], [[20, 21]])]
-    groups = [
-        Group(prompt, [OpenTurn(ModelInput(prompt), noise=np.array(ids)) for ids in replies])
-        for prompt, replies in given
-    ]
-    scores = {id(reply): 0.0 for group in groups for reply in group.replies}
+    groups = [Group(ids, [OpenTurn(ModelInput(ids), noise=np.array(each)) for each in forced]) for ids, forced in given]
 
-    def force(logits: Tensor, replies: list[OpenTurn]) -> None:
-        for log_probs, reply in zip(logits.log_softmax(1), replies, strict=True):
-            reply.ids.append(int(reply.noise[len(reply.ids)]))
-            reply.finish_reason = "length" if len(reply.ids) == len(reply.noise) else None
-            scores[id(reply)] += log_probs[reply.ids[-1]].item()
+    def force(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
-    list(decode(scorer, groups, 2, force))
+    list(decode(scorer, groups, 2, force, stop_ids=[]))
     examples = [Example(prompt, list(map(Response, replies))) for prompt, replies in given]
     expected = scorer(packed_batch(examples).to(scorer.model.device))
-    return [(torch.tensor(list(scores.values())), expected.cpu())]
+    return [(torch.tensor([sum(reply.logprobs) for group in groups for reply in group.replies]), expected.cpu())]

@@ -27,6 +27,7 @@ from trainers.scoring.scorer import Scorer
 _MOST_ROWS = 256  # each holds logits over the whole vocabulary
 _MOST_REPLIES = 8  # to one copy of a prompt. Attention reads all their tokens for each of them.
 _STATE_TOKENS = 512  # a reply's recurrent states count as the keys and values of so many tokens
+OnSample = Callable[[Tensor], None]  # gets the next token of each row
 
 
 class SamplingEngine:
@@ -84,8 +85,9 @@ class SamplingEngine:
 
         reading: AbstractContextManager[dict[str, Any]] = cache.reading(prompt, drawn) if cache else nullcontext({})
         with self.scorer.autocast(keep_casts=True), reading as past:
-            replies = self._open_turns(prompt, 1, seed)
-            self._generate_rows([prompt], replies, on_draw, repetition_penalty=repetition_penalty, **past)
+            self._generate_rows(
+                self._open_turns(prompt, 1, seed), on_draw, repetition_penalty=repetition_penalty, **past
+            )
 
     def _open_turns(self, prompt: list[int], count: int, seed: Sequence[int]) -> list[OpenTurn]:
         noise = np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")
@@ -95,15 +97,6 @@ class SamplingEngine:
         """How many groups like this one, of so many tokens each, go on at once."""
         tokens += self._state_tokens * len(group.replies)
         return max(1, min(self.settings.batch_tokens // tokens, _MOST_ROWS // len(group.replies)))
-
-    def _append(self, reply: OpenTurn, token: int, log_prob: float) -> None:
-        if not reply.finish_reason:
-            reply.ids.append(token)
-            reply.logprobs.append(log_prob)
-            if token in self.stop_ids:
-                reply.finish_reason = "stop"
-            elif len(reply.ids) == len(reply.noise):
-                reply.finish_reason = "length"
 
     def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """One token for each row, by inverting the cumulative distribution at `noise`, and its log-probability.
@@ -124,43 +117,24 @@ class SamplingEngine:
         return drawn[:, 0], probabilities.gather(1, drawn)[:, 0].log()
 
     def _decode(self, groups: list[Group]) -> Iterator[Group]:
-        def extend(logits: Tensor, replies: list[OpenTurn]) -> None:
-            noise = torch.from_numpy(np.array([reply.noise[len(reply.ids)] for reply in replies]))
-            drawn = torch.stack(self._draw(logits, to_device(noise, logits.device)), 1)  # fp32 holds any id
-            for reply, (token, log_prob) in zip(replies, drawn.tolist(), strict=True):
-                self._append(reply, int(token), log_prob)
-
         while groups:  # once the prompts are half as long, a new cache takes twice as many
             slots = self._room(groups[0], longest := groups[0].most_tokens)
             size = max(slots, sum(2 * group.most_tokens > longest for group in groups))
-            yield from decode(self.scorer, groups[:size], slots, extend)
+            yield from decode(self.scorer, groups[:size], slots, self._draw, self.stop_ids)
             groups = groups[size:]
 
     def _generate(self, groups: list[Group]) -> Iterator[Group]:
         """Draw through `generate`, which knows every cache, but repeats each prompt and waits for the longest reply."""
         while groups:
-            size = self._room(
-                groups[0], len(groups[0].replies) * (len(groups[0].prompt) + self.settings.max_new_tokens)
-            )
-            batch, groups = groups[:size], groups[size:]
-            replies = [reply for group in batch for reply in group.replies]
-            drawn = self._generate_rows([group.prompt for group in batch for _ in group.replies], replies)
-            for reply, tokens in zip(replies, drawn.tolist(), strict=True):
-                for token, log_prob in tokens:
-                    self._append(reply, int(token), log_prob)
-            yield from batch
+            padded = len(groups[0].replies) * (len(groups[0].prompt) + self.settings.max_new_tokens)
+            size = self._room(groups[0], padded)
+            self._generate_rows([reply for group in groups[:size] for reply in group.replies])
+            yield from groups[:size]
+            groups = groups[size:]
 
-    def _generate_rows(
-        self,
-        prompts: list[list[int]],
-        replies: list[OpenTurn],
-        on_draw: Callable[[Tensor], None] | None = None,
-        **options: Any,
-    ) -> Tensor:
-        """[replies, tokens, 2]: each token and its log-probability, also beyond a reply's end.
-
-        `options` go to `generate`.
-        """
+    def _generate_rows(self, replies: list[OpenTurn], on_draw: OnSample | None = None, **options: Any) -> None:
+        """Fill in the turns with one call of `generate`, which also gets `options`."""
+        prompts = [reply.input.ids for reply in replies]
         noise, drawn = torch.from_numpy(np.stack([reply.noise for reply in replies])), list[Tensor]()
         parts = (pad(prompts, 0, side="left"), pad_mask(prompts, side="left"), noise)
         ids, mask, noise = (to_device(part, self.scorer.model.device) for part in parts)
@@ -179,6 +153,8 @@ class SamplingEngine:
             )
             try:
                 model.generate(ids, attention_mask=mask, logits_processor=[force_draw], **options)
-                return torch.stack(drawn, 1)
             finally:
                 model.generation_config = own
+        for reply, tokens in zip(replies, torch.stack(drawn, 1).tolist(), strict=True):
+            for token, log_prob in tokens:
+                reply.append(int(token), log_prob, self.stop_ids)

@@ -8,9 +8,8 @@ import asyncio
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from data.episodes import ModelInput, Turn
 from trainers.distributed.ranks import Ranks
 from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
-from trainers.sampling.agreement import Agreement, Probe, own_log_probs
+from trainers.sampling.agreement import Agreement, Probe
 from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable
 from trainers.sampling.sampler import Pending, SampleRequest
 from trainers.sampling.serving import Serving
@@ -71,15 +70,14 @@ class VllmSampler:
     def start(self) -> None:
         """Refuse a server that is missing, or that was not started as the run needs it."""
         patience = min(self.settings.patience, _FIRST_PATIENCE)
-        self._on_main(lambda: self._client.retry(lambda again: self._inspect(), patience))
+        self._retry_on_main(lambda again: self._inspect(), patience)
         self.ranks.on_main(self._tidy)  # what a killed attempt left
 
     def sync(self, policy: LoadedModel) -> None:
         self.ranks.on_main(self._let_flight_end)
         self._write(policy)
         self._stop_ids = policy.stop_ids()
-        drawn = self._on_main(lambda: self._client.retry(self._update))
-        probe = Probe(drawn, own_log_probs(policy, self._probe, drawn, self._agreement.temperature))
+        probe = Probe.of(self._retry_on_main(self._update), policy, self._agreement.temperature)
         self.ranks.on_main(partial(self._judge, probe, own_fp32=policy.scorer.precision == torch.float32))
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
@@ -94,8 +92,8 @@ class VllmSampler:
         if self.ranks.main:
             shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _on_main(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        return self.ranks.on_main(lambda: self._client.submit(work()).result())
+    def _retry_on_main(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
+        return self.ranks.on_main(lambda: self._client.submit(self._client.retry(attempt, patience)).result())
 
     def _let_flight_end(self) -> None:
         """Wait for a batch in flight, all of which must come from the weights that it began with."""
@@ -119,7 +117,7 @@ class VllmSampler:
         """Whether the server lacks the weights under the adapter, as they are quantized or it was given others."""
         if self._weights or model.builder.quantized != NONE:
             return True
-        return self._on_main(lambda: self._client.retry(lambda again: self._client.weight_version())) != INITIAL_VERSION
+        return self._retry_on_main(lambda again: self._client.weight_version()) != INITIAL_VERSION
 
     def _tidy(self) -> None:
         for path in set(self.folder.glob("preftune-*")) - {self._weights, self._adapter}:
@@ -165,7 +163,8 @@ class VllmSampler:
     async def _draw_probe(self) -> list[Turn]:
         length = min(_PROBE_LENGTH, self.settings.max_new_tokens)
         settings = Sampling(max_new_tokens=length, temperature=self._agreement.temperature)
-        request = self._request(self._probe, math.ceil(_PROBE_TOKENS / length), [0], settings, [], log_probs=True)
+        probe = SampleRequest(ModelInput(self._probe), math.ceil(_PROBE_TOKENS / length), [0])
+        request = self._body(probe, settings, stop_ids=[], log_probs=True)
         (choices,) = await self._ask([request])
         return [self._turn_of(choice, request) for choice in choices]
 
@@ -175,17 +174,7 @@ class VllmSampler:
         """One attempt at a whole batch. Nothing is kept of a failed one, as it may hold replies of other weights."""
         if again and (fault := self._agreement.fault_of_repeat(await self._update(again))):
             raise self._client.lost(fault)
-        requests = [
-            self._request(
-                own.input.ids,
-                own.count,
-                own.seed,
-                self.settings,
-                self._stop_ids,
-                log_probs=self.serving.needs_log_probs,
-            )
-            for own in submitted
-        ]
+        requests = [self._body(own, self.settings, self._stop_ids, self.serving.needs_log_probs) for own in submitted]
         answers = await self._ask(requests, on_progress)
         labelled = all(choice.weight_versions for choices in answers for choice in choices)
         if not labelled and (fault := self._agreement.fault_of_repeat(await self._draw_probe())):
@@ -193,22 +182,13 @@ class VllmSampler:
         pairs = zip(answers, requests, strict=True)
         return [[self._turn_of(choice, request) for choice in choices] for choices, request in pairs]
 
-    def _request(
-        self,
-        prompt: list[int],
-        count: int,
-        seed: Sequence[int],
-        settings: Sampling,
-        stop_ids: list[int],
-        *,
-        log_probs: bool,
-    ) -> dict[str, Any]:
+    def _body(self, request: SampleRequest, settings: Sampling, stop_ids: list[int], log_probs: bool) -> dict[str, Any]:
         return _NEUTRAL | {
             "model": self._adapter.name if self._adapter else self._served.id,
-            "prompt": prompt,
-            "n": count,
+            "prompt": request.input.ids,
+            "n": request.count,
             # The server gives a prompt's replies this seed and those after it, so prompts must be far apart.
-            "seed": int(np.random.default_rng(seed).integers(2**62)),
+            "seed": int(np.random.default_rng(request.seed).integers(2**62)),
             "max_tokens": settings.max_new_tokens,
             "temperature": settings.temperature,
             "top_p": settings.top_p,
@@ -270,10 +250,7 @@ class VllmSampler:
         finished = bool(ids) and ids[-1] in stops
         if not stops.isdisjoint(ids[:-1]) or not (finished or len(ids) == request["max_tokens"]):
             raise self._client.lost("ends replies by rules of its own")
-        turn = Turn(ModelInput(request["prompt"]), ids, finish_reason="stop" if finished else "length")
-        if request["logprobs"] is None:
-            return turn
-        log_probs = choice.logprobs.token_logprobs if choice.logprobs else []
-        if len(log_probs) != len(ids) or not all(map(math.isfinite, log_probs)):
+        log_probs = choice.logprobs.token_logprobs if choice.logprobs and request["logprobs"] is not None else []
+        if request["logprobs"] is not None and (len(log_probs) != len(ids) or not all(map(math.isfinite, log_probs))):
             raise self._client.lost("gave no finite log-probability for some token")
-        return replace(turn, logprobs=log_probs)
+        return Turn(ModelInput(request["prompt"]), ids, log_probs, "stop" if finished else "length")

@@ -77,11 +77,8 @@ class Checkpoint:
         if optimizer is not None:
             file = self.folder / _NUMBERS  # the first checkpoints of this format had none
             numbers = json.loads(file.read_text()) if file.exists() else {"state": {}, "groups": []}
-            names = {
-                key.removeprefix("optimizer.").rpartition(".")[0] for key in stored if key.startswith("optimizer.")
-            }
-            names.update(numbers["state"])
-            stepped = {name: weight for name, weight in _trained(model).items() if name in names}
+            owners = {key.rpartition(".")[0] for key in stored} | {f"optimizer.{name}" for name in numbers["state"]}
+            stepped = {name: weight for name, weight in _trained(model).items() if f"optimizer.{name}" in owners}
             _allocate_state(optimizer, stepped.values())
             for name, weight in stepped.items():
                 optimizer.state[weight].update(numbers["state"].get(name, {}))
@@ -134,9 +131,8 @@ class Checkpoints:
         for folder in self.saved()[::-1]:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 manifest = json.loads((folder / _MANIFEST).read_text())
-                if manifest["format_version"] == FORMAT_VERSION and manifest["files"][_STATE] == file_digest(
-                    folder / _STATE
-                ):
+                is_intact = manifest["files"][_STATE] == file_digest(folder / _STATE)
+                if is_intact and manifest["format_version"] == FORMAT_VERSION:
                     return Checkpoint(folder).state
         return None
 

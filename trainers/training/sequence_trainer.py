@@ -82,10 +82,8 @@ class SequenceTrainer(Trainer[Step, PreparedStep, QueuedStep]):
 
     def prepare(self, step: Step) -> PreparedStep:
         executor, device = self.executor, self.executor.ranks.device
-        share, mismatched = (
-            executor.shard(step.examples, training=True, with_balance=self.objective.router_weight > 0).built(),
-            executor.shard(step.mismatched).built(),
-        )
+        share = executor.shard(step.examples, training=True, with_balance=self.objective.router_weight > 0).built()
+        mismatched = executor.shard(step.mismatched).built()
         fixed = to_device(_fixed_scores(step.examples, self.objective, self.reference), device)
         reference = to_device(self.reference(step.mismatched), device)
         return PreparedStep(step, share, fixed, mismatched, reference)

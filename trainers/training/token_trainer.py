@@ -74,7 +74,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
     def __init__(self, executor: Executor, loss: PolicyLoss, reference: Reference, config: Config) -> None:
         super().__init__(executor, config.train)
         self.loss, self.reference, self.mode, self.sampling = loss, reference, config.mode, config.sampling
-        if loss.is_exact:
+        if self.mode.kl == "exact":
             reference.use(lambda model: require_exact_kl(executor.scorer, model.scorer))
 
     def examples(self, step: EpisodeBatch) -> Sequence[Example]:
@@ -88,20 +88,19 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         kept = torch.tensor([episode.finished for episode in episodes]) | (self.mode.unfinished == "train")
         advantages, metrics = self._advantages(step, kept, lengths)
         # Under a built-in loss without a KL term or a router loss, an advantage of 0 gives no gradient.
-        passed = kept if loss.beta or router_weight or loss.custom else kept & (advantages != 0)
+        passed = kept if self.mode.beta or router_weight or loss.custom else kept & (advantages != 0)
         numbers, kept_tokens = _places(passed), int(lengths[kept].sum())
         if loss.needs_reference_scores:
             self._score_reference(step, numbers)
         reply = torch.tensor(numbers, dtype=torch.long).repeat_interleave(lengths[passed])
-        sampler = (
-            [value for at in numbers for value in episodes[at].logprobs] if self.sampling.engine != "builtin" else None
-        )
+        is_served = self.sampling.engine != "builtin"
+        sampler = [value for at in numbers for value in episodes[at].logprobs] if is_served else None
         known = (None if values is None else torch.tensor(values) for values in (step.old, step.reference, sampler))
         tokens = Tokens(reply, lengths[reply], advantages[reply], loss.weights(lengths, kept_tokens)[reply], *known)
         share = token_shard(
             self.executor, step.examples(numbers), temperature, training=True, with_balance=router_weight > 0
         )
-        if loss.is_exact:
+        if self.mode.kl == "exact":
             share = self.reference.use(lambda model: with_exact_kl(share, self.executor, model.scorer, temperature))
         # The mean of -log p over drawn tokens estimates the entropy that a pass would have found.
         skipped_entropy = -math.fsum(value for at in _places(kept & ~passed) for value in episodes[at].logprobs)
@@ -120,7 +119,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         if step.old is None:
             step.old = completion_log_probs(self.executor, step.examples(numbers), self.sampling.temperature).tolist()
         gaps = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
-        rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), gaps, alpha=-self.loss.beta)
+        rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), gaps, alpha=-self.mode.beta)
         advantages, still_alike = self.loss.advantages(rewards.view(len(step.groups), -1))
         return advantages.flatten(), {"frac_reward_zero_std": still_alike, "frac_raw_reward_zero_std": alike}
 
