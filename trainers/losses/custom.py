@@ -1,4 +1,4 @@
-"""A user's own loss: imported, and tried on made-up scores before any weights load."""
+"""Custom losses, which are imported and tested on dummy scores before any weights load."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -16,9 +16,9 @@ from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import preserve_process_state
 from trainers.runtime.user_files import unload_user_files
 
-_TRIAL = 3
-# By what the mode's loss is a function of: what the user's gives a value for, and its parameters.
-_FORMS = {
+_TRIAL_SIZE = 3
+# For each `Mode.loss_input`: the unit that a custom loss returns one value for, and the loss's parameters.
+_SIGNATURES = {
     "targets": ("example", "scores, mode"),
     "pairs": ("pair", "chosen, rejected, mode"),
     "labels": ("example", "scores, desirable, kl, mode"),
@@ -30,8 +30,8 @@ _FORMS = {
 class TokenScores:
     """What a custom loss gets in online RL. Each tensor has one value for each sampled token."""
 
-    policy: Tensor  # its log-probability, at the sampling temperature
-    old: Tensor  # the same before the batch's first update, without gradient
+    policy: Tensor  # the token's log-probability, at the sampling temperature
+    old: Tensor  # its log-probability before the batch's first update, without gradient
     advantage: Tensor  # of its episode
     length: Tensor  # of its completion
 
@@ -42,7 +42,7 @@ class TokenScores:
 
 @dataclass(frozen=True)
 class CustomLoss:
-    """Calls the user's function on copies, so that changing an argument in place changes nothing in the run."""
+    """Calls the user's function on copies of its arguments, so that in-place changes cannot affect the run."""
 
     function: Callable[..., Any]
     reference_free: bool
@@ -57,7 +57,7 @@ class CustomLoss:
 
 
 def loss_metrics(loss: object, *arguments: Any) -> dict[str, float]:
-    """The means of the metrics that a custom loss returns for a whole step. One that is not finite is left out."""
+    """The mean of each metric that a custom loss returns for a whole step. Non-finite means are omitted."""
     returned = loss.values_and_metrics(*arguments)[1] if isinstance(loss, CustomLoss) else {}
     means = {str(name): torch.as_tensor(values).detach().double().mean() for name, values in returned.items()}
     return {name: mean.item() for name, mean in means.items() if mean.isfinite()}
@@ -65,7 +65,7 @@ def loss_metrics(loss: object, *arguments: Any) -> dict[str, float]:
 
 @cache
 def _imported(name: str) -> Callable[..., Any]:
-    """Imported once, so that an edit to its file cannot change the loss between two rounds."""
+    """Import a loss only once, so that editing its file cannot change the loss between two rounds."""
     return import_function(name, "mode.loss")
 
 
@@ -76,50 +76,51 @@ def _copy(argument: Any) -> Any:
 
 
 def forget_losses() -> None:
-    """Let the next run of this process read the files of its loss and its rewards anew."""
+    """Make the next run in this process import its loss and its rewards again."""
     _imported.cache_clear()
     unload_user_files()
 
 
 def import_loss(mode: Mode) -> CustomLoss:
     function = _imported(str(mode.loss))
-    opts_out = getattr(function, "reference_free", not mode.has_implicit_reward)
-    loss = CustomLoss(function, bool(opts_out) or mode.trains_reward_model)
-    unit, parameters = _FORMS[mode.loss_input]
+    reference_free = getattr(function, "reference_free", not mode.has_implicit_reward)
+    loss = CustomLoss(function, bool(reference_free) or mode.trains_reward_model)
+    unit, parameters = _SIGNATURES[mode.loss_input]
 
-    def refuse(problem: str) -> UserError:
+    def invalid(problem: str) -> UserError:
         return UserError(
             f"mode.loss={mode.loss} {problem}. It must take ({parameters}) and return a tensor with one value for "
             f"each {unit}, from that {unit} alone, or a tuple of that and a dict of metrics. "
             "docs/losses.md has examples."
         )
 
-    trials = [_trial_arguments(mode, loss, which) for which in (torch.arange(_TRIAL), *torch.arange(_TRIAL)[:, None])]
+    everything = torch.arange(_TRIAL_SIZE)
+    trials = [_trial_arguments(mode, loss, rows) for rows in (everything, *everything[:, None])]
     try:
-        together, *alone = (loss(*arguments) for arguments in trials)
+        batched, *separate = (loss(*arguments) for arguments in trials)
     except Exception as error:
-        raise refuse(f"fails with {type(error).__name__}: {first_line(error)}") from error
-    if [getattr(values, "shape", None) for values in (together, *alone)] != [(_TRIAL,), *[(1,)] * _TRIAL]:
-        raise refuse(f"does not give {_TRIAL} values for {_TRIAL} {unit}s")
-    if not together.requires_grad or not together.isfinite().all():
-        raise refuse("gives values that have no gradient or are not finite")
-    if not torch.allclose(together, torch.cat(alone), atol=1e-6):
-        raise refuse(f"mixes the {unit}s of a micro-batch, so its result would depend on how the work is split")
+        raise invalid(f"fails with {type(error).__name__}: {first_line(error)}") from error
+    if [getattr(values, "shape", None) for values in (batched, *separate)] != [(_TRIAL_SIZE,), *[(1,)] * _TRIAL_SIZE]:
+        raise invalid(f"does not give {_TRIAL_SIZE} values for {_TRIAL_SIZE} {unit}s")
+    if not batched.requires_grad or not batched.isfinite().all():
+        raise invalid("gives values that have no gradient or are not finite")
+    if not torch.allclose(batched, torch.cat(separate), atol=1e-6):
+        raise invalid(f"mixes the {unit}s of a micro-batch, so its result would depend on how the work is split")
     try:
         loss_metrics(loss, *trials[0])
     except (AttributeError, TypeError, ValueError, RuntimeError):
-        raise refuse("returns metrics that are not a dict of tensors or numbers") from None
+        raise invalid("returns metrics that are not a dict of tensors or numbers") from None
     return loss
 
 
-def _trial_arguments(mode: Mode, loss: CustomLoss, which: Tensor) -> tuple[Any, ...]:
-    policy = torch.tensor([[-3.0, -9.0, -5.0], [-8.0, -4.0, -6.5]], requires_grad=True)[:, which]
-    other, lengths = torch.tensor([[-5.0, -6.0, -7.0], [2.0, 4.0, 3.0]])[:, which]
+def _trial_arguments(mode: Mode, loss: CustomLoss, rows: Tensor) -> tuple[Any, ...]:
+    policy = torch.tensor([[-3.0, -9.0, -5.0], [-8.0, -4.0, -6.5]], requires_grad=True)[:, rows]
+    other, lengths = torch.tensor([[-5.0, -6.0, -7.0], [2.0, 4.0, 3.0]])[:, rows]
     first, second = (Scores(row, other * (not loss.reference_free), lengths) for row in policy)
     arguments = {
         "targets": (first,),
         "pairs": (first, second),
-        "labels": (first, which == 0, torch.tensor(0.5)),
+        "labels": (first, rows == 0, torch.tensor(0.5)),
         "episodes": (TokenScores(policy[0] / 10, other / 10, lengths - 2.5, lengths.long()),),
     }
     return *arguments[mode.loss_input], mode

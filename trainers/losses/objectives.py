@@ -1,4 +1,4 @@
-"""A mode is a view of the data, a collator, a loss and its metrics."""
+"""The objectives of the offline modes. Each combines a view of the data, a collator, a loss and its metrics."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ Metrics = dict[str, float]
 
 @dataclass(frozen=True)
 class Totals:
-    """What a micro-batch must know of its whole step."""
+    """The values of a whole step that each micro-batch's loss needs."""
 
     counts: Counts
     kl: Tensor  # KTO's reference point, a single number
@@ -29,17 +29,18 @@ class Totals:
 
 @dataclass(frozen=True)
 class Objective:
-    view: str  # what it takes from a row; see data.tokens.views
+    view: str  # which parts of a row it trains on; see data.tokens.views
     collate: Callable[[list[Example], int], Step]
-    loss: Callable[[Scores, Sequence[Example], Totals], Tensor]  # these examples' share of the step's loss
+    loss: Callable[[Scores, Sequence[Example], Totals], Tensor]  # these examples' part of the step's loss
     metrics: Callable[[Scores, Sequence[Example], Totals], Metrics]
     uses_reference: bool = True
-    # For each pair or labelled example, by how much reward the policy has it right. Below 0, it has it wrong.
+    # The reward margin of each pair or labelled example. It is negative where the policy is wrong.
     margins: Callable[[Scores, Sequence[Example], Totals], Tensor] | None = None
-    router_weight: float = 0.0  # of `router_loss`, which training adds
+    router_weight: float = 0.0  # the weight of `router_loss`, which the trainer adds
 
     @property
     def least_batch(self) -> int:
+        """The smallest usable batch size. KTO's KL estimate needs a second row to mismatch with."""
         return 2 if self.collate is collate_kto else 1
 
 
@@ -65,26 +66,27 @@ def _choose(mode: Mode, known: Sequence[Any]) -> Any:
 
 
 def pair_sides(scores: Scores, examples: Sequence[Example]) -> tuple[Scores, Scores]:
-    places, start = [], 0
+    """The chosen and the rejected scores, each with one entry for every pair."""
+    positions, start = [], 0
     for example in examples:
-        places += [(start + chosen, start + rejected) for chosen, rejected in example.pairs]
+        positions += [(start + chosen, start + rejected) for chosen, rejected in example.pairs]
         start += len(example.responses)
-    sides = to_device(torch.tensor(places), scores.policy.device)
+    sides = to_device(torch.tensor(positions), scores.policy.device)
     return scores[sides[:, 0]], scores[sides[:, 1]]
 
 
 def router_loss(balances: Tensor, examples: Sequence[Example], totals: Totals) -> Tensor:
-    """These examples' share of the step's load-balancing loss: a mean over examples, of a mean over their sequences."""
-    shares = [1 / len(example.responses) for example in examples for _ in example.responses]
-    return (balances * to_device(torch.tensor(shares), balances.device)).sum() / totals.counts.examples
+    """These examples' part of the step's load-balancing loss: a mean over examples of the mean over their responses."""
+    weights = [1 / len(example.responses) for example in examples for _ in example.responses]
+    return (balances * to_device(torch.tensor(weights), balances.device)).sum() / totals.counts.examples
 
 
 def accuracy(margins: Tensor) -> float:
-    """The share of margins above 0. A tie counts half, so a policy that equals its reference scores 0.5."""
+    """The fraction of positive margins. A tie counts half, so a policy that equals its reference scores 0.5."""
     return ((margins.sign() + 1) / 2).mean().item()
 
 
-def _reward_of(scores: Scores, mode: Mode, uses_reference: bool) -> Tensor:
+def _rewards(scores: Scores, mode: Mode, uses_reference: bool) -> Tensor:
     if mode.trains_reward_model:
         return scores.policy
     return mode.beta * (scores.log_ratio if uses_reference else scores.mean_log_ratio)
@@ -94,8 +96,8 @@ def _side_metrics(chosen: Scores, rejected: Scores, mode: Mode, uses_reference: 
     metrics = {}
     for name, side in (("chosen", chosen), ("rejected", rejected)):
         if len(side.policy):
-            metrics[f"rewards/{name}"] = _reward_of(side, mode, uses_reference).mean().item()
-            if not mode.trains_reward_model:  # its scores are no log-probabilities
+            metrics[f"rewards/{name}"] = _rewards(side, mode, uses_reference).mean().item()
+            if not mode.trains_reward_model:  # a reward model's scores are not log-probabilities
                 metrics[f"logps/{name}"] = side.policy.mean().item()
     if len(chosen.policy) and len(rejected.policy):
         metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"]
@@ -103,7 +105,7 @@ def _side_metrics(chosen: Scores, rejected: Scores, mode: Mode, uses_reference: 
 
 
 def _sft_term(preferred: Tensor, totals: Totals) -> Tensor:
-    """The SFT loss of chosen or desirable replies, from their log-probabilities, as a share of the step's mean."""
+    """These completions' part of the step's SFT loss. `preferred` holds chosen or desirable log-probabilities."""
     return -preferred.sum() / max(totals.counts.preferred_tokens, 1)
 
 
@@ -126,22 +128,22 @@ def _pairwise(mode: Mode) -> Objective:
 
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
         chosen, rejected = pair_sides(scores, examples)
-        own = pair_loss(chosen, rejected, mode).sum() / totals.counts.pairs
-        return own + sft_weight * _sft_term(chosen.policy, totals)
+        main = pair_loss(chosen, rejected, mode).sum() / totals.counts.pairs
+        return main + sft_weight * _sft_term(chosen.policy, totals)
 
-    def lead(chosen: Scores, rejected: Scores) -> Tensor:
-        return _reward_of(chosen, mode, uses_reference) - _reward_of(rejected, mode, uses_reference)
+    def reward_margins(chosen: Scores, rejected: Scores) -> Tensor:
+        return _rewards(chosen, mode, uses_reference) - _rewards(rejected, mode, uses_reference)
 
     def margins(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
         chosen, rejected = pair_sides(scores, examples)
-        if pair_loss in preference.PER_TOKEN:
+        if pair_loss in preference.LENGTH_NORMALIZED:
             return mode.beta * (chosen.mean_log_ratio - rejected.mean_log_ratio)
-        return lead(chosen, rejected)
+        return reward_margins(chosen, rejected)
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
         sides = pair_sides(scores, examples)
-        found = loss_metrics(pair_loss, *sides, mode) | _side_metrics(*sides, mode, uses_reference)
-        return found | {"rewards/accuracies": accuracy(lead(*sides))}
+        logged = loss_metrics(pair_loss, *sides, mode) | _side_metrics(*sides, mode, uses_reference)
+        return logged | {"rewards/accuracies": accuracy(reward_margins(*sides))}
 
     return Objective("pairs", collate, loss, metrics, uses_reference, margins)
 
@@ -157,18 +159,18 @@ def _kto(mode: Mode) -> Objective:
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
         desirable = labels(scores, examples)
         weights = torch.where(desirable, mode.desirable_weight, mode.undesirable_weight)
-        own = (weights * label_loss(scores, desirable, totals.kl, mode)).sum() / totals.counts.examples
-        return own + mode.sft_weight * _sft_term(scores.policy * desirable, totals)
+        main = (weights * label_loss(scores, desirable, totals.kl, mode)).sum() / totals.counts.examples
+        return main + mode.sft_weight * _sft_term(scores.policy * desirable, totals)
 
     def margins(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
-        gain = _reward_of(scores, mode, uses_reference) - mode.beta * totals.kl
+        gain = _rewards(scores, mode, uses_reference) - mode.beta * totals.kl
         return torch.where(labels(scores, examples), gain, -gain)
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
         desirable = labels(scores, examples)
-        found = loss_metrics(label_loss, scores, desirable, totals.kl, mode)
-        found |= _side_metrics(scores[desirable], scores[~desirable], mode, uses_reference)
-        found["rewards/accuracies"] = accuracy(margins(scores, examples, totals))
-        return found | ({"kl": totals.kl.item()} if estimates_kl else {})
+        logged = loss_metrics(label_loss, scores, desirable, totals.kl, mode)
+        logged |= _side_metrics(scores[desirable], scores[~desirable], mode, uses_reference)
+        logged["rewards/accuracies"] = accuracy(margins(scores, examples, totals))
+        return logged | ({"kl": totals.kl.item()} if estimates_kl else {})
 
     return Objective("labels", collate_kto if estimates_kl else collate, loss, metrics, uses_reference, margins)

@@ -1,4 +1,4 @@
-"""The losses: pure functions of scores that give one value for each pair or example."""
+"""The offline losses: pure functions of scores that return one value for each pair or example."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from conf.schema import Mode
 @dataclass(frozen=True)
 class Scores:
     policy: Tensor  # [responses] log-probability of the trained tokens
-    reference: Tensor  # [responses] the same under the reference; zeros if the loss uses none
+    reference: Tensor  # the same under the reference; zeros for a reference-free loss
     tokens: Tensor  # [responses] how many tokens are trained
 
     @property
@@ -22,11 +22,11 @@ class Scores:
 
     @property
     def mean_log_ratio(self) -> Tensor:
-        """The log-ratio for each token. Without a reference, this is the mean log-probability."""
+        """The log-ratio per token. Without a reference, this is the mean log-probability."""
         return self.log_ratio / self.tokens
 
-    def __getitem__(self, which: Tensor) -> "Scores":
-        return Scores(self.policy[which], self.reference[which], self.tokens[which])
+    def __getitem__(self, index: Tensor) -> "Scores":
+        return Scores(self.policy[index], self.reference[index], self.tokens[index])
 
 
 PairLoss = Callable[[Scores, Scores, Mode], Tensor]
@@ -57,12 +57,12 @@ def hinge(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
 
 
 def ipo(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
-    """IPO (Azar et al., 2023, arXiv 2310.12036, eq. 17), on log-ratios averaged over each reply's tokens."""
+    """IPO (Azar et al., 2023, arXiv 2310.12036, eq. 17), on log-ratios averaged over tokens."""
     return (chosen.mean_log_ratio - rejected.mean_log_ratio - 1 / (2 * mode.beta)) ** 2
 
 
 def robust(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
-    """Robust DPO (Chowdhury et al., 2024, arXiv 2403.00409): unbiased when a known share of labels is flipped."""
+    """Robust DPO (Chowdhury et al., 2024, arXiv 2403.00409): unbiased when labels are flipped at a known rate."""
     margin, flipped = _margin(chosen, rejected, mode), mode.label_smoothing
     return (flipped * logsigmoid(-margin) - (1 - flipped) * logsigmoid(margin)) / (1 - 2 * flipped)
 
@@ -85,8 +85,8 @@ def sppo_hard(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
 
 def nca_pair(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
     """Noise-contrastive alignment on pairs (Chen et al., 2024, arXiv 2402.05369)."""
-    good, bad = mode.beta * chosen.log_ratio, mode.beta * rejected.log_ratio
-    return -logsigmoid(good) - (logsigmoid(-good) + logsigmoid(-bad)) / 2
+    chosen_reward, rejected_reward = mode.beta * chosen.log_ratio, mode.beta * rejected.log_ratio
+    return -logsigmoid(chosen_reward) - (logsigmoid(-chosen_reward) + logsigmoid(-rejected_reward)) / 2
 
 
 def bco_pair(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
@@ -98,7 +98,7 @@ def discopop(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
     """DiscoPOP (Lu et al., 2024, arXiv 2406.08414, eq. 5): logistic for a wrong pair, exponential for a right one."""
     margin = _margin(chosen, rejected, mode)
     gate = margin / mode.tau
-    # As one exponential, since exp(-margin) alone overflows where its factor is 0.
+    # One exponential for both factors, since exp(-margin) alone overflows where its weight is 0.
     return torch.exp(logsigmoid(gate) - margin) - torch.sigmoid(-gate) * logsigmoid(margin)
 
 
@@ -120,7 +120,7 @@ def orpo(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
     """
 
     def log_odds(side: Scores) -> Tensor:
-        mean = side.mean_log_ratio.clamp(max=-1e-7)  # a certain reply has infinite odds
+        mean = side.mean_log_ratio.clamp(max=-1e-7)  # a probability of 1 has infinite odds
         return mean - torch.log(-torch.expm1(mean))
 
     return -mode.beta * logsigmoid(log_odds(chosen) - log_odds(rejected))
@@ -133,7 +133,7 @@ def kto(scores: Scores, desirable: Tensor, kl: Tensor, mode: Mode) -> Tensor:
 
 
 def apo_zero_unpaired(scores: Scores, desirable: Tensor, kl: Tensor, mode: Mode) -> Tensor:
-    """APO-zero on single replies (D'Oosterlinck et al., 2024, arXiv 2408.06266): KTO with its KL held at 0."""
+    """APO-zero on single completions (D'Oosterlinck et al., 2024, arXiv 2408.06266): KTO with its KL held at 0."""
     return kto(scores, desirable, torch.zeros_like(kl), mode)
 
 
@@ -142,7 +142,7 @@ def bradley_terry(chosen: Scores, rejected: Scores, mode: Mode) -> Tensor:
     return -logsigmoid(chosen.policy - rejected.policy)
 
 
-# `mode.loss` names one of these. The first of each is its mode's default.
+# `mode.loss` names one of these functions. The first in each list is its mode's default.
 PAIR_LOSSES: list[PairLoss] = [
     *(sigmoid, hinge, ipo, robust, apo_zero, apo_down, sppo_hard, nca_pair, bco_pair, discopop, sigmoid_norm),
     *(simpo, orpo),
@@ -151,7 +151,7 @@ LABEL_LOSSES: list[LabelLoss] = [kto, apo_zero_unpaired]
 REWARD_LOSSES: list[PairLoss] = [bradley_terry]
 TARGET_LOSSES = [nll]
 REFERENCE_FREE = [nll, simpo, orpo, bradley_terry]
-PER_TOKEN: list[PairLoss] = [ipo, sigmoid_norm, simpo, orpo]  # these rank replies by their means
+LENGTH_NORMALIZED: list[PairLoss] = [ipo, sigmoid_norm, simpo, orpo]  # these compare means over tokens, not sums
 WITH_SFT_TERM: list[PairLoss] = [orpo]  # at a weight of 1, besides `mode.sft_weight`
 WITHOUT_KL: list[LabelLoss] = [apo_zero_unpaired]  # these need no mismatched rows
 

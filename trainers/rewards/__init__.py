@@ -1,4 +1,4 @@
-"""Replies to numbers."""
+"""Rewards for episodes: functions, known answers, classifiers and judges."""
 
 from trainers.rewards.functions import brevity
 

@@ -1,6 +1,6 @@
-"""The final answer of a reply, and the reward for giving a row's answer. `exact` and `math` differ in how they compare.
+"""Extracts a completion's final answer, and rewards a correct one. `exact` and `math` differ only in the comparison.
 
-The answer is in the last \\boxed{...}, <answer> or ####, else after "Answer:", and else it is the whole text.
+The answer is in the last \\boxed{...}, <answer> or ####. Failing that, it follows "Answer:", or it is the whole text.
 """
 
 import re
@@ -33,7 +33,7 @@ _LABEL = re.compile(
 )
 _DISPLAY = re.compile(r"\\\[(.+?)\\\]|\$\$(.+?)\$\$|```\w*\n(.+?)```|(\\begin\{(?:equation|align).+)\\end", re.DOTALL)
 _ALIGNED = re.compile(r"\\(?:begin|end)\{(?:equation|align|gather)[a-z]*\*?\}")
-# An "answer is" that speaks of an answer and gives none. One that takes it back is no mere remark.
+# An "answer is" that comments on an answer without giving one. A retraction does not count as a remark.
 _REMARK = re.compile(
     r"(?:(?i:\b(?:this|that|hope \w+) answer is )(?=[a-z]{2})(?!not\b|wrong|incorrect|actually)"
     r"|(?i:answer is )(?:\w+ly )?(?:correct|right|helpful|useful|clear|consistent|found|\w+ed (?:on|by|from|in))\b)"
@@ -48,51 +48,51 @@ _CONTROL_TOKEN = re.compile(r"<\|\w+\|>")
 
 class Answer(NamedTuple):
     text: str
-    mark: str = ""  # by which it was found; none for a whole text
+    marker: str = ""  # the marker that the answer was found by; empty for a whole text
 
 
-def final_answer(text: str, like: str) -> Answer:
-    """The answer that a text gives. `like` is the expected one, whose kind tells an answer from a heading or a step."""
-    in_words = has_words(like) or not re.search(r"[\d\\]", like)
-    is_number = bool(re.fullmatch(AMOUNT, like))
+def final_answer(text: str, expected: str) -> Answer:
+    """The answer in a text. The kind of the `expected` answer helps to tell an answer from a heading or a step."""
+    in_words = has_words(expected) or not re.search(r"[\d\\]", expected)
+    is_number = bool(re.fullmatch(AMOUNT, expected))
     marked = [*_boxes(text), *_tags(text)]
     marked += _hashes(text, in_words, is_marked=bool(marked))
-    part, mark = max(marked)[1] if marked else Answer(_END_TAG.sub("", _CONTROL_TOKEN.sub("", text)))
-    if mark == BOX:
-        return Answer(stated_number(part) if is_number and "\\text" in part else part, mark)
+    part, marker = max(marked)[1] if marked else Answer(_END_TAG.sub("", _CONTROL_TOKEN.sub("", text)))
+    if marker == BOX:
+        return Answer(stated_number(part) if is_number and "\\text" in part else part, marker)
     if labelled := _labelled(part, in_words, is_number):
-        part, mark = labelled.text, mark or labelled.mark
-    elif not mark and in_words and (headings := _HASHES.findall(part)):
-        part, mark = headings[-1], HASHES
-    if mark and not in_words:
+        part, marker = labelled.text, marker or labelled.marker
+    elif not marker and in_words and (headings := _HASHES.findall(part)):
+        part, marker = headings[-1], HASHES
+    if marker and not in_words:
         first, *others = sentences(part.strip())
         if is_value(first) and not _LIST.match(part) and (not is_number or re.search(r"\d", first)):
             part = first
         elif is_number and (counted := [each for each in (first, *others) if re.search(r"\d", each)]):
-            part = counted[0 if mark == HASHES else -1]
+            part = counted[0 if marker == HASHES else -1]
         part = stated_number(part) if is_number else part
-    part = " ".join(part.split()) if mark else part.strip()
-    return Answer(part if "!" in like else re.sub(r"(?<!!)!+(?=[*_]*$)", "", part), mark)
+    part = " ".join(part.split()) if marker else part.strip()
+    return Answer(part if "!" in expected else re.sub(r"(?<!!)!+(?=[*_]*$)", "", part), marker)
 
 
 def _labelled(text: str, in_words: bool, is_number: bool) -> Answer | None:
-    """What the last label states. If it only opens a working or a first try, that is the rest of the text, unmarked."""
+    """What the last label states. If it starts a calculation or a first try, return the later text with no marker."""
     labels, remarks = list(_LABEL.finditer(text)), list(_REMARK.finditer(text))
     stating = [label for label in labels if not any(r.start() <= label.start() < r.end() for r in remarks)]
     if not labels:
         return None
     label = (stating or labels)[-1]
-    said, later = _statement(rest := text[label.end() :], in_words)
+    statement, later = _statement(rest := text[label.end() :], in_words)
     if in_words:
-        return Answer(said, LABEL)
+        return Answer(statement, LABEL)
     working = _CHECK.split(later)[0]
-    if goes_on := bool(re.search(r"\d", working)):
+    if continues := bool(re.search(r"\d", working)):
         is_tentative = _TENTATIVE.search(text[: label.start()][-80:]) or _REVISION.search(working)
-        is_step = _CALCULATION.search(said) and ("=" in working or "\n" in label[0])
+        is_step = _CALCULATION.search(statement) and ("=" in working or "\n" in label[0])
         if is_tentative or is_step or _LIST.match(rest):
             return Answer(later)
-    has_number = re.match(AMOUNT, said) if label["prose"] else not goes_on and re.search(r"\d", said)
-    return Answer(said, LABEL) if is_value(said) or (is_number and has_number) else None
+    has_number = re.match(AMOUNT, statement) if label["prose"] else not continues and re.search(r"\d", statement)
+    return Answer(statement, LABEL) if is_value(statement) or (is_number and has_number) else None
 
 
 def _statement(text: str, in_words: bool) -> tuple[str, str]:
@@ -103,8 +103,8 @@ def _statement(text: str, in_words: bool) -> tuple[str, str]:
             block = re.split(r"\\\\|&\s*=", _ALIGNED.sub("", block).strip().removesuffix("\\\\"))[-1]
         return block.strip(), text[display.end() :]
     line = text.partition("\n")[0]
-    said = line if in_words else first_sentence(line)
-    return said, text[len(said) :]
+    statement = line if in_words else first_sentence(line)
+    return statement, text[len(statement) :]
 
 
 def _boxes(text: str) -> Iterator[tuple[int, Answer]]:
@@ -121,7 +121,7 @@ def _boxes(text: str) -> Iterator[tuple[int, Answer]]:
 
 def _tags(text: str) -> Iterator[tuple[int, Answer]]:
     last_end = max((end.end() for end in _END_TAG.finditer(text)), default=len(text))
-    for tag in _TAG.finditer(text, 0, last_end):  # a tag that is left open after a closed one is only spoken of
+    for tag in _TAG.finditer(text, 0, last_end):  # an unclosed tag after a closed one is only a mention
         if inside := _END_TAG.split(text[tag.end() :], maxsplit=1)[0].strip():
             yield tag.start(), Answer(inside, TAG)
 
@@ -136,53 +136,53 @@ def _hashes(text: str, in_words: bool, *, is_marked: bool) -> Iterator[tuple[int
 
 
 class KnownAnswer:
-    """1 for a finished reply that gives an answer from the row's `column` after its reasoning, else 0."""
+    """1 for a finished completion whose answer, after its reasoning, is one of those in the row's `column`; else 0."""
 
     def __init__(self, column: str, is_equal: Callable[[Answer, Answer], bool], reasoning: Reasoning) -> None:
         self.column, self.is_equal, self.reasoning = column, is_equal, reasoning
 
-    def __call__(self, replies: Sequence[Episode]) -> list[float | Skipped]:
-        return [self._grade(reply) for reply in replies]
+    def __call__(self, episodes: Sequence[Episode]) -> list[float | Skipped]:
+        return [self._grade(episode) for episode in episodes]
 
-    def _grade(self, reply: Episode) -> float | Skipped:
-        if not (listed := list(self._listed(_cell(reply, self.column)))):
+    def _grade(self, episode: Episode) -> float | Skipped:
+        if not (answers := list(self._answers_in(_cell(episode, self.column)))):
             return Skipped("the row has no answer")
-        if not reply.finished or not (said := self.reasoning.after(reply.text)):
+        if not episode.finished or not (text := self.reasoning.after(episode.text)):
             return 0.0
-        solutions = (self.reasoning.after(answer) or answer for answer in listed)
-        wanted = (final_answer(solution, solution) for solution in solutions)
-        pairs = ((final_answer(said, answer.text), answer) for answer in wanted)
+        solutions = (self.reasoning.after(answer) or answer for answer in answers)
+        expected = (final_answer(solution, solution) for solution in solutions)
+        pairs = ((final_answer(text, answer.text), answer) for answer in expected)
         return float(any(given.text and self.is_equal(given, answer) for given, answer in pairs))
 
-    def _listed(self, cell: Any) -> Iterator[str]:
-        """A cell's right answers. A text that spells a list counts whole too; an interval, as [0, 1], only whole."""
+    def _answers_in(self, cell: Any) -> Iterator[str]:
+        """A cell's correct answers. A list in a string counts as its items and as a whole; [0, 1] only as a whole."""
         if isinstance(cell, str) and isinstance(items := as_structure(cell), list):
             is_list = any(isinstance(item, str) for item in items) or len(items) == 1
             if is_list:
-                listed = list(self._listed(items))
-                cell = [*listed, cell] if listed else []
+                answers = list(self._answers_in(items))
+                cell = [*answers, cell] if answers else []
         for answer in cell if isinstance(cell, list) else [cell]:
             if isinstance(answer, dict):
                 raise UserError(
                     f"its column {self.column!r} holds the object {excerpt(answer)}. "
                     f"Set the term's column to the field with the answer, as {self.column}.FIELD."
                 )
-            # A float is written out, as 1e-05 would be read as a product with e.
+            # Floats are written in full, since 1e-05 would be read as a product with e.
             text = f"{Decimal(repr(answer)):f}" if isinstance(answer, float) else str(answer)
             if answer is not None and answer == answer and text.strip():
                 yield text
 
 
-def _cell(reply: Episode, column: str) -> Any:
-    """The row's value in a column. Dots reach into an object or a list, also one that is written as JSON."""
-    value, path = reply.row.columns, column
+def _cell(episode: Episode, column: str) -> Any:
+    """The row's value in a column. A dotted name indexes into an object or a list, even one stored as JSON text."""
+    value, path = episode.row.columns, column
     while path and value is not None:
         value = as_structure(value)
         fields = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
         names = list(fields) if isinstance(fields, dict) else []
         if not (steps := [name for name in names if f"{path}.".startswith(f"{name}.")]):
             raise UserError(
-                f"the row of {excerpt(reply.row.record.prompt)} has no {path!r}, only {excerpt(names, 200)}. "
+                f"the row of {excerpt(episode.row.record.prompt)} has no {path!r}, only {excerpt(names, 200)}. "
                 "Give every row its answer, or set the term's column."
             )
         step = max(steps, key=len)

@@ -1,4 +1,4 @@
-"""The reward that a sequence-classification model gives."""
+"""The reward from a sequence-classification model."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from data.examples import Example, Response
 from trainers.models import tiny
 from trainers.models.files import ModelFiles, has_score_head
 from trainers.models.structure import body, is_reward_model
-from trainers.rewards.classifier_inputs import ClassifierInputs, Tokens
+from trainers.rewards.classifier_inputs import ClassifierInputs, Encoded
 from trainers.scoring.reference import digest_weights
 from trainers.scoring.scorer import Scorer
 
@@ -28,9 +28,9 @@ _KIND = "SequenceClassification"
 
 
 class Classifier:
-    """A sequence-classification model, which reads text through its own tokenizer and template.
+    """A sequence-classification model, which reads text through its own tokenizer and chat template.
 
-    `rendering` is the run's, whose template options, date and stop tokens it takes over.
+    It uses the template options, the date and the stop tokens of the run's `rendering`.
     """
 
     def __init__(
@@ -42,7 +42,7 @@ class Classifier:
         rendering: Rendering | None = None,
     ) -> None:
         self.files, self.device, self.dtype = files, device, dtype
-        self._has_cut = False
+        self._warned = False
         config = files.config()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
         choices = ", ".join(config.id2label.values())
@@ -59,29 +59,29 @@ class Classifier:
         return is_reward_model(self.files.base().weights(self.dtype, _KIND, empty=True))
 
     @cached_property
-    def _narrow(self) -> torch.dtype | None:
-        """The 16-bit type of its files, if it computes in fp32. It is held so, and widened only while it scores."""
+    def _storage_dtype(self) -> torch.dtype | None:
+        """The 16-bit dtype in which a model that computes in fp32 is kept. It is upcast only while it scores."""
         files = self.files
         if (self._is_causal and self.dtype != torch.float32) or files.base() != files or files.path == tiny.NAME:
             return None
         try:
             stored = files.stored_dtype()
-        except UserError:  # loading says what is wrong
+        except UserError:  # loading the model will report the problem
             return None
         if stored is None or stored == torch.float32:
             return None
-        # A buffer that is computed, such as a table of sines, would be rounded.
+        # A computed buffer, such as a sinusoidal table, would lose precision.
         return None if any(b.dtype == stored for b in files.weights(stored, _KIND, empty=True).buffers()) else stored
 
     @cached_property
     def _model(self) -> PreTrainedModel:
-        """The model, on the CPU. An encoder computes in fp32, and a causal one's head, as bf16 would tie scores."""
-        if self._narrow or not self._is_causal:
-            return self.files.weights(self._narrow or torch.float32, _KIND)
-        is_adapter = self.files.base() != self.files  # whose head may be in either of two files
+        """The model, on the CPU. Encoders and a causal model's head compute in fp32, since bf16 would tie scores."""
+        if self._storage_dtype or not self._is_causal:
+            return self.files.weights(self._storage_dtype or torch.float32, _KIND)
+        is_adapter = self.files.base() != self.files  # an adapter's head may be in either of two files
         model = self.files.weights(torch.float32 if is_adapter else self.dtype, _KIND)
         for weight in body(model).parameters():
-            if weight.dtype == torch.float32:  # not a quantized one
+            if weight.dtype == torch.float32:  # skips quantized weights
                 weight.data = weight.data.to(self.dtype)
         if not is_adapter:
             stored = {name: self.files.tensor(f"score.{name}") for name in model.score.state_dict()}
@@ -90,42 +90,42 @@ class Classifier:
         return model
 
     def fingerprint(self) -> str:
-        return digest_weights(map(self._as_computed, self._model.state_dict().values()))
+        return digest_weights(map(self._upcast, self._model.state_dict().values()))
 
-    def _as_computed(self, weight: Tensor) -> Tensor:
-        return weight.float() if weight.dtype == self._narrow else weight
+    def _upcast(self, weight: Tensor) -> Tensor:
+        return weight.float() if weight.dtype == self._storage_dtype else weight
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Lend the model to the device, whose memory training needs back.
+        """Move the model to the device for the block only, since training needs that memory.
 
-        It returns to the tensors that it had. Those that are mapped from its files are shared by a machine's ranks.
+        The original tensors are restored afterwards, so that a machine's ranks keep sharing the memory-mapped ones.
         """
-        held = {weight: weight.data for weight in self._model.parameters()}
+        originals = {weight: weight.data for weight in self._model.parameters()}
         try:
             self._model.to(self.device)
-            for weight in held:
-                weight.data = self._as_computed(weight.data)
+            for weight in originals:
+                weight.data = self._upcast(weight.data)
             yield
         finally:
-            for weight, data in held.items():
+            for weight, data in originals.items():
                 weight.data = data
-            self._model.to("cpu")  # its buffers, which hold a quantized model's matrices
+            self._model.to("cpu")  # moves the buffers, which hold a quantized model's matrices
 
     @torch.no_grad()
-    def __call__(self, replies: Sequence[Episode]) -> list[float]:
+    def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         model = self._model
         is_causal = is_reward_model(model)
-        rows = [self._inputs.encode(reply.row.record, reply.text, is_causal=is_causal) for reply in replies]
-        if not self._has_cut and (count := sum(row.is_cut for row in rows)):
-            cut = f"{count:,} samples are cut to the {self._inputs.context} tokens that {self.files.path} reads"
-            log.warning(f"{cut}, and later ones may be.")
-            self._has_cut = True
+        rows = [self._inputs.encode(episode.row.record, episode.text, is_causal=is_causal) for episode in episodes]
+        if not self._warned and (count := sum(row.is_truncated for row in rows)):
+            limit = f"the {self._inputs.context} tokens that {self.files.path} reads"
+            log.warning(f"{count:,} samples are truncated to {limit}, and later ones may be too.")
+            self._warned = True
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))
         examples = [Example([], [Response(row.ids)]) for row in rows]
         with self._on_device():
-            # Without a padding token, transformers finds the end of only a lone row.
+            # Without a padding token, transformers can find a sequence's end only in a batch of one.
             for members in plan_micro_batches(examples, False, 1 if padding is None else _BATCH_TOKENS)[0]:
                 logits = self._logits([rows[at] for at in members], padding or 0).float().cpu()
                 if self.label is not None:
@@ -133,7 +133,7 @@ class Classifier:
                 scores[members] = logits[:, self.label or 0]
         return scores.tolist()
 
-    def _logits(self, inputs: list[Tokens], padding: int) -> Tensor:
+    def _logits(self, inputs: list[Encoded], padding: int) -> Tensor:
         """[rows, labels]"""
         rows = [tokens.ids for tokens in inputs]
         if has_score_head(self._model.config):

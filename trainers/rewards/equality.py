@@ -1,7 +1,7 @@
-"""Comparing two answers as mathematics, through math-verify.
+"""Compares two answers mathematically, with math-verify.
 
-math-verify runs in a process of its own. Its timeouts need the main thread, and cannot stop arithmetic such as
-9^{9^{9^9}}. A limit on the process's CPU time can, and does not depend on how busy the machine is.
+math-verify runs in a separate process, because its timeouts need the main thread and cannot interrupt arithmetic such
+as 9^{9^{9^9}}. A limit on the process's CPU time can, and it does not depend on how busy the machine is.
 """
 
 import json
@@ -24,7 +24,7 @@ CPU_SECONDS = 5.0  # for one comparison
 
 
 class MathEquality:
-    """Whether two answers are equal as mathematics, or else the same text."""
+    """Whether two answers are the same text or mathematically equal."""
 
     def __init__(self) -> None:
         if not find_spec("math_verify"):
@@ -33,21 +33,21 @@ class MathEquality:
         self._warned = False
 
     def __call__(self, given: Answer, wanted: Answer) -> bool:
-        return is_same_text(given, wanted) or self._compare(stated(given), stated(wanted))
+        return is_same_text(given, wanted) or self._compare(_for_math_verify(given), _for_math_verify(wanted))
 
-    def _compare(self, reply: str, answer: str) -> bool:
+    def _compare(self, given: str, wanted: str) -> bool:
         for _ in range(2):  # a signal may end a worker that is still starting
             worker = self._worker or self._start()
-            if line := _exchange(worker, json.dumps([reply, answer])):
+            if line := _exchange(worker, json.dumps([given, wanted])):
                 return json.loads(line)
             code, self._worker = worker.wait(), None
             self._stop()
             if code == -signal.SIGPROF:
                 if not self._warned:
-                    ending = excerpt(reply[-60:])
+                    ending = excerpt(given[-60:])
                     log.warning(f"A completion gets 0 if it takes over {CPU_SECONDS:g} s to check, as {ending} did.")
                 self._warned = True
-                return False  # leaving it out would spare the policy the cost of such answers
+                return False  # skipping it would spare the policy the penalty for such answers
         raise UserError(f"math-verify's process ended with the code {code}. Run: pip install --upgrade math-verify")
 
     def _start(self) -> "subprocess.Popen[str]":
@@ -57,13 +57,13 @@ class MathEquality:
         return self._worker
 
 
-def stated(answer: Answer) -> str:
-    """An answer as math-verify is to read it. In a box, words too are LaTeX."""
-    return f"{BOX}{{{answer.text}}}" if answer.mark == BOX else answer.text
+def _for_math_verify(found: Answer) -> str:
+    """An answer's text for math-verify. A boxed answer keeps its box, so that its words are parsed as LaTeX too."""
+    return f"{BOX}{{{found.text}}}" if found.marker == BOX else found.text
 
 
 def _exchange(worker: "subprocess.Popen[str]", line: str) -> str:
-    """Send a line, and return the worker's. It is empty if the worker has ended."""
+    """Send a line and return the worker's answer, which is empty if the worker has exited."""
     assert worker.stdin and worker.stdout
     with suppress(BrokenPipeError):
         print(line, file=worker.stdin, flush=True)

@@ -1,4 +1,4 @@
-"""Comparing two answers as text, as plain numbers, or as the letters of a multiple-choice question."""
+"""Compares two answers as text, as plain numbers, or as the letters of a multiple-choice question."""
 
 import re
 from decimal import Decimal
@@ -10,7 +10,7 @@ from trainers.rewards.quantities import CURRENCY, NUMBER, UNIT, first_sentence, 
 _LAST_NUMBER = re.compile(rf"(?<![\w./{{^])(?<!\d,)(?<!\d or )({NUMBER})(?![/}}^])\D*$")
 _QUANTITY = re.compile(rf"(?:.*[=≈:] ?)?(?:{CURRENCY})?\+?({NUMBER}){UNIT}")
 _STYLE = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm)|mbox)\s*\{([^{}]*)\}")
-_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^*_`]+)\1(?![\w(*])")  # Markdown's, and no product
+_EMPHASIS = re.compile(r"(?<![\w*])(\*{1,3}|_{1,3}|`)(?=[^\s*_])([^*_`]+)\1(?![\w(*])")  # Markdown, but not 2*3*4
 _LATEX_NOISE = re.compile(r"\\?\$|\\[()\[\]!]|\\(?:left|right|(?:display|text)style)(?![a-z])|\\(?=[% ])")
 _LATEX_SPACE = re.compile(r"\\[,;:]|\\q?quad\b|~")
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?\(?([A-J])(?:$|[).:,]| [-–—(]| (?:because|since|as|is correct)\b)(.*)")
@@ -18,12 +18,12 @@ _OTHER_CHOICE = re.compile(r"\b[A-J]\)|(?:\b(?:or|and)|^,?) \(?[A-J](?:$|[.,]| o
 
 
 def is_exact(given: Answer, wanted: Answer) -> bool:
-    """Whether two answers agree. A number is compared by value, with the last one of an answer in words."""
+    """Whether two answers agree. Numbers are compared by value. In a prose answer, the last number counts."""
     if not re.fullmatch(NUMBER, number := _plain(wanted.text)):
         return is_same_text(given, wanted)
     text = _plain(given.text)
-    found = _QUANTITY.fullmatch(text) if given.mark else None
-    if not found and (not given.mark or has_words(text)):
+    found = _QUANTITY.fullmatch(text) if given.marker else None
+    if not found and (not given.marker or has_words(text)):
         found = _LAST_NUMBER.search(text)
     return found is not None and Decimal(found[1].replace(",", "")) == Decimal(number.replace(",", ""))
 
@@ -33,7 +33,7 @@ def is_same_text(given: Answer, wanted: Answer) -> bool:
     text, expected = _plain(given.text), _plain(wanted.text)
     if (letter := re.fullmatch(r"\(?([A-Ja-j])\)?", expected)) and (choice := _CHOICE.match(text)):
         return choice[1] == letter[1].upper() and not _OTHER_CHOICE.search(choice[2])
-    spellings = [text, _plain(first_sentence(given.text))] if given.mark else [text]
+    spellings = [text, _plain(first_sentence(given.text))] if given.marker else [text]
     return _key(expected) in map(_key, spellings)
 
 
@@ -48,5 +48,5 @@ def _plain(text: str) -> str:
 
 
 def _key(text: str) -> str:
-    """A text in one case, with spaces only between words."""
+    """A case-folded text, with spaces only between words."""
     return re.sub(r"(?<!\w) | (?!\w)", "", re.sub(r"^\((\w)\)$", r"\1", text.casefold()))

@@ -1,4 +1,4 @@
-"""Rewards that are Python functions: a user's own, written for preftune or for TRL, and the bundled one."""
+"""Reward terms that are Python functions, with preftune's signature or TRL's, and the bundled `brevity` reward."""
 
 import inspect
 import json
@@ -13,19 +13,19 @@ from data.errors import UserError, excerpt
 from data.layouts.turns import turn
 from data.records import Content
 
-_OF_THE_RUN = ("trainer_state", "log_metric", "log_extra")
-_OF_TRL = ("prompts", "completions", "completion_ids", *_OF_THE_RUN)
+_RUN_KEYWORDS = ("trainer_state", "log_metric", "log_extra")
+_TRL_KEYWORDS = ("prompts", "completions", "completion_ids", *_RUN_KEYWORDS)
 
 
 def brevity(prompts: list[Content], replies: list[str]) -> list[float]:
-    """The bundled reward: 1 for one word, a half for 11, and so on down. An empty reply gets 0."""
-    word_counts = [len(reply.split()) for reply in replies]
+    """10 / (9 + words): 1 for one word, 0.5 for 11 words, and so on. An empty completion gets 0."""
+    word_counts = [len(text.split()) for text in replies]
     return [10 / (9 + words) if words else 0.0 for words in word_counts]
 
 
 @dataclass(frozen=True)
 class TrainerState:
-    """How far the run is, under the names of transformers' class. None stands for what is not known."""
+    """The run's progress, with the field names of transformers' TrainerState. None means unknown."""
 
     global_step: int = 0
     max_steps: int | None = None
@@ -34,10 +34,10 @@ class TrainerState:
 
 
 class Hooks:
-    """What functions are told of the run while they score a batch, and what they log."""
+    """The run's state that reward functions get while they score a batch, and the values that they log."""
 
     def __init__(self) -> None:
-        self.columns: list[str] = []  # all that any row of the run has
+        self.columns: list[str] = []  # every column that any row of the run has
         self.begin(TrainerState())
 
     def begin(self, state: TrainerState) -> None:
@@ -53,7 +53,7 @@ class Hooks:
 
 
 def as_json(value: Any) -> Any:
-    """A copy of a value that JSON can hold, with None for NaN and the infinities."""
+    """A JSON-compatible copy of a value, with None for NaN and the infinities."""
 
     def plain(item: Any) -> Any:
         return item.tolist() if hasattr(item, "tolist") else str(item)
@@ -62,79 +62,79 @@ def as_json(value: Any) -> Any:
 
 
 class FunctionTerm:
-    """Calls a function with what its parameters name: `replies` as strings, TRL's keywords, and the rows' columns.
+    """Calls a function with the arguments that its parameters name: `replies`, TRL's keywords, and the rows' columns.
 
-    One that names neither `replies` nor `completions` gets the prompts and the replies in its first two places.
-    Each reply comes with copies of its own, so whatever the function does to one reaches nothing else.
+    A function that names neither `replies` nor `completions` gets the prompts and the completions' texts as its first
+    two arguments. Each episode's values are copies, so the function cannot change the run's data.
     """
 
     def __init__(self, function: Callable[..., Any], hooks: Hooks) -> None:
         self.function, self.hooks = function, hooks
         parameters = list(inspect.signature(function).parameters.values())
         kinds = {p.kind for p in parameters}
-        self.takes_all = inspect.Parameter.VAR_KEYWORD in kinds
+        self.has_var_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        self.places = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        names_reply = self.named.keys() & {"replies", "completions"} or set(self.places[:2]) & set(_OF_TRL[1:])
-        has_two = len(self.places) > 1 or (inspect.Parameter.VAR_POSITIONAL in kinds and not self.takes_all)
-        self.by_place = has_two and not names_reply
+        self.positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        by_name = self.named.keys() & {"replies", "completions"} or set(self.positional[:2]) & set(_TRL_KEYWORDS[1:])
+        takes_two = len(self.positional) > 1 or (inspect.Parameter.VAR_POSITIONAL in kinds and not self.has_var_keyword)
+        self.by_position = takes_two and not by_name
 
     def require(self, columns: Sequence[str]) -> None:
-        """Refuse a parameter that would get no value from rows with these columns, or not the one that it names."""
-        for name, source in zip(self.places, ("prompts", "replies") if self.by_place else (), strict=False):
+        """Reject a parameter that would get no value from these columns, or a value other than the one it names."""
+        for name, source in zip(self.positional, ("prompts", "replies") if self.by_position else (), strict=False):
             if name != source and name in (*columns, "prompts"):
                 raise UserError(
-                    f"it has no parameter `replies`, so by its place {name!r} would get the {source}. "
-                    "Name the parameter for the replies `replies`; the others then get what they name."
+                    f"it has no parameter `replies`, so by position {name!r} would get the {source}. "
+                    "Name the parameter for the completions' texts `replies`; the others then get what they name."
                 )
         for name, source in self._sources(columns).items():
-            if source == name and name not in (*columns, "replies", *_OF_TRL):
+            if source == name and name not in (*columns, "replies", *_TRL_KEYWORDS):
                 raise UserError(
                     f"it takes {name!r}, and the data has no {name!r}, only {excerpt(list(columns), 200)}. "
                     "Add that column, give the parameter a default, or name it `prompts`, `replies` or `completions`."
                 )
 
-    def __call__(self, replies: Sequence[Episode]) -> Any:
-        columns = list(dict.fromkeys([*(name for reply in replies for name in reply.row.columns), *self.hooks.columns]))
+    def __call__(self, episodes: Sequence[Episode]) -> Any:
+        columns = list(dict.fromkeys([*(name for e in episodes for name in e.row.columns), *self.hooks.columns]))
         self.require(columns)
-        given = {name: self._value(source, replies) for name, source in self._sources(columns).items()}
-        if self.takes_all:
-            more = {name: _column(name, replies) for name in columns}
-            if not self.by_place and "replies" not in self.named:
-                more |= {name: self._value(name, replies) for name in _OF_TRL}
-            given = more | given
-        if self.by_place:
-            others = {name: value for name, value in given.items() if name not in self.places[:2]}
-            return self.function(self._value("prompts", replies), self._value("replies", replies), **others)
-        is_plain = self.places[1:2] == ["replies"]  # a decorator's wrapper may take only *args
-        only = [name for name, p in self.named.items() if p.kind == p.POSITIONAL_ONLY]
-        placed = [name for at, name in enumerate(self.places) if (is_plain and at < 2) or name in only]
-        return self.function(*[given.pop(name) for name in placed if name in given], **given)
+        arguments = {name: self._value(source, episodes) for name, source in self._sources(columns).items()}
+        if self.has_var_keyword:
+            keywords = {name: _column(name, episodes) for name in columns}
+            if not self.by_position and "replies" not in self.named:
+                keywords |= {name: self._value(name, episodes) for name in _TRL_KEYWORDS}
+            arguments = keywords | arguments
+        if self.by_position:
+            others = {name: value for name, value in arguments.items() if name not in self.positional[:2]}
+            return self.function(self._value("prompts", episodes), self._value("replies", episodes), **others)
+        # (prompts, replies) are passed by position, since a decorator's wrapper may take only *args.
+        pair = self.positional[:2] if self.positional[1:2] == ["replies"] else []
+        leading = [name for name, p in self.named.items() if name in pair or p.kind == p.POSITIONAL_ONLY]
+        return self.function(*[arguments.pop(name) for name in leading if name in arguments], **arguments)
 
     def _sources(self, columns: Sequence[str]) -> dict[str, str]:
-        """For each parameter that is to get a value, the keyword or the column that gives it."""
-        known = {*columns, "replies", *_OF_TRL}
+        """For each parameter that gets a value, the keyword or the column that provides the value."""
+        known = {*columns, "replies", *_TRL_KEYWORDS}
         sources = {name: name for name, p in self.named.items() if name in known or p.default is p.empty}
-        if self.by_place:
-            return sources | dict(zip(self.places, ("prompts", "replies"), strict=False))
-        if self.places[1:2] in (["replies"], ["completions"]) and self.places[0] not in known:
-            sources[self.places[0]] = "prompts"
+        if self.by_position:
+            return sources | dict(zip(self.positional, ("prompts", "replies"), strict=False))
+        if self.positional[1:2] in (["replies"], ["completions"]) and self.positional[0] not in known:
+            sources[self.positional[0]] = "prompts"
         return sources
 
-    def _value(self, name: str, replies: Sequence[Episode]) -> Any:
+    def _value(self, name: str, episodes: Sequence[Episode]) -> Any:
         match name:
             case "prompts":
-                return [deepcopy(reply.row.record.prompt) for reply in replies]
+                return [deepcopy(episode.row.record.prompt) for episode in episodes]
             case "replies":
-                return [reply.text for reply in replies]
+                return [episode.text for episode in episodes]
             case "completions":
                 return [
-                    r.text if isinstance(r.row.record.prompt, str) else [turn("assistant", r.text)] for r in replies
+                    e.text if isinstance(e.row.record.prompt, str) else [turn("assistant", e.text)] for e in episodes
                 ]
             case "completion_ids":
-                return [list(reply.completion_ids) for reply in replies]
-        return getattr(self.hooks, name) if name in _OF_THE_RUN else _column(name, replies)
+                return [list(episode.completion_ids) for episode in episodes]
+        return getattr(self.hooks, name) if name in _RUN_KEYWORDS else _column(name, episodes)
 
 
-def _column(name: str, replies: Sequence[Episode]) -> list[Any]:
-    return [deepcopy(reply.row.columns.get(name)) for reply in replies]
+def _column(name: str, episodes: Sequence[Episode]) -> list[Any]:
+    return [deepcopy(episode.row.columns.get(name)) for episode in episodes]

@@ -1,4 +1,4 @@
-"""The reward that a language model gives by a rubric, and its choice between two replies."""
+"""The reward from an LLM judge, which grades completions by a rubric or compares two of them."""
 
 import json
 import os
@@ -17,6 +17,7 @@ from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Skipped
 from trainers.rewards.waiting import wait_for
 
+# These instructions and the keys of `as_case` are part of the verdict cache's key. A change discards cached verdicts.
 _INSTRUCTIONS = """\
 You judge what an assistant wrote, by this rubric:
 
@@ -31,7 +32,7 @@ _COMPARING = {
     "replies": 'two replies to it, "A" and "B"',
     "form": "Winner: X\nwhere X is A, B or tie. Their order says nothing of their merit.",
 }
-# A verdict is the very end of the judge's words, unquoted, so one that it cites from a reply does not count.
+# A verdict must end the judge's answer and be unquoted, so a verdict quoted from a completion does not count.
 _VERDICT = r"""(?ix)
     (?: (?:^|\n|[.!]\ ) [-*#_`\ ]* (?:(?:the|my|final|overall|total)\ )* {name} {scale}? [*_]*
         (?:\ ?[:：=] | \ is:? | \ [-–—]\  | \ *\n)
@@ -45,12 +46,12 @@ _WINNER = re.compile(
     _VERDICT.format(name="(?:winner|verdict)", value=r"(?:re(?:ply|sponse)\ )?(a|b|tie)", scale="(?:)")
 )
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
-# The first character of what a tokenizer might take for a control token, as <|im_end|> or [/INST], and line breaks.
+# Matches line breaks, and the first character of anything like a control token, such as <|im_end|> or [/INST].
 _UNSAFE = re.compile(r"<(?![\s\d=])|\[(?=/?[a-z]?[A-Z_]{2,}\])|[\x85\u2028\u2029\ud800-\udfff]")
 
 
 class Judge:
-    """Grades replies from 0 to 1, and compares them. `rubric` is the text, or a file that holds it."""
+    """Grades completions from 0 to 1, and compares them. `rubric` is the rubric's text or the path of its file."""
 
     def __init__(self, server: JudgeServer, rubric: str) -> None:
         self.server, self.rubric = server, _rubric_text(rubric, f"{server.setting}rubric")
@@ -64,17 +65,17 @@ class Judge:
     def check(self) -> None:
         wait_for(self.server.check(self._trial))
 
-    async def __call__(self, replies: Sequence[Episode]) -> list[Verdict]:
-        cases = [as_case(reply.row.record.prompt, reply=reply.text) for reply in replies]
+    async def __call__(self, episodes: Sequence[Episode]) -> list[Verdict]:
+        cases = [as_case(episode.row.record.prompt, reply=episode.text) for episode in episodes]
         return await self.server.verdicts([Question(self._grading, case, read_score) for case in cases], self._trial)
 
     def compare(self, pairs: Sequence[tuple[Content, str, str]]) -> list[tuple[float, float] | None]:
-        """For each (prompt, ours, theirs), our result when shown first and when second: 1, 0, or a half for a tie.
+        """For each (prompt, ours, theirs), our result when shown first and when shown second: 1, 0, or 0.5 for a tie.
 
-        It is None if either verdict is missing. Equal replies tie without a question.
+        The entry is None if either verdict is missing. Identical completions tie without a request.
         """
-        shown = [(prompt, *order) for prompt, a, b in pairs if a != b for order in ((a, b), (b, a))]
-        questions = [Question(self._comparing, as_case(prompt, A=a, B=b), read_winner) for prompt, a, b in shown]
+        ordered = [(prompt, *order) for prompt, a, b in pairs if a != b for order in ((a, b), (b, a))]
+        questions = [Question(self._comparing, as_case(prompt, A=a, B=b), read_winner) for prompt, a, b in ordered]
         verdicts = iter(*wait_for(self.server.verdicts(questions, self._trial)))
         results: list[tuple[float, float] | None] = []
         for _, ours, theirs in pairs:
@@ -83,42 +84,42 @@ class Judge:
         return results
 
 
-def as_case(prompt: Content, **replies: str) -> str:
-    """A prompt and its replies as a JSON object, in which no text can end its string, its line or the judge's turn."""
-    text = json.dumps({"prompt": prompt, **replies}, ensure_ascii=False)
+def as_case(prompt: Content, **completions: str) -> str:
+    """A prompt and its completions as JSON, escaped so that no text can end its string, line or chat turn."""
+    text = json.dumps({"prompt": prompt, **completions}, ensure_ascii=False)
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def read_score(said: str) -> float | None:
-    """The score at the end of the judge's words, as a share of 10."""
-    found = _SCORE.search(_conclusion(said))
+def read_score(answer: str) -> float | None:
+    """The score at the end of the judge's answer, divided by 10."""
+    found = _SCORE.search(_conclusion(answer))
     return score / 10 if found and (score := float(found[1].replace(",", "."))) <= 10 else None
 
 
-def read_winner(said: str) -> float | None:
-    """A's result, from the end of the judge's words."""
-    found = _WINNER.search(_conclusion(said))
+def read_winner(answer: str) -> float | None:
+    """A's result, from the end of the judge's answer."""
+    found = _WINNER.search(_conclusion(answer))
     return {"a": 1.0, "b": 0.0, "tie": 0.5}[found[1].lower()] if found else None
 
 
-def _conclusion(said: str) -> str:
-    """The end of what follows any reasoning. An answer that is one JSON object gives its verdict as a line."""
-    after = Reasoning().after(said)  # None also where the judge merely names an opening marker
-    said = (said if after is None else after).strip()
+def _conclusion(answer: str) -> str:
+    """The end of the answer after any reasoning. An answer that is a JSON object is rewritten as a verdict line."""
+    after = Reasoning().after(answer)  # also None if the judge only mentions an opening marker
+    answer = (answer if after is None else after).strip()
     with suppress(ValueError, AttributeError, RecursionError):
-        fields = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(said)) else said).items()
-        said = "\n".join(f"{name}: {value}" for name, value in fields if name.lower() in ("score", "winner"))
+        fields = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(answer)) else answer).items()
+        answer = "\n".join(f"{name}: {value}" for name, value in fields if name.lower() in ("score", "winner"))
     # The patterns take quadratic time on a long run of blank lines.
-    return said if len(said) <= 200 else f"?{said[-200:]}"
+    return answer if len(answer) <= 200 else f"?{answer[-200:]}"
 
 
 def _rubric_text(rubric: str, setting: str) -> str:
-    path = os.path.expanduser(rubric)  # noqa: PTH111 - a Path refuses much that a rubric may say
+    path = os.path.expanduser(rubric)  # noqa: PTH111 - Path raises errors on many rubric texts
     if os.path.isfile(path) or re.fullmatch(r"\S+\.[a-z]{2,4}|[.~]?/\S+", rubric):  # noqa: PTH113
         try:
             rubric = Path(path).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(f"{setting}={rubric} cannot be read: {first_line(error)}. Name a UTF-8 file.") from None
     if not rubric.strip():
-        raise UserError(f"{setting} is empty. Say what makes a reply good.")
+        raise UserError(f"{setting} is empty. Say what makes a completion good.")
     return rubric.strip()

@@ -1,4 +1,4 @@
-"""Numbers among words: what a bare value is, and which of a sentence's numbers is its answer."""
+"""Finds numbers in prose: whether a text is a bare value, and which number in a sentence is its answer."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The markers around a reply's reasoning: keeping them when it is decoded, and finding the text after them."""
+"""The markers around a completion's reasoning: keeps them in decoded text, and finds the answer after them."""
 
 import re
 from collections.abc import Sequence
@@ -23,73 +23,74 @@ _CLOSES = (
 )
 _MARKER_TOKEN = re.compile(r"think|thought|reasoning|scratchpad|working_out|channel|answer", re.IGNORECASE)
 _PIECE = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]|\w+|.", re.DOTALL)
-_LAST_TOKENS = 40  # of a prompt, which hold an opening marker even as single bytes
+_LAST_TOKENS = 40  # a prompt's last tokens, enough to hold an opening marker even as single bytes
 
 
 @dataclass(frozen=True)
 class Reasoning:
-    """The markers of one model. Those of the well-known formats always count too."""
+    """One model's reasoning markers. The markers of well-known formats are always recognized too."""
 
-    opening: str = ""  # what its chat template writes before the reasoning
-    closing: str = ""  # and between that and the answer
-    direct: str = ""  # and before an answer without reasoning
-    special: frozenset[int] = frozenset()  # its special tokens
-    markers: frozenset[int] = frozenset()  # those of them that a reply's text keeps
+    opening: str = ""  # what the chat template writes before the reasoning
+    closing: str = ""  # what it writes between the reasoning and the answer
+    direct: str = ""  # what it writes before an answer that has no reasoning
+    special: frozenset[int] = frozenset()  # the ids of all special tokens
+    markers: frozenset[int] = frozenset()  # the special tokens that are kept in a completion's text
 
     def after(self, text: str) -> str | None:
-        """What follows the reasoning, or None if that never ends."""
+        """The text after the reasoning, or None if the reasoning is never closed."""
         rest = re.split(_either(self.closing, _CLOSES), text)[-1]
         return None if re.search(_either(self.opening, _OPENS), rest) else rest.lstrip().removeprefix(self.direct)
 
-    def decode(self, sample: Turn, tokenizer: Tokenizer, *, after_input: bool = False) -> str:
+    def decode(self, sampled: Turn, tokenizer: Tokenizer, *, after_input: bool = False) -> str:
         """The turn's text, with no special tokens but the markers.
 
         Decoding `after_input` keeps a leading space, which some tokenizers drop at the start of a text.
         """
-        ids, context = sample.ids[:-1] if sample.finished else sample.ids, sample.input.ids if after_input else ()
+        ids, context = sampled.ids[:-1] if sampled.finished else sampled.ids, sampled.input.ids if after_input else ()
         if self.markers.isdisjoint(ids):
             return decode_continuation(tokenizer, context, ids, skip_special_tokens=True)
         kept = [token for token in ids if token in self.markers or token not in self.special]
         return decode_continuation(tokenizer, context, kept, skip_special_tokens=False)
 
-    def opened_by(self, prompt: Sequence[int], tokenizer: Tokenizer, begun: str = "") -> str:
-        """The opening marker that a prompt leaves open: at its end, or in the assistant's turn that it has `begun`."""
-        return self._left_open(tokenizer.decode(prompt[-_LAST_TOKENS:]), begun)
+    def opened_by(self, prompt: Sequence[int], tokenizer: Tokenizer, prefill: str = "") -> str:
+        """The opening marker that a prompt leaves unclosed, at its end or in the assistant's `prefill`."""
+        return self._left_open(tokenizer.decode(prompt[-_LAST_TOKENS:]), prefill)
 
-    def continuing(self, prompt: Content, reply: str) -> str:
-        """A reply as it is joined to its prompt: without an opening marker that the prompt's own text holds."""
-        begun = begun_turn(prompt)
-        opening = self._left_open(prompt if isinstance(prompt, str) else begun, begun)
-        return reply.removeprefix(opening if reply.startswith(opening) else opening.rstrip())  # templates may trim
+    def continuing(self, prompt: Content, completion: str) -> str:
+        """The text to append to the prompt: the completion without an opening marker that the prompt already holds."""
+        prefill = begun_turn(prompt)
+        opening = self._left_open(prompt if isinstance(prompt, str) else prefill, prefill)
+        # A template may have trimmed the whitespace after the marker.
+        return completion.removeprefix(opening if completion.startswith(opening) else opening.rstrip())
 
-    def _left_open(self, text: str, begun: str) -> str:
+    def _left_open(self, text: str, prefill: str) -> str:
         opens = f"(?:{_either(self.opening, _OPENS)})" + r"\s*"
         found = re.search(opens + r"\Z", text)
-        if not found and self.after(begun) is None:
-            found = re.search(opens, begun)
+        if not found and self.after(prefill) is None:
+            found = re.search(opens, prefill)
         return found[0] if found else ""
 
 
 def begun_turn(prompt: Content) -> str:
-    """The start of the reply, if the prompt's last turn is the assistant's."""
+    """The prefilled start of the completion, if the prompt's last turn is the assistant's."""
     return prompt[-1]["content"] if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant" else ""
 
 
 def reasoning_of(tokenizer: Tokenizer) -> Reasoning:
-    return _found(tokenizer, str(tokenizer.chat_template), len(tokenizer))  # type: ignore[arg-type]
+    return _find_reasoning(tokenizer, str(tokenizer.chat_template), len(tokenizer))  # type: ignore[arg-type]
 
 
 @lru_cache(maxsize=2)
-def _found(tokenizer: Tokenizer, *state: object) -> Reasoning:
-    opening, closing, direct = _written_by(Template(tokenizer)) if tokenizer.chat_template else ("", "", "")
+def _find_reasoning(tokenizer: Tokenizer, *state: object) -> Reasoning:
+    opening, closing, direct = _template_markers(Template(tokenizer)) if tokenizer.chat_template else ("", "", "")
     special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
     special |= set(tokenizer.all_special_ids)
-    spelled = {number: tokenizer.decode([number]) for number in special}
-    markers = (n for n, token in spelled.items() if token in opening + closing or _MARKER_TOKEN.search(token))
+    texts = {number: tokenizer.decode([number]) for number in special}
+    markers = (n for n, token in texts.items() if token in opening + closing or _MARKER_TOKEN.search(token))
     return Reasoning(opening, closing, direct, frozenset(special), frozenset(markers))
 
 
-def _written_by(template: Template) -> tuple[str, str, str]:
+def _template_markers(template: Template) -> tuple[str, str, str]:
     """The `opening`, `closing` and `direct` of a template, found by rendering a turn with reasoning and one without."""
 
     def after_question(text: str) -> str:
@@ -103,14 +104,14 @@ def _written_by(template: Template) -> tuple[str, str, str]:
         return "", "", ""
     prompt = after_question(template.probe([], generation=True))
     bare = after_question(template.probe([plain])).partition(ANSWER)[0]
-    opening = max(_beyond(before, prompt), _beyond(before, bare), key=len)
+    opening = max(_after_common_prefix(before, prompt), _after_common_prefix(before, bare), key=len)
     if not opening and closing in bare:  # the template opens the reasoning in every turn
         opening = _PIECE.findall(before.rstrip())[-1]
-    return opening, closing, _beyond(bare, prompt)
+    return opening, closing, _after_common_prefix(bare, prompt)
 
 
-def _beyond(text: str, other: str) -> str:
-    """The text from the first tag or word in which it differs from the other."""
+def _after_common_prefix(text: str, other: str) -> str:
+    """The rest of a text, from the first tag or word in which it differs from `other`."""
     pieces = _PIECE.findall(text)
     return "".join(pieces[shared_length(pieces, _PIECE.findall(other)) :]).strip()
 

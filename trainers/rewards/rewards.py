@@ -1,4 +1,4 @@
-"""Rewards: the terms that the config names, called, checked, weighted and summed."""
+"""Calls the configured reward terms, validates their values, and computes the weighted sum."""
 
 import inspect
 import math
@@ -28,11 +28,11 @@ from trainers.rewards.waiting import wait_for
 from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import preserve_process_state
 
-_LARGEST = 1e15  # of a weighted term. Beyond it, the square of a gradient overflows.
+_MAX_REWARD = 1e15  # for a weighted term. Above this, the square of a gradient overflows.
 
 
 class Rewards:
-    """Scores replies with the configured terms. Making it checks them; it loads no weights, and asks no server."""
+    """Scores episodes. The constructor validates the terms, without loading weights or contacting a server."""
 
     def __init__(
         self,
@@ -57,74 +57,74 @@ class Rewards:
         self.config, self._hooks = config, Hooks()
         self.terms = {name: make_term(name, term) for name, term in config.terms.items()}
         self.judges = {name: term for name, term in self.terms.items() if isinstance(term, Judge)}
-        # For the functions' `trainer_state`. The task sets those that it knows.
+        # For the `trainer_state` that reward functions get. The algorithm sets those that it knows.
         self.max_steps: int | None = None
         self.steps_per_epoch: int | None = None
 
     def expect_columns(self, names: Iterable[str]) -> None:
-        """Tell the functions which columns the run's rows have, and refuse one that takes another."""
+        """Record the columns that the run's rows have, and reject a function that needs any other."""
         functions = {name: term for name, term in self.terms.items() if isinstance(term, FunctionTerm)}
         self._hooks.columns = list(dict.fromkeys(names)) if functions else []
         for name, term in functions.items():
-            with _blamed(name, term):
+            with _errors_named(name, term):
                 term.require(self._hooks.columns)
 
     def __call__(
-        self, replies: Sequence[Episode], step: int = 0, is_main: bool = True
+        self, episodes: Sequence[Episode], step: int = 0, is_main: bool = True
     ) -> tuple[list[Grade], dict[str, list[float]]]:
-        """Each reply's grade after `step` optimizer steps, and the values that functions gave to `log_metric`."""
+        """Each episode's grade, and the values that functions gave to `log_metric`. `step` counts optimizer steps."""
         epoch = step / self.steps_per_epoch if self.steps_per_epoch else None
         self._hooks.begin(TrainerState(step, self.max_steps, epoch, is_main))
-        returned = self._call_terms(replies) if replies else {}
-        grades = [Grade() for _ in replies]
+        returned = self._call_terms(episodes) if episodes else {}
+        grades = [Grade() for _ in episodes]
         for name in returned:
-            for grade, value in zip(grades, self._checked(name, returned[name], replies), strict=True):
+            for grade, value in zip(grades, self._checked(name, returned[name], episodes), strict=True):
                 if isinstance(value, Skipped):
                     grade.skipped[name] = value.reason
                 else:
                     grade.terms[name] = value
-        for grade, reply in zip(grades, replies, strict=True):
-            grade.reward = self._total(grade, reply)
+        for grade, episode in zip(grades, episodes, strict=True):
+            grade.reward = self._total(grade, episode)
         self._add_extra(grades)
         return grades, dict(self._hooks.metrics)
 
-    def _checked(self, name: str, returned: Any, replies: Sequence[Episode]) -> list[float | Skipped]:
-        """A term's values, refusing anything but a number of a usable size, None or NaN for each reply."""
+    def _checked(self, name: str, returned: Any, episodes: Sequence[Episode]) -> list[float | Skipped]:
+        """A term's values. There must be one for each episode: a number within the limit, None or NaN."""
 
         def failure(problem: str) -> UserError:
             return UserError(f"The reward {name} returned {problem}")
 
-        with _blamed(name, self.terms[name]):  # its objects run its code as they are read
+        with _errors_named(name, self.terms[name]):  # reading a user's objects may run the user's code
             values = _values(returned)
             shown = excerpt(returned) if values is None else ""
         if values is None:
-            raise failure(f"{shown}. Return a list with one number for each reply, or None in its place.")
-        if len(values) != len(replies):
-            raise failure(f"{len(values)} values for {len(replies)} replies. Return one for each.")
-        largest = _LARGEST / max(1, abs(self.config.terms[name].weight))
-        for value, reply in zip(values, replies, strict=True):
-            if isinstance(value, float) and abs(value) > largest:
-                raise failure(f"{value:g} for the reply {excerpt(reply.text)}. Return numbers within ±{largest:g}.")
+            raise failure(f"{shown}. Return a list with one number for each completion, or None in its place.")
+        if len(values) != len(episodes):
+            raise failure(f"{len(values)} values for {len(episodes)} completions. Return one for each.")
+        limit = _MAX_REWARD / max(1, abs(self.config.terms[name].weight))
+        for value, episode in zip(values, episodes, strict=True):
+            if isinstance(value, float) and abs(value) > limit:
+                raise failure(f"{value:g} for {excerpt(episode.text)}. Return numbers within ±{limit:g}.")
         return values
 
-    def _total(self, grade: Grade, reply: Episode) -> float | None:
+    def _total(self, grade: Grade, episode: Episode) -> float | None:
         config = self.config
         # If a judge or a classifier has failed, the sum of the other terms would punish the completion for that.
         failed = [name for name in grade.skipped if isinstance(self.terms[name], Judge | Classifier)]
         if not grade.terms or any(config.terms[name].weight for name in failed):
             return None
-        penalty = config.length_penalty * len(reply.completion_ids)
-        if not reply.finished:
+        penalty = config.length_penalty * len(episode.completion_ids)
+        if not episode.finished:
             penalty += config.unfinished_penalty
         return sum(config.terms[name].weight * value for name, value in grade.terms.items()) - penalty
 
-    def _call_terms(self, replies: Sequence[Episode]) -> dict[str, Any]:
-        """What each term returns. The plain ones run in turn, and then all that are `async` together."""
+    def _call_terms(self, episodes: Sequence[Episode]) -> dict[str, Any]:
+        """What each term returns. Synchronous terms run one by one, and then all `async` terms run concurrently."""
         returned = {}
         try:
             for name, term in self.terms.items():
-                with _blamed(name, term), preserve_process_state():
-                    returned[name] = _listed(term(replies))
+                with _errors_named(name, term), preserve_process_state():
+                    returned[name] = _materialized(term(episodes))
         except BaseException:
             for coroutine in filter(inspect.iscoroutine, returned.values()):
                 coroutine.close()
@@ -135,29 +135,29 @@ class Rewards:
         return returned | dict(zip(pending, awaited, strict=True))
 
     def _add_extra(self, grades: list[Grade]) -> None:
-        """Give each reply its values from `log_extra`. Of several functions that log one column, the last counts."""
+        """Add the values from `log_extra` to the grades. If several functions log one column, the last one wins."""
         for column, values in self._hooks.extra.items():
             if not values or len(values) % len(grades):
                 raise UserError(
-                    f"A reward gave log_extra {len(values)} values of {column!r} for {len(grades)} replies. "
+                    f"A reward gave log_extra {len(values)} values of {column!r} for {len(grades)} completions. "
                     "Give one for each."
                 )
             for grade, value in zip(grades, values[-len(grades) :], strict=True):
                 grade.extra[column] = value
 
 
-def _listed(returned: Any) -> Any:
+def _materialized(returned: Any) -> Any:
     return list(returned) if isinstance(returned, Iterator) else returned
 
 
 async def _awaited(name: str, term: RewardTerm, pending: Awaitable[Any]) -> Any:
-    with _blamed(name, term):
-        return _listed(await pending)
+    with _errors_named(name, term):
+        return _materialized(await pending)
 
 
 @contextmanager
-def _blamed(name: str, term: RewardTerm) -> Iterator[None]:
-    """Turn whatever a term raises into an error that names it. sys.exit() would end the run as a success."""
+def _errors_named(name: str, term: RewardTerm) -> Iterator[None]:
+    """Turn anything that a term raises into an error that names the term. Even sys.exit() must fail the run."""
     try:
         yield
     except Halted:
@@ -174,8 +174,8 @@ def _blamed(name: str, term: RewardTerm) -> Iterator[None]:
 
 
 def _values(returned: Any) -> list[float | Skipped] | None:
-    """What a term returned as a list of values, or None if it is no such thing."""
-    if isinstance(returned, str | bytes | dict | set):  # its characters or its keys might pass for numbers
+    """What a term returned, as a list of values, or None if it cannot be read as one."""
+    if isinstance(returned, str | bytes | dict | set):  # characters or keys might be mistaken for numbers
         return None
     try:
         return list(map(_value, returned))

@@ -1,4 +1,4 @@
-"""What every kind of reward is given, and what it must answer."""
+"""The types that all kinds of reward term share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,18 +9,18 @@ from data.episodes import Episode
 
 @dataclass(frozen=True)
 class Skipped:
-    """A term's answer for a reply that it does not apply to or, from a judge or a classifier, has failed to grade."""
+    """A term's result for an episode that it does not apply to, or that a judge or a classifier failed to grade."""
 
-    reason: str  # under which it is counted
+    reason: str  # the summary counts skipped episodes by reason
 
 
 @dataclass
 class Grade:
-    """What all the terms made of one reply."""
+    """One episode's results from all terms. Ranks exchange these, which are much smaller than episodes."""
 
-    reward: float | None = None  # None if no term applies, or one failed
-    terms: dict[str, float] = field(default_factory=dict)  # of those that apply, before their weights
-    skipped: dict[str, str] = field(default_factory=dict)  # why each of the others gave no value
+    reward: float | None = None  # None if no term applies, or if a term failed
+    terms: dict[str, float] = field(default_factory=dict)  # the values of the terms that apply, before their weights
+    skipped: dict[str, str] = field(default_factory=dict)  # why each of the other terms gave no value
     extra: dict[str, Any] = field(default_factory=dict)  # what functions gave to `log_extra`
 
 

@@ -1,1 +1,1 @@
-"""Prompts to replies."""
+"""Sampling completions, in the training processes or on a vLLM server."""

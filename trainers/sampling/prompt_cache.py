@@ -1,8 +1,8 @@
-"""A model's cache, kept from one turn of a conversation to the next, so that a turn costs only its new tokens.
+"""Keeps a model's KV cache between the turns of a chat, so that each turn computes only its new tokens.
 
-A prompt may part from what the model has read, as when the template drops the last reply's reasoning. Full attention
-then forgets the tokens after that place. A sliding window or a recurrent state cannot, so the cache is also copied
-where the last prompt parted, which the next one will most likely still hold.
+A prompt may diverge from the cached tokens, for example when the template drops the last completion's reasoning. With
+full attention, the cache is cropped at that point. A sliding window or a recurrent state cannot be cropped, so a
+snapshot is kept from where the last prompt diverged. The next prompt will most likely start with that prefix too.
 """
 
 import inspect
@@ -19,38 +19,38 @@ from transformers import DynamicCache, DynamicLayer
 from trainers.patches.fast_path import Results, proves
 from trainers.scoring.scorer import Scorer
 
-_CHUNK = 1024  # tokens in one pass, as attention to a cache needs a mask of them by all tokens
+_CHUNK = 1024  # tokens in one forward pass, which bounds the attention mask of [new tokens, all tokens]
 
 
 class PromptCache:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
-        self._takes = inspect.signature(scorer.body.forward).parameters
-        # Its name goes by the family, and by the version of transformers.
-        self._keyword = next((name for name in ("cache", "cache_params") if name in self._takes), "past_key_values")
-        # The first Mamba's layers forget their state when they are given several tokens.
-        self._goes_by_token = any(hasattr(module, "dt_proj") for module in scorer.body.modules())
-        self._ids: list[int] = []  # that the cache has read
+        self._parameters = inspect.signature(scorer.body.forward).parameters
+        # The name of the cache argument depends on the model family and on the version of transformers.
+        self._keyword = next((key for key in ("cache", "cache_params") if key in self._parameters), "past_key_values")
+        # Mamba-1 layers discard their state when they are given several tokens at once.
+        self._needs_single_tokens = any(hasattr(module, "dt_proj") for module in scorer.body.modules())
+        self._ids: list[int] = []  # the tokens in the cache
         self._cache: Any = None
-        self._copy: tuple[list[int], Any] = ([], None)
+        self._snapshot: tuple[list[int], Any] = ([], None)
 
     @classmethod
     def of(cls, scorer: Scorer) -> "PromptCache | None":
-        """A cache for this model, if it gives the numbers of a plain pass."""
+        """A cache for this model, or None if its results differ from those of a plain forward pass."""
         return cls(scorer) if proves("A chat's cache", scorer.precision, partial(_compare, scorer)) else None
 
     @contextmanager
-    def reading(self, prompt: list[int], drawn: list[int]) -> Iterator[dict[str, Any]]:
-        """Yield the arguments with which `generate` reads only the prompt's last token. It must fill `drawn`."""
+    def prefilled(self, prompt: list[int], sampled: list[int]) -> Iterator[dict[str, Any]]:
+        """Cache all but the prompt's last token, and yield `generate`'s arguments. The block must fill `sampled`."""
         try:
-            self._hold(prompt[:-1])
+            self._move_to(prompt[:-1])
             yield {self._keyword: self._cache} if self._ids else {}
-        except BaseException:  # a pass may have broken off between two layers
+        except BaseException:  # a forward pass may have stopped between two layers
             self._ids, self._cache = [], None
             raise
-        self._ids = [*prompt, *drawn][:-1] if self._ids else []
+        self._ids = [*prompt, *sampled][:-1] if self._ids else []
 
-    def _hold(self, ids: list[int]) -> None:
+    def _move_to(self, ids: list[int]) -> None:
         shared = len(commonprefix([self._ids, ids]))
         if not shared:
             self._ids, self._cache = [], None
@@ -58,26 +58,26 @@ class PromptCache:
             self._cache.crop(shared - len(self._ids))
             self._ids = ids[:shared]
         elif shared < len(self._ids):
-            held = self._copy[0]
-            self._ids, self._cache = self._copy if ids[: len(held)] == held else ([], None)
-            self._copy = ([], None)
-            self._read(ids[len(self._ids) : shared])
-            self._copy = (self._ids, deepcopy(self._cache))
-        self._read(ids[len(self._ids) :])
+            prefix = self._snapshot[0]
+            self._ids, self._cache = self._snapshot if ids[: len(prefix)] == prefix else ([], None)
+            self._snapshot = ([], None)
+            self._prefill(ids[len(self._ids) : shared])
+            self._snapshot = (self._ids, deepcopy(self._cache))
+        self._prefill(ids[len(self._ids) :])
 
     def _can_crop(self) -> bool:
         return type(self._cache) is DynamicCache and all(type(layer) is DynamicLayer for layer in self._cache.layers)
 
-    def _read(self, ids: list[int]) -> torch.Tensor | None:
-        """Extend the cache, and return the final state of the last token."""
+    def _prefill(self, ids: list[int]) -> torch.Tensor | None:
+        """Add tokens to the cache, and return the last token's final hidden state."""
         states, device = None, self.scorer.model.device
         with self.scorer.plain():
             while ids:
                 first = len(self._ids)
-                size = 1 if first and self._goes_by_token else _CHUNK
+                size = 1 if first and self._needs_single_tokens else _CHUNK
                 chunk, ids = ids[:size], ids[size:]
                 inputs = {"input_ids": torch.tensor([chunk], device=device), self._keyword: self._cache}
-                if "position_ids" in self._takes:
+                if "position_ids" in self._parameters:
                     inputs["position_ids"] = torch.arange(first, first + len(chunk), device=device)[None]
                 output = self.scorer.body(**inputs, use_cache=True)
                 self._ids, self._cache = self._ids + chunk, output[self._keyword]
@@ -87,11 +87,11 @@ class PromptCache:
 
 @torch.no_grad()
 def _compare(scorer: Scorer) -> Results:
-    """The last state of a text that is read in parts, two of which are taken back, and of the same read at once."""
+    """A text's last hidden state: computed in parts with two rollbacks, and computed in one pass."""
     ids, cache = list(range(5, 17)), PromptCache(scorer)
     with scorer.autocast():
-        for held in ([*ids[:4], 20, 21], [*ids[:7], 22], ids[:9]):
-            cache._hold(held)
-        found, expected = cache._read(ids[9:]), PromptCache(scorer)._read(ids)
+        for prefix in ([*ids[:4], 20, 21], [*ids[:7], 22], ids[:9]):
+            cache._move_to(prefix)
+        found, expected = cache._prefill(ids[9:]), PromptCache(scorer)._prefill(ids)
     assert found is not None and expected is not None
     return [(found, expected)]

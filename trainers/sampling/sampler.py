@@ -1,4 +1,4 @@
-"""What every sampler offers, and the sampler that uses the training ranks themselves."""
+"""The sampler protocol, and the built-in sampler, which runs on the training ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -26,10 +26,10 @@ class Sampler(Protocol):
     """All ranks call every method, with the same arguments."""
 
     def start(self) -> None:
-        """Refuse to begin if the sampler is unusable. It needs no weights."""
+        """Raise an error if the sampler is unusable. This is called before any weights load."""
 
     def sync(self, policy: LoadedModel) -> None:
-        """Sample from this model's present weights from now on."""
+        """Use this model's current weights for later requests."""
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending: ...
 
@@ -37,7 +37,7 @@ class Sampler(Protocol):
 
 
 class BuiltinSampler:
-    """Divides the requests between the ranks. `submit` does all the work before it returns."""
+    """Shards the requests across the ranks. `submit` does all the work before it returns."""
 
     def __init__(self, settings: Sampling, ranks: Ranks) -> None:
         self.settings, self.ranks = settings, ranks
@@ -52,13 +52,13 @@ class BuiltinSampler:
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         assert self._engine
-        size, mine = self.ranks.size, requests[self.ranks.rank :: self.ranks.size]
-        for_all_ranks = on_progress and (lambda done: on_progress(done * len(requests) / len(mine)))
+        size, own = self.ranks.size, requests[self.ranks.rank :: self.ranks.size]
+        on_own_progress = on_progress and (lambda done: on_progress(done * len(requests) / len(own)))
         (count,) = {request.count for request in requests}
-        prompts, seeds = [request.input.ids for request in mine], [request.seed for request in mine]
-        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, for_all_ranks))
+        prompts, seeds = [request.input.ids for request in own], [request.seed for request in own]
+        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, on_own_progress))
         turns = [by_rank[at % size][at // size] for at in range(len(requests))]
         return lambda: turns
 
     def close(self) -> None:
-        self._engine = None  # under FSDP it holds a whole copy of the model
+        self._engine = None  # under FSDP, the engine holds an unsharded copy of the model

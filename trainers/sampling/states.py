@@ -1,7 +1,8 @@
-"""The states of convolution and recurrent layers in continuous batching: a row for each reply.
+"""The states of convolutional and recurrent layers in continuous batching, with one row for each completion.
 
-The layers run their own code on transformers' cache. A new prompt fills a fresh one, whose state is copied to the rows
-of its replies; before each further token, the rows of the replies that go on are put into one.
+The layers run their own code on transformers' cache. A new prompt fills an empty cache, whose state is copied to the
+rows of the prompt's completions. Before each later token, the rows of the unfinished completions are gathered into a
+cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,10 +21,10 @@ class MixerStates:
     def __init__(self, config: PreTrainedConfig, rows: int) -> None:
         self.config, self.rows = config, rows
         self._tables: dict[tuple[nn.Module, str, int], Tensor] = {}
-        self._caches: dict[nn.Module, DynamicCache] = {}  # for each layer, one that it has filled
+        self._caches: dict[nn.Module, DynamicCache] = {}  # the cache that each layer last filled
 
-    def for_pass(self, prompts: list[tuple[np.ndarray, slice]], running: Tensor) -> Callable[..., Tensor]:
-        """A `Packing.mix` for new prompts, each with its replies' rows, and then a token for each row of `running`."""
+    def for_pass(self, prompts: list[tuple[np.ndarray, slice]], decoding: Tensor) -> Callable[..., Tensor]:
+        """The `Packing.mix` of a pass over new prompts, each with its completions' rows, and the `decoding` rows."""
 
         def mix(mixer: Any, run: RunMixer, hidden: Tensor) -> Tensor:
             tokens, outputs = hidden[0], []
@@ -32,12 +33,12 @@ class MixerStates:
                 self._caches[mixer] = DynamicCache(config=self.config)
                 outputs.append((places, run(tokens[places][None], self._caches[mixer])[0]))
                 self._store(mixer, rows)
-            if len(running):
-                places = torch.arange(len(tokens) - len(running), len(tokens), device=hidden.device)
+            if len(decoding):
+                places = torch.arange(len(tokens) - len(decoding), len(tokens), device=hidden.device)
                 for key, states in self._states(mixer):
-                    states[key[2]] = self._tables[key][running]
+                    states[key[2]] = self._tables[key][decoding]
                 outputs.append((places, run(tokens[places][:, None], self._caches[mixer])[:, 0]))
-                self._store(mixer, running)
+                self._store(mixer, decoding)
             mixed = outputs[0][1].new_empty(len(tokens), outputs[0][1].shape[1])
             for places, output in outputs:
                 mixed[places] = output
@@ -46,7 +47,7 @@ class MixerStates:
         return mix
 
     def _states(self, mixer: Any) -> Iterator[tuple[tuple[nn.Module, str, int], dict[int, Tensor]]]:
-        """Each state that the layer keeps: the key of its table, and the dict of the cache that holds it."""
+        """For each state of the layer: the key of its table, and the dict in the cache that holds the state."""
         layer = self._caches[mixer].layers[mixer.layer_idx]
         for kind in ("conv_states", "recurrent_states"):
             states = getattr(layer, kind)

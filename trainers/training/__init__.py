@@ -1,1 +1,1 @@
-"""The loop and its state."""
+"""The training loop, the optimizers and checkpoints."""

@@ -1,7 +1,7 @@
-"""AdamW in less memory: with 8-bit moments, or with bf16 weights and moments.
+"""AdamW variants that use less memory: one with 8-bit moments, and one with bf16 weights and moments.
 
-Both hand this rank's part of each weight, a piece at a time, to a library's kernel: bitsandbytes' for 8 bits, and
-PyTorch's fused one otherwise. Nothing is compiled, and the state is plain tensors that shard as their weights do.
+Both pass this rank's shard of each weight, in chunks, to a library's kernel: bitsandbytes' for 8 bits, and PyTorch's
+fused kernel otherwise. Nothing is compiled, and the state is plain tensors that are sharded like their weights.
 """
 
 import math
@@ -19,11 +19,11 @@ from trainers.runtime.moments import BLOCK, MIN_SIZE_FOR_8_BITS
 from trainers.runtime.rounding import accumulate_without_bias, chunk_size, local, pieces, stochastic_round_into
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-SCALES = ("exp_avg_scales", "exp_avg_sq_scales")  # each [ranks that share the weight, blocks on each]
+SCALES = ("exp_avg_scales", "exp_avg_sq_scales")  # each [shards of the weight, blocks in a shard]
 Group = dict[str, Any]
 
 
-class _PiecewiseAdamW(torch.optim.Optimizer):
+class _ChunkedAdamW(torch.optim.Optimizer):
     def __init__(self, groups: Any, lr: float, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": 0.0})
         for _, weight in self._weights():
@@ -36,18 +36,18 @@ class _PiecewiseAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
-        for number, (group, weight) in enumerate(self._weights()):
+        for index, (group, weight) in enumerate(self._weights()):
             if weight.grad is not None:
                 state = self.state[weight]
                 if not state:
                     state.update(self._new_moments(weight), step=0)
                 state["step"] += 1
-                self._update(weight, state, group, number)
+                self._update(weight, state, group, index)
 
     def _new_moments(self, weight: Tensor) -> dict[str, Tensor]:
         return {name: torch.zeros_like(weight) for name in MOMENTS}
 
-    def _update(self, weight: Any, state: dict[str, Any], group: Group, number: int) -> None:
+    def _update(self, weight: Any, state: dict[str, Any], group: Group, index: int) -> None:
         raise NotImplementedError
 
 
@@ -60,25 +60,25 @@ def _fp32_step(tensors: Sequence[Tensor], step: int, group: Group) -> None:
     adamw([weight], [gradient], [first], [second], [], [done], **settings)
 
 
-class AdamWBf16(_PiecewiseAdamW):
-    """Steps in fp32, then rounds the weight and both moments stochastically.
+class AdamWBf16(_ChunkedAdamW):
+    """Computes the step in fp32, then rounds the weight and both moments stochastically.
 
-    Rounded to the nearest, the second moment could never fall: 0.999 times a bf16 value rounds to that value.
+    With rounding to nearest, the second moment could never decay: 0.999 times a bf16 value rounds back to that value.
     """
 
-    def _update(self, weight: Any, state: dict[str, Any], group: Group, number: int) -> None:
-        # The loop seeds each step. What a rank has drawn since then does not count, so replicas round alike.
-        draws = np.random.default_rng([torch.initial_seed(), state["step"], number])
-        for narrow in pieces(weight, weight.grad, *(state[name] for name in MOMENTS)):
-            wide = [part.float() for part in narrow]
-            _fp32_step(wide, state["step"], group)
+    def _update(self, weight: Any, state: dict[str, Any], group: Group, index: int) -> None:
+        # The loop seeds each step. Using that seed, and not the generator's state, makes all replicas round alike.
+        rng = np.random.default_rng([torch.initial_seed(), state["step"], index])
+        for stored in pieces(weight, weight.grad, *(state[name] for name in MOMENTS)):
+            upcast = [part.float() for part in stored]
+            _fp32_step(upcast, state["step"], group)
             for at in (0, 2, 3):  # all but the gradient
-                if narrow[at].dtype == torch.bfloat16:
-                    stochastic_round_into(narrow[at], wide[at], draws)
+                if stored[at].dtype == torch.bfloat16:
+                    stochastic_round_into(stored[at], upcast[at], rng)
 
 
-class AdamW8bit(_PiecewiseAdamW):
-    """Holds each moment as a byte and a scale for each block (Dettmers et al., arXiv:2110.02861)."""
+class AdamW8bit(_ChunkedAdamW):
+    """Stores each moment in one byte, with a scale for each block (Dettmers et al., arXiv:2110.02861)."""
 
     def _new_moments(self, weight: Tensor) -> dict[str, Tensor]:
         if weight.numel() < MIN_SIZE_FOR_8_BITS:
@@ -86,7 +86,7 @@ class AdamW8bit(_PiecewiseAdamW):
         codes = {name: torch.zeros_like(weight, dtype=torch.uint8) for name in MOMENTS}
         return codes | {name: _zero_scales(weight) for name in SCALES}
 
-    def _update(self, weight: Any, state: dict[str, Any], group: Group, number: int) -> None:
+    def _update(self, weight: Any, state: dict[str, Any], group: Group, index: int) -> None:
         from bitsandbytes.functional import optimizer_update_8bit_blockwise
 
         blocks = chunk_size(weight.device) // BLOCK
@@ -114,7 +114,7 @@ def _zero_scales(weight: Tensor) -> Tensor:
 
 @cache
 def _code_values(device: torch.device) -> tuple[Tensor, Tensor]:
-    """What each byte stands for, in the first moment and in the second."""
+    """The values that the 256 codes stand for, in the first moment and in the second."""
     from bitsandbytes.functional import create_dynamic_map
 
     return create_dynamic_map(signed=True).to(device), create_dynamic_map(signed=False).to(device)

@@ -1,8 +1,8 @@
-"""Checkpoints: trained weights and optimizer state in torch.distributed.checkpoint, and the rest as JSON.
+"""Checkpoints: trainable weights and optimizer state in torch.distributed.checkpoint, and the rest as JSON.
 
-One is written under a scratch name and renamed when whole. Its manifest holds a digest of every
-file, so damage is found before anything is loaded. Any number of ranks can load it, unless that would
-shard 8-bit moments anew.
+A checkpoint is written under a temporary name, and renamed when it is complete. Its manifest holds a digest of every
+file, so damage is detected before anything is loaded. Any number of ranks can load a checkpoint, unless that would
+reshard 8-bit moments.
 """
 
 import json
@@ -35,7 +35,7 @@ log = logging.getLogger("preftune")
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 _STATE = "state.json"
-_NUMBERS = "optimizer.json"
+_SCALARS = "optimizer.json"
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,16 @@ class Checkpoint:
         return file_digest(self.folder / _MANIFEST)
 
     def damage(self, ranks: Ranks) -> str | None:
-        """What is wrong with it, if anything. The ranks share the reading."""
+        """Describe the checkpoint's damage, or return None if it is intact. Each rank verifies some of the files."""
         try:
             manifest = json.loads((self.folder / _MANIFEST).read_text())
             version, files = manifest["format_version"], sorted(manifest["files"].items())
-            mine = files[ranks.rank :: ranks.size]
-            faults = [f"{name} has changed" for name, digest in mine if file_digest(self.folder / name) != digest]
+            own = files[ranks.rank :: ranks.size]
+            faults = [f"{name} has changed" for name, digest in own if file_digest(self.folder / name) != digest]
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
             version, faults = FORMAT_VERSION, [first_line(error)]
-        except OSError as error:  # the disk or the network is at fault, and the checkpoint may be whole
-            raise UserError(f"{self.folder} cannot be read: {first_line(error)}. Mend that and try again.") from None
+        except OSError as error:  # the disk or the network is at fault, and the checkpoint may be intact
+            raise UserError(f"{self.folder} cannot be read: {first_line(error)}. Fix that and try again.") from None
         if version != FORMAT_VERSION:
             raise UserError(f"{self.folder} is in checkpoint format {version}. Upgrade preftune to read it.")
         return next((fault for found in ranks.gather(faults) for fault in found), None)
@@ -68,21 +68,21 @@ class Checkpoint:
     def load(
         self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None, *, with_settings: bool = True
     ) -> None:
-        """Restore the model's trained weights in place, and the optimizer's state if one is given.
+        """Restore the model's trainable weights in place, and the optimizer's state if an optimizer is given.
 
-        Without `with_settings`, the optimizer keeps its own numbers for each group, such as the weight decay.
+        Without `with_settings`, the optimizer keeps its own hyperparameters, such as the weight decay.
         """
         reader = _Reader(self.folder)
         stored = reader.read_metadata().state_dict_metadata
         if optimizer is not None:
-            file = self.folder / _NUMBERS  # the first checkpoints of this format had none
-            numbers = json.loads(file.read_text()) if file.exists() else {"state": {}, "groups": []}
-            owners = {key.rpartition(".")[0] for key in stored} | {f"optimizer.{name}" for name in numbers["state"]}
-            stepped = {name: weight for name, weight in _trained(model).items() if f"optimizer.{name}" in owners}
+            file = self.folder / _SCALARS  # missing in the earliest checkpoints of this format
+            scalars = json.loads(file.read_text()) if file.exists() else {"state": {}, "groups": []}
+            owners = {key.rpartition(".")[0] for key in stored} | {f"optimizer.{name}" for name in scalars["state"]}
+            stepped = {name: weight for name, weight in _trainable(model).items() if f"optimizer.{name}" in owners}
             _allocate_state(optimizer, stepped.values())
             for name, weight in stepped.items():
-                optimizer.state[weight].update(numbers["state"].get(name, {}))
-            for group, values in zip(optimizer.param_groups, numbers["groups"] if with_settings else [], strict=False):
+                optimizer.state[weight].update(scalars["state"].get(name, {}))
+            for group, values in zip(optimizer.param_groups, scalars["groups"] if with_settings else [], strict=False):
                 group.update(values)
         tensors = _tensors(model, optimizer)
         for name, tensor in tensors.items():
@@ -91,19 +91,19 @@ class Checkpoint:
             if size and name.endswith(SCALES) and size[0] != len(tensor):
                 layout = f"parallel=fsdp on {size[0]} ranks" if size[0] > 1 else "one process or parallel=ddp"
                 raise UserError(
-                    f"{self.folder} holds 8-bit moments, whose blocks cannot be divided between ranks in another way. "
-                    f"Go on with {layout}, or take its weights with task=export."
+                    f"{self.folder} holds 8-bit moments, whose blocks cannot be resharded. "
+                    f"Resume with {layout}, or export its weights with task=export."
                 )
             if size != tensor.shape:
                 raise UserError(
                     f"{self.folder} holds no {name} of this model's shape. Restore the model it was made from."
                 )
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # one process is meant
+            warnings.filterwarnings("ignore", "torch.distributed is")  # running in one process is intended
             dcp.load(tensors, storage_reader=reader)
 
 
-# What a checkpoint needs from outside its folder and does not find, in words. All ranks ask it.
+# Describes what a checkpoint needs from outside its folder and cannot find, if anything. All ranks call it.
 Lacks = Callable[[Checkpoint], str | None]
 
 
@@ -114,7 +114,7 @@ class Checkpoints:
         self.folder, self.ranks, self.keep = folder, ranks, keep
 
     def latest(self, *, set_aside: bool = True, lacks: Lacks | None = None) -> Checkpoint | None:
-        """The last whole checkpoint. Damaged ones are renamed, so that their steps can be saved again."""
+        """The latest intact checkpoint. Damaged ones are renamed, so that their steps can be saved again."""
         for folder in self.ranks.on_main(self.saved)[::-1]:
             checkpoint = Checkpoint(folder)
             damage = checkpoint.damage(self.ranks) or (lacks and lacks(checkpoint))
@@ -127,7 +127,7 @@ class Checkpoints:
         return None
 
     def last_state(self) -> dict[str, Any] | None:
-        """The state of the last checkpoint in which it is intact. One rank may ask alone, as no tensor is read."""
+        """The latest intact state.json. A single rank may call this, since it reads no tensors."""
         for folder in self.saved()[::-1]:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 manifest = json.loads((folder / _MANIFEST).read_text())
@@ -139,7 +139,7 @@ class Checkpoints:
     def save(self, name: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, state: dict[str, Any]) -> None:
         """Write a checkpoint and remove the oldest. `name` is step-N, or step-N-round-M for the end of a round."""
         ranks, scratch = self.ranks, self.folder / ".saving"
-        files = {_STATE: state} | ({_NUMBERS: _numbers(model, optimizer)} if optimizer else {})
+        files = {_STATE: state} | ({_SCALARS: _scalar_state(model, optimizer)} if optimizer else {})
         with ExitStack() as writing:
             ranks.on_main(lambda: writing.enter_context(atomic_write(self.folder / name, scratch)))
             try:
@@ -148,13 +148,13 @@ class Checkpoints:
                     dcp.save(_tensors(model, optimizer), storage_writer=dcp.FileSystemWriter(scratch))
             except (dcp.CheckpointException, OSError) as error:
                 failures = getattr(error, "failures", None)
-                raise self._failed(next(iter(failures.values()))[0] if failures else error) from None
-            mine = {path.name: file_digest(path) for path in scratch.glob(f"__{ranks.rank}_*")}
-            digests = {file: digest for part in ranks.gather(mine) for file, digest in part.items()}
+                raise self._write_error(next(iter(failures.values()))[0] if failures else error) from None
+            own = {path.name: file_digest(path) for path in scratch.glob(f"__{ranks.rank}_*")}
+            digests = {file: digest for part in ranks.gather(own) for file, digest in part.items()}
             ranks.on_main(lambda: self._commit(writing, scratch, digests, files))
 
     def _commit(self, writing: ExitStack, scratch: Path, digests: dict[str, str], files: dict[str, Any]) -> None:
-        """Write the JSON files and the manifest, give the checkpoint its name, and remove the oldest."""
+        """Write the JSON files and the manifest, rename the checkpoint into place, and remove the oldest ones."""
         require_held(scratch)
         if digests.keys() != {path.name for path in scratch.glob("__*")}:
             raise UserError(f"Not all ranks see {self.folder}. Put run_dir on a file system that they share.")
@@ -165,21 +165,21 @@ class Checkpoints:
             (scratch / _MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": digests}, indent=1))
             writing.close()
         except OSError as error:
-            raise self._failed(error) from None
+            raise self._write_error(error) from None
         for old in self.saved()[: -self.keep]:
-            old.rename(scratch)  # first, so that half of one is never taken for whole
+            old.rename(scratch)  # so that a partly deleted checkpoint is never mistaken for a complete one
             shutil.rmtree(scratch)
 
-    def _failed(self, cause: BaseException) -> UserError:
+    def _write_error(self, cause: BaseException) -> UserError:
         while cause.__context__ and not isinstance(cause, OSError):
             cause = cause.__context__
         return UserError(
             f"A checkpoint could not be written to {self.folder}: {first_line(cause)}. Earlier ones are intact. "
-            "Free some disk space, then repeat the command to go on."
+            "Free some disk space, then repeat the command to resume."
         )
 
     def clear(self) -> None:
-        """Remove them all, and their folder if nothing else is in it."""
+        """Remove all checkpoints, and their folder if nothing else is in it."""
 
         def remove() -> None:
             require_held(self.folder)
@@ -197,31 +197,31 @@ class Checkpoints:
 
 
 def checkpoint_bytes(model: nn.Module, *, with_optimizer: bool, optimizer: str = "adamw") -> int:
-    """About how large a checkpoint is: the trained weights, and the two moments of each that `optimizer` keeps."""
-    weights = _trained(model).values()
+    """A checkpoint's approximate size: the trainable weights and, `with_optimizer`, both moments of each."""
+    weights = _trainable(model).values()
     moments = sum(moment_bytes(optimizer, weight.numel()) for weight in weights) if with_optimizer else 0
     return sum(weight.numel() * weight.element_size() for weight in weights) + moments
 
 
-def _trained(model: nn.Module) -> dict[str, Tensor]:
+def _trainable(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def _tensors(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> dict[str, Tensor]:
-    """The trained weights and the optimizer's tensors, sharing their memory. Anything else would be pickled."""
+    """The trainable weights and the optimizer's tensors, without copies. Other values would be pickled."""
     tensors = {}
-    for name, weight in _trained(model).items():
+    for name, weight in _trainable(model).items():
         tensors[f"model.{name}"] = weight.detach()
         state = optimizer.state.get(weight, {}) if optimizer else {}
         tensors |= {f"optimizer.{name}.{key}": value for key, value in state.items() if torch.is_tensor(value)}
     return tensors
 
 
-def _numbers(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """What an optimizer keeps outside tensors, for a weight or for a group, such as a count of steps."""
+def _scalar_state(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The optimizer's non-tensor state, such as step counts, for each weight and each parameter group."""
     state = {
         name: {key: value for key, value in optimizer.state.get(weight, {}).items() if not torch.is_tensor(value)}
-        for name, weight in _trained(model).items()
+        for name, weight in _trainable(model).items()
     }
     groups = [
         {key: value for key, value in group.items() if type(value) in (int, float)} for group in optimizer.param_groups
@@ -230,7 +230,7 @@ def _numbers(model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, An
 
 
 def _allocate_state(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> None:
-    """Have the optimizer make its state for these weights, by a step whose effects the checkpoint overwrites."""
+    """Make the optimizer allocate its state for these weights, with a step whose effects the checkpoint overwrites."""
     for weight in weights:
         weight.grad = torch.zeros_like(weight)
     optimizer.step()
@@ -238,7 +238,7 @@ def _allocate_state(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor])
 
 
 class _PlainDataUnpickler(pickle.Unpickler):
-    """Rebuilds the few classes of the library's pickled index of tensors, and nothing else."""
+    """Unpickles only the few classes in torch's index of tensors, so that a checkpoint cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(getattr(torch, name, None), torch.dtype):

@@ -1,9 +1,10 @@
-"""Optimizer steps, for every mode.
+"""The loop of optimizer steps, which every mode shares.
 
-Every rank holds the same global batch and scores its share. Each micro-batch's loss is divided by the
-counts of the whole step, so the gradient does not depend on how the work was split. The host queues a
-whole step without waiting for the device, and prepares the next one before it reads the results. A step
-that runs out of memory before its update is repeated in smaller parts.
+Every rank holds the same global batch and scores its own shard of it. Each micro-batch's loss is divided by the counts
+of the whole step, so the gradient does not depend on how the work was split.
+
+The host queues a whole step without waiting for the device, and prepares the next step before it reads the results. A
+step that runs out of memory before its update is retried with smaller micro-batches.
 """
 
 import math
@@ -25,10 +26,10 @@ from trainers.runtime.memory import is_out_of_memory
 from trainers.scoring.executor import Executor
 from trainers.training.optimizer import learning_rate, make_optimizer, update
 
-S = TypeVar("S")  # a step's data
-P = TypeVar("P")  # those, prepared for the device
-Q = TypeVar("Q")  # its queued results
-S_co = TypeVar("S_co", covariant=True)
+StepT = TypeVar("StepT")  # one step's data
+PreparedT = TypeVar("PreparedT")  # a step's micro-batches and other tensors, on the device
+QueuedT = TypeVar("QueuedT")  # a step's results, which the device may not have computed yet
+StepT_co = TypeVar("StepT_co", covariant=True)
 
 
 def require_finite(values: Iterable[float]) -> None:
@@ -43,79 +44,82 @@ def require_finite(values: Iterable[float]) -> None:
 class StepCost:
     examples: int
     pairs: int
-    tokens: int  # with each prompt once
+    tokens: int  # counting each prompt once
     seconds: float
 
 
-class DataSource(Protocol[S_co]):
-    """Gives each step's data, the same on every rank."""
+class DataSource(Protocol[StepT_co]):
+    """Yields each step's data, which must be the same on every rank."""
 
     seed: int
 
     @property
     def epochs(self) -> float:
-        """How much of the data it has given."""
+        """How many epochs of data it has yielded so far."""
 
-    def __next__(self) -> S_co: ...
+    def __next__(self) -> StepT_co: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
 
 
-class Trainer(ABC, Generic[S, P, Q]):
-    """The optimizer and its steps. A subclass says how a step is prepared, queued and read."""
+class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
+    """Owns the optimizer and runs its steps. A subclass defines how a step is prepared, queued and read."""
 
     def __init__(self, executor: Executor, config: Train) -> None:
         self.executor, self.config = executor, config
         self.optimizer = make_optimizer(executor.scorer, config)
-        self.done = 0  # optimizer steps
-        self.earlier = 0  # and those of the run whose optimizer this one goes on with
-        self.loader_state: dict[str, Any] = {}  # after those steps. The loader itself may be one step ahead.
+        self.done = 0  # optimizer steps taken by this trainer
+        self.earlier = 0  # steps taken by the earlier run whose optimizer state this trainer continues
+        self.loader_state: dict[str, Any] = {}  # after the last step. The loader itself may be one step ahead.
 
     @abstractmethod
-    def prepare(self, step: S) -> P: ...
+    def prepare(self, step: StepT) -> PreparedT:
+        """Split a step into micro-batches, and move them to the device."""
 
     @abstractmethod
-    def queue(self, prepared: P, lr: float) -> Q:
-        """Queue the passes and, last of all, `_update`."""
+    def queue(self, prepared: PreparedT, lr: float) -> QueuedT:
+        """Queue the forward and backward passes. Call `_update` last, since only the work before it can be retried."""
 
     @abstractmethod
-    def read(self, queued: Q) -> Metrics:
-        """The step's metrics, with `loss` and `grad_norm`."""
+    def read(self, queued: QueuedT) -> Metrics:
+        """Wait for the device, and return the step's metrics, which must include `loss` and `grad_norm`."""
 
     @abstractmethod
-    def examples(self, step: S) -> Sequence[Example]:
-        """Those that count as the step's work."""
+    def examples(self, step: StepT) -> Sequence[Example]:
+        """The step's examples, from which its throughput is counted."""
 
-    def train(self, loader: DataSource[S], total: int, *, prefetch: bool = True) -> Iterator[tuple[Metrics, StepCost]]:
-        """Take steps until there have been `total`, yielding each one's metrics and its cost.
+    def train(
+        self, loader: DataSource[StepT], total: int, *, prefetch: bool = True
+    ) -> Iterator[tuple[Metrics, StepCost]]:
+        """Train until `total` steps are done, and yield each step's metrics and cost.
 
-        With `prefetch`, the next step's data are taken and prepared while the device works on this one.
+        With `prefetch`, the next step is loaded and prepared while the device works on the current one.
         """
         self.executor.prepare_training()
-        following: tuple[S, dict[int, P]] | None = None
+        prefetched: tuple[StepT, dict[int, PreparedT]] | None = None
         while self.done < total:
             started = time.perf_counter()
-            step, prepared = following or (next(loader), {})
+            step, prepared = prefetched or (next(loader), {})
             lr, epoch, state = learning_rate(self.config, self.done, total, self.earlier), loader.epochs, None
-            queued = self.executor.within_memory(partial(self._attempt, step, prepared, loader.seed, lr))
+            queued = self.executor.within_memory(partial(self._queue_step, step, prepared, loader.seed, lr))
             if prefetch and self.done + 1 < total:
-                state, following = loader.state_dict(), self._ahead(next(loader))
-            metrics = self._finite(self.read(queued)) | {"learning_rate": lr, "epoch": epoch}
+                state, prefetched = loader.state_dict(), self._prefetch(next(loader))
+            metrics = self._checked(self.read(queued)) | {"learning_rate": lr, "epoch": epoch}
             self.done, self.loader_state = self.done + 1, state or loader.state_dict()
             examples = self.examples(step)
             pairs, tokens = sum(len(e.pairs) for e in examples), sum(e.packed_tokens for e in examples)
             yield metrics, StepCost(len(examples), pairs, tokens, time.perf_counter() - started)
 
-    def _attempt(self, step: S, prepared: dict[int, P], seed: int, lr: float) -> Q:
-        """Queue a step from its beginning. It is prepared again if the micro-batch has shrunk since."""
-        # Random state follows from the step, so a checkpoint restores it on any number of ranks.
+    def _queue_step(self, step: StepT, prepared: dict[int, PreparedT], seed: int, lr: float) -> QueuedT:
+        """Queue a step from its start. If the micro-batch size has shrunk since the prefetch, prepare it again."""
+        # The seed depends only on the step, so resuming restores the random state on any number of ranks.
         set_seed((seed + self.earlier + self.done) % 2**32)
         return self.queue(prepared.get(self.executor.micro_tokens) or self.prepare(step), lr)
 
-    def _ahead(self, step: S) -> tuple[S, dict[int, P]]:
-        """The next step, and its prepared form by the micro-batch's size, unless there is no room for that yet."""
+    def _prefetch(self, step: StepT) -> tuple[StepT, dict[int, PreparedT]]:
+        """The step and its prepared form, keyed by the micro-batch size. That form is omitted if memory is short."""
         try:
             return step, {self.executor.micro_tokens: self.prepare(step)}
         except (MemoryError, RuntimeError) as error:
@@ -131,12 +135,12 @@ class Trainer(ABC, Generic[S, P, Q]):
                 raise
             raise UserError(
                 f"Step {self.done + 1} ran out of memory in the optimizer ({first_line(error)})\n"
-                "Some weights may have changed already, so it is not repeated, and a smaller micro-batch would not "
-                "help. Free the memory that other programs hold, or add task=plan run_dir=null to find settings that "
-                "need less."
+                "Some weights may have changed already, so the step is not retried, and a smaller micro-batch would "
+                "not help. Free the memory that other programs hold, or add task=plan run_dir=null to find settings "
+                "that need less."
             ) from error
 
-    def _finite(self, metrics: Metrics) -> Metrics:
+    def _checked(self, metrics: Metrics) -> Metrics:
         if not all(map(math.isfinite, metrics.values())):
             raise UserError(
                 f"Step {self.done + 1} gave a loss of {metrics['loss']:.4g} and a gradient norm of "

@@ -1,4 +1,4 @@
-"""The optimizer, its schedule, gradient clipping and the guard against a step that is not finite."""
+"""The optimizer, the learning-rate schedule, gradient clipping and the guard against non-finite steps."""
 
 import math
 from functools import partial
@@ -22,7 +22,7 @@ _OPTIMIZERS: dict[str, Any] = {
 
 
 def require_optimizer(config: Train, device: torch.device) -> None:
-    """Refuse an optimizer that cannot run here. It needs no weights."""
+    """Reject an optimizer that cannot run on this device. This needs no weights."""
     if config.optimizer != "adamw_8bit":
         return
     if device.type == "mps":
@@ -31,7 +31,7 @@ def require_optimizer(config: Train, device: torch.device) -> None:
 
 
 def make_optimizer(model: nn.Module, config: Train) -> torch.optim.Optimizer:
-    """`train.optimizer` over the trained weights. Vectors, such as biases and norms, get no weight decay."""
+    """Build `train.optimizer` for the trainable weights. Vectors, such as biases and norms, get no weight decay."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
@@ -41,30 +41,30 @@ def make_optimizer(model: nn.Module, config: Train) -> torch.optim.Optimizer:
     return _OPTIMIZERS[config.optimizer]([group for group in groups if group["params"]], **settings)
 
 
-def learning_rate(config: Train, done: int, total: int, earlier: int = 0) -> float:
-    """The rate of the step that follows `done` steps, as transformers' schedules give it.
+def learning_rate(config: Train, steps_done: int, total: int, inherited_steps: int = 0) -> float:
+    """The learning rate of the next step, as in transformers' schedules.
 
-    The steps of an `earlier` run count towards the warm-up, and not towards the fall.
+    Steps that are inherited from an earlier run count towards the warm-up, but not towards the decay.
     """
-    if earlier + done < config.warmup_steps:
-        return config.lr * (earlier + done) / config.warmup_steps
-    rising = max(0, config.warmup_steps - earlier)
-    progress = (done - rising) / max(1, total - rising)
+    if inherited_steps + steps_done < config.warmup_steps:
+        return config.lr * (inherited_steps + steps_done) / config.warmup_steps
+    warmup_left = max(0, config.warmup_steps - inherited_steps)
+    progress = (steps_done - warmup_left) / max(1, total - warmup_left)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * factors[config.schedule]
 
 
 def gradient_norm(model: nn.Module) -> Tensor:
-    """The norm of all gradients, in fp32 whatever their type."""
+    """The norm of all gradients, computed in fp32 whatever their dtype."""
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    if any(gradient.dtype == torch.bfloat16 for gradient in gradients):  # never sharded ones, which are fp32
+    if any(gradient.dtype == torch.bfloat16 for gradient in gradients):  # sharded gradients are always fp32
         parts = (part for gradient in gradients for (part,) in pieces(gradient))
         return torch.stack([torch.linalg.vector_norm(part, dtype=torch.float32) for part in parts]).norm()
     return full_tensor(nn.utils.get_total_norm(gradients))
 
 
 def update(optimizer: torch.optim.Optimizer, lr: float, loss: Tensor, norm: Tensor, max_norm: float) -> None:
-    """Clip the gradients and take a step, unless the loss or the norm is not finite. Any optimizer will do."""
+    """Clip the gradients and step any optimizer, unless the loss or the norm is not finite."""
     for group in optimizer.param_groups:
         group["lr"] = lr
     finite = (loss + norm).isfinite()
@@ -82,9 +82,9 @@ def update(optimizer: torch.optim.Optimizer, lr: float, loss: Tensor, norm: Tens
 
 
 def _clips_and_skips_itself(optimizer: torch.optim.Optimizer, device: torch.device) -> bool:
-    """Whether its kernel reads `grad_scale` and `found_inf`, which spares clipping a pass and the host a wait.
+    """Whether the optimizer's kernel reads `grad_scale` and `found_inf`, which saves a clipping pass and a sync.
 
-    Other optimizers ignore both, as does fused AdamW on a Mac before torch 2.13.
+    Other optimizers ignore both, and so does fused AdamW on a Mac before torch 2.13.
     """
     fused = type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups)
     return fused and device.type in ("cpu", "cuda")

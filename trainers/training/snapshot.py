@@ -1,4 +1,4 @@
-"""Going back to a model's earlier weights for a while, without loading it again."""
+"""Temporarily restores a model's earlier weights, without loading the model again."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,15 +9,15 @@ from trainers.runtime.rounding import local
 
 
 class TrainedWeights:
-    """A copy of this rank's part of a model's trainable weights as they are now, in the CPU's memory."""
+    """A snapshot, in CPU memory, of this rank's shard of a model's trainable weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self._held = [weight.to("cpu", copy=True) for weight in self._live()]
+        self._stored = [weight.to("cpu", copy=True) for weight in self._current_weights()]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Give the model these weights for the block, and then those that it had."""
+        """Swap the snapshot into the model for the duration of the block."""
         self._swap()
         try:
             yield
@@ -25,10 +25,10 @@ class TrainedWeights:
             self._swap()
 
     def _swap(self) -> None:
-        for at, weight in enumerate(self._live()):
+        for at, weight in enumerate(self._current_weights()):
             current = weight.to("cpu", copy=True)
-            weight.copy_(self._held[at])
-            self._held[at] = current
+            weight.copy_(self._stored[at])
+            self._stored[at] = current
 
-    def _live(self) -> list[Tensor]:
+    def _current_weights(self) -> list[Tensor]:
         return [local(weight) for weight in self.model.parameters() if weight.requires_grad]

@@ -1,4 +1,4 @@
-"""Steps with a loss on each sampled token: GRPO and its relatives."""
+"""The trainer for losses on sampled tokens: GRPO and its relatives."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from conf.schema import Config
 from data.episodes import Episode
 from data.examples import Example
 from trainers.losses.objectives import Metrics
-from trainers.losses.policy_gradient import PolicyLoss, Tokens
+from trainers.losses.policy_gradient import PolicyLoss, TokenBatch
 from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.tokens import completion_log_probs, require_exact_kl, token_shard, with_exact_kl
@@ -25,17 +25,19 @@ T = TypeVar("T")
 
 
 class Reference(Protocol):
+    """Lends the reference model to a function. The model may be in memory only during that call."""
+
     def use(self, work: Callable[[LoadedModel], T]) -> T: ...
 
 
 @dataclass
 class EpisodeBatch:
-    """Scored episodes, in one group for each prompt. A checkpoint between two updates on it stores it as JSON."""
+    """Scored episodes, in one group for each prompt. A checkpoint between two updates stores the batch as JSON."""
 
     groups: list[list[Episode]]
     metrics: Metrics = field(default_factory=dict)  # logged under train/ with each step on this batch
-    advantages: list[float] | None = None  # one for each episode; None for those of `mode.loss`
-    # Log-probabilities of the tokens that need a pass. The first update fills them in, if later ones need them.
+    advantages: list[float] | None = None  # one for each episode; None lets `mode.loss` compute them
+    # Log-probabilities of the tokens that get a forward pass. The first update stores those that later ones need.
     old: list[float] | None = None
     reference: list[float] | None = None
 
@@ -43,29 +45,29 @@ class EpisodeBatch:
     def episodes(self) -> list[Episode]:
         return [episode for group in self.groups for episode in group]
 
-    def examples(self, wanted: Sequence[int]) -> list[Example]:
-        """The episodes at these positions of `episodes`, as one example for each group."""
+    def examples(self, indices: Sequence[int]) -> list[Example]:
+        """The episodes at these indices of `episodes`, as one example for each group."""
         episodes, size = self.episodes, len(self.groups[0])
-        groups = ([episodes[at] for at in own] for _, own in groupby(wanted, key=lambda at: at // size))
+        groups = ([episodes[at] for at in run] for _, run in groupby(indices, key=lambda at: at // size))
         return [Example(group[0].prompt_ids, [episode.to_response() for episode in group]) for group in groups]
 
 
 @dataclass
 class PreparedBatch:
     batch: EpisodeBatch
-    loss: PolicyLoss  # for this many replies, as an epoch's last batch may have fewer
-    share: Shard
-    tokens: Tokens  # on the CPU
-    kept: int  # tokens of the replies that are not dropped, with or without a pass
-    skipped_entropy: float  # the sum over those without one
-    fixed_loss: float
+    loss: PolicyLoss  # set to this batch's size, since an epoch's last batch may be smaller
+    shard: Shard
+    tokens: TokenBatch  # on the CPU
+    kept_tokens: int  # of the episodes that `mode.unfinished` keeps, with or without a forward pass
+    skipped_entropy: float  # summed over the kept tokens that get no forward pass
+    dropped_loss: float
     metrics: Metrics
 
 
 @dataclass
 class QueuedBatch:
     prepared: PreparedBatch
-    scores: Tensor
+    scores: Tensor  # rows of log-probability, entropy, KL and, with a router loss, balance; a column for each token
     loss: Tensor
     norm: Tensor
 
@@ -82,71 +84,71 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
 
     def prepare(self, step: EpisodeBatch) -> PreparedBatch:
         episodes = step.episodes
-        loss = replace(self.loss, replies=len(episodes))
+        loss = replace(self.loss, batch_episodes=len(episodes))
         temperature, router_weight = self.sampling.temperature, self.mode.router_weight
         lengths = torch.tensor([len(episode.completion_ids) for episode in episodes])
         kept = torch.tensor([episode.finished for episode in episodes]) | (self.mode.unfinished == "train")
         advantages, metrics = self._advantages(step, kept, lengths)
-        # Under a built-in loss without a KL term or a router loss, an advantage of 0 gives no gradient.
-        passed = kept if self.mode.beta or router_weight or loss.custom else kept & (advantages != 0)
-        numbers, kept_tokens = _places(passed), int(lengths[kept].sum())
+        # An advantage of 0 gives no gradient, so its episode needs no pass unless the loss has other terms.
+        forwarded = kept if self.mode.beta or router_weight or loss.custom else kept & (advantages != 0)
+        indices, kept_tokens = _indices(forwarded), int(lengths[kept].sum())
         if loss.needs_reference_scores:
-            self._score_reference(step, numbers)
-        reply = torch.tensor(numbers, dtype=torch.long).repeat_interleave(lengths[passed])
+            self._score_reference(step, indices)
+        owner = torch.tensor(indices, dtype=torch.long).repeat_interleave(lengths[forwarded])  # each token's episode
         is_served = self.sampling.engine != "builtin"
-        sampler = [value for at in numbers for value in episodes[at].logprobs] if is_served else None
-        known = (None if values is None else torch.tensor(values) for values in (step.old, step.reference, sampler))
-        tokens = Tokens(reply, lengths[reply], advantages[reply], loss.weights(lengths, kept_tokens)[reply], *known)
-        share = token_shard(
-            self.executor, step.examples(numbers), temperature, training=True, with_balance=router_weight > 0
-        )
+        sampler = [value for at in indices for value in episodes[at].logprobs] if is_served else None
+        log_probs = (None if values is None else torch.tensor(values) for values in (step.old, step.reference, sampler))
+        weights = loss.weights(lengths, kept_tokens)
+        tokens = TokenBatch(owner, lengths[owner], advantages[owner], weights[owner], *log_probs)
+        examples = step.examples(indices)
+        shard = token_shard(self.executor, examples, temperature, training=True, with_balance=router_weight > 0)
         if self.mode.kl == "exact":
-            share = self.reference.use(lambda model: with_exact_kl(share, self.executor, model.scorer, temperature))
-        # The mean of -log p over drawn tokens estimates the entropy that a pass would have found.
-        skipped_entropy = -math.fsum(value for at in _places(kept & ~passed) for value in episodes[at].logprobs)
-        return PreparedBatch(
-            step, loss, share, tokens, kept_tokens, skipped_entropy, loss.of_dropped(advantages[~kept]), metrics
-        )
+            shard = self.reference.use(lambda model: with_exact_kl(shard, self.executor, model.scorer, temperature))
+        # The mean of -log p over sampled tokens estimates the entropy that a forward pass would have computed.
+        skipped_entropy = -math.fsum(value for at in _indices(kept & ~forwarded) for value in episodes[at].logprobs)
+        dropped_loss = loss.dropped_loss(advantages[~kept])
+        return PreparedBatch(step, loss, shard, tokens, kept_tokens, skipped_entropy, dropped_loss, metrics)
 
     def _advantages(self, step: EpisodeBatch, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Metrics]:
         rewards = torch.tensor([math.nan if e.reward is None else e.reward for e in step.episodes], dtype=torch.float64)
-        advantages, alike = self.loss.advantages(rewards.view(len(step.groups), -1))
+        advantages, zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
         if step.advantages is not None:
             return torch.tensor(step.advantages, dtype=torch.float32), {}
         if not self.loss.has_kl_in_reward:
-            return advantages.flatten(), {"frac_reward_zero_std": alike}
-        self._score_reference(step, numbers := _places(kept))
+            return advantages.flatten(), {"frac_reward_zero_std": zero_std}
+        # RLOO subtracts each completion's KL from its reward before it computes the advantages.
+        self._score_reference(step, indices := _indices(kept))
         if step.old is None:
-            step.old = completion_log_probs(self.executor, step.examples(numbers), self.sampling.temperature).tolist()
-        gaps = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
-        rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), gaps, alpha=-self.mode.beta)
-        advantages, still_alike = self.loss.advantages(rewards.view(len(step.groups), -1))
-        return advantages.flatten(), {"frac_reward_zero_std": still_alike, "frac_raw_reward_zero_std": alike}
+            step.old = completion_log_probs(self.executor, step.examples(indices), self.sampling.temperature).tolist()
+        log_ratios = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
+        rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), log_ratios, alpha=-self.mode.beta)
+        advantages, penalized_zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
+        return advantages.flatten(), {"frac_reward_zero_std": penalized_zero_std, "frac_raw_reward_zero_std": zero_std}
 
-    def _score_reference(self, step: EpisodeBatch, numbers: list[int]) -> None:
+    def _score_reference(self, step: EpisodeBatch, indices: list[int]) -> None:
         if step.reference is None:
-            given = (step.examples(numbers), self.sampling.temperature)
+            given = (step.examples(indices), self.sampling.temperature)
             step.reference = self.reference.use(lambda model: completion_log_probs(model.executor, *given)).tolist()
 
     def queue(self, prepared: PreparedBatch, lr: float) -> QueuedBatch:
         tokens, loss_of = prepared.tokens.to(self.executor.ranks.device), partial(self._loss_of, prepared.loss)
-        scores = self.executor.backward(prepared.share, lambda micro, own: loss_of(own, tokens[micro.places]))
-        prepared.share.micro_batches = []  # they may hold the reference's states
+        scores = self.executor.backward(prepared.shard, lambda micro, part: loss_of(part, tokens[micro.places]))
+        prepared.shard.micro_batches = []  # frees the reference's hidden states, which an exact KL holds
         queued = QueuedBatch(prepared, scores, loss_of(scores, tokens), gradient_norm(self.executor.scorer))
         self._update(lr, queued.loss, queued.norm)
         return queued
 
-    def _loss_of(self, loss: PolicyLoss, scores: Tensor, tokens: Tokens) -> Tensor:
-        own, weight = loss(scores, tokens), self.mode.router_weight
-        return own + weight * _router_loss(loss, scores, tokens) if weight else own
+    def _loss_of(self, loss: PolicyLoss, scores: Tensor, tokens: TokenBatch) -> Tensor:
+        policy_loss, weight = loss(scores, tokens), self.mode.router_weight
+        return policy_loss + weight * _router_loss(loss, scores, tokens) if weight else policy_loss
 
     def read(self, queued: QueuedBatch) -> Metrics:
         prepared, scores = queued.prepared, queued.scores.cpu()
         batch, tokens = prepared.batch, prepared.tokens
-        metrics = prepared.loss.metrics(scores, tokens, prepared.kept) | prepared.metrics
-        metrics |= {"loss": queued.loss.item() + prepared.fixed_loss, "grad_norm": queued.norm.item()}
-        if prepared.kept:
-            metrics["entropy"] = (scores[1].sum().item() + prepared.skipped_entropy) / prepared.kept
+        metrics = prepared.loss.metrics(scores, tokens, prepared.kept_tokens) | prepared.metrics
+        metrics |= {"loss": queued.loss.item() + prepared.dropped_loss, "grad_norm": queued.norm.item()}
+        if prepared.kept_tokens:
+            metrics["entropy"] = (scores[1].sum().item() + prepared.skipped_entropy) / prepared.kept_tokens
         if self.mode.router_weight:
             metrics["router_loss"] = _router_loss(prepared.loss, scores, tokens).item()
         if batch.old is None and self.mode.updates > 1:
@@ -154,10 +156,10 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         return metrics
 
 
-def _router_loss(loss: PolicyLoss, scores: Tensor, tokens: Tokens) -> Tensor:
-    """A share of the mean over the batch's replies. Each token carries its reply's."""
-    return (scores[3] / tokens.length).sum() / loss.replies
+def _router_loss(loss: PolicyLoss, scores: Tensor, tokens: TokenBatch) -> Tensor:
+    """These tokens' part of the mean load-balancing loss over episodes. Each token carries its episode's value."""
+    return (scores[3] / tokens.length).sum() / loss.batch_episodes
 
 
-def _places(flags: Tensor) -> list[int]:
+def _indices(flags: Tensor) -> list[int]:
     return flags.nonzero()[:, 0].tolist()

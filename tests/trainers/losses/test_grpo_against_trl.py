@@ -46,7 +46,7 @@ NARROW = {"mode.clip": 0.05, "mode.clip_high": 0.1}
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
-    """A folder with prompts, a reward, a tiny model that ends about half of its replies, and an adapter for it."""
+    """A folder with prompts, a reward, a tiny model that ends about half of its completions, and an adapter for it."""
     home = tmp_path_factory.mktemp("grpo")
     model, tokenizer = tiny.tiny_model(AutoModelForCausalLM, tiny.tiny_config()), tiny.tiny_tokenizer()
     model.get_input_embeddings().weight.data[:, 0] = 0.3  # the same in every token, so that it acts as a bias
@@ -118,7 +118,7 @@ def steps_of_trl(home, loss, settings, ours):
         **options,
     )
     model, tokenizer = AutoModelForCausalLM.from_pretrained(home / "model"), tiny.tiny_tokenizer()
-    tokenizer.pad_token = tokenizer.eos_token  # TRL takes a drawn padding token for an end
+    tokenizer.pad_token = tokenizer.eos_token  # TRL takes a sampled padding token for an end
 
     def function(**_):
         pytest.fail("TRL scored the samples anew")
@@ -135,9 +135,9 @@ def steps_of_trl(home, loss, settings, ours):
     return [line for line in trainer.state.log_history if "loss" in line]
 
 
-def skips_replies(samples, step):
-    drawn = max(line["step"] for line in samples if line["step"] <= step)
-    return any(KINDS[line["index"]] != "varied" for line in samples if line["step"] == drawn)
+def skips_completions(samples, step):
+    sampled = max(line["step"] for line in samples if line["step"] <= step)
+    return any(KINDS[line["index"]] != "varied" for line in samples if line["step"] == sampled)
 
 
 def assert_agree(home, loss, settings, ours):
@@ -146,8 +146,8 @@ def assert_agree(home, loss, settings, ours):
     compared = set()
     for line, theirs in zip(lines, steps_of_trl(home, loss, settings, ours), strict=True):
         shared = {name: value for name, value in theirs.items() if f"train/{name}" in line and value is not None}
-        del shared["epoch"]  # ours counts the prompts that have been drawn
-        if not settings.get("mode.beta") and skips_replies(samples, line["step"]):
+        del shared["epoch"]  # ours counts the prompts that have been sampled
+        if not settings.get("mode.beta") and skips_completions(samples, line["step"]):
             del shared["entropy"]  # their part of ours is an estimate
         assert {name: line[f"train/{name}"] for name in shared} == pytest.approx(shared, rel=1e-4, abs=1e-6), line
         compared |= shared.keys()

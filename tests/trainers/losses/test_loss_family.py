@@ -11,7 +11,7 @@ from data.errors import UserError
 from tests.support import pair_rows, plain_log_prob
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
-from trainers.training import loop
+from trainers.training import sequence_trainer
 
 ROWS = pair_rows(4)
 LABELLED = [
@@ -43,9 +43,9 @@ def flat_gradient(weights):
 @pytest.fixture
 def ours(run, monkeypatch):
     """The first step's loss and gradient, with each example in a micro-batch of its own."""
-    found, norm = [], loop.gradient_norm
+    found, norm = [], sequence_trainer.gradient_norm
     monkeypatch.setattr(
-        loop, "gradient_norm", lambda model: found.append(flat_gradient(model.parameters())) or norm(model)
+        sequence_trainer, "gradient_norm", lambda model: found.append(flat_gradient(model.parameters())) or norm(model)
     )
 
     def step(*overrides, rows=ROWS):
@@ -101,13 +101,13 @@ def test_orpo_has_trls_value_and_gradient_but_for_the_prompts_in_its_sft_term(ou
     loss, gradient, summary, _ = ours("mode.loss=orpo")
     model, tokenizer = new_model(), tiny.tiny_tokenizer()
     prompts = [tokenizer(row["prompt"]).input_ids for row in ROWS]
-    replies = [[*tokenizer(row["chosen"]).input_ids[1:], tokenizer.eos_token_id] for row in ROWS]
+    completions = [[*tokenizer(row["chosen"]).input_ids[1:], tokenizer.eos_token_id] for row in ROWS]
 
     def sft_term(pairs):
         return -sum(plain_log_prob(model, *pair) for pair in pairs) / sum(len(trained) for _, trained in pairs)
 
-    split = list(zip(prompts, replies, strict=True))
-    difference = sft_term([(prompt[:1], prompt[1:] + reply) for prompt, reply in split]) - sft_term(split)
+    split = list(zip(prompts, completions, strict=True))
+    difference = sft_term([(prompt[:1], prompt[1:] + completion) for prompt, completion in split]) - sft_term(split)
     difference.backward()
     assert_same(
         (loss + difference.item(), gradient + flat_gradient(model.parameters())), theirs("ORPO", orpo, tmp_path)

@@ -108,7 +108,7 @@ def test_extreme_scores_give_finite_losses_and_gradients(loss):
     assert values.isfinite().all() and torch.autograd.grad(values.sum(), policy)[0].isfinite().all()
 
 
-def test_in_a_kto_batch_of_three_no_row_keeps_its_reply_and_each_is_cut_to_fit():
+def test_in_a_kto_batch_of_three_no_row_keeps_its_completion_and_each_is_cut_to_fit():
     examples = [Example([at] * size, [Response([at] * (6 - size))]) for at, size in enumerate([5, 1, 3])]
     mismatched = collate_kto(examples, 6).mismatched
     assert [(row.prompt, row.responses[0].ids) for row in mismatched] == [

@@ -1,4 +1,4 @@
-"""Rewards and replies, without a run."""
+"""Rewards and episodes, without a run."""
 
 from unittest.mock import patch
 
@@ -24,9 +24,9 @@ def of_functions(*functions, **settings):
         return rewards_of(Reward(terms, **settings))
 
 
-def reply(text, prompt=CHAT, ids=(1, 2), **columns):
+def make_episode(text, prompt=CHAT, ids=(1, 2), **columns):
     return episode(text, prompt, ids=ids, columns=columns)
 
 
-def totals(rewards, *replies):
-    return [grade.reward for grade in rewards(replies)[0]]
+def totals(rewards, *episodes):
+    return [grade.reward for grade in rewards(episodes)[0]]

@@ -1,11 +1,12 @@
-"""What `exact` and `math` take for a reply's answer, and for a row's."""
+"""What `exact` and `math` take for a completion's answer, and for a row's."""
 
 from dataclasses import replace
 
 import pytest
 
 from data.errors import UserError
-from tests.trainers.rewards.samples import reply
+from tests.episodes import turn_of
+from tests.trainers.rewards.samples import make_episode
 from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.equality import MathEquality
 from trainers.rewards.equality_worker import is_equal
@@ -24,7 +25,7 @@ class MathHere(MathEquality):
 
 
 def grade(compare, text, answer):
-    return KnownAnswer("answer", compare, Reasoning())([reply(text, answer=answer)])[0]
+    return KnownAnswer("answer", compare, Reasoning())([make_episode(text, answer=answer)])[0]
 
 
 @pytest.mark.parametrize(
@@ -233,9 +234,11 @@ def test_math_compares_answers_as_mathematics(text, answer, right):
     assert grade(MathHere(), text, answer) == right
 
 
-def test_a_reply_that_reached_the_limit_is_never_correct():
-    whole = reply("\\boxed{18}", answer=18)
-    assert KnownAnswer("answer", is_exact, Reasoning())([whole, replace(whole, finished=False)]) == [1, 0]
+def test_a_completion_that_reached_the_limit_is_never_correct():
+    whole = make_episode("\\boxed{18}", answer=18)
+    assert KnownAnswer("answer", is_exact, Reasoning())(
+        [whole, replace(whole, turns=[turn_of([1, 2], finished=False)])]
+    ) == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -248,14 +251,14 @@ def test_a_reply_that_reached_the_limit_is_never_correct():
     ],
 )
 def test_dots_in_the_column_reach_into_an_object(column, row):
-    assert KnownAnswer(column, is_exact, Reasoning())([reply("4", **row), reply("5", **row)]) == [1, 0]
+    assert KnownAnswer(column, is_exact, Reasoning())([make_episode("4", **row), make_episode("5", **row)]) == [1, 0]
 
 
 def test_a_blank_answer_does_not_apply_and_a_wrong_column_is_refused():
     term = KnownAnswer("rule.truth", is_exact, Reasoning())
     blank = [None, {"truth": None}, {"truth": " "}, {"truth": []}]
-    assert term([reply("None", rule=rule) for rule in blank]) == [Skipped("the row has no answer")] * 4
+    assert term([make_episode("None", rule=rule) for rule in blank]) == [Skipped("the row has no answer")] * 4
     with pytest.raises(UserError, match=r"has no 'truth', only \['style'\]"):
-        term([reply("4", rule={"style": "4"})])
+        term([make_episode("4", rule={"style": "4"})])
     with pytest.raises(UserError, match=r"as rule\.truth\.FIELD"):
-        term([reply("4", rule={"truth": {"value": 4}})])
+        term([make_episode("4", rule={"truth": {"value": 4}})])

@@ -12,12 +12,12 @@ from data.layouts.turns import turn
 from data.records import Record
 from tests.episodes import episode
 from tests.support import configure
-from tests.trainers.rewards.samples import reply, rewards_of, totals
+from tests.trainers.rewards.samples import make_episode, rewards_of, totals
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
 
-# It ends a conversation with a token of its own, and drops a reply's reasoning.
+# It ends a conversation with a token of its own, and drops a completion's reasoning.
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content.split('</think>')[-1] }}<|end|>\n{% endfor %}"
     "{{ '<|assistant|>' if add_generation_prompt else '<|system|>' }}"
@@ -103,7 +103,7 @@ def test_a_reward_models_revision_is_the_commit_that_scores(tmp_path, monkeypatc
         (refs / name).write_text(commit := str(digit) * 40)
         score = saved(refs.with_name("snapshots") / commit, tiny.tiny_config(), tokenizer)
     config = configure("mode=grpo", "reward=model", "reward.path=me/scorer", "reward.revision=v1")
-    assert totals(rewards_of(config.reward), reply(" fine", "It was")) == [score(tokenizer("It was fine"))]
+    assert totals(rewards_of(config.reward), make_episode(" fine", "It was")) == [score(tokenizer("It was fine"))]
 
 
 @pytest.mark.hub

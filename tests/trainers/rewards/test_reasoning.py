@@ -1,4 +1,4 @@
-"""The text that rewards get of a reply with reasoning, and the part of it that is graded."""
+"""The text that rewards get of a completion with reasoning, and the part of it that is graded."""
 
 from pathlib import Path
 
@@ -28,13 +28,13 @@ def tokenizer_of(template, special):
     return tokenizer
 
 
-def seen(tokenizer, written, begun=""):
-    """A reply's text for the rewards, and what follows its reasoning."""
-    rendered = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False) + begun
-    asked, drawn = tokenizer([rendered, written + "<|pad|>"], add_special_tokens=False).input_ids
-    record = Record([*ASKED, turn("assistant", begun)] if begun else ASKED)
+def seen(tokenizer, written, prefill=""):
+    """A completion's text for the rewards, and what follows its reasoning."""
+    rendered = tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, tokenize=False) + prefill
+    asked, sampled = tokenizer([rendered, written + "<|pad|>"], add_special_tokens=False).input_ids
+    record = Record([*ASKED, turn("assistant", prefill)] if prefill else ASKED)
     text = episode_of(
-        Prompt(0, asked, record, {}, ""), turn_of([*drawn, tokenizer.eos_token_id], True, asked), tokenizer
+        Prompt(0, asked, record, {}, ""), turn_of([*sampled, tokenizer.eos_token_id], True, asked), tokenizer
     ).text
     return text, reasoning_of(tokenizer).after(text)
 
@@ -65,11 +65,11 @@ def test_rewards_see_both_markers_and_no_other_special_token(template, special, 
     assert seen(tokenizer, f"{opening}Try 3") == (f"{opened}{opening}Try 3", None)
 
 
-def test_a_prompt_that_closes_the_reasoning_opens_none_and_a_begun_turn_may():
+def test_a_prompt_that_closes_the_reasoning_opens_none_and_a_prefill_may():
     assert seen(tokenizer_of("qwen3_5_nothink", "<think> </think>"), "4") == ("4", "4")
     tokenizer = tokenizer_of("qwen3", "<think> </think>")
-    assert seen(tokenizer, " try 3", begun="<think>Let me") == ("<think> try 3", None)
-    assert seen(tokenizer, " is 4", begun="<think>Hm</think>It") == (" is 4", "is 4")
+    assert seen(tokenizer, " try 3", prefill="<think>Let me") == ("<think> try 3", None)
+    assert seen(tokenizer, " is 4", prefill="<think>Hm</think>It") == (" is 4", "is 4")
 
 
 @pytest.mark.parametrize(
@@ -83,6 +83,6 @@ def test_a_prompt_that_closes_the_reasoning_opens_none_and_a_begun_turn_may():
 )
 def test_a_prompt_and_its_continuation_hold_the_opening_marker_once(prompt, rendered, continuation):
     tokenizer = tiny.tiny_tokenizer()
-    asked, drawn = tokenizer([rendered, " see</think>4"], add_special_tokens=False).input_ids
-    text = episode_of(Prompt(0, asked, Record(prompt), {}, ""), turn_of(drawn, False, asked), tokenizer).text
+    asked, sampled = tokenizer([rendered, " see</think>4"], add_special_tokens=False).input_ids
+    text = episode_of(Prompt(0, asked, Record(prompt), {}, ""), turn_of(sampled, False, asked), tokenizer).text
     assert text.startswith("<think>") and reasoning_of(tokenizer).continuing(prompt, text) == continuation

@@ -20,7 +20,7 @@ from trainers.rewards.rewards import Rewards
 def rewards(**term):
     rendering = Rendering(tiny.tiny_tokenizer(), Data())
     made = Rewards(Reward({"only": Term(**term)}), rendering, torch.device("cpu"), torch.float32, False, None)
-    return lambda *replies: [grade.reward for grade in made(replies)[0]]
+    return lambda *episodes: [grade.reward for grade in made(episodes)[0]]
 
 
 def reply(prompt, text, **columns):
@@ -89,7 +89,7 @@ def test_a_classifiers_template_gets_the_runs_date_and_options_under_the_rows(tm
     assert classifier([episode("Hello", record)]) == pytest.approx([expected], abs=1e-5)
 
 
-def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_reply(tmp_path, caplog):
+def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_completion(tmp_path, caplog):
     tokenizer = tiny.tiny_tokenizer()
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     config = BertConfig(vocab_size=len(tokenizer), max_position_embeddings=8, initializer_range=0.5, **sizes)
@@ -99,7 +99,7 @@ def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_reply(tmp_
     tokenizer.save_pretrained(tmp_path)
     expected = model(**tokenizer("ion? No", return_tensors="pt")).logits.item()
     assert rewards(path=str(tmp_path))(reply("A long question?", " No")) == pytest.approx([expected], abs=1e-5)
-    assert "1 samples are cut to the 8 tokens" in caplog.text
+    assert "1 samples are truncated to the 8 tokens" in caplog.text
 
 
 def test_a_language_model_is_refused_as_a_reward(tmp_path):

@@ -17,12 +17,12 @@ VLLM = ("mode=grpo", "reward=brevity", "sampling.engine=vllm", "sampling.url=htt
 
 
 @pytest.mark.slow
-def test_rounds_on_the_server_train_on_what_the_builtin_sampler_would_draw(run, serve, held_out):
+def test_rounds_on_the_server_train_on_what_the_builtin_sampler_would_sample(run, serve, held_out):
     server, greedy = serve(), ("sampling.temperature=0", "mode.processor=rs", "mode.threshold=-1", "train.lr=0.01")
     settings = (*ROUNDS, *SMALL, *greedy, held_out)
     served, own = run(*settings, *on(server), rows=PROMPTS), run(*settings, f"model.path={server.path}", rows=PROMPTS)
-    replies = [[line["reply_ids"] for line in served.lines(f"rounds/{number}/samples.jsonl")] for number in (1, 2)]
-    assert sorted(replies[0]) != sorted(replies[1])
+    completions = [[line["reply_ids"] for line in served.lines(f"rounds/{number}/samples.jsonl")] for number in (1, 2)]
+    assert sorted(completions[0]) != sorted(completions[1])
     for file in ("reference_replies.jsonl", "rounds/2/samples.jsonl", "rounds/2/replies.jsonl"):
         assert served.lines(file) == own.lines(file)
     assert len(server.bodies("collective_rpc")) == 5 and not (served.folder / ".vllm").exists()

@@ -41,7 +41,7 @@ def revive(server):
     server.before = lambda route, body: None
 
 
-def replies(result, step):
+def completions(result, step):
     return [line["reply_ids"] for line in result.lines("samples.jsonl") if line["step"] == step]
 
 
@@ -49,7 +49,7 @@ def same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(one.weights(), other.weights(), rtol=0, atol=tolerance)
 
 
-def test_ahead_a_batch_is_drawn_while_the_last_one_trains_from_the_weights_before_it(run, serve, monkeypatch):
+def test_ahead_a_batch_is_sampled_while_the_last_one_trains_from_the_weights_before_it(run, serve, monkeypatch):
     server, asked, trained, overlaps = serve(), threading.Event(), threading.Event(), []
     unchanged = run(*STEPS, *on(server), "train.lr=1e-12")
     second, queue = in_batch(2), TokenTrainer.queue
@@ -69,7 +69,7 @@ def test_ahead_a_batch_is_drawn_while_the_last_one_trains_from_the_weights_befor
     monkeypatch.setattr(TokenTrainer, "queue", train)
     ahead = run(*STEPS, *on(server), "sampling.ahead=true")
     assert overlaps == [True] * (BATCH + 3)
-    assert replies(ahead, 2) == replies(unchanged, 2) and replies(ahead, 3) != replies(unchanged, 3)
+    assert completions(ahead, 2) == completions(unchanged, 2) and completions(ahead, 3) != completions(unchanged, 3)
     first, *later = ahead.curve(GAP)
     assert first < 1e-4 and min(later) > 0.1
     assert [body.get("n") for body in server.bodies("completions")].count(SAMPLES) == 2 * 3 * BATCH
@@ -78,7 +78,7 @@ def test_ahead_a_batch_is_drawn_while_the_last_one_trains_from_the_weights_befor
 @pytest.mark.parametrize(
     "settings", [(), *(pytest.param(more, marks=pytest.mark.slow) for more in (LORA, ("mode.updates=2",)))]
 )
-def test_a_dead_server_ends_the_run_with_a_checkpoint_from_which_it_goes_on(settings, run, serve, capsys):
+def test_a_dead_server_ends_the_run_with_a_checkpoint_from_which_it_resumes(settings, run, serve, capsys):
     server = serve()
     settings = (*STEPS, *on(server), *settings)
     whole = run(*settings)
@@ -124,5 +124,6 @@ def test_two_ranks_lose_a_server_together_and_end_as_one_process_does(settings, 
     assert done.returncode and "Saved step 1." in done.stdout and "repeat the command:" in done.stdout + done.stderr
     revive(server)
     launch(tmp_path, *settings, f"run_dir={result.folder}", ranks=2)
-    assert all(replies(result, step) == replies(alone, step) for step in (1, 2, 3)) and max(result.curve(GAP)) < 1e-4
+    assert all(completions(result, step) == completions(alone, step) for step in (1, 2, 3))
+    assert max(result.curve(GAP)) < 1e-4
     same_weights(result, alone, 1e-5)

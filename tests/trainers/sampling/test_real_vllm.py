@@ -137,7 +137,7 @@ def test_the_stand_in_answers_as_vllm_does(for_lora, serve, tmp_path):
     [(LORA,), (LORA, "model.quantization=nf4"), (LORA, "model.lora.targets=[q_proj,lm_head]"), (), (LORA,)],
     ids=["LoRA", "QLoRA", "merged", "full weights", "LoRA after them"],
 )
-def test_vllm_draws_with_the_policys_tempered_log_probabilities_after_each_update(settings, for_lora, tmp_path):
+def test_vllm_samples_with_the_policys_tempered_log_probabilities_after_each_update(settings, for_lora, tmp_path):
     with opened(tmp_path, *on(for_lora), "sampling.temperature=0.7", *settings) as session:
         for asleep in (False, True):
             session.update()

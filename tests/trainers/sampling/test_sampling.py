@@ -42,39 +42,39 @@ def sampler(model, layout="auto", stops=(2,), **settings):
     return SamplingEngine(scorer, Sampling(**{"max_new_tokens": 10} | settings), list(stops), VOCABULARY).sample
 
 
-def to_rounding(drawn):
-    """Equal to the same replies, whose log-probabilities may be rounded otherwise."""
-    return [[replace(s, logprobs=pytest.approx(s.logprobs, abs=1e-4)) for s in own] for own in drawn]
+def to_rounding(sampled):
+    """Equal to the same completions, whose log-probabilities may be rounded otherwise."""
+    return [[replace(s, logprobs=pytest.approx(s.logprobs, abs=1e-4)) for s in own] for own in sampled]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_replies_are_those_of_plain_forward_passes(family, caplog):
+def test_greedy_completions_are_those_of_plain_forward_passes(family, caplog):
     model, expected = build(family), []
     for prompt in PROMPTS:
         ids = list(prompt)
         while len(ids) < len(prompt) + 10 and (ids == prompt or ids[-1] not in MANY_STOPS):
             ids.append(model(torch.tensor([ids])).logits[0, -1].argmax().item())
         expected.append([ids[len(prompt) :]] * 2)
-    drawn = sampler(model, stops=MANY_STOPS, temperature=0)(PROMPTS, 2, SEEDS)
-    assert [[sample.ids for sample in samples] for samples in drawn] == expected
+    sampled = sampler(model, stops=MANY_STOPS, temperature=0)(PROMPTS, 2, SEEDS)
+    assert [[sample.ids for sample in samples] for samples in sampled] == expected
     assert "Continuous batching is not used" not in caplog.text
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_next", "falcon_h1"])
 def test_samples_depend_on_the_seed_and_not_on_batching_or_the_engine(family):
-    def draw(*arguments, seeds=SEEDS, **settings):
+    def generate(*arguments, seeds=SEEDS, **settings):
         return sampler(build(family), *arguments, stops=MANY_STOPS, **settings)(PROMPTS, 4, seeds)
 
-    assert draw(batch_tokens=1) == to_rounding(draw()) == draw("padded")
-    assert to_rounding(draw()) != draw(seeds=[[3], [4], [5]])
-    assert len({len(sample.ids) for samples in draw() for sample in samples}) > 3
+    assert generate(batch_tokens=1) == to_rounding(generate()) == generate("padded")
+    assert to_rounding(generate()) != generate(seeds=[[3], [4], [5]])
+    assert len({len(sample.ids) for samples in generate() for sample in samples}) > 3
 
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "min_p"),
     [(1.0, 0, 1.0, 0), (0.3, 0, 1.0, 0), (0.3, 0, 0.5, 0), (1.0, 5, 1.0, 0), (0.7, 0, 1.0, 0.3), (1.0, 20, 0.7, 0.1)],
 )
-def test_tokens_are_drawn_with_the_models_probabilities(temperature, top_k, top_p, min_p):
+def test_tokens_are_sampled_with_the_models_probabilities(temperature, top_k, top_p, min_p):
     model = build("llama")
     wanted = (model(torch.tensor([[5]])).logits[0, -1] / temperature).softmax(0).detach()
     ranked, order = wanted.sort(descending=True)
@@ -99,58 +99,58 @@ def test_the_models_own_generation_settings_are_not_used(layout):
     assert model.generation_config.top_k == 1
 
 
-def test_prompts_that_begin_alike_are_read_once_as_far_as_they_do():
+def test_prompts_compute_their_shared_prefix_once():
     model, tokens = build("llama"), []
-    draw = sampler(model, max_new_tokens=1)
+    generate = sampler(model, max_new_tokens=1)
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
-    draw([[5, 6, 7, 8], [5, 6, 7, 9], [5, 6, 7, 9]], 2, SEEDS)
+    generate([[5, 6, 7, 8], [5, 6, 7, 9], [5, 6, 7, 9]], 2, SEEDS)
     assert tokens == [5]
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5", "bamba"])
 def test_a_prompt_is_computed_once_and_a_finished_row_no_more(family):
     model, tokens = build(family), []
-    draw = sampler(model, stops=MANY_STOPS)
+    generate = sampler(model, stops=MANY_STOPS)
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
-    (samples,) = draw(PROMPTS[:1], 6, SEEDS[:1])
+    (samples,) = generate(PROMPTS[:1], 6, SEEDS[:1])
     assert sum(tokens) == len(PROMPTS[0]) + sum(len(sample.ids) - 1 for sample in samples) < 8 + 6 * 9
 
 
-def test_the_cache_grows_with_the_replies_and_not_with_their_limit(monkeypatch):
+def test_the_cache_grows_with_the_completions_and_not_with_their_limit(monkeypatch):
     capacities, layer = [], decoding.Cache.layer
 
     def watched(self, *arguments):
         capacities.append((found := layer(self, *arguments))[0].shape[2])
         return found
 
-    draw = sampler(build("llama"), stops=MANY_STOPS, max_new_tokens=4096)
-    monkeypatch.setattr(decoding, "_SPARE", 1)
+    generate = sampler(build("llama"), stops=MANY_STOPS, max_new_tokens=4096)
+    monkeypatch.setattr(decoding, "_MIN_GROWTH", 1)
     monkeypatch.setattr(decoding.Cache, "layer", watched)
-    drawn = draw(PROMPTS, 2, SEEDS)
-    longest = max(len(prompt) + sum(len(s.ids) for s in own) for prompt, own in zip(PROMPTS, drawn, strict=True))
+    sampled = generate(PROMPTS, 2, SEEDS)
+    longest = max(len(prompt) + sum(len(s.ids) for s in own) for prompt, own in zip(PROMPTS, sampled, strict=True))
     assert min(capacities) < max(capacities) <= 1.5 * longest
-    assert to_rounding(drawn) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=4096)(PROMPTS, 2, SEEDS)
+    assert to_rounding(sampled) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=4096)(PROMPTS, 2, SEEDS)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "bamba"])
-def test_a_kept_cache_gives_the_same_replies_and_a_turn_costs_no_more_as_a_chat_grows(family):
+def test_a_kept_cache_gives_the_same_completions_and_a_turn_costs_no_more_as_a_chat_grows(family):
     model, tokens, costs = build(family), [], []
-    drawing = SamplingEngine(scorer := Scorer(model), Sampling(max_new_tokens=3), [2], VOCABULARY)
+    engine = SamplingEngine(scorer := Scorer(model), Sampling(max_new_tokens=3), [2], VOCABULARY)
     cache, prompt = PromptCache.of(scorer), [5, 6, 7]
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
     for turn in range(7):
-        expected, reply = [], []
-        drawing.stream(prompt, [turn], expected.append)
+        expected, completion = [], []
+        engine.stream(prompt, [turn], expected.append)
         tokens.clear()
-        drawing.stream(prompt, [turn], reply.append, cache)
-        assert reply == expected
+        engine.stream(prompt, [turn], completion.append, cache)
+        assert completion == expected
         costs.append(sum(tokens))
-        # After the first turn, the template rewrites the end of each prompt and its reply.
-        prompt = [*(prompt[:-1] if turn else prompt + reply), 30 + turn, 8, 9, 10]
+        # After the first turn, the template rewrites the end of each prompt and its completion.
+        prompt = [*(prompt[:-1] if turn else prompt + completion), 30 + turn, 8, 9, 10]
     assert costs[1] == 7 and costs[4] == costs[5] == costs[6] <= 9
 
 
-def test_only_the_reply_decides_whether_it_ended():
+def test_only_the_completion_decides_whether_it_ended():
     (samples,) = sampler(build("llama"), stops=MANY_STOPS, max_new_tokens=4)([[5, 100, 100, 6]], 20, [[0]])
     assert {sample.finished for sample in samples} == {True, False}
     for sample in samples:
@@ -164,21 +164,21 @@ def test_a_continuation_keeps_the_space_that_starts_it():
     assert Reasoning().decode(turn_of([4, 5, 2], prompt_ids=[1, 3]), tokenizer, after_input=True) == " was great"
 
 
-def test_a_waiting_prompt_takes_a_slot_while_the_other_slot_goes_on():
+def test_a_waiting_prompt_takes_a_slot_while_the_other_slot_continues():
     model, passes = build("llama"), []
-    draw = sampler(model, stops=MANY_STOPS, max_new_tokens=20, batch_tokens=2 * (7 + 20))
+    generate = sampler(model, stops=MANY_STOPS, max_new_tokens=20, batch_tokens=2 * (7 + 20))
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: passes.append(ids[0].numel()))
     prompts, seeds = [[at] * 7 for at in range(3, 9)], [[at] for at in range(6)]
-    drawn = draw(prompts, 1, seeds)
+    sampled = generate(prompts, 1, seeds)
     assert passes[0] == 2 * 7 and passes.count(7 + 1) >= 2
-    assert to_rounding(drawn) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=20)(prompts, 1, seeds)
+    assert to_rounding(sampled) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=20)(prompts, 1, seeds)
 
 
-def test_more_replies_than_a_slot_holds_are_the_same_replies():
-    def draw(layout):
+def test_more_completions_than_a_slot_holds_are_the_same_completions():
+    def generate(layout):
         return sampler(build("qwen3"), layout, MANY_STOPS, batch_tokens=300)(PROMPTS, 11, SEEDS)
 
-    assert to_rounding(draw("packed")) == draw("padded")
+    assert to_rounding(generate("packed")) == generate("padded")
 
 
 def test_a_cache_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
@@ -201,12 +201,12 @@ def test_the_cache_and_the_cast_weights_are_freed_as_sampling_ends_without_a_col
             return result
 
     choose_packing(scorer := Scorer(build(family), torch.bfloat16), "packed", 64)
-    drawing, made = SamplingEngine(scorer, Sampling(max_new_tokens=2), [2], VOCABULARY), []
+    engine, made = SamplingEngine(scorer, Sampling(max_new_tokens=2), [2], VOCABULARY), []
     assert decoding.batches_continuously(scorer)
     gc.disable()
     try:
         with Made():
-            drawing.sample(PROMPTS, 2, SEEDS)
+            engine.sample(PROMPTS, 2, SEEDS)
         assert made and not any(storage() is not None for storage in made)
     finally:
         gc.enable()

@@ -26,7 +26,7 @@ CASES = {
 QUICK = ("tied, LoRA", "merged on request", "quantized", "multimodal")
 
 
-def draws_as_the_policy(session):
+def samples_as_the_policy(session):
     model = session.policy.scorer.model
     for _ in range(2):
         session.update()
@@ -44,7 +44,7 @@ def test_the_server_is_given_what_the_policy_computes_with(case, serve, tmp_path
     model, settings, reloads = CASES[case]
     server = serve(saved(model(), tmp_path / "model"))
     with opened(tmp_path, *on(server), "sampling.max_new_tokens=2", "sampling.temperature=0.7", *settings) as session:
-        draws_as_the_policy(session)
+        samples_as_the_policy(session)
     assert len(server.bodies("collective_rpc")) == reloads
     assert len(server.bodies("load_lora_adapter")) == (2 if reloads < 2 else 0)
 
@@ -56,7 +56,7 @@ def test_a_run_that_starts_from_an_adapter_is_served_on_its_base(kind, reloads, 
     adapted = get_peft_model(plain_model(), settings)
     adapted.peft_config["default"].base_model_name_or_path = str(base)
     with opened(tmp_path, *on(server), f"model.path={saved(adapted, tmp_path / 'adapter')}", *LORA) as session:
-        draws_as_the_policy(session)
+        samples_as_the_policy(session)
     assert f"vllm serve {base} " in capsys.readouterr().out
     assert len(server.bodies("collective_rpc")) == reloads
 
@@ -72,7 +72,7 @@ def test_added_tokens_are_sent_in_spare_rows_and_refused_without_any(serve, tmp_
     server = serve(saved(plain_model(vocab_size=270), tmp_path / "model"))
     with opened(tmp_path, *on(server), *chatml) as session:
         assert max(session.prompts[0].ids) >= 263
-        draws_as_the_policy(session)
+        samples_as_the_policy(session)
 
 
 def test_an_adapter_on_a_tied_head_is_refused(serve, tmp_path):
@@ -96,7 +96,7 @@ def test_an_adapter_gets_its_base_back_after_a_run_that_replaced_the_weights(ser
     for name, settings in (("whole", ()), ("adapter", LORA)):
         (folder := tmp_path / name).mkdir()
         with opened(folder, *on(server), *settings) as session:
-            draws_as_the_policy(session)
+            samples_as_the_policy(session)
     assert len(server.bodies("collective_rpc")) == 3
 
 

@@ -35,7 +35,7 @@ def held_back(server):
     return release
 
 
-def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are_tempered(serve, tmp_path):
+def test_the_generation_config_does_not_reach_the_sampling_and_log_probabilities_are_tempered(serve, tmp_path):
     server = serve(saved(opinionated_model(), tmp_path / "opinionated"))
     with opened(
         tmp_path, *on(server), f"model.path={saved(plain_model(), tmp_path / 'plain')}", "sampling.temperature=0.7"
@@ -50,7 +50,7 @@ def test_the_generation_config_does_not_reach_the_draw_and_log_probabilities_are
     assert len(seeds) == 4 and min(later - earlier for earlier, later in pairwise(seeds)) >= 16
 
 
-def test_top_k_and_min_p_reach_the_draw_and_not_the_probe(serve, tmp_path):
+def test_top_k_and_min_p_reach_the_sampling_and_not_the_probe(serve, tmp_path):
     server = serve()
     with opened(tmp_path, *on(server)) as session:
         sampler = session.rollouts.server
@@ -67,7 +67,7 @@ def test_a_token_that_the_model_lacks_halts_the_run_and_names_the_server(serve, 
             choice = {"token_ids": [token, 2], "finish_reason": "stop", "logprobs": {"token_logprobs": [-1, -1]}}
             answer = {"choices": [choice | {"index": at} for at in range(SAMPLES)]}
             at_request(1, server, lambda answer=answer: answer)
-            with pytest.raises(ServerLost, match=f"{server.url} drew the token id {token},"):
+            with pytest.raises(ServerLost, match=f"{server.url} sampled the token id {token},"):
                 session.sample()
 
 
@@ -75,7 +75,7 @@ def test_a_token_that_the_model_lacks_halts_the_run_and_names_the_server(serve, 
     ("settings", "newer"), [((), True), pytest.param((LORA,), True, marks=SLOW), pytest.param((), False, marks=SLOW)]
 )
 def test_a_server_that_is_busy_sleeps_or_restarts_gives_the_same_samples(settings, newer, serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm, "_GLANCE", 0.05)
+    monkeypatch.setattr(vllm, "_POLL_SECONDS", 0.05)
     server = serve(newer=newer)
 
     def sleep():
@@ -103,8 +103,8 @@ def test_a_batch_in_flight_is_of_the_weights_it_began_with_through_a_restart_and
         server.restart()
         threading.Timer(0.1, release.set).start()
         assert session.error(session.sample(3)) < 1e-4
-        drawn = wait()
-        assert [r.logprobs for r in drawn] == [r.logprobs for r in expected] and session.error(drawn) > 0.1
+        sampled = wait()
+        assert [r.logprobs for r in sampled] == [r.logprobs for r in expected] and session.error(sampled) > 0.1
         assert len(list((session.run.folder / ".vllm").iterdir())) == 1
 
 
@@ -122,13 +122,13 @@ def test_a_run_that_fails_with_a_batch_in_flight_leaves_nothing_behind(serve, tm
 
 
 def test_a_server_that_stays_busy_silent_or_dead_is_given_up_with_its_command(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm, "_GLANCE", 0.05)
+    monkeypatch.setattr(vllm, "_POLL_SECONDS", 0.05)
     monkeypatch.setattr(vllm, "_TOKEN_SECONDS", 0.0)
     server = serve()
     with opened(tmp_path, *on(server)) as session:
         session.sample()
         session.rollouts.server._client.patience = 0.3
-        for route, cause in (("reset_prefix_cache", "busy for 0.3 s"), ("completions", "has finished no reply")):
+        for route, cause in (("reset_prefix_cache", "busy for 0.3 s"), ("completions", "has finished no completion")):
             server.before = lambda asked, body, route=route: 429 if asked == route else None
             with pytest.raises(ServerLost, match=cause):
                 session.sample()
@@ -165,7 +165,7 @@ def test_raw_log_probabilities_are_noticed_on_a_server_that_does_not_tell_its_se
     server = serve(processed=False, newer=False)
     with (
         opened(tmp_path, *on(server), "sampling.temperature=0.7") as session,
-        pytest.raises(ServerLost, match=r"(?s)nats from.*--logprobs-mode"),
+        pytest.raises(ServerLost, match=r"(?s)nats per token from.*--logprobs-mode"),
     ):
         session.sample()
 

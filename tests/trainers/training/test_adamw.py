@@ -167,7 +167,7 @@ KINDS = {
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=[] if kind == "dpo" else pytest.mark.slow) for kind in KINDS]
 )
-def test_a_run_starts_at_ln_2_and_goes_on_bit_for_bit(name, kind, run, stop_at):
+def test_a_run_starts_at_ln_2_and_resumes_bit_for_bit(name, kind, run, stop_at):
     settings = (f"train.optimizer={name}", "train.save_every=1", *KINDS[kind])
     stop_at(4, *settings)
     assert_identical(continued := run(*settings, folder="stopped"), run(*settings))
@@ -239,7 +239,7 @@ def more(tmp_path_factory):
 
 @on_two_ranks
 @pytest.mark.parametrize("name", JOBS)
-def test_two_ranks_follow_one_and_go_on_bit_for_bit(two, name):
+def test_two_ranks_follow_one_and_resume_bit_for_bit(two, name):
     two.check(name)
 
 
@@ -254,7 +254,7 @@ def test_they_do_so_with_adapters_and_in_bf16_arithmetic(more, name):
 @pytest.mark.parametrize(
     ("jobs", "name"), [("two", "bf16-fsdp"), pytest.param("more", "8bit-ddp", marks=pytest.mark.slow)]
 )
-def test_a_run_on_two_ranks_goes_on_in_one_process(jobs, name, request):
+def test_a_run_on_two_ranks_resumes_in_one_process(jobs, name, request):
     jobs = request.getfixturevalue(jobs)
     continued = run_in_process(jobs.interrupted(name, "on-one"), *jobs.overrides[name])
     assert continued.curve() == pytest.approx(Result(jobs.folder / name).curve(), rel=0.02)
@@ -263,7 +263,7 @@ def test_a_run_on_two_ranks_goes_on_in_one_process(jobs, name, request):
 @on_two_ranks
 def test_sharded_8_bit_moments_are_refused_on_another_number_of_ranks_and_the_weights_export(two):
     folder = two.interrupted("8bit-fsdp", "refused")
-    with pytest.raises(UserError, match="Go on with parallel=fsdp on 2 ranks, or take its weights with task=export"):
+    with pytest.raises(UserError, match="Resume with parallel=fsdp on 2 ranks, or export its weights with task=export"):
         run_in_process(folder, *two.overrides["8bit-fsdp"])
     launch(two.folder, "task=export", f"run_dir={folder}")
     assert list(folder.rglob("model.safetensors"))

@@ -53,8 +53,8 @@ def test_a_backward_pass_reads_no_result():
 
 
 def trainer_and_step(scorer, mode):
-    objective, replies = make_objective(Mode(name=mode)), 2 if mode == "dpo" else 1
-    rows = [Example(e.prompt, e.responses[:replies], [(0, 1)] * (replies - 1), True) for e in examples()[::2]]
+    objective, completions = make_objective(Mode(name=mode)), 2 if mode == "dpo" else 1
+    rows = [Example(e.prompt, e.responses[:completions], [(0, 1)] * (completions - 1), True) for e in examples()[::2]]
 
     def reference(rows):
         return torch.zeros(sum(len(example.responses) for example in rows))

@@ -113,7 +113,7 @@ def test_a_checkpoint_holds_whatever_state_the_optimizer_has(make, tmp_path):
     torch.testing.assert_close(train(model, optimizer, range(2, 5)), train(*started(make), range(5)), rtol=0, atol=0)
 
 
-def test_a_run_with_another_optimizer_goes_on_exactly(run, stop_at, monkeypatch):
+def test_a_run_with_another_optimizer_resumes_exactly(run, stop_at, monkeypatch):
     usual = ("train.batch_size=4", "train.save_every=2")
     adamw = run(*usual)
     monkeypatch.setattr(loop, "make_optimizer", lambda model, config: Counting(model.parameters(), config.lr))
