@@ -32,6 +32,7 @@ from pipeline.setup.named_runs import with_models_of_runs
 from trainers.runtime.memory import free_memory, is_low_memory, keep_freed_memory, prepare_process, return_freed_memory
 
 if TYPE_CHECKING:
+    from pipeline.runs.run import Run
     from trainers.distributed.ranks import Ranks
 
 ConfigStore.instance().store(name="schema", node=schema_tree())
@@ -118,7 +119,7 @@ def _run_stages(stages: list[Stage]) -> Outcome:
     with open_stages(stages, _job_folder(last.config), ranks) as staged:
         root, trains = staged.root, last.config.task == "train"
         if trains:
-            staged.check_ahead()
+            staged.check_all()
         for number, stage in enumerate(stages, 1):
             say(f"\nStage {number} of {len(stages)}: {stage.name}, in {root / stage.name}", "bold")
             with staged.config_of(stage) as config:
@@ -174,7 +175,6 @@ def _run_in(
 
     `root` is the folder that the user names to go on, where it holds several runs.
     """
-    from pipeline.dispatch import run_task
     from pipeline.runs.run import AlreadyFinished, open_run
 
     _prepare_device(config, ranks)
@@ -190,6 +190,24 @@ def _run_in(
         if with_report and ranks.main and (run.started or _lacks_report(run.folder, run.folder)):
             add_report(run.folder)
     return run.folder
+
+
+def run_task(run: "Run") -> None:
+    """Perform one of the tasks that have a run folder."""
+    from pipeline.algorithms.base import make_algorithm
+    from pipeline.fit import fit
+    from pipeline.setup.auto_settings import choose_for_model
+    from pipeline.tasks import evaluation, inspection, planning
+    from trainers.training.optimizer import require_optimizer
+
+    if run.config.task == "eval":
+        evaluation.take_settings_of_run(run)
+    choose_for_model(run)
+    if run.config.task == "train":
+        require_optimizer(run.config.train, run.ranks.device)
+        fit(run, make_algorithm(run.config))
+    else:
+        {"eval": evaluation.evaluate, "inspect": inspection.inspect, "plan": planning.plan}[run.config.task](run)
 
 
 def _lacks_report(folder: Path, last_run: Path) -> bool:

@@ -1,6 +1,7 @@
 """Where results go: a run's folder and the lock on it, a sweep's root and a job's name."""
 
 import re
+import shlex
 import shutil
 import time
 import uuid
@@ -29,6 +30,10 @@ def new_folder(label: str) -> Path:
     return Path("outputs") / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}_{uuid.uuid4().hex[:6]}"
 
 
+def resume_hint(run_dir: Path | str) -> str:
+    return f"To resume, repeat the command with {shlex.quote(f'run_dir={run_dir}')}"
+
+
 def hold_folder(folder: Path, held: ExitStack) -> None:
     """Make a folder, and keep other runs out of it until `held` closes."""
     make_folder(folder, "run_dir")
@@ -49,13 +54,10 @@ def remove_folder(folder: Path) -> None:
 def require_shared(folder: Path, ranks: "Ranks") -> None:
     """Refuse a folder that some rank cannot see, as that rank would take its checkpoints for damaged ones."""
     deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
-    seen = (folder / LOCK).exists()
-    while not seen and time.monotonic() < deadline:
+    while not (folder / LOCK).exists() and time.monotonic() < deadline:
         time.sleep(0.5)
-        seen = (folder / LOCK).exists()
-    sightings = ranks.gather(seen)
-    if not all(sightings):
-        raise UserError(f"Rank {sightings.index(False)} does not see {folder}. Put run_dir on a shared file system.")
+    if not all(is_visible := ranks.gather((folder / LOCK).exists())):
+        raise UserError(f"Rank {is_visible.index(False)} does not see {folder}. Put run_dir on a shared file system.")
 
 
 def job_path(root: Path, overrides: Sequence[str], swept: Sequence[str]) -> Path:

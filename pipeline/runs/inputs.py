@@ -1,15 +1,15 @@
 """The models and the code that a run was given, and whether they are still the same."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import xxhash
-
 from conf.schema import Config
-from data.storage import user_path
+from data.storage import digest_of, file_digest, user_path
 from data.tokens.chat import install_template
-from pipeline.runs.summary import Summary
+from pipeline.config.settings import settings
+from pipeline.runs.summary import Place, Summary
 from trainers.distributed.ranks import Ranks
 from trainers.models import tiny
 from trainers.models.builder import compute_precision
@@ -18,6 +18,18 @@ from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.classifier import Classifier
 from trainers.runtime.plugins import code_digest
 from trainers.scoring.loaded import LoadedModel
+
+
+def place_of(path: str) -> Place | None:
+    """None for a path that is not a local file or folder, such as a hub id."""
+    local = user_path(path).resolve()
+    return Place(str(local), file_digest(local) if local.is_file() else None) if local.exists() else None
+
+
+def places_of(config: Config) -> dict[str, Place]:
+    """The local data and models, by key, so that a later job can find and recognise them from any working folder."""
+    is_input = re.compile(r"model\.(path|reference)|data\.sources\..+\.(eval_)?path").fullmatch
+    return {key: found for key, path, _ in settings(config) if is_input(key) and path and (found := place_of(path))}
 
 
 def code_digests(config: Config) -> dict[str, str]:
@@ -54,7 +66,7 @@ def stamp(files: ModelFiles) -> str:
             facts += [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()]
         elif commit := source.commit():
             facts.append(commit)
-    return xxhash.xxh3_128_hexdigest(ascii(facts).encode())
+    return digest_of(facts)
 
 
 def rebuild(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> LoadedModel:

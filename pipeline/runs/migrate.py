@@ -7,7 +7,7 @@ release's way of building a model. `defaults_version` 1 is the first two release
 
 import re
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 from conf.schema import Config
 from data.layouts.turns import ASSISTANT
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
+from pipeline.config.conversion import config_from_values
 from pipeline.config.overrides import leaves
 from pipeline.runs.summary import Summary
 
@@ -32,7 +33,7 @@ def config(stored: Stored) -> Stored:
     return _updated(stored, _implicit_settings(stored))
 
 
-def with_first_defaults(given: Config) -> Stored:
+def with_first_defaults(given: Config) -> Config:
     """The settings of an old run that has stored none: it has lost them, or it is a stage that has not begun.
 
     The schema's placeholders for `auto` keys are their first defaults, except for the learning rate.
@@ -42,7 +43,8 @@ def with_first_defaults(given: Config) -> Stored:
     usual = dict(leaves("", asdict(Config())))
     named = {key for key, value in leaves("", values) if key in given.overridden or value != usual.get(key, value)}
     rate = {"train.lr": _FIRST_RATES.get(given.mode.name, 5e-6)} if "train.lr" in given.auto else {}
-    return _updated(values, {key: value for key, value in first.items() if key not in named} | rate)
+    changes = {key: value for key, value in first.items() if key not in named} | rate
+    return replace(config_from_values(_updated(values, changes)), overridden=given.overridden)
 
 
 def has_first_defaults(run: Summary) -> bool:
@@ -98,7 +100,7 @@ def samples_all_prompts(run: Summary) -> bool:
     return run.build_version == 1
 
 
-def first_day(folder: Path, names: tuple[str, ...]) -> str:
+def start_date(folder: Path, names: tuple[str, ...]) -> str:
     """For a summary without a date: the day in the folder's name, or that of the oldest file under `names`."""
     if named := re.fullmatch(r"(\d{4}-\d\d-\d\d)_\d\d-\d\d-\d\d_[a-z]+_[0-9a-f]{6}", folder.resolve().name):
         return named[1]

@@ -89,9 +89,8 @@ def _result_parts(config: Config, model: nn.Module, *, merged: bool) -> dict[str
 def lack_of_room_for_state(config: Config, folder: Path, model: nn.Module) -> str | None:
     """What to say if the disk cannot hold a final state beside the result."""
     size = checkpoint_bytes(model, with_optimizer=not config.mode.has_rounds, optimizer=config.train.optimizer)
-    if _free(folder) < size + sum(
-        _result_parts(config, model, merged=not why_unmerged(config, folder, model)).values()
-    ):
+    result = _result_parts(config, model, merged=not why_unmerged(config, folder, model))
+    if _free(folder) < size + sum(result.values()):
         return f"The disk has no room for the final state of {_size(size)} beside the model"
     return None
 

@@ -1,27 +1,14 @@
 """Which weights a run folder stands for. Every task that names a run asks here. Importing this loads no torch."""
 
-import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from data.errors import UserError
 from data.hub import is_model_folder
 from data.storage import user_path
 from pipeline.process.console import say
-from pipeline.runs.stored import (
-    BEST,
-    BEST_CHECKPOINT,
-    FINAL,
-    STAGES,
-    StoredRun,
-    last_stage,
-    read_summary,
-    run_around,
-    stage_folders,
-)
-from pipeline.runs.summary import Summary
+from pipeline.runs import stored
+from pipeline.runs.stored import BEST, BEST_CHECKPOINT, FINAL, STAGES, StoredRun
 
 
 @dataclass(frozen=True)
@@ -68,8 +55,8 @@ class RunRef:
 
         A staged run stands for its last stage that trains a policy or, with `reward`, a reward model.
         """
-        last = last_stage(folder, key)
-        stages = [stage for stage in stage_folders(folder) if read_summary(stage).is_reward_model == reward]
+        last, started = stored.last_stage(folder, key), stored.stage_folders(folder)
+        stages = [stage for stage in started if stored.read_summary(stage).is_reward_model == reward]
         return cls(stages[-1] if stages else last)
 
     def weights(self, *, verify: bool = True) -> Weights | None:
@@ -92,17 +79,13 @@ class RunRef:
 
     def all_weights(self) -> list[Weights]:
         """All that the run has saved, in order of preference."""
-        summary = Summary()
-        with suppress(UserError):  # without a summary, the checkpoints still count
-            summary = read_summary(self.folder)
+        summary = stored.summary_or_blank(self.folder)  # without a summary, the checkpoints still count
 
         def checkpoints(name: str) -> list[Path]:
-            found = [p for p in (self.folder / name).glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", p.name)]
-            return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))), reverse=True)
+            return stored.checkpoint_folders(self.folder / name)[::-1]
 
         def model(*names: str) -> list[Path]:
-            paths = [self.folder / name for name in names if summary.status == "finished"]
-            return list(filter(is_model_folder, paths))[:1]
+            return [path for name in names if summary.is_finished and is_model_folder(path := self.folder / name)][:1]
 
         best = model(BEST, f"{BEST}/adapter") if summary.best else []  # any other best/ is the user's
         final = [*model("model", "adapter"), *checkpoints(FINAL)]
@@ -112,6 +95,6 @@ class RunRef:
 def run_that_saved(path: str) -> StoredRun | None:
     """The run whose result or export this model is."""
     folder = user_path(path).resolve()
-    home = run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
+    home = stored.run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
     is_ours = home and folder.relative_to(home).parts[0] in ("model", "adapter", BEST, "exports")
     return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None

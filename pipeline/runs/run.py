@@ -3,7 +3,6 @@
 import json
 import logging
 import platform
-import shlex
 import traceback
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -26,23 +25,13 @@ from data.storage import finite, make_folder, remove_scratch, user_path, write_t
 from pipeline.config.settings import keys_that_may_change, settings
 from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, forbid_exit
-from pipeline.runs import inputs, migrate, outputs
-from pipeline.runs.attempts import BEGAN, Earlier, find_earlier, set_aside
-from pipeline.runs.folders import hold_folder, new_folder, remove_folder, require_shared
+from pipeline.runs import inputs, migrate, outputs, stored
+from pipeline.runs.attempts import START_DATE, Attempt, archive_attempt, next_attempt
+from pipeline.runs.folders import hold_folder, new_folder, remove_folder, require_shared, resume_hint
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metric_names import own_metrics, require_possible_metric, unknown_metric
 from pipeline.runs.metrics import MetricsFile
-from pipeline.runs.resuming import with_stored_settings
 from pipeline.runs.state import TrainState
-from pipeline.runs.stored import (
-    BEST_CHECKPOINT,
-    FINAL,
-    finished_training,
-    preview_in,
-    read_config,
-    run_around,
-    stage_folders,
-)
 from pipeline.runs.summary import DEFAULTS_VERSION, Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.distributed.ranks import Ranks
@@ -68,15 +57,15 @@ def _versions() -> dict[str, str]:
 class Run:
     """A job's config, ranks and folder, and all that it writes there."""
 
-    def __init__(self, config: Config, checkpoints: Checkpoints, earlier: Earlier, sweep: Path | None) -> None:
-        self.config, self.checkpoints, self.sweep = config, checkpoints, sweep
-        self.folder, self.ranks = checkpoints.folder.parent, checkpoints.ranks
-        self.tracker = Trackers(sweep)
-        self.earlier = before = earlier.summary  # of the attempt that this one continues; blank if there was none
-        self.final = Checkpoints(self.folder / FINAL, self.ranks, keep=1)
-        self.best = Checkpoints(self.folder / BEST_CHECKPOINT, self.ranks, keep=1)
+    def __init__(self, attempt: Attempt, checkpoints: Checkpoints, sweep: Path | None = None) -> None:
+        self.config = config = attempt.config
+        self.checkpoints, self.folder, self.ranks = checkpoints, checkpoints.folder.parent, checkpoints.ranks
+        self.sweep, self.tracker = sweep, Trackers(sweep)
+        self.earlier = before = attempt.previous  # the last attempt's summary; blank if there was none
+        self.final = Checkpoints(self.folder / stored.FINAL, self.ranks, keep=1)
+        self.best = Checkpoints(self.folder / stored.BEST_CHECKPOINT, self.ranks, keep=1)
         path = config.continue_from
-        self.predecessor = self.ranks.on_main(lambda: finished_training(path)) if path else None
+        self.predecessor = self.ranks.on_main(lambda: stored.finished_training(path)) if path else None
         built = self.predecessor.summary if self.predecessor else before  # its weights and tokens must be made alike
         self.summary = Summary(
             task=config.task,
@@ -87,15 +76,16 @@ class Run:
             wandb_id=before.wandb_id,
             mlflow_id=before.mlflow_id,
             build_version=built.build_version,
-            defaults_version=before.defaults_version if earlier.binds else DEFAULTS_VERSION,
+            defaults_version=before.defaults_version if attempt.has_saved_work else DEFAULTS_VERSION,
             date=before.date or built.date or self.ranks.gather(date.today().isoformat())[0],
         )
-        self.started = False
+        self.started = False  # nothing is written to the folder until `start`
+        self.is_dry_run = False  # whether it only checks a stage, and will never start
         self.checkpoint: Checkpoint | None = None  # that `start` has found to resume from
         self.log_file = LogFile(self.folder)
         self.at_end = ExitStack()  # what a stage must close, however the run ends
-        self._superseded = earlier.superseded
-        self._may_change = set() if earlier.binds else set(before.inputs)  # pins that no saved work depends on
+        self._superseded = attempt.supersedes
+        self._may_change = set() if attempt.has_saved_work else set(before.inputs)  # pins that no saved work depends on
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
         self._unseen_metric = config.metric if config.task == "train" and not config.callbacks else None
 
@@ -106,8 +96,7 @@ class Run:
 
     @property
     def how_to_resume(self) -> str:
-        run_dir = self.config.run_dir or self.sweep or self.folder
-        return f"To go on, repeat the command with {shlex.quote(f'run_dir={run_dir}')}"
+        return resume_hint(self.config.run_dir or self.sweep or self.folder)
 
     def pin(self, key: str, fingerprint: str, name: str) -> None:
         """Record an input. If it has changed, the run is refused, unless it has saved nothing and can start afresh."""
@@ -130,7 +119,7 @@ class Run:
         if self.summary.stamps is None:  # before any weights are read, so that no later change is missed
             self.summary.stamps = ranks.on_main(lambda: {key: inputs.stamp(files) for key, files in models.items()})
             self.summary.revisions = ranks.on_main(lambda: inputs.revisions(models))
-        if earlier.status != "finished":
+        if not earlier.is_finished:
             return
         ranks.on_main(lambda: outputs.require_outputs(config, earlier, self.checkpoints))
         for key, files in models.items():
@@ -140,7 +129,7 @@ class Run:
         for key in self._edited_since(earlier):
             log.warning(f"The code of {key} has changed since the run finished. To use it, choose another run_dir.")
         if ranks.main:
-            self._restore_config()
+            self._repair_config()
             self._remove_scratch()
         if config.train.keeps_best:  # a kill may have come before this
             self.best.clear()
@@ -184,23 +173,24 @@ class Run:
     def _write_records(self) -> None:
         """Write config.yaml and summary.json, once the files of a superseded attempt are out of the way."""
         if self._superseded:
-            place = self.ranks.on_main(lambda: set_aside(self.folder, self.config))
+            place = self.ranks.on_main(lambda: archive_attempt(self.folder, self.config))
             say(f"An attempt with other settings or inputs saved no checkpoint. Its files are now in {place}.")
             self.earlier, self._superseded = Summary(), False
         if self.ranks.main:
             self._write_config()
             self.write_summary()
-            (self.folder / BEGAN).unlink(missing_ok=True)
+            (self.folder / START_DATE).unlink(missing_ok=True)
 
     def _write_config(self) -> None:
         write_text(self.folder / "config.yaml", yaml.safe_dump(asdict(self.config), sort_keys=False))
 
-    def _restore_config(self) -> None:
-        """Write config.yaml again if it is damaged. A checkpoint has shown by now that these are its settings."""
-        try:
-            read_config(self.folder / "config.yaml")
-        except UserError:
-            self._write_config()
+    def _repair_config(self) -> None:
+        """Rewrite a finished run's config.yaml if it is damaged, or names earlier stages where they no longer are."""
+        with suppress(UserError):
+            config = stored.read_config(self.folder / "config.yaml")
+            if config == stored.with_stages_moved(config, self.folder):
+                return
+        self._write_config()
 
     def warn(self, message: str) -> None:
         """Give a warning that bears on the result, and keep it in the summary."""
@@ -287,21 +277,21 @@ def open_run(
     with ExitStack() as own:
         held = after or own
         ranks.on_main(lambda: hold_folder(chosen, held))
-        resumed = ranks.on_main(lambda: with_stored_settings(config, chosen, checkpoints))
-        config = replace(resumed, cache_dir=config.cache_dir)  # each machine has its own
-        checkpoints.keep = config.train.keep_checkpoints
-        run = Run(config, checkpoints, ranks.on_main(lambda: _earlier(config, chosen, checkpoints)), sweep)
+        attempt = ranks.on_main(lambda: next_attempt(config, checkpoints))
+        attempt.config = replace(attempt.config, cache_dir=config.cache_dir)  # each machine has its own
+        checkpoints.keep = attempt.config.train.keep_checkpoints
+        run = Run(attempt, checkpoints, sweep)
         held.enter_context(copied_to(run.log_file.write))
         held.enter_context(rows_of(_runs_in_use(run)))
         try:
             require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():
-                write_text(chosen / BEGAN, run.today.isoformat())
+                write_text(chosen / START_DATE, run.today.isoformat())
             with forbid_exit(), run.at_end:
                 yield run
             run.end("finished")
         except BaseException as error:
-            if run.summary.status == "finished" or lost_folder(chosen):  # the first, if a signal came during the saving
+            if run.summary.is_finished or lost_folder(chosen):  # the first, if a signal came during the saving
                 raise
             stopped = isinstance(error, Interrupted | KeyboardInterrupt)
             if not stopped:
@@ -313,7 +303,7 @@ def open_run(
             elif folder is None and ranks.main:
                 remove_folder(chosen)  # made here a moment ago, and still empty
             elif ranks.main and not stopped:  # a run that was refused has not begun
-                (chosen / BEGAN).unlink(missing_ok=True)
+                (chosen / START_DATE).unlink(missing_ok=True)
             raise
         finally:
             run.tracker.finish(run.summary.status)
@@ -328,15 +318,8 @@ def _runs_in_use(run: Run) -> Iterator[Path]:
     if run.predecessor:
         yield run.predecessor.folder
     with suppress(OSError, ValueError):  # the path is judged when the model is opened
-        if source := run_around(user_path(str(run.config.model.path)).resolve()):
-            yield from (source, *stage_folders(source))
-
-
-def _earlier(config: Config, folder: Path, checkpoints: Checkpoints) -> Earlier:
-    """The attempt that this one continues. A plan is none, as it is made anew each time."""
-    if (preview := preview_in(folder)) == "plan" or (preview and config.task == "train"):
-        return Earlier(Summary(), superseded=config.task != preview)
-    return find_earlier(config, folder, checkpoints)
+        if source := stored.run_around(user_path(str(run.config.model.path)).resolve()):
+            yield from (source, *stored.stage_folders(source))
 
 
 def _complete_remedy(run: Run, error: BaseException) -> None:

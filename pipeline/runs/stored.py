@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,11 +27,24 @@ HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
 STAGES, STAGES_VERSION = "stages.json", 1
 LOCK = ".lock"
-_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError, OmegaConfBaseException)
+
+
+@contextmanager
+def _parsing(path: Path, expected: str, remedy: str | None = None) -> Iterator[None]:
+    """Turn a failure to parse the file into an error that names the cause and the remedy."""
+    try:
+        yield
+    except UserError:
+        raise
+    except _UNREADABLE as error:
+        cause = "it is empty" if path.is_file() and not path.stat().st_size else first_line(error)
+        remedy = remedy or f"move {path.parent} away"
+        raise UserError(f"{path} is not {expected}: {cause}. Restore it, or {remedy}.") from None
 
 
 def require_known_format(folder: Path) -> None:
-    """Refuse a folder that a later release wrote. A damaged summary does not say so."""
+    """Refuse a folder that a later release wrote. A damaged summary passes this check."""
     version = FORMAT_VERSION
     with suppress(*_UNREADABLE):
         version = json.loads((folder / "summary.json").read_bytes())["format_version"]
@@ -41,36 +54,33 @@ def require_known_format(folder: Path) -> None:
 
 def read_summary(folder: Path) -> Summary:
     require_known_format(folder)
-    path = folder / "summary.json"
-    try:
+    with _parsing(path := folder / "summary.json", "a run's summary"):
         stored = json.loads(path.read_bytes())
         if not stored.keys() >= {"format_version", "status"}:
             raise ValueError("it names no format or no status")
         return parse_summary(migrate.summary(stored))
-    except _UNREADABLE as error:
-        cause = first_line(error) if not path.is_file() or path.stat().st_size else "it is empty"
-        raise UserError(f"{path} is not a run's summary: {cause}. Restore it, or move {folder} away.") from None
+
+
+def summary_or_blank(folder: Path) -> Summary:
+    """The run's summary or, if it cannot be read, that of a training run that has done nothing."""
+    with suppress(UserError):
+        return read_summary(folder)
+    return Summary()
 
 
 def read_config(path: Path) -> Config:
-    """A run's config.yaml. Keys that it lacks, being newer than it, take their defaults."""
-    try:
+    """A run's config.yaml. Keys that were added after the file was written take their defaults."""
+    with _parsing(path, "a run's config"):
         values = yaml.safe_load(path.read_text(encoding="utf-8"))
         if not isinstance(values, dict):
             raise ValueError("it holds no settings")
         return config_from_values(migrate.config(values))
-    except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(
-            f"{path} is not a run's config: {first_line(error)}. Restore it, or move {path.parent} away."
-        ) from None
 
 
-def preview_in(folder: Path) -> str | None:
-    """The task of the plan or the inspection that a folder holds. Those make way for the training that they are for."""
-    with suppress(UserError):
-        if (task := read_summary(folder).task) in ("plan", "inspect"):
-            return task
-    return None
+def checkpoint_folders(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, oldest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
+    return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
@@ -120,24 +130,17 @@ class StoredRun:
 
 
 def stage_names(root: Path) -> list[str]:
-    """The stages that a staged run's root lists, in order. For any other folder, none."""
-    path = root / STAGES
-    if not path.exists():
+    """The stages that a staged run's root lists, in order. Any other folder has none."""
+    if not (path := root / STAGES).exists():
         return []
-    try:
+    with _parsing(path, "a list of stages", "remove it and repeat the command"):
         stored = json.loads(path.read_bytes())
         if (version := stored["format_version"]) != STAGES_VERSION:
             raise UserError(f"{root} is a staged run of format {version}. Upgrade preftune to open it.")
         names = stored["stages"]
         if not isinstance(names, list) or not names or not all(re.fullmatch(r"[\w-]+", name) for name in names):
-            raise ValueError("its stages are no list of names")
-    except UserError:
-        raise
-    except _UNREADABLE as error:
-        raise UserError(
-            f"{path} is not a list of stages: {first_line(error)}. Restore it, or remove it and repeat the command."
-        ) from None
-    return names
+            raise ValueError("its stages are not a list of names")
+        return names
 
 
 def stage_folders(root: Path) -> list[Path]:
@@ -179,21 +182,22 @@ def read_sweep(root: Path) -> list[StoredRun]:
 
 
 def as_jobs(root: Path, runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """A sweep's runs, where that of a staged job stands for all its stages.
+    """A sweep's runs, where a staged job's last run represents all its stages.
 
-    Its config gains, under `stage`, the settings of earlier stages that tell the jobs apart in a way of their own.
+    That run's config gains, under `stage`, the earlier stages' settings that differ between the jobs, unless its own
+    settings already show the same difference.
     """
     jobs = deepcopy(list(runs))
     staged = [job for job in jobs if job.folder.parent != root]
-    values = [_settings_by_stage(job.folder.parent) for job in staged]
+    values = [dict(_settings_by_stage(job.folder.parent)) for job in staged]
     for job in staged:
-        names = stage_names(job.folder.parent)
-        job.config.stages = names
-        if job.folder.name != names[-1] and job.summary.status == "finished":
+        job.config.stages = names = stage_names(job.folder.parent)
+        if job.folder.name != names[-1] and job.summary.is_finished:
             job.summary.status = "interrupted"
-        for key in _shorten_handed_on(job.config, names[: names.index(job.folder.name)]):
-            (job.summary.stamps or {}).pop(key, None)  # each job has its own model there
-    for stage, key in dict.fromkeys(place for found in values for place in found):
+        for key, section, relative in _models_of_earlier_stages(job.config, job.folder):
+            section.path = relative
+            (job.summary.stamps or {}).pop(key, None)  # each job has its own model at this key
+    for stage, key in dict.fromkeys(pair for found in values for pair in found):
         rows = [(job, found) for job, found in zip(staged, values, strict=True) if (stage, key) in found]
         varies = len({repr(found[stage, key]) for _, found in rows}) > 1
         if varies and any(found[stage, key] != found.get((job.folder.name, key)) for job, found in rows):
@@ -202,47 +206,44 @@ def as_jobs(root: Path, runs: Sequence[StoredRun]) -> list[StoredRun]:
     return jobs
 
 
-def _settings_by_stage(root: Path) -> dict[tuple[str, str], Any]:
-    found: dict[tuple[str, str], Any] = {}
-    folders = stage_folders(root)
-    for at, folder in enumerate(folders):
+def _settings_by_stage(root: Path) -> Iterator[tuple[tuple[str, str], Any]]:
+    for folder in stage_folders(root):
         config = read_config(folder / "config.yaml")
-        _shorten_handed_on(config, [earlier.name for earlier in folders[:at]])
         own = {key: value for key, value, _ in settings(config)} | {"data": ", ".join(config.data.sources)}
-        found |= {(folder.name, key): value for key, value in own.items()}
-    return found
+        own |= {key: relative for key, _, relative in _models_of_earlier_stages(config, folder)}
+        yield from (((folder.name, key), value) for key, value in own.items())
 
 
-def _handed_on(config: Config, earlier: Sequence[str]) -> Iterator[tuple[str, Any, str]]:
-    """The paths that name a model of an earlier stage: the key, its section, and the path without the root."""
-    holders = {"model.path": config.model, "reward.path": config.reward}
-    for key, holder in (holders | {"reward.terms.model.path": config.reward.terms.get("model")}).items():
-        found = re.search(r"([^/]+)/(model|adapter|best|best/adapter)$", getattr(holder, "path", None) or "")
+def _root_of(stage: Path) -> Path:
+    return stage.parent if (stage.parent / STAGES).exists() else stage.resolve().parent
+
+
+def _models_of_earlier_stages(config: Config, stage: Path) -> Iterator[tuple[str, Any, str]]:
+    """For each path that names an earlier stage's model: its key, its config section, and the path within the root."""
+    earlier = []
+    with suppress(ValueError):  # the run is not a stage, or the root's list is damaged
+        names = stage_names(_root_of(stage))
+        earlier = names[: names.index(stage.resolve().name)]
+    sections = {"model": config.model, "reward": config.reward, "reward.terms.model": config.reward.terms.get("model")}
+    for name, section in sections.items():
+        found = re.search(r"([^/]+)/(model|adapter|best|best/adapter)$", getattr(section, "path", None) or "")
         if found and found[1] in earlier:
-            yield key, holder, found[0]
+            yield f"{name}.path", section, found[0]
 
 
-def _shorten_handed_on(config: Config, earlier: Sequence[str]) -> list[str]:
-    """Name the models that come from earlier stages without their root, and return their keys."""
-    found = list(_handed_on(config, earlier))
-    for _, holder, short in found:
-        holder.path = short
-    return [key for key, _, _ in found]
+def with_stages_moved(config: Config, folder: Path, given: Config | None = None) -> Config:
+    """A stage's stored config, with the earlier stages' models at their present paths, since the root may have moved.
 
-
-def with_stages_moved(config: Config, folder: Path) -> Config:
-    """A stage's stored config, with the models of earlier stages where they are now. The root may have moved."""
-    root = folder.parent if (folder.parent / STAGES).exists() else folder.resolve().parent
-    names, name = [], folder.resolve().name
-    with suppress(UserError):  # the stage is whole without its root's list
-        names = stage_names(root)
+    If the command's config is `given` and names the same models, the paths take its spelling.
+    """
     config = deepcopy(config)
-    for key, holder, short in _handed_on(config, names[: names.index(name)] if name in names else []):
-        was = user_path(holder.path)
-        # Other keys may name another run's stage.
-        is_handed_on = key == "model.path" and not config.mode.trains_reward_model
-        if was.resolve() != (root / short).resolve() and (is_handed_on or not was.exists()):
-            holder.path = str(root / short)
+    in_command = {key: section.path for key, section, _ in _models_of_earlier_stages(given, folder)} if given else {}
+    for key, section, relative in _models_of_earlier_stages(config, folder):
+        was, now = user_path(section.path), _root_of(folder) / relative
+        # A policy always comes from the same root. The other models may be those of another run's stages.
+        is_policy = key == "model.path" and not config.mode.trains_reward_model
+        if in_command.get(key) == str(now) or (was.resolve() != now.resolve() and (is_policy or not was.exists())):
+            section.path = str(now)
     return config
 
 
@@ -256,7 +257,7 @@ def finished_training(path: str) -> StoredRun:
     run = StoredRun.read(folder)
     if run.summary.task != "train":
         raise UserError(f"{folder} is of task={run.summary.task}, which trains nothing. Name a training's folder.")
-    if run.summary.status != "finished":
+    if not run.summary.is_finished:
         root = folder.parent if folder.name in stage_names(folder.parent) else folder
         raise UserError(
             f"The run in {folder} is not finished, so continue_from has no end to go on from. "

@@ -227,6 +227,10 @@ class Summary:
     outputs: dict[str, int] | None = None  # the size of each file that a finished run is for
 
     @property
+    def is_finished(self) -> bool:
+        return self.status == "finished"
+
+    @property
     def is_reward_model(self) -> bool:
         return Mode(self.mode).trains_reward_model
 

@@ -7,11 +7,11 @@ from conf.schema import Config
 from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.reporting.card import model_card
-from pipeline.runs.attempts import stored_config
+from pipeline.runs.attempts import stored_configs
 from pipeline.runs.inputs import rebuild
 from pipeline.runs.ref import Weights
 from pipeline.runs.state import TrainState
-from pipeline.runs.stored import BEST, StoredRun, require_known_format
+from pipeline.runs.stored import BEST, read_summary, require_known_format
 from trainers.distributed.ranks import Ranks
 from trainers.models.adapter_base import record_base
 from trainers.models.files import policy_files
@@ -23,14 +23,10 @@ def write_export(weights: Weights, destination: Path, request: Config, ranks: Ra
     run_folder = weights.run_folder
     require_known_format(run_folder)
     checkpoint = Checkpoint(weights.path) if weights.is_checkpoint else None
-    if checkpoint:
-        state = TrainState.parse(checkpoint.state)
-        config, summary = stored_config(run_folder, state), state.summary
-    else:
-        run = StoredRun.read(run_folder)
-        config, summary = run.config, run.summary
-        if summary.best and weights.export_folder.name == BEST:
-            summary = replace(summary, steps=summary.best.step, eval=summary.best.eval, eval_step=summary.best.step)
+    state = TrainState.parse(checkpoint.state) if checkpoint else None
+    summary, config = state.summary if state else read_summary(run_folder), stored_configs(run_folder, state)[-1]
+    if not checkpoint and summary.best and weights.export_folder.name == BEST:
+        summary = replace(summary, steps=summary.best.step, eval=summary.best.eval, eval_step=summary.best.step)
     config.parallel, config.model.save_dtype = request.parallel, request.model.save_dtype
     config.model.revision = (summary.revisions or {}).get("model.path", config.model.revision)
     model = rebuild(config, summary, files := policy_files(config), ranks)

@@ -20,7 +20,6 @@ from pipeline.runs.run import Run
 from pipeline.setup.memory import DataProfile, Sizer, sizer_of
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
 from trainers.memory.choice import choose
-from trainers.memory.lengths import Lengths
 from trainers.models.files import policy_files, run_context
 from trainers.models.vocabulary import Vocabulary
 
@@ -31,7 +30,7 @@ _NAMED_WIDTHS = ("hidden_size", "d_model")
 
 
 def settle(config: Config, choices: Choices) -> dict[str, str]:
-    """Give each key that is still `auto` its choice. Returns the reasons of those."""
+    """Give each key that is still `auto` its chosen value. Returns the reasons, by key."""
     taken = {key: choice for key, choice in choices.items() if key in config.auto}
     for key, choice in taken.items():
         section, name = key.split(".")
@@ -40,48 +39,45 @@ def settle(config: Config, choices: Choices) -> dict[str, str]:
     return {key: choice.reason for key, choice in taken.items()}
 
 
-def note(run: Run, reasons: dict[str, str]) -> None:
-    run.summary.chosen = ((run.summary.chosen or {}) | reasons) or None
+def _choose(run: Run, choices: Choices) -> None:
+    run.summary.chosen = (run.summary.chosen or {}) | settle(run.config, choices) or None
 
 
 def show_choices(run: Run) -> None:
-    if chosen := run.summary.chosen:
+    if (chosen := run.summary.chosen) and not run.is_dry_run:
         say("Chosen for this run, as they are not given:")
         for key, reason in chosen.items():
             say(f"  {key}={str(attrgetter(key)(run.config)).lower()} ({reason})")
 
 
-def choose_for_model(config: Config) -> dict[str, str]:
-    """Choose what the loss and the model decide."""
-    reasons = settle(config, rules.for_loss(config.mode) if config.task != "inspect" else {})
+def choose_for_model(run: Run) -> None:
+    """Choose the keys that depend on the loss and the model."""
+    config, tokenizer = run.config, None
+    _choose(run, rules.for_loss(config.mode) if config.task != "inspect" else {})
     samples = config.mode.is_online or bool(config.reward.terms)
-    tokenizer = None
     if config.task == "plan" or (samples and "sampling.max_new_tokens" in config.auto):
         try:
             tokenizer = policy_files(config).tokenizer()
-        except UserError:  # training will say so, and a plan has to assume the lengths
-            return reasons
+        except UserError:  # training reports this itself, and a plan assumes the lengths
+            return
     if "data.max_length" in config.auto:
-        reasons |= settle(config, {"data.max_length": rules.max_length(run_context(config))})
+        _choose(run, {"data.max_length": rules.max_length(run_context(config))})
     if samples and tokenizer:
-        reasons |= choose_reply_length(config, tokenizer)
+        choose_max_new_tokens(run, tokenizer)
     if problems := list(length_problems(config)):
         raise UserError("\n".join(problems))
-    return reasons
 
 
-def choose_reply_length(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
-    return settle(config, {"sampling.max_new_tokens": rules.max_new_tokens(config.data, tokenizer.chat_template)})
+def choose_max_new_tokens(run: Run, tokenizer: Tokenizer) -> None:
+    _choose(run, {"sampling.max_new_tokens": rules.max_new_tokens(run.config.data, tokenizer.chat_template)})
 
 
-def choose_held_out(config: Config, view: str) -> dict[str, str]:
-    if "data.eval_fraction" not in config.auto:
-        return {}
-    share = held_out_fraction(config.data, view)
-    reason = (
-        "to hold out enough of a small file" if share > Data.eval_fraction else "of a source with no evaluation split"
-    )
-    return settle(config, {"data.eval_fraction": Choice(share, reason if share else "too few prompts to hold any out")})
+def choose_held_out(run: Run, view: str) -> None:
+    if "data.eval_fraction" in run.config.auto:
+        share = held_out_fraction(run.config.data, view)
+        reason = "of a source with no evaluation split" if share else "too few prompts to hold any out"
+        reason = "to hold out enough of a small file" if share > Data.eval_fraction else reason
+        _choose(run, {"data.eval_fraction": Choice(share, reason)})
 
 
 def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
@@ -89,7 +85,7 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
     config = run.config
     if "data.max_length" not in (run.summary.chosen or {}) or not len(train):
         return False
-    longest, lengths = _longest(config, train), _lengths(train)
+    longest, lengths = _longest(config, train), lengths_of(train.table)
     if not (shorter := [length for length in reversed(_round_lengths(config)) if length < longest]):
         return False
     demand = DataProfile.of_steps(config, vocabulary, lengths, 1, 0)
@@ -117,7 +113,7 @@ def shorten_to_data(run: Run, corpora: Sequence[Corpus]) -> bool:
 
 def _choose_length_again(run: Run, choice: Choice) -> None:
     run.config.auto |= {"data.max_length"}
-    note(run, settle(run.config, {"data.max_length": choice}))
+    _choose(run, {"data.max_length": choice})
 
 
 def _round_lengths(config: Config) -> list[int]:
@@ -132,13 +128,9 @@ def _sampled_tokens(config: Config) -> int:
     return config.sampling.max_new_tokens if samples else 0
 
 
-def _lengths(corpus: Corpus) -> Lengths:
-    return lengths_of(corpus.table, np.arange(len(corpus)))
-
-
 def _longest(config: Config, corpus: Corpus) -> int:
     """The most tokens in a prompt and one reply, sampled or given."""
-    lengths = _lengths(corpus)
+    lengths = lengths_of(corpus.table)
     return int((lengths.prompts + np.maximum(lengths.longest, _sampled_tokens(config))).max())
 
 
@@ -155,13 +147,13 @@ def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int 
     return None
 
 
-def choose_for_steps(config: Config, train: Corpus) -> dict[str, str]:
+def choose_for_steps(run: Run, train: Corpus) -> None:
     """Choose what the training examples decide."""
-    examples = len(train)
-    reasons = settle(config, rules.epochs(config, examples, max(1, steps_per_epoch(config, examples))))
+    config, examples = run.config, len(train)
+    _choose(run, rules.epochs(config, examples, max(1, steps_per_epoch(config, examples))))
     if config.train.keeps_best and not config.mode.has_rounds:
         every = Choice(max(1, total_steps(config, examples) // 10), "a tenth of the run, to find the best")
-        reasons |= settle(config, {"train.eval_every": every})
+        _choose(run, {"train.eval_every": every})
     if "train.lr" in config.auto:
         text = policy_files(config).config().get_text_config()
         width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))
@@ -169,11 +161,18 @@ def choose_for_steps(config: Config, train: Corpus) -> dict[str, str]:
         replies = [ids for example in train.sample(_COMPARED).examples() for ids in _preferred(example)]
         variety = rules.variety(replies if not config.mode.trains_reward_model else [])  # that model writes nothing
         rate = rules.learning_rate(config, width, total_steps(config, examples), variety)
-        reasons |= settle(config, {"train.lr": rate})
-    return reasons
+        _choose(run, {"train.lr": rate})
 
 
 def _preferred(example: Example) -> list[list[int]]:
     """The tokens of the replies that training raises. A prompt to sample from has none."""
     winners = {chosen for chosen, _ in example.pairs} or range(len(example.responses) * (example.label is not False))
     return [example.responses[at].ids for at in winners]
+
+
+def note(run: Run, reasons: dict[str, str]) -> None:
+    run.summary.chosen = (run.summary.chosen or {}) | reasons or None
+
+
+def choose_reply_length(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
+    return settle(config, {"sampling.max_new_tokens": rules.max_new_tokens(config.data, tokenizer.chat_template)})

@@ -13,13 +13,12 @@ from data.tokens.chat import extend_template
 from data.tokens.extensions import Extension
 from pipeline.process.console import say
 from pipeline.runs import migrate
-from pipeline.runs.places import places_of
+from pipeline.runs.inputs import places_of
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
 from pipeline.setup.auto_settings import (
     choose_for_steps,
     choose_held_out,
-    note,
     shorten_to_data,
     shorten_to_fit,
     show_choices,
@@ -42,7 +41,7 @@ def prepare_data(run: Run, request: ExampleSpec, vocabulary: Vocabulary | None =
     rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and request.view == "labels")
-    note(run, choose_held_out(config, request.view))
+    choose_held_out(run, request.view)
     pinned = migrate.data_digests(run.summary, list(config.data.sources))
     train, held_out = corpora(config, rendering, request, training=training, pinned=pinned)
     if shorten_to_fit(run, vocabulary, train):
@@ -51,26 +50,24 @@ def prepare_data(run: Run, request: ExampleSpec, vocabulary: Vocabulary | None =
     if shorten_to_data(run, (train, held_out)) and any(part.summary()["unused"] for part in (train, held_out)):
         with without_warnings():
             train, held_out = corpora(config, rendering, request, training=training)
-    fingerprints = run.ranks.gather((train.fingerprint(), held_out.fingerprint()))
-    if len(set(fingerprints)) > 1:
+    if len(set(run.ranks.gather((train.fingerprint(), held_out.fingerprint())))) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
     for side, corpus, words in (("train", train, "training"), ("eval", held_out, "held-out")):
-        for name, account in corpus.source_stats.items():
-            source = f"data.sources.{name}"
-            run.pin(
-                f"{source}.{side}", account.digest, f"The {words} data of {source} ({config.data.sources[name].path})"
-            )
+        for name, stats in corpus.source_stats.items():
+            key, path = f"data.sources.{name}", config.data.sources[name].path
+            run.pin(f"{key}.{side}", stats.digest, f"The {words} data of {key} ({path})")
     run.leave_if_finished()
     if earlier := run.predecessor:  # the model has learned what that run's data needed
         extend_template(vocabulary.tokenizer, Extension.of(earlier.summary.added_template))
     template = vocabulary.tokenizer.chat_template
     run.summary.added_template = template if config.data.template or template != own_template else None
-    if config.task == "train":
-        run.summary.places = run.ranks.on_main(lambda: places_of(config))
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
     say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
-    note(run, choose_for_steps(config, train) if config.task in ("train", "plan") else {})
+    if config.task == "train":
+        run.summary.places = run.ranks.on_main(lambda: places_of(config))
+    if config.task in ("train", "plan"):
+        choose_for_steps(run, train)
     show_choices(run)
     return RunData(vocabulary, rendering, train, held_out)
 

@@ -42,13 +42,10 @@ class Fork:
         run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {earlier.folder}")
         same_data = _has_same_data(config, run.summary, earlier)
         position = _position(config, earlier, state) if same_data else {}
-        fork = cls(
-            step, rounds, position, final or _saved(earlier), state, same_data and config.mode == earlier.config.mode
-        )
+        same_task = same_data and config.mode == earlier.config.mode
+        fork = cls(step, rounds, position, final or _saved(earlier), state, same_task)
         if not state:
-            run.warn(
-                f"{earlier.folder} has no final state, so only its weights are taken, and the optimizer starts anew."
-            )
+            run.warn(f"{earlier.folder} has no final state, so only its weights are loaded, with a new optimizer.")
         elif config.mode.has_rounds:
             pass  # each round has an optimizer of its own
         elif config.train.optimizer == earlier.config.train.optimizer:

@@ -2,12 +2,12 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import torch
 
 from conf.schema import Config, Hardware, Lora
-from data.corpus.corpus import Corpus
 from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.runs.run import Run
@@ -31,64 +31,46 @@ log = logging.getLogger("preftune")
 
 @dataclass
 class DataProfile:
-    """What a run's data ask of a model."""
+    """The sizes of a run's data, from which its memory is estimated."""
 
     vocabulary: Vocabulary
     lengths: Lengths
     steps: int
-    tokens: int  # of all steps, with each prompt once
-    draw: SamplingBatch | None
-    held_out: SamplingBatch | None = None  # the samples of an evaluation
+    tokens: int  # of all steps, counting each prompt once
+    sampling: list[SamplingBatch]  # for training and for evaluation
 
     @classmethod
-    def of_steps(
-        cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int
-    ) -> "DataProfile":
-        """`shown` is the longest of the prompts that the model answers before and after, or 0 if there is none."""
-        replies = config.train.show_replies if not config.mode.trains_reward_model else 0
+    def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> Self:
+        """`shown` is the length of the longest prompt of `train.show_replies`, or 0 if there is none."""
+        count = config.train.show_replies if not config.mode.trains_reward_model else 0
         tokens = round(steps * config.train.batch_size * lengths.tokens().mean())
-        return cls(vocabulary, lengths, steps, tokens, SamplingBatch(replies, 1, shown) if replies and shown else None)
+        return cls(vocabulary, lengths, steps, tokens, [SamplingBatch(count, 1, shown)] if count and shown else [])
 
     @classmethod
-    def of_schedule(cls, schedule: Schedule, data: RunData) -> "DataProfile":
-        answered = data.held_out.examples(schedule.config.train.show_replies)
-        shown = max((len(example.prompt) for example in answered), default=0)
+    def of_schedule(cls, schedule: Schedule, data: RunData) -> Self:
+        examples = data.held_out.examples(schedule.config.train.show_replies)
+        shown = max((len(example.prompt) for example in examples), default=0)
         return cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
 
     @classmethod
-    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "DataProfile":
-        """From the lengths of all prompts. Every reply is taken to reach `sampling.max_new_tokens`."""
-        return (cls._of_groups if config.mode.samples_each_step else cls._of_rounds)(config, vocabulary, prompts)
+    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> Self:
+        """From the lengths of all prompts. Every completion is assumed to reach `sampling.max_new_tokens`."""
+        mode, steps = config.mode, total_steps(config, len(prompts))
+        batch_size, sampled, per_example = config.train.batch_size, config.train.batch_size, mode.samples
+        if not mode.samples_each_step:
+            batch_size, sampled = min(batch_size, round_examples(config, len(prompts))), min(mode.prompts, len(prompts))
+            per_example = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
+        lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, per_example)
+        tokens = round(steps * batch_size * lengths.tokens().mean())
+        return cls(vocabulary, lengths, steps, tokens, [SamplingBatch(sampled, mode.samples, int(prompts.max()))])
 
     @classmethod
-    def _of_groups(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "DataProfile":
-        mode, train = config.mode, config.train
-        steps = total_steps(config, len(prompts))
-        lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, mode.samples)
-        tokens = round(steps * train.batch_size * lengths.tokens().mean())
-        return cls(
-            vocabulary, lengths, steps, tokens, SamplingBatch(train.batch_size, mode.samples, int(prompts.max()))
-        )
-
-    @classmethod
-    def _of_rounds(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> "DataProfile":
-        mode, train, reply = config.mode, config.train, config.sampling.max_new_tokens
-        replies = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
-        drawn, examples = min(mode.prompts, len(prompts)), round_examples(config, len(prompts))
-        steps = total_steps(config, len(prompts))
-        lengths = Lengths.of_groups(prompts, reply, replies)
-        tokens = round(steps * min(train.batch_size, examples) * lengths.tokens().mean())
-        return cls(vocabulary, lengths, steps, tokens, SamplingBatch(drawn, mode.samples, int(prompts.max())))
-
-    @classmethod
-    def of_prompts(cls, config: Config, data: RunData) -> "DataProfile":
-        def prompt_lengths(corpus: Corpus) -> np.ndarray:
-            return lengths_of(corpus.table, np.arange(len(corpus))).prompts
-
-        demand, sampling = cls.of_samples(config, data.vocabulary, prompt_lengths(data.train)), config.sampling
-        if count := min(len(data.held_out), sampling.eval_prompts or len(data.held_out)):
-            demand.held_out = SamplingBatch(count, sampling.eval_samples, int(prompt_lengths(data.held_out).max()))
-        return demand
+    def of_prompts(cls, config: Config, data: RunData) -> Self:
+        profile = cls.of_samples(config, data.vocabulary, lengths_of(data.train.table).prompts)
+        if count := min(len(data.held_out), config.sampling.eval_prompts or len(data.held_out)):
+            longest = int(lengths_of(data.held_out.table).prompts.max())
+            profile.sampling.append(SamplingBatch(count, config.sampling.eval_samples, longest))
+        return profile
 
 
 @dataclass
@@ -110,8 +92,8 @@ class Sizer:
         reward = sum(self._classifier_bytes(config, str(term.path), term.revision) for term in rewards)
         # A sharded run on a fixed dataset shows no replies.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
-        draws = [draw for draw in (demand.draw, demand.held_out) if draw and samples_here]
-        return Workload(config, policy, self.device, demand.lengths, demand.steps, draws, reference, reward)
+        sampling = demand.sampling if samples_here else []
+        return Workload(config, policy, self.device, demand.lengths, demand.steps, sampling, reference, reward)
 
     def _precision(self, config: Config) -> torch.dtype:
         if self.like is None:
@@ -135,22 +117,18 @@ class Sizer:
         return sum(weight.nbytes for weight in model.parameters())
 
 
-def sizer_here(run: Run, demand: DataProfile, ranks: int) -> Sizer:
-    device = run.ranks.device
-    return Sizer(demand, this_device(device, ranks), device, run.summary.build_version)
-
-
 def sizer_of(run: Run, demand: DataProfile) -> Sizer:
     """A sizer for the GPUs that a plan names, or else for this machine."""
     hardware = run.config.plan if run.config.task == "plan" else Hardware()
     if hardware.gpu_gb:
         return Sizer(demand, named_gpus(hardware.gpus, hardware.gpu_gb), None)
-    return sizer_here(run, demand, max(hardware.gpus, run.ranks.size))
+    device = this_device(run.ranks.device, max(hardware.gpus, run.ranks.size))
+    return Sizer(demand, device, run.ranks.device, run.summary.build_version)
 
 
 def require_fit(run: Run, demand: DataProfile) -> None:
     """Refuse a run that cannot fit, and warn of one that probably does not. It loads no weights."""
-    sizer = sizer_here(run, demand, run.ranks.size)
+    sizer = sizer_of(run, demand)
     try:
         if run.config.model.lora.rank and _has_room_to_train_all(run.config, sizer):
             return

@@ -39,11 +39,8 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
     """
     folder = user_path(path)
-    if (
-        folder.name in ("model", BEST)
-        and not is_model_folder(folder)
-        and is_model_folder(adapter := Weights(folder).adapter)
-    ):
+    adapter = Weights(folder).adapter if folder.name in ("model", BEST) else None
+    if adapter and not is_model_folder(folder) and is_model_folder(adapter):
         say(f"{key}={path} was saved without a merged model, so {adapter} is taken.")
         return str(adapter)
     if not folder.is_dir() or is_model_folder(folder):
@@ -69,10 +66,8 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
 def _as_model(weights: Weights | None, run: StoredRun, named: str) -> Path:
     """A folder that transformers can load. A checkpoint is exported to one, once."""
     status = run.summary.status
-    if weights is None and status == "finished":
-        raise UserError(
-            f"{named} is a finished run, but {run.folder / 'model'} is missing. Restore it, or name another."
-        )
+    if weights is None and run.summary.is_finished:
+        raise UserError(f"{named} has finished, but {run.folder / 'model'} is missing. Restore it, or name another.")
     if weights is None:
         raise UserError(f"{named} has saved no weights yet (it is {status}). Wait for it, or repeat its command.")
     if not weights.is_checkpoint:

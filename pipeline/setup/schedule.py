@@ -82,9 +82,7 @@ class Schedule:
     config: Config
     seed: int
     drop_last: bool = False  # whether an epoch leaves out the examples that form only a partial batch
-    position: dict[str, Any] = field(
-        default_factory=dict
-    )  # the loader's state before the first step; empty at the start
+    position: dict[str, Any] = field(default_factory=dict)  # the loader's first state; empty at the data's start
 
     def __post_init__(self) -> None:
         warn_of_long_warm_up(self.config, self.steps)
@@ -131,10 +129,10 @@ class Schedule:
         return (self.steps * size - partial) * len(first.scored) // len(first.examples)
 
 
-def lengths_of(table: Dataset, places: np.ndarray) -> Lengths:
+def lengths_of(table: Dataset, positions: np.ndarray | slice = slice(None)) -> Lengths:
     """The lengths of the examples at these places. It reads the offsets of the stored lists, and no token."""
     stored = table.data.table  # each example once, in the order of its index
-    rows = np.searchsorted(stored["index"].to_numpy(), read_column(table, "index").to_numpy()[places])
+    rows = np.searchsorted(stored["index"].to_numpy(), read_column(table, "index").to_numpy()[positions])
     prompts, counts = (pc.list_value_length(stored[name]).to_numpy() for name in ("prompt_ids", "response_ids"))
     sizes = pc.list_value_length(pc.list_flatten(stored["response_ids"])).to_numpy()
     owners, (replies, longest) = np.repeat(np.arange(len(counts)), counts), np.zeros((2, len(counts)), np.int64)

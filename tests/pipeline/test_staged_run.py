@@ -15,7 +15,7 @@ from pipeline import job, sweeps
 from pipeline.process.launch import Interrupted
 from pipeline.reporting.results import sweep_table
 from pipeline.runs.folders import hold_folder, job_path
-from pipeline.runs.stored import StoredRun, finished_training, read_sweep, stage_folders
+from pipeline.runs.stored import StoredRun, finished_training, read_config, read_sweep, stage_folders
 from tests.harness.configs import compose_afresh
 from tests.staged import perform_quickly
 from tests.support import Result, launch, pair_rows, snapshot, write_rows
@@ -73,6 +73,7 @@ def test_stages_equal_their_commands_through_a_stop_a_move_and_another_spelling(
     assert snapshot(Path("moved/sft")) == first
     assert_same("moved/sft", "a")
     assert_same("moved/dpo", "b")
+    assert read_config(Path("moved/dpo/config.yaml")).model.path == "moved/sft/model"
     assert json.loads(Path("moved/stages.json").read_text()) == {"format_version": 1, "stages": ["sft", "dpo"]}
     assert list(Path("moved").rglob("report.html")) == [Path("moved/report.html")]
 
@@ -83,6 +84,10 @@ def test_stages_equal_their_commands_through_a_stop_a_move_and_another_spelling(
     capsys.readouterr()
     here(*TWO, "run_dir=moved", "task=export")
     assert "moved/dpo/model" in capsys.readouterr().out
+
+    shutil.copytree("moved", "copy")
+    assert here(*TWO, "run_dir=copy").metric == by_hand.metric
+    assert read_config(Path("copy/dpo/config.yaml")).model.path == "copy/sft/model"
 
 
 def test_a_root_takes_a_further_stage_and_no_other_change(here):

@@ -90,7 +90,7 @@ def test_a_released_run_goes_on_with_both_files_empty(tmp_path, monkeypatch, cap
         Path("runs/dpo", name).write_text("")
     result = run_in_process(Path("runs/dpo"), *COMMANDS["dpo"])
     assert result.curve() == pytest.approx(Result(Path("expected/dpo")).curve(), rel=1e-4)
-    assert "Resuming from" in capsys.readouterr().out and "settings are taken to be" in caplog.text
+    assert "Resuming from" in capsys.readouterr().out and "settings are assumed to be" in caplog.text
 
 
 def test_a_model_without_a_summary_or_a_checkpoint_is_never_overwritten(run):
@@ -100,6 +100,11 @@ def test_a_model_without_a_summary_or_a_checkpoint_is_never_overwritten(run):
     with pytest.raises(UserError, match=r"summary\.json is not a run's summary: it is empty"):
         run(folder="done")
     assert snapshot(folder) == before
+
+
+def test_a_plan_takes_no_setting_from_the_last_plan_in_its_folder(run):
+    steps = [run("task=plan", *given, folder="same").summary["plan"]["steps"] for given in (["train.max_steps=7"], [])]
+    assert steps == [7, 2]
 
 
 def first_day(folder, *overrides):
