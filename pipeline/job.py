@@ -41,7 +41,7 @@ OmegaConf.register_new_resolver("sweep_root", sweeps.choose_root, use_cache=True
 
 @contextmanager
 def as_command() -> Iterator[None]:
-    """Make the command's arguments fit for Hydra, which the block runs. A mistake in them ends the process."""
+    """Rewrite the command's arguments for Hydra, which runs in the block. A mistake in them ends the process."""
     allow_any_text()
     try:
         with hydra_errors_as_user_errors():
@@ -53,7 +53,7 @@ def as_command() -> Iterator[None]:
 
 
 def run_job(raw: DictConfig) -> float | None:
-    """Run one job and return its metric. An error ends the process, unless a plain sweep can go on to its next job."""
+    """Run one job and return its metric. An error ends the process, unless a plain sweep can run its next job."""
     allow_any_text()
     route_warnings()
     prepare_process()
@@ -79,7 +79,7 @@ class Outcome:
 
 
 def perform(raw: DictConfig, command: Command) -> Outcome:
-    """Do the task of a config that `command` composed. The command line and the Python calls both end here."""
+    """Perform the task of a config that `command` composed. The command line and the Python API both call this."""
     config = config_or_stages(raw, command)
     if not isinstance(config, Config):
         return _run_stages(config)
@@ -96,7 +96,7 @@ def _run(config: Config) -> Outcome:
     from pipeline.tasks.chat import chat
     from pipeline.tasks.export import export
 
-    ranks = _join([config])
+    ranks = _join_ranks([config])
     if without_a_run := {"chat": chat, "export": export}.get(config.task):
         _prepare_device(config, ranks)
         without_a_run(config, ranks)
@@ -104,7 +104,7 @@ def _run(config: Config) -> Outcome:
     folder = _job_folder(config)
     if folder and (names := ranks.on_main(partial(stage_names, folder))):
         raise UserError(
-            f"{folder} holds a run with stages=[{','.join(names)}]. Set them to go on, or choose another run_dir."
+            f"{folder} holds a run with stages=[{','.join(names)}]. Set them to resume it, or choose another run_dir."
         )
     folder = _run_in(config, folder, ranks, sweeps.sweep_root())
     return Outcome(folder, _metric(config, folder, ranks))
@@ -115,7 +115,7 @@ def _run_stages(stages: list[Stage]) -> Outcome:
 
     for stage in stages:
         launch.apply_launch_settings(stage.config)
-    ranks, last = _join([stage.config for stage in stages]), stages[-1]
+    ranks, last = _join_ranks([stage.config for stage in stages]), stages[-1]
     with open_stages(stages, _job_folder(last.config), ranks) as staged:
         root, trains = staged.root, last.config.task == "train"
         if trains:
@@ -129,18 +129,18 @@ def _run_stages(stages: list[Stage]) -> Outcome:
     return Outcome(root, _metric(last.config, root / last.name, ranks))
 
 
-def _join(configs: list[Config]) -> "Ranks":
+def _join_ranks(configs: list[Config]) -> "Ranks":
     """Join the other ranks, and require that they have the same settings."""
     from trainers.distributed.ranks import join_ranks
 
     ranks = join_ranks()
     first, *others = ranks.gather([replace(config, cache_dir="") for config in configs])
     pairs = [pair for other in others for pair in zip(first, other, strict=False)]
-    unlike = ["their stages" for other in others if len(other) != len(first)]
-    if unlike := unlike + [change for pair in pairs for change in differences(*pair, all_keys=True)]:
+    mismatches = ["their stages" for other in others if len(other) != len(first)]
+    if mismatches := mismatches + [change for pair in pairs for change in differences(*pair, all_keys=True)]:
         raise UserError(
-            f"The ranks were given different settings: {unlike[0]}. Give every machine the same command. "
-            "A sweeper that draws its values needs one seed, as in hydra.sweeper.sampler.seed=0."
+            f"The ranks were given different settings: {mismatches[0]}. Give every machine the same command. "
+            "A sweeper that samples its values needs one seed, as in hydra.sweeper.sampler.seed=0."
         )
     return ranks
 
@@ -150,7 +150,7 @@ def _prepare_device(config: Config, ranks: "Ranks") -> None:
 
     from trainers.kernels.attention import prefer_flash_attention
 
-    free_memory()  # what the last job or stage left
+    free_memory()  # of the previous job or stage
     if ranks.device.type == "cpu" and is_low_memory(config):
         return_freed_memory()
     elif ranks.device.type == "cpu":
@@ -171,9 +171,9 @@ def _job_folder(config: Config) -> Path | None:
 def _run_in(
     config: Config, folder: Path | None, ranks: "Ranks", root: Path | None, *, with_report: bool = True
 ) -> Path:
-    """Do a task in its run folder, unless it is finished already, and return that folder.
+    """Perform a task in its run folder, unless it is finished already, and return that folder.
 
-    `root` is the folder that the user names to go on, where it holds several runs.
+    `root` is the folder of the sweep or the staged run that this run is part of. The user names it to resume.
     """
     from pipeline.runs.run import AlreadyFinished, open_run
 

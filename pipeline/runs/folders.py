@@ -1,4 +1,4 @@
-"""Where results go: a run's folder and the lock on it, a sweep's root and a job's name."""
+"""Where results go: a run's folder and its lock, and the folders of a sweep's jobs."""
 
 import re
 import shlex
@@ -22,11 +22,11 @@ from pipeline.runs.stored import LOCK
 if TYPE_CHECKING:
     from trainers.distributed.ranks import Ranks
 
-_NETWORK_DELAY_SECONDS = 65  # NFS may remember for a minute that a file was missing
+_NETWORK_DELAY_SECONDS = 65  # NFS may cache a failed lookup for a minute
 
 
 def new_folder(label: str) -> Path:
-    """A path under outputs/ for a new run. It ends at random, so two launches in one second get two folders."""
+    """A path under outputs/ for a new run. A random suffix separates two launches in the same second."""
     return Path("outputs") / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{label}_{uuid.uuid4().hex[:6]}"
 
 
@@ -35,7 +35,7 @@ def resume_hint(run_dir: Path | str) -> str:
 
 
 def hold_folder(folder: Path, held: ExitStack) -> None:
-    """Make a folder, and keep other runs out of it until `held` closes."""
+    """Create a folder, and lock it against other runs until `held` closes."""
     make_folder(folder, "run_dir")
     try:
         held.enter_context(hold_lock(folder / LOCK))
@@ -46,13 +46,13 @@ def hold_folder(folder: Path, held: ExitStack) -> None:
 
 
 def remove_folder(folder: Path) -> None:
-    """Remove a folder that this job holds."""
+    """Remove a folder that this job has locked."""
     stop_watching(folder / LOCK)
     shutil.rmtree(folder)
 
 
 def require_shared(folder: Path, ranks: "Ranks") -> None:
-    """Refuse a folder that some rank cannot see, as that rank would take its checkpoints for damaged ones."""
+    """Refuse a folder that some rank cannot see, because that rank would consider the checkpoints damaged."""
     deadline = time.monotonic() + _NETWORK_DELAY_SECONDS
     while not (folder / LOCK).exists() and time.monotonic() < deadline:
         time.sleep(0.5)
@@ -61,7 +61,7 @@ def require_shared(folder: Path, ranks: "Ranks") -> None:
 
 
 def job_path(root: Path, overrides: Sequence[str], swept: Sequence[str]) -> Path:
-    """A job's folder. Where a name ends in a hash, that alone finds it again, whichever keys were swept then."""
+    """A job's folder. If its name ends in a hash, it is found by the hash alone, whichever keys were swept."""
     name = job_name(overrides, swept)
     if name == ",".join(sorted(overrides)) or not overrides:
         return root / name
@@ -69,12 +69,12 @@ def job_path(root: Path, overrides: Sequence[str], swept: Sequence[str]) -> Path
 
 
 def job_name(overrides: Sequence[str], swept: Sequence[str] = ()) -> str:
-    """A job's overrides as one safe folder name, the same in any order. One that must be cut begins with the swept."""
+    """A job's overrides, in any order, as one safe folder name. A truncated name begins with the swept ones."""
     text = ",".join(sorted(overrides))
     safe = _safe(text)
     if safe == text and len(text) <= 120:
         return text or "default"
-    # The short overrides are likelier to tell jobs apart than paths are.
+    # Short overrides come first, because they are more likely than paths to tell jobs apart.
     ordered = ",".join(sorted(sorted(overrides), key=lambda item: (item not in swept, len(item))))
     return f"{_safe(ordered)[:110]}-{xxhash.xxh32_hexdigest(text.encode(errors='replace'))}"
 

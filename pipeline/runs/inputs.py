@@ -1,4 +1,4 @@
-"""The models and the code that a run was given, and whether they are still the same."""
+"""The files, the models and the code that a run was given, and whether they have changed since."""
 
 import re
 from dataclasses import replace
@@ -33,7 +33,7 @@ def places_of(config: Config) -> dict[str, Place]:
 
 
 def code_digests(config: Config) -> dict[str, str]:
-    """A digest of each function of the user's that has been imported, by the key that names it."""
+    """A digest of each imported function of the user's, by the key that names it."""
     names = {"mode.loss": config.mode.loss, "mode.algorithm": config.mode.algorithm}
     names |= {f"reward.terms.{name}.function": term.function for name, term in config.reward.terms.items()}
     return {key: digest for key, name in names.items() if name and (digest := code_digest(name))}
@@ -54,8 +54,8 @@ def revisions(models: dict[str, ModelFiles]) -> dict[str, str] | None:
     return {key: commit for key, commit in commits.items() if commit} or None
 
 
-def stamp(files: ModelFiles) -> str:
-    """A hash that changes whenever a model's files may have. It reads none of their weights."""
+def metadata_digest(files: ModelFiles) -> str:
+    """A hash of the sizes and times of a model's files, or of its hub commit. It reads no weights."""
     facts: list[object] = []
     for source in dict.fromkeys([files, files.base()]):
         folder = user_path(source.path)
@@ -69,7 +69,7 @@ def stamp(files: ModelFiles) -> str:
     return digest_of(facts)
 
 
-def rebuild(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> LoadedModel:
+def rebuild_model(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> LoadedModel:
     """The policy or the reference as the run of this summary loaded it, before any training."""
     config = replace(config, train=replace(config.train, precision=summary.inputs["train.precision"], layout="padded"))
     vocabulary = load_vocabulary(config)
@@ -81,9 +81,9 @@ def rebuild(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -
     return LoadedModel(config, files, vocabulary, ranks, summary.build_version)
 
 
-def fingerprint_again(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> str:
-    """The fingerprint that the run of this summary would pin for a model now. It loads the weights."""
+def current_fingerprint(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> str:
+    """The fingerprint that the run of this summary would record for a model now. It loads the weights."""
     for name, term in config.reward.terms.items():
         if files.setting == f"reward.terms.{name}.path":
             return Classifier(files, term.label, ranks.device, compute_precision(config, ranks.device)).fingerprint()
-    return rebuild(config, summary, files, ranks).fingerprint()
+    return rebuild_model(config, summary, files, ranks).fingerprint()

@@ -1,4 +1,4 @@
-"""Which metrics a run can log, which of them judges it, and which way is better. Importing this loads no torch."""
+"""Which metrics a run can log, which one ranks it, and in which direction. Importing this loads no torch."""
 
 import difflib
 import re
@@ -13,15 +13,15 @@ _HIGHEST = re.compile(
     r"/(reward(/[^/]+)?|rewards/[^/]+/mean|win_rate(_low|_high)?|accuracy|accuracies|margins|logps/chosen"
     r"|tokens_per_second)$"
 )
-_OF_REWARDS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
-_OF_PAIRS = (*_OF_REWARDS, "logps/chosen", "logps/rejected")
-_OF_LOSSES = {"targets": ("loss", "logps/chosen"), "pairs": _OF_PAIRS, "labels": (*_OF_PAIRS, "kl")}
-_OF_STEPS = ("grad_norm", "learning_rate", "epoch", "tokens_per_second", "memory_gb", "router_loss")
-_OF_SAMPLES = (
+_REWARD_METRICS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
+_PAIR_METRICS = (*_REWARD_METRICS, "logps/chosen", "logps/rejected")
+_LOSS_METRICS = {"targets": ("loss", "logps/chosen"), "pairs": _PAIR_METRICS, "labels": (*_PAIR_METRICS, "kl")}
+_STEP_METRICS = ("grad_norm", "learning_rate", "epoch", "tokens_per_second", "memory_gb", "router_loss")
+_SAMPLE_METRICS = (
     *("reward", "reward_stderr", "reference_reward", "kl", "kl_stderr"),
     *("win_rate", "win_rate_low", "win_rate_high", "length", "finished", "unscored"),
 )
-_OF_GROUPS = (
+_GROUP_METRICS = (
     *("loss", "reward", "reward_std", "unscored", "kl", "entropy", "frac_reward_zero_std", "frac_raw_reward_zero_std"),
     *("cispo_clip_ratio", "clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean"),
     "completions/clipped_ratio",
@@ -31,27 +31,27 @@ _OF_GROUPS = (
 )
 
 
-def own_metrics(config: Config) -> list[str]:
-    """The metrics that a training of this config may log, without those that a user's reward function adds."""
+def builtin_metrics(config: Config) -> list[str]:
+    """The metrics that training with this config may log, without those that the user's code adds."""
     mode, terms, sources = config.mode, config.reward.terms, config.data.sources
     if mode.samples_each_step:
         held_out = []
-        train = [*_OF_GROUPS, *(f"rewards/{term}/{kind}" for term in terms for kind in ("mean", "std"))]
+        train = [*_GROUP_METRICS, *(f"rewards/{term}/{kind}" for term in terms for kind in ("mean", "std"))]
     else:
-        train = [*(_OF_REWARDS if mode.trains_reward_model else _OF_LOSSES[mode.loss_input])]
-        held_out = [*_OF_PAIRS] if mode.is_online and mode.loss_input == "targets" else [*train]
+        train = [*(_REWARD_METRICS if mode.trains_reward_model else _LOSS_METRICS[mode.loss_input])]
+        held_out = [*_PAIR_METRICS] if mode.is_online and mode.loss_input == "targets" else [*train]
     if mode.is_online:
-        held_out += [*_OF_SAMPLES, *(f"{kind}/{term}" for term in terms for kind in ("reward", "unscored"))]
+        held_out += [*_SAMPLE_METRICS, *(f"{kind}/{term}" for term in terms for kind in ("reward", "unscored"))]
     held_out += [f"{source}/{name}" for source in sources for name in held_out if len(sources) > 1]
     rounds = ["round", "reward", "examples"] if mode.has_rounds else []
-    parts = {"eval": held_out, "train": [*train, *_OF_STEPS], "round": rounds}
+    parts = {"eval": held_out, "train": [*train, *_STEP_METRICS], "round": rounds}
     return list(dict.fromkeys(f"{part}/{name}" for part, names in parts.items() for name in names))
 
 
 def require_possible_metric(config: Config) -> None:
-    """Refuse a `metric` that this training cannot log. It needs neither data nor weights."""
+    """Refuse a `metric` that this run cannot log. It needs neither data nor weights."""
     name = config.metric
-    if not name or config.task != "train" or config.callbacks or name in (known := own_metrics(config)):
+    if not name or config.task != "train" or config.callbacks or name in (known := builtin_metrics(config)):
         return
     functions = [term.function for term in config.reward.terms.values() if term.function]
     parts = ["eval/", "train/"] if config.mode.has_custom_loss or config.mode.algorithm else []
@@ -62,12 +62,12 @@ def require_possible_metric(config: Config) -> None:
 
 
 def unknown_metric(name: str, known: Collection[str]) -> UserError:
-    """The refusal of a `metric`, with the nearest name and those of its kind."""
+    """The error for an unknown `metric`. It suggests the nearest name, and lists those with the same prefix."""
     near = [other for other in known if other.endswith(f"/{name}")] or difflib.get_close_matches(name, known, 1, 0.75)
     part = name.partition("/")[0]
-    alike = [other for other in known if other.startswith(f"{part}/")] or known
+    listed = [other for other in known if other.startswith(f"{part}/")] or known
     hint = f"Did you mean {near[0]}? " if near else ""
-    return UserError(f"This run has no metric={name}. {hint}Choose from: {', '.join(alike)}.")
+    return UserError(f"This run has no metric={name}. {hint}Choose from: {', '.join(listed)}.")
 
 
 def best_sign(config: Config, name: str) -> int | None:
@@ -84,9 +84,9 @@ def required_sign(config: Config, name: str) -> int:
 
 
 def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, ...]:
-    """The metrics to compare jobs by that differ in the keys `swept`, best suited first. All are better the same way.
+    """The metrics that can rank jobs which differ in the keys `swept`, best first. All have the same direction.
 
-    A preference loss is a function of the mode's settings and of the reference, so it cannot compare those.
+    A preference loss is a function of the mode's settings and of the reference, so it cannot rank jobs that vary them.
     """
     if config.metric:
         return (config.metric,)
@@ -95,7 +95,7 @@ def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, .
         return tuple(f"{part}/reward/{name}" for part in ("eval", "train") for name in config.reward.terms)
     if config.reward.terms:
         return ("eval/reward", "train/reward", "round/reward")
-    if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # SFT may be among them
+    if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # some jobs may be SFT
         names = ["rewards/accuracies", "logps/chosen"]
     elif config.mode.loss_input != "targets" and any(key.startswith(("mode.", "model.reference")) for key in keys):
         names = ["rewards/accuracies"]

@@ -1,4 +1,4 @@
-"""metrics.jsonl, which holds one line for a step and grows at its end."""
+"""metrics.jsonl, to which one line is appended for each step."""
 
 import json
 from pathlib import Path
@@ -13,16 +13,16 @@ def prefixed(prefix: str, metrics: dict[str, float]) -> dict[str, float]:
 
 
 class MetricsFile:
-    """A step's line waits in memory while more of its metrics are expected, and is then appended whole."""
+    """A step's line is buffered while more of its metrics are expected, and is then appended in one write."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.line: dict[str, float] = {}  # of the last step that was logged
-        self._is_waiting = False
-        self._start: int | None = None  # where that line begins, if it is in the file
+        self._is_buffered = False
+        self._offset: int | None = None  # the byte offset of that line, if it is in the file
 
-    def go_back(self, step: int, saved: dict[str, float] | None) -> None:
-        """Cut the file after `step`. `saved` is that step's line as its checkpoint knew it.
+    def roll_back(self, step: int, saved: dict[str, float] | None) -> None:
+        """Truncate the file after `step`. `saved` is the checkpoint's copy of that step's line.
 
         The kept lines are rewritten, which makes them strict JSON.
         """
@@ -40,32 +40,32 @@ class MetricsFile:
             self.line = line
         if kept:
             write_text(self.path, "".join(kept))
-            self._start = sum(map(len, kept[:-1]))
+            self._offset = sum(map(len, kept[:-1]))
         else:
             require_held(self.path)
             self.path.unlink(missing_ok=True)
         if saved and saved["step"] > self.line.get("step", -1):
-            self.line, self._start, self._is_waiting = saved, None, True
+            self.line, self._offset, self._is_buffered = saved, None, True
 
     def add(self, step: int, metrics: dict[str, float]) -> None:
         if step != self.line.get("step"):
             self.flush()
-            self.line, self._start = {"step": step}, None
+            self.line, self._offset = {"step": step}, None
         self.line = self.line | metrics
-        self._is_waiting = True
+        self._is_buffered = True
 
     def flush(self) -> None:
-        """Append the line that waits. If its step has one already, as after a restart, it takes that one's place."""
-        if not self._is_waiting:
+        """Append the buffered line. If the file has a line for the same step, as after resuming, replace that line."""
+        if not self._is_buffered:
             return
         require_held(self.path)
         with self.path.open("ab") as stream:
-            if self._start is None:
-                self._start = stream.tell()
+            if self._offset is None:
+                self._offset = stream.tell()
             else:
-                stream.truncate(self._start)
+                stream.truncate(self._offset)
             stream.write(_as_text(self.line).encode())
-        self._is_waiting = False
+        self._is_buffered = False
 
 
 def _as_text(line: dict[str, float]) -> str:

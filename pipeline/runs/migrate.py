@@ -1,4 +1,4 @@
-"""Opens run folders of earlier releases. Stored values are brought to today's format in memory, as they are read.
+"""Opens run folders of earlier releases. Stored values are converted to the current format in memory, as they are read.
 Caches and saved models lie outside the run folder, and `data/migrate.py` does the same for them.
 
 Two version numbers in the summary say how a run began, and a resumed run keeps both. `build_version` 1 is the first
@@ -20,13 +20,13 @@ from pipeline.config.overrides import leaves
 from pipeline.runs.summary import Summary
 
 Stored = dict[str, Any]
-_FIRST_RATES = {"sft": 2e-5, "reward": 2e-5, "grpo": 1e-6}
+_FIRST_LEARNING_RATES = {"sft": 2e-5, "reward": 2e-5, "grpo": 1e-6}
 _DOCUMENT_LAYOUTS = {"text", "review", "monologue"}
 _CONVERSATION_LAYOUTS = {"hh", "shp", "se", "colossal", "conversation", "swift"}
 
 
 def config(stored: Stored) -> Stored:
-    """config.yaml. What a run did before there was a key for it becomes that key's value."""
+    """config.yaml. A key that is newer than the file gets the value that describes the old behaviour."""
     train = stored.get("train")
     if not isinstance(train, dict) or "data" not in stored or "drop_last" in train:
         return stored
@@ -34,15 +34,15 @@ def config(stored: Stored) -> Stored:
 
 
 def with_first_defaults(given: Config) -> Config:
-    """The settings of an old run that has stored none: it has lost them, or it is a stage that has not begun.
+    """The config of an old run that has no stored config: the file is lost, or it is a stage that has not started.
 
-    The schema's placeholders for `auto` keys are their first defaults, except for the learning rate.
+    The schema's placeparents for `auto` keys are their first defaults, except for the learning rate.
     """
     values = asdict(given)
     first = _implicit_settings(values) | {"data.overlong": "truncate", "data.max_dropped": 0.5}
     usual = dict(leaves("", asdict(Config())))
     named = {key for key, value in leaves("", values) if key in given.overridden or value != usual.get(key, value)}
-    rate = {"train.lr": _FIRST_RATES.get(given.mode.name, 5e-6)} if "train.lr" in given.auto else {}
+    rate = {"train.lr": _FIRST_LEARNING_RATES.get(given.mode.name, 5e-6)} if "train.lr" in given.auto else {}
     changes = {key: value for key, value in first.items() if key not in named} | rate
     return replace(config_from_values(_updated(values, changes)), overridden=given.overridden)
 
@@ -58,7 +58,7 @@ def summary(stored: Stored) -> Stored:
 
 
 def comparable_digests(stored: dict[str, str], now: dict[str, str]) -> dict[str, str]:
-    """Of a summary's `code`. Functions given in Python were hashed in another way, and without a prefix."""
+    """From a summary's `code`. Functions given in Python used to be hashed differently, and without a prefix."""
     return {key: digest for key, digest in stored.items() if key in now and (":" in digest) == (":" in now[key])}
 
 
@@ -73,25 +73,25 @@ def train_state(stored: Stored) -> Stored:
 
 
 def metrics_line(line: Any) -> Any:
-    """A line of metrics.jsonl. The step of a restart was written as 3.0."""
+    """A line of metrics.jsonl. The step at which a run resumed was written as a float."""
     step = line.get("step") if isinstance(line, dict) else None
     return line | {"step": int(step)} if isinstance(step, float) and step.is_integer() else line
 
 
 def is_intact_sample(line: Stored, text: str) -> bool:
-    """For a line of samples.jsonl without a checksum. Its text must be `text`, which is what its ids spell."""
+    """For a line of samples.jsonl without a checksum. Its text must be `text`, which is what its ids decode to."""
     keys = {"index", "prompt", "reply", "prompt_ids", "reply_ids", "finished", "reward", "terms"}
     return line.keys() == keys and line["reply"] == text
 
 
 def data_digests(run: Summary, sources: list[str]) -> dict[tuple[str, str], str]:
-    """By source and side, the digests of examples that today's readers might make differently from the same rows."""
+    """By source and split, the digests of examples that the current readers might build differently."""
     keys = {(name, side): f"data.sources.{name}.{side}" for name in sources for side in ("train", "eval")}
-    return {place: run.inputs[key] for place, key in keys.items() if has_first_defaults(run) and key in run.inputs}
+    return {pair: run.inputs[key] for pair, key in keys.items() if has_first_defaults(run) and key in run.inputs}
 
 
 def drops_partial_batch(run: Summary, size: int, least: int) -> bool:
-    """For a round's last batch. The first release dropped any partial one, and the second one too small for KTO."""
+    """For a round's last batch. Release 1 dropped any partial batch, and release 2 one too small for KTO."""
     return run.build_version == 1 or (has_first_defaults(run) and size < least)
 
 
@@ -146,10 +146,10 @@ def _updated(values: Stored, changes: Stored) -> Stored:
     values = deepcopy(values)
     for key, value in changes.items():
         *sections, name = key.split(".")
-        holder = values
+        parent = values
         for section in sections:
-            holder = holder[section]
-        holder[name] = value
+            parent = parent[section]
+        parent[name] = value
     return values
 
 

@@ -1,4 +1,4 @@
-"""The files that a run is for: whether the disk has room for them, and whether a finished run still has them."""
+"""A run's output files: whether the disk has space for them, and whether a finished run still has them."""
 
 import math
 import shutil
@@ -21,13 +21,13 @@ from trainers.training.checkpoints import Checkpoints, checkpoint_bytes
 
 _OUTPUTS = ("model/*", "adapter/*", "metrics.jsonl", "examples.jsonl", "replies.jsonl")
 _NEVER_EDITED = (".safetensors", ".jsonl")
-_USABLE_MEMORY = 0.8  # of the host's. A merged model is whole in it before it is written.
+_USABLE_MEMORY = 0.8  # the share of host memory that a merged model may take before it is written
 
 
 def require_room(
     config: Config, checkpoints: Checkpoints, model: nn.Module, saves: int, *, with_optimizer: bool
 ) -> None:
-    """Say what the run will write. Refuse to train if the disk cannot hold the result, and `saves` more checkpoints."""
+    """Print what the run will write. Refuse to train if the disk cannot hold the result and `saves` checkpoints."""
     folder, keep = checkpoints.folder.parent, config.train.keep_checkpoints
     each = checkpoint_bytes(model, with_optimizer=with_optimizer, optimizer=config.train.optimizer)
 
@@ -36,23 +36,23 @@ def require_room(
         later = [*sizes, *[each] * min(saves, keep + 1)]
         growth = sum(later[-keep:]) - sum(sizes) if saves else 0
         unmerged = why_unmerged(config, folder, model, growth)
-        parts, free = _result_parts(config, model, merged=not unmerged), _free(folder)
+        parts, free = _result_bytes(config, model, merged=not unmerged), _free_bytes(folder)
         result = sum(parts.values())
-        # The oldest checkpoint goes only once a new one is whole.
+        # The oldest checkpoint is removed only once a new one is complete.
         needed = max(sum(later[-keep - 1 :]) - sum(sizes) if saves else 0, growth + result)
         if free < needed:
             fewer = " or set train.save_every=0," if saves and with_optimizer and free >= result else ""
             alone = " or set model.save_merged=false," if config.model.lora.rank and not unmerged else ""
             raise UserError(
-                f"The disk under {folder} has {_size(free)} free, and the run needs {_size(needed)}: "
-                f"{_size(result)} for the model, and {_size(each)} for each checkpoint that is kept or being "
+                f"The disk under {folder} has {_readable(free)} free, and the run needs {_readable(needed)}: "
+                f"{_readable(result)} for the model, and {_readable(each)} for each checkpoint that is kept or being "
                 f"written. Free some disk space,{fewer}{alone} or set run_dir to a larger disk."
             )
         has_state = config.train.final_state and free >= growth + result + each
         parts |= {"checkpoints/": growth, f"{FINAL}/": each * has_state}
-        listed = ", ".join(f"{_size(size)} for {name}" for name, size in parts.items() if size)
-        room = f", of {_size(free)} free" if math.isfinite(free) else ""
-        say(f"The run will write {_size(sum(parts.values()))}{room}: {listed}.")
+        listed = ", ".join(f"{_readable(size)} for {name}" for name, size in parts.items() if size)
+        room = f", of {_readable(free)} free" if math.isfinite(free) else ""
+        say(f"The run will write {_readable(sum(parts.values()))}{room}: {listed}.")
         if has_state and each > result:
             say(f"Only continue_from needs {FINAL}/. train.final_state=false keeps no optimizer state.")
         if unmerged and config.model.save_merged == "auto":
@@ -62,16 +62,16 @@ def require_room(
 
 
 def why_unmerged(config: Config, folder: Path, model: nn.Module, reserved: int = 0) -> str | None:
-    """Why a run saves its adapter alone, if it does. `reserved` is the room that it needs for other files."""
+    """Why a run saves only its adapter, if it does. `reserved` is the disk space that its other files need."""
     wanted, size = config.model.save_merged, _merged_bytes(config, model)
     if not config.model.lora.rank or wanted is True:
         return None
     if wanted is False:
         return "model.save_merged is false"
-    if _free(folder) < reserved + sum(_result_parts(config, model, merged=True).values()):
-        return f"The disk has no room for a merged model of {_size(size)}"
+    if _free_bytes(folder) < reserved + sum(_result_bytes(config, model, merged=True).values()):
+        return f"The disk has no room for a merged model of {_readable(size)}"
     if size > _USABLE_MEMORY * min([psutil.virtual_memory().total, *cgroup_limits()]):
-        return f"This machine has too little memory for a merged model of {_size(size)}"
+        return f"This machine has too little memory for a merged model of {_readable(size)}"
     return None
 
 
@@ -79,40 +79,40 @@ def _merged_bytes(config: Config, model: nn.Module) -> int:
     return saved_dtype(config).itemsize * weight_count(model)
 
 
-def _result_parts(config: Config, model: nn.Module, *, merged: bool) -> dict[str, int]:
-    """The room that model/ and adapter/ take, and best/ with the checkpoint that it is made from."""
+def _result_bytes(config: Config, model: nn.Module, *, merged: bool) -> dict[str, int]:
+    """The bytes of model/, of adapter/, and of best/ together with the checkpoint that it is made from."""
     trained = checkpoint_bytes(model, with_optimizer=False)
     parts = {"model/": _merged_bytes(config, model) * merged, "adapter/": trained if config.model.lora.rank else 0}
     return parts | {f"{BEST}/": sum(parts.values()) + trained if config.train.keeps_best else 0}
 
 
-def lack_of_room_for_state(config: Config, folder: Path, model: nn.Module) -> str | None:
-    """What to say if the disk cannot hold a final state beside the result."""
+def why_no_final_state(config: Config, folder: Path, model: nn.Module) -> str | None:
+    """Why the disk cannot hold a final state beside the result, if it cannot."""
     size = checkpoint_bytes(model, with_optimizer=not config.mode.has_rounds, optimizer=config.train.optimizer)
-    result = _result_parts(config, model, merged=not why_unmerged(config, folder, model))
-    if _free(folder) < size + sum(result.values()):
-        return f"The disk has no room for the final state of {_size(size)} beside the model"
+    result = _result_bytes(config, model, merged=not why_unmerged(config, folder, model))
+    if _free_bytes(folder) < size + sum(result.values()):
+        return f"The disk has no room for the final state of {_readable(size)} beside the model"
     return None
 
 
-def _free(folder: Path) -> float:
+def _free_bytes(folder: Path) -> float:
     disk = shutil.disk_usage(folder)
     return disk.free if disk.total else math.inf  # a file system without a size has no known limit
 
 
-def _size(count: float) -> str:
+def _readable(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
 
 
 def output_sizes(folder: Path, config: Config) -> dict[str, int]:
-    """The size of each file that the run is for, by its path in the folder."""
+    """The size of each output file, by its path in the folder."""
     patterns = (*_OUTPUTS, *([f"{BEST}/*", f"{BEST}/adapter/*"] if config.train.keeps_best else []))
     files = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.name != "README.md"]
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files if path.is_file()}
 
 
 def require_outputs(config: Config, summary: Summary, checkpoints: Checkpoints) -> None:
-    """Refuse to call a run finished if some of its result is gone."""
+    """Raise a UserError if a finished run has lost some of its output files."""
     folder = checkpoints.folder.parent
     found, lost = output_sizes(folder, config), []
     for name, size in (summary.outputs or dict.fromkeys(migrate.usual_outputs(config, found))).items():
@@ -122,10 +122,10 @@ def require_outputs(config: Config, summary: Summary, checkpoints: Checkpoints) 
         elif size != found[name] and not found[name]:
             lost.append(f"{name} is empty")
         elif size and found[name] < size and name.endswith(_NEVER_EDITED):
-            lost.append(f"{name} is cut short")
+            lost.append(f"{name} is truncated")
     if lost:
         saved = [weights.path for weights in RunRef(folder).all_weights() if weights.is_checkpoint]
-        export = f" task=export checkpoint={saved[0]} makes a model of that step." if saved else ""
+        export = f" task=export checkpoint={saved[0]} exports that step's model." if saved else ""
         raise UserError(
             f"The run in {folder} finished, but {', '.join(dict.fromkeys(lost))}. "
             f"Restore that, or move the folder away to run it again.{export}"

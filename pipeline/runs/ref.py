@@ -1,4 +1,4 @@
-"""Which weights a run folder stands for. Every task that names a run asks here. Importing this loads no torch."""
+"""Resolves a run's folder to its weights, for every task that names a run. Importing this loads no torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +53,7 @@ class RunRef:
     def named(cls, folder: Path, key: str, *, reward: bool = False) -> Self:
         """The run that the setting `key` names.
 
-        A staged run stands for its last stage that trains a policy or, with `reward`, a reward model.
+        A staged run resolves to its last stage that trains a policy or, with `reward`, a reward model.
         """
         last, started = stored.last_stage(folder, key), stored.stage_folders(folder)
         stages = [stage for stage in started if stored.read_summary(stage).is_reward_model == reward]
@@ -78,7 +78,7 @@ class RunRef:
         return None
 
     def all_weights(self) -> list[Weights]:
-        """All that the run has saved, in order of preference."""
+        """All weights that the run has saved, in order of preference."""
         summary = stored.summary_or_blank(self.folder)  # without a summary, the checkpoints still count
 
         def checkpoints(name: str) -> list[Path]:

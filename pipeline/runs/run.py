@@ -29,7 +29,7 @@ from pipeline.runs import inputs, migrate, outputs, stored
 from pipeline.runs.attempts import START_DATE, Attempt, archive_attempt, next_attempt
 from pipeline.runs.folders import hold_folder, new_folder, remove_folder, require_shared, resume_hint
 from pipeline.runs.log_file import LogFile
-from pipeline.runs.metric_names import own_metrics, require_possible_metric, unknown_metric
+from pipeline.runs.metric_names import builtin_metrics, require_possible_metric, unknown_metric
 from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import TrainState
 from pipeline.runs.summary import DEFAULTS_VERSION, Summary, as_json
@@ -42,7 +42,7 @@ log = logging.getLogger("preftune")
 
 
 class AlreadyFinished(Exception):
-    """The folder holds this very run, finished."""
+    """The folder already holds this run, and it has finished."""
 
 
 @cache
@@ -64,9 +64,9 @@ class Run:
         self.earlier = before = attempt.previous  # the last attempt's summary; blank if there was none
         self.final = Checkpoints(self.folder / stored.FINAL, self.ranks, keep=1)
         self.best = Checkpoints(self.folder / stored.BEST_CHECKPOINT, self.ranks, keep=1)
-        path = config.continue_from
-        self.predecessor = self.ranks.on_main(lambda: stored.finished_training(path)) if path else None
-        built = self.predecessor.summary if self.predecessor else before  # its weights and tokens must be made alike
+        path = config.continue_from  # it names the parent, which this run forks
+        self.parent = self.ranks.on_main(lambda: stored.finished_training(path)) if path else None
+        built = self.parent.summary if self.parent else before  # both runs build models alike
         self.summary = Summary(
             task=config.task,
             mode=config.mode.name,
@@ -83,11 +83,11 @@ class Run:
         self.is_dry_run = False  # whether it only checks a stage, and will never start
         self.checkpoint: Checkpoint | None = None  # that `start` has found to resume from
         self.log_file = LogFile(self.folder)
-        self.at_end = ExitStack()  # what a stage must close, however the run ends
+        self.at_end = ExitStack()  # resources to close, however the run ends
         self._superseded = attempt.supersedes
-        self._may_change = set() if attempt.has_saved_work else set(before.inputs)  # pins that no saved work depends on
+        self._replaceable_inputs = set() if attempt.has_saved_work else set(before.inputs)  # no work depends on them
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
-        self._unseen_metric = config.metric if config.task == "train" and not config.callbacks else None
+        self._unchecked_metric = config.metric if config.task == "train" and not config.callbacks else None
 
     @property
     def today(self) -> date:
@@ -99,51 +99,51 @@ class Run:
         return resume_hint(self.config.run_dir or self.sweep or self.folder)
 
     def pin(self, key: str, fingerprint: str, name: str) -> None:
-        """Record an input. If it has changed, the run is refused, unless it has saved nothing and can start afresh."""
-        pinned = self.summary.inputs.setdefault(key, fingerprint)
-        if pinned != fingerprint and key not in self._may_change:
+        """Record an input's fingerprint. If it has changed, a run with saved work is refused. Others restart."""
+        recorded = self.summary.inputs.setdefault(key, fingerprint)
+        if recorded != fingerprint and key not in self._replaceable_inputs:
             raise UserError(
                 f"{name} changed since the run in {self.folder} began, which would alter its result. "
                 "Restore it, or choose another run_dir."
             )
-        self._may_change.discard(key)
-        if pinned != fingerprint:
+        self._replaceable_inputs.discard(key)
+        if recorded != fingerprint:
             self.summary.inputs[key], self._superseded = fingerprint, True
             if self.started:
                 self._write_records()
 
-    def leave_if_finished(self) -> None:
-        """Raise AlreadyFinished if an earlier attempt finished this run, with these models, and its result is there."""
+    def raise_if_finished(self) -> None:
+        """Raise AlreadyFinished if an earlier attempt finished this run, with the same models and intact outputs."""
         config, ranks, earlier = self.config, self.ranks, self.earlier
         models = inputs.model_files(config)
         if self.summary.stamps is None:  # before any weights are read, so that no later change is missed
-            self.summary.stamps = ranks.on_main(lambda: {key: inputs.stamp(files) for key, files in models.items()})
+            self.summary.stamps = ranks.on_main(lambda: {key: inputs.metadata_digest(models[key]) for key in models})
             self.summary.revisions = ranks.on_main(lambda: inputs.revisions(models))
         if not earlier.is_finished:
             return
         ranks.on_main(lambda: outputs.require_outputs(config, earlier, self.checkpoints))
         for key, files in models.items():
             if key in earlier.inputs and self.summary.stamps[key] != (earlier.stamps or {}).get(key):
-                fingerprint = inputs.fingerprint_again(config, earlier, files, ranks)
+                fingerprint = inputs.current_fingerprint(config, earlier, files, ranks)
                 self.pin(key, fingerprint, f"The model at {key}={files.path}")
         for key in self._edited_since(earlier):
             log.warning(f"The code of {key} has changed since the run finished. To use it, choose another run_dir.")
         if ranks.main:
             self._repair_config()
             self._remove_scratch()
-        if config.train.keeps_best:  # a kill may have come before this
+        if config.train.keeps_best:  # the last attempt may have been killed before it did this
             self.best.clear()
         raise AlreadyFinished
 
-    def start(self, lacks: Lacks | None = None) -> None:
+    def start(self, missing_for: Lacks | None = None) -> None:
         """Begin to write to the folder, and roll it back to the last intact checkpoint if there is one."""
         if self.started:
             return
-        self.leave_if_finished()
-        self.checkpoint = checkpoint = self.checkpoints.latest(lacks=lacks)
+        self.raise_if_finished()
+        self.checkpoint = checkpoint = self.checkpoints.latest(lacks=missing_for)
         state = TrainState.parse(checkpoint.state) if checkpoint else None
         if state:
-            self.summary = state.summary.continued_by(self.summary)
+            self.summary = state.summary.updated_by(self.summary)
             for key in self._edited_since(state.summary):
                 self.warn(f"The code of {key} changed after step {state.step}, so the result mixes its two versions.")
             self.require_metric("eval", state.summary.eval or {})
@@ -151,11 +151,11 @@ class Run:
         self.started = True
         self._write_records()
         if self.ranks.main:
-            self.log_file.begin()
+            self.log_file.start()
             self._remove_scratch()
         step, line = (state.step, state.metrics) if state else (-1, None)
         self.ranks.on_main(lambda: keep_rows(self.config.data, self.folder))
-        self.ranks.on_main(lambda: self._metrics.go_back(step, line))
+        self.ranks.on_main(lambda: self._metrics.roll_back(step, line))
         if self.ranks.main:
             self.tracker.start(self.config, self.folder, self.summary, state.step if state else None)
         self.write_summary()
@@ -166,15 +166,15 @@ class Run:
             remove_scratch(folder)
 
     def _edited_since(self, before: Summary) -> list[str]:
-        """The keys that name a function of the user's whose code was another then."""
+        """The keys that name a function of the user's whose code has changed since that summary."""
         now = inputs.code_digests(self.config)
         return [key for key, digest in migrate.comparable_digests(before.code or {}, now).items() if now[key] != digest]
 
     def _write_records(self) -> None:
-        """Write config.yaml and summary.json, once the files of a superseded attempt are out of the way."""
+        """Write config.yaml and summary.json, after archiving the files of a superseded attempt."""
         if self._superseded:
-            place = self.ranks.on_main(lambda: archive_attempt(self.folder, self.config))
-            say(f"An attempt with other settings or inputs saved no checkpoint. Its files are now in {place}.")
+            archive = self.ranks.on_main(lambda: archive_attempt(self.folder, self.config))
+            say(f"An attempt with other settings or inputs saved no checkpoint. Its files are now in {archive}.")
             self.earlier, self._superseded = Summary(), False
         if self.ranks.main:
             self._write_config()
@@ -193,12 +193,12 @@ class Run:
         self._write_config()
 
     def warn(self, message: str) -> None:
-        """Give a warning that bears on the result, and keep it in the summary."""
+        """Log a warning that affects the result, and keep it in the summary."""
         log.warning(message)
         self.summary.warnings = list(dict.fromkeys([*(self.summary.warnings or []), message]))
 
     def warn_once(self, opening: str, rest: str = "") -> None:
-        """Warn, unless the summary has a warning that begins alike."""
+        """Warn, unless the summary has a warning with the same opening."""
         if not any(warning.startswith(opening) for warning in self.summary.warnings or []):
             self.warn(opening + rest)
 
@@ -228,15 +228,15 @@ class Run:
             self.flush_metrics()
 
     def require_metric(self, part: str, names: Collection[str]) -> None:
-        """Refuse `metric` if it belongs to this part, such as eval, and is not among the first names logged there."""
-        metric = self._unseen_metric or ""
+        """Refuse `metric` if it has this prefix, such as eval, and is not among the first names logged with it."""
+        metric = self._unchecked_metric or ""
         if part == "train" and metric.startswith("round/"):  # what the rewards have logged is known by now
             part, names = "round", self.summary.logged or {}
         if not metric.startswith(f"{part}/"):
             return
-        self._unseen_metric = None
+        self._unchecked_metric = None
         # One batch may lack a metric that later ones have. An evaluation lacks only the share of unscored samples.
-        later = [name for name in own_metrics(self.config) if part != "eval" or "/unscored" in name]
+        later = [name for name in builtin_metrics(self.config) if part != "eval" or "/unscored" in name]
         known = self.ranks.gather([*(f"{part}/{name}" for name in names), *later])[0]
         if metric not in known:
             raise unknown_metric(metric, dict.fromkeys(known))
@@ -250,24 +250,24 @@ class Run:
             write_text(self.folder / name, "".join(json.dumps(finite(row)) + "\n" for row in rows))
 
     def require_room(self, model: nn.Module, saves: int, *, with_optimizer: bool) -> None:
-        """Refuse to train if the disk cannot hold the result, and the checkpoints of `saves` more saves."""
+        """Refuse to train if the disk cannot hold the result and `saves` more checkpoints."""
         outputs.require_room(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
 
     def save(
-        self, state: TrainState, model: nn.Module, optimizer: Optimizer | None, among: Checkpoints | None = None
+        self, state: TrainState, model: nn.Module, optimizer: Optimizer | None, into: Checkpoints | None = None
     ) -> None:
         name = f"step-{state.step}" + (f"-round-{state.round.round}" if state.round else "")
         state = replace(state, summary=self.summary, config=asdict(self.config), metrics=self._metrics.line or None)
-        (among or self.checkpoints).save(name, model, optimizer, as_json(state))
+        (into or self.checkpoints).save(name, model, optimizer, as_json(state))
 
 
 @contextmanager
 def open_run(
     config: Config, folder: Path | None, ranks: Ranks, sweep: Path | None = None, after: ExitStack | None = None
 ) -> Iterator[Run]:
-    """Hold the folder for this run, and record how the run ends. `sweep` is the root of the one that it is a job of.
+    """Lock the folder for this run, and record how the run ends. `sweep` is the root folder of the run's sweep.
 
-    With `after`, the folder stays held until that closes.
+    With `after`, the folder stays locked until that stack closes.
     """
     require_possible_metric(config)
     ranks.on_main(lambda: require_trackers(config))
@@ -291,39 +291,39 @@ def open_run(
                 yield run
             run.end("finished")
         except BaseException as error:
-            if run.summary.is_finished or lost_folder(chosen):  # the first, if a signal came during the saving
+            if run.summary.is_finished or lost_folder(chosen):  # it finishes if a signal comes while it saves
                 raise
             stopped = isinstance(error, Interrupted | KeyboardInterrupt)
             if not stopped:
-                _complete_remedy(run, error)
+                _add_checkpoint_notes(run, error)
             run.log_file.write(cause_of(error) or "".join(traceback.format_exception(error)))
             if run.started:
                 with suppress(OSError):  # a full disk must not hide the cause
                     run.end("interrupted" if stopped else "failed", first_line(error))
             elif folder is None and ranks.main:
-                remove_folder(chosen)  # made here a moment ago, and still empty
+                remove_folder(chosen)  # this command has just made it, and it is still empty
             elif ranks.main and not stopped:  # a run that was refused has not begun
                 (chosen / START_DATE).unlink(missing_ok=True)
             raise
         finally:
             run.tracker.finish(run.summary.status)
-            if run.summary.mlflow_id and not lost_folder(chosen):  # which a slow server gives late
+            if run.summary.mlflow_id and not lost_folder(chosen):  # a slow server may have sent the id late
                 with suppress(OSError):
                     run.write_summary()
 
 
 def _runs_in_use(run: Run) -> Iterator[Path]:
-    """The run's own folder, that of the run that it continues, and that of the run whose model it takes."""
+    """The folders of this run, of the run that it continues, and of the run whose model it loads."""
     yield run.folder
-    if run.predecessor:
-        yield run.predecessor.folder
-    with suppress(OSError, ValueError):  # the path is judged when the model is opened
+    if run.parent:
+        yield run.parent.folder
+    with suppress(OSError, ValueError):  # a bad path is reported when the model is opened
         if source := stored.run_around(user_path(str(run.config.model.path)).resolve()):
             yield from (source, *stored.stage_folders(source))
 
 
-def _complete_remedy(run: Run, error: BaseException) -> None:
-    """Add to an error what its remedy also takes once the run has a checkpoint."""
+def _add_checkpoint_notes(run: Run, error: BaseException) -> None:
+    """If the run has a checkpoint, note on the error how to resume, and which changes need a new folder."""
     cause, saved = cause_of(error), run.checkpoints.saved()
     if not cause or not saved or "another run_dir" in cause:
         return
@@ -331,4 +331,4 @@ def _complete_remedy(run: Run, error: BaseException) -> None:
         error.add_note(f"The last checkpoint is {saved[-1]}. {run.how_to_resume}")
     fixed = {name for name, _, _ in settings(run.config)} - keys_that_may_change(run.config)
     if any("." in name and name in cause for name in fixed):
-        error.add_note("The checkpoints are of the present settings, so a change to the result needs another run_dir.")
+        error.add_note("The checkpoints depend on the current settings, so changing one needs another run_dir.")

@@ -1,4 +1,4 @@
-"""Where training stands. A checkpoint stores this as state.json, beside the weights and the optimizer's state."""
+"""The progress of training. A checkpoint stores this as state.json, beside the weights and the optimizer's state."""
 
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -11,7 +11,7 @@ from pipeline.runs.summary import Metrics, RoundSummary, Summary
 
 @dataclass
 class RoundState:
-    """Where training in rounds stands between two rounds."""
+    """The progress of iterative training, between two rounds."""
 
     rounds: int = 0  # finished
     steps: int = 0
@@ -21,7 +21,7 @@ class RoundState:
 
 @dataclass
 class TrainState:
-    """The same for a new run, a resumed one and a fork of a finished one, and for the best and the final checkpoint."""
+    """New, resumed and forked runs all start from one of these. The best and the final checkpoint store one too."""
 
     step: int = 0
     loader: dict[str, Any] = field(default_factory=dict)  # the data source's state; empty before its first step
@@ -37,7 +37,7 @@ class TrainState:
 
     @property
     def number(self) -> int:
-        """What evaluations are numbered by: finished rounds if there are rounds, and else steps."""
+        """The number of an evaluation: the finished rounds in iterative training, and otherwise the step."""
         return self.progress.rounds if self.progress else self.step
 
     @classmethod

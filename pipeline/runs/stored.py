@@ -84,7 +84,7 @@ def checkpoint_folders(folder: Path) -> list[Path]:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The objects of one of our JSON Lines files. A kill may have left the last line without its end."""
+    """The objects in a run's JSON Lines file. A last line that a killed process left incomplete is skipped."""
     if not path.exists():
         return []
     lines = path.read_bytes().split(b"\n")[:-1]
@@ -112,15 +112,15 @@ class StoredRun:
 
     @property
     def last_metrics(self) -> dict[str, float]:
-        """Each metric's last value. A held-out one that the last evaluation lacks is left out, as it is stale."""
+        """Each metric's last value. A held-out metric that the last evaluation lacks is stale, and is left out."""
         found = {name: (line["step"], value) for line in self.lines for name, value in line.items()}
         last = max((step for name, (step, _) in found.items() if name.startswith("eval/")), default=0)
         return {name: value for name, (step, value) in found.items() if step == last or not name.startswith("eval/")}
 
     @property
     def template(self) -> str | None:
-        """The `data.template` that gives its starting model the chat template that the run gave it, if it did."""
-        is_chatml = without_extension(self.summary.added_template or "").endswith(CHATML)  # and not its own, extended
+        """The value of `data.template` that reproduces the chat template that the run added, if it added one."""
+        is_chatml = without_extension(self.summary.added_template or "").endswith(CHATML)  # or else the model's own
         return self.config.data.template or (FALLBACK_TEMPLATE if is_chatml else None)
 
     @property
@@ -144,7 +144,7 @@ def stage_names(root: Path) -> list[str]:
 
 
 def stage_folders(root: Path) -> list[Path]:
-    """The folders of a staged run's stages that have started, in order. For any other folder, none."""
+    """The folders of a staged run's stages that have started, in order. Any other folder has none."""
     return [root / name for name in stage_names(root) if (root / name / "summary.json").exists()]
 
 
@@ -154,23 +154,23 @@ def is_run(folder: Path) -> bool:
 
 
 def run_around(path: Path) -> Path | None:
-    """The folder of the run that this is, or is a part of, as model/ and exports/step-N/model/ are."""
+    """The run folder that is this path or contains it, as a run contains model/ and exports/step-N/model/."""
     return next(filter(is_run, (path, *path.parents[:3])), None)
 
 
 def last_stage(folder: Path, key: str) -> Path:
-    """The folder of a staged run's last stage, which must have begun. Any other folder is its own. `key` names it."""
+    """A staged run's last stage, which must have started, or else `folder`. `key` is the setting that names it."""
     if not (started := stage_folders(folder)):
         return folder
     if started[-1].name != (last := stage_names(folder)[-1]):
-        raise UserError(f"The stage {last} of {folder} has not begun. For an earlier one, set {key}={started[-1]}.")
+        raise UserError(f"The stage {last} of {folder} has not started. For an earlier one, set {key}={started[-1]}.")
     return started[-1]
 
 
 def job_folders(root: Path) -> list[Path]:
     """The folders of a sweep's jobs that have started, including any that has lost its summary.
 
-    That of a staged job is the folder of the last stage that has started.
+    For a staged job, it is the folder of the last stage that has started.
     """
     started = [path for path in root.glob("*/metrics.jsonl") if path.with_name(LOCK).exists()]
     staged = [folder for path in root.glob(f"*/{STAGES}") for folder in stage_folders(path.parent)[-1:]]
@@ -248,7 +248,7 @@ def with_stages_moved(config: Config, folder: Path, given: Config | None = None)
 
 
 def finished_training(path: str) -> StoredRun:
-    """The run that `continue_from` names. Of a staged run, that is its last stage."""
+    """The run that `continue_from` names. For a staged run, that is its last stage."""
     folder = last_stage(user_path(path), "continue_from")
     if not (folder / "summary.json").exists():
         around = run_around(folder.parent) if folder.exists() else None
@@ -256,11 +256,11 @@ def finished_training(path: str) -> StoredRun:
         raise UserError(f"continue_from={path} is not a run's folder. {remedy}")
     run = StoredRun.read(folder)
     if run.summary.task != "train":
-        raise UserError(f"{folder} is of task={run.summary.task}, which trains nothing. Name a training's folder.")
+        raise UserError(f"{folder} holds task={run.summary.task}, which trains nothing. Name a training run.")
     if not run.summary.is_finished:
         root = folder.parent if folder.name in stage_names(folder.parent) else folder
         raise UserError(
-            f"The run in {folder} is not finished, so continue_from has no end to go on from. "
+            f"The run in {folder} is not finished, so continue_from cannot start from its end. "
             f"To finish it, repeat its own command with run_dir={root}."
         )
     return run

@@ -23,7 +23,7 @@ class SourceSummary:
     rows: int = 0
     examples: int = 0
     dropped: dict[str, int] = field(default_factory=dict)  # rows, by reason
-    notes: dict[str, int] = field(default_factory=dict)  # changes short of losing a row
+    notes: dict[str, int] = field(default_factory=dict)  # changes to rows that were kept
     layouts: dict[str, list[str]] = field(default_factory=dict)  # with the columns read
     forms: dict[str, int] | None = None  # examples before any mixing, by their prompt: template, transcript or text
     unread_columns: list[str] = field(default_factory=list)
@@ -36,11 +36,11 @@ class SplitSummary:
     rows: int = 0
     examples: int = 0
     truncated: int = 0
-    cut_replies: int = 0  # examples in which a reply lost its end, before any mixing
+    cut_replies: int = 0  # examples in which a completion was truncated, before any mixing
     dropped: dict[str, int] = field(default_factory=dict)
     repeated: int = 0  # by a weighted mix
     unused: int = 0  # over a limit
-    lost_tokens: float = 0.0  # the share of tokens that the length limit has cut or dropped
+    lost_tokens: float = 0.0  # the share of tokens that the length limit has truncated or dropped
     sources: dict[str, SourceSummary] = field(default_factory=dict)
 
 
@@ -84,7 +84,7 @@ class TermCounts:
 
 @dataclass
 class LengthGroup:
-    """The held-out pairs whose chosen reply is the longer, or the shorter."""
+    """The held-out pairs whose chosen completion is the longer, or the shorter."""
 
     pairs: int
     accuracy: float
@@ -92,12 +92,12 @@ class LengthGroup:
 
 @dataclass
 class AccuracyCount:
-    """What a held-out accuracy is a share of."""
+    """The sample size behind a held-out accuracy."""
 
     cases: int
-    unit: str  # pairs, or labelled replies
+    unit: str  # what a case is: a pair or a labelled completion
     prompts: int
-    independent: float  # how many cases they count as in an interval
+    independent: float  # the effective sample size, for confidence intervals
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Likelier:
 
     likelier: int
     examples: int
-    before: list[float]  # their log-probabilities then
+    before: list[float]  # their log-probabilities before training
 
 
 @dataclass
@@ -129,7 +129,7 @@ class Speed:
 
 @dataclass
 class Memory:
-    """How the steps were split, and their estimated peak on one rank as they began."""
+    """The micro-batching of the steps, and their peak memory on one rank as estimated before the first."""
 
     micro_tokens: int
     checkpointing: str
@@ -150,12 +150,12 @@ class Best:
 
 @dataclass
 class Continued:
-    """The finished run that this one goes on from."""
+    """The finished run that this one continues."""
 
     folder: str
-    step: int  # its last, after which this run's steps are numbered
-    exact: bool  # whether it had a final state; if not, only its saved weights were taken
-    optimizer_steps: int = 0  # those that the optimizer's state came from; 0 if it started anew
+    step: int  # its last step, after which this run's steps are numbered
+    exact: bool  # whether it had a final state; if not, only its saved weights were loaded
+    optimizer_steps: int = 0  # the steps behind the inherited optimizer state; 0 for a new optimizer
 
 
 @dataclass
@@ -182,8 +182,8 @@ class Summary:
     mode: str = "dpo"
     world_size: int = 1
     versions: dict[str, str] = field(default_factory=dict)
-    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints, which a restart must find again
-    stamps: dict[str, str] | None = None  # of the models' files: while one holds, the model need not be read again
+    inputs: dict[str, str] = field(default_factory=dict)  # fingerprints, which must be the same when the run resumes
+    stamps: dict[str, str] | None = None  # `metadata_digest` of each model; if it matches, no weights are read
     revisions: dict[str, str] | None = None  # the commit of each hub model, by the key that names it
     places: dict[str, Place] | None = None  # by the key that names each
     code: dict[str, str] | None = None  # digests of the user's functions, by the key that names each
@@ -192,10 +192,10 @@ class Summary:
     added_template: str | None = None  # the chat template, if the run gave the tokenizer one
     build_version: int = BUILD_VERSION  # how `ModelBuilder` builds the run's models
     defaults_version: int = DEFAULTS_VERSION  # of the defaults and the row readers
-    date: str | None = None  # the day that it began, which a chat template may print
+    date: str | None = None  # the day on which the run began, which a chat template may print
     error: str | None = None
     chosen: dict[str, str] | None = None  # the `auto` keys that the run has chosen, each with its reason
-    warnings: list[str] | None = None  # those that bear on the result
+    warnings: list[str] | None = None  # those that affect the result
     data: DataSummary | None = None
     labels: Labels | None = None
     layout: str | None = None  # packed or padded
@@ -214,17 +214,17 @@ class Summary:
     best: Best | None = None
     continued: Continued | None = None
     accuracy_counts: dict[str, AccuracyCount] | None = None  # by the metric's name
-    chosen_tokens: float | None = None  # the mean length of the held-out chosen or desirable replies
+    chosen_tokens: float | None = None  # the mean length of the held-out chosen or desirable completions
     likelier: Likelier | None = None
     by_length_before: dict[str, LengthGroup] | None = None
     by_length: dict[str, LengthGroup] | None = None
-    replies: list[dict[str, str]] | None = None  # each a prompt with two models' replies
+    replies: list[dict[str, str]] | None = None  # each a prompt with two models' completions
     rounds: list[RoundSummary] | None = None
     ended_early: str | None = None  # why the run took fewer steps or rounds than it was given
     inspect: dict[str, Any] | None = None  # the figures of task=inspect
     plan: dict[str, Any] | None = None  # and those of task=plan
     lost_to_rounding: float | None = None  # the share of the learned change that model.save_dtype loses
-    outputs: dict[str, int] | None = None  # the size of each file that a finished run is for
+    outputs: dict[str, int] | None = None  # the size of each output file of a finished run
 
     @property
     def is_finished(self) -> bool:
@@ -239,8 +239,8 @@ class Summary:
         """The step of the evaluation before training."""
         return self.continued.step if self.continued else 0
 
-    def continued_by(self, later: "Summary") -> "Summary":
-        """This summary, with all that a later attempt at the same run has recorded so far."""
+    def updated_by(self, later: "Summary") -> "Summary":
+        """This summary, with every field that a later attempt at the same run has recorded so far."""
         return replace(self, **{name: value for name, value in vars(later).items() if value is not None})
 
 

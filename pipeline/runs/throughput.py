@@ -15,15 +15,15 @@ def count_step(run: Run, step: int, cost: StepCost) -> Metrics:
     work.pairs += cost.pairs
     work.tokens += cost.tokens
     work.seconds += cost.seconds
-    held = _memory_bytes(run.ranks.device)
-    peak = held / 1e9 if run.ranks.device.type == "cuda" else None
+    used = _memory_bytes(run.ranks.device)
+    peak = used / 1e9 if run.ranks.device.type == "cuda" else None
     speed = Speed(work.examples / work.seconds, work.pairs / work.seconds, work.tokens / work.seconds, peak)
     run.summary.steps, run.summary.work, run.summary.speed = step, work, speed
-    return {"tokens_per_second": cost.tokens / cost.seconds, "memory_gb": run.ranks.largest(held) / 1e9}
+    return {"tokens_per_second": cost.tokens / cost.seconds, "memory_gb": run.ranks.largest(used) / 1e9}
 
 
 def _memory_bytes(device: torch.device) -> int:
-    """On a CUDA GPU the peak of this rank's tensors so far, and elsewhere its present memory."""
+    """This rank's peak allocated memory on a CUDA GPU, and its current memory on other devices."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
     return torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss

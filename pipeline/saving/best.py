@@ -1,7 +1,7 @@
-"""`train.keep_best` and `train.patience`: following one held-out metric, and keeping the weights of its best value.
+"""`train.keep_best` and `train.patience`: tracking one held-out metric, and keeping the weights of its best value.
 
-While the run goes on, those weights are a checkpoint of their own, which the run's other checkpoints do not displace.
-At its end they become best/.
+During training, those weights are a separate checkpoint, which does not count towards `train.keep_checkpoints`.
+When the run ends, they become best/.
 """
 
 import math
@@ -13,7 +13,7 @@ from conf.schema import Config
 from data.errors import UserError
 from data.storage import atomic_write, finite
 from pipeline.reporting.card import model_card
-from pipeline.runs.inputs import rebuild
+from pipeline.runs.inputs import rebuild_model
 from pipeline.runs.metric_names import required_sign, unknown_metric
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
@@ -24,27 +24,27 @@ from trainers.losses.objectives import Metrics
 from trainers.models.files import policy_files
 
 
-def followed_metric(config: Config) -> tuple[str, int]:
-    """The metric that the best is chosen by, and 1 if its highest value is the best or -1 if its lowest is."""
+def selection_metric(config: Config) -> tuple[str, int]:
+    """The metric that selects the best model, and 1 if its highest value is the best or -1 if its lowest is."""
     name = config.metric or ("eval/reward" if config.mode.is_online else "eval/loss")
     return name, required_sign(config, name)
 
 
 def require_evaluations(config: Config, held_out: int) -> None:
-    """Refuse to go by a held-out metric where nothing would be measured. It needs no weights."""
+    """Refuse settings that need a held-out metric if there are no held-out examples. It needs no weights."""
     keeps_best = config.train.keeps_best
     if keeps_best:
-        followed_metric(config)
+        selection_metric(config)
     if not held_out and (keeps_best or (config.metric or "").startswith("eval/")):
-        needs = "train.keep_best and train.patience go" if keeps_best else f"metric={config.metric} goes"
+        needs = "train.keep_best and train.patience need" if keeps_best else f"metric={config.metric} needs"
         raise UserError(
-            f"{needs} by held-out examples, and there are none. "
+            f"{needs} held-out examples, and there are none. "
             "Set data.eval_path to a file, or raise data.eval_fraction or data.max_eval_examples."
         )
 
 
 def recall_best(run: Run) -> None:
-    """Bring the summary's best into line with the kept weights, which may be of a step that is to be redone."""
+    """Make the summary's best match the best checkpoint, which may be later than the step being resumed."""
     if not run.config.train.keeps_best:
         return
     if not run.checkpoint:
@@ -61,12 +61,12 @@ def recall_best(run: Run) -> None:
 def update_best(run: Run, model: nn.Module, step: int, metrics: Metrics) -> str | None:
     """Keep the weights if this evaluation is the best so far, and return a reason to stop if patience has run out.
 
-    An evaluation that a restart repeats counts once.
+    An evaluation that a resumed run repeats counts once.
     """
     config, summary = run.config, run.summary
     if not config.train.keeps_best:
         return None
-    (name, sign), best, found = followed_metric(config), summary.best, prefixed("eval", finite(metrics, omit=True))
+    (name, sign), best, found = selection_metric(config), summary.best, prefixed("eval", finite(metrics, omit=True))
     if name not in found and not best:
         raise unknown_metric(name, found)
     value = run.ranks.gather(found.get(name, math.nan))[0]  # all ranks must decide alike
@@ -78,17 +78,17 @@ def update_best(run: Run, model: nn.Module, step: int, metrics: Metrics) -> str 
         if len(best.later) >= (config.train.patience or math.inf):
             return (
                 f"{name} was at its best at step {best.step:,}, and train.patience={config.train.patience} "
-                "evaluations since have not bettered it."
+                "evaluations since then have not improved on it."
             )
     return None
 
 
 def save_best(run: Run) -> None:
-    """Write best/ from the kept weights. It loads the model again, so the policy should have left the memory."""
+    """Write best/ from the best checkpoint. This loads the model again, so release the policy first."""
     config, ranks, best, kept = run.config, run.ranks, run.summary.best, run.best.latest()
     if not (best and kept):
         raise UserError(f"The best weights in {run.best.folder} are lost. {run.folder / 'model'} holds the last ones.")
-    model = rebuild(config, run.summary, policy_files(config), ranks)
+    model = rebuild_model(config, run.summary, policy_files(config), ranks)
     kept.load(model.scorer.model)
     scratch = run.best.folder
     card = model_card(config, replace(TrainState.parse(kept.state).summary, steps=best.step))
@@ -96,11 +96,11 @@ def save_best(run: Run) -> None:
 
     def move() -> None:
         if (scratch / "adapter").exists():
-            (scratch / "model").mkdir(exist_ok=True)  # which an adapter that is saved alone lacks
+            (scratch / "model").mkdir(exist_ok=True)  # it is missing if only the adapter was saved
             (scratch / "adapter").rename(scratch / "model" / "adapter")
-        with atomic_write(run.folder / BEST) as place:
-            (scratch / "model").rename(place)
+        with atomic_write(run.folder / BEST) as target:
+            (scratch / "model").rename(target)
 
     ranks.on_main(move)
     if best.step == run.summary.first_step:
-        run.warn(f"No step bettered {best.metric}, so best/ holds the weights that this run began with.")
+        run.warn(f"No step improved {best.metric}, so best/ holds the weights that this run began with.")

@@ -1,4 +1,4 @@
-"""Making a model folder of a run's weights: those of a checkpoint, of an adapter, or of a model of another type."""
+"""Exports a run's weights as a model folder: from a checkpoint, from an adapter, or from a model in another dtype."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.reporting.card import model_card
 from pipeline.runs.attempts import stored_configs
-from pipeline.runs.inputs import rebuild
+from pipeline.runs.inputs import rebuild_model
 from pipeline.runs.ref import Weights
 from pipeline.runs.state import TrainState
 from pipeline.runs.stored import BEST, read_summary, require_known_format
@@ -19,7 +19,7 @@ from trainers.training.checkpoints import Checkpoint
 
 
 def write_export(weights: Weights, destination: Path, request: Config, ranks: Ranks) -> Path:
-    """Save the weights in `destination`, as the request's `model.save_dtype` says, and return the model's folder."""
+    """Save the weights in `destination`, in the request's `model.save_dtype`, and return the model's folder."""
     run_folder = weights.run_folder
     require_known_format(run_folder)
     checkpoint = Checkpoint(weights.path) if weights.is_checkpoint else None
@@ -29,7 +29,7 @@ def write_export(weights: Weights, destination: Path, request: Config, ranks: Ra
         summary = replace(summary, steps=summary.best.step, eval=summary.best.eval, eval_step=summary.best.step)
     config.parallel, config.model.save_dtype = request.parallel, request.model.save_dtype
     config.model.revision = (summary.revisions or {}).get("model.path", config.model.revision)
-    model = rebuild(config, summary, files := policy_files(config), ranks)
+    model = rebuild_model(config, summary, files := policy_files(config), ranks)
     if config.model.lora.rank and model.fingerprint() != summary.inputs["model.path"]:
         raise UserError(f"{config.model.path} is no longer the model that these adapters were trained on. Restore it.")
     if checkpoint:

@@ -1,10 +1,10 @@
-"""The end of a training: its final state, its model, and the best one if that is kept."""
+"""What a run saves when training ends: its final state, its model, and its best model if it keeps one."""
 
 from torch.optim import Optimizer
 
 from pipeline.process.console import say
 from pipeline.reporting.card import model_card
-from pipeline.runs.outputs import lack_of_room_for_state, why_unmerged
+from pipeline.runs.outputs import why_no_final_state, why_unmerged
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.saving.best import save_best
@@ -18,8 +18,8 @@ def save_final_state(run: Run, state: TrainState, policy: LoadedModel, optimizer
     model = policy.scorer.model
     run.final.clear()
     if run.config.train.final_state:
-        if lack := run.ranks.on_main(lambda: lack_of_room_for_state(run.config, run.folder, model)):
-            run.warn(f"{lack}, so it is not kept. continue_from can still go on from the model.")
+        if reason := run.ranks.on_main(lambda: why_no_final_state(run.config, run.folder, model)):
+            run.warn(f"{reason}, so it is not kept. continue_from can still start from the model.")
         else:
             run.save(state, model, optimizer, run.final)
     if optimizer:
@@ -28,7 +28,7 @@ def save_final_state(run: Run, state: TrainState, policy: LoadedModel, optimizer
 
 
 def save_results(run: Run, policy: LoadedModel) -> None:
-    """Write model/, adapter/ and best/, and mark the run as finished. That ends the policy's use."""
+    """Write model/, adapter/ and best/, and mark the run as finished. The policy cannot be used afterwards."""
     config, ranks = run.config, run.ranks
     unmerged = ranks.on_main(lambda: why_unmerged(config, run.folder, policy.scorer.model))
     if unmerged and config.model.save_merged == "auto":
@@ -44,6 +44,6 @@ def save_results(run: Run, policy: LoadedModel) -> None:
     run.end("finished")
     if config.train.keeps_best:
         run.best.clear()
-    # Only now, as until here a restart needs them.
+    # The checkpoints go last, because a run that is killed before this point resumes from them.
     if not config.train.final_state and "train.keep_checkpoints" not in config.overridden:
         run.checkpoints.clear()

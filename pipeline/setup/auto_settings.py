@@ -1,4 +1,4 @@
-"""Giving the `auto` keys their values, as the model and the data become known. It loads no weights."""
+"""Chooses the values of the `auto` keys, as the model and the data become known. It loads no weights."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,16 +17,16 @@ from pipeline.config.checks import length_problems
 from pipeline.config.rules import Choice, Choices
 from pipeline.process.console import say
 from pipeline.runs.run import Run
-from pipeline.setup.memory import DataProfile, Sizer, sizer_of
+from pipeline.setup.memory import DataProfile, WorkloadBuilder, sizer_of
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
 from trainers.memory.choice import choose
 from trainers.models.files import policy_files, run_context
 from trainers.models.vocabulary import Vocabulary
 
-_SHORTEST = 1024  # of the lengths that a run chooses, unless its model's context is shorter
-_COMPARED = 64  # examples, whose replies show how repetitive the data are
-_NAMED_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_NAMED_WIDTHS = ("hidden_size", "d_model")
+_MIN_LENGTH = 1024  # that a run chooses, unless its model's context is shorter
+_VARIETY_SAMPLE = 64  # the examples whose completions measure how repetitive the data are
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_WIDTH_KEYS = ("hidden_size", "d_model")
 
 
 def settle(config: Config, choices: Choices) -> dict[str, str]:
@@ -81,17 +81,17 @@ def choose_held_out(run: Run, view: str) -> None:
 
 
 def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
-    """Lower a `data.max_length` that the run chose, if its longest examples fit the memory only then."""
+    """Lower a `data.max_length` that the run chose, if the longest examples would otherwise not fit in memory."""
     config = run.config
     if "data.max_length" not in (run.summary.chosen or {}) or not len(train):
         return False
     longest, lengths = _longest(config, train), lengths_of(train.table)
-    if not (shorter := [length for length in reversed(_round_lengths(config)) if length < longest]):
+    if not (shorter := [length for length in reversed(_shorter_lengths(config)) if length < longest]):
         return False
-    demand = DataProfile.of_steps(config, vocabulary, lengths, 1, 0)
+    profile = DataProfile.of_steps(config, vocabulary, lengths, 1, 0)
     if config.mode.is_online:
-        demand = DataProfile.of_samples(config, vocabulary, lengths.prompts)
-    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, demand), shorter))
+        profile = DataProfile.of_samples(config, vocabulary, lengths.prompts)
+    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, profile), shorter))
     if fitting in (None, config.data.max_length):
         return False
     _choose_length_again(run, Choice(fitting, "the most that fits the memory"))
@@ -99,13 +99,13 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
 
 
 def shorten_to_data(run: Run, corpora: Sequence[Corpus]) -> bool:
-    """Lower a chosen `data.max_length` as far as changes no example, as memory and servers are planned by it."""
+    """Lower a chosen `data.max_length` without truncating any example, since it sizes memory and vLLM servers."""
     config, filled = run.config, [corpus for corpus in corpora if len(corpus)]
     if "data.max_length" not in (run.summary.chosen or {}) or any(any(part.column("truncated")) for part in filled):
         return False
     longest = max((_longest(config, corpus) for corpus in filled), default=0)
-    enough = [length for length in _round_lengths(config) if length >= longest]
-    if not enough or 2 * longest > config.data.max_length:  # as the parts of a split document are
+    enough = [length for length in _shorter_lengths(config) if length >= longest]
+    if not enough or 2 * longest > config.data.max_length:  # the parts of a split document are that long
         return False
     _choose_length_again(run, Choice(enough[0], f"the longest example takes {longest:,} tokens"))
     return True
@@ -116,9 +116,9 @@ def _choose_length_again(run: Run, choice: Choice) -> None:
     _choose(run, {"data.max_length": choice})
 
 
-def _round_lengths(config: Config) -> list[int]:
-    """The powers of two below `data.max_length` that leave room for a prompt and a reply, rising."""
-    least = max(_SHORTEST, 2 * _sampled_tokens(config), (config.data.max_prompt_length or 0) + 1)
+def _shorter_lengths(config: Config) -> list[int]:
+    """The powers of two below `data.max_length` that leave room for a prompt and a completion, ascending."""
+    least = max(_MIN_LENGTH, 2 * _sampled_tokens(config), (config.data.max_prompt_length or 0) + 1)
     powers = (2**power for power in range(config.data.max_length.bit_length()))
     return [length for length in powers if least <= length < config.data.max_length]
 
@@ -129,26 +129,26 @@ def _sampled_tokens(config: Config) -> int:
 
 
 def _longest(config: Config, corpus: Corpus) -> int:
-    """The most tokens in a prompt and one reply, sampled or given."""
+    """The most tokens in a prompt and one completion, sampled or given."""
     lengths = lengths_of(corpus.table)
     return int((lengths.prompts + np.maximum(lengths.longest, _sampled_tokens(config))).max())
 
 
-def _longest_that_fits(config: Config, sizer: Sizer, shorter: list[int]) -> int | None:
+def _longest_that_fits(config: Config, make_workload: WorkloadBuilder, shorter: list[int]) -> int | None:
     try:
-        whole = sizer(config)
-    except Exception:  # loading says what is wrong, and a model with its own code may load though it cannot be empty
+        full = make_workload(config)
+    except Exception:  # loading reports a real fault, and remote code may only fail on the meta device
         return None
     for length in (config.data.max_length, *shorter):
         data = replace(config.data, max_length=length)
-        workload = replace(whole, config=replace(config, data=data), lengths=whole.lengths.cut(data))
+        workload = replace(full, config=replace(config, data=data), lengths=full.lengths.cut(data))
         if workload.of_steps(choose(workload, workload.of_steps)).peak <= workload.device.memory:
             return length
     return None
 
 
 def choose_for_steps(run: Run, train: Corpus) -> None:
-    """Choose what the training examples decide."""
+    """Choose the keys that depend on the training examples."""
     config, examples = run.config, len(train)
     _choose(run, rules.epochs(config, examples, max(1, steps_per_epoch(config, examples))))
     if config.train.keeps_best and not config.mode.has_rounds:
@@ -156,16 +156,18 @@ def choose_for_steps(run: Run, train: Corpus) -> None:
         _choose(run, {"train.eval_every": every})
     if "train.lr" in config.auto:
         text = policy_files(config).config().get_text_config()
-        width = next(getattr(text, name) for name in _NAMED_WIDTHS if hasattr(text, name))
-        width *= 2 if any(getattr(text, name, None) for name in _NAMED_EXPERTS) else 1  # an MoE is large for its width
-        replies = [ids for example in train.sample(_COMPARED).examples() for ids in _preferred(example)]
-        variety = rules.variety(replies if not config.mode.trains_reward_model else [])  # that model writes nothing
+        width = next(getattr(text, name) for name in _WIDTH_KEYS if hasattr(text, name))
+        width *= (
+            2 if any(getattr(text, name, None) for name in _EXPERT_COUNT_KEYS) else 1
+        )  # an MoE is large for its width
+        completions = [ids for example in train.sample(_VARIETY_SAMPLE).examples() for ids in _preferred(example)]
+        variety = rules.variety([] if config.mode.trains_reward_model else completions)  # that model generates nothing
         rate = rules.learning_rate(config, width, total_steps(config, examples), variety)
         _choose(run, {"train.lr": rate})
 
 
 def _preferred(example: Example) -> list[list[int]]:
-    """The tokens of the replies that training raises. A prompt to sample from has none."""
+    """The tokens of the completions that training makes more likely. An example that is only a prompt has none."""
     winners = {chosen for chosen, _ in example.pairs} or range(len(example.responses) * (example.label is not False))
     return [example.responses[at].ids for at in winners]
 

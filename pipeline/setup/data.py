@@ -1,4 +1,4 @@
-"""The data stage: sources -> examples -> tokens. It loads no weights."""
+"""Prepares a run's data: sources -> examples -> tokens. It loads no weights."""
 
 import math
 from dataclasses import replace
@@ -31,8 +31,8 @@ def rendering_of(run: Run, vocabulary: Vocabulary) -> Rendering:
     return Rendering(vocabulary.tokenizer, run.config.data, vocabulary.stops, run.today)
 
 
-def prepare_data(run: Run, request: ExampleSpec, vocabulary: Vocabulary | None = None) -> RunData:
-    """The tokenizer, unless it is given, and the examples.
+def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = None) -> RunData:
+    """Load the tokenizer, unless it is given, and prepare the examples.
 
     All ranks call this: one on each file system prepares, and the rest wait.
     """
@@ -40,25 +40,25 @@ def prepare_data(run: Run, request: ExampleSpec, vocabulary: Vocabulary | None =
     vocabulary = vocabulary or load_vocabulary(config)
     rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
     # An evaluation takes nothing from the training rows but the ratio of their labels.
-    training = config.task != "eval" or (config.mode.balance and request.view == "labels")
-    choose_held_out(run, request.view)
-    pinned = migrate.data_digests(run.summary, list(config.data.sources))
-    train, held_out = corpora(config, rendering, request, training=training, pinned=pinned)
+    training = config.task != "eval" or (config.mode.balance and spec.view == "labels")
+    choose_held_out(run, spec.view)
+    digests = migrate.data_digests(run.summary, list(config.data.sources))
+    train, held_out = _load_splits(config, rendering, spec, training=training, digests=digests)
     if shorten_to_fit(run, vocabulary, train):
-        train, held_out = corpora(config, rendering, request, training=training)
-    # A limit may have left out examples that the shorter length cuts, and the digests cover those too.
+        train, held_out = _load_splits(config, rendering, spec, training=training)
+    # A limit may have left out examples that the shorter length truncates, and the digests cover those too.
     if shorten_to_data(run, (train, held_out)) and any(part.summary()["unused"] for part in (train, held_out)):
         with without_warnings():
-            train, held_out = corpora(config, rendering, request, training=training)
+            train, held_out = _load_splits(config, rendering, spec, training=training)
     if len(set(run.ranks.gather((train.fingerprint(), held_out.fingerprint())))) > 1:
         raise UserError("The ranks prepared different examples. Give every machine the same data and tokenizer.")
     for side, corpus, words in (("train", train, "training"), ("eval", held_out, "held-out")):
         for name, stats in corpus.source_stats.items():
             key, path = f"data.sources.{name}", config.data.sources[name].path
             run.pin(f"{key}.{side}", stats.digest, f"The {words} data of {key} ({path})")
-    run.leave_if_finished()
-    if earlier := run.predecessor:  # the model has learned what that run's data needed
-        extend_template(vocabulary.tokenizer, Extension.of(earlier.summary.added_template))
+    run.raise_if_finished()
+    if parent := run.parent:  # the model has learned that run's extensions of the template
+        extend_template(vocabulary.tokenizer, Extension.of(parent.summary.added_template))
     template = vocabulary.tokenizer.chat_template
     run.summary.added_template = template if config.data.template or template != own_template else None
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
@@ -74,13 +74,13 @@ def prepare_data(run: Run, request: ExampleSpec, vocabulary: Vocabulary | None =
 
 def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
     """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
-    accounts = data.held_out.source_stats
-    sources = {name: config.data.sources[name] for name in accounts if view in accounts[name].offers}
+    stats = data.held_out.source_stats
+    sources = {name: config.data.sources[name] for name in stats if view in stats[name].offers}
     if not sources:
         return None
-    # Only the prompts are trained on, so the state of the replies must not stop the run.
+    # Only the prompts are trained on, so unusable completions must not stop the run.
     rendering = data.rendering.with_settings(sources=sources, max_dropped=1.0)
-    return corpora(config, rendering, ExampleSpec(view), training=False)[1]
+    return _load_splits(config, rendering, ExampleSpec(view), training=False)[1]
 
 
 def prompt_request(config: Config) -> ExampleSpec:
@@ -89,25 +89,25 @@ def prompt_request(config: Config) -> ExampleSpec:
     return ExampleSpec("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
 
 
-def corpora(
+def _load_splits(
     config: Config,
     rendering: Rendering,
-    request: ExampleSpec,
+    spec: ExampleSpec,
     *,
     training: bool,
-    pinned: dict[tuple[str, str], str] | None = None,
+    digests: dict[tuple[str, str], str] | None = None,
 ) -> tuple[Corpus, Corpus]:
     """The training and the held-out examples."""
-    request = replace(request, all_rows=config.task == "eval" and not config.data.eval_fraction)
-    given = (rendering.settings, rendering.tokenizer, request, config.seed, config.cache_folder)
-    reads, trial = config.reward.may_read, _trial(config) if training else None
+    spec = replace(spec, all_rows=config.task == "eval" and not config.data.eval_fraction)
+    given = (rendering.settings, rendering.tokenizer, spec, config.seed, config.cache_folder)
+    reads, trial = config.reward.may_read, _trial_advisor(config) if training else None
     return load_corpora(
-        *given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads, pinned=pinned
+        *given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads, pinned=digests
     )
 
 
-def _trial(config: Config) -> TrialAdvisor | None:
-    """The run as a trial, if its settings bound the examples that it takes."""
+def _trial_advisor(config: Config) -> TrialAdvisor | None:
+    """An advisor for quick trials, if the settings limit the number of examples that the run trains on."""
     mode, train = config.mode, config.train
     if config.task == "train" and mode.has_rounds:
         return TrialAdvisor(mode.rounds * mode.prompts, config.data)

@@ -20,60 +20,60 @@ from trainers.training.checkpoints import Checkpoint, Checkpoints
 
 @dataclass
 class Fork:
-    """What a run takes over from the one that it continues. The defaults are those of a run that continues none."""
+    """What a run inherits from its parent, the run that it continues. The defaults describe a run without one."""
 
     step: int = 0
     rounds: int = 0
     position: dict[str, Any] = field(default_factory=dict)  # in the data, as a loader's state; empty at the beginning
     weights: Checkpoint | ModelFiles | None = None
-    state: TrainState | None = None  # the earlier run's final one, if it kept that
+    state: TrainState | None = None  # the parent's final state, if it kept one
     has_same_task: bool = False  # whether the data and the `mode.*` settings are the same
-    optimizer_steps: int = 0  # how many steps the optimizer's state comes from; 0 if it starts anew
+    optimizer_steps: int = 0  # the steps behind the inherited optimizer state; 0 for a new optimizer
 
     @classmethod
     def of(cls, run: Run) -> "Fork":
         """Call this once the data are prepared. It loads no weights."""
-        earlier, config = run.predecessor, run.config
-        if earlier is None:
+        parent, config = run.parent, run.config
+        if parent is None:
             return cls()
-        step, rounds = earlier.summary.steps or 0, earlier.summary.rounds[-1].round if earlier.summary.rounds else 0
-        final = Checkpoints(earlier.folder / FINAL, run.ranks, 1).latest(set_aside=False)
+        step, rounds = parent.summary.steps or 0, parent.summary.rounds[-1].round if parent.summary.rounds else 0
+        final = Checkpoints(parent.folder / FINAL, run.ranks, 1).latest(set_aside=False)
         state = TrainState.parse(final.state) if final else None
-        run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {earlier.folder}")
-        same_data = _has_same_data(config, run.summary, earlier)
-        position = _position(config, earlier, state) if same_data else {}
-        same_task = same_data and config.mode == earlier.config.mode
-        fork = cls(step, rounds, position, final or _saved(earlier), state, same_task)
+        run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {parent.folder}")
+        same_data = _has_same_data(config, run.summary, parent)
+        position = _position(config, parent, state) if same_data else {}
+        same_task = same_data and config.mode == parent.config.mode
+        fork = cls(step, rounds, position, final or _saved_model(parent), state, same_task)
         if not state:
-            run.warn(f"{earlier.folder} has no final state, so only its weights are loaded, with a new optimizer.")
+            run.warn(f"{parent.folder} has no final state, so only its weights are loaded, with a new optimizer.")
         elif config.mode.has_rounds:
             pass  # each round has an optimizer of its own
-        elif config.train.optimizer == earlier.config.train.optimizer:
-            before = earlier.summary.continued
+        elif config.train.optimizer == parent.config.train.optimizer:
+            before = parent.summary.continued
             fork.optimizer_steps = step - (before.step - before.optimizer_steps if before else 0)
         else:
-            run.warn(f"{earlier.folder} has another train.optimizer, so the optimizer's state starts anew.")
-        run.summary.continued = Continued(str(earlier.folder), step, bool(state), fork.optimizer_steps)
+            run.warn(f"{parent.folder} has another train.optimizer, so its optimizer state is not loaded.")
+        run.summary.continued = Continued(str(parent.folder), step, bool(state), fork.optimizer_steps)
         beginning = "at the beginning of the data" if same_data else "on new data, or in a new order"
         where = "where it left the data" if position else beginning
-        say(f"Continuing after step {step:,} of {earlier.folder}, {where}.")
+        say(f"Continuing after step {step:,} of {parent.folder}, {where}.")
         return fork
 
     def restore(self, policy: LoadedModel, optimizer: Optimizer | None = None) -> None:
-        """Give the policy the earlier run's last weights, and an optimizer its state."""
+        """Load the parent's last weights into the policy, and its optimizer state if an optimizer is given."""
         if isinstance(self.weights, ModelFiles):
             policy.take_weights(self.weights)
         elif self.weights:
             self.weights.load(policy.scorer.model, optimizer, with_settings=False)
 
 
-def _saved(earlier: StoredRun) -> ModelFiles:
-    model = earlier.config.model
-    folder = earlier.folder / ("adapter" if model.lora.rank else "model")
+def _saved_model(parent: StoredRun) -> ModelFiles:
+    model = parent.config.model
+    folder = parent.folder / ("adapter" if model.lora.rank else "model")
     return ModelFiles(str(folder), "continue_from", None, model.trust_remote_code)
 
 
-def _has_same_data(config: Config, summary: Summary, earlier: StoredRun) -> bool:
+def _has_same_data(config: Config, summary: Summary, parent: StoredRun) -> bool:
     """Whether both runs train on the same examples in the same order."""
 
     def facts(config: Config, summary: Summary) -> tuple[object, ...]:
@@ -81,12 +81,12 @@ def _has_same_data(config: Config, summary: Summary, earlier: StoredRun) -> bool
         used = [(summary.inputs.get(f"data.sources.{name}.train"), source.examples) for name, source in sources.items()]
         return used, config.seed, config.data.shuffle
 
-    return facts(config, summary) == facts(earlier.config, earlier.summary)
+    return facts(config, summary) == facts(parent.config, parent.summary)
 
 
-def _position(config: Config, earlier: StoredRun, state: TrainState | None) -> dict[str, Any]:
-    """The state of a loader of this run's batches that stands where the earlier one ended, if that is known."""
-    was, summary = earlier.config, earlier.summary
+def _position(config: Config, parent: StoredRun, state: TrainState | None) -> dict[str, Any]:
+    """The loader state, in this run's batches, at the position where the parent ended. Empty if that is unknown."""
+    was, summary = parent.config, parent.summary
     if state:
         position = state.progress.prompts if state.progress else state.loader.get("prompts", state.loader)
     elif not was.mode.has_rounds and summary.data and not summary.continued:
@@ -95,8 +95,10 @@ def _position(config: Config, earlier: StoredRun, state: TrainState | None) -> d
         position = {"epoch": epoch, "batches_processed": taken, "excluded_indices": []}
     else:
         return {}
-    return position | {"batches_processed": math.ceil(position["batches_processed"] * _batch(was) / _batch(config))}
+    return position | {
+        "batches_processed": math.ceil(position["batches_processed"] * _batch_size(was) / _batch_size(config))
+    }
 
 
-def _batch(config: Config) -> int:
+def _batch_size(config: Config) -> int:
     return config.mode.prompts if config.mode.has_rounds else config.train.batch_size

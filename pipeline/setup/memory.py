@@ -1,4 +1,4 @@
-"""Making a run fit: what it will ask of its device, refusing it if that is hopeless, and splitting its steps."""
+"""Estimates a run's memory, refuses a run that cannot fit its device, and chooses the micro-batch size."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -74,35 +74,35 @@ class DataProfile:
 
 
 @dataclass
-class Sizer:
-    """Gives a demand's workload under any config. It builds empty models, each kind once, and reads no weights."""
+class WorkloadBuilder:
+    """Builds the workload of these data under any config. It builds each model once, without reading weights."""
 
-    demand: DataProfile
+    profile: DataProfile
     device: Device
-    like: torch.device | None  # what decides `train.precision=auto`. None: a GPU that has bf16.
+    torch_device: torch.device | None  # it decides `train.precision=auto`; None stands for a GPU with bf16
     version: int = BUILD_VERSION
     _shapes: dict[str, ModelShape] = field(default_factory=dict)
 
     def __call__(self, config: Config) -> Workload:
-        policy, demand = self._shape(config, policy_files(config), config.model.lora), self.demand
+        policy, profile = self._shape(config, policy_files(config), config.model.lora), self.profile
         reference = 0.0
         if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
         rewards = [term for term in config.reward.terms.values() if term.path]
         reward = sum(self._classifier_bytes(config, str(term.path), term.revision) for term in rewards)
-        # A sharded run on a fixed dataset shows no replies.
+        # A sharded run on a fixed dataset generates no example completions.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
-        sampling = demand.sampling if samples_here else []
-        return Workload(config, policy, self.device, demand.lengths, demand.steps, sampling, reference, reward)
+        sampling = profile.sampling if samples_here else []
+        return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
 
     def _precision(self, config: Config) -> torch.dtype:
-        if self.like is None:
+        if self.torch_device is None:
             return torch.float32 if config.train.precision == "fp32" else torch.bfloat16
-        return compute_precision(config, self.like)
+        return compute_precision(config, self.torch_device)
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
-        vocabulary = self.demand.vocabulary
-        if files != policy_files(config):  # a reference may know fewer tokens, and gains the rest
+        vocabulary = self.profile.vocabulary
+        if files != policy_files(config):  # a reference may have a smaller vocabulary, which is then resized
             vocabulary = replace(vocabulary, size=1)
         builder = ModelBuilder(config, files, vocabulary, lora, self._precision(config), self.version)
         key = repr((files, lora, config.model, config.parallel, config.train.optimizer, builder.precision))
@@ -117,23 +117,23 @@ class Sizer:
         return sum(weight.nbytes for weight in model.parameters())
 
 
-def sizer_of(run: Run, demand: DataProfile) -> Sizer:
-    """A sizer for the GPUs that a plan names, or else for this machine."""
+def sizer_of(run: Run, profile: DataProfile) -> WorkloadBuilder:
+    """A builder for the GPUs that `task=plan` names, or else for this machine."""
     hardware = run.config.plan if run.config.task == "plan" else Hardware()
     if hardware.gpu_gb:
-        return Sizer(demand, named_gpus(hardware.gpus, hardware.gpu_gb), None)
+        return WorkloadBuilder(profile, named_gpus(hardware.gpus, hardware.gpu_gb), None)
     device = this_device(run.ranks.device, max(hardware.gpus, run.ranks.size))
-    return Sizer(demand, device, run.ranks.device, run.summary.build_version)
+    return WorkloadBuilder(profile, device, run.ranks.device, run.summary.build_version)
 
 
-def require_fit(run: Run, demand: DataProfile) -> None:
+def require_fit(run: Run, profile: DataProfile) -> None:
     """Refuse a run that cannot fit, and warn of one that probably does not. It loads no weights."""
-    sizer = sizer_of(run, demand)
+    make_workload = sizer_of(run, profile)
     try:
-        if run.config.model.lora.rank and _has_room_to_train_all(run.config, sizer):
+        if run.config.model.lora.rank and _fits_without_lora(run.config, make_workload):
             return
-        workload, device = sizer(run.config), sizer.device
-    except Exception:  # loading says what is wrong, and a model with its own code may load though it cannot be empty
+        workload, device = make_workload(run.config), make_workload.device
+    except Exception:  # loading reports a real fault, and remote code may only fail on the meta device
         return
     estimate = workload.estimate(choose(workload, workload.of_steps))
     if warning := host_warning(device, estimate.host):
@@ -141,7 +141,7 @@ def require_fit(run: Run, demand: DataProfile) -> None:
     floor = workload.floor(checkpointings(run.config, device.kind)[-1])
     if max(floor, estimate.peak) <= device.memory:
         return
-    advice = advise(workload, sizer)
+    advice = advise(workload, make_workload)
     remedy = "Name a smaller model, or add task=plan run_dir=null plan.gpu_gb=80 to see what GPUs it would take."
     if advice:
         remedy = f"It would need {gigabytes(advice.peak)} with: {' '.join(advice.overrides)}"
@@ -151,15 +151,15 @@ def require_fit(run: Run, demand: DataProfile) -> None:
     log.warning(f"This run may not fit {device}: it needs {needs} for its {estimate.phase}. {remedy}")
 
 
-def _has_room_to_train_all(config: Config, sizer: Sizer) -> bool:
-    """Whether all weights could be trained twice over, which spares the half second that empty adapters take."""
-    workload = sizer(replace(config, model=replace(config.model, lora=Lora(), quantization="none")))
-    estimate, device = workload.estimate(choose(workload, workload.of_steps)), sizer.device
+def _fits_without_lora(config: Config, make_workload: WorkloadBuilder) -> bool:
+    """Whether full fine-tuning would fit in half the memory. That saves the half second of building adapters."""
+    workload = make_workload(replace(config, model=replace(config.model, lora=Lora(), quantization="none")))
+    estimate, device = workload.estimate(choose(workload, workload.of_steps)), make_workload.device
     return 2 * estimate.peak <= device.memory and not host_warning(device, estimate.host)
 
 
 def host_warning(device: Device, needed: float) -> str | None:
-    """What to say if a GPU's host has too little memory for saving or for offloading."""
+    """The warning to give if a GPU's host has too little memory for saving or for offloading."""
     if device.kind != "cuda" or device.host is None or needed <= device.host * device.neighbours:
         return None
     return (
@@ -169,16 +169,16 @@ def host_warning(device: Device, needed: float) -> str | None:
 
 
 def fit_steps(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
-    """Choose the micro-batch and the checkpointing for these steps, and say so if memory has decided them."""
+    """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit."""
     estimate = fit_to_steps(executor, config, lengths, steps)
-    split = executor.memory_setting
-    if split != next(memory_settings(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
-        say(f"To fit the memory, steps use micro-batches of {split.micro_tokens:,} tokens and {split.checkpointing}.")
+    chosen = executor.memory_setting
+    if chosen != next(memory_settings(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
+        say(f"To fit the memory, steps use micro-batches of {chosen.micro_tokens:,} tokens and {chosen.checkpointing}.")
     sizes = (round(size / 1e9, 3) for size in (estimate.peak, estimate.tensors))
-    run.summary.memory = Memory(split.micro_tokens, str(split.checkpointing), *sizes)
+    run.summary.memory = Memory(chosen.micro_tokens, str(chosen.checkpointing), *sizes)
 
 
 def note_split(run: Run, executor: Executor) -> None:
-    """Keep the summary true after an out-of-memory error has changed the split."""
+    """Update the summary, since running out of memory may have changed the micro-batch size or checkpointing."""
     if memory := run.summary.memory:
         memory.micro_tokens, memory.checkpointing = executor.micro_tokens, str(executor.checkpointing)

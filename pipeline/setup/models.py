@@ -1,4 +1,4 @@
-"""Loading the policy and its reference."""
+"""Loads the policy and its reference."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> tuple[LoadedModel, str]:
-    """The policy or the reference, with its fingerprint. A restart must find the same model."""
+    """The policy or the reference, with its fingerprint. A resumed or continued run must find the same model."""
     files = (reference_files if reference else policy_files)(run.config)
-    inherited = run.predecessor.summary.inputs if run.predecessor else {}
+    inherited = run.parent.summary.inputs if run.parent else {}
     version, precision = run.summary.build_version, (inherited | run.summary.inputs).get("train.precision")
     model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
     fingerprint = model.fingerprint()
@@ -30,7 +30,7 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
         raise UserError(
             f"The model at {files.setting}={files.path} is not the one that {run.config.continue_from} began with, "
             f"or not in its precision ({precision}), or a chat template has given it other tokens. Restore that, or "
-            "start a new training from that run's model/, with model.path in place of continue_from."
+            "start a new run from that run's model/, with model.path in place of continue_from."
         )
     run.pin("train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use")
     run.pin(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
@@ -38,21 +38,21 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
 
 
 class Reference:
-    """The reference of a policy that is already loaded. Make it before the policy is trained or restored.
+    """The reference of a policy that is already loaded. Create it before the policy is trained or restored.
 
-    Where adapters train on the reference itself, that is the policy with their first values. Any other reference is
-    loaded for each use, so that it takes no memory in between, unless it is to be kept.
+    Under LoRA, the default reference is the policy with its initial adapter weights. Any other reference is loaded for
+    each use, so that it takes no memory in between, unless `keep` is set.
     """
 
     def __init__(self, run: Run, policy: LoadedModel, *, keep: bool = False) -> None:
         self.run, self.policy, model = run, policy, run.config.model
         shares_base = model.lora.rank and model.reference is None and run.config.task == "train"
-        self._start = TrainedWeights(policy.scorer.model) if shares_base else None
+        self._initial = TrainedWeights(policy.scorer.model) if shares_base else None
         self._kept = self._load() if keep and not shares_base else None
 
     def use(self, work: Callable[[LoadedModel], T]) -> T:
-        if self._start:
-            with self._start.restored():
+        if self._initial:
+            with self._initial.restored():
                 return work(self.policy)
         if self._kept:
             return work(self._kept)

@@ -1,4 +1,4 @@
-"""A run's folder where a model is named, and the model that this means. Importing this loads no torch."""
+"""Resolves a run's folder to its model, wherever a setting names a model. Importing this loads no torch."""
 
 from copy import deepcopy
 from pathlib import Path
@@ -41,7 +41,7 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     folder = user_path(path)
     adapter = Weights(folder).adapter if folder.name in ("model", BEST) else None
     if adapter and not is_model_folder(folder) and is_model_folder(adapter):
-        say(f"{key}={path} was saved without a merged model, so {adapter} is taken.")
+        say(f"{key}={path} was saved without a merged model, so {adapter} is used.")
         return str(adapter)
     if not folder.is_dir() or is_model_folder(folder):
         return path
@@ -58,7 +58,7 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     if as_trained and run.config.model.quantization != "none" and is_model_folder(adapter := Weights(chosen).adapter):
         chosen, why = adapter, f"{why}, on its base in {run.config.model.quantization}"
     if best and (others := ref.all_weights()[1:]) and not others[0].is_checkpoint:
-        why += f". The last step's is {others[0].path}"
+        why += f". The last step's model is {others[0].path}"
     say(f"{named} is a run. Its model is {chosen}{why}.")
     return str(chosen)
 
@@ -75,7 +75,7 @@ def _as_model(weights: Weights | None, run: StoredRun, named: str) -> Path:
     from pipeline.saving.export import write_export
     from trainers.distributed.ranks import join_ranks
 
-    say(f"{named} has saved no model (it is {status}), so its checkpoint {weights.path} is taken.")
+    say(f"{named} has saved no model (it is {status}), so its checkpoint {weights.path} is used.")
     ranks, model = join_ranks(), weights.export_folder / "model"
     return model if ranks.on_main(model.exists) else write_export(weights, model.parent, Config(), ranks)
 

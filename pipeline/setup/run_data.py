@@ -1,4 +1,4 @@
-"""What the data stage gives the later ones."""
+"""A run's tokenizer and prepared examples."""
 
 from dataclasses import dataclass
 

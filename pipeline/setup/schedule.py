@@ -53,20 +53,20 @@ def require_batch(config: Config, count: int) -> None:
 
 
 def round_examples(config: Config, prompts: int) -> int:
-    """The most examples that a round of iterative training makes of so many prompts."""
+    """The most examples that a round of iterative training builds from this many prompts."""
     mode = config.mode
     return min(mode.prompts, prompts) * (mode.samples if mode.processor in ("labels", "csft") else 1)
 
 
 def steps_per_epoch(config: Config, examples: int) -> int:
-    """The optimizer steps of one pass over so many examples, or under GRPO, prompts."""
+    """The optimizer steps of one pass over this many examples, which under GRPO are prompts."""
     train = config.train
     batches = examples // train.batch_size if train.drop_last else math.ceil(examples / train.batch_size)
     return batches * config.mode.updates
 
 
 def total_steps(config: Config, examples: int) -> int:
-    """The most steps that a run on so many examples or prompts takes."""
+    """The most steps that a run on this many examples or prompts takes."""
     train, rounds = config.train, 1
     if config.mode.has_rounds:
         rounds, examples = config.mode.rounds, round_examples(config, examples)
@@ -98,7 +98,7 @@ class Schedule:
         return train.max_steps or train.epochs * math.ceil((len(self.table) - self.left_over) / train.batch_size)
 
     def loader(self) -> GlobalLoader:
-        """A loader of steps for a world of one rank, so that every rank draws the same global batch."""
+        """A loader of steps for a world of one rank, so that every rank gets the same global batch."""
 
         def collate(rows: list[dict[str, Any]]) -> Step:
             return self.objective.collate([Example.from_row(row) for row in rows], self.config.data.max_length)
@@ -116,7 +116,7 @@ class Schedule:
             yield from next(loader).scored
 
     def lengths(self) -> Lengths:
-        """Those of the examples that the first epoch takes, or of all if the steps begin within the data."""
+        """The lengths of the examples that the first epoch trains on, or of all if the steps begin mid-epoch."""
         count = min(len(self.table) - self.left_over, self.steps * self.config.train.batch_size)
         return lengths_of(self.table, self.loader().order[: None if self.position else count])
 
@@ -130,15 +130,15 @@ class Schedule:
 
 
 def lengths_of(table: Dataset, positions: np.ndarray | slice = slice(None)) -> Lengths:
-    """The lengths of the examples at these places. It reads the offsets of the stored lists, and no token."""
+    """The lengths of the examples at these positions. It reads only the offsets of the stored lists."""
     stored = table.data.table  # each example once, in the order of its index
     rows = np.searchsorted(stored["index"].to_numpy(), read_column(table, "index").to_numpy()[positions])
     prompts, counts = (pc.list_value_length(stored[name]).to_numpy() for name in ("prompt_ids", "response_ids"))
     sizes = pc.list_value_length(pc.list_flatten(stored["response_ids"])).to_numpy()
-    owners, (replies, longest) = np.repeat(np.arange(len(counts)), counts), np.zeros((2, len(counts)), np.int64)
-    np.add.at(replies, owners, sizes.astype(np.int64))
+    owners, (totals, longest) = np.repeat(np.arange(len(counts)), counts), np.zeros((2, len(counts)), np.int64)
+    np.add.at(totals, owners, sizes.astype(np.int64))
     np.maximum.at(longest, owners, sizes.astype(np.int64))
-    return Lengths(*(column[rows].astype(np.int64) for column in (prompts, replies, longest, counts)))
+    return Lengths(*(column[rows].astype(np.int64) for column in (prompts, totals, longest, counts)))
 
 
 def weigh_classes(run: Run, table: Dataset) -> Objective:
@@ -146,12 +146,12 @@ def weigh_classes(run: Run, table: Dataset) -> Objective:
     mode = run.config.mode
     if mode.loss_input == "labels":
         labels = read_column(table, "label").to_pylist()
-        good, bad = labels.count(True), labels.count(False)
-        if not good or not bad:
+        desirable, undesirable = labels.count(True), labels.count(False)
+        if not desirable or not undesirable:
             log.warning("Every training example has the same label. KTO learns best from both kinds.")
         elif mode.balance:
-            mode = replace(mode, desirable_weight=mode.desirable_weight * max(1, bad / good))
-            mode = replace(mode, undesirable_weight=mode.undesirable_weight * max(1, good / bad))
-        run.summary.labels = Labels(good, bad, mode.desirable_weight, mode.undesirable_weight)
+            mode = replace(mode, desirable_weight=mode.desirable_weight * max(1, undesirable / desirable))
+            mode = replace(mode, undesirable_weight=mode.undesirable_weight * max(1, desirable / undesirable))
+        run.summary.labels = Labels(desirable, undesirable, mode.desirable_weight, mode.undesirable_weight)
         run.write_summary()
     return make_objective(mode)

@@ -29,9 +29,9 @@ SAMPLING = ("mode.samples=2", "sampling.max_new_tokens=4")
 
 @pytest.fixture
 def here(tmp_path, pairs, monkeypatch):
-    """Performs a small job in the test's folder. The reports are noted, not drawn."""
+    """Performs a small job in the test's folder. A placeholder is written instead of each report."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job, "add_report", lambda folder: (folder / "report.html").write_text("drawn"))
+    monkeypatch.setattr(job, "add_report", lambda folder: (folder / "report.html").write_text("placeholder"))
     return lambda *arguments: perform_quickly(*SMALL, *arguments)
 
 
@@ -216,7 +216,7 @@ def test_a_sweep_shows_each_jobs_last_stage_and_what_tells_the_jobs_apart(here, 
     ]
     shutil.rmtree("sweep/b/dpo")
     assert [run.summary.status for run in read_sweep(Path("sweep"))] == ["finished", "interrupted"]
-    with pytest.raises(UserError, match="dpo of sweep/b has not begun"):
+    with pytest.raises(UserError, match="dpo of sweep/b has not started"):
         finished_training("sweep/b")
 
 

@@ -1,4 +1,4 @@
-"""What commit 3673f1c stored still opens, goes on, exports and reports. write_fixtures.py says how v1/ was made."""
+"""What commit 3673f1c stored still opens, resumes, exports and reports. write_fixtures.py says how v1/ was made."""
 
 import json
 import shutil
@@ -19,8 +19,8 @@ from trainers.distributed.ranks import join_ranks
 
 V1 = Path(__file__).with_name("v1")
 COMMANDS = json.loads((V1 / "commands.json").read_text())
-BUILT_ANEW = ["multimodal", "mixture"]  # a new run keeps the tower, and adapts no router
-INTERRUPTED = ["dpo", "lora", "iterative", *BUILT_ANEW]
+BUILT_DIFFERENTLY = ["multimodal", "mixture"]  # a new run keeps the tower, and adapts no router
+INTERRUPTED = ["dpo", "lora", "iterative", *BUILT_DIFFERENTLY]
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def assert_ends_as_released(result, name):
 
 
 @pytest.mark.parametrize("name", INTERRUPTED)
-def test_an_interrupted_run_goes_on_to_the_result_that_the_release_gave(name, capsys):
+def test_an_interrupted_run_resumes_to_the_result_that_the_release_gave(name, capsys):
     require_its_transformers(name)
     done = Result(Path("runs", name)).lines()
     result = run_in_process(Path("runs", name), *COMMANDS[name], as_typed=True)
@@ -72,7 +72,7 @@ def test_an_interrupted_run_goes_on_to_the_result_that_the_release_gave(name, ca
     assert_ends_as_released(result, name)
 
 
-@pytest.mark.parametrize("name", [name for name in COMMANDS if name not in BUILT_ANEW])
+@pytest.mark.parametrize("name", [name for name in COMMANDS if name not in BUILT_DIFFERENTLY])
 def test_the_same_command_from_scratch_on_plain_text_gives_the_result_that_the_release_gave(name):
     whole_batches = ["train.drop_last=true"] * (name == "iterative")  # the release threw a partial one away
     whole_embeddings = ["model.lora.stop_tokens=false"] * (name == "lora")  # for the tokens of its template
@@ -114,7 +114,7 @@ def test_the_reference_cache_answers_a_new_run_and_no_cached_file_is_changed(nam
 
 
 @pytest.mark.parametrize("rank", [0, 2])
-@pytest.mark.parametrize("name", BUILT_ANEW)
+@pytest.mark.parametrize("name", BUILT_DIFFERENTLY)
 def test_an_adapter_scores_as_it_did_and_its_model_is_saved_whole(name, rank):
     overrides = (*COMMANDS[name], f"model.path=expected/{name}/adapter", f"model.lora.rank={rank}", "train.max_steps=1")
     result, released = run_in_process(Path("again"), *overrides), Result(Path("expected", name)).summary

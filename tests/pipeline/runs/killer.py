@@ -20,17 +20,17 @@ import train
 from pipeline.rollouts.rollouts import TRAINING, Rollouts
 
 
-def start(folder, overrides, draws):
+def start(folder, overrides, sample_log):
     if pid := os.fork():
         return pid
     os.dup2(2, 1)
-    draw = Rollouts.sample
+    sample = Rollouts.sample
 
     def recorded(self, model, prompts, count, stream):
         if stream[0] == TRAINING:
-            with draws.open("a") as log:
+            with sample_log.open("a") as log:
                 log.write(f"{(folder / 'rounds' / str(stream[1]) / 'samples.jsonl').exists()}\n")
-        return draw(self, model, prompts, count, stream)
+        return sample(self, model, prompts, count, stream)
 
     Rollouts.sample = recorded
     sys.argv = ["train.py", f"run_dir={folder}", *overrides]
@@ -55,11 +55,11 @@ def changed(path):
 
 
 def main(kills, steps, folder, overrides):
-    chance, during_save, draws = random.Random(0), 0, folder.with_name("draws.log")
+    chance, during_save, sample_log = random.Random(0), 0, folder.with_name("sample_log.log")
     metrics, saving = folder / "metrics.jsonl", folder / "checkpoints" / ".saving"
     for number, step in enumerate(sorted(chance.randrange(1, steps - 8) for _ in range(kills))):
-        begun, pid = time.time_ns(), start(folder, overrides, draws)
-        if number % 5 == 0:  # while it starts up, or goes back to a checkpoint
+        begun, pid = time.time_ns(), start(folder, overrides, sample_log)
+        if number % 5 == 0:  # while it starts up, or rolls back to a checkpoint
             time.sleep(chance.uniform(0, 0.5))
         else:
             wait_until(lambda: changed(metrics) > begun and metrics.read_text().count("\n") >= step, pid)  # noqa: B023
@@ -69,9 +69,9 @@ def main(kills, steps, folder, overrides):
         os.kill(pid, signal.SIGKILL)
         assert os.waitpid(pid, 0)[1] == signal.SIGKILL
         during_save += changed(saving) > begun
-    status = os.waitpid(start(folder, overrides, draws), 0)[1]
-    redrawn = draws.read_text().count("True") if draws.exists() else 0
-    print(json.dumps({"status": status, "during_save": during_save, "redrawn": redrawn}))
+    status = os.waitpid(start(folder, overrides, sample_log), 0)[1]
+    resampled = sample_log.read_text().count("True") if sample_log.exists() else 0
+    print(json.dumps({"status": status, "during_save": during_save, "resampled": resampled}))
 
 
 if __name__ == "__main__":

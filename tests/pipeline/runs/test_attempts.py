@@ -1,4 +1,4 @@
-"""What an earlier attempt binds, and that the remedy of a failed one works as it is given."""
+"""When an earlier attempt fixes a run's settings, and that the remedy for a failed attempt works as printed."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def test_after_a_checkpoint_the_same_advice_asks_for_another_folder(run):
 
 
 @pytest.mark.slow
-def test_data_and_weights_may_be_mended_until_there_is_a_checkpoint(run, stop_at, pairs):
+def test_data_and_weights_may_be_fixed_until_there_is_a_checkpoint(run, stop_at, pairs):
     model = run("mode=sft").folder / "model"
     settings = (*ITERATIVE, f"reward.function={REWARDS}:noisy", "mode.rounds=1", f"model.path={model}")
     stop_at(1, *settings)
@@ -53,7 +53,7 @@ def test_data_and_weights_may_be_mended_until_there_is_a_checkpoint(run, stop_at
     assert len(list(result.folder.glob("attempts/*/rounds/1/samples.jsonl"))) == 2
 
 
-def test_a_failed_run_that_named_no_folder_says_how_to_go_on(tmp_path, monkeypatch, capsys):
+def test_a_failed_run_that_named_no_folder_says_how_to_resume(tmp_path, monkeypatch, capsys):
     def full(*_, **__):
         raise Exception("No space left on device (os error 28)")
 
@@ -84,7 +84,7 @@ def test_a_checkpoint_stands_in_for_a_lost_summary_or_config(run, stop_at, files
     assert "checkpoints/step-6." in capsys.readouterr().out
 
 
-def test_a_released_run_goes_on_with_both_files_empty(tmp_path, monkeypatch, caplog, capsys):
+def test_a_released_run_resumes_with_both_files_empty(tmp_path, monkeypatch, caplog, capsys):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
     for name in ("summary.json", "config.yaml"):
         Path("runs/dpo", name).write_text("")
@@ -107,7 +107,7 @@ def test_a_plan_takes_no_setting_from_the_last_plan_in_its_folder(run):
     assert steps == [7, 2]
 
 
-def first_day(folder, *overrides):
+def start_date(folder, *overrides):
     with pytest.raises(Interrupted), open_run(configure(*overrides), folder, join_ranks()) as run:
         raise Interrupted(signal.SIGTERM)
     return run.today
@@ -124,9 +124,9 @@ def midnight(monkeypatch):
 
 
 def test_a_run_that_was_stopped_before_it_wrote_anything_keeps_its_date(tmp_path, midnight):
-    first = first_day(tmp_path / "run")
+    first = start_date(tmp_path / "run")
     midnight()
-    assert first_day(tmp_path / "run") == first != first_day(tmp_path / "other")
+    assert start_date(tmp_path / "run") == first != start_date(tmp_path / "other")
 
 
 @pytest.mark.parametrize("step", [1, 5])
@@ -142,6 +142,6 @@ def test_a_released_run_is_dated_by_its_folders_name_or_its_oldest_file(tmp_path
     folder = shutil.copytree(V1 / "runs" / "dpo", tmp_path / "run")
     assert "date" not in json.loads((folder / "summary.json").read_text())
     os.utime(folder / "config.yaml", (moment := datetime(2025, 3, 4, 23, 59).timestamp(), moment))
-    assert first_day(folder, *COMMANDS["dpo"]) == date(2025, 3, 4)
+    assert start_date(folder, *COMMANDS["dpo"]) == date(2025, 3, 4)
     named = folder.rename(tmp_path / "2025-03-03_23-50-00_dpo_0a1b2c")
-    assert first_day(named, *COMMANDS["dpo"]) == date(2025, 3, 3)
+    assert start_date(named, *COMMANDS["dpo"]) == date(2025, 3, 3)

@@ -50,7 +50,7 @@ def test_a_finished_run_is_refused_once_its_model_has_other_weights(run, pairs, 
 
 
 @pytest.mark.slow
-def test_so_is_one_whose_reward_model_has(run):
+def test_a_finished_run_is_refused_once_its_reward_model_has_other_weights(run):
     model = run("mode=reward").folder / "model"
     settings = (*ITERATIVE, "mode.rounds=1", "reward=model", f"reward.path={model}")
     run(*settings, folder="done")
@@ -62,7 +62,7 @@ def test_so_is_one_whose_reward_model_has(run):
         run(*settings, folder="done")
 
 
-def test_so_is_a_released_run(tmp_path, monkeypatch):
+def test_a_released_run_is_refused_once_its_model_has_other_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
     alter(Path("base"))
     with pytest.raises(UserError, match=r"The model at model\.path=base changed"):

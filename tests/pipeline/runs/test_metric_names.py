@@ -3,7 +3,7 @@
 import pytest
 
 from data.errors import UserError
-from pipeline.runs.metric_names import own_metrics
+from pipeline.runs.metric_names import builtin_metrics
 from pipeline.runs.stored import StoredRun, read_lines
 from tests.pipeline.config.test_stage_configs import perform_quickly
 from tests.pipeline.setup.test_fork import ONLINE
@@ -25,11 +25,11 @@ SLOW = pytest.mark.slow
 def test_every_metric_that_a_run_logs_is_known_beforehand(run, pairs, settings):
     stored = StoredRun.read(run(*settings, "train.max_steps=1", f"data.eval_path={pairs}").folder)
     logged = {name for line in stored.lines for name in line} - {"step"}
-    assert len(logged) > 5 and logged <= set(own_metrics(stored.config))
+    assert len(logged) > 5 and logged <= set(builtin_metrics(stored.config))
 
 
-def test_each_source_of_a_mix_has_its_own_metrics():
-    assert "eval/shp/rewards/accuracies" in own_metrics(configure("data=[hh,shp]"))
+def test_each_source_of_a_mix_has_its_builtin_metrics():
+    assert "eval/shp/rewards/accuracies" in builtin_metrics(configure("data=[hh,shp]"))
 
 
 @pytest.mark.parametrize(

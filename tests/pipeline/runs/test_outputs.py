@@ -56,14 +56,14 @@ def test_a_finished_run_says_what_is_missing(run):
     with pytest.raises(AlreadyFinished):
         run("model.lora.rank=2", folder="done")
     os.truncate(folder / "model" / "model.safetensors", 1000)
-    assert "but model/model.safetensors is cut short." in refusal()
+    assert "but model/model.safetensors is truncated." in refusal()
     (folder / "adapter" / "tokenizer.json").unlink()
     (folder / "metrics.jsonl").write_text("")
     shutil.rmtree(folder / "model")
     assert "but model/ is missing, adapter/tokenizer.json is missing, metrics.jsonl is empty." in refusal()
 
 
-def test_so_does_a_released_run(tmp_path, monkeypatch):
+def test_a_released_run_says_what_is_missing(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
     shutil.rmtree("runs/finished/model")
     with pytest.raises(UserError, match=r"model/ is missing.*task=export"):

@@ -59,7 +59,7 @@ def test_a_run_killed_at_20_random_moments_ends_as_one_left_alone(kind, tmp_path
         )
         for kills, name in (("0", "alone"), ("20", "killed"))
     ]
-    assert reports[1]["status"] == reports[1]["redrawn"] == 0
+    assert reports[1]["status"] == reports[1]["resampled"] == 0
     assert reports[1]["during_save"] >= 2
     killed, alone = Result(tmp_path / "killed"), Result(tmp_path / "alone")
     assert [line["step"] for line in killed.lines()] == list(range(61))
@@ -69,7 +69,7 @@ def test_a_run_killed_at_20_random_moments_ends_as_one_left_alone(kind, tmp_path
 
 
 @pytest.mark.parametrize("extra", [(), ("model.lora.rank=2",), ("mode=reward",)])
-def test_going_on_in_the_second_epoch_gives_the_same_rows_and_weights(run, stop_at, extra):
+def test_resuming_in_the_second_epoch_gives_the_same_rows_and_weights(run, stop_at, extra):
     stopped = stop_at(8, *SAVING, *extra)
     assert (stopped.summary["status"], saved_steps(stopped)) == ("failed", ["step-3", "step-6"])
     assert_identical(run(*SAVING, *extra, folder="stopped"), run(*SAVING, *extra))

@@ -1,4 +1,4 @@
-"""What a run writes stays whole, valid and its own, and repeating its command mends what a kill has left."""
+"""What a run writes stays whole, valid and its own, and repeating its command cleans up after a killed process."""
 
 import json
 import math
@@ -58,11 +58,11 @@ def test_repeating_the_command_writes_a_lost_report_and_removes_partial_copies(t
     assert (folder / "report.html").stat().st_mtime > 0
 
 
-def test_a_step_stays_a_whole_number_and_is_mended_where_it_was_not(tmp_path):
+def test_a_step_stays_a_whole_number_and_is_repaired_where_it_was_not(tmp_path):
     saved = TrainState.parse({"step": 2, "summary": {}, "metrics": {"step": 2, "round/round": 1}}).metrics
     (path := tmp_path / "metrics.jsonl").write_text('{"step": 1.0, "a": NaN, "b": 2.0}\n{"step": 3}\n')
     file = MetricsFile(path)
-    file.go_back(2, saved)
+    file.roll_back(2, saved)
     file.flush()
     assert path.read_text() == '{"step": 1, "b": 2.0}\n{"step": 2, "round/round": 1}\n'
 

@@ -67,7 +67,7 @@ def test_the_best_is_the_highest_or_the_lowest_as_the_user_says(run, overfit):
     highest, lowest = run(*settings), run(*settings, "metric_best=lowest")
     margins = highest.curve("eval/rewards/margins")
     assert [result.summary["best"]["value"] for result in (highest, lowest)] == [max(margins), min(margins)]
-    assert lowest.summary["best"]["step"] == 0 and "No step bettered" in lowest.summary["warnings"][0]
+    assert lowest.summary["best"]["step"] == 0 and "No step improved" in lowest.summary["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_restart_ends_at_the_same_step_with_the_same_best(run, stop_at, overfi
     assert_same(best_weights(again), best_weights(whole))
 
 
-def test_the_best_of_an_attempt_that_is_given_up_is_set_aside_with_it(run, stop_at, overfit):
+def test_the_best_of_an_attempt_that_is_given_up_is_archived_with_it(run, stop_at, overfit):
     (kept,) = (stop_at(3, *overfit, "train.keep_best=true").folder / "best-checkpoint").iterdir()
     again = run(*overfit, "train.keep_best=true", "train.max_steps=1", folder="stopped")
     assert (again.folder / "attempts" / "1" / "best-checkpoint" / kept.name / "manifest.json").exists()

@@ -51,7 +51,7 @@ def test_an_evaluation_still_balances_by_the_training_labels(run, eval_file):
     assert result.summary["labels"]["undesirable_weight"] == 3
 
 
-def test_rounds_tokenize_no_training_reply(run, eval_file, drafted):
+def test_rounds_tokenize_no_training_completion(run, eval_file, drafted):
     run(*SMALL, *reward(), "mode.rounds=1", f"data.eval_path={eval_file}")
     assert {record.prompt for _, record in drafted if record.completions} == {f"Held out {at}?" for at in range(12)}
 
@@ -81,7 +81,7 @@ def test_the_sampled_prompts_come_from_all_of_each_source(run, tmp_path):
     assert {int(at) // 100 for _, at in asked} == set(range(6))
 
 
-def test_a_run_of_the_first_release_goes_on_with_all_its_held_out_prompts(run, stop_at, eval_file, monkeypatch):
+def test_a_run_of_the_first_release_resumes_with_all_its_held_out_prompts(run, stop_at, eval_file, monkeypatch):
     settings = (*SMALL, *reward(), f"data.eval_path={eval_file}")
     with monkeypatch.context() as patch:
         patch.setattr("pipeline.runs.run.BUILD_VERSION", 1)
@@ -121,7 +121,7 @@ def test_samples_tags_held_out_pairs_and_the_reward_model_share_one_rendering(ru
     assert seen == {(ModelFiles("tiny", "").stop_ids(), result.summary["date"], "calm")}
 
 
-def test_a_run_that_goes_on_with_plain_chats_keeps_the_extended_template(run):
+def test_a_continued_run_with_plain_chats_keeps_the_extended_template(run):
     from transformers import AutoTokenizer
 
     asked, said = {"role": "user", "content": "Prime?"}, {"role": "assistant", "content": "No."}

@@ -62,7 +62,7 @@ def test_one_epoch_and_then_a_second_equal_two(run, pairs):
         slow(("model.quantization=nf4", "model.lora.rank=2", "model.save_dtype=bf16"), EPOCHS),
     ],
 )
-def test_every_mode_goes_on_as_if_it_had_never_ended(run, settings, lengths):
+def test_every_mode_continues_as_if_it_had_never_ended(run, settings, lengths):
     first, both = run(*USUAL, *settings, lengths[0]), run(*USUAL, *settings, lengths[2])
     second = run(*USUAL, *settings, lengths[1], f"continue_from={first.folder}")
     assert trained(first, second) == trained(both)
@@ -95,7 +95,7 @@ def test_a_falling_rate_starts_again_from_its_peak_without_another_warm_up(run):
     assert second.curve("train/learning_rate") == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
 
 
-def test_another_batch_size_goes_on_with_the_examples_that_are_left(run):
+def test_another_batch_size_continues_with_the_examples_that_are_left(run):
     first = run("train.batch_size=2", "train.max_steps=2")
     second = run(f"continue_from={first.folder}", "train.batch_size=4", "train.max_steps=1")
     assert second.curve("train/epoch") == [0.5]
@@ -115,7 +115,7 @@ def test_a_run_has_no_final_state_if_it_is_told_to_keep_none(run):
     assert [(run(f"train.final_state={keep}").folder / "final").exists() for keep in (True, False)] == [True, False]
 
 
-def test_a_released_run_goes_on_from_its_weights_with_a_warning(tmp_path, monkeypatch):
+def test_a_released_run_continues_from_its_weights_with_a_warning(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(V1, tmp_path / "v1"))
     first, before = Result(Path("runs/finished")), snapshot(Path("runs/finished"))
     second = run_in_process(Path("more"), "continue_from=runs/finished", "cache_dir=cache")
@@ -172,7 +172,7 @@ def test_a_template_that_the_earlier_run_added_stays_on_plain_data(run, tmp_path
     assert "<|im_start|>" in templates[0] == templates[1]
 
 
-def test_what_cannot_go_on_is_refused_with_its_remedy(run, stop_at, tmp_path):
+def test_what_cannot_be_continued_is_refused_with_its_remedy(run, stop_at, tmp_path):
     first, stopped = run("train.max_steps=1").folder, stop_at(1, number=signal.SIGTERM).folder
     cases = {
         "mode.name=dpo, not sft": [f"continue_from={first}", "mode=sft"],
@@ -197,7 +197,7 @@ def test_what_cannot_go_on_is_refused_with_its_remedy(run, stop_at, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("final_state", [True, False])
-def test_two_sharded_ranks_go_on_from_one_process(run, tmp_path, final_state):
+def test_two_sharded_ranks_continue_from_one_process(run, tmp_path, final_state):
     rows = write_rows(tmp_path / "held-out.jsonl", pair_rows(4))
     first = run(*USUAL, f"data.eval_path={rows}", f"train.final_state={final_state}")
     alone = run(f"continue_from={first.folder}")

@@ -1,4 +1,4 @@
-"""Training by the estimate, and going on after it was wrong."""
+"""Training by the memory estimate, and recovering when it was wrong."""
 
 import pytest
 import torch
@@ -71,7 +71,7 @@ def test_less_memory_gives_smaller_micro_batches_then_checkpointing_and_the_same
 
 
 @pytest.mark.parametrize("mode", ["mode=dpo", f"mode=iterative reward=function reward.function={REWARDS}:noisy"])
-def test_a_hopeless_run_is_refused_before_any_weights_load(mode, run, machine, tmp_path):
+def test_a_run_that_cannot_fit_is_refused_before_any_weights_load(mode, run, machine, tmp_path):
     usual = [write_config(tmp_path / "8b"), *mode.split()]
     tiny_tokenizer().save_pretrained(tmp_path / "8b")
     machine(80e9)
@@ -108,7 +108,7 @@ def test_a_step_that_runs_out_of_memory_is_repeated_in_halves(mode, run, fails, 
     assert_same(result, expected)
 
 
-def test_so_is_the_reference_pass(run, fails, tmp_path):
+def test_a_reference_pass_that_runs_out_of_memory_is_repeated_in_halves(run, fails, tmp_path):
     expected = run(*EVALUATED)
     failed = fails(lambda tokens, scorer: tokens > 150 and not torch.is_grad_enabled())
     assert_same(run(*EVALUATED, f"cache_dir={tmp_path / 'empty'}"), expected)
@@ -170,12 +170,12 @@ def test_a_step_is_not_repeated_once_the_optimizer_has_begun(run, monkeypatch):
     assert len(calls) == 1
 
 
-def test_a_plans_lengths_are_those_of_its_steps_also_in_a_mix(run, tmp_path, monkeypatch):
-    plans, lengths = [], Schedule.lengths
-    monkeypatch.setattr(Schedule, "lengths", lambda plan: plans.append(plan) or lengths(plan))
+def test_a_schedules_lengths_are_those_of_its_steps_also_in_a_mix(run, tmp_path, monkeypatch):
+    schedules, lengths = [], Schedule.lengths
+    monkeypatch.setattr(Schedule, "lengths", lambda self: schedules.append(self) or lengths(self))
     other = write_rows(tmp_path / "other.jsonl", pair_rows(40)[20:])
     mix = [f"+data.sources.other.path={other}", "+data.sources.other.weight=1", "+data.sources.local.weight=2"]
     run("task=plan", *mix, "train.max_steps=3")
-    found, examples = lengths(plans[0]), list(plans[0].examples())
+    found, examples = lengths(schedules[0]), list(schedules[0].examples())
     assert found.tokens().tolist() == [example.packed_tokens for example in examples]
     assert found.longest.tolist() == [example.longest_response for example in examples]

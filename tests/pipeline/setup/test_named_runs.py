@@ -1,4 +1,4 @@
-"""A run's folder in the place of a model."""
+"""A run's folder, given where a setting expects a model."""
 
 import json
 import shutil
@@ -51,7 +51,10 @@ def test_a_model_belongs_to_a_run_only_in_the_folders_that_the_run_writes(tmp_pa
 def test_the_best_model_is_taken_and_named_beside_the_last(tmp_path, capsys):
     stored(tmp_path, "model", "best", best={"step": 3, "metric": "eval/loss", "value": 0.5, "eval": {}})
     assert model_of(str(tmp_path), "model.path") == str(tmp_path / "best")
-    assert f"step 3, which had the best eval/loss. The last step's is {tmp_path / 'model'}" in capsys.readouterr().out
+    assert (
+        f"step 3, which had the best eval/loss. The last step's model is {tmp_path / 'model'}"
+        in capsys.readouterr().out
+    )
 
 
 def test_a_staged_run_gives_its_last_policy_or_its_reward_model_once_all_stages_have_run(tmp_path):
@@ -60,7 +63,7 @@ def test_a_staged_run_gives_its_last_policy_or_its_reward_model_once_all_stages_
     root = staged(tmp_path, "sft", "dpo", "reward")
     assert model_of(root, "model.path") == str(tmp_path / "dpo" / "model")
     assert model_of(root, "reward.path", reward=True) == str(tmp_path / "reward" / "model")
-    with pytest.raises(UserError, match=f"kto of .* has not begun.*model.path={tmp_path / 'sft'}"):
+    with pytest.raises(UserError, match=f"kto of .* has not started.*model.path={tmp_path / 'sft'}"):
         model_of(staged(tmp_path, "sft", "kto"), "model.path")
 
 
