@@ -66,7 +66,7 @@ class Run:
         self.best = Checkpoints(self.folder / stored.BEST_CHECKPOINT, self.ranks, keep=1)
         path = config.continue_from  # it names the parent, which this run forks
         self.parent = self.ranks.on_main(lambda: stored.finished_training(path)) if path else None
-        built = self.parent.summary if self.parent else before  # both runs build models alike
+        built = self.parent.summary if self.parent else before  # whose models this run must rebuild
         self.summary = Summary(
             task=config.task,
             mode=config.mode.name,
@@ -99,7 +99,7 @@ class Run:
         return resume_hint(self.config.run_dir or self.sweep or self.folder)
 
     def pin(self, key: str, fingerprint: str, name: str) -> None:
-        """Record an input's fingerprint. If it has changed, a run with saved work is refused. Others restart."""
+        """Record an input's fingerprint. A change is refused if the run has saved work, and else restarts it."""
         recorded = self.summary.inputs.setdefault(key, fingerprint)
         if recorded != fingerprint and key not in self._replaceable_inputs:
             raise UserError(

@@ -95,9 +95,8 @@ def _position(config: Config, parent: StoredRun, state: TrainState | None) -> di
         position = {"epoch": epoch, "batches_processed": taken, "excluded_indices": []}
     else:
         return {}
-    return position | {
-        "batches_processed": math.ceil(position["batches_processed"] * _batch_size(was) / _batch_size(config))
-    }
+    examples = position["batches_processed"] * _batch_size(was)
+    return position | {"batches_processed": math.ceil(examples / _batch_size(config))}
 
 
 def _batch_size(config: Config) -> int:

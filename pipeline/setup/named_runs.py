@@ -39,8 +39,8 @@ def model_of(path: str, key: str, *, reward: bool = False, as_trained: bool = Fa
     `reward` asks for a reward model, where there is one. With `as_trained`, adapters stay on their quantized base.
     """
     folder = user_path(path)
-    adapter = Weights(folder).adapter if folder.name in ("model", BEST) else None
-    if adapter and not is_model_folder(folder) and is_model_folder(adapter):
+    is_unmerged = folder.name in ("model", BEST) and not is_model_folder(folder)
+    if is_unmerged and is_model_folder(adapter := Weights(folder).adapter):
         say(f"{key}={path} was saved without a merged model, so {adapter} is used.")
         return str(adapter)
     if not folder.is_dir() or is_model_folder(folder):

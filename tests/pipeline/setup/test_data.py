@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import pytest
 import yaml
@@ -9,6 +10,7 @@ import yaml
 from data.corpus import trials
 from data.tokens.encoder import Encoder
 from pipeline.evaluation import sampled
+from pipeline.runs.summary import Summary
 from tests.pipeline.algorithms.test_iterative import SMALL, reward
 from tests.support import pair_rows, write_rows
 from trainers.models.files import ModelFiles
@@ -84,7 +86,7 @@ def test_the_sampled_prompts_come_from_all_of_each_source(run, tmp_path):
 def test_a_run_of_the_first_release_resumes_with_all_its_held_out_prompts(run, stop_at, eval_file, monkeypatch):
     settings = (*SMALL, *reward(), f"data.eval_path={eval_file}")
     with monkeypatch.context() as patch:
-        patch.setattr("pipeline.runs.run.BUILD_VERSION", 1)
+        patch.setattr("pipeline.runs.attempts.Summary", partial(Summary, build_version=1))
         file = stop_at(2, *settings).folder / "config.yaml"
     stored = yaml.safe_load(file.read_text())
     del stored["sampling"]["eval_prompts"]
