@@ -122,7 +122,7 @@ def test_online_modes_keep_the_highest_held_out_reward(run, overfit, settings, l
 def test_keeping_the_best_of_nothing_is_refused(run, overfit, tmp_path):
     with pytest.raises(UserError, match=r"Set train\.eval_every"):
         configure("train.patience=2", "train.eval_every=0")
-    with pytest.raises(UserError, match="goes by a held-out metric"):
+    with pytest.raises(UserError, match="needs a held-out metric"):
         configure("train.keep_best=true", "metric=train/loss")
     cases = {
         "there are none": [],
