@@ -55,18 +55,8 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     summary = json.loads((folder / "summary.json").read_bytes())
     model, adapter, best = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter", "best"))
     best = best if stored.config.train.keeps_best else None  # any other best/ is the user's
-    weights = RunRef(folder).weights(verify=False)
-    return Run(
-        folder,
-        summary,
-        stored.lines,
-        asdict(stored.config),
-        model,
-        adapter,
-        best,
-        {},
-        weights.path if weights else None,
-    )
+    weights = found.path if (found := RunRef(folder).weights(verify=False)) else None
+    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {}, weights)
 
 
 def _why_no_run(folder: Path) -> str:

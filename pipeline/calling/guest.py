@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from unittest.mock import patch
 
 from hydra import version
 from hydra.core.config_store import ConfigStore
@@ -22,17 +22,16 @@ from pipeline.process.console import caller_console
 from trainers.runtime.memory import tuned_process
 
 _turn = threading.RLock()
-_calls: list[None] = []  # one while a call runs
+_running = threading.Lock()  # held during a call, to detect a nested one
 
 
 @contextmanager
 def as_guest() -> Iterator[None]:
     """Run the block as the process's one job. A call from another thread waits for it."""
     with _turn, ExitStack() as stack:
-        if _calls:
+        if _running.locked():
             raise UserError("preftune was called from inside one of its own runs. Call it before or after.")
-        _calls.append(None)
-        stack.callback(_calls.clear)
+        stack.enter_context(_running)
         stack.callback(forget_rows)
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
@@ -70,7 +69,7 @@ def libraries_set_aside() -> Iterator[None]:
         for block in (torch.inference_mode(False), torch.enable_grad(), torch.autocast(kind or "cpu", enabled=False)):
             stack.enter_context(block)
         for state in (AcceleratorState, GradientState, PartialState):  # every Accelerator of a process shares them
-            stack.enter_context(_replaced(state, "_shared_state", {}))
+            stack.enter_context(patch.object(state, "_shared_state", {}))
 
         stack.enter_context(warnings.catch_warnings())
         stack.callback(transformers.logging.set_verbosity, logging.getLogger("transformers").level)
@@ -91,24 +90,14 @@ def _own_hydra() -> Iterator[None]:
     store = ConfigStore.instance()
     theirs = store.repo
     with (
-        _replaced(store, "repo", {"hydra": theirs["hydra"]}),
-        _replaced(HydraConfig.instance(), "cfg", None),
-        _replaced(version.VersionBase.instance(), "version_base", None),
+        patch.object(store, "repo", {"hydra": theirs["hydra"]}),
+        patch.object(HydraConfig.instance(), "cfg", None),
+        patch.object(version.VersionBase.instance(), "version_base", None),
     ):
         version.setbase("1.3")
         store.store(name="schema", node=schema_tree())
         theirs.setdefault("schema.yaml", store.repo["schema.yaml"])  # as importing the command does, and only once
         yield
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def _restore_environment(before: dict[str, str]) -> None:

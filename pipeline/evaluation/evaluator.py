@@ -1,17 +1,23 @@
 """What every evaluator offers. Training and `task=eval` both run a list of them."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.runs.summary import Metrics
 from pipeline.setup.models import Models
 from trainers.scoring.loaded import LoadedModel
 
+T = TypeVar("T")
 
+
+@dataclass
 class Evaluator:
     """All ranks call every method. Each does nothing unless a subclass overrides it."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    run: Run
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         """Take what is needed from the reference while it is in memory."""
@@ -30,3 +36,9 @@ class Evaluator:
 
 def completions_file(state: TrainState) -> str:
     return f"rounds/{state.number}/replies.jsonl" if state.progress else "replies.jsonl"
+
+
+def per_source(sources: Sequence[str], measure: Callable[[list[bool]], dict[str, T]]) -> dict[str, T]:
+    """In a mix, each source's metrics under its name. `measure` gets a mask that selects the source's examples."""
+    masks = {name: [source == name for source in sources] for name in dict.fromkeys(sources) if len(set(sources)) > 1}
+    return {f"{name}/{key}": value for name, mask in masks.items() for key, value in measure(mask).items()}

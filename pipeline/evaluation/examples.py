@@ -2,7 +2,9 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -12,14 +14,13 @@ from data.batching.collators import Step
 from data.corpus.corpus import Corpus
 from data.examples import Example
 from data.tokens.tokenizer import Tokenizer
-from pipeline.evaluation.evaluator import Evaluator
+from pipeline.evaluation.evaluator import Evaluator, per_source
 from pipeline.process.console import progress
-from pipeline.reporting.intervals import accuracy_counts
-from pipeline.runs.metrics import prefixed
+from pipeline.reporting.intervals import ACCURACY
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.runs.stored import HELD_OUT
-from pipeline.runs.summary import LengthGroup, Likelier, Summary
+from pipeline.runs.summary import AccuracyCount, LengthGroup, Likelier, Summary
 from pipeline.setup.models import Models, reference_counts
 from trainers.losses.objectives import Metrics, Objective, accuracy, pair_sides
 from trainers.scoring.loaded import LoadedModel
@@ -76,13 +77,12 @@ class LossEvaluator(Evaluator):
         outcome = StepScores.of(self.step, scores, objective, self.reference)
         metrics = outcome.metrics(objective)
         require_finite(metrics.values())
-        if len(set(sources)) > 1:
-            for name in dict.fromkeys(sources):
-                metrics |= prefixed(name, outcome.select([source == name for source in sources]).metrics(objective))
+        metrics |= per_source(sources, lambda mask: outcome.select(mask).metrics(objective))
         if objective.margins:
             margins = objective.margins(outcome.scores, outcome.examples, outcome.totals)
             run.write_lines(HELD_OUT, most_wrong(self.step.examples, margins, tokenizer))
-            run.summary.accuracy_counts = accuracy_counts(self.step.examples, sources)
+            by_source = per_source(sources, lambda mask: accuracy_count(list(compress(self.step.examples, mask))))
+            run.summary.accuracy_counts = accuracy_count(self.step.examples) | by_source
             counts = outcome.totals.counts
             preferred = counts.pairs or sum(bool(example.label) for example in outcome.examples)
             run.summary.chosen_tokens = counts.preferred_tokens / preferred if preferred else None
@@ -91,6 +91,17 @@ class LossEvaluator(Evaluator):
         elif run.config.task == "train":
             run.summary.likelier = count_likelier(outcome.scores.policy, run.summary)
         return metrics
+
+
+def accuracy_count(examples: list[Example]) -> dict[str, AccuracyCount]:
+    """The number of cases behind the accuracy, and their effective sample size.
+
+    At worst, a prompt's cases are all right or all wrong. The accuracy is then a mean over prompts, weighted by their
+    numbers of cases, and its effective sample size is (sum of weights)^2 / (sum of squared weights).
+    """
+    sizes = Counter(tuple(example.prompt) for example in examples for _ in range(len(example.pairs) or 1)).values()
+    unit = "pairs" if examples[0].pairs else "labelled replies"
+    return {ACCURACY: AccuracyCount(sum(sizes), unit, len(sizes), sum(sizes) ** 2 / sum(size**2 for size in sizes))}
 
 
 def count_likelier(scores: Tensor, summary: Summary) -> Likelier | None:
@@ -106,10 +117,8 @@ def most_wrong(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) -
     """The cases with the lowest margins below 0, as the model saw them, control tokens included."""
     cases: list[tuple[Example, dict[str, int]]] = []
     for example in examples:
-        if example.pairs:
-            cases += [(example, {"chosen": chosen, "rejected": rejected}) for chosen, rejected in example.pairs]
-        else:
-            cases.append((example, {"desirable" if example.label else "undesirable": 0}))
+        pairs = [{"chosen": chosen, "rejected": rejected} for chosen, rejected in example.pairs]
+        cases += [(example, sides) for sides in pairs or [{"desirable" if example.label else "undesirable": 0}]]
     return [
         {"margin": margins[at].item(), "prompt": tokenizer.decode(cases[at][0].prompt)}
         | {name: tokenizer.decode(cases[at][0].responses[place].ids) for name, place in cases[at][1].items()}

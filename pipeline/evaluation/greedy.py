@@ -1,6 +1,6 @@
 """Greedy completions of the first held-out prompts, for the user to read."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from data.examples import Example
 from pipeline.evaluation.evaluator import Evaluator, completions_file
@@ -26,18 +26,16 @@ def greedy_completions(run: Run, model: LoadedModel, examples: list[Example]) ->
     if "sampling.max_new_tokens" not in config.overridden:
         limit = min(limit, _SHOWN_TOKENS)
     settings = replace(config.sampling, temperature=0, max_new_tokens=limit)
-    turns = SamplingEngine(model.scorer, settings, model.stop_ids(), len(tokenizer)).sample(
-        prompts, 1, [[0]] * len(prompts)
-    )
+    sampler = SamplingEngine(model.scorer, settings, model.stop_ids(), len(tokenizer))
+    turns = sampler.sample(prompts, 1, [[0]] * len(prompts))
     return [(tokenizer.decode(turn.input.ids), reasoning_of(tokenizer).decode(turn, tokenizer)) for (turn,) in turns]
 
 
+@dataclass
 class BeforeAndAfter(Evaluator):
     """The policy's completions before and after training."""
 
-    def __init__(self, run: Run, examples: list[Example]) -> None:
-        super().__init__(run)
-        self.examples = examples
+    examples: list[Example]
 
     def measure(self, models: Models, state: TrainState, metrics: Metrics) -> Metrics:
         if state.step == self.run.summary.first_step:
@@ -52,12 +50,11 @@ class BeforeAndAfter(Evaluator):
         self.run.tracker.table(state.step, "replies", shown)
 
 
+@dataclass
 class BesideReference(Evaluator):
     """The policy's completions beside the reference's."""
 
-    def __init__(self, run: Run, examples: list[Example]) -> None:
-        super().__init__(run)
-        self.examples = examples
+    examples: list[Example]
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         self.theirs = greedy_completions(self.run, reference, self.examples)

@@ -1,9 +1,9 @@
 """Evaluation by sampling: the policy's completions of held-out prompts, compared with the reference's."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from itertools import compress
 
 from torch import Tensor
 
@@ -11,8 +11,7 @@ from conf.schema import Mode
 from data.corpus.corpus import Corpus
 from data.episodes import Episode, Prompt
 from data.errors import UserError
-from data.tokens.tokenizer import Tokenizer
-from pipeline.evaluation.evaluator import Evaluator, completions_file
+from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import BesideReference
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
@@ -34,7 +33,6 @@ from trainers.training.loop import require_finite
 
 log = logging.getLogger("preftune")
 
-T = TypeVar("T")
 _REFERENCE_FILE = "reference_replies.jsonl"
 
 
@@ -103,18 +101,14 @@ class SampleEvaluator(Evaluator):
             ours = self.rollouts.sample(models.policy, self.as_asked(self.prompts, state), count, stream)
             logged = self._score(ours, completions_file(state), state.step)
             log_ratios = self._log_ratios(models, ours)
-        metrics = metrics | self._compare(ours, log_ratios, state, models.policy.vocabulary.tokenizer)  # over KTO's KL
+        metrics = metrics | self._compare(ours, log_ratios, state, models)  # over KTO's KL
         return metrics | {name: value for name, value in logged.items() if name not in metrics}
 
-    def _compare(
-        self, ours: list[Episode], log_ratios: list[float], state: TrainState, tokenizer: Tokenizer
-    ) -> Metrics:
+    def _compare(self, ours: list[Episode], log_ratios: list[float], state: TrainState, models: Models) -> Metrics:
         """Write the policy's completions beside the reference's, and return their metrics."""
-        run, grader, verdicts = self.run, self.grader, {}
-        if grader and run.config.task == "eval":
-            verdicts = {
-                name: grader.compare(judge, ours, self.baseline) for name, judge in grader.rewards.judges.items()
-            }
+        run, grader, tokenizer = self.run, self.grader, models.policy.vocabulary.tokenizer
+        judges = grader.rewards.judges if grader and run.config.task == "eval" else {}
+        verdicts = {name: grader.compare(judge, ours, self.baseline) for name, judge in judges.items() if grader}
         fact = "reward" if grader else "finished"
         rows = [
             {"prompt": b.row.record.prompt, "reference": b.text, "policy": a.text}
@@ -129,22 +123,14 @@ class SampleEvaluator(Evaluator):
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
         run.tracker.table(state.step, "replies", texts[:100])
 
-        def figures(positions: Sequence[int]) -> Metrics:
-            def part(items: Sequence[T]) -> list[T]:
-                return [items[at] for at in positions]
-
-            metrics = (sample_metrics if grader else unrewarded_metrics)(
-                part(ours), part(self.baseline), part(log_ratios)
-            )
+        def measure(mask: list[bool]) -> Metrics:
+            part, baseline = list(compress(ours, mask)), list(compress(self.baseline, mask))
+            metrics = (sample_metrics if grader else unrewarded_metrics)(part, baseline, [*compress(log_ratios, mask)])
             for name, results in verdicts.items():
-                metrics |= prefixed(name, comparison_metrics(part(ours), part(results)))
+                metrics |= prefixed(name, comparison_metrics(part, list(compress(results, mask))))
             return metrics
 
-        metrics, sources = figures(range(len(ours))), [episode.row.source for episode in ours]
-        if len(set(sources)) > 1:
-            for name in dict.fromkeys(sources):
-                metrics |= prefixed(name, figures([at for at, source in enumerate(sources) if source == name]))
-        return metrics
+        return measure([True] * len(ours)) | per_source([episode.row.source for episode in ours], measure)
 
     def _score(self, episodes: list[Episode], file: str, step: int) -> Metrics:
         write_samples(self.run, file, episodes)  # so that they are kept if the reward fails

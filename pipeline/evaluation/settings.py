@@ -4,11 +4,11 @@ from copy import deepcopy
 from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from conf.schema import Config, Source
 from data.corpus.prepare import without_warnings
 from data.errors import UserError
+from data.layouts.columns import ABSENT
 from data.layouts.detection import FIRST_ROWS, known_columns
 from data.reading.sources import open_source
 from data.storage import user_path
@@ -21,16 +21,8 @@ from trainers.models import tiny
 
 SAMPLED_PROMPTS = 256  # of the held-out ones in training, unless a key says otherwise
 # These say what values mean, and how text becomes tokens. The other keys of `data` say which rows are read.
-_OF_TOKENS = (
-    "max_length",
-    "max_prompt_length",
-    "overlong",
-    "chat",
-    "template_options",
-    "reasoning",
-    "control_tokens",
-    "votes",
-)
+_LENGTH_KEYS = ("max_length", "max_prompt_length", "overlong")
+_OF_TOKENS = (*_LENGTH_KEYS, "chat", "template_options", "reasoning", "control_tokens", "votes")
 
 
 def _names_no_data(config: Config) -> bool:
@@ -65,16 +57,10 @@ def _take_reading(config: Config, trained: Config) -> None:
         if mapped:
             with without_warnings():
                 rows, held_out = open_source(source, known_columns(replace(source.columns, **mapped)))
-                present = {
-                    "none",
-                    *(column for row in islice((held_out or rows).rows(), FIRST_ROWS) for column in row.values),
-                }
+                present = {column for row in islice((held_out or rows).rows(), FIRST_ROWS) for column in row.values}
+            present.add(ABSENT)
             found = {ours: theirs for ours, theirs in mapped.items() if {theirs, theirs.partition(".")[0]} & present}
             source.columns = replace(source.columns, **found)
-
-
-def _has_cut_examples(run: StoredRun) -> bool:
-    return bool((data := run.summary.data) and data.train.truncated + data.eval.truncated)
 
 
 def _is_of_a_call(function: str | None) -> bool:
@@ -96,7 +82,8 @@ def with_settings_of(run: StoredRun, config: Config) -> Config:
                 source.path = source.path and _found(run, f"data.sources.{name}.path", source.path)
             source.eval_path = source.eval_path and _found(run, f"data.sources.{name}.eval_path", source.eval_path)
     else:
-        if "data.max_length" in (run.summary.chosen or {}) and not _has_cut_examples(run):  # it suited its rows alone
+        truncated = (data := run.summary.data) and data.train.truncated + data.eval.truncated
+        if "data.max_length" in (run.summary.chosen or {}) and not truncated:  # it suited its rows alone
             taken.remove("data.max_length")
         _take_reading(config, trained)
     if any(_is_of_a_call(term.function) for term in merged.reward.terms.values()):
@@ -110,9 +97,8 @@ def with_settings_of(run: StoredRun, config: Config) -> Config:
         value = getattr(merged, section)
         setattr(config, section, replace(getattr(config, section), **{name: getattr(value, name)}) if name else value)
     config.auto = frozenset(key for key in config.auto if key not in taken and key.partition(".")[0] not in taken)
-    config.data.template = (
-        config.data.template if "data.template" in config.overridden else None
-    )  # the model has it now
+    if "data.template" not in config.overridden:  # the saved model has the template
+        config.data.template = None
     _take_models(run, merged, config)
     reference = f", against {config.model.reference}" if config.model.reference else ""
     say(f"Keys that are not given are those of the run in {run.folder}: mode={config.mode.name}{reference}.")
@@ -122,11 +108,10 @@ def with_settings_of(run: StoredRun, config: Config) -> Config:
 def _as_in_training(run: StoredRun, merged: Config, config: Config, *, own_rows: bool) -> None:
     """Set what training derived, and leave out the server that it sampled on."""
     if (labels := run.summary.labels) and merged.mode.traits.loss_input == "labels" and "mode.balance" in config.auto:
-        weights = {"desirable_weight": labels.desirable_weight, "undesirable_weight": labels.undesirable_weight}
-        derived: dict[str, Any] = {
-            name: weight for name, weight in weights.items() if f"mode.{name}" not in config.overridden
-        }
-        merged.mode = replace(merged.mode, balance=False, **derived)
+        merged.mode.balance = False
+        for name in ("desirable_weight", "undesirable_weight"):
+            if f"mode.{name}" not in config.overridden:
+                setattr(merged.mode, name, getattr(labels, name))
     if config.sampling.engine == "builtin":
         merged.mode.importance_cap = config.mode.importance_cap
     of_server = ("engine", "url", "folder", "patience", "merge_lora", "ahead")

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import product
 from statistics import fmean
 from typing import Any
 
 from pipeline.reporting.evaluations import reward_curve
 from pipeline.reporting.intervals import ACCURACY, accuracy_interval
 from pipeline.runs.stored import StoredRun
+from pipeline.runs.summary import Best
 
-Chart = dict[str, Any]
+Chart = Trace = dict[str, Any]
 Curve = list[tuple[int, float]]
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
@@ -27,26 +29,26 @@ _OVER_STEPS = {
     "Speed (tokens a second)": ["tokens_per_second"],
     "Memory (GB)": ["memory_gb"],
 }
-_EXACT = ("learning_rate", "memory_gb")  # they have no noise to smooth away
+_EXACT = ("train/learning_rate", "train/memory_gb")  # they have no noise to smooth away
 _Y_AXES = {
     "Learning rate": {"rangemode": "tozero", "tickformat": ".2~e"},
     "Speed (tokens a second)": {"rangemode": "tozero", "tickformat": ",~r"},
     "Memory (GB)": {"rangemode": "tozero"},
 }
-# For `mode=grpo`: the metric in training, and any held-out one that is the same quantity.
 _OF_GRPO = {
-    "Reward": ("reward", "reward"),
-    "Entropy (nats a token)": ("entropy", None),
-    "KL (nats a token)": ("kl", None),
-    "Tokens in a reply": ("completions/mean_length", "length"),
-    "Share of unfinished replies": ("completions/clipped_ratio", None),
-    "Share of groups with equal rewards": ("frac_reward_zero_std", None),
-    "Share that is clipped": ("clip_ratio/region_mean", None),
-    "Share of weights that are capped": ("cispo_clip_ratio", None),
-    "Gap to vLLM's log-probabilities": ("sampling/sampling_logp_difference/mean", None),
+    "Reward": ["reward"],
+    "Entropy (nats a token)": ["entropy"],
+    "KL (nats a token)": ["kl"],
+    "Tokens in a reply": ["completions/mean_length"],
+    "Share of unfinished replies": ["completions/clipped_ratio"],
+    "Share of groups with equal rewards": ["frac_reward_zero_std"],
+    "Share that is clipped": ["clip_ratio/region_mean"],
+    "Share of weights that are capped": ["cispo_clip_ratio"],
+    "Gap to vLLM's log-probabilities": ["sampling/sampling_logp_difference/mean"],
 }
+_GRPO_HELD_OUT = {"reward": "reward", "completions/mean_length": "length"}  # the same quantity in an evaluation
 # In rounds that train on targets or labels, the held-out figure is another quantity: DPO's loss, and a KL from samples.
-_UNLIKE_IN_ROUNDS = {("targets", "eval/loss"), ("labels", "eval/kl")}
+_UNLIKE_IN_ROUNDS = {("targets", "loss"), ("labels", "kl")}
 
 
 def colour(number: int) -> str:
@@ -54,24 +56,19 @@ def colour(number: int) -> str:
 
 
 def charts(runs: Sequence[StoredRun]) -> list[Chart]:
-    """The charts that have data. In a sweep a colour is a job, so each metric has a chart of its own."""
-    found = [_chart("Held-out reward against KL", "KL from the start (nats a reply)", _reward_by_kl(runs))]
-    for title, names_in_grpo in _OF_GRPO.items():
-        found.append(_chart(title, "step", list(_curves_of_grpo(runs, *names_in_grpo))))
-    for title, names in _OVER_STEPS.items():
-        if len(runs) == 1:
-            labels = [name.rpartition("/")[2] if len(names) > 1 else "" for name in names]
-            traces = [t for at, name in enumerate(names) for t in _curves(runs[0], name, labels[at], colour(at))]
-            found.append(_chart(title, "step", traces, legend=len(names) > 1))
-            continue
-        for name in names:
-            traces = [t for at, run in enumerate(runs) for t in _curves(run, name, _job_name(runs, at), colour(at))]
-            found.append(_chart(f"{title}: {name.rpartition('/')[2]}" if len(names) > 1 else title, "step", traces))
-    found = [chart for chart in found if chart["data"]]
-    if len(runs) == 1 and (best := runs[0].summary.best):
-        for chart in found:
-            _mark_step(chart["layout"], best.step, "best")
-    return found
+    """The charts that have data. In a sweep each colour is a job, so each metric gets a chart of its own."""
+    jobs = [f"job {at + 1}" for at in range(len(runs))] if len(runs) > 1 else [""]
+    best = runs[0].summary.best if len(runs) == 1 else None
+    found = [_chart("Held-out reward against KL", "KL from the start (nats a reply)", _reward_by_kl(runs, jobs))]
+    for title, names in (_OF_GRPO | _OVER_STEPS).items():
+        for group in [names] if len(runs) == 1 else [[name] for name in names]:
+            short = [name.rpartition("/")[2] for name in group]
+            labels, traces = short if len(group) > 1 else jobs, list[Trace]()
+            for at, (run, name) in enumerate(product(runs, group)):
+                traces += _traces(run, _metrics_to_plot(run, title, name), labels[at], colour(at))
+            heading = title if group == names else f"{title}: {short[0]}"
+            found.append(_chart(heading, "step", traces, legend=len(group) > 1, best=best))
+    return [chart for chart in found if chart["data"]]
 
 
 def _stretches(curve: Curve) -> list[Curve]:
@@ -91,46 +88,37 @@ def stretch_means(curve: Curve) -> dict[str, list[float]]:
     return {axis: [fmean(point[at] for point in part) for part in stretches] for at, axis in enumerate("xy")}
 
 
-def _curves(run: StoredRun, name: str, label: str, shade: str) -> Iterator[dict[str, Any]]:
-    mode = run.config.mode
-    if mode.samples_each_step and name == "kl":  # it has a chart of its own, as it counts by the token
-        return
-    unlike = mode.has_rounds and (mode.loss_input, f"eval/{name}") in _UNLIKE_IN_ROUNDS
-    yield from _traces(run, name, None if unlike else name, label, shade)
+def _metrics_to_plot(run: StoredRun, title: str, name: str) -> list[str]:
+    """The training metric that a chart shows for this run, and the held-out one if that is the same quantity."""
+    mode, train = run.config.mode, f"train/{name}"
+    if title in _OF_GRPO:
+        if not mode.samples_each_step or ("clip_ratio" in name and not any(value for _, value in run.curve(train))):
+            return []
+        return [train, f"eval/{_GRPO_HELD_OUT[name]}"] if name in _GRPO_HELD_OUT else [train]
+    if mode.samples_each_step and name == "kl":  # GRPO's KL is per token, and has a chart of its own
+        return []
+    return [train] if mode.has_rounds and (mode.loss_input, name) in _UNLIKE_IN_ROUNDS else [train, f"eval/{name}"]
 
 
-def _curves_of_grpo(runs: Sequence[StoredRun], name: str, held_out: str | None) -> Iterator[dict[str, Any]]:
-    for at, run in enumerate(runs):
-        never_clips = "clip_ratio" in name and not any(value for _, value in run.curve(f"train/{name}"))
-        if run.config.mode.samples_each_step and not never_clips:
-            yield from _traces(run, name, held_out, _job_name(runs, at), colour(at))
-
-
-def _job_name(runs: Sequence[StoredRun], at: int) -> str:
-    return f"job {at + 1}" if len(runs) > 1 else ""
-
-
-def _traces(run: StoredRun, name: str, held_out: str | None, label: str, shade: str) -> Iterator[dict[str, Any]]:
-    listed = False  # the legend tells the colours apart, and the page says what lines and dots are
-    for prefix, metric, words in (("train", name, "training"), ("eval", held_out, "held out")):
-        if metric and (whole := run.curve(f"{prefix}/{metric}")):
-            curve, marked = thinned(whole), prefix == "eval" or len(whole) == 1
-            trace = {
-                "name": label,
-                "legendgroup": label,
-                "showlegend": not listed,
-                "hovertemplate": f"step %{{x}}: %{{y:.4g}}<extra>{label} {words}</extra>",
-                "x": [step for step, _ in curve],
-                "y": [value for _, value in curve],
-                "mode": "lines+markers" if marked else "lines",
-                "line": {"color": shade, "width": 2 if marked else 1.3, "dash": "dot" if marked else "solid"},
-                "marker": {"size": 8 if len(curve) < 25 else 4},
-                "opacity": 1 if marked else 0.8,
-            }
-            if not marked and name not in _EXACT:
-                trace["meta"] = {"noisy": True, "means": stretch_means(whole) if curve != whole else None}
-            yield trace | (_interval_bars(run, curve) if (prefix, metric) == ("eval", ACCURACY) else {})
-            listed = True
+def _traces(run: StoredRun, metrics: list[str], label: str, shade: str) -> Iterator[Trace]:
+    for at, metric in enumerate(filter(run.curve, metrics)):
+        whole, split = run.curve(metric), "held out" if metric.startswith("eval/") else "training"
+        curve, marked = thinned(whole), split == "held out" or len(whole) == 1
+        trace = {
+            "name": label,
+            "legendgroup": label,
+            "showlegend": at == 0,  # the legend explains the colours, and the page explains lines and dots
+            "hovertemplate": f"step %{{x}}: %{{y:.4g}}<extra>{label} {split}</extra>",
+            "x": [step for step, _ in curve],
+            "y": [value for _, value in curve],
+            "mode": "lines+markers" if marked else "lines",
+            "line": {"color": shade, "width": 2 if marked else 1.3, "dash": "dot" if marked else "solid"},
+            "marker": {"size": 8 if len(curve) < 25 else 4},
+            "opacity": 1 if marked else 0.8,
+        }
+        if not marked and metric not in _EXACT:
+            trace["meta"] = {"noisy": True, "means": stretch_means(whole) if curve != whole else None}
+        yield trace | (_interval_bars(run, curve) if metric == f"eval/{ACCURACY}" else {})
 
 
 def _interval_bars(run: StoredRun, curve: Curve) -> dict[str, Any]:
@@ -147,12 +135,12 @@ def _interval_bars(run: StoredRun, curve: Curve) -> dict[str, Any]:
     }
 
 
-def _reward_by_kl(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
+def _reward_by_kl(runs: Sequence[StoredRun], labels: list[str]) -> list[Trace]:
     """A line for each run, its points labelled by their round or step."""
     traces = []
     for at, run in enumerate(runs):
         if found := reward_curve(run):
-            trace: dict[str, Any] = {"name": _job_name(runs, at), "line": {"color": colour(at)}}
+            trace: Trace = {"name": labels[at], "line": {"color": colour(at)}}
             for axis, name in (("x", "kl"), ("y", "reward")):
                 trace[axis] = [point[name] for point in found.values()]
                 errors = [point.get(f"{name}_stderr", 0) for point in found.values()]
@@ -165,7 +153,7 @@ def _reward_by_kl(runs: Sequence[StoredRun]) -> list[dict[str, Any]]:
     return traces
 
 
-def _drop_crowded_labels(traces: list[dict[str, Any]]) -> None:
+def _drop_crowded_labels(traces: list[Trace]) -> None:
     """Blank each label that would touch another. The lines' ends come first, then their starts."""
 
     def room(axis: str, share: float) -> float:
@@ -185,17 +173,7 @@ def _drop_crowded_labels(traces: list[dict[str, Any]]) -> None:
             taken.append((x, y))
 
 
-def _mark_step(layout: dict[str, Any], step: int, words: str) -> None:
-    """Draw an upright line at a step, if the chart is one over steps."""
-    if layout["xaxis"]["title"]["text"] == "step":
-        line = {"color": "#009e73", "width": 1.5, "dash": "dash"}
-        layout["shapes"] = [{"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, "line": line}]
-        label = {"text": words, "font": {"color": line["color"]}, "showarrow": False}
-        layout["annotations"] = [label | {"x": step, "yref": "paper", "y": 1, "yanchor": "bottom"}]
-        layout["margin"] |= {"t": 20}
-
-
-def _chart(title: str, x_title: str, traces: list[dict[str, Any]], legend: bool = False) -> Chart:
+def _chart(title: str, x_title: str, traces: list[Trace], legend: bool = False, best: Best | None = None) -> Chart:
     axis = {"gridcolor": "#e8eaed", "zerolinecolor": "#c4c8ce", "automargin": True}
     layout: dict[str, Any] = {
         "xaxis": axis | {"title": {"text": x_title, "standoff": 6}, "nticks": _MOST_TICKS, "tickangle": 0},
@@ -210,4 +188,10 @@ def _chart(title: str, x_title: str, traces: list[dict[str, Any]], legend: bool 
         layout["xaxis"] |= {"tickformat": ",d"}
         if max(steps) - min(steps) < _MOST_TICKS - 1:  # there are no half steps
             layout["xaxis"] |= {"dtick": 1}
+    if best:
+        step, line = best.step, {"color": "#009e73", "width": 1.5, "dash": "dash"}
+        layout["shapes"] = [{"type": "line", "x0": step, "x1": step, "yref": "paper", "y0": 0, "y1": 1, "line": line}]
+        label = {"text": "best", "font": {"color": line["color"]}, "showarrow": False}
+        layout["annotations"] = [label | {"x": step, "yref": "paper", "y": 1, "yanchor": "bottom"}]
+        layout["margin"] |= {"t": 20}
     return {"title": title, "data": traces, "layout": layout}

@@ -1,4 +1,7 @@
-"""The ways in which these runs go wrong, read from a run's folder. docs/report.md gives each rule."""
+"""The ways in which these runs go wrong, read from a run's folder. docs/report.md gives each rule.
+
+An online run trains on its own samples, so the rules that read the dataset's held-out completions skip it.
+"""
 
 import math
 from collections.abc import Iterator
@@ -24,15 +27,6 @@ def diagnose(run: StoredRun) -> list[Diagnosis]:
     return [diagnosis for check in checks for diagnosis in check(run)]
 
 
-def _is_online(run: StoredRun) -> bool:
-    """Whether the run trains on its own samples, about which the dataset's held-out replies say little."""
-    return run.config.mode.is_online
-
-
-def _has_reference(run: StoredRun) -> bool:
-    return run.config.mode.loss_input != "targets" and run.summary.reference not in (None, ReferenceCounts())
-
-
 def _recent(run: StoredRun, name: str) -> float | None:
     """A metric's mean over the last quarter of the logged steps, as one step's value is mostly noise."""
     values = [value for _, value in run.curve(name)]
@@ -51,26 +45,24 @@ def _continues_text(run: StoredRun) -> bool:
     return bool(sources) and {name for source in sources for name in source.layouts} <= {"text", "review"}
 
 
-def _slower(run: StoredRun) -> str:
+def lower_lr(run: StoredRun) -> str:
     """A learning rate that is low enough to make a difference, which half seldom is."""
     return f"train.lr={run.config.train.lr / 4:.2g}"
 
 
 def _closer_to_the_start(run: StoredRun) -> str:
-    """The advice for a policy that moves too far. Only in GRPO does a higher beta reliably hold it back."""
-    return f"Try {_kl_term(run) if run.config.mode.samples_each_step else ''}{_slower(run)}."
+    """Advice for a policy that drifts too far. Only in GRPO does a higher beta reliably hold it back.
 
-
-def _kl_term(run: StoredRun) -> str:
-    """GRPO's settings for a policy that comes to rest after a KL of about a quarter of a reply's first entropy.
-
-    It rests at about (deviation / beta)^2 / 2 nats. Scaled advantages stay as large while the rewards draw together,
-    so with them it may never rest.
+    A GRPO policy settles at a KL of about (reward deviation / beta)^2 / 2 nats, and the advised beta puts that at a
+    quarter of a completion's initial entropy. Scaled advantages stay large as the rewards converge, so with them the
+    policy may never settle.
     """
+    mode = run.config.mode
     entropy = (_early(run, "train/entropy") or 0) * (_early(run, "train/completions/mean_length") or 0)
-    beta = max(2 * run.config.mode.beta, _spread(run) * math.sqrt(2 / max(entropy, 1)))
-    unscaled = "" if run.config.mode.scale_advantages is False else " mode.scale_advantages=false"
-    return f"mode.beta={float(f'{beta:.2g}'):g}{unscaled}, or " if beta else ""
+    beta = max(2 * mode.beta, _spread(run) * math.sqrt(2 / max(entropy, 1))) if mode.samples_each_step else 0
+    unscaled = "" if mode.scale_advantages is False else " mode.scale_advantages=false"
+    kl_term = f"mode.beta={float(f'{beta:.2g}'):g}{unscaled}, or " if beta else ""
+    return f"Try {kl_term}{lower_lr(run)}."
 
 
 def _keeping_the_best(run: StoredRun, metric: str) -> str:
@@ -103,10 +95,11 @@ def _before_and_after(run: StoredRun, side: str) -> tuple[float, float] | None:
     It is taken on the held-out data, or else on the latest batches, the reference standing for before.
     """
     curve = run.curve(f"eval/logps/{side}")
-    if len(curve) > 1 and not _is_online(run):
+    if len(curve) > 1 and not run.config.mode.is_online:
         return curve[0][1], curve[-1][1]
     now, reward = _recent(run, f"train/logps/{side}"), _recent(run, f"train/rewards/{side}")
-    if now is None or reward is None or not _has_reference(run):
+    has_reference = run.config.mode.loss_input != "targets" and run.summary.reference not in (None, ReferenceCounts())
+    if now is None or reward is None or not has_reference:
         return None
     return now - reward / run.config.mode.beta, now
 
@@ -120,13 +113,13 @@ def both_falling(run: StoredRun) -> Iterator[Diagnosis]:
             "The chosen replies are falling with the rejected",
             f"Their log-probability went from {chosen[0]:.1f} to {chosen[1]:.1f}, and that of the rejected from "
             f"{rejected[0]:.1f} to {rejected[1]:.1f}. The probability goes to replies that are in neither.",
-            f"Try mode.sft_weight={2 * mode.sft_weight or 0.2:g}, or {_slower(run)}.",
+            f"Try mode.sft_weight={2 * mode.sft_weight or 0.2:g}, or {lower_lr(run)}.",
         )
 
 
 def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
     groups, before = run.summary.by_length or {}, run.summary.by_length_before
-    if len(groups) < 2 or _is_online(run):
+    if len(groups) < 2 or run.config.mode.is_online:
         return
     (weak_name, weak), (strong_name, strong) = sorted(groups.items(), key=lambda item: item[1].accuracy)
     gap = strong.accuracy - weak.accuracy
@@ -134,7 +127,7 @@ def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
     chance = 0.5 * math.sqrt(1 / weak.pairs + 1 / strong.pairs)  # the gap's standard error, at most
     if weak.accuracy < 0.5 and gap >= max(0.4, 3 * chance) and learned >= 0.2:
         mode = run.config.mode
-        plain = (mode.loss or mode.traits.default_loss) == "sigmoid" and not mode.label_smoothing
+        plain = mode.loss_name == "sigmoid" and not mode.label_smoothing
         yield Diagnosis(
             "The model is learning length",
             f"It ranks {strong.accuracy:.0%} of the {strong.pairs:,} held-out pairs rightly where the "
@@ -148,7 +141,7 @@ def length_alone(run: StoredRun) -> Iterator[Diagnosis]:
 
 def held_out_rising(run: StoredRun) -> Iterator[Diagnosis]:
     curve = run.curve("eval/loss")
-    if len(curve) < 2 or _is_online(run):
+    if len(curve) < 2 or run.config.mode.is_online:
         return
     step, lowest = min(curve, key=lambda point: point[1])
     last = curve[-1][1]
@@ -168,7 +161,7 @@ def _against_overfitting(run: StoredRun, lowest_step: int) -> str:
     if lowest_step > first_step or not run.config.train.eval_every:  # the lowest may lie between the two evaluations
         return f"Try {keys}, and use the weights in best/."
     return (
-        f"No evaluation was better than the first. Try {_slower(run)} {keys}, and use the weights in best/. "
+        f"No evaluation was better than the first. Try {lower_lr(run)} {keys}, and use the weights in best/. "
         "If those are still the first, the training data teach too little about the held-out data."
     )
 

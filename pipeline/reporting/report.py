@@ -4,25 +4,16 @@ import logging
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from data.errors import UserError, first_line
 from data.records import Content
 from data.storage import write_text
 from pipeline.process.console import say
+from pipeline.reporting import results
 from pipeline.reporting.charts import charts, colour
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
-from pipeline.reporting.results import (
-    course,
-    data_table,
-    held_out_table,
-    in_order,
-    stages_table,
-    sweep_table,
-    swept_settings,
-)
 from pipeline.reporting.verdict import verdict
 from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
 
@@ -39,7 +30,7 @@ def report_page(folder: Path) -> str:
     if (folder / "summary.json").exists():
         return _render(folder, "run", [StoredRun.read(folder)])
     if runs := read_sweep(folder):
-        return _render(folder, "sweep", in_order(runs))
+        return _render(folder, "sweep", results.in_order(runs))
     if (folder / LOCK).exists() or any(folder.glob(f"*/{LOCK}")):
         raise UserError(f"The run in {folder} has not reached training. Try again once its reference is scored.")
     raise UserError(f"{folder} holds no run and no sweep. Set run_dir to a run's folder or a sweep's root.")
@@ -76,34 +67,33 @@ def plotly_script() -> str:
 def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
     """The page. A sweep's jobs share their charts, and each stage has its own, as its steps and losses are its own."""
     is_sweep = kind == "sweep"
-    swept = swept_settings(runs) if is_sweep else [{} for _ in runs]
+    swept = results.swept_settings(runs) if is_sweep else [{} for _ in runs]
+    jobs = [
+        {
+            "config": run.config,
+            "summary": run.summary,
+            "label": ", ".join(f"{name}={value}" for name, value in swept[at].items()) or run.folder.name,
+            "colour": colour(at),
+            "course": results.course(run),
+            "verdict": verdict(run),
+            "diagnoses": diagnose(run),
+            "held_out": results.held_out_table(run.summary),
+            "data": results.data_table(run.summary),
+            "replies": _replies(run),
+            "wrong": read_lines(run.folder / HELD_OUT),
+            "settings": (run.folder / "config.yaml").read_text(encoding="utf-8"),
+        }
+        for at, run in enumerate(runs)
+    ]
     return template("report.html").render(
         name=folder.resolve().name,
         kind=kind,
-        jobs=[_job(*job, colour(at)) for at, job in enumerate(zip(runs, swept, strict=True))],
-        sweep=sweep_table("Jobs", runs) if is_sweep else None,
-        stages=stages_table(runs) if kind == "stages" else None,
+        jobs=jobs,
+        sweep=results.sweep_table("Jobs", runs) if is_sweep else None,
+        stages=results.stages_table(runs) if kind == "stages" else None,
         charts=[charts(runs)] if is_sweep else [charts([run]) for run in runs],
         plotly=plotly_script(),
     )
-
-
-def _job(run: StoredRun, swept: dict[str, str], shade: str) -> dict[str, Any]:
-    summary = run.summary
-    return {
-        "config": run.config,
-        "summary": summary,
-        "label": ", ".join(f"{name}={value}" for name, value in swept.items()) or run.folder.name,
-        "colour": shade,
-        "course": course(run),
-        "verdict": verdict(run),
-        "diagnoses": diagnose(run),
-        "held_out": held_out_table(summary),
-        "data": data_table(summary),
-        "replies": _replies(run),
-        "wrong": read_lines(run.folder / HELD_OUT),
-        "settings": (run.folder / "config.yaml").read_text(encoding="utf-8"),
-    }
 
 
 def _replies(run: StoredRun) -> list[dict[str, str]]:

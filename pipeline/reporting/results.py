@@ -15,8 +15,7 @@ from pipeline.runs.metric_names import best_sign, ranking_metrics
 from pipeline.runs.stored import BEST, StoredRun
 from pipeline.runs.summary import Metrics, Summary
 
-_HEADLINE = ("eval/reward", "eval/loss", "train/loss")
-_HEADLINE_OF_GRPO = ("eval/reward", "train/reward")  # its loss stays near 0, however well it learns
+Columns = dict[str, list[Any]]
 
 
 @dataclass
@@ -25,6 +24,10 @@ class Table:
     header: list[str]
     rows: list[list[Any]]
     note: str = ""
+
+    @classmethod
+    def of_columns(cls, title: str, columns: Columns, note: str = "") -> "Table":
+        return cls(title, list(columns), list(map(list, zip(*columns.values(), strict=True))), note)
 
     def holds_numbers(self, column: int) -> bool:
         return any(isinstance(row[column], int | float) for row in self.rows)
@@ -36,7 +39,8 @@ class Table:
 
 
 def _headline(run: StoredRun) -> tuple[str, ...]:
-    return _HEADLINE_OF_GRPO if run.config.mode.samples_each_step else _HEADLINE
+    """The run's main metrics. GRPO's loss is not one, as it stays near 0 however well the model learns."""
+    return "eval/reward", *(("train/reward",) if run.config.mode.samples_each_step else ("eval/loss", "train/loss"))
 
 
 def _results(run: StoredRun) -> Metrics:
@@ -110,61 +114,51 @@ def in_order(runs: Sequence[StoredRun]) -> list[StoredRun]:
 def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     """A row for each job: the settings that differ between jobs, its status and its main metrics."""
     swept, metrics = swept_settings(runs), [run.last_metrics for run in runs]
-    headlines = [name for run in runs for name in _headline(run)]
     finished = [run for run in runs if run.summary.status == "finished"]
     ranking = _ranking_metric(finished, swept[0]) if len(finished) > 1 else None
-    wanted = [
-        *(run.config.metric or "" for run in runs),
-        ranking or "",
-        *headlines,
-        "eval/rewards/accuracies",
-        "eval/kl",
-    ]
-    shown = [name for name in dict.fromkeys(wanted) if any(name in job for job in metrics)]
-    rows: list[list[Any]] = [
-        [*job.values(), run.summary.status, *map(found.get, shown)]
-        for run, job, found in zip(runs, swept, metrics, strict=True)
-    ]
+    names = [run.config.metric or "" for run in runs] + [ranking or ""]
+    names += [name for run in runs for name in _headline(run)] + ["eval/rewards/accuracies", "eval/kl"]
+    columns: Columns = {key: [job[key] for job in swept] for key in (swept[0] if swept else ())}
+    columns["status"] = [run.summary.status for run in runs]
+    columns |= {name: [job.get(name) for job in metrics] for name in names if any(name in job for job in metrics)}
     if runs and all(run.summary.plan for run in runs):
-        shown = ["peak_gb", "fits"]
-        rows = [[*row, *map((run.summary.plan or {}).get, shown)] for row, run in zip(rows, runs, strict=True)]
-    table = _with_best(Table(title, [*(swept[0] if swept else ()), "status", *shown], rows), runs)
-    return _with_winner(table, runs, ranking) if ranking else table
+        columns |= {name: [(run.summary.plan or {}).get(name) for run in runs] for name in ("peak_gb", "fits")}
+    marks, note = _winners(runs, ranking) if ranking else ({}, "")
+    return Table.of_columns(title, columns | _best_columns(runs) | marks, note)
 
 
-def _with_winner(table: Table, runs: Sequence[StoredRun], name: str) -> Table:
-    """The table of these jobs, with a mark on the finished one that has the best value of a metric."""
+def _winners(runs: Sequence[StoredRun], name: str) -> tuple[Columns, str]:
+    """A column that marks the finished jobs with the best value of a metric, and a sentence about them."""
     values = [_results(run).get(name) if run.summary.status == "finished" else None for run in runs]
     known, signs = [value for value in values if value is not None], {best_sign(run.config, name) for run in runs}
     if not known or signs not in ({1}, {-1}):
-        return table
+        return {}, ""
     top, word = (max(known), "highest") if signs == {1} else (min(known), "lowest")
-    winners = [run for run, value in zip(runs, values, strict=True) if value == top]
-    who = f"The best job is {winners[0].folder}, with" if len(winners) == 1 else f"{len(winners)} jobs share"
-    rows = [[*row, "best" if value == top else ""] for row, value in zip(table.rows, values, strict=True)]
-    return Table(table.title, [*table.header, ""], rows, f"{who} the {word} {name}: {cell_text(top)}.")
+    count = values.count(top)
+    who = f"The best job is {runs[values.index(top)].folder}, with" if count == 1 else f"{count} jobs share"
+    return {"": ["best" if value == top else "" for value in values]}, f"{who} the {word} {name}: {cell_text(top)}."
 
 
-def _with_best(table: Table, runs: Sequence[StoredRun]) -> Table:
-    """The table of these runs, with the step and the value of the evaluation that each kept, if any did."""
+def _best_columns(runs: Sequence[StoredRun]) -> Columns:
+    """The step and the value of each run's best evaluation, if any run kept one."""
     kept = [run.summary.best for run in runs]
-    if not (names := list(dict.fromkeys(best.metric for best in kept if best))):
-        return table
-    rows = [
-        [*row, best and best.step, *(best.value if best and best.metric == name else None for name in names)]
-        for row, best in zip(table.rows, kept, strict=True)
-    ]
-    return Table(table.title, [*table.header, "best step", *(f"best {name}" for name in names)], rows)
+    names = [best.metric for best in kept if best]
+    values = {f"best {name}": [best.value if best and best.metric == name else None for best in kept] for name in names}
+    return {"best step": [best and best.step for best in kept], **values} if names else {}
 
 
 def stages_table(runs: Sequence[StoredRun]) -> Table:
     """A row for each stage of a staged run, with its main metric."""
-    rows: list[list[Any]] = []
-    for run in runs:
-        name = next((name for name in (run.config.metric or "", *_headline(run)) if run.curve(name)), "")
-        first = run.curve(name)[0][1] if name else None
-        rows.append([run.folder.name, run.summary.status, run.summary.steps, name, first, run.last_metrics.get(name)])
-    return _with_best(Table("Stages", ["stage", "status", "steps", "metric", "first", "last"], rows), runs)
+    names = [next(filter(run.curve, (run.config.metric or "", *_headline(run))), "") for run in runs]
+    columns: Columns = {
+        "stage": [run.folder.name for run in runs],
+        "status": [run.summary.status for run in runs],
+        "steps": [run.summary.steps for run in runs],
+        "metric": names,
+        "first": [run.curve(name)[0][1] if name else None for run, name in zip(runs, names, strict=True)],
+        "last": [run.last_metrics.get(name) for run, name in zip(runs, names, strict=True)],
+    }
+    return Table.of_columns("Stages", columns | _best_columns(runs))
 
 
 def held_out_table(summary: Summary) -> Table | None:

@@ -1,6 +1,6 @@
 """A run's verdict: whether the model improved, how sure that is, and what to try if not."""
 
-from pipeline.reporting.diagnoses import rewards_alike
+from pipeline.reporting.diagnoses import lower_lr, rewards_alike
 from pipeline.reporting.intervals import ACCURACY, accuracy_interval, wilson_interval
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Metrics
@@ -40,12 +40,13 @@ def _faster(run: StoredRun) -> str:
     return f"Try train.lr={4 * run.config.train.lr:.2g}, or more steps."
 
 
-def _slower(run: StoredRun) -> str:
-    return f"Try train.lr={run.config.train.lr / 4:.2g}, or more data."
+def _failed(run: StoredRun, outcome: str, finding: str) -> str:
+    return f"The model {outcome}: {finding}. Try {lower_lr(run)}, or more data."
 
 
-def _unsure(finding: str) -> str:
-    return f"It is not clear that the model improved: {finding}. Try more rows, to train on and to hold out."
+def _unsure(finding: str, advice: str = "") -> str:
+    advice = advice or "Try more rows, to train on and to hold out."
+    return f"It is not clear that the model improved: {finding}. {advice}"
 
 
 def _of_rankings(run: StoredRun, before: Metrics, after: Metrics) -> str | None:
@@ -63,13 +64,13 @@ def _of_rankings(run: StoredRun, before: Metrics, after: Metrics) -> str | None:
             f"{max(moves):.2g} nats, so it will answer much as before. {_faster(run)}"
         )
     if interval[1] < was:
-        return f"The model got worse: {finding}. {_slower(run)}"
+        return _failed(run, "got worse", finding)
     if interval[0] <= was and after["loss"] > before["loss"]:
-        return f"The model did not improve: its held-out loss rose, and {finding}. {_slower(run)}"
+        return _failed(run, "did not improve", f"its held-out loss rose, and {finding}")
     remedy = _nearer_the_chosen(run, after)
     if interval[0] > was:
-        return f"The model improved{' at ranking' if remedy else ''}: {finding}.{remedy}"
-    return f"It is not clear that the model improved: {finding}.{remedy}" if remedy else _unsure(finding)
+        return f"The model improved{' at ranking' if remedy else ''}: {finding}. {remedy}".strip()
+    return _unsure(finding, remedy)
 
 
 def _nearer_the_chosen(run: StoredRun, after: Metrics) -> str:
@@ -80,7 +81,7 @@ def _nearer_the_chosen(run: StoredRun, after: Metrics) -> str:
     if (cost := -after["logps/chosen"] / tokens) < _FAR:
         return ""
     return (
-        f" But the chosen replies are still far from what it writes, at {cost:.1f} nats a token: to teach it their "
+        f"But the chosen replies are still far from what it writes, at {cost:.1f} nats a token: to teach it their "
         "style, add the SFT term with mode.sft_weight=1."
     )
 
@@ -101,7 +102,7 @@ def _of_imitation(run: StoredRun, before: Metrics, after: Metrics) -> str:
         finding += f", and {counts.likelier:,} of {counts.examples:,} held-out examples became likelier"
         low, high = wilson_interval(counts.likelier / counts.examples, counts.examples)
     if now > was:
-        return f"The model {'got worse' if high < 0.5 else 'did not improve'}: {finding}. {_slower(run)}"
+        return _failed(run, "got worse" if high < 0.5 else "did not improve", finding)
     return f"The model improved: {finding}, which is more than chance." if low > 0.5 else _unsure(finding)
 
 
@@ -117,7 +118,7 @@ def _of_samples(run: StoredRun, before: Metrics, after: Metrics) -> str | None:
     if gain > margin:
         return f"The model improved: {finding}, at a KL of {after['kl']:.2g} nats."
     if gain < -margin:
-        return f"The model got worse: {finding}. {_slower(run)}"
+        return _failed(run, "got worse", finding)
     if abs(after["kl"]) < _BARELY_KL:
         return f"The model barely moved: its KL from the start is {max(after['kl'], 0):.2g} nats. {_faster(run)}"
-    return f"It is not clear that the model improved: {finding}. Try more steps, and more held-out prompts."
+    return _unsure(finding, "Try more steps, and more held-out prompts.")

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 from conf.schema import Config, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
@@ -20,8 +21,6 @@ from data.storage import user_path
 from data.tokens.chat import install_template
 from data.tokens.conversation import ChatPrompt, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
-from pipeline.config.command import Command
-from pipeline.config.overrides import key_of
 from pipeline.config.rules import max_new_tokens
 from pipeline.evaluation.prompt_style import choose_style
 from pipeline.process.console import console, printable, say
@@ -50,18 +49,17 @@ _HELP = (
 def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
-    given = set(map(key_of, Command.running().overrides))
-    with _messages_to_stderr():
-        speakers = _load(_settings(config, given), ranks)
+    with patch.object(console, "stderr", True):
+        speakers = _load(_settings(config), ranks)
         try:
             _converse(speakers, config.seed, interactive=sys.stdin.isatty())
         except BrokenPipeError:  # whatever read the replies has had enough, and the last flush must not fail too
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _settings(config: Config, given: set[str]) -> Config:
-    """The config of a chat, with its own defaults for the keys that are not `given`."""
-    model = replace(config.model, path=_model_path(config, given), lora=Lora())
+def _settings(config: Config) -> Config:
+    """The config of a chat, with its own defaults for the keys that the command does not set."""
+    model = replace(config.model, path=_model_path(config), lora=Lora())
     if model.path != config.model.path:
         model.revision = None
     # Nothing is trained or scored, so the model needs no adapters of its own and no packing.
@@ -74,13 +72,13 @@ def _settings(config: Config, given: set[str]) -> Config:
     return config
 
 
-def _model_path(config: Config, given: set[str]) -> str:
+def _model_path(config: Config) -> str:
     """`run_dir` names the model, unless `model.path` names another than the one that this run started from."""
     path = config.model.path
     if not config.run_dir:
         return path
     folder = user_path(config.run_dir)
-    if path == Model.path and given.isdisjoint(("model", "model.path")):
+    if path == Model.path and config.overridden.isdisjoint(("model", "model.path")):
         if not is_run(folder):
             raise UserError(f"run_dir={config.run_dir} holds no run. Name a run's folder, or set model.path.")
         return config.run_dir
@@ -271,15 +269,6 @@ def _until_ctrl_c(interactive: bool) -> Iterator[list[int]]:
         if not interactive or stop.exit_code != 128 + signal.SIGINT:
             raise
         pressed.append(signal.SIGINT)
-
-
-@contextmanager
-def _messages_to_stderr() -> Iterator[None]:
-    before, console.stderr = console.stderr, True
-    try:
-        yield
-    finally:
-        console.stderr = before
 
 
 def _write(text: str) -> None:

@@ -19,7 +19,7 @@ from pipeline.runs.outputs import require_outputs
 from pipeline.runs.ref import RunRef, Weights
 from pipeline.runs.stored import is_run, read_config, read_summary, run_around
 from pipeline.saving.export import write_export
-from pipeline.tasks.upload import CARD, Repository
+from pipeline.tasks.upload import CARD, prepare_repository, upload
 from trainers.distributed.ranks import Ranks
 from trainers.training.checkpoints import Checkpoint, Checkpoints
 
@@ -31,16 +31,15 @@ def export(request: Config, ranks: Ranks) -> None:
     weights = _named(request, ranks) if request.checkpoint else _of_run(request, ranks)
     destination = _destination(weights, request)
     model = ranks.on_main(lambda: _ready(weights, destination, request))
-    repository = Repository(request.hub)
     if request.hub.id:
         if model:
             ranks.on_main(partial(_require_fit_for_upload, model, request))
-        ranks.on_main(repository.prepare)
+        ranks.on_main(partial(prepare_repository, request.hub))
     elif model:
         say(f"The run's model is {model}, which needs no export. To upload it, add hub.id=YOU/NAME.")
     written = model or write_export(weights, destination, request, ranks)
-    if request.hub.id:
-        ranks.on_main(lambda: repository.upload(written, _card(written, run_around(weights.path.resolve().parent))))
+    if repo := request.hub.id:
+        ranks.on_main(lambda: upload(repo, written, _card(written, run_around(weights.path.resolve().parent))))
 
 
 def _named(request: Config, ranks: Ranks) -> Weights:

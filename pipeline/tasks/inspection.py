@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import groupby, islice
 from typing import Any
 
@@ -25,14 +24,12 @@ _WRITTEN, _SHOWN, _BINS = 100, 3, 8
 
 
 def inspect(run: Run) -> None:
-    config = run.config
-    mode = config.mode
+    config, mode = run.config, run.config.mode
     data = prepare_data(run, prompt_request(config) if mode.is_online else ExampleSpec(make_objective(mode).view))
     run.start()
     tokenizer, first = data.vocabulary.tokenizer, data.train.examples(_WRITTEN)
     run.write_lines("examples.jsonl", [_line(example, tokenizer) for example in first])
-    figures = measure(data.train, data.held_out, config.train.batch_size)
-    run.summary.inspect = figures
+    run.summary.inspect = figures = measure(data.train, data.held_out, config.train.batch_size)
     assert run.summary.data
     _show_sources(run.summary.data)
     _show_figures(figures)
@@ -65,49 +62,34 @@ def _line(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
 
 
 def _examples(corpus: Corpus) -> Iterator[Example]:
-    if not len(corpus):
-        return
-    for batch in corpus.table.with_format("arrow").iter(1000):
+    for batch in corpus.table.with_format("arrow").iter(1000) if len(corpus) else ():
         yield from map(Example.from_row, batch.to_pylist())
-
-
-@dataclass
-class _Tally:
-    counts: Counter[str] = field(default_factory=Counter)
-    prompt_lengths: list[int] = field(default_factory=list)
-    response_lengths: list[int] = field(default_factory=list)
-    prompts: set[int] = field(default_factory=set)
-    distinct: set[int] = field(default_factory=set)
-
-    def add(self, example: Example) -> None:
-        lengths = [response.length for response in example.responses]
-        self.prompt_lengths.append(len(example.prompt))
-        self.response_lengths += lengths
-        prompt = hash(tuple(example.prompt))
-        self.prompts.add(prompt)
-        self.distinct.add(hash((prompt, example.label, *(tuple(path.ids) for path in example.paths))))
-        self.counts["pairs"] += len(example.pairs)
-        self.counts["chosen_longer"] += sum(lengths[chosen] > lengths[rejected] for chosen, rejected in example.pairs)
-        self.counts["desirable"] += 1 if example.label is True else 0
-        self.counts["undesirable"] += 1 if example.label is False else 0
-        self.counts["trained_tokens"] += sum(response.trained for response in example.responses)
-        self.counts["packed_tokens"] += example.packed_tokens
-        self.counts["unpadded_tokens"] += sum(len(example.prompt) + len(p.ids) - p.back for p in example.paths)
 
 
 def measure(train: Corpus, held_out: Corpus, batch_size: int) -> dict[str, Any]:
     """The counts and the histograms of lengths that `task=inspect` shows and stores."""
-    tally, examples = _Tally(), _examples(train)
+    counts, examples, prompts, distinct = Counter[str](), _examples(train), set(), set()
+    prompt_lengths, response_lengths = [], []
     while batch := list(islice(examples, batch_size)):
-        tally.counts["padded_tokens"] += batch_tokens(batch, packed=False)
+        counts["padded_tokens"] += batch_tokens(batch, packed=False)
         for example in batch:
-            tally.add(example)
-    shared = {hash(tuple(example.prompt)) for example in _examples(held_out)} & tally.prompts
-    return dict(tally.counts) | {
-        "duplicates": len(set(train.column("index"))) - len(tally.distinct),  # a mix's repeats share an index
-        "prompts_shared_with_eval": len(shared),
-        "prompt_lengths": _histogram(tally.prompt_lengths),
-        "response_lengths": _histogram(tally.response_lengths),
+            lengths = [response.length for response in example.responses]
+            prompt_lengths.append(len(example.prompt))
+            response_lengths += lengths
+            prompts.add(prompt := hash(tuple(example.prompt)))
+            distinct.add(hash((prompt, example.label, *(tuple(path.ids) for path in example.paths))))
+            counts["pairs"] += len(example.pairs)
+            counts["chosen_longer"] += sum(lengths[chosen] > lengths[rejected] for chosen, rejected in example.pairs)
+            counts["desirable"] += example.label is True
+            counts["undesirable"] += example.label is False
+            counts["trained_tokens"] += sum(response.trained for response in example.responses)
+            counts["packed_tokens"] += example.packed_tokens
+            counts["unpadded_tokens"] += sum(len(example.prompt) + len(path.ids) - path.back for path in example.paths)
+    return dict(counts) | {
+        "duplicates": len(set(train.column("index"))) - len(distinct),  # a mix's repeats share an index
+        "prompts_shared_with_eval": len({hash(tuple(example.prompt)) for example in _examples(held_out)} & prompts),
+        "prompt_lengths": _histogram(prompt_lengths),
+        "response_lengths": _histogram(response_lengths),
     }
 
 

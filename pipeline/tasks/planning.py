@@ -2,7 +2,6 @@
 
 import math
 from itertools import islice
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from pipeline.runs.run import Run
 from pipeline.setup.data import prepare_data
 from pipeline.setup.fork import Fork
 from pipeline.setup.memory import DataProfile, host_warning, sizer_of
+from pipeline.setup.schedule import total_steps
 from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
 from trainers.memory.choice import choose
 from trainers.memory.devices import gigabytes
@@ -27,17 +27,28 @@ from trainers.models.vocabulary import Vocabulary
 
 
 def plan(run: Run) -> None:
-    config = run.config
     demand, assumed = _demand(run)
     sizer = sizer_of(run, demand)
-    workload = sizer(config)
+    workload = sizer(run.config)
     split = choose(workload, workload.of_steps)
-    estimate = workload.estimate(split)
-    fits = bool(estimate.peak <= workload.device.memory)
-    marginal = is_marginal(estimate.peak, workload.device.memory)
+    estimate, device = workload.estimate(split), workload.device
+    fits, marginal = bool(estimate.peak <= device.memory), is_marginal(estimate.peak, device.memory)
     advice = advise(workload, sizer) if marginal or not fits else None
     run.start()
-    run.summary.plan = _figures(workload, demand, split, estimate) | {
+    run.summary.plan = {
+        "device": device.kind,
+        "ranks": device.ranks,
+        "memory_gb": _gb(device.memory),
+        "peak_gb": _gb(estimate.peak),
+        "tensors_gb": _gb(estimate.tensors),
+        "host_gb": _gb(estimate.host) if device.kind == "cuda" else None,
+        "phase": estimate.phase,
+        "parts": {name: _gb(size) for name, size in estimate.parts.items()},
+        "phases": {name: _gb(sum(parts.values())) for name, parts in estimate.phases.items()},
+        "micro_tokens": split.micro_tokens,
+        "checkpointing": str(split.checkpointing),
+        "steps": demand.steps,
+        "tokens": demand.tokens,
         "fits": fits,
         "marginal": marginal,
         "advice": advice.overrides if advice else [],
@@ -47,6 +58,10 @@ def plan(run: Run) -> None:
         say(assumed)
     _show(workload, demand, split, estimate)
     _show_verdict(workload, estimate, fits, advice)
+
+
+def _gb(size: float) -> float:
+    return round(float(size) / 1e9, 3)
 
 
 def _demand(run: Run) -> tuple[DataProfile, str | None]:
@@ -71,8 +86,7 @@ def _longest_possible(config: Config, replies: int) -> tuple[DataProfile, str]:
         count = config.mode.prompts if config.mode.has_rounds else _training_rows(config)
         prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
         return DataProfile.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
-    whole = math.floor if train.drop_last else math.ceil
-    steps = train.max_steps or train.epochs * max(1, whole(_training_rows(config) / train.batch_size))
+    steps = total_steps(config, _training_rows(config))
     lengths = Lengths.at_most(data, replies, train.batch_size * min(steps, 1024))
     demand = DataProfile.of_steps(config, vocabulary, lengths, steps, data.min_prompt_length)
     return demand, "each of a pair's replies fills" if replies == 2 else "each fills"
@@ -93,27 +107,6 @@ def _training_rows(config: Config) -> int:
         share = 1.0 if held_out or data.max_eval_examples == 0 else 1 - data.eval_fraction
         total += share * sum(1 for _ in islice(rows.rows(), data.max_examples and math.ceil(data.max_examples / share)))
     return int(min(total, data.max_examples or total))
-
-
-def _figures(workload: Workload, demand: DataProfile, split: MemorySetting, estimate: Estimate) -> dict[str, Any]:
-    def gb(size: float) -> float:
-        return round(float(size) / 1e9, 3)
-
-    return {
-        "device": workload.device.kind,
-        "ranks": workload.device.ranks,
-        "memory_gb": gb(workload.device.memory),
-        "peak_gb": gb(estimate.peak),
-        "tensors_gb": gb(estimate.tensors),
-        "host_gb": gb(estimate.host) if workload.device.kind == "cuda" else None,
-        "phase": estimate.phase,
-        "parts": {name: gb(size) for name, size in estimate.parts.items()},
-        "phases": {name: gb(sum(parts.values())) for name, parts in estimate.phases.items()},
-        "micro_tokens": split.micro_tokens,
-        "checkpointing": str(split.checkpointing),
-        "steps": demand.steps,
-        "tokens": demand.tokens,
-    }
 
 
 def _show(workload: Workload, demand: DataProfile, split: MemorySetting, estimate: Estimate) -> None:

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, constants, get_token
@@ -29,75 +28,70 @@ _OF_A_MODEL = re.compile(
 )
 
 
-@dataclass
-class Repository:
-    hub: Hub
-
-    @property
-    def id(self) -> str:
-        return str(self.hub.id)
-
-    def prepare(self) -> None:
-        """Create the repository if it is new, and refuse whatever would stop the upload later."""
-        if self.id.count("/") != 1 or not is_hub_id(self.id):
-            raise UserError(
-                f"hub.id={excerpt(self.id)} is no repository's id. Write it as owner/name, in letters, digits and -_."
-            )
-        if constants.HF_HUB_OFFLINE:
-            raise UserError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids an upload. Unset it, or leave hub.id out.")
-        with self._connected() as api:
-            try:
-                is_private = api.model_info(self.id, timeout=_PATIENCE_SECONDS).private
-            except RepositoryNotFoundError:
-                api.create_repo(self.id, private=self.hub.private)
-                return
-            if self.hub.private and not is_private:
-                raise UserError(
-                    f"{self.id} exists and is public, so anyone could read the upload. "
-                    "Set hub.private=false to publish it there, or choose another hub.id."
-                )
-            api.auth_check(self.id, write=True)
-        if is_private and not self.hub.private:
-            log.warning(f"{self.id} exists and is private, and stays so. Its settings on the hub can make it public.")
-
-    def upload(self, folder: Path, card: str | None) -> None:
-        """Commit the folder's files, with `card` as the README, and remove what is left of an earlier model."""
-        files: dict[str, Path | bytes] = {**_files(folder), **({CARD: card.encode()} if card else {})}
-        say(f"Uploading {folder} to {self.id}: {', '.join(files)}")
-        with self._connected() as api:
-            before = api.model_info(self.id, timeout=_PATIENCE_SECONDS)
-            there = sorted(file.rfilename for file in before.siblings or [])
-            stale = [name for name in there if name not in files and _OF_A_MODEL.fullmatch(name)]
-            changes: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
-            changes += [CommitOperationAdd(name, content) for name, content in files.items()]
-            api.create_commit(self.id, changes, commit_message="Upload a model trained with preftune")
-        if replaced := [name for name in there if name in files]:
-            say(f"Replaced, and still in the repository's history: {', '.join(replaced)}")
-        if stale:
-            say(f"Removed as an earlier model's, and still in the repository's history: {', '.join(stale)}")
-        say(f"The model is at {api.endpoint}/{self.id}, which is {'private' if before.private else 'public'}.")
-
-    @contextmanager
-    def _connected(self) -> Iterator[HfApi]:
-        """Yield a client, and turn its failures into messages that do not hold the token."""
-        if not (token := get_token()):
-            raise UserError(f"An upload needs a Hugging Face token, and none is set. {_LOG_IN}.")
-        if not (token.isascii() and token.isprintable()):
-            raise UserError(f"The Hugging Face token holds characters that no token has. {_LOG_IN}.")
+def prepare_repository(hub: Hub) -> None:
+    """Create the repository if it is new, and refuse whatever would stop the upload later."""
+    repo = str(hub.id)
+    if repo.count("/") != 1 or not is_hub_id(repo):
+        raise UserError(
+            f"hub.id={excerpt(repo)} is no repository's id. Write it as owner/name, in letters, digits and -_."
+        )
+    if constants.HF_HUB_OFFLINE:
+        raise UserError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids an upload. Unset it, or leave hub.id out.")
+    with _connected(repo) as api:
         try:
-            yield HfApi(token=token)
-        except UserError:
-            raise
-        except Exception as error:  # HTTP, Xet and the file system each have errors of their own
-            status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
-            cause = first_line(Exception(str(getattr(error, "server_message", "") or error).replace(token, "***")))
-            if status in (401, 403):
-                problem = f"The hub refused to let this token write to {self.id} ({cause}). {_LOG_IN} there"
-                raise UserError(f"{problem}, and check the owner in hub.id.") from None
+            is_private = api.model_info(repo, timeout=_PATIENCE_SECONDS).private
+        except RepositoryNotFoundError:
+            api.create_repo(repo, private=hub.private)
+            return
+        if hub.private and not is_private:
             raise UserError(
-                f"The upload to {self.id} at {constants.ENDPOINT} failed: {cause}. "
-                "Check the network and HF_ENDPOINT, and repeat the command."
-            ) from None
+                f"{repo} exists and is public, so anyone could read the upload. "
+                "Set hub.private=false to publish it there, or choose another hub.id."
+            )
+        api.auth_check(repo, write=True)
+    if is_private and not hub.private:
+        log.warning(f"{repo} exists and is private, and stays so. Its settings on the hub can make it public.")
+
+
+def upload(repo: str, folder: Path, card: str | None) -> None:
+    """Commit the folder's files, with `card` as the README, and remove what is left of an earlier model."""
+    files: dict[str, Path | bytes] = {**_files(folder), **({CARD: card.encode()} if card else {})}
+    say(f"Uploading {folder} to {repo}: {', '.join(files)}")
+    with _connected(repo) as api:
+        before = api.model_info(repo, timeout=_PATIENCE_SECONDS)
+        there = sorted(file.rfilename for file in before.siblings or [])
+        stale = [name for name in there if name not in files and _OF_A_MODEL.fullmatch(name)]
+        changes: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
+        changes += [CommitOperationAdd(name, content) for name, content in files.items()]
+        api.create_commit(repo, changes, commit_message="Upload a model trained with preftune")
+    if replaced := [name for name in there if name in files]:
+        say(f"Replaced, and still in the repository's history: {', '.join(replaced)}")
+    if stale:
+        say(f"Removed as an earlier model's, and still in the repository's history: {', '.join(stale)}")
+    say(f"The model is at {api.endpoint}/{repo}, which is {'private' if before.private else 'public'}.")
+
+
+@contextmanager
+def _connected(repo: str) -> Iterator[HfApi]:
+    """Yield a client, and turn its failures into messages that do not hold the token."""
+    if not (token := get_token()):
+        raise UserError(f"An upload needs a Hugging Face token, and none is set. {_LOG_IN}.")
+    if not (token.isascii() and token.isprintable()):
+        raise UserError(f"The Hugging Face token holds characters that no token has. {_LOG_IN}.")
+    try:
+        yield HfApi(token=token)
+    except UserError:
+        raise
+    except Exception as error:  # HTTP, Xet and the file system each have errors of their own
+        status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
+        cause = first_line(Exception(str(getattr(error, "server_message", "") or error).replace(token, "***")))
+        if status in (401, 403):
+            problem = f"The hub refused to let this token write to {repo} ({cause}). {_LOG_IN} there"
+            raise UserError(f"{problem}, and check the owner in hub.id.") from None
+        raise UserError(
+            f"The upload to {repo} at {constants.ENDPOINT} failed: {cause}. "
+            "Check the network and HF_ENDPOINT, and repeat the command."
+        ) from None
 
 
 def _files(folder: Path) -> dict[str, Path]:

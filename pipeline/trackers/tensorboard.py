@@ -14,10 +14,12 @@ from pipeline.trackers.tracker import Rows, TrackedRun
 
 
 class TensorBoardTracker:
+    _writer: Any  # torch annotates its `file_writer` as None
+
     def start(self, run: TrackedRun) -> None:
         folder = run.folder / "tensorboard"
         first = _first_new_step(run) if any(folder.glob("*tfevents*")) else 0
-        self._writer: Any = SummaryWriter(folder, purge_step=first)  # hides earlier events from that step on
+        self._writer = SummaryWriter(folder, purge_step=first)  # hides earlier events from that step on
         given = {printable(name): _as_hparam(value) for name, value, _ in settings(run.config) if value is not None}
         # `add_hparams` would write them to a second run, apart from the metrics.
         self._writer.file_writer.add_summary(hparams_pb(given, trial_id=printable(run.name)), first)

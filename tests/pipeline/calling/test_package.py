@@ -37,9 +37,11 @@ def test_the_public_names_and_signatures_stay():
         assert get_type_hints(function).keys() == {*parameters, "return"}
         return str(inspect.Signature([item.replace(annotation=item.empty) for item in parameters.values()]))
 
-    assert preftune.__all__ == ["Run", "UserError", "evaluate", "inspect", "load", "train"]
-    for function in (preftune.train, preftune.inspect, preftune.evaluate):
-        assert signature(function) == "(*overrides, data=None, eval_data=None, reward=None, loss=None, run_dir=None)"
+    assert preftune.__all__ == ["Run", "StopTraining", "UserError", "evaluate", "inspect", "load", "train"]
+    shared = "*overrides, data=None, eval_data=None, reward=None, loss=None"
+    for function in (preftune.train, preftune.inspect):
+        assert signature(function) == f"({shared}, callbacks=None, run_dir=None)"
+    assert signature(preftune.evaluate) == f"({shared}, run_dir=None)"
     assert signature(preftune.load) == "(run_dir)"
     names = [
         "folder",

@@ -18,7 +18,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from data.errors import UserError
-from pipeline.config.command import Command
 from pipeline.process.console import printable
 from pipeline.process.launch import Interrupted, interrupt_on_signals
 from pipeline.tasks.chat import chat
@@ -42,7 +41,6 @@ def talk(monkeypatch, capsys):
         stdin = io.TextIOWrapper(io.BytesIO(text if isinstance(text, bytes) else text.encode()), encoding="utf-8")
         stdin.isatty = lambda: terminal
         monkeypatch.setattr(sys, "stdin", stdin)
-        monkeypatch.setattr(Command, "running", lambda: Command.of(overrides))
         capsys.readouterr()
         with interrupt_on_signals():
             chat(configure("task=chat", "train.precision=fp32", *overrides), join_ranks())
