@@ -6,7 +6,7 @@ from preftune.hiding import ROOT
 
 
 def main() -> None:
-    """Run our train.py by its path, as a user's own may come first by its name."""
+    """Run preftune's train.py by its path, since importing it by name could find the user's own train.py."""
     runpy.run_path(str(ROOT / "train.py"), run_name="__main__")
 
 

@@ -61,7 +61,7 @@ def evaluate(
     loss: Function | str | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
-    """Measure the model that "model.path=..." names. The figures are in the run's `summary["eval"]`.
+    """Measure the model that "model.path=..." names. The metrics are in the run's `summary["eval"]`.
 
     All rows of `data` are evaluated, unless it has a held-out split, or `eval_data` or "data.eval_fraction=..." is
     given.

@@ -1,4 +1,4 @@
-"""preftune's packages have common names, so a user's module of the same name can hide one. This says so."""
+"""preftune's packages have common names, so a user's module of the same name can hide one. This module detects that."""
 
 import sys
 from importlib import import_module

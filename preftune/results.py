@@ -12,7 +12,7 @@ from data.storage import user_path
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """A run as it stood when it was read. A staged run has the results of its last stage that has started."""
+    """A snapshot of a run. A staged run has the results of its last stage that has started."""
 
     folder: Path  # absolute
     summary: dict[str, Any]  # summary.json
@@ -22,7 +22,7 @@ class Run:
     adapter_path: Path | None
     best_path: Path | None
     stages: dict[str, "Run"]  # by name and in order; empty for a run without stages
-    weights_path: Path | None = None  # what stands for the run: its best model, else its final one, else a checkpoint
+    weights_path: Path | None = None  # the run's best model, else its final one, else a checkpoint
 
     def __repr__(self) -> str:
         facts = [self.summary[name] for name in ("task", "mode", "status") if name in self.summary]
@@ -43,7 +43,7 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     folder = user_path(run_dir).resolve()
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
         name, last = [*stages.items()][-1]
-        if name != stage_names(folder)[-1]:  # an earlier stage's model is no result
+        if name != stage_names(folder)[-1]:  # an earlier stage's model is not the run's result
             status = "interrupted" if last.summary["status"] == "finished" else last.summary["status"]
             last = Run(folder, last.summary | {"status": status}, last.metrics, last.config, None, None, None, {})
         else:

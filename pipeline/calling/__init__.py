@@ -1,1 +1,1 @@
-"""A job that Python code calls for: its arguments, and the process that it is a guest in."""
+"""Runs a job for a Python caller: turns the call's arguments into overrides, and protects the caller's process."""

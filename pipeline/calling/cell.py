@@ -9,7 +9,7 @@ from pathlib import Path
 from pipeline.reporting.report import plotly_script, report_page
 
 _STYLE = "width: 100%; height: 720px; border: 0; resize: vertical; background: white"
-# It stands in for plotly.js, unpacks that, and then runs the scripts that came after it.
+# This script replaces plotly.js in the page. It decompresses plotly.js, and then runs the scripts that came after it.
 _UNPACK = """addEventListener('DOMContentLoaded', async () => {
   const packed = new Blob([Uint8Array.from(atob('PACKED'), letter => letter.charCodeAt(0))]);
   const plotly = await new Response(packed.stream().pipeThrough(new DecompressionStream('gzip'))).text();

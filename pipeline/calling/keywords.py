@@ -1,4 +1,4 @@
-"""A call's keywords as the overrides that the command would be given."""
+"""Turns the keyword arguments of a Python call into the equivalent command-line overrides."""
 
 import os
 import re
@@ -32,16 +32,16 @@ class Keywords:
     run_dir: Any = None
 
 
-class Request:
-    """What a call asks for. Making it sets the rows that are in memory aside for the call."""
+class CallArguments:
+    """A call's overrides and functions. Creating it also stores any in-memory rows for the job to read."""
 
     def __init__(self, task: str | None, overrides: Sequence[object], keywords: Keywords) -> None:
-        self.typed = [_checked(item) for item in overrides]
-        # With those of recipe files. A mistake in them does not wait for the rows.
-        self._given = {key_of(item): item for item in for_hydra(self.typed)}
+        self.overrides = [_check_override(item) for item in overrides]
+        # Includes the overrides of recipe files. Reading them first finds a mistake before the rows are stored.
+        self._given = {key_of(item): item for item in for_hydra(self.overrides)}
         self.functions: dict[str, Callable[..., Any]] = {}  # by the name that the config gives each
-        self._values = {key_of(item): item.partition("=")[2] for item in self.typed}
-        self._made: list[str] = []
+        self._values = {key_of(item): item.partition("=")[2] for item in self.overrides}
+        self._generated: list[str] = []
         self._add_task(task)
         if keywords.run_dir is not None:
             if not isinstance(keywords.run_dir, str | os.PathLike):
@@ -56,30 +56,30 @@ class Request:
         self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")
 
     def command(self) -> Command:
-        return Command.of(for_hydra([*self._made, *self.typed]))
+        return Command.of(for_hydra([*self._generated, *self.overrides]))
 
     def _set(self, key: str, value: str | list[str], keyword: str) -> None:
-        """Give a key exactly this text, or this list of texts."""
+        """Set a key to exactly this string, or this list of strings."""
         if key.lstrip("+") in self._values:
             raise UserError(f'{keyword}= and "{key.lstrip("+")}=..." set the same thing. Leave one of them out.')
         text = _quoted(value) if isinstance(value, str) else f"[{','.join(map(_quoted, value))}]"
-        self._made.append(f"{key}={text}")
+        self._generated.append(f"{key}={text}")
 
     def _add_task(self, task: str | None) -> None:
-        typed = self._values.get("task")
-        if task and typed not in (None, task):
-            raise UserError(f'This call is task={task}. Leave out "task={typed}", or give it to preftune.train.')
-        if task and not typed:
-            self._made.append(f"task={task}")
+        given = self._values.get("task")
+        if task and given not in (None, task):
+            raise UserError(f'This call is task={task}. Leave out "task={given}", or give it to preftune.train.')
+        if task and not given:
+            self._generated.append(f"task={task}")
 
     def _add_loss(self, loss: Any) -> None:
-        self._set("mode.loss", loss if isinstance(loss, str) else self._give(loss, "loss", _name_of(loss)), "loss")
+        self._set("mode.loss", loss if isinstance(loss, str) else self._register(loss, "loss", _name_of(loss)), "loss")
 
     def _add_callbacks(self, callbacks: Any) -> None:
         names: list[str] = []
         for item in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
-            word = _unused(_name_of(item), [name.rpartition(":")[2] for name in names])
-            names.append(item if isinstance(item, str) else self._give(item, "callbacks", word))
+            word = _unique_name(_name_of(item), [name.rpartition(":")[2] for name in names])
+            names.append(item if isinstance(item, str) else self._register(item, "callbacks", word))
         self._set("callbacks", names, "callbacks")
 
     def _add_rewards(self, reward: Any) -> None:
@@ -88,38 +88,40 @@ class Request:
         named = [item for item in items if _is_preset("reward", item)]
         if named and "reward" in self._values:
             raise UserError('reward= and "reward=..." both name presets. Name them all in one of the two.')
-        terms = {_word(str(name)): item for name, item in reward.items()} if isinstance(reward, Mapping) else {}
+        terms = {_identifier(str(name)): item for name, item in reward.items()} if isinstance(reward, Mapping) else {}
         for item in (item for item in items if not _is_preset("reward", item)):
             word, taken = _name_of(item), {*terms, *named, *re.findall(r"\w+", self._values.get("reward", ""))}
-            terms[_unused(word, taken)] = item
+            terms[_unique_name(word, taken)] = item
         if not terms and not named:
             raise UserError("reward= is empty. Give it a function, or leave it out.")
         if isinstance(reward, Mapping) and len(terms) < len(reward):
-            raise UserError(f"reward= has names that differ only in their signs: {excerpt(list(reward))}. Rename one.")
+            raise UserError(f"reward= has names that differ only in punctuation: {excerpt(list(reward))}. Rename one.")
         if "reward" not in self._values and not self._earlier_terms() >= {*terms, *named}:
-            self._made.append(f"reward=[{','.join(named)}]")
+            self._generated.append(f"reward=[{','.join(named)}]")
         for name, item in terms.items():
             if isinstance(item, str) and not re.search("[:.]", item):
                 raise UserError(
-                    f"reward={excerpt(item)} is no function. Give one, or a preset's name outside a dict: "
+                    f"reward={excerpt(item)} is not a function. Give one, or a preset's name outside a dict: "
                     f"{', '.join(presets('reward'))}."
                 )
             key = f"reward.terms.{name}."
-            of_recipe = self._given.keys() - self._values.keys() - {f"{key}function"}
-            self._made += [self._given[own] for own in sorted(of_recipe) if own.startswith(key)]
-            self._set(f"++{key}function", item if isinstance(item, str) else self._give(item, "reward", name), "reward")
-            # The term's other keys are new to Hydra, but not to whoever sets its weight.
-            self.typed = [f"++{typed}" if typed.startswith(key) else typed for typed in self.typed]
+            recipe_keys = self._given.keys() - self._values.keys() - {f"{key}function"}
+            self._generated += [self._given[own] for own in sorted(recipe_keys) if own.startswith(key)]
+            self._set(
+                f"++{key}function", item if isinstance(item, str) else self._register(item, "reward", name), "reward"
+            )
+            # The term's other keys are new to Hydra, but a user who sets its weight should not need "++".
+            self.overrides = [f"++{item}" if item.startswith(key) else item for item in self.overrides]
 
     def _earlier_terms(self) -> set[str]:
-        """The reward's terms in the run that this one goes on from, which stay if some are given again."""
+        """The reward's terms in the run that this one continues. They are all kept if only some are given again."""
         if not (override := self._given.get("continue_from")):
             return set()
         folder = OverridesParser.create().parse_override(override).value()
         return set(finished_training(str(folder)).config.reward.terms) if folder else set()
 
-    def _give(self, function: Any, keyword: str, word: str) -> str:
-        """Note a function for the job, and return its name in the config."""
+    def _register(self, function: Any, keyword: str, word: str) -> str:
+        """Register a function for the job, and return its name in the config."""
         if isinstance(function, type) or not callable(function):
             remedy = "an instance of it" if isinstance(function, type) else "the function itself, without calling it"
             raise UserError(f"{keyword}= takes a function, not {excerpt(function)}. Give {remedy}.")
@@ -132,7 +134,7 @@ class Request:
             if "data" in self._values:
                 raise UserError('data= and "data=..." set the same thing. Leave one of them out.')
             self._values["data"] = data
-            self._made.append(f"data={data}")
+            self._generated.append(f"data={data}")
             data = None
         if evaluates and eval_data is None and not {"data.eval_fraction", "data.eval_path"} & self._given.keys():
             paths = {"data.eval_path": ("data", held_out_of(data, "data"))}
@@ -144,7 +146,7 @@ class Request:
         paths = {key: (keyword, rows) for key, (keyword, rows) in paths.items() if rows is not None}
         chosen = self._values.get("data")
         if chosen is None and ("data.path" in paths or (paths and evaluates)):
-            self._made.append("data=local")
+            self._generated.append("data=local")
         elif paths and chosen and "local" not in re.findall(r"\w+", chosen):
             raise UserError(
                 f'"data={chosen}" does not read data= or eval_data=. Leave it out, or mix the two with '
@@ -155,7 +157,7 @@ class Request:
             self._set(key, os.fspath(rows) if is_path else store_rows(rows, keyword), keyword)
 
 
-def _checked(override: object) -> str:
+def _check_override(override: object) -> str:
     """An override or a recipe's file, unless it is something that only the command can take."""
     override = os.fspath(override) if isinstance(override, os.PathLike) else override
     if not isinstance(override, str):
@@ -181,7 +183,7 @@ def _quoted(text: str) -> str:
     return QuotedString(escaped(text), Quote.single).with_quotes()
 
 
-def _unused(word: str, taken: Collection[str]) -> str:
+def _unique_name(word: str, taken: Collection[str]) -> str:
     return next(name for n in count(1) if (name := f"{word}_{n}" if n > 1 else word) not in taken)
 
 
@@ -192,11 +194,11 @@ def _is_preset(group: str, name: object) -> bool:
 def _name_of(function: Any) -> str:
     """The name of a function, of the one in a partial, or of a callable object's class."""
     if isinstance(function, str):
-        return _word(re.split("[:.]", function)[-1])
+        return _identifier(re.split("[:.]", function)[-1])
     inner = getattr(function, "func", function)
-    return _word(getattr(inner, "__name__", type(inner).__name__))
+    return _identifier(getattr(inner, "__name__", type(inner).__name__))
 
 
-def _word(name: str) -> str:
-    """A name as one part of a key."""
+def _identifier(name: str) -> str:
+    """A name, reduced to the characters that one part of a config key may have."""
     return re.sub(r"[^A-Za-z0-9_]+", "_", name.strip("<>")).lstrip("0123456789") or "function"

@@ -1,4 +1,4 @@
-"""What every evaluator offers. Training and `task=eval` both run a list of them."""
+"""The base class of evaluators. Training and `task=eval` both run a list of evaluators."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Evaluator:
         """Take what is needed from the reference while it is in memory."""
 
     def measure(self, models: Models, state: TrainState, metrics: Metrics) -> Metrics:
-        """`metrics`, which are those of the evaluators before this one, with its own added."""
+        """Return `metrics`, which come from the earlier evaluators, with this evaluator's metrics added."""
         return metrics
 
     def finish(self, models: Models, state: TrainState) -> None:

@@ -1,4 +1,4 @@
-"""Scoring the held-out examples: their metrics, what the policy gets most wrong, and how length bears on it."""
+"""Evaluation by scoring held-out examples: their metrics, the worst cases, and the accuracy by length."""
 
 import math
 import random
@@ -28,8 +28,8 @@ from trainers.scoring.reference import ReferenceScores, cache_folder, score_refe
 from trainers.training.loop import require_finite
 from trainers.training.sequence_trainer import StepScores
 
-_MOST_WRONG = 10
-_COMPARED = 64
+_WORST_CASES = 10
+_SIGN_TEST_SIZE = 64
 
 
 class LossEvaluator(Evaluator):
@@ -42,9 +42,9 @@ class LossEvaluator(Evaluator):
         super().__init__(run)
         examples = corpus.examples() if corpus else []
         self.objective, self.sources = objective, corpus.column("source") if corpus else []
-        # Neighbors in a file often share their prompt, and would be no mismatch for KTO's KL estimate.
+        # Neighbors in a file often share their prompt, but KTO's KL estimate needs mismatched completions.
         shuffled = random.Random(0).sample(examples, len(examples))
-        # They are one step, so that the figures do not depend on the batch size.
+        # All examples form one step, so that the metrics do not depend on the batch size.
         self.step = Step(examples, objective.collate(shuffled, run.config.data.max_length).mismatched)
         self.reference = ReferenceScores()
 
@@ -80,7 +80,7 @@ class LossEvaluator(Evaluator):
         metrics |= per_source(sources, lambda mask: outcome.select(mask).metrics(objective))
         if objective.margins:
             margins = objective.margins(outcome.scores, outcome.examples, outcome.totals)
-            run.write_lines(HELD_OUT, most_wrong(self.step.examples, margins, tokenizer))
+            run.write_lines(HELD_OUT, worst_cases(self.step.examples, margins, tokenizer))
             by_source = per_source(sources, lambda mask: accuracy_count(list(compress(self.step.examples, mask))))
             run.summary.accuracy_counts = accuracy_count(self.step.examples) | by_source
             counts = outcome.totals.counts
@@ -100,20 +100,20 @@ def accuracy_count(examples: list[Example]) -> dict[str, AccuracyCount]:
     numbers of cases, and its effective sample size is (sum of weights)^2 / (sum of squared weights).
     """
     sizes = Counter(tuple(example.prompt) for example in examples for _ in range(len(example.pairs) or 1)).values()
-    unit = "pairs" if examples[0].pairs else "labelled replies"
+    unit = "pairs" if examples[0].pairs else "labelled completions"
     return {ACCURACY: AccuracyCount(sum(sizes), unit, len(sizes), sum(sizes) ** 2 / sum(size**2 for size in sizes))}
 
 
 def count_likelier(scores: Tensor, summary: Summary) -> Likelier | None:
     """Compare evenly spaced examples with their first scores, which the first evaluation records."""
-    now = [round(score, 3) for score in scores[:: math.ceil(len(scores) / _COMPARED)].tolist()]
+    now = [round(score, 3) for score in scores[:: math.ceil(len(scores) / _SIGN_TEST_SIZE)].tolist()]
     if not summary.likelier:
         return None if summary.eval_before else Likelier(0, len(now), now)
     before = summary.likelier.before
     return Likelier(sum(new > old for new, old in zip(now, before, strict=True)), len(now), before)
 
 
-def most_wrong(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def worst_cases(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """The cases with the lowest margins below 0, as the model saw them, control tokens included."""
     cases: list[tuple[Example, dict[str, int]]] = []
     for example in examples:
@@ -122,13 +122,13 @@ def most_wrong(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) -
     return [
         {"margin": margins[at].item(), "prompt": tokenizer.decode(cases[at][0].prompt)}
         | {name: tokenizer.decode(cases[at][0].responses[place].ids) for name, place in cases[at][1].items()}
-        for at in torch.argsort(margins, stable=True)[:_MOST_WRONG].tolist()
+        for at in torch.argsort(margins, stable=True)[:_WORST_CASES].tolist()
         if margins[at] < 0
     ]
 
 
 def by_length(outcome: StepScores, margins: Tensor) -> dict[str, LengthGroup]:
-    """The accuracy on pairs whose chosen reply is the longer, and on those where it is the shorter."""
+    """The accuracy on pairs whose chosen completion is the longer one, and on pairs where it is the shorter one."""
     chosen, rejected = pair_sides(outcome.scores, outcome.examples)
     groups = {"longer": margins[chosen.tokens > rejected.tokens], "shorter": margins[chosen.tokens < rejected.tokens]}
     return {name: LengthGroup(len(part), accuracy(part)) for name, part in groups.items() if len(part)}

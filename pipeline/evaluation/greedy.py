@@ -17,7 +17,7 @@ _SHOWN_TOKENS = 128  # unless the user sets a limit
 
 
 def greedy_completions(run: Run, model: LoadedModel, examples: list[Example]) -> list[tuple[str, str]]:
-    """Prompts with their completions. A sharded model may not fit one device, so it gives none."""
+    """Prompts with their completions. A sharded model may not fit one device, so it generates none."""
     config, tokenizer = run.config, model.vocabulary.tokenizer
     prompts = [example.prompt for example in examples[: config.train.show_replies]]
     if not prompts or config.mode.trains_reward_model or is_sharded(model.scorer):
@@ -51,7 +51,7 @@ class BeforeAndAfter(Evaluator):
 
 
 @dataclass
-class BesideReference(Evaluator):
+class ReferenceComparison(Evaluator):
     """The policy's completions beside the reference's."""
 
     examples: list[Example]

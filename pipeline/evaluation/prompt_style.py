@@ -1,4 +1,4 @@
-"""How questions are put to a model that is not being trained: as the settings say, or else as its training did."""
+"""How prompts are formatted in a chat or an evaluation: as the settings say, or else as in the model's training."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from pipeline.runs import migrate
 from pipeline.runs.ref import run_that_saved
 from pipeline.runs.stored import HELD_OUT, StoredRun, read_lines
 
-_IN_WORDS = {
+_DESCRIPTIONS = {
     TEMPLATE: "through the chat template",
     TRANSCRIPT: "as a Human/Assistant transcript",
     TEXT: "as plain text",
@@ -20,7 +20,7 @@ _IN_WORDS = {
 
 
 def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
-    """The style for the policy, which is also said. Its reference gets the same, as it does in training."""
+    """Choose the policy's prompt style and tell the user. The reference gets the same style, as in training."""
     data, run = config.data, run_that_saved(config.model.path)
     trained = _trained_form(run, tokenizer) if run else None
     if data.chat is False:
@@ -30,12 +30,12 @@ def choose_style(config: Config, tokenizer: Tokenizer) -> PromptStyle:
     else:
         form = trained or (TEMPLATE if tokenizer.chat_template else TEXT)
     options = data.template_options
-    said = f"The model gets each question {_IN_WORDS[form]}{', as in its training' if form == trained else ''}."
+    message = f"The model gets each question {_DESCRIPTIONS[form]}{', as in its training' if form == trained else ''}."
     if form == TEMPLATE and options:
-        said += f" The template's options are {', '.join(f'{name}={value}' for name, value in options.items())}."
+        message += f" The template's options are {', '.join(f'{name}={value}' for name, value in options.items())}."
     elif form != TEMPLATE and tokenizer.chat_template and data.chat == "auto":
-        said += " For its chat template, set data.chat=true."
-    say(said)
+        message += " For its chat template, set data.chat=true."
+    say(message)
     return PromptStyle(form, options)
 
 

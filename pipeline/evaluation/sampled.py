@@ -13,7 +13,7 @@ from data.episodes import Episode, Prompt
 from data.errors import UserError
 from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source
 from pipeline.evaluation.examples import LossEvaluator
-from pipeline.evaluation.greedy import BesideReference
+from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
 from pipeline.evaluation.settings import SAMPLED_PROMPTS
 from pipeline.process.console import progress, say
@@ -42,10 +42,10 @@ def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: 
     takes_all = config.task == "eval" or migrate.samples_all_prompts(run.summary)
     limit = config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
     prompts = choose_prompts(data.held_out, limit)
-    sampled = SampleEvaluator(run, prompts, rollouts, grader) if prompts else BesideReference(run, [])
+    sampled = SampleEvaluator(run, prompts, rollouts, grader) if prompts else ReferenceComparison(run, [])
     if mode.loss_input == "episodes":
         return [sampled]
-    if mode.has_rounds and mode.loss_input == "targets":  # rounds that imitate their samples are measured on pairs
+    if mode.has_rounds and mode.loss_input == "targets":  # rounds that run SFT on their samples are measured on pairs
         mode = replace(mode, name=Mode.name, loss=None)
     objective = make_objective(mode)
     corpus = other_view(config, data, objective.view)
@@ -72,20 +72,20 @@ class SampleEvaluator(Evaluator):
         self.prompts, self.rollouts, self.grader = prompts, rollouts, grader
         # An algorithm may rewrite the prompts that the policy sees.
         self.as_asked: Callable[[list[Prompt], TrainState], list[Prompt]] = lambda prompts, state: prompts
-        self.baseline: list[Episode] = []  # the reference's, sampled once for a run
-        self._logged: Metrics = {}  # by the reward functions, as they scored the baseline
+        self.baseline: list[Episode] = []  # the reference's episodes, sampled once per run
+        self._logged: Metrics = {}  # what the reward functions logged as they scored the baseline
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         run, count, tokenizer = self.run, self.run.config.sampling.eval_samples, reference.vocabulary.tokenizer
         stored = read_samples(run, _REFERENCE_FILE, self.prompts, count, tokenizer)
         self.baseline = stored or self.rollouts.sample(reference, self.prompts, count, (HELD_OUT, 0))
         earlier = [episode.reward for episode in self.baseline]
-        self._logged = self._score(self.baseline, _REFERENCE_FILE, 0)  # again in a restart: the reward may be fixed
+        self._logged = self._score(self.baseline, _REFERENCE_FILE, 0)  # repeated on resume: the reward may be fixed
         if not self.grader:
             return
         now = [episode.reward for episode in self.baseline]
         if set(earlier) != {None} and any(map(_differ, earlier, now)):
-            log.warning("The reward now scores the same completions differently. Finished rounds keep their figures.")
+            log.warning("The reward now scores the same completions differently. Finished rounds keep their metrics.")
         if set(now) == {None} and run.config.task == "eval":
             raise UserError(
                 f"None of the reference's completions has a reward ({self.grader.why_unscored()}). "
@@ -95,56 +95,56 @@ class SampleEvaluator(Evaluator):
             run.warn("The reward applies to none of the reference's held-out completions, so there is no win rate.")
 
     def measure(self, models: Models, state: TrainState, metrics: Metrics) -> Metrics:
-        ours, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
+        episodes, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
         if not self.is_reference(state):
             count, stream = self.run.config.sampling.eval_samples, (HELD_OUT, state.number + 1)
-            ours = self.rollouts.sample(models.policy, self.as_asked(self.prompts, state), count, stream)
-            logged = self._score(ours, completions_file(state), state.step)
-            log_ratios = self._log_ratios(models, ours)
-        metrics = metrics | self._compare(ours, log_ratios, state, models)  # over KTO's KL
+            episodes = self.rollouts.sample(models.policy, self.as_asked(self.prompts, state), count, stream)
+            logged = self._score(episodes, completions_file(state), state.step)
+            log_ratios = self._log_ratios(models, episodes)
+        metrics = metrics | self._compare(episodes, log_ratios, state, models)  # this KL replaces KTO's estimate
         return metrics | {name: value for name, value in logged.items() if name not in metrics}
 
-    def _compare(self, ours: list[Episode], log_ratios: list[float], state: TrainState, models: Models) -> Metrics:
+    def _compare(self, episodes: list[Episode], log_ratios: list[float], state: TrainState, models: Models) -> Metrics:
         """Write the policy's completions beside the reference's, and return their metrics."""
         run, grader, tokenizer = self.run, self.grader, models.policy.vocabulary.tokenizer
         judges = grader.rewards.judges if grader and run.config.task == "eval" else {}
-        verdicts = {name: grader.compare(judge, ours, self.baseline) for name, judge in judges.items() if grader}
-        fact = "reward" if grader else "finished"
+        verdicts = {name: grader.compare(judge, episodes, self.baseline) for name, judge in judges.items() if grader}
+        field = "reward" if grader else "finished"
         rows = [
             {"prompt": b.row.record.prompt, "reference": b.text, "policy": a.text}
-            | {f"reference_{fact}": getattr(b, fact), f"policy_{fact}": getattr(a, fact), "log_ratio": log_ratio}
+            | {f"reference_{field}": getattr(b, field), f"policy_{field}": getattr(a, field), "log_ratio": log_ratio}
             | ({"verdicts": {name: results[at] for name, results in verdicts.items()}} if verdicts else {})
             | ({"extra": a.extra} if a.extra else {})
-            for at, (a, b, log_ratio) in enumerate(zip(ours, self.baseline, log_ratios, strict=True))
+            for at, (a, b, log_ratio) in enumerate(zip(episodes, self.baseline, log_ratios, strict=True))
         ]
         run.write_lines(completions_file(state), rows)
-        pairs = zip(ours, self.baseline, strict=True)
+        pairs = zip(episodes, self.baseline, strict=True)
         texts = [{"prompt": tokenizer.decode(b.prompt_ids), "reference": b.text, "policy": a.text} for a, b in pairs]
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
         run.tracker.table(state.step, "replies", texts[:100])
 
         def measure(mask: list[bool]) -> Metrics:
-            part, baseline = list(compress(ours, mask)), list(compress(self.baseline, mask))
+            part, baseline = list(compress(episodes, mask)), list(compress(self.baseline, mask))
             metrics = (sample_metrics if grader else unrewarded_metrics)(part, baseline, [*compress(log_ratios, mask)])
             for name, results in verdicts.items():
                 metrics |= prefixed(name, comparison_metrics(part, list(compress(results, mask))))
             return metrics
 
-        return measure([True] * len(ours)) | per_source([episode.row.source for episode in ours], measure)
+        return measure([True] * len(episodes)) | per_source([episode.row.source for episode in episodes], measure)
 
     def _score(self, episodes: list[Episode], file: str, step: int) -> Metrics:
         write_samples(self.run, file, episodes)  # so that they are kept if the reward fails
         if not self.grader:
             return {}
-        counted = self.run.config.task == "eval"  # a restart of training repeats some evaluations, and not others
+        counted = self.run.config.task == "eval"  # resumed training repeats only some evaluations
         logged = self.grader.score(episodes, step, rows=self.prompts, counted=counted)
         write_samples(self.run, file, episodes)
         return logged
 
-    def _log_ratios(self, models: Models, ours: list[Episode]) -> list[float]:
-        """The policy's log-probabilities of its completions, less the reference's, which sees the prompts unchanged."""
-        plain = [a.for_prompt(b.row) for a, b in zip(ours, self.baseline, strict=True)]
-        ratios = (_log_probs(models.policy, ours) - models.reference.use(lambda m: _log_probs(m, plain))).tolist()
+    def _log_ratios(self, models: Models, episodes: list[Episode]) -> list[float]:
+        """The policy's log-probabilities of its completions, minus the reference's on the unchanged prompts."""
+        plain = [a.for_prompt(b.row) for a, b in zip(episodes, self.baseline, strict=True)]
+        ratios = (_log_probs(models.policy, episodes) - models.reference.use(lambda m: _log_probs(m, plain))).tolist()
         require_finite(ratios)
         return ratios
 

@@ -1,4 +1,4 @@
-"""The settings of `task=eval` on a run's model: those that its command gives, and for the rest the run's."""
+"""The settings of `task=eval` on a run's model: whatever the command does not set is inherited from the run."""
 
 from copy import deepcopy
 from dataclasses import asdict, replace
@@ -19,10 +19,10 @@ from pipeline.runs.places import place_of
 from pipeline.runs.stored import StoredRun
 from trainers.models import tiny
 
-SAMPLED_PROMPTS = 256  # of the held-out ones in training, unless a key says otherwise
-# These say what values mean, and how text becomes tokens. The other keys of `data` say which rows are read.
+SAMPLED_PROMPTS = 256  # the default limit on the held-out prompts that training samples from
+# These keys of `data` control how a row becomes tokens. Its other keys select the rows.
 _LENGTH_KEYS = ("max_length", "max_prompt_length", "overlong")
-_OF_TOKENS = (*_LENGTH_KEYS, "chat", "template_options", "reasoning", "control_tokens", "votes")
+_TOKENIZATION_KEYS = (*_LENGTH_KEYS, "chat", "template_options", "reasoning", "control_tokens", "votes")
 
 
 def _names_no_data(config: Config) -> bool:
@@ -30,7 +30,7 @@ def _names_no_data(config: Config) -> bool:
 
 
 def _was_trained_on(source: Source, run: StoredRun) -> bool:
-    """Whether a source's rows are the run's: those of the same place, or a copy of its file."""
+    """Whether a source's rows are the run's: they have the same path, or are a copy of the run's file."""
     place, places = place_of(source.path or ""), run.summary.places
     for name, trained in run.config.data.sources.items():
         was = place_of(trained.path or "") if places is None else places.get(f"data.sources.{name}.path")
@@ -41,72 +41,76 @@ def _was_trained_on(source: Source, run: StoredRun) -> bool:
     return False
 
 
-def _found(run: StoredRun, key: str, path: str) -> str:
+def _resolve_path(run: StoredRun, key: str, path: str) -> str:
     """A path of the run's config, which may be relative to another working folder."""
     was, here = (run.summary.places or {}).get(key), user_path(path).resolve()
     return was.path if was and was.path != str(here) and Path(was.path).exists() else path
 
 
-def _take_reading(config: Config, trained: Config) -> None:
-    """Read other rows as the run read its own: as plain text if it did, and by its columns where they have those."""
+def _inherit_reading(config: Config, trained: Config) -> None:
+    """Read other rows as the run read its own: as plain text if it did, and with its column map where that applies."""
     is_plain = not any(source.chat for source in trained.data.sources.values())
     for name, source in config.data.sources.items():
         source.chat &= not is_plain or f"data.sources.{name}.chat" in config.overridden
         was = trained.data.sources.get(name, source).columns
-        mapped = {ours: theirs for ours, theirs in asdict(was).items() if theirs and not getattr(source.columns, ours)}
+        mapped = {key: column for key, column in asdict(was).items() if column and not getattr(source.columns, key)}
         if mapped:
             with without_warnings():
                 rows, held_out = open_source(source, known_columns(replace(source.columns, **mapped)))
                 present = {column for row in islice((held_out or rows).rows(), FIRST_ROWS) for column in row.values}
             present.add(ABSENT)
-            found = {ours: theirs for ours, theirs in mapped.items() if {theirs, theirs.partition(".")[0]} & present}
+            found = {key: column for key, column in mapped.items() if {column, column.partition(".")[0]} & present}
             source.columns = replace(source.columns, **found)
 
 
-def _is_of_a_call(function: str | None) -> bool:
+def _is_python_argument(function: str | None) -> bool:
     """Whether this names a function that was given in Python, which no later job can find."""
     return (function or "").startswith("<")
 
 
-def with_settings_of(run: StoredRun, config: Config) -> Config:
+def with_run_settings(run: StoredRun, config: Config) -> Config:
     """The evaluation's config, with the mode, the tokens, the rewards and the reference of the run."""
     trained, merged, config = run.config, merge_stored_run(run.config, config), deepcopy(config)
-    taken = [f"data.{name}" for name in _OF_TOKENS]
+    inherited = [f"data.{name}" for name in _TOKENIZATION_KEYS]
     named = [source for source in config.data.sources.values() if not source.eval_path]
     if _names_no_data(config) or any(_was_trained_on(source, run) for source in named):
         if "data.eval_fraction" in config.auto and run.summary.data and not run.summary.data.eval.examples:
             raise UserError(f"The run in {run.folder} held no rows out. Name the rows to measure: data.eval_path=FILE.")
-        config.seed, taken = merged.seed, ["data"]
+        config.seed, inherited = merged.seed, ["data"]
         for name, source in merged.data.sources.items():
             if _names_no_data(config):
-                source.path = source.path and _found(run, f"data.sources.{name}.path", source.path)
-            source.eval_path = source.eval_path and _found(run, f"data.sources.{name}.eval_path", source.eval_path)
+                source.path = source.path and _resolve_path(run, f"data.sources.{name}.path", source.path)
+            source.eval_path = source.eval_path and _resolve_path(
+                run, f"data.sources.{name}.eval_path", source.eval_path
+            )
     else:
         truncated = (data := run.summary.data) and data.train.truncated + data.eval.truncated
-        if "data.max_length" in (run.summary.chosen or {}) and not truncated:  # it suited its rows alone
-            taken.remove("data.max_length")
-        _take_reading(config, trained)
-    if any(_is_of_a_call(term.function) for term in merged.reward.terms.values()):
+        if "data.max_length" in (run.summary.chosen or {}) and not truncated:  # chosen for the run's own rows
+            inherited.remove("data.max_length")
+        _inherit_reading(config, trained)
+    if any(_is_python_argument(term.function) for term in merged.reward.terms.values()):
         merged.reward = config.reward
     can_score = bool(merged.reward.terms) or not trained.mode.is_online
-    if merged.mode.name == trained.mode.name and can_score and not _is_of_a_call(merged.mode.loss):
-        taken += ["mode", *(["reward", "sampling"] if trained.mode.is_online else [])]
-        _as_in_training(run, merged, config, own_rows="data" in taken)
-    for key in taken:
+    if merged.mode.name == trained.mode.name and can_score and not _is_python_argument(merged.mode.loss):
+        inherited += ["mode", *(["reward", "sampling"] if trained.mode.is_online else [])]
+        _inherit_derived(run, merged, config, own_rows="data" in inherited)
+    for key in inherited:
         section, _, name = key.partition(".")
         value = getattr(merged, section)
         setattr(config, section, replace(getattr(config, section), **{name: getattr(value, name)}) if name else value)
-    config.auto = frozenset(key for key in config.auto if key not in taken and key.partition(".")[0] not in taken)
+    config.auto = frozenset(
+        key for key in config.auto if key not in inherited and key.partition(".")[0] not in inherited
+    )
     if "data.template" not in config.overridden:  # the saved model has the template
         config.data.template = None
-    _take_models(run, merged, config)
+    _inherit_reference(run, merged, config)
     reference = f", against {config.model.reference}" if config.model.reference else ""
-    say(f"Keys that are not given are those of the run in {run.folder}: mode={config.mode.name}{reference}.")
+    say(f"Keys that are not given come from the run in {run.folder}: mode={config.mode.name}{reference}.")
     return config
 
 
-def _as_in_training(run: StoredRun, merged: Config, config: Config, *, own_rows: bool) -> None:
-    """Set what training derived, and leave out the server that it sampled on."""
+def _inherit_derived(run: StoredRun, merged: Config, config: Config, *, own_rows: bool) -> None:
+    """Take the values that training derived, but not the settings of its sampling server."""
     if (labels := run.summary.labels) and merged.mode.traits.loss_input == "labels" and "mode.balance" in config.auto:
         merged.mode.balance = False
         for name in ("desirable_weight", "undesirable_weight"):
@@ -114,14 +118,14 @@ def _as_in_training(run: StoredRun, merged: Config, config: Config, *, own_rows:
                 setattr(merged.mode, name, getattr(labels, name))
     if config.sampling.engine == "builtin":
         merged.mode.importance_cap = config.mode.importance_cap
-    of_server = ("engine", "url", "folder", "patience", "merge_lora", "ahead")
-    merged.sampling = replace(merged.sampling, **{name: getattr(config.sampling, name) for name in of_server})
+    server_keys = ("engine", "url", "folder", "patience", "merge_lora", "ahead")
+    merged.sampling = replace(merged.sampling, **{name: getattr(config.sampling, name) for name in server_keys})
     in_training = merged.sampling.eval_prompts or merged.data.max_eval_examples or SAMPLED_PROMPTS
     merged.sampling.eval_prompts = in_training if own_rows else config.sampling.eval_prompts
 
 
-def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
-    """Measure against the run's reference, or else its starting model, held and computed as in training."""
+def _inherit_reference(run: StoredRun, merged: Config, config: Config) -> None:
+    """Measure against the run's reference, or else its starting model, in training's precision and quantization."""
     model, was = config.model, run.config.model
     config.train.precision = merged.train.precision
     if "model.reference" in config.overridden or model.reference or config.mode.trains_reward_model:
@@ -129,7 +133,7 @@ def _take_models(run: StoredRun, merged: Config, config: Config) -> None:
     key, path, revision = ("model.reference", was.reference, was.reference_revision)
     if path is None:
         key, path, revision = "model.path", was.path, was.revision
-    path = _found(run, key, path)
+    path = _resolve_path(run, key, path)
     commit = (run.summary.revisions or {}).get(key)
     if not (commit or path == tiny.NAME or user_path(path).exists() or has_first_defaults(run.summary)):
         raise UserError(

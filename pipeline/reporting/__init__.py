@@ -1,1 +1,1 @@
-"""A stored run to pages and tables."""
+"""Turns a stored run into its report, its model card and its tables."""

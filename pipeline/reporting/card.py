@@ -31,8 +31,8 @@ def is_on_the_hub(path: str | None) -> bool:
 
 def model_card(config: Config, summary: Summary) -> str:
     mode, model, commits = config.mode, config.model, summary.revisions or {}
-    is_named = is_hub_id(model.path) and not user_path(model.path).exists()  # or it could not have been loaded
-    base = model.path if is_named else None
+    is_remote = is_hub_id(model.path) and not user_path(model.path).exists()  # or it could not have been loaded
+    base = model.path if is_remote else None
     paths = {
         name: source.path for name, source in config.data.sources.items() if _is_hub_dataset(source, name, summary)
     }
@@ -48,10 +48,10 @@ def model_card(config: Config, summary: Summary) -> str:
         sections += ("sampling.", "reward.")
     if model.lora.rank:
         sections += ("model.lora.",)
-    on_the_hub = {*commits, *(f"data.sources.{name}.{key}" for name in paths for key in ("path", "subset", "split"))}
+    hub_keys = {*commits, *(f"data.sources.{name}.{key}" for name in paths for key in ("path", "subset", "split"))}
     may_change = keys_that_may_change(config)
     shown = {
-        name: str(value) if name in on_the_hub or _is_public(value, item) else _HIDDEN
+        name: str(value) if name in hub_keys or _is_public(value, item) else _HIDDEN
         for name, value, item in settings(config)
         if name.startswith(sections) and value is not None and name not in may_change and is_used(name, config)
     }
@@ -72,14 +72,14 @@ def model_card(config: Config, summary: Summary) -> str:
 
 
 def _is_hub_dataset(source: Source, name: str, summary: Summary) -> bool:
-    """A relative path has the form of an id too, and may be gone by now. The files that were read then tell."""
+    """A relative path looks like a hub id too, and may be gone by now, so this checks which files the run read."""
     read = summary.data.train.sources.get(name) if summary.data else None
     was_local = read and not read.revision and any(Path(file).is_relative_to(str(source.path)) for file in read.files)
     return is_on_the_hub(source.path) and not was_local
 
 
 def _is_public(value: object, item: Field[Any]) -> bool:
-    """Whether a setting holds no words of the user's: it is a number, one of preftune's own names, or a layer's."""
+    """Whether a setting is safe to publish: a number, a name that preftune defines, or the name of a layer."""
     if item.metadata.get("choices") or item.name == "targets":
         return True
     if item.name == "loss":

@@ -1,4 +1,4 @@
-"""A report's charts, as Plotly's JSON. They hold numbers and our own words, and none of a user's text."""
+"""A report's charts, as Plotly's JSON. They hold only numbers and fixed labels, never a user's text."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,13 +11,14 @@ from pipeline.reporting.intervals import ACCURACY, accuracy_interval
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best
 
-Chart = Trace = dict[str, Any]
+Chart = dict[str, Any]
+Trace = dict[str, Any]
 Curve = list[tuple[int, float]]
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7f7f7f")
-_MOST_STRETCHES, _MOST_TICKS = 400, 6
-_LABEL_ROOM = (0.16, 0.12)  # that a point's label takes, as shares of the chart's width and height
-_OVER_STEPS = {
+_MAX_BUCKETS, _MAX_TICKS = 400, 6
+_LABEL_SIZE = (0.16, 0.12)  # the size of a point's label, as fractions of the chart's width and height
+_STEP_CHARTS = {
     "Loss": ["loss"],
     "Rewards": ["rewards/chosen", "rewards/rejected"],
     "Margin": ["rewards/margins"],
@@ -26,29 +27,29 @@ _OVER_STEPS = {
     "KL": ["kl"],
     "Gradient norm": ["grad_norm"],
     "Learning rate": ["learning_rate"],
-    "Speed (tokens a second)": ["tokens_per_second"],
+    "Speed (tokens per second)": ["tokens_per_second"],
     "Memory (GB)": ["memory_gb"],
 }
-_EXACT = ("train/learning_rate", "train/memory_gb")  # they have no noise to smooth away
+_UNSMOOTHED = ("train/learning_rate", "train/memory_gb")  # these have no noise, so they are not smoothed
 _Y_AXES = {
     "Learning rate": {"rangemode": "tozero", "tickformat": ".2~e"},
-    "Speed (tokens a second)": {"rangemode": "tozero", "tickformat": ",~r"},
+    "Speed (tokens per second)": {"rangemode": "tozero", "tickformat": ",~r"},
     "Memory (GB)": {"rangemode": "tozero"},
 }
-_OF_GRPO = {
+_GRPO_CHARTS = {
     "Reward": ["reward"],
-    "Entropy (nats a token)": ["entropy"],
-    "KL (nats a token)": ["kl"],
-    "Tokens in a reply": ["completions/mean_length"],
-    "Share of unfinished replies": ["completions/clipped_ratio"],
+    "Entropy (nats per token)": ["entropy"],
+    "KL (nats per token)": ["kl"],
+    "Completion length (tokens)": ["completions/mean_length"],
+    "Share of truncated completions": ["completions/clipped_ratio"],
     "Share of groups with equal rewards": ["frac_reward_zero_std"],
-    "Share that is clipped": ["clip_ratio/region_mean"],
-    "Share of weights that are capped": ["cispo_clip_ratio"],
+    "Clip fraction": ["clip_ratio/region_mean"],
+    "Share of capped importance weights": ["cispo_clip_ratio"],
     "Gap to vLLM's log-probabilities": ["sampling/sampling_logp_difference/mean"],
 }
 _GRPO_HELD_OUT = {"reward": "reward", "completions/mean_length": "length"}  # the same quantity in an evaluation
-# In rounds that train on targets or labels, the held-out figure is another quantity: DPO's loss, and a KL from samples.
-_UNLIKE_IN_ROUNDS = {("targets", "loss"), ("labels", "kl")}
+# In rounds that train on targets or labels, these held-out metrics are other quantities than in training.
+_INCOMPARABLE_IN_ROUNDS = {("targets", "loss"), ("labels", "kl")}
 
 
 def colour(number: int) -> str:
@@ -59,8 +60,10 @@ def charts(runs: Sequence[StoredRun]) -> list[Chart]:
     """The charts that have data. In a sweep each colour is a job, so each metric gets a chart of its own."""
     jobs = [f"job {at + 1}" for at in range(len(runs))] if len(runs) > 1 else [""]
     best = runs[0].summary.best if len(runs) == 1 else None
-    found = [_chart("Held-out reward against KL", "KL from the start (nats a reply)", _reward_by_kl(runs, jobs))]
-    for title, names in (_OF_GRPO | _OVER_STEPS).items():
+    found = [
+        _chart("Held-out reward against KL", "KL from the reference (nats per completion)", _reward_by_kl(runs, jobs))
+    ]
+    for title, names in (_GRPO_CHARTS | _STEP_CHARTS).items():
         for group in [names] if len(runs) == 1 else [[name] for name in names]:
             short = [name.rpartition("/")[2] for name in group]
             labels, traces = short if len(group) > 1 else jobs, list[Trace]()
@@ -71,39 +74,41 @@ def charts(runs: Sequence[StoredRun]) -> list[Chart]:
     return [chart for chart in found if chart["data"]]
 
 
-def _stretches(curve: Curve) -> list[Curve]:
-    size = math.ceil(len(curve) / _MOST_STRETCHES)
+def _buckets(curve: Curve) -> list[Curve]:
+    size = math.ceil(len(curve) / _MAX_BUCKETS)
     return [curve[start : start + size] for start in range(0, len(curve), size)]
 
 
-def thinned(curve: Curve) -> Curve:
-    """A long curve's ends, and the lowest and the highest point of each stretch, so that no spike is lost."""
-    extremes = {pick(part, key=lambda point: point[1]) for part in _stretches(curve) for pick in (min, max)}
+def downsample(curve: Curve) -> Curve:
+    """Keep a long curve's ends, and the lowest and the highest point of each bucket, so that no spike is lost."""
+    extremes = {pick(part, key=lambda point: point[1]) for part in _buckets(curve) for pick in (min, max)}
     return sorted({curve[0], *extremes, curve[-1]})
 
 
-def stretch_means(curve: Curve) -> dict[str, list[float]]:
-    """The mean of each stretch, at its middle. The page smooths a long curve from these."""
-    stretches = _stretches(curve)
-    return {axis: [fmean(point[at] for point in part) for part in stretches] for at, axis in enumerate("xy")}
+def _bucket_means(curve: Curve) -> dict[str, list[float]]:
+    """The mean point of each bucket. The page smooths a long curve from these means."""
+    buckets = _buckets(curve)
+    return {axis: [fmean(point[at] for point in part) for part in buckets] for at, axis in enumerate("xy")}
 
 
 def _metrics_to_plot(run: StoredRun, title: str, name: str) -> list[str]:
     """The training metric that a chart shows for this run, and the held-out one if that is the same quantity."""
     mode, train = run.config.mode, f"train/{name}"
-    if title in _OF_GRPO:
+    if title in _GRPO_CHARTS:
         if not mode.samples_each_step or ("clip_ratio" in name and not any(value for _, value in run.curve(train))):
             return []
         return [train, f"eval/{_GRPO_HELD_OUT[name]}"] if name in _GRPO_HELD_OUT else [train]
     if mode.samples_each_step and name == "kl":  # GRPO's KL is per token, and has a chart of its own
         return []
-    return [train] if mode.has_rounds and (mode.loss_input, name) in _UNLIKE_IN_ROUNDS else [train, f"eval/{name}"]
+    return (
+        [train] if mode.has_rounds and (mode.loss_input, name) in _INCOMPARABLE_IN_ROUNDS else [train, f"eval/{name}"]
+    )
 
 
-def _traces(run: StoredRun, metrics: list[str], label: str, shade: str) -> Iterator[Trace]:
+def _traces(run: StoredRun, metrics: list[str], label: str, color: str) -> Iterator[Trace]:
     for at, metric in enumerate(filter(run.curve, metrics)):
-        whole, split = run.curve(metric), "held out" if metric.startswith("eval/") else "training"
-        curve, marked = thinned(whole), split == "held out" or len(whole) == 1
+        logged, split = run.curve(metric), "held out" if metric.startswith("eval/") else "training"
+        curve, marked = downsample(logged), split == "held out" or len(logged) == 1
         trace = {
             "name": label,
             "legendgroup": label,
@@ -112,12 +117,12 @@ def _traces(run: StoredRun, metrics: list[str], label: str, shade: str) -> Itera
             "x": [step for step, _ in curve],
             "y": [value for _, value in curve],
             "mode": "lines+markers" if marked else "lines",
-            "line": {"color": shade, "width": 2 if marked else 1.3, "dash": "dot" if marked else "solid"},
+            "line": {"color": color, "width": 2 if marked else 1.3, "dash": "dot" if marked else "solid"},
             "marker": {"size": 8 if len(curve) < 25 else 4},
             "opacity": 1 if marked else 0.8,
         }
-        if not marked and metric not in _EXACT:
-            trace["meta"] = {"noisy": True, "means": stretch_means(whole) if curve != whole else None}
+        if not marked and metric not in _UNSMOOTHED:
+            trace["meta"] = {"noisy": True, "means": _bucket_means(logged) if curve != logged else None}
         yield trace | (_interval_bars(run, curve) if metric == f"eval/{ACCURACY}" else {})
 
 
@@ -154,15 +159,15 @@ def _reward_by_kl(runs: Sequence[StoredRun], labels: list[str]) -> list[Trace]:
 
 
 def _drop_crowded_labels(traces: list[Trace]) -> None:
-    """Blank each label that would touch another. The lines' ends come first, then their starts."""
+    """Blank each label that would touch another. Each line's last point has priority, and then its first."""
 
-    def room(axis: str, share: float) -> float:
+    def extent(axis: str, share: float) -> float:
         bars = [bar for trace in traces for bar in zip(trace[axis], trace[f"error_{axis}"]["array"], strict=True)]
         return share * (max(value + error for value, error in bars) - min(value - error for value, error in bars))
 
     if not traces:
         return
-    width, height = map(room, "xy", _LABEL_ROOM)
+    width, height = map(extent, "xy", _LABEL_SIZE)
     points = [(trace, at) for trace in traces for at in range(len(trace["x"]))]
     taken: list[tuple[float, float]] = []
     for trace, at in sorted(points, key=lambda point: (point[1] < len(point[0]["x"]) - 1, point[1])):
@@ -176,9 +181,9 @@ def _drop_crowded_labels(traces: list[Trace]) -> None:
 def _chart(title: str, x_title: str, traces: list[Trace], legend: bool = False, best: Best | None = None) -> Chart:
     axis = {"gridcolor": "#e8eaed", "zerolinecolor": "#c4c8ce", "automargin": True}
     layout: dict[str, Any] = {
-        "xaxis": axis | {"title": {"text": x_title, "standoff": 6}, "nticks": _MOST_TICKS, "tickangle": 0},
+        "xaxis": axis | {"title": {"text": x_title, "standoff": 6}, "nticks": _MAX_TICKS, "tickangle": 0},
         "yaxis": axis | _Y_AXES.get(title, {"exponentformat": "e"}),
-        "uirevision": title,  # a zoom outlasts a move of the slider
+        "uirevision": title,  # keeps the zoom when the slider moves
         "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
         "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#3c4450"},
         "showlegend": legend,
@@ -186,7 +191,7 @@ def _chart(title: str, x_title: str, traces: list[Trace], legend: bool = False, 
     }
     if x_title == "step" and (steps := [step for trace in traces for step in trace["x"]]):
         layout["xaxis"] |= {"tickformat": ",d"}
-        if max(steps) - min(steps) < _MOST_TICKS - 1:  # there are no half steps
+        if max(steps) - min(steps) < _MAX_TICKS - 1:  # there are no half steps
             layout["xaxis"] |= {"dtick": 1}
     if best:
         step, line = best.step, {"color": "#009e73", "width": 1.5, "dash": "dash"}

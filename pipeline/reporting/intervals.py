@@ -10,8 +10,8 @@ ACCURACY = "rewards/accuracies"
 def wilson_interval(rate: float, count: float, z: float = 1.96) -> tuple[float, float]:
     """The 95% score interval of a proportion (Wilson, 1927)."""
     centre = rate + z * z / (2 * count)
-    spread = z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count * count))
-    return (centre - spread) / (1 + z * z / count), (centre + spread) / (1 + z * z / count)
+    margin = z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count * count))
+    return (centre - margin) / (1 + z * z / count), (centre + margin) / (1 + z * z / count)
 
 
 def accuracy_interval(summary: Summary, name: str, value: float) -> tuple[float, float] | None:
@@ -23,10 +23,10 @@ def accuracy_interval(summary: Summary, name: str, value: float) -> tuple[float,
 
 
 def describe_intervals(summary: Summary) -> str:
-    """What the intervals count, for the reader."""
+    """A sentence that says which cases the intervals are based on."""
     if not (count := (summary.accuracy_counts or {}).get(ACCURACY)):
         return ""
     cases = f"Intervals are Wilson's, on {count.cases:,} held-out {count.unit}"
     if count.cases == count.prompts:
         return f"{cases}, each with its own prompt."
-    return f"{cases} that count as {count.independent:,.0f}, since those of one prompt are not independent."
+    return f"{cases} that count as {count.independent:,.0f}, since cases with the same prompt are not independent."

@@ -1,4 +1,4 @@
-"""The templates of the report and the model card, set up so that a user's text stays text in each."""
+"""The templates of the report and the model card, which escape a user's text as HTML or as Markdown."""
 
 import re
 from functools import cache

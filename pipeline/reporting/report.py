@@ -1,4 +1,4 @@
-"""report.html: one self-contained page for a run, finished or not, for the stages of one, or for a sweep."""
+"""report.html: one self-contained page for a run, finished or not, for a staged run, or for a sweep."""
 
 import logging
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_swe
 
 log = logging.getLogger("preftune")
 
-_MARK = b'<meta name="generator" content="preftune">'
-_MOST_REPLIES = 5
+_GENERATOR_TAG = b'<meta name="generator" content="preftune">'
+_SHOWN_COMPLETIONS = 5
 
 
 def report_page(folder: Path) -> str:
@@ -37,21 +37,21 @@ def report_page(folder: Path) -> str:
 
 
 def write_report(folder: Path) -> None:
-    """Write the folder's report.html. One of ours is replaced; any other is not."""
+    """Write the folder's report.html. An existing file is replaced only if preftune wrote it."""
     page, path = report_page(folder), folder / "report.html"
     try:
-        if path.exists() and _MARK not in path.read_bytes():
+        if path.exists() and _GENERATOR_TAG not in path.read_bytes():
             raise UserError(f"{path} was not written by preftune. Move it, and run task=report run_dir={folder}.")
         write_text(path, page)
     except OSError as error:
         raise UserError(
-            f"{path} could not be written: {first_line(error)}. Mend that, and run task=report run_dir={folder}."
+            f"{path} could not be written: {first_line(error)}. Fix that, and run task=report run_dir={folder}."
         ) from error
     say(f"The report is {path}")
 
 
 def add_report(folder: Path) -> None:
-    """Write the report at the end of a run or a sweep. A failure is only a warning, as the results stand."""
+    """Write the report at the end of a run or a sweep. A failure is only a warning, since the results are saved."""
     try:
         write_report(folder)
     except UserError as error:
@@ -65,7 +65,7 @@ def plotly_script() -> str:
 
 
 def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
-    """The page. A sweep's jobs share their charts, and each stage has its own, as its steps and losses are its own."""
+    """A sweep's jobs share their charts. Each stage gets its own, since stages differ in their steps and losses."""
     is_sweep = kind == "sweep"
     swept = results.swept_settings(runs) if is_sweep else [{} for _ in runs]
     jobs = [
@@ -74,12 +74,12 @@ def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
             "summary": run.summary,
             "label": ", ".join(f"{name}={value}" for name, value in swept[at].items()) or run.folder.name,
             "colour": colour(at),
-            "course": results.course(run),
+            "notes": results.progress_notes(run),
             "verdict": verdict(run),
             "diagnoses": diagnose(run),
             "held_out": results.held_out_table(run.summary),
             "data": results.data_table(run.summary),
-            "replies": _replies(run),
+            "completions": _completions(run),
             "wrong": read_lines(run.folder / HELD_OUT),
             "settings": (run.folder / "config.yaml").read_text(encoding="utf-8"),
         }
@@ -96,15 +96,15 @@ def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
     )
 
 
-def _replies(run: StoredRun) -> list[dict[str, str]]:
-    """The replies to show: those of the closing summary, or some of the last evaluation's samples."""
+def _completions(run: StoredRun) -> list[dict[str, str]]:
+    """The completions to show: those in the closing summary, or some of the last evaluation's samples."""
     shown = run.summary.replies or []
     folder = run.folder / "rounds" / str(run.rounds[-1].round) if run.rounds else run.folder
     if evaluations(run) and (lines := read_lines(folder / "replies.jsonl")):
-        chosen = lines[:: run.config.sampling.eval_samples][: max(len(shown), _MOST_REPLIES)]
-        shown = [line | {"prompt": _prompt_text(line["prompt"])} for line in chosen]
+        picked = lines[:: run.config.sampling.eval_samples][: max(len(shown), _SHOWN_COMPLETIONS)]
+        shown = [line | {"prompt": _prompt_text(line["prompt"])} for line in picked]
     names = {"before": "before", "after": "after", "reference": "before", "policy": "after", "prompt": "prompt"}
-    return [{names[key]: text for key, text in reply.items() if key in names} for reply in shown]
+    return [{names[key]: text for key, text in entry.items() if key in names} for entry in shown]
 
 
 def _prompt_text(prompt: Content) -> str:

@@ -38,13 +38,13 @@ class Table:
             say(self.note)
 
 
-def _headline(run: StoredRun) -> tuple[str, ...]:
+def _main_metrics(run: StoredRun) -> tuple[str, ...]:
     """The run's main metrics. GRPO's loss is not one, as it stays near 0 however well the model learns."""
     return "eval/reward", *(("train/reward",) if run.config.mode.samples_each_step else ("eval/loss", "train/loss"))
 
 
 def _results(run: StoredRun) -> Metrics:
-    """Each metric's last value. A run that kept its best weights gives their held-out values."""
+    """Each metric's last value. If the run kept its best weights, the held-out values are those of these weights."""
     kept = run.summary.best.eval if run.summary.best else {}
     return run.last_metrics | {f"eval/{name}": value for name, value in kept.items()}
 
@@ -56,7 +56,7 @@ def _ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | 
 
 
 def chosen_metric(run: StoredRun, name: str | None, swept: Collection[str] = ()) -> float | None:
-    """The run's value of the metric `name`, or without a name, of one that compares jobs which differ in `swept`."""
+    """The run's value of the metric `name`, or by default, of a metric that can rank a sweep over `swept`."""
     metrics = _results(run)
     if name is None:
         return metrics.get(_ranking_metric([run], swept) or "")
@@ -68,9 +68,9 @@ def chosen_metric(run: StoredRun, name: str | None, swept: Collection[str] = ())
 
 
 def mixed_models(runs: Sequence[StoredRun]) -> list[str]:
-    """The keys at whose path two jobs found different models.
+    """The keys whose path held different models in two jobs.
 
-    Both the files and the fingerprints must differ, as a fingerprint also follows settings such as the precision.
+    Both the files and the fingerprints must differ, since a fingerprint also depends on settings such as the precision.
     """
     seen = defaultdict(set)
     for run in runs:
@@ -117,7 +117,7 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     finished = [run for run in runs if run.summary.status == "finished"]
     ranking = _ranking_metric(finished, swept[0]) if len(finished) > 1 else None
     names = [run.config.metric or "" for run in runs] + [ranking or ""]
-    names += [name for run in runs for name in _headline(run)] + ["eval/rewards/accuracies", "eval/kl"]
+    names += [name for run in runs for name in _main_metrics(run)] + ["eval/rewards/accuracies", "eval/kl"]
     columns: Columns = {key: [job[key] for job in swept] for key in (swept[0] if swept else ())}
     columns["status"] = [run.summary.status for run in runs]
     columns |= {name: [job.get(name) for job in metrics] for name in names if any(name in job for job in metrics)}
@@ -135,8 +135,8 @@ def _winners(runs: Sequence[StoredRun], name: str) -> tuple[Columns, str]:
         return {}, ""
     top, word = (max(known), "highest") if signs == {1} else (min(known), "lowest")
     count = values.count(top)
-    who = f"The best job is {runs[values.index(top)].folder}, with" if count == 1 else f"{count} jobs share"
-    return {"": ["best" if value == top else "" for value in values]}, f"{who} the {word} {name}: {cell_text(top)}."
+    subject = f"The best job is {runs[values.index(top)].folder}, with" if count == 1 else f"{count} jobs share"
+    return {"": ["best" if value == top else "" for value in values]}, f"{subject} the {word} {name}: {cell_text(top)}."
 
 
 def _best_columns(runs: Sequence[StoredRun]) -> Columns:
@@ -149,7 +149,7 @@ def _best_columns(runs: Sequence[StoredRun]) -> Columns:
 
 def stages_table(runs: Sequence[StoredRun]) -> Table:
     """A row for each stage of a staged run, with its main metric."""
-    names = [next(filter(run.curve, (run.config.metric or "", *_headline(run))), "") for run in runs]
+    names = [next(filter(run.curve, (run.config.metric or "", *_main_metrics(run))), "") for run in runs]
     columns: Columns = {
         "stage": [run.folder.name for run in runs],
         "status": [run.summary.status for run in runs],
@@ -190,12 +190,12 @@ def _evaluations_to_show(summary: Summary) -> dict[str, Metrics]:
     return shown | {f"after step {last:,}" if last else "after": summary.eval or {}}
 
 
-def course(run: StoredRun) -> list[str]:
+def progress_notes(run: StoredRun) -> list[str]:
     """Sentences on where the run began, why it ended early, and which weights it kept."""
     summary, sentences = run.summary, []
     if earlier := summary.continued:
         how = "" if earlier.exact else ", from its weights alone"
-        sentences.append(f"The run goes on from {earlier.folder} after step {earlier.step:,}{how}.")
+        sentences.append(f"The run continues from {earlier.folder} after step {earlier.step:,}{how}.")
     if summary.ended_early:
         sentences.append(f"The run ended early. {summary.ended_early}")
     if best := summary.best:
@@ -220,8 +220,8 @@ def show_summary(run: StoredRun) -> None:
     summary = run.summary
     if table := held_out_table(summary):
         table.show()
-    for reply in summary.replies or []:
-        for name, text in reply.items():
+    for entry in summary.replies or []:
+        for name, text in entry.items():
             say(f"\n{name.capitalize()}:", "bold")
             say(text if len(text) <= 600 else "..." + text[-600:])
     diagnoses = diagnose(run)
@@ -239,7 +239,7 @@ def show_summary(run: StoredRun) -> None:
         say(f"\n{summary.steps:,} steps in the {summary.layout} layout, at {rates}.")
     if (reference := summary.reference) and reference.scored + reference.cached:
         say(f"Reference: {reference.scored:,} sequences scored, {reference.cached:,} from the cache.")
-    for sentence in course(run):
+    for sentence in progress_notes(run):
         say(sentence)
     say(f"Results are in {run.folder}")
     if found := verdict(run):

@@ -1,1 +1,1 @@
-"""A file for each `task`."""
+"""One module for each `task` other than training."""

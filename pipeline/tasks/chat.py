@@ -1,6 +1,6 @@
 """`task=chat`: talking to a model, and to its reference beside it.
 
-The replies go to the standard output, and all else to the standard error.
+The replies go to stdout, and every other message goes to stderr.
 """
 
 import io
@@ -38,11 +38,11 @@ from trainers.scoring.loaded import LoadedModel
 log = logging.getLogger("preftune")
 
 _SCORING_LENGTH = 1024
-_NO_CONTEXT = 2**20  # for a model that names no limit
+_UNLIMITED_CONTEXT = 2**20  # for a model that names no limit
 _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
 _HELP = (
-    "/system TEXT sets a system prompt, /reset starts anew, and /exit or Ctrl-D leaves. Ctrl-C stops a reply.\n"
-    "End a line with \\ to go on in the next, and write // for a / at the start."
+    "/system TEXT sets a system prompt, /reset starts over, and /exit or Ctrl-D quits. Ctrl-C stops a reply.\n"
+    "End a line with \\ to continue it, and write // for a / at the start."
 )
 
 
@@ -50,10 +50,10 @@ def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
     with patch.object(console, "stderr", True):
-        speakers = _load(_settings(config), ranks)
+        chat_models = _load(_settings(config), ranks)
         try:
-            _converse(speakers, config.seed, interactive=sys.stdin.isatty())
-        except BrokenPipeError:  # whatever read the replies has had enough, and the last flush must not fail too
+            _chat_loop(chat_models, config.seed, interactive=sys.stdin.isatty())
+        except BrokenPipeError:  # the reader has closed the pipe, and the flush at exit must not fail too
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -68,12 +68,12 @@ def _settings(config: Config) -> Config:
     for files in _files(config).values():
         require_language_model(files)
     if "data.max_length" in config.auto:
-        config.data.max_length = run_context(config) or _NO_CONTEXT
+        config.data.max_length = run_context(config) or _UNLIMITED_CONTEXT
     return config
 
 
 def _model_path(config: Config) -> str:
-    """`run_dir` names the model, unless `model.path` names another than the one that this run started from."""
+    """`run_dir` names the model, unless `model.path` names a model other than the one that this run started from."""
     path = config.model.path
     if not config.run_dir:
         return path
@@ -89,14 +89,14 @@ def _model_path(config: Config) -> str:
 
 
 def _files(config: Config) -> dict[str, ModelFiles]:
-    """The models that reply, by their labels. A lone one has none."""
+    """The models that reply, by their labels. A single model has an empty label."""
     if config.model.reference is None:
         return {"": policy_files(config)}
     return {"policy": policy_files(config), "reference": reference_files(config)}
 
 
 @dataclass
-class _Speaker:
+class _ChatModel:
     label: str
     model: LoadedModel
     conversation: Conversation
@@ -105,22 +105,22 @@ class _Speaker:
     cache: PromptCache | None
 
     def ask(self, question: str) -> ChatPrompt:
-        """The prompt for a question. A conversation that has outgrown its room loses the older half of what fits.
+        """The prompt for a question. If the history is too long, the older half of the turns that fit is dropped too.
 
-        Any loss at the start makes the model read all the rest again, which would otherwise happen in every turn.
+        Dropping turns invalidates the prompt cache, so dropping just enough would cost a full prefill in every turn.
         """
-        asked, turns = self.conversation.ask(question), self.conversation.turns
-        if len(asked.earlier) == len(turns):
-            return asked
+        prompt, turns = self.conversation.ask(question), self.conversation.turns
+        if len(prompt.earlier) == len(turns):
+            return prompt
         shorter = copy(self.conversation)
-        shorter.turns = asked.earlier[len(asked.earlier) // 4 * 2 :]
+        shorter.turns = prompt.earlier[len(prompt.earlier) // 4 * 2 :]
         return shorter.ask(question)
 
-    def reply(self, asked: ChatPrompt, seed: list[int], *, interactive: bool) -> None:
-        """Write the reply as it is drawn, and keep it. At a terminal, Ctrl-C ends it there."""
+    def reply(self, prompt: ChatPrompt, seed: list[int], *, interactive: bool) -> None:
+        """Write the reply as it is sampled, and add it to the history. At a terminal, Ctrl-C stops the reply."""
         limit, conversation, stops = self.sampling.max_new_tokens, self.conversation, self.model.stop_ids()
-        self._tell_of_losses(asked)
-        room = min(limit, conversation.context - len(asked.ids))
+        self._warn_of_truncation(prompt)
+        room = min(limit, conversation.context - len(prompt.ids))
         settings = replace(self.sampling, max_new_tokens=room)
         sampler = SamplingEngine(self.model.scorer, settings, stops, len(conversation.tokenizer))
         ids: list[int] = []
@@ -131,29 +131,29 @@ class _Speaker:
             finished = token in stops
             if not finished:
                 ids.append(token)
-                whole = conversation.text(asked, ids).rstrip("\ufffd")  # a character's last bytes may be yet to come
+                whole = conversation.text(prompt, ids).rstrip("\ufffd")  # a character's last bytes may follow
                 new, shown = whole[len(shown) :], max(shown, whole, key=len)
                 _write(new)
 
-        ending = f"cut at sampling.max_new_tokens={room}" if room == limit else "cut at the context's end"
+        ending = f"truncated at sampling.max_new_tokens={room}" if room == limit else "truncated at the context's end"
         _write(f"{self.label}: " if self.label else "")
         with _until_ctrl_c(interactive) as stopped:
-            sampler.stream(asked.ids, seed, show, self.cache, self.repetition_penalty)
-        text = conversation.text(asked, ids)
+            sampler.stream(prompt.ids, seed, show, self.cache, self.repetition_penalty)
+        text = conversation.text(prompt, ids)
         _write(text[len(shown) :] + "\n")
         if not finished:
             say(f"[{'stopped' if stopped else ending}]", "dim")
-        conversation.add(asked, text, finished=finished)
+        conversation.add(prompt, text, finished=finished)
 
-    def _tell_of_losses(self, asked: ChatPrompt) -> None:
+    def _warn_of_truncation(self, prompt: ChatPrompt) -> None:
         who, room = f"the {self.label or 'model'}", f"A prompt has room for {self.conversation.room:,} tokens"
-        if lost := (len(self.conversation.turns) - len(asked.earlier)) // 2:
+        if lost := (len(self.conversation.turns) - len(prompt.earlier)) // 2:
             say(f"[{room}, so {who} no longer sees the oldest {lost} of its exchanges.]", "yellow")
-        if asked.is_cut:
+        if prompt.is_cut:
             say(f"[{room}, so {who} sees only the end of this question.]", "yellow")
 
 
-def _load(config: Config, ranks: Ranks) -> list[_Speaker]:
+def _load(config: Config, ranks: Ranks) -> list[_ChatModel]:
     vocabulary, data = load_vocabulary(config), config.data
     tokenizer = vocabulary.tokenizer
     style = choose_style(config, tokenizer)
@@ -163,33 +163,33 @@ def _load(config: Config, ranks: Ranks) -> list[_Speaker]:
         raise UserError(f"{config.model.path} has no chat template. Leave out data.chat, or set data.template.")
     if data.template:
         install_template(tokenizer, data.template)
-    # The reference draws as the policy does, so that their replies part only where the models differ.
+    # The reference uses the policy's sampling settings, so that their replies differ only where the models differ.
     sampling, penalty = own_sampling(policy_files(config), config.sampling, config.auto)
     if "sampling.max_new_tokens" in config.auto:
         # A reply may take all that its prompt leaves of the context, and not only half.
-        unlimited = replace(style.applied_to(data), max_length=_NO_CONTEXT)
+        unlimited = replace(style.applied_to(data), max_length=_UNLIMITED_CONTEXT)
         template = tokenizer.chat_template if style.form == TEMPLATE else None
         sampling.max_new_tokens = int(max_new_tokens(unlimited, template).value)
-    _tell_of_sampling(sampling, penalty)
+    _show_sampling(sampling, penalty)
     reserve = min(sampling.max_new_tokens, data.max_length // 2)
     sides = {label: Conversation(tokenizer, data, style, reserve, vocabulary.stops) for label in _files(config)}
     # Loading plans for scoring at this length, which a chat never does.
     config = replace(config, data=replace(data, max_length=min(data.max_length, _SCORING_LENGTH)))
     models = {label: LoadedModel(config, files, vocabulary, ranks) for label, files in _files(config).items()}
     return [
-        _Speaker(label, model, sides[label], sampling, penalty, PromptCache.of(model.scorer))
+        _ChatModel(label, model, sides[label], sampling, penalty, PromptCache.of(model.scorer))
         for label, model in models.items()
     ]
 
 
-def _tell_of_sampling(sampling: Sampling, penalty: float) -> None:
-    cuts = [name for name in ("top_k", "top_p", "min_p") if getattr(sampling, name) != getattr(Sampling, name)]
-    names = ["temperature", *(cuts if sampling.temperature else ())]
-    told = " ".join(f"sampling.{name}={getattr(sampling, name):g}" for name in names)
-    say(f"Replies are drawn with {told}{f' and a repetition penalty of {penalty:g}' if penalty != 1 else ''}.", "dim")
+def _show_sampling(sampling: Sampling, penalty: float) -> None:
+    filters = [name for name in ("top_k", "top_p", "min_p") if getattr(sampling, name) != getattr(Sampling, name)]
+    names = ["temperature", *(filters if sampling.temperature else ())]
+    shown = " ".join(f"sampling.{name}={getattr(sampling, name):g}" for name in names)
+    say(f"Sampling with {shown}{f' and a repetition penalty of {penalty:g}' if penalty != 1 else ''}.", "dim")
 
 
-def _converse(speakers: list[_Speaker], seed: int, *, interactive: bool) -> None:
+def _chat_loop(chat_models: list[_ChatModel], seed: int, *, interactive: bool) -> None:
     if interactive:
         say(_HELP, "dim")
     number = 0
@@ -198,20 +198,20 @@ def _converse(speakers: list[_Speaker], seed: int, *, interactive: bool) -> None
             if command := _COMMAND.fullmatch(line.strip()):
                 if command[1] in ("exit", "quit"):
                     return
-                _obey(command[1], command[2] or "", [speaker.conversation for speaker in speakers])
+                _run_command(command[1], command[2] or "", [model.conversation for model in chat_models])
                 continue
             question = line[1:] if line.startswith("//") else line
-            prompts = [speaker.ask(question) for speaker in speakers]
+            prompts = [model.ask(question) for model in chat_models]
         except Drop as reason:
-            log.warning(f"{excerpt(line)} is left out: {_explained(reason)}")
+            log.warning(f"{excerpt(line)} is left out: {_explain(reason)}")
             continue
-        for speaker, asked in zip(speakers, prompts, strict=True):
-            # Both draw with the same numbers, so that their replies part only where the models differ.
-            speaker.reply(asked, [seed, number], interactive=interactive)
+        for model, prompt in zip(chat_models, prompts, strict=True):
+            # Both models use the same seed, so that their replies differ only where the models differ.
+            model.reply(prompt, [seed, number], interactive=interactive)
         number += 1
 
 
-def _obey(name: str, text: str, conversations: list[Conversation]) -> None:
+def _run_command(name: str, text: str, conversations: list[Conversation]) -> None:
     if name == "system":
         for conversation in conversations:
             conversation.set_system(text)
@@ -223,45 +223,45 @@ def _obey(name: str, text: str, conversations: list[Conversation]) -> None:
     elif name == "help":
         say(_HELP, "dim")
     else:
-        raise Drop(f"it is no command.\n{_HELP.removesuffix('.')}")
+        raise Drop(f"it is not a command.\n{_HELP.removesuffix('.')}")
 
 
-def _explained(reason: Drop) -> str:
+def _explain(reason: Drop) -> str:
     cause = f" ({first_line(reason.__cause__)})" if reason.__cause__ else ""
-    remedy = " If it is meant, set data.control_tokens=keep." if "control token" in str(reason) else ""
+    remedy = " If that is intended, set data.control_tokens=keep." if "control token" in str(reason) else ""
     return f"{reason}{cause}.{remedy}"
 
 
 def _lines(interactive: bool) -> Iterator[str]:
-    """What the user says, until the input ends or Ctrl-C is pressed. A line that ends in a backslash goes on."""
+    """The user's messages, until the input ends or Ctrl-C is pressed. A trailing backslash continues a line."""
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # such a line is refused by itself
+        sys.stdin.reconfigure(errors="surrogateescape")  # an undecodable line is skipped, and the chat continues
     prompts = interactive and sys.stdout.isatty()
     if prompts:
         with suppress(ImportError):
             import readline  # noqa: F401  (it gives `input` editing and a history)
-    begun = ""
+    pending = ""
     while True:
         line = None
         with suppress(EOFError), _until_ctrl_c(interactive):
-            line = input(("... " if begun else "\n> ") if prompts else "").removeprefix("\ufeff").removesuffix("\r")
+            line = input(("... " if pending else "\n> ") if prompts else "").removeprefix("\ufeff").removesuffix("\r")
         if line is None:
             break
         if line.endswith("\\"):
-            begun += line[:-1] + "\n"
+            pending += line[:-1] + "\n"
             continue
-        said, begun = begun + line, ""
-        if said.strip():
-            yield said
+        message, pending = pending + line, ""
+        if message.strip():
+            yield message
     if interactive:
         say("")
-    elif begun.strip():
-        yield begun
+    elif pending.strip():
+        yield pending
 
 
 @contextmanager
 def _until_ctrl_c(interactive: bool) -> Iterator[list[int]]:
-    """At a terminal, Ctrl-C ends only the block, and is then in the list. Elsewhere it ends the job, as usual."""
+    """At a terminal, Ctrl-C ends only the block, and is recorded in the yielded list. Otherwise it ends the job."""
     pressed: list[int] = []
     try:
         yield pressed

@@ -11,10 +11,10 @@ from pipeline.config.rules import Choice
 from pipeline.config.usage import refuse_keys_that_need
 from pipeline.evaluation.evaluator import Evaluator, completions_file
 from pipeline.evaluation.examples import LossEvaluator
-from pipeline.evaluation.greedy import BesideReference
+from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.prompt_style import choose_style
 from pipeline.evaluation.sampled import SampleEvaluator, choose_prompts, evaluators_with_reward
-from pipeline.evaluation.settings import with_settings_of
+from pipeline.evaluation.settings import with_run_settings
 from pipeline.process.console import say
 from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
 from pipeline.runs.metrics import prefixed
@@ -36,16 +36,16 @@ log = logging.getLogger("preftune")
 
 
 def take_settings_of_run(run: Run) -> None:
-    """Measure a run's model as the run did. Other rows than the run's are all measured, unless a share is given."""
+    """Measure a run's model as the run did. Of any other data, all rows are measured by default."""
     config = run.config
     trained = run_that_saved(config.model.path)
-    if trained and run.earlier.status != "finished":  # a finished evaluation has them in its own settings
-        run.config = config = with_settings_of(trained, config)
+    if trained and run.earlier.status != "finished":  # a finished evaluation has stored the inherited settings
+        run.config = config = with_run_settings(trained, config)
         run.summary.mode = config.mode.name
     if "data.eval_fraction" in config.auto and config.data.max_eval_examples is None:
         config.data.max_eval_examples = config.data.max_examples
-    unasked = {"data.eval_fraction": Choice(0.0, "no rows are trained on, so all are measured")}
-    settle(config, unasked | {"mode.balance": Choice(False, "there are no training labels to count")})
+    defaults = {"data.eval_fraction": Choice(0.0, "no rows are trained on, so all are measured")}
+    settle(config, defaults | {"mode.balance": Choice(False, "there are no training labels to count")})
 
 
 def evaluate(run: Run) -> None:
@@ -56,8 +56,8 @@ def evaluate(run: Run) -> None:
         evaluators = evaluators_with_reward(run, data, rollouts, grader)
     else:
         objective = make_objective(config.mode)
-        is_bare = not config.mode.trains_reward_model and has_only_prompts(config.data, objective.view)
-        data, evaluators = _on_prompts(run) if is_bare else _on_completions(run, objective)
+        prompt_only = not config.mode.trains_reward_model and has_only_prompts(config.data, objective.view)
+        data, evaluators = _on_prompts(run) if prompt_only else _on_completions(run, objective)
     if not len(data.held_out):
         raise UserError("There are no held-out examples. Name the rows to measure, as in data.eval_path=FILE.")
     sampled = next((each for each in evaluators if isinstance(each, SampleEvaluator)), None)
@@ -78,8 +78,8 @@ def evaluate(run: Run) -> None:
         say(f"The completions of {len(sampled.prompts):,} prompts are in {run.folder / completions_file(TrainState())}")
         if metrics["finished"] < 0.5:
             run.warn(
-                f"{1 - metrics['finished']:.0%} of the policy's replies are cut at sampling.max_new_tokens="
-                f"{config.sampling.max_new_tokens}. To read them whole, raise that, in another run_dir."
+                f"{1 - metrics['finished']:.0%} of the policy's completions are truncated at "
+                f"sampling.max_new_tokens={config.sampling.max_new_tokens}. Raise it, in another run_dir."
             )
 
 
@@ -90,11 +90,11 @@ def _on_completions(run: Run, objective: Objective) -> tuple[RunData, list[Evalu
     if config.mode.balance:
         objective = weigh_classes(run, data.train.table)
     loss = LossEvaluator(run, objective, data.held_out)
-    return data, [loss, BesideReference(run, loss.step.examples)]
+    return data, [loss, ReferenceComparison(run, loss.step.examples)]
 
 
 def _on_prompts(run: Run) -> tuple[RunData, list[Evaluator]]:
-    """The prompts as a chat would put them."""
+    """For rows that hold only a prompt. The prompts are formatted as in a chat."""
     config = run.config
     refuse_keys_that_need(config, SCORING)
     for files in (policy_files(config), reference_files(config)):
@@ -103,9 +103,11 @@ def _on_prompts(run: Run) -> tuple[RunData, list[Evaluator]]:
     note(run, choose_reply_length(config, vocabulary.tokenizer))
     if config.sampling.max_new_tokens >= config.data.max_length:
         raise UserError("sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length.")
-    request = replace(prompt_request(config), style=choose_style(config, vocabulary.tokenizer))
-    data = prepare_data(run, request, vocabulary)
-    if cut := sum(data.held_out.column("truncated")):
-        run.warn(f"{cut:,} prompts are cut to leave room for a reply. To keep them whole, raise data.max_length.")
+    spec = replace(prompt_request(config), style=choose_style(config, vocabulary.tokenizer))
+    data = prepare_data(run, spec, vocabulary)
+    if truncated := sum(data.held_out.column("truncated")):
+        run.warn(
+            f"{truncated:,} prompts are truncated to leave room for a completion. Raise data.max_length to keep them."
+        )
     prompts = choose_prompts(data.held_out, config.sampling.eval_prompts)
     return data, [SampleEvaluator(run, prompts, Rollouts(run, data), None)]

@@ -26,54 +26,54 @@ from trainers.training.checkpoints import Checkpoint, Checkpoints
 log = logging.getLogger("preftune")
 
 
-def export(request: Config, ranks: Ranks) -> None:
-    """Write exports/<name>/model/ in the run's folder, or upload a model. The run may be going on meanwhile."""
-    weights = _named(request, ranks) if request.checkpoint else _of_run(request, ranks)
-    destination = _destination(weights, request)
-    model = ranks.on_main(lambda: _ready(weights, destination, request))
-    if request.hub.id:
+def export(config: Config, ranks: Ranks) -> None:
+    """Write exports/<name>/model/ in the run's folder, or upload a model. The run may still be training."""
+    weights = _named_weights(config, ranks) if config.checkpoint else _run_weights(config, ranks)
+    destination = _destination(weights, config)
+    model = ranks.on_main(lambda: _existing_model(weights, destination, config))
+    if config.hub.id:
         if model:
-            ranks.on_main(partial(_require_fit_for_upload, model, request))
-        ranks.on_main(partial(prepare_repository, request.hub))
+            ranks.on_main(partial(_require_uploadable, model, config))
+        ranks.on_main(partial(prepare_repository, config.hub))
     elif model:
         say(f"The run's model is {model}, which needs no export. To upload it, add hub.id=YOU/NAME.")
-    written = model or write_export(weights, destination, request, ranks)
-    if repo := request.hub.id:
+    written = model or write_export(weights, destination, config, ranks)
+    if repo := config.hub.id:
         ranks.on_main(lambda: upload(repo, written, _card(written, run_around(weights.path.resolve().parent))))
 
 
-def _named(request: Config, ranks: Ranks) -> Weights:
+def _named_weights(config: Config, ranks: Ranks) -> Weights:
     """The checkpoint or the model folder that `checkpoint` names."""
-    named = user_path(str(request.checkpoint))
+    named = user_path(str(config.checkpoint))
     if is_model_folder(named):
-        if not request.hub.id:
+        if not config.hub.id:
             raise UserError(f"{named} is a model folder already. To upload it, add hub.id=YOU/NAME.")
     elif is_run(named):
         raise UserError(f"checkpoint={named} is a run's folder. Give it as run_dir instead.")
     elif damage := Checkpoint(named).damage(ranks):
-        raise UserError(f"{request.checkpoint} is no whole checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
+        raise UserError(f"{config.checkpoint} is not a complete checkpoint: {damage}. Name a RUN/checkpoints/step-N.")
     return Weights(named)
 
 
-def _of_run(request: Config, ranks: Ranks) -> Weights:
+def _run_weights(config: Config, ranks: Ranks) -> Weights:
     """The weights that stand for the run in `run_dir`."""
-    folder = RunRef.named(user_path(str(request.run_dir)), "run_dir", reward=request.mode.trains_reward_model).folder
+    folder = RunRef.named(user_path(str(config.run_dir)), "run_dir", reward=config.mode.trains_reward_model).folder
     if is_model_folder(folder):
         raise UserError(f"run_dir={folder} is a model's folder. To upload it, give it as checkpoint instead.")
     if not (weights := RunRef(folder).weights()):
         raise UserError(
-            f"{folder} holds no model and no whole checkpoint. Name a training run that has finished, or has reached "
-            "train.save_every steps."
+            f"{folder} holds no model and no complete checkpoint. Name a training run that has finished, or has "
+            "reached train.save_every steps."
         )
     if not weights.is_checkpoint:
-        ranks.on_main(lambda: _require_whole(weights.path, Checkpoints(folder / "checkpoints", ranks, keep=1)))
+        ranks.on_main(lambda: _require_complete(weights.path, Checkpoints(folder / "checkpoints", ranks, keep=1)))
     else:
-        say(f"The run in {folder} has saved no model, so its checkpoint {weights.path} is taken.")
+        say(f"The run in {folder} has saved no model, so its checkpoint {weights.path} is used.")
     return weights
 
 
-def _require_whole(model: Path, checkpoints: Checkpoints) -> None:
-    """Refuse a finished run's model of which some is gone."""
+def _require_complete(model: Path, checkpoints: Checkpoints) -> None:
+    """Refuse a finished run's model if any of its files is missing or truncated."""
     folder = checkpoints.folder.parent
     summary = read_summary(folder)
     own = {name: size for name, size in (summary.outputs or {}).items() if (folder / name).parent == model}
@@ -81,27 +81,27 @@ def _require_whole(model: Path, checkpoints: Checkpoints) -> None:
         require_outputs(read_config(folder / "config.yaml"), replace(summary, outputs=own), checkpoints)
 
 
-def _destination(weights: Weights, request: Config) -> Path:
-    if request.checkpoint and request.run_dir and user_path(request.run_dir).resolve() != weights.run_folder:
-        return user_path(request.run_dir)
+def _destination(weights: Weights, config: Config) -> Path:
+    if config.checkpoint and config.run_dir and user_path(config.run_dir).resolve() != weights.run_folder:
+        return user_path(config.run_dir)
     return weights.export_folder
 
 
-def _ready(weights: Weights, destination: Path, request: Config) -> Path | None:
-    """The model that serves as it is, if there is one. Any other model in the way of an export is refused."""
-    wanted = "adapter" if request.model.save_merged is False else "model"
+def _existing_model(weights: Weights, destination: Path, config: Config) -> Path | None:
+    """A saved model that needs no export, if there is one. An export never overwrites another model."""
+    wanted = "adapter" if config.model.save_merged is False else "model"
     if not weights.is_checkpoint:
-        if request.checkpoint:
+        if config.checkpoint:
             return weights.path
         if wanted == "adapter" and is_model_folder(weights.adapter):
             return weights.adapter
-        if weights.path.name != "adapter" and (request.model.save_dtype != "bf16" or _is_in_bf16(weights.path)):
+        if weights.path.name != "adapter" and (config.model.save_dtype != "bf16" or _is_in_bf16(weights.path)):
             return weights.path
-    if request.hub.id and destination == weights.export_folder and (destination / wanted).exists():
+    if config.hub.id and destination == weights.export_folder and (destination / wanted).exists():
         return destination / wanted
     for folder in (destination / "model", destination / "adapter"):
         if folder.exists():
-            as_it_is = f" To upload it as it is, set checkpoint={folder}." if request.hub.id else ""
+            as_it_is = f" To upload it as it is, set checkpoint={folder}." if config.hub.id else ""
             other = ", or set checkpoint and another run_dir" if weights.is_checkpoint else ""
             raise UserError(f"{folder} exists already. Move it{other}.{as_it_is}")
     return None
@@ -113,8 +113,8 @@ def _is_in_bf16(model: Path) -> bool:
     return False
 
 
-def _require_fit_for_upload(model: Path, request: Config) -> None:
-    """Refuse a saved model that is not whole, is not of the type asked for, or would not load from the hub."""
+def _require_uploadable(model: Path, config: Config) -> None:
+    """Refuse a saved model that is incomplete, lacks the requested dtype, or would not load from the hub."""
     is_adapter = (model / "adapter_config.json").exists()
     index = model / "model.safetensors.index.json"
     try:
@@ -124,10 +124,10 @@ def _require_fit_for_upload(model: Path, request: Config) -> None:
             with safe_open(model / name, "pt"):  # which compares the file's size with its header
                 pass
     except (OSError, ValueError, KeyError, SafetensorError) as error:
-        raise UserError(f"{model} is no whole model: {first_line(error)}. Restore it, or name a checkpoint.") from None
-    if request.model.save_dtype == "bf16" and not _is_in_bf16(model):
+        raise UserError(f"{model} is incomplete: {first_line(error)}. Restore it, or name a checkpoint.") from None
+    if config.model.save_dtype == "bf16" and not _is_in_bf16(model):
         raise UserError(
-            f"{model} is not in bf16, and would go up as it is. Leave model.save_dtype out, "
+            f"{model} is not in bf16, and would be uploaded as it is. Leave model.save_dtype out, "
             "or convert its run's weights: name the run as run_dir, after moving any earlier export away."
         )
     if is_adapter and not is_on_the_hub(saved.get("base_model_name_or_path")):
@@ -138,9 +138,9 @@ def _require_fit_for_upload(model: Path, request: Config) -> None:
 
 
 def _card(model: Path, run_folder: Path | None) -> str | None:
-    """The folder's own card, with any edits, and without what earlier releases wrote of its run's files."""
+    """The folder's own card, with any edits, but without the private values that earlier releases wrote into it."""
     if not (model / CARD).exists():
-        log.warning(f"{model} has no {CARD}, so it goes up without a card.")
+        log.warning(f"{model} has no {CARD}, so it is uploaded without a card.")
         return None
     card = (model / CARD).read_text(encoding="utf-8", errors="replace")
     if not run_folder or not (run_folder / "config.yaml").exists():

@@ -29,10 +29,10 @@ def inspect(run: Run) -> None:
     run.start()
     tokenizer, first = data.vocabulary.tokenizer, data.train.examples(_WRITTEN)
     run.write_lines("examples.jsonl", [_line(example, tokenizer) for example in first])
-    run.summary.inspect = figures = measure(data.train, data.held_out, config.train.batch_size)
+    run.summary.inspect = stats = measure(data.train, data.held_out, config.train.batch_size)
     assert run.summary.data
     _show_sources(run.summary.data)
-    _show_figures(figures)
+    _show_stats(stats)
     say("\nExamples, with the trained tokens in green between ⟦ and ⟧", "bold")
     for example in first[:_SHOWN]:
         _show_example(example, tokenizer)
@@ -114,10 +114,10 @@ def _show_sources(data: DataSummary) -> None:
     rows = [
         ["rows read", train.rows, held_out.rows],
         ["examples kept", train.examples, held_out.examples],
-        ["examples cut", train.truncated, held_out.truncated],
+        ["examples truncated", train.truncated, held_out.truncated],
     ]
     if train.lost_tokens or held_out.lost_tokens:
-        rows.append(["tokens lost to the length", f"{train.lost_tokens:.1%}", f"{held_out.lost_tokens:.1%}"])
+        rows.append(["tokens lost to the length limit", f"{train.lost_tokens:.1%}", f"{held_out.lost_tokens:.1%}"])
     if train.repeated or held_out.repeated:
         rows.append(["repeated by the mix", train.repeated, held_out.repeated])
     if train.unused or held_out.unused:
@@ -127,27 +127,27 @@ def _show_sources(data: DataSummary) -> None:
     show_table("Rows", ["", "train", "eval"], rows)
 
 
-def _show_figures(figures: dict[str, Any]) -> None:
+def _show_stats(stats: dict[str, Any]) -> None:
     for name in ("prompt", "response"):
-        if bins := figures[f"{name}_lengths"]:
+        if bins := stats[f"{name}_lengths"]:
             say(f"\n{name.capitalize()} lengths, in tokens", "bold")
             tallest = max(item["count"] for item in bins)
             for item in bins:
                 say(f"{item['from']:>6}-{item['to']:<6}{item['count']:>8,} {'#' * round(40 * item['count'] / tallest)}")
     say("")
-    if labelled := figures["desirable"] + figures["undesirable"]:
-        share = figures["desirable"] / labelled
-        say(f"Classes: {figures['desirable']:,} desirable ({share:.0%}), {figures['undesirable']:,} undesirable.")
-    if figures["pairs"]:
-        longer = figures["chosen_longer"] / figures["pairs"]
-        say(f"The chosen reply is the longer in {longer:.0%} of {figures['pairs']:,} pairs.")
-    say(f"Duplicate examples: {figures['duplicates']:,}.")
-    say(f"Prompts shared by train and eval: {figures['prompts_shared_with_eval']:,}.")
-    if padded := figures["padded_tokens"]:
-        packed = figures["packed_tokens"]
+    if labelled := stats["desirable"] + stats["undesirable"]:
+        share = stats["desirable"] / labelled
+        say(f"Classes: {stats['desirable']:,} desirable ({share:.0%}), {stats['undesirable']:,} undesirable.")
+    if stats["pairs"]:
+        longer = stats["chosen_longer"] / stats["pairs"]
+        say(f"The chosen completion is longer in {longer:.0%} of {stats['pairs']:,} pairs.")
+    say(f"Duplicate examples: {stats['duplicates']:,}.")
+    say(f"Prompts shared by train and eval: {stats['prompts_shared_with_eval']:,}.")
+    if padded := stats["padded_tokens"]:
+        packed = stats["packed_tokens"]
         say(
             f"Packing computes {packed:,} tokens and saves {1 - packed / padded:.0%} of the {padded:,} in padded "
-            f"batches ({figures['unpadded_tokens']:,} without their padding)."
+            f"batches ({stats['unpadded_tokens']:,} without their padding)."
         )
 
 
@@ -168,7 +168,7 @@ def _show_example(example: Example, tokenizer: Tokenizer) -> None:
             place = f", in place of the prompt's last {path.back} tokens" if path.back else ""
             line = Text.assemble((f"{name}{part}{place}: ", "bold"))
             marked = zip(path.ids, path.mask or [True] * len(path.ids), strict=True)
-            for trained, stretch in groupby(marked, key=lambda item: item[1]):
-                piece = text([token for token, _ in stretch])
+            for trained, span in groupby(marked, key=lambda item: item[1]):
+                piece = text([token for token, _ in span])
                 line.append(f"⟦{piece}⟧" if trained else piece, "green" if trained else "dim")
             console.print(line, soft_wrap=True)

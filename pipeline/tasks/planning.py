@@ -27,11 +27,11 @@ from trainers.models.vocabulary import Vocabulary
 
 
 def plan(run: Run) -> None:
-    demand, assumed = _demand(run)
-    sizer = sizer_of(run, demand)
+    profile, assumed = _data_profile(run)
+    sizer = sizer_of(run, profile)
     workload = sizer(run.config)
-    split = choose(workload, workload.of_steps)
-    estimate, device = workload.estimate(split), workload.device
+    setting = choose(workload, workload.of_steps)
+    estimate, device = workload.estimate(setting), workload.device
     fits, marginal = bool(estimate.peak <= device.memory), is_marginal(estimate.peak, device.memory)
     advice = advise(workload, sizer) if marginal or not fits else None
     run.start()
@@ -45,10 +45,10 @@ def plan(run: Run) -> None:
         "phase": estimate.phase,
         "parts": {name: _gb(size) for name, size in estimate.parts.items()},
         "phases": {name: _gb(sum(parts.values())) for name, parts in estimate.phases.items()},
-        "micro_tokens": split.micro_tokens,
-        "checkpointing": str(split.checkpointing),
-        "steps": demand.steps,
-        "tokens": demand.tokens,
+        "micro_tokens": setting.micro_tokens,
+        "checkpointing": str(setting.checkpointing),
+        "steps": profile.steps,
+        "tokens": profile.tokens,
         "fits": fits,
         "marginal": marginal,
         "advice": advice.overrides if advice else [],
@@ -56,7 +56,7 @@ def plan(run: Run) -> None:
     }
     if assumed:
         say(assumed)
-    _show(workload, demand, split, estimate)
+    _show(workload, profile, setting, estimate)
     _show_verdict(workload, estimate, fits, advice)
 
 
@@ -64,8 +64,8 @@ def _gb(size: float) -> float:
     return round(float(size) / 1e9, 3)
 
 
-def _demand(run: Run) -> tuple[DataProfile, str | None]:
-    """What the data ask, and what had to be assumed of them."""
+def _data_profile(run: Run) -> tuple[DataProfile, str | None]:
+    """The lengths and steps of the data, and a sentence on what was assumed if the model has no tokenizer."""
     config, algorithm = run.config, make_algorithm(run.config)
     files = policy_files(config)
     if "data.max_length" not in config.auto:
@@ -73,27 +73,27 @@ def _demand(run: Run) -> tuple[DataProfile, str | None]:
     try:
         files.tokenizer()
     except UserError as error:
-        demand, examples = _longest_possible(config, 2 if algorithm.request.view == "pairs" else 1)
+        profile, examples = _worst_case_profile(config, 2 if algorithm.request.view == "pairs" else 1)
         cause = first_line(error) if files.file("tokenizer_config.json") else f"{files.path} has no tokenizer."
         length = f"data.max_length={config.data.max_length}"
-        return demand, f"{cause} So the plan assumes that each row gives one example, and that {examples} {length}."
+        return profile, f"{cause} So the plan assumes that each row gives one example, and that {examples} {length}."
     return algorithm.plan(run, prepare_data(run, algorithm.request), Fork()), None
 
 
-def _longest_possible(config: Config, replies: int) -> tuple[DataProfile, str]:
-    train, data, vocabulary = config.train, config.data, _stand_in_vocabulary(config)
+def _worst_case_profile(config: Config, completions: int) -> tuple[DataProfile, str]:
+    train, data, vocabulary = config.train, config.data, _placeholder_vocabulary(config)
     if config.mode.is_online:
         count = config.mode.prompts if config.mode.has_rounds else _training_rows(config)
         prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
         return DataProfile.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
     steps = total_steps(config, _training_rows(config))
-    lengths = Lengths.at_most(data, replies, train.batch_size * min(steps, 1024))
-    demand = DataProfile.of_steps(config, vocabulary, lengths, steps, data.min_prompt_length)
-    return demand, "each of a pair's replies fills" if replies == 2 else "each fills"
+    lengths = Lengths.at_most(data, completions, train.batch_size * min(steps, 1024))
+    profile = DataProfile.of_steps(config, vocabulary, lengths, steps, data.min_prompt_length)
+    return profile, "each completion of a pair fills" if completions == 2 else "each fills"
 
 
-def _stand_in_vocabulary(config: Config) -> Vocabulary:
-    """One that builds the same weights. A reward model gains a token, unless it has one of its own for padding."""
+def _placeholder_vocabulary(config: Config) -> Vocabulary:
+    """A vocabulary that gives the same weight shapes. A reward model gains a token unless it has a padding token."""
     tokenizer, text = tiny_tokenizer(), policy_files(config).config().get_text_config()
     padding = getattr(text, "pad_token_id", None)
     gains = config.mode.trains_reward_model and padding in (None, *np.ravel(getattr(text, "eos_token_id", ())))
@@ -109,7 +109,7 @@ def _training_rows(config: Config) -> int:
     return int(min(total, data.max_examples or total))
 
 
-def _show(workload: Workload, demand: DataProfile, split: MemorySetting, estimate: Estimate) -> None:
+def _show(workload: Workload, profile: DataProfile, setting: MemorySetting, estimate: Estimate) -> None:
     phases, model = estimate.phases, workload.model
     found = dict.fromkeys(name for parts in (estimate.parts, *phases.values()) for name in parts)
     names = sorted(found, key=lambda name: name == OVERHEAD)
@@ -120,8 +120,10 @@ def _show(workload: Workload, demand: DataProfile, split: MemorySetting, estimat
     say(f"\n{model.weights:,} weights, and {sum(model.trained):,} to train.")
     at_most = "At most " if workload.config.mode.is_online else ""
     largest = int(workload.lengths.tokens().max())
-    say(f"{at_most}{demand.steps:,} steps, with {demand.tokens:,} tokens in all. The largest example has {largest:,}.")
-    say(f"Steps use micro-batches of {split.micro_tokens:,} tokens and {split.checkpointing}.")
+    say(
+        f"{at_most}{profile.steps:,} steps, with {profile.tokens:,} tokens in all. The largest example has {largest:,}."
+    )
+    say(f"Steps use micro-batches of {setting.micro_tokens:,} tokens and {setting.checkpointing}.")
     if workload.device.kind == "cuda":
         say(host_warning(workload.device, estimate.host) or f"The host needs {gigabytes(estimate.host)} of memory.")
 

@@ -17,10 +17,10 @@ from pipeline.process.console import say
 log = logging.getLogger("preftune")
 
 CARD = "README.md"
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write"
-# What `from_pretrained` reads wherever it finds it, so that an earlier model's would shadow or alter the new one.
-_OF_A_MODEL = re.compile(
+# `from_pretrained` reads these files if they exist, so leftovers of an earlier model would shadow or alter the new one.
+_MODEL_FILE = re.compile(
     r"(model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|((adapter|generation|tokenizer|processor|preprocessor|video_preprocessor)_)?config\.json"
     r"|(tokenizer|vocab|special_tokens_map|added_tokens|chat_template)\.json"
@@ -33,13 +33,13 @@ def prepare_repository(hub: Hub) -> None:
     repo = str(hub.id)
     if repo.count("/") != 1 or not is_hub_id(repo):
         raise UserError(
-            f"hub.id={excerpt(repo)} is no repository's id. Write it as owner/name, in letters, digits and -_."
+            f"hub.id={excerpt(repo)} is not a repository id. Write it as owner/name, in letters, digits and -_."
         )
     if constants.HF_HUB_OFFLINE:
         raise UserError("HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE forbids an upload. Unset it, or leave hub.id out.")
-    with _connected(repo) as api:
+    with _hub_client(repo) as api:
         try:
-            is_private = api.model_info(repo, timeout=_PATIENCE_SECONDS).private
+            is_private = api.model_info(repo, timeout=_TIMEOUT_SECONDS).private
         except RepositoryNotFoundError:
             api.create_repo(repo, private=hub.private)
             return
@@ -57,22 +57,22 @@ def upload(repo: str, folder: Path, card: str | None) -> None:
     """Commit the folder's files, with `card` as the README, and remove what is left of an earlier model."""
     files: dict[str, Path | bytes] = {**_files(folder), **({CARD: card.encode()} if card else {})}
     say(f"Uploading {folder} to {repo}: {', '.join(files)}")
-    with _connected(repo) as api:
-        before = api.model_info(repo, timeout=_PATIENCE_SECONDS)
-        there = sorted(file.rfilename for file in before.siblings or [])
-        stale = [name for name in there if name not in files and _OF_A_MODEL.fullmatch(name)]
+    with _hub_client(repo) as api:
+        before = api.model_info(repo, timeout=_TIMEOUT_SECONDS)
+        existing = sorted(file.rfilename for file in before.siblings or [])
+        stale = [name for name in existing if name not in files and _MODEL_FILE.fullmatch(name)]
         changes: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
         changes += [CommitOperationAdd(name, content) for name, content in files.items()]
         api.create_commit(repo, changes, commit_message="Upload a model trained with preftune")
-    if replaced := [name for name in there if name in files]:
+    if replaced := [name for name in existing if name in files]:
         say(f"Replaced, and still in the repository's history: {', '.join(replaced)}")
     if stale:
-        say(f"Removed as an earlier model's, and still in the repository's history: {', '.join(stale)}")
+        say(f"Removed as part of an earlier model, and still in the repository's history: {', '.join(stale)}")
     say(f"The model is at {api.endpoint}/{repo}, which is {'private' if before.private else 'public'}.")
 
 
 @contextmanager
-def _connected(repo: str) -> Iterator[HfApi]:
+def _hub_client(repo: str) -> Iterator[HfApi]:
     """Yield a client, and turn its failures into messages that do not hold the token."""
     if not (token := get_token()):
         raise UserError(f"An upload needs a Hugging Face token, and none is set. {_LOG_IN}.")

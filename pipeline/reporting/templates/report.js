@@ -1,9 +1,9 @@
 // Draws the charts, and over each noisy curve a smoothed one that follows its section's slider.
 
-const FEWEST_POINTS = 10;  // a shorter curve is left as it is
+const MIN_POINTS = 10;  // a shorter curve is left as it is
 
-// Means with Gaussian weights of deviation `width` steps. Each is placed at the mean of its steps, so the line never
-// lags: near an end, where the weights are one-sided, it stops short.
+// Means with Gaussian weights of deviation `width` steps. Each mean is placed at the weighted mean of its steps,
+// so the line never lags. Near an end, where the weights are one-sided, the line stops short.
 function smoothed({x, y}, width) {
   const line = {x: [], y: []};
   for (const centre of x) {
@@ -19,7 +19,7 @@ function smoothed({x, y}, width) {
 function withSmoothing(traces, share) {
   const lines = [];
   const raw = traces.map(trace => {
-    if (!share || !trace.meta?.noisy || trace.x.length < FEWEST_POINTS) return {...trace};
+    if (!share || !trace.meta?.noisy || trace.x.length < MIN_POINTS) return {...trace};
     const points = smoothed(trace.meta.means ?? trace, share * (trace.x.at(-1) - trace.x[0]));
     lines.push({...trace, ...points, opacity: 1, line: {...trace.line, width: 2}, hoverinfo: "skip", hovertemplate: null});
     return {...trace, opacity: 0.28, showlegend: false};

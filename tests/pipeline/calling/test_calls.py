@@ -12,14 +12,14 @@ from torch.nn.functional import logsigmoid
 
 import preftune
 from data.errors import UserError
-from pipeline.calling.guest import as_guest
-from pipeline.calling.keywords import Keywords, Request
+from pipeline.calling.isolation import isolated_job
+from pipeline.calling.keywords import CallArguments, Keywords
 from pipeline.config.conversion import to_config
 from tests.support import Result, launch, pair_rows, snapshot
 
 
 def config_of(*overrides, task=None, **keywords):
-    return to_config(Request(task, overrides, Keywords(**keywords)).command().compose())
+    return to_config(CallArguments(task, overrides, Keywords(**keywords)).command().compose())
 
 
 def test_a_frame_and_a_loss_function_train_what_a_file_and_the_named_loss_do(call, run):
@@ -88,7 +88,7 @@ def test_two_ranks_share_the_copy_of_their_rows(tmp_path):
 
 
 def test_a_call_leaves_the_keys_that_it_does_not_give_to_the_run():
-    with as_guest():
+    with isolated_job():
         assert "train.lr" in config_of("mode=sft").auto
 
 
@@ -146,7 +146,7 @@ def test_a_recipe_keeps_its_weight_for_a_function_and_its_held_out_share(tmp_pat
 
 
 @pytest.mark.parametrize("presets", [[], pytest.param(["brevity"], marks=pytest.mark.slow)])
-def test_a_function_that_is_given_again_to_go_on_keeps_its_weight_and_the_other_terms(call, presets):
+def test_a_function_that_is_given_again_to_continue_keeps_its_weight_and_the_other_terms(call, presets):
     def one(prompts, replies):
         return [1.0] * len(replies)
 

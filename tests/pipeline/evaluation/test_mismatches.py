@@ -9,7 +9,7 @@ from trainers.losses.objectives import make_objective
 from trainers.models.tiny import tiny_tokenizer
 
 
-def test_kto_seldom_takes_a_prompts_other_reply_for_a_mismatch_though_it_is_the_next_row(tmp_path):
+def test_kto_seldom_takes_a_prompts_other_completion_for_a_mismatch_though_it_is_the_next_row(tmp_path):
     rows = [{"prompt": f"{at:02}?", "chosen": f"{at:02} yes", "rejected": f"{at:02} no"} for at in range(40)]
     config = Data({"mine": Source(str(write_rows(tmp_path / "rows.jsonl", rows)))}, eval_fraction=0)
     corpus, _ = load_corpora(config, tiny_tokenizer(), ExampleSpec("labels"), 0, tmp_path / "cache")

@@ -53,7 +53,7 @@ def test_all_prompts_are_answered_with_a_reward(tmp_path):
         pytest.param("model.lora.rank=2 model.quantization=int8", marks=pytest.mark.slow),
     ],
 )
-def test_an_evaluation_of_a_run_repeats_its_figures(settings):
+def test_an_evaluation_of_a_run_repeats_its_metrics(settings):
     own = trained("data.eval_path=test.jsonl", *settings.split())
     assert own["eval"]["loss"] != pytest.approx(own["eval_before"]["loss"], rel=1e-3)
     assert evaluated("data.path=test.jsonl")["eval"] == pytest.approx(own["eval"], rel=1e-4, abs=1e-4)

@@ -22,12 +22,12 @@ def follow(run):
 
     def start(title, *settings, rows=None, fill=(), ends=True):
         wrong = run(*settings, rows=rows)
-        mended = []
+        fixed = []
         for keys in re.findall(rf"{SETTING}(?: {SETTING})*", remedies(wrong)[title]):
             for word, value in dict(fill).items():
                 keys = keys.replace(word, str(value))
-            mended.append(run(*settings, *keys.split(), rows=rows))
-        assert not ends or [title in remedies(result) for result in mended] == [False] * len(mended)
-        return wrong, *mended
+            fixed.append(run(*settings, *keys.split(), rows=rows))
+        assert not ends or [title in remedies(result) for result in fixed] == [False] * len(fixed)
+        return wrong, *fixed
 
     return start

@@ -38,7 +38,7 @@ def online(follow, tmp_path):
 
 @pytest.fixture
 def brief(tmp_path):
-    """A model whose replies end after a few tokens."""
+    """A model whose completions end after a few tokens."""
     (model := tiny.tiny_model(AutoModelForCausalLM, tiny.tiny_config())).requires_grad_(False)
     model.get_input_embeddings().weight[:, 0] = 0.3  # the same in every token, so that it acts as a bias
     model.get_output_embeddings().weight[model.config.eos_token_id, 0] = 1.0
@@ -58,17 +58,17 @@ def test_a_kl_term_or_a_lower_rate_keeps_the_entropy_and_the_run_still_learns(on
     assert min(gain(held), gain(slower)) > 0.2
 
 
-def test_the_penalty_keeps_replies_from_the_limit_and_more_room_lets_them_end(online, brief):
+def test_the_penalty_keeps_completions_from_the_limit_and_more_room_lets_them_end(online, brief):
     settings = (brief, "train.lr=5e-4", "train.max_steps=30", "sampling.max_new_tokens=8")
-    wrong, penalised, roomy = online("The replies are growing to the limit", "length", *settings, ends=False)
+    wrong, penalised, roomy = online("The completions are growing to the limit", "length", *settings, ends=False)
     cut = [result.curve("train/completions/clipped_ratio") for result in (wrong, penalised, roomy)]
     assert max(cut[1][-5:]) < 0.5 and fmean(cut[2]) < fmean(cut[0])
 
 
 def test_larger_groups_find_a_rare_reward(online):
     settings = ("train.lr=3e-3", "train.max_steps=30", "sampling.max_new_tokens=1", "mode.samples=4")
-    wrong, mended = online("The rewards hardly ever differ", "rare", *settings)
-    assert gain(mended) > max(0.02, gain(wrong))
+    wrong, fixed = online("The rewards hardly ever differ", "rare", *settings)
+    assert gain(fixed) > max(0.02, gain(wrong))
 
 
 def test_a_mastered_task_is_left_in_time_or_kept_open(online):
@@ -85,8 +85,8 @@ def test_a_mastered_task_is_left_in_time_or_kept_open(online):
 )
 def test_a_higher_limit_lets_samples_end(mode, online, brief):
     settings = (*mode, brief, "train.lr=1e-5", "sampling.max_new_tokens=1")
-    _, mended = online("Most sampled replies are cut", "low_ids", *settings)
-    assert "max_new_tokens: 2\n" in (mended.folder / "config.yaml").read_text()
+    _, fixed = online("Most sampled completions are truncated", "low_ids", *settings)
+    assert "max_new_tokens: 2\n" in (fixed.folder / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(
@@ -96,11 +96,11 @@ def test_a_higher_limit_lets_samples_end(mode, online, brief):
 )
 def test_the_kl_is_held_down(mode, online):
     settings = ("train.lr=1e-2", *mode, "train.epochs=3", "sampling.max_new_tokens=8")
-    wrong, *mended = online("The KL is running away", "low_ids", *settings)
-    assert mended and all(result.summary["eval"]["kl"] < wrong.summary["eval"]["kl"] for result in mended)
+    wrong, *fixed = online("The KL is running away", "low_ids", *settings)
+    assert fixed and all(result.summary["eval"]["kl"] < wrong.summary["eval"]["kl"] for result in fixed)
 
 
 def test_samples_that_all_pass_the_threshold_are_compared_with_each_other(online):
     settings = (*ROUNDS, "mode.processor=labels", "mode.threshold=-5", "mode.rounds=1", "sampling.max_new_tokens=4")
-    _, mended = online("The KTO classes are unbalanced", "low_ids", *settings)
-    assert mended.summary["labels"]["undesirable"] > 0
+    _, fixed = online("The KTO classes are unbalanced", "low_ids", *settings)
+    assert fixed.summary["labels"]["undesirable"] > 0

@@ -74,15 +74,15 @@ FIRES = {
     "KL without reward in GRPO": (evaluated([0, 8, 20], [0, 0.7, 0.7]), "Since step 10", "Try train.lr"),
     "both fall": (held_out([-50, -70], [-50, -90]), "from -50.0 to -70.0", "mode.sft_weight=0.2"),
     "both fall in training": (in_training(-2), "from -50.0 to -70.0", "mode.sft_weight=0.2"),
-    "longer wins": (lengths(0.95, 0.1, 40), "95% of the 40 held-out pairs rightly where the longer", "sigmoid_norm"),
-    "shorter wins": (lengths(0.2, 0.9, 40), "rightly where the shorter", "sigmoid_norm"),
+    "longer wins": (lengths(0.95, 0.1, 40), "95% of the 40 held-out pairs correctly where the longer", "sigmoid_norm"),
+    "shorter wins": (lengths(0.2, 0.9, 40), "correctly where the shorter", "sigmoid_norm"),
     "overfits": (stored({"eval/loss": [0.69, 0.5, 0.6]}), "0.5000 at step 10", "keep_best=true train.eval_every=1 "),
     "only gets worse": (stored({"eval/loss": [0.69, 0.9]}), "0.9000 at step 10", "train.patience=5"),
     "cut replies": (stored(data=data(cut_replies=60)), "60 of 100", "data.max_length=2048"),
     "unfinished samples": (rounds(finished=0.2), "80% of the held-out samples", "sampling.max_new_tokens=128"),
     "few desirable": (classes(10, 90), "90% of the loss", "mode.balance=true"),
     "one class": (classes(100, 0), "0 undesirable", "try mode=sft"),
-    "a nat a token": (rounds(kl=(50, 60)), "60.0 nats on replies of 50 tokens", "Try train.lr=2.5e-06."),
+    "a nat a token": (rounds(kl=(50, 60)), "60.0 nats on completions of 50 tokens", "Try train.lr=2.5e-06."),
     "KL without reward": (rounds(kl=(8, 20), reward=(0.7, 0.71)), "from 8.0 to 20.0", "Try train.lr"),
     "KL without a reference": (rounds(kl=(50, 60), scored=0), "60.0 nats", "Try train.lr"),
     "KTO's estimate": (
@@ -146,17 +146,17 @@ def test_a_run_that_learns_length_is_told_so_in_its_closing_summary(run, tmp_pat
     assert "100% of the 12 held-out pairs" in capsys.readouterr().out
 
 
-def test_cut_replies_and_class_counts_are_taken_from_the_data(run):
+def test_truncated_completions_and_class_counts_are_taken_from_the_data(run):
     rows = [
         {"prompt": "p" * (3 if at else 60), "completion": "c" * (60 if at else 3), "label": at > 0} for at in range(8)
     ]
     result = run("mode=kto", "data.max_length=32", "mode.balance=false", rows=rows)
     assert [result.summary["data"]["train"][name] for name in ("truncated", "cut_replies")] == [8, 7]
-    assert titles(result) == ["Most replies are cut", "The KTO classes are unbalanced"]
+    assert titles(result) == ["Most completions are truncated", "The KTO classes are unbalanced"]
     assert titles(run("mode=kto", "train.lr=1e-5", "data.chat=false", rows=pair_rows(8))) == []
 
 
-def test_a_conversation_that_loses_only_its_oldest_turns_has_no_cut_reply(run):
+def test_a_conversation_that_loses_only_its_oldest_turns_has_no_truncated_completion(run):
     def turns(at):
         return [{"role": ("user", "assistant")[turn % 2], "content": f"{at}, turn {turn}"} for turn in range(12)]
 

@@ -46,7 +46,7 @@ def test_a_last_evaluation_without_a_reward_is_shown_and_no_earlier_one_stands_i
     run = stored(tmp_path / "run", mode, [0.0, 2.0, 80.0], [0.4, 0.6, None])
     (trace,) = charts([run])[0]["data"]
     assert (trace["x"], trace["y"]) == ([0, 2], [0.4, 0.6])
-    assert [found.seen for found in diagnose(run)] == ["The held-out KL is 80.0 nats on replies of 50 tokens."]
+    assert [found.seen for found in diagnose(run)] == ["The held-out KL is 80.0 nats on completions of 50 tokens."]
     assert chosen_metric(run, None) is None and "eval/reward" not in sweep_table("", [run]).header
     assert 0.4 in [cell for row in held_out_table(run.summary).rows for cell in row]
     assert "80.0000" in model_card(run.config, run.summary)

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from transformers import AutoModelForCausalLM
 
 from data.errors import UserError
-from pipeline.reporting.charts import charts, thinned
+from pipeline.reporting.charts import charts, downsample
 from pipeline.reporting.report import report_page, write_report
 from pipeline.reporting.results import swept_settings
 from pipeline.runs.stored import StoredRun
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.xdist_group("report")  # the runs and the browser are m
 MARKUP = "</pre><script>window.ran = 1</script><img src=x onerror='window.ran = 1'>{{ 7 * 7 }}"
 ODD_NAME = "<img src=x>_a_.jsonl"
 CHARTS = ["Loss", "Rewards", "Margin", "Accuracy", "Log-probabilities", "Gradient norm"]
-CHARTS += ["Learning rate", "Speed (tokens a second)", "Memory (GB)"]
+CHARTS += ["Learning rate", "Speed (tokens per second)", "Memory (GB)"]
 
 
 @pytest.fixture(scope="module")
@@ -115,8 +115,8 @@ def test_a_grpo_runs_report_plots_reward_against_kl_and_keeps_the_two_kinds_of_k
 
     assert curves["Held-out reward against KL"] == [[logged("eval/kl")[1], logged("eval/reward")[1]]]
     assert curves["Reward"] == [logged("train/reward"), logged("eval/reward")] and logged("eval/reward")[0] == [0, 1, 2]
-    assert curves["KL (nats a token)"] == [logged("train/kl")] and "KL" not in curves
-    assert curves["Entropy (nats a token)"] == [logged("train/entropy")]
+    assert curves["KL (nats per token)"] == [logged("train/kl")] and "KL" not in curves
+    assert curves["Entropy (nats per token)"] == [logged("train/entropy")]
     assert page.get_by_text("after", exact=True).count() == 5
 
 
@@ -207,7 +207,7 @@ def test_a_sweep_over_datasets_names_them_in_one_column(tmp_path):
 
 def test_a_long_curve_keeps_its_ends_and_its_spikes():
     whole = [(step, {1234: 9, 2345: -9}.get(step, step % 2)) for step in range(1, 4001)]
-    curve = thinned(whole)
+    curve = downsample(whole)
     assert {whole[0], (1234, 9), (2345, -9), whole[-1]} <= set(curve) <= set(whole) and len(curve) <= 802
 
 

@@ -18,7 +18,7 @@ def said(before, after, mode=None, **facts):
 
 
 def of_pairs(accuracy, chosen, rejected, pairs=20, loss=0.5, best=None, **mode):
-    """Chosen replies of 10 tokens, which cost 40 nats before training."""
+    """Chosen completions of 10 tokens, which cost 40 nats before training."""
     before = {"loss": 0.69, "rewards/accuracies": 0.5, "logps/chosen": -40.0, "logps/rejected": -30.0}
     after = {"loss": loss, "rewards/accuracies": accuracy, "logps/chosen": chosen, "logps/rejected": rejected}
     counts = {"rewards/accuracies": AccuracyCount(pairs, "pairs", pairs, pairs)}
@@ -51,8 +51,8 @@ def test_rewards_that_never_differ_get_no_advice_on_the_rate(run):
     )
 
 
-def test_chosen_replies_that_stay_far_from_the_models_own_get_the_advice_of_an_sft_term():
-    assert "3.8 nats a token" in of_pairs(1.0, -38, -80) and "mode.sft_weight=1" in of_pairs(1.0, -38, -80)
+def test_chosen_completions_that_stay_far_from_the_models_own_get_the_advice_of_an_sft_term():
+    assert "3.8 nats per token" in of_pairs(1.0, -38, -80) and "mode.sft_weight=1" in of_pairs(1.0, -38, -80)
     assert "sft_weight" not in of_pairs(1.0, -14, -80) + of_pairs(1.0, -38, -80, sft_weight=1.0)
 
 

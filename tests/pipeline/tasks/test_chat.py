@@ -93,7 +93,7 @@ def test_policy_and_reference_each_reply_as_generate_does_in_a_conversation_of_t
     ours, theirs = (list(generated(f, questions, [system("Be brief.")])) for f in (trained.folder / "model", BASE))
     assert out == "".join(f"policy: {a}reference: {b}" for a, b in zip(ours, theirs, strict=True))
     assert ours[0] != theirs[0] and prompts[2] != prompts[3] and "Why?" in prompts[-1]
-    assert "[cut at sampling.max_new_tokens=8]" in err and snapshot(trained.folder) == before
+    assert "[truncated at sampling.max_new_tokens=8]" in err and snapshot(trained.folder) == before
 
 
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
@@ -143,7 +143,7 @@ def test_the_runs_template_and_its_options_hold_unless_others_are_given(run, tal
     assert [prompt.partition("<")[0] for prompt in prompts] == ["gladlow", "sadlow"]
 
 
-def test_a_reply_comes_in_whole_characters_as_it_is_drawn_and_cannot_steer_the_terminal(talk, monkeypatch):
+def test_a_reply_comes_in_whole_characters_as_it_is_sampled_and_cannot_steer_the_terminal(talk, monkeypatch):
     so_far = []
     script(monkeypatch, "é日🦊\x1b[2J\r\x9b\u202e.", lambda: so_far.append(sys.stdout.getvalue()))
     out, err = talk("Hi", "model=tiny")
@@ -235,11 +235,11 @@ def test_commands_long_questions_and_lines_that_cannot_be_used(talk, prompts, mo
     assert caplog.text.count("is left out") == 3
 
 
-def test_a_conversation_that_outgrows_the_context_goes_on_and_says_what_is_lost(talk, prompts, monkeypatch):
+def test_a_conversation_that_outgrows_the_context_continues_and_says_what_is_lost(talk, prompts, monkeypatch):
     script(monkeypatch, "k" * 30)
     err = talk("One?\nTwo?\n" + "x" * 50, "model=tiny", "data.max_length=32").err
     assert "no longer sees the oldest 1 of" in err and "only the end of this question" in err
-    assert "[cut at the context's end]" in err and "One?" not in prompts[1] and prompts[2].count("x") == 12
+    assert "[truncated at the context's end]" in err and "One?" not in prompts[1] and prompts[2].count("x") == 12
 
 
 def test_ctrl_c_stops_a_reply_at_a_terminal_and_the_job_in_a_pipe(talk, prompts, monkeypatch):

@@ -90,7 +90,7 @@ def test_a_repository_is_public_only_if_asked_for(hub, folder, caplog):
     assert hub.repos["me/mine"].commits == 2 and "is private, and stays so" in caplog.text
 
 
-def test_a_released_run_goes_up_without_any_checkpoint(hub, tmp_path):
+def test_a_released_run_is_uploaded_without_any_checkpoint(hub, tmp_path):
     folder = shutil.copytree(RELEASED / "runs" / "finished", tmp_path / "old", ignore=shutil.ignore_patterns("step-*"))
     export(f"run_dir={folder}", ID)
     assert_holds(hub.repos["me/mine"], folder / "model")
@@ -106,7 +106,7 @@ def test_a_staged_run_gives_its_last_stage(hub, folder, tmp_path):
     assert_holds(hub.repos["me/mine"], last / "model")
 
 
-def test_a_checkpoint_goes_up_also_after_a_failed_upload(hub, folder, monkeypatch):
+def test_a_checkpoint_is_uploaded_also_after_a_failed_upload(hub, folder, monkeypatch):
     request = (f"checkpoint={folder}/checkpoints/step-2", ID)
     hub.refuses_commits = True
     with pytest.raises(UserError, match=r"Out of storage.*repeat the command"):
@@ -132,7 +132,7 @@ def test_checkpoints_of_one_step_are_exported_apart(folder):
     }
 
 
-def test_under_lora_the_merged_model_goes_up_and_an_adapter_if_its_base_is_there(hub, run, pairs):
+def test_under_lora_the_merged_model_is_uploaded_and_an_adapter_if_its_base_is_there(hub, run, pairs):
     folder = run(
         "model.lora.rank=2", "train.keep_best=true", f"data.eval_path={pairs}", "data.max_eval_examples=2"
     ).folder
@@ -196,7 +196,7 @@ def test_what_would_stop_an_upload_is_refused_before_weights_load(hub, folder, m
 def test_a_model_that_is_cut_short_does_not_go_up(hub, folder, source):
     weights = folder / "model" / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-8])
-    with pytest.raises(UserError, match=r"cut short|no whole model"):
+    with pytest.raises(UserError, match=r"cut short|is incomplete"):
         export(source.format(folder), ID)
     assert not hub.repos
 

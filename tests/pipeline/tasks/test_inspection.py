@@ -71,7 +71,7 @@ def test_a_mixs_repeats_are_not_duplicates_and_its_files_are_shown(run, tmp_path
     assert "Files of b for train" in capsys.readouterr().out
 
 
-def test_inspect_shows_a_list_of_replies_that_a_cut_leaves_as_one_pair(run, capsys):
+def test_inspect_shows_a_list_of_completions_that_a_cut_leaves_as_one_pair(run, capsys):
     row = {"prompt": "Q", "responses": ["x" * 50 + "a", "y", "x" * 50 + "b"], "scores": [2, 1, 1]}
     run("task=inspect", "data.max_length=32", rows=[row])
     assert "rejected: ⟦y<|end|>⟧" in capsys.readouterr().out

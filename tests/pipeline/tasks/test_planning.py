@@ -161,7 +161,7 @@ def test_with_a_tokenizer_the_data_decide(plan, tmp_path):
     assert long["checkpointing"].startswith("checkpointing")
 
 
-def test_sharded_training_shows_no_replies_and_sharded_rounds_sample_on_one_copy_in_bf16(plan):
+def test_sharded_training_shows_no_completions_and_sharded_rounds_sample_on_one_copy_in_bf16(plan):
     eight = ("plan.gpus=8", "plan.gpu_gb=40")
     assert plan(*eight, "train.show_replies=1", "data.eval_fraction=0.2")["advice"] == ["parallel=fsdp"]
     rounds = plan(*eight, "parallel=fsdp", "mode=iterative", "reward=brevity")

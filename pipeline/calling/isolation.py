@@ -1,4 +1,4 @@
-"""A job in someone else's process: it starts from the state that the command has, and puts back what it found."""
+"""Gives a job the global state that the command would have, and then restores the state of the caller's process."""
 
 import logging
 import os
@@ -21,28 +21,28 @@ from pipeline.config.conversion import schema_tree
 from pipeline.process.console import caller_console
 from trainers.runtime.memory import tuned_process
 
-_turn = threading.RLock()
+_job_lock = threading.RLock()
 _running = threading.Lock()  # held during a call, to detect a nested one
 
 
 @contextmanager
-def as_guest() -> Iterator[None]:
+def isolated_job() -> Iterator[None]:
     """Run the block as the process's one job. A call from another thread waits for it."""
-    with _turn, ExitStack() as stack:
+    with _job_lock, ExitStack() as stack:
         if _running.locked():
             raise UserError("preftune was called from inside one of its own runs. Call it before or after.")
         stack.enter_context(_running)
         stack.callback(forget_rows)
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(sys.path.__setitem__, slice(None), list(sys.path))
-        for block in (_own_hydra(), caller_console(), tuned_process()):
+        for block in (_isolated_hydra(), caller_console(), tuned_process()):
             stack.enter_context(block)
         yield
 
 
 @contextmanager
-def libraries_set_aside() -> Iterator[None]:
-    """Give the block the libraries' usual settings, and give the caller back its own and its random state."""
+def isolated_libraries() -> Iterator[None]:
+    """Give the block the libraries' usual settings, and then restore the caller's settings and random state."""
     import datasets
     import huggingface_hub.utils as hub
     import numpy as np
@@ -53,7 +53,7 @@ def libraries_set_aside() -> Iterator[None]:
     from trainers.losses.custom import forget_losses
 
     with ExitStack() as stack:
-        stack.callback(forget_losses)  # a closure may hold much
+        stack.callback(forget_losses)  # a closure may hold a lot of memory
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)
@@ -84,19 +84,19 @@ def libraries_set_aside() -> Iterator[None]:
 
 
 @contextmanager
-def _own_hydra() -> Iterator[None]:
-    """Hide the caller's Hydra application: its sweep is not ours, and its stored configs may have our names."""
-    Plugins.instance()  # they store Hydra's own configs
+def _isolated_hydra() -> Iterator[None]:
+    """Hide the caller's Hydra application: its sweep is not this job's, and its stored config names may clash."""
+    Plugins.instance()  # loading the plugins stores Hydra's own configs
     store = ConfigStore.instance()
-    theirs = store.repo
+    callers = store.repo
     with (
-        patch.object(store, "repo", {"hydra": theirs["hydra"]}),
+        patch.object(store, "repo", {"hydra": callers["hydra"]}),
         patch.object(HydraConfig.instance(), "cfg", None),
         patch.object(version.VersionBase.instance(), "version_base", None),
     ):
         version.setbase("1.3")
         store.store(name="schema", node=schema_tree())
-        theirs.setdefault("schema.yaml", store.repo["schema.yaml"])  # as importing the command does, and only once
+        callers.setdefault("schema.yaml", store.repo["schema.yaml"])  # as importing the command does, and only once
         yield
 
 

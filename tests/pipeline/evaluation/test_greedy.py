@@ -13,7 +13,7 @@ from trainers.scoring.scorer import Scorer
 
 
 @pytest.mark.parametrize(("typed", "length"), [((), 128), (("sampling.max_new_tokens",), 600)])
-def test_shown_replies_are_short_unless_the_user_sets_the_limit(typed, length, monkeypatch):
+def test_shown_completions_are_short_unless_the_user_sets_the_limit(typed, length, monkeypatch):
     letter = TOKENIZER.encode("a", add_special_tokens=False)
     monkeypatch.setattr(
         SamplingEngine, "sample", lambda self, *_: [[turn_of(letter * self.settings.max_new_tokens, False, letter)]]

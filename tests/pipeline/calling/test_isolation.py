@@ -87,7 +87,7 @@ def test_a_call_neither_depends_on_the_process_nor_changes_it(call, request):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
-def test_a_signal_saves_the_run_and_a_repeated_call_goes_on(number, call, caplog):
+def test_a_signal_saves_the_run_and_a_repeated_call_continues(number, call, caplog):
     calls, handled = [], []
 
     def reward(prompts, replies):

@@ -25,7 +25,7 @@ def greedy(model, ids):
     return model.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=6)[0, len(ids) :].tolist()
 
 
-def test_both_models_answer_every_prompt_as_generate_does_and_the_figures_are_of_those_replies(run, capsys):
+def test_both_models_answer_every_prompt_as_generate_does_and_the_metrics_are_of_those_completions(run, capsys):
     result = run(*BARE, *BOTH, "sampling.temperature=0", "data.chat=true", "train.show_replies=1", rows=ROWS)
     tokenizer, lines = AutoTokenizer.from_pretrained(BASE), result.lines("replies.jsonl")
     policy, reference = (AutoModelForCausalLM.from_pretrained(folder) for folder in (POLICY, BASE))
@@ -45,7 +45,7 @@ def test_both_models_answer_every_prompt_as_generate_does_and_the_figures_are_of
     show_summary(StoredRun.read(result.folder))
     write_report(result.folder)
     said = capsys.readouterr().out
-    assert "reference_length" in said and "replies are cut at sampling.max_new_tokens=6" in said
+    assert "reference_length" in said and "completions are truncated at sampling.max_new_tokens=6" in said
     assert QUESTIONS[4] in (result.folder / "report.html").read_text()
 
 
@@ -65,7 +65,7 @@ def test_a_model_that_was_trained_on_transcripts_gets_its_prompts_as_one(run):
     assert result.summary["replies"][0]["prompt"] == "<|begin|>\n\nHuman: Is 0 a prime?\n\nAssistant:"
 
 
-def test_the_keys_of_sampling_choose_the_prompts_and_the_replies(run):
+def test_the_keys_of_sampling_choose_the_prompts_and_the_completions(run):
     few = (*BARE, "sampling.eval_prompts=2", "sampling.eval_samples=3")
     first, other = (run(*few, f"seed={seed}", rows=ROWS).lines("replies.jsonl") for seed in (0, 1))
     assert len(first) == 6 and len({str(line["prompt"]) for line in first}) == 2
@@ -80,14 +80,14 @@ def test_a_share_that_is_asked_for_and_a_file_of_held_out_rows_are_taken_as_in_t
 
 
 @pytest.mark.parametrize("mode", ["dpo", "sft"])
-def test_conversations_that_await_a_reply_are_prompts_and_unusable_rows_are_counted(run, mode):
+def test_conversations_that_await_a_completion_are_prompts_and_unusable_rows_are_counted(run, mode):
     rows = [{"messages": [user(question)]} for question in [*QUESTIONS, "What is <|end|>?"]]
     result = run(*BARE, f"mode={mode}", rows=rows)
     assert len(result.lines("replies.jsonl")) == 6
     assert result.summary["data"]["eval"]["dropped"] == {"control token in the text": 1}
 
 
-def test_rows_with_replies_are_still_scored(run):
+def test_rows_with_completions_are_still_scored(run):
     rows = [{"messages": [user(question), assistant("No."), user("Sure?")]} for question in QUESTIONS]
     assert "loss" in run("task=eval", "mode=sft", "data.eval_fraction=0.5", rows=rows).summary["eval"]
 
@@ -108,13 +108,13 @@ def test_a_key_that_the_evaluation_does_not_read_is_refused(run, rows, key):
         run("task=eval", key, rows=rows)
 
 
-def test_a_reply_must_leave_room_for_its_prompt(run):
+def test_a_completion_must_leave_room_for_its_prompt(run):
     with pytest.raises(UserError, match="leaves no room for a prompt"):
         run("task=eval", "sampling.max_new_tokens=5000", rows=ROWS)
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_replies_of_one(run, tmp_path):
+def test_two_ranks_give_the_completions_of_one(run, tmp_path):
     alone = run(*BARE, *BOTH, rows=ROWS).lines("replies.jsonl")
     data = ("data=local", f"data.path={write_rows(tmp_path / 'asked.jsonl', ROWS)}")
     launch(tmp_path, *BARE, *BOTH, *data, "run_dir=two", ranks=2)
