@@ -36,7 +36,7 @@ def timed(owner: Any, name: str, stage: str, seconds: dict[str, float]) -> Any:
 
 def profiled(queue: Callable[..., Any], profiler: Any) -> Callable[..., Any]:
     def wrapped(trainer: Any, *args: Any) -> Any:
-        if trainer.done != 1:
+        if trainer.steps_done != 1:
             return queue(trainer, *args)
         with profiler:
             return queue(trainer, *args)
@@ -74,7 +74,7 @@ def main() -> None:
     seconds, profiler = {"imports": time.perf_counter() - started}, torch.profiler.profile()
     stages: dict[str, list[tuple[Any, str]]] = {
         "data": [(offline, "prepare_data"), (rollouts, "prepare_data")],
-        "loading and proofs": [(models, "load_pinned")],
+        "loading and proofs": [(models, "load_model")],
         "reference": [(examples, "score_reference"), (iterative, "score_reference")],
         "steps": [(fit.Loop, "_take_steps")],
         "sampling, in steps and evaluations": [(rollouts.Rollouts, "sample")],

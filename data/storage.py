@@ -74,6 +74,12 @@ def remove_scratch(folder: Path) -> None:
             _remove(path)
 
 
+def checkpoint_folders(folder: Path) -> list[Path]:
+    """The checkpoints in a folder, oldest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
+    return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a text file atomically."""
     with atomic_write(path) as scratch:

@@ -54,7 +54,7 @@ def plot(lines: Mapping[str, Curve]) -> Figure:
     for label, curve in lines.items():
         kl, kl_error, reward, reward_error = zip(*curve, strict=True)
         axes.errorbar(kl, reward, reward_error, kl_error, marker="o", ms=5, capsize=2, elinewidth=0.8, label=label)
-    axes.set(xlabel="KL from the starting model (nats a reply)", ylabel="Held-out reward")
+    axes.set(xlabel="KL from the starting model (nats per completion)", ylabel="Held-out reward")
     axes.grid(alpha=0.3)
     axes.legend(loc="lower right")
     return figure

@@ -12,7 +12,7 @@ from data.errors import UserError
 from data.storage import user_path
 from pipeline.config.layers import DISCARDS, ENTRIES, SHORTHANDS, given_keys, merge_stored_run
 from pipeline.config.overrides import as_override, is_within, leaves
-from pipeline.runs.stored import StoredRun, finished_training
+from pipeline.runs.stored import StoredRun, read_finished_run
 
 # An `auto` key that the earlier run chose is chosen again if the command changes a key that the choice depended on.
 _DATA = ("data.sources", "data.path")
@@ -30,7 +30,7 @@ def with_continued_run(config: Config) -> Config:
     """The config with each key that is not given taken from the run that `continue_from` names, if any."""
     if not config.continue_from or not TRAINING.holds(config):
         return config
-    earlier = finished_training(config.continue_from)
+    earlier = read_finished_run(config.continue_from)
     if config.run_dir and _is_inside(config.run_dir, earlier):
         raise UserError(f"continue_from leaves {earlier.folder} as it is. Set run_dir to a new folder outside it.")
     earlier.config.data.template = earlier.template  # new data may not ask for the template that the earlier data did

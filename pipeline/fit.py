@@ -20,11 +20,11 @@ from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.runs.summary import Metrics
-from pipeline.runs.throughput import count_step
-from pipeline.saving.best import recall_best, require_evaluations, update_best
+from pipeline.runs.throughput import record_step_cost
+from pipeline.saving.best import require_evaluations, restore_best, update_best
 from pipeline.saving.results import save_final_state, save_results
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import fit_steps, note_split, require_fit
+from pipeline.setup.memory import choose_micro_batching, record_micro_batching, require_memory
 from pipeline.setup.models import Models, load_models
 from trainers.runtime.memory import free_memory
 
@@ -35,7 +35,7 @@ def fit(run: Run, algorithm: Algorithm) -> None:
     data = algorithm.prepare(run)
     require_evaluations(run.config, len(data.held_out))
     fork = Fork.of(run)
-    require_fit(run, algorithm.plan(run, data, fork))
+    require_memory(run, algorithm.plan(run, data, fork))
 
     # Policy and reference. A run starts as late as it can, so that a refused one leaves its folder as it was.
     algorithm.load_rewards()
@@ -43,7 +43,7 @@ def fit(run: Run, algorithm: Algorithm) -> None:
         run.start(algorithm.missing_for)
     models = load_models(run, data.vocabulary, algorithm.use_reference, keep_reference=algorithm.keeps_reference)
     run.start(algorithm.missing_for)
-    recall_best(run)
+    restore_best(run)
 
     # Loop.
     Loop(run, algorithm, models, fork, callbacks).train()
@@ -88,8 +88,8 @@ class Loop:
         assert run.checkpoint
         run.checkpoint.load(self.model)
         say(f"Resuming from {run.checkpoint.folder}.")
-        if evaluated := [entry for entry in run.earlier.rounds or [] if entry.round == self.state.number]:
-            run.summary.replies, run.summary.by_length = run.earlier.replies, run.earlier.by_length
+        if evaluated := [entry for entry in run.last_attempt.rounds or [] if entry.round == self.state.number]:
+            run.summary.replies, run.summary.by_length = run.last_attempt.replies, run.last_attempt.by_length
             self._record(evaluated[0].eval)
         else:
             self._evaluate()
@@ -108,20 +108,20 @@ class Loop:
         run, trainer, config = self.run, steps.trainer, self.run.config.train
         first = self.state.progress.steps if self.state.progress else self.fork.step
         last = first + steps.count
-        fit_steps(run, trainer.executor, steps.config, steps.lengths, steps.count)
+        choose_micro_batching(run, trainer.executor, steps.config, steps.lengths, steps.count)
         self._restore(steps, first, last)
         if run.summary.ended_early:
             return
         every = config.save_every
-        run.require_room(self.model, last // every - self.state.step // every if every else 0, with_optimizer=True)
+        run.require_space(self.model, last // every - self.state.step // every if every else 0, with_optimizer=True)
         with progress("Step", last, self.state.step) as bar, self._saved_if_halted(trainer.optimizer):
             for metrics, cost in trainer.train(steps.source, steps.count, prefetch=not steps.is_on_policy):
-                step = first + trainer.done
+                step = first + trainer.steps_done
                 metrics = steps.source_metrics() | metrics
                 run.require_metric("train", metrics)
-                logged = prefixed("train", metrics | count_step(run, step, cost))
+                logged = prefixed("train", metrics | record_step_cost(run, step, cost))
                 self.state = TrainState(step, trainer.loader_state, logged, progress=self.state.progress)
-                note_split(run, trainer.executor)
+                record_micro_batching(run, trainer.executor)
                 shown = "reward" if "reward" in metrics else "loss"
                 bar(note=f"{shown} {metrics[shown]:.4f}  {cost.tokens / cost.seconds:,.0f} tokens/s")
                 if step == last or self._is_due(config.log_every):
@@ -137,11 +137,11 @@ class Loop:
     def _restore(self, steps: Steps, first: int, last: int) -> None:
         """Bring the trainer and its data to where the state says. The state of a new round leaves both as they are."""
         trainer, state, checkpoint = steps.trainer, self.state, self.run.checkpoint
-        trainer.done, trainer.earlier = state.step - first, self.fork.optimizer_steps
+        trainer.steps_done, trainer.inherited_steps = state.step - first, self.fork.optimizer_steps
         trainer.loader_state = state.loader
         if state.loader:
             steps.source.load_state_dict(state.loader)
-        if checkpoint and trainer.done:
+        if checkpoint and trainer.steps_done:
             checkpoint.load(self.model, trainer.optimizer)
             say(f"Resuming from {checkpoint.folder}.")
             if not state.is_step_done:
@@ -170,7 +170,7 @@ class Loop:
 
     def _end_round(self, ended: Round, steps: Steps | None) -> None:
         step = self.state.step
-        summary = replace(ended.summary, steps=steps.trainer.done if steps else 0)
+        summary = replace(ended.summary, steps=steps.trainer.steps_done if steps else 0)
         self.state = TrainState(step, progress=replace(ended.progress, steps=step), round=summary)
         self.run.log(step, prefixed("round", ended.metrics), more=True)
         self.run.save(self.state, self.model, None)

@@ -25,10 +25,10 @@ from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage
 from pipeline.process import launch
 from pipeline.process.console import allow_any_text, is_main_rank, route_warnings, say
-from pipeline.reporting.report import add_report, write_report
-from pipeline.reporting.results import chosen_metric, show_summary
+from pipeline.reporting.report import try_write_report, write_report
+from pipeline.reporting.results import result_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
-from pipeline.setup.named_runs import with_models_of_runs
+from pipeline.setup.named_runs import resolve_run_paths
 from trainers.runtime.memory import free_memory, is_low_memory, keep_freed_memory, prepare_process, return_freed_memory
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ def _run_stages(stages: list[Stage]) -> Outcome:
             with staged.config_of(stage) as config:
                 _run_in(config, root / stage.name, ranks, sweeps.sweep_root() or root, with_report=False)
         if trains and ranks.main and _lacks_report(root, root / last.name):
-            add_report(root)
+            try_write_report(root)
     return Outcome(root, _metric(last.config, root / last.name, ranks))
 
 
@@ -181,14 +181,14 @@ def _run_in(
     with_report = with_report and config.task not in ("inspect", "plan")
     with ExitStack() as held:
         try:
-            with open_run(with_models_of_runs(sweeps.as_job(config)), folder, ranks, root, held) as run:
+            with open_run(resolve_run_paths(sweeps.as_job(config)), folder, ranks, root, held) as run:
                 run_task(run)
         except AlreadyFinished:
             say(f"The run in {run.folder} is finished, and is left as it is.")
         else:
             ranks.on_main(lambda: show_summary(StoredRun.read(run.folder)))
         if with_report and ranks.main and (run.started or _lacks_report(run.folder, run.folder)):
-            add_report(run.folder)
+            try_write_report(run.folder)
     return run.folder
 
 
@@ -201,7 +201,7 @@ def run_task(run: "Run") -> None:
     from trainers.training.optimizer import require_optimizer
 
     if run.config.task == "eval":
-        evaluation.take_settings_of_run(run)
+        evaluation.inherit_run_settings(run)
     choose_for_model(run)
     if run.config.task == "train":
         require_optimizer(run.config.train, run.ranks.device)
@@ -217,7 +217,7 @@ def _lacks_report(folder: Path, last_run: Path) -> bool:
 
 
 def _metric(config: Config, folder: Path, ranks: "Ranks") -> float | None:
-    value = ranks.on_main(lambda: chosen_metric(StoredRun.read(folder), config.metric, sweeps.searched_keys()))
+    value = ranks.on_main(lambda: result_metric(StoredRun.read(folder), config.metric, sweeps.searched_keys()))
     if value is None and sweeps.is_optimizing():
         raise UserError(f"The run in {folder} has no loss or reward for the sweeper. Choose one with metric=NAME.")
     return value

@@ -19,7 +19,7 @@ from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.rollouts.grader import Grader
 from pipeline.runs.attempts import Attempt, has_saved_work
-from pipeline.runs.folders import hold_folder, new_folder, remove_folder, resume_hint
+from pipeline.runs.folders import lock_folder, new_folder, remove_folder, resume_hint
 from pipeline.runs.metric_names import require_possible_metric
 from pipeline.runs.migrate import has_first_defaults, with_first_defaults
 from pipeline.runs.run import Run
@@ -27,7 +27,7 @@ from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, stage_folder
 from pipeline.saving.best import require_evaluations
 from pipeline.setup.auto_settings import choose_for_model
 from pipeline.setup.data import rendering_of
-from pipeline.setup.named_runs import with_models_of_runs
+from pipeline.setup.named_runs import resolve_run_paths
 from trainers.distributed.ranks import Ranks
 from trainers.models.vocabulary import load_vocabulary
 from trainers.training.checkpoints import Checkpoints
@@ -77,7 +77,7 @@ class StagedRun:
             config.model.reference = None
         config.reward.terms = {name: term for name, term in config.reward.terms.items() if not is_unwritten(term.path)}
         config.sampling.engine = "builtin"  # no server can have the stage's model yet
-        config = with_models_of_runs(config)
+        config = resolve_run_paths(config)
         run = Run(Attempt(config), Checkpoints(self.root / stage.name / "checkpoints", self.ranks, keep=1))
         run.is_dry_run = True
         choose_for_model(run)
@@ -121,7 +121,7 @@ def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> I
     names, config = [stage.name for stage in stages], stages[0].config
     root = ranks.on_main(lambda: folder or new_folder("stages" if config.task == "train" else config.task))
     with ExitStack() as held:
-        ranks.on_main(lambda: hold_folder(root, held))
+        ranks.on_main(lambda: lock_folder(root, held))
         listed = ranks.on_main(lambda: _compatible_stages(root, names))
         held.enter_context(rows_of(root / name for name in names))
         try:

@@ -25,8 +25,8 @@ from pipeline.config.overrides import key_of
 from pipeline.config.settings import keys_that_may_change
 from pipeline.process.console import is_main_rank, say
 from pipeline.process.launch import is_distributed, report
-from pipeline.reporting.report import add_report
-from pipeline.reporting.results import in_order, mixed_models, sweep_table
+from pipeline.reporting.report import try_write_report
+from pipeline.reporting.results import keys_with_changed_models, sorted_jobs, sweep_table
 from pipeline.runs.folders import job_path, new_folder
 from pipeline.runs.metric_names import ranking_metrics, required_sign
 from pipeline.runs.stored import StoredRun, as_jobs, job_folders
@@ -184,10 +184,10 @@ def _summarize(root: Path) -> bool:
             report(error)
     runs = as_jobs(root, runs)
     if runs:
-        sweep_table(f"Jobs in {root}", in_order(runs)).show()
-    mixed = mixed_models(runs)
+        sweep_table(f"Jobs in {root}", sorted_jobs(runs)).show()
+    mixed = keys_with_changed_models(runs)
     for key in mixed:
         report(UserError(f"The model at {key} changed between the jobs in {root}. Choose another run_dir."))
     if runs and len(runs) == len(folders):
-        add_report(root)
+        try_write_report(root)
     return len(runs) == len(folders) and not mixed

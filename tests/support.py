@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from pipeline.config.conversion import finalize, resolved
 from pipeline.continuing import with_continued_run
-from pipeline.dispatch import run_task
+from pipeline.job import run_task
 from pipeline.runs.run import open_run
 from pipeline.runs.stored import read_lines
 from tests.harness.configs import compose_quickly

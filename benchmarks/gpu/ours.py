@@ -46,7 +46,7 @@ def _command(workload: dict[str, Any], settings: Sequence[str], folder: Path) ->
     with (
         patch.object(sys, "argv", arguments),
         patch.object(fit, "save_results", lambda *_: None),
-        patch.object(job, "add_report", lambda _: None),
+        patch.object(job, "try_write_report", lambda _: None),
     ):
         train.main()
     return json.loads((folder / "run" / "summary.json").read_text())

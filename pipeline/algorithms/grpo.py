@@ -25,7 +25,7 @@ from pipeline.setup.fork import Fork
 from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
-from pipeline.setup.schedule import steps_per_epoch, warn_of_long_warm_up
+from pipeline.setup.schedule import steps_per_epoch, warn_if_warmup_too_long
 from trainers.losses.objectives import Metrics
 from trainers.losses.policy_gradient import PolicyLoss
 from trainers.training.loop import Trainer
@@ -56,7 +56,7 @@ class Grpo(Online):
         self.demand = DataProfile.of_prompts(self.config, data)
         self.last = self.max_steps = fork.step + self.demand.steps
         self.steps_per_epoch = steps_per_epoch(self.config, len(data.train))
-        warn_of_long_warm_up(self.config, self.demand.steps)
+        warn_if_warmup_too_long(self.config, self.demand.steps)
         return self.demand
 
     def first_state(self, fork: Fork) -> TrainState:

@@ -48,7 +48,7 @@ log = logging.getLogger("preftune")
 class Iterative(Online):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.least_batch = checked_objective(config).least_batch
+        self.min_batch_size = checked_objective(config).min_batch_size
 
     def check_size(self, examples: int) -> None:
         """A round's batch shrinks to the examples that the round has."""
@@ -58,7 +58,7 @@ class Iterative(Online):
         self.tagger = Tagger(self.config, data.rendering) if self.config.mode.processor == "csft" else None
         for evaluator in self.evaluators:
             if isinstance(evaluator, SampleEvaluator):
-                evaluator.as_asked = lambda prompts, state: self._as_asked(prompts, state.progress)
+                evaluator.rewrite_prompts = lambda prompts, state: self._as_asked(prompts, state.progress)
         return data
 
     def plan(self, run: Run, data: RunData, fork: Fork) -> DataProfile:
@@ -90,7 +90,7 @@ class Iterative(Online):
     def phases(self, models: Models, state: TrainState) -> Iterator[Phase]:
         assert state.progress
         self.models = models
-        self.run.require_room(models.policy.scorer.model, self.last - state.number, with_optimizer=False)
+        self.run.require_space(models.policy.scorer.model, self.last - state.number, with_optimizer=False)
         self.run.ranks.on_main(lambda: self._discard_rounds_after(state.number + 1))
         return self._rounds(state.progress, resumed=state.round is None)
 
@@ -177,7 +177,7 @@ class Iterative(Online):
     def _steps(self, state: RoundState, made: RoundExamples, *, resumed: bool) -> Steps:
         run, config, count, number = self.run, self.config, len(made.examples), state.rounds + 1
         reasons = ", ".join(f"{prompts:,} with {reason}" for reason, prompts in made.dropped.items())
-        if count < self.least_batch:
+        if count < self.min_batch_size:
             raise self._dead_end(
                 state,
                 f"Round {number} has no usable pair or example. Of its prompts: {reasons or 'too few were drawn'}. "
@@ -190,7 +190,9 @@ class Iterative(Online):
         config = replace(config, train=replace(config.train, batch_size=size))
         table = pa.Table.from_pylist([example.to_row() for example in made.examples], SCHEMA)
         rows = Dataset(table.append_column("index", pa.array(range(count))))
-        drop_last = config.train.drop_last or migrate.drops_partial_batch(run.summary, count % size, self.least_batch)
+        drop_last = config.train.drop_last or migrate.drops_partial_batch(
+            run.summary, count % size, self.min_batch_size
+        )
         schedule = Schedule(rows, weigh_classes(run, rows), config, config.seed + 1000 * number, drop_last)
         made.notes["examples in each epoch's last, partial batch, which is left out"] += schedule.left_over
         if (untrained := count - schedule.steps * size) > 0:

@@ -6,7 +6,7 @@ from pipeline.evaluation.sampled import evaluators_with_reward
 from pipeline.process.console import say
 from pipeline.rollouts.rollouts import prepare_rollouts
 from pipeline.runs.run import Run
-from pipeline.setup.data import prompt_request
+from pipeline.setup.data import prompt_spec
 from pipeline.setup.run_data import RunData
 
 
@@ -17,7 +17,7 @@ class Online(Algorithm):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.request = prompt_request(config)
+        self.request = prompt_spec(config)
 
     def prepare(self, run: Run) -> RunData:
         self.run = run

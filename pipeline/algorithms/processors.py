@@ -39,7 +39,7 @@ class RoundExamples:
 
 
 def _completion(episode: Episode) -> str:
-    return Reasoning().continuing(episode.row.record.prompt, episode.text)
+    return Reasoning().continuation(episode.row.record.prompt, episode.text)
 
 
 def _best_and_worst_of(group: list[Episode], gap: float) -> list[Episode]:

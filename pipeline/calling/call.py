@@ -13,7 +13,7 @@ from pipeline.calling.isolation import isolated_job, isolated_libraries
 from pipeline.calling.keywords import CallArguments, Keywords
 from pipeline.config.conversion import explain
 from pipeline.process import launch
-from pipeline.runs.stored import run_around
+from pipeline.runs.stored import enclosing_run
 from trainers.runtime.plugins import functions_given
 
 
@@ -52,7 +52,7 @@ def _perform(arguments: CallArguments) -> Path:
 
 def _target_run(path: str, task: str) -> Path:
     """The run that a task works on, which is what the call returns."""
-    if folder := run_around(user_path(path).resolve()):
+    if folder := enclosing_run(user_path(path).resolve()):
         return folder
     raise UserError(
         f"{path} is not in a run's folder. Check the path. A sweep or a model outside a run needs the command: "

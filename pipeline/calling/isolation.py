@@ -50,10 +50,10 @@ def isolated_libraries() -> Iterator[None]:
     import transformers
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
-    from trainers.losses.custom import forget_losses
+    from trainers.losses.custom import forget_user_code
 
     with ExitStack() as stack:
-        stack.callback(forget_losses)  # a closure may hold a lot of memory
+        stack.callback(forget_user_code)  # a closure may hold a lot of memory
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         kind = getattr(torch.accelerator.current_accelerator(check_available=True), "type", None)

@@ -18,7 +18,7 @@ from pipeline.config.command import Command
 from pipeline.config.conversion import escaped
 from pipeline.config.keys import presets
 from pipeline.config.overrides import key_of
-from pipeline.runs.stored import finished_training
+from pipeline.runs.stored import read_finished_run
 from trainers.runtime.plugins import given_name
 
 
@@ -118,7 +118,7 @@ class CallArguments:
         if not (override := self._given.get("continue_from")):
             return set()
         folder = OverridesParser.create().parse_override(override).value()
-        return set(finished_training(str(folder)).config.reward.terms) if folder else set()
+        return set(read_finished_run(str(folder)).config.reward.terms) if folder else set()
 
     def _register(self, function: Any, keyword: str, word: str) -> str:
         """Register a function for the job, and return its name in the config."""

@@ -22,7 +22,7 @@ from pipeline.runs.state import TrainState
 from pipeline.runs.stored import HELD_OUT
 from pipeline.runs.summary import AccuracyCount, LengthGroup, Likelier, Summary
 from pipeline.setup.models import Models, reference_counts
-from trainers.losses.objectives import Metrics, Objective, accuracy, pair_sides
+from trainers.losses.objectives import Metrics, Objective, accuracy, chosen_and_rejected
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.reference import ReferenceScores, cache_folder, score_reference
 from trainers.training.loop import require_finite
@@ -129,6 +129,6 @@ def worst_cases(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) 
 
 def by_length(outcome: StepScores, margins: Tensor) -> dict[str, LengthGroup]:
     """The accuracy on pairs whose chosen completion is the longer one, and on pairs where it is the shorter one."""
-    chosen, rejected = pair_sides(outcome.scores, outcome.examples)
+    chosen, rejected = chosen_and_rejected(outcome.scores, outcome.examples)
     groups = {"longer": margins[chosen.tokens > rejected.tokens], "shorter": margins[chosen.tokens < rejected.tokens]}
     return {name: LengthGroup(len(part), accuracy(part)) for name, part in groups.items() if len(part)}

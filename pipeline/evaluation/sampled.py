@@ -24,7 +24,7 @@ from pipeline.runs import migrate
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
-from pipeline.setup.data import other_view
+from pipeline.setup.data import held_out_view
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from trainers.losses.objectives import Metrics, make_objective
@@ -48,7 +48,7 @@ def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: 
     if mode.has_rounds and mode.loss_input == "targets":  # rounds that run SFT on their samples are measured on pairs
         mode = replace(mode, name=Mode.name, loss=None)
     objective = make_objective(mode)
-    corpus = other_view(config, data, objective.view)
+    corpus = held_out_view(config, data, objective.view)
     if corpus and config.task == "train" and len(prompts) < len(data.held_out):  # every round scores them again
         corpus = corpus.sample(limit)
     return [LossEvaluator(run, objective, corpus), sampled]
@@ -71,7 +71,7 @@ class SampleEvaluator(Evaluator):
         super().__init__(run)
         self.prompts, self.rollouts, self.grader = prompts, rollouts, grader
         # An algorithm may rewrite the prompts that the policy sees.
-        self.as_asked: Callable[[list[Prompt], TrainState], list[Prompt]] = lambda prompts, state: prompts
+        self.rewrite_prompts: Callable[[list[Prompt], TrainState], list[Prompt]] = lambda prompts, state: prompts
         self.baseline: list[Episode] = []  # the reference's episodes, sampled once per run
         self._logged: Metrics = {}  # what the reward functions logged as they scored the baseline
 
@@ -98,7 +98,7 @@ class SampleEvaluator(Evaluator):
         episodes, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
         if not self.is_reference(state):
             count, stream = self.run.config.sampling.eval_samples, (HELD_OUT, state.number + 1)
-            episodes = self.rollouts.sample(models.policy, self.as_asked(self.prompts, state), count, stream)
+            episodes = self.rollouts.sample(models.policy, self.rewrite_prompts(self.prompts, state), count, stream)
             logged = self._score(episodes, completions_file(state), state.step)
             log_ratios = self._log_ratios(models, episodes)
         metrics = metrics | self._compare(episodes, log_ratios, state, models)  # this KL replaces KTO's estimate

@@ -14,8 +14,8 @@ from data.reading.sources import open_source
 from data.storage import user_path
 from pipeline.config.layers import merge_stored_run
 from pipeline.process.console import say
+from pipeline.runs.inputs import local_input
 from pipeline.runs.migrate import has_first_defaults
-from pipeline.runs.places import place_of
 from pipeline.runs.stored import StoredRun
 from trainers.models import tiny
 
@@ -31,9 +31,9 @@ def _names_no_data(config: Config) -> bool:
 
 def _was_trained_on(source: Source, run: StoredRun) -> bool:
     """Whether a source's rows are the run's: they have the same path, or are a copy of the run's file."""
-    place, places = place_of(source.path or ""), run.summary.places
+    place, places = local_input(source.path or ""), run.summary.places
     for name, trained in run.config.data.sources.items():
-        was = place_of(trained.path or "") if places is None else places.get(f"data.sources.{name}.path")
+        was = local_input(trained.path or "") if places is None else places.get(f"data.sources.{name}.path")
         if place and was and (place.path == was.path or (place.digest and place.digest == was.digest)):
             return True
         if not place and source.path == trained.path:  # a hub id, a glob, or rows that were given in Python

@@ -13,12 +13,11 @@ from data.reading.files import file_format
 from data.storage import user_path
 from pipeline.config.settings import keys_that_may_change, settings
 from pipeline.config.usage import is_used
-from pipeline.reporting.pages import as_markdown, template
+from pipeline.reporting.pages import template
 from pipeline.reporting.results import data_table, held_out_table
 from pipeline.runs.summary import Summary
 
 _DATA = ("data.sources.", "data.max_", "data.overlong", "data.chat", "data.template")
-_MAY_BE_PRIVATE = ("path", "eval_path", "reference", "template", "loss", "function", "rubric", "url")
 _HIDDEN = "not shown"
 
 
@@ -94,13 +93,3 @@ def _is_public(value: object, item: Field[Any]) -> bool:
 
 def _names_a_file(value: object) -> bool:
     return bool(re.search(r"(?<![\w<])[~.]*/[\w.-]+/|://", str(value)))
-
-
-def without_private_values(card: str, config: Config) -> str:
-    """A card, perhaps edited by the user, without the paths, addresses and rubrics that earlier releases wrote."""
-    private: set[str] = set()
-    for _, value, item in settings(config):
-        if item.name in _MAY_BE_PRIVATE and value and re.search(r"[/.\s]", value) and not is_on_the_hub(value):
-            private |= {value, as_markdown(value)}
-    pattern = "|".join(map(re.escape, sorted(private, key=len, reverse=True)))
-    return re.sub(rf"(?<!\S)({pattern})(?=[\s,]|$)", _HIDDEN, card) if private else card

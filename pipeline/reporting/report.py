@@ -30,7 +30,7 @@ def report_page(folder: Path) -> str:
     if (folder / "summary.json").exists():
         return _render(folder, "run", [StoredRun.read(folder)])
     if runs := read_sweep(folder):
-        return _render(folder, "sweep", results.in_order(runs))
+        return _render(folder, "sweep", results.sorted_jobs(runs))
     if (folder / LOCK).exists() or any(folder.glob(f"*/{LOCK}")):
         raise UserError(f"The run in {folder} has not reached training. Try again once its reference is scored.")
     raise UserError(f"{folder} holds no run and no sweep. Set run_dir to a run's folder or a sweep's root.")
@@ -50,7 +50,7 @@ def write_report(folder: Path) -> None:
     say(f"The report is {path}")
 
 
-def add_report(folder: Path) -> None:
+def try_write_report(folder: Path) -> None:
     """Write the report at the end of a run or a sweep. A failure is only a warning, since the results are saved."""
     try:
         write_report(folder)

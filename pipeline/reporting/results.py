@@ -55,7 +55,7 @@ def _ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | 
     return next((name for name in names if all(run.curve(name) for run in runs)), None)
 
 
-def chosen_metric(run: StoredRun, name: str | None, swept: Collection[str] = ()) -> float | None:
+def result_metric(run: StoredRun, name: str | None, swept: Collection[str] = ()) -> float | None:
     """The run's value of the metric `name`, or by default, of a metric that can rank a sweep over `swept`."""
     metrics = _results(run)
     if name is None:
@@ -67,7 +67,7 @@ def chosen_metric(run: StoredRun, name: str | None, swept: Collection[str] = ())
     return metrics[name]
 
 
-def mixed_models(runs: Sequence[StoredRun]) -> list[str]:
+def keys_with_changed_models(runs: Sequence[StoredRun]) -> list[str]:
     """The keys whose path held different models in two jobs.
 
     Both the files and the fingerprints must differ, since a fingerprint also depends on settings such as the precision.
@@ -88,7 +88,7 @@ def swept_settings(runs: Sequence[StoredRun]) -> list[dict[str, str]]:
         {"data": ", ".join(run.config.data.sources)} | {name: value for name, value, _ in settings(run.config)}
         for run in runs
     ]
-    for key in mixed_models(runs):
+    for key in keys_with_changed_models(runs):
         for run, job in zip(runs, values, strict=True):
             if key in run.summary.inputs:
                 job[key] = f"{job[key]} (weights {run.summary.inputs[key][:6]})"
@@ -98,7 +98,7 @@ def swept_settings(runs: Sequence[StoredRun]) -> list[dict[str, str]]:
     return [{name: str(job.get(name)) for name in swept} for job in values]
 
 
-def in_order(runs: Sequence[StoredRun]) -> list[StoredRun]:
+def sorted_jobs(runs: Sequence[StoredRun]) -> list[StoredRun]:
     """The runs sorted by the settings that differ, numbers by their value."""
 
     def by_value(text: str) -> tuple[float, str]:

@@ -30,10 +30,10 @@ class Grader:
         self.run, self.rewards = run, Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder)
         judges = self.rewards.judges
         for name, judge in judges.items():  # a judge that has moved keeps its cached verdicts
-            server, earlier = judge.server, (run.earlier.judges or {}).get(name, [])
+            server, earlier = judge.server, (run.last_attempt.judges or {}).get(name, [])
             server.addresses = list(dict.fromkeys([*earlier, server.url]))
         run.summary.judges = {name: judge.server.addresses for name, judge in judges.items()} or None
-        if run.earlier.status != "finished":
+        if run.last_attempt.status != "finished":
             for judge in judges.values():
                 run.ranks.on_main(judge.check)
 
@@ -45,10 +45,10 @@ class Grader:
         for name, term in self.rewards.terms.items():
             if isinstance(term, Classifier):
                 files = term.files
-                self.run.pin(files.setting, term.fingerprint(), f"The model at {files.setting}={files.path}")
+                self.run.record_input(files.setting, term.fingerprint(), f"The model at {files.setting}={files.path}")
             elif isinstance(term, Judge):
                 key = f"reward.terms.{name}.rubric"
-                self.run.pin(key, term.fingerprint(), f"The file at {term.server.setting}rubric")
+                self.run.record_input(key, term.fingerprint(), f"The file at {term.server.setting}rubric")
 
     def score(
         self, episodes: Sequence[Episode], step: int, *, rows: Sequence[Prompt] = (), counted: bool = True

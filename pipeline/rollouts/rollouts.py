@@ -15,12 +15,12 @@ from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress, say
 from pipeline.rollouts.grader import Grader
 from pipeline.runs.run import Run
-from pipeline.setup.data import prepare_data, prompt_request, rendering_of
+from pipeline.setup.data import prepare_data, prompt_spec, rendering_of
 from pipeline.setup.run_data import RunData
 from trainers.models.builder import ModelBuilder, compute_precision
 from trainers.models.files import policy_files
 from trainers.models.vocabulary import load_vocabulary
-from trainers.rewards.reasoning import begun_turn, reasoning_of
+from trainers.rewards.reasoning import prefill_of, reasoning_of
 from trainers.sampling.sampler import BuiltinSampler, Sampler, SampleRequest
 from trainers.sampling.serving import Serving
 from trainers.sampling.vllm import VllmSampler
@@ -82,7 +82,7 @@ def prepare_rollouts(run: Run) -> tuple[RunData, Rollouts, Grader]:
     """The prompts, the sampler and the rewards. The rewards come first, so that a wrong one is refused at once."""
     vocabulary = load_vocabulary(run.config)
     grader = Grader(run, rendering_of(run, vocabulary))
-    data = prepare_data(run, prompt_request(run.config), vocabulary)
+    data = prepare_data(run, prompt_spec(run.config), vocabulary)
     grader.rewards.expect_columns(chain(data.train.other_columns(), data.held_out.other_columns()))
     return data, Rollouts(run, data), grader
 
@@ -90,7 +90,7 @@ def prepare_rollouts(run: Run) -> tuple[RunData, Rollouts, Grader]:
 def episode_of(row: Prompt, turn: Turn, tokenizer: Tokenizer) -> Episode:
     """A one-turn episode. Its text holds its reasoning markers, also an opening one that the prompt ends with."""
     prompt, reasoning = row.record.prompt, reasoning_of(tokenizer)
-    begun = begun_turn(prompt)
+    begun = prefill_of(prompt)
     opening = reasoning.opened_by(row.ids, tokenizer, begun)
     text = reasoning.decode(turn, tokenizer, after_input=bool(isinstance(prompt, str) or begun or opening))
     return Episode(row, [turn], opening + text)
@@ -107,7 +107,7 @@ def _connect(run: Run, data: RunData) -> VllmSampler:
         say(f"It is sent whole weights, with the adapter merged in, as {serving.merged_because}.")
     prompts = [example.prompt for corpus in (data.train, data.held_out) for example in corpus.examples(_PROBE_ROWS)]
     server = VllmSampler(serving, run.ranks, _weights_folder(run), max(prompts, key=len, default=[]), _remedy(serving))
-    run.at_end.callback(server.close)
+    run.on_exit.callback(server.close)
     server.start()
     return server
 

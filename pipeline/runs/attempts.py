@@ -9,6 +9,7 @@ from pathlib import Path
 
 from conf.schema import Config, Mode
 from data.errors import UserError
+from data.storage import checkpoint_folders
 from pipeline.config.conversion import config_from_values
 from pipeline.config.layers import merge_stored_run
 from pipeline.config.settings import differences
@@ -82,7 +83,7 @@ def next_attempt(config: Config, checkpoints: Checkpoints) -> Attempt:
 
 def has_saved_work(folder: Path) -> bool:
     """Whether the run has finished or has saved weights."""
-    return _has_result(folder) or bool(stored.checkpoint_folders(folder / "checkpoints"))
+    return _has_result(folder) or bool(checkpoint_folders(folder / "checkpoints"))
 
 
 def stored_configs(folder: Path, state: TrainState | None, given: Config | None = None) -> list[Config]:
@@ -100,7 +101,7 @@ def archive_attempt(folder: Path, config: Config) -> Path:
     """Move an attempt's files to a new folder under attempts/, and return that folder."""
     archive = next(path for number in count(1) if not (path := folder / "attempts" / str(number)).exists())
     archive.mkdir(parents=True)
-    weights = [name for name in (stored.BEST_CHECKPOINT, stored.FINAL) if stored.checkpoint_folders(folder / name)]
+    weights = [name for name in (stored.BEST_CHECKPOINT, stored.FINAL) if checkpoint_folders(folder / name)]
     # The records move last, because a folder that has results and no records is refused.
     for name in (*_result_files(folder, config), *weights, *_RECORDS):
         if (folder / name).exists():

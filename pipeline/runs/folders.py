@@ -34,7 +34,7 @@ def resume_hint(run_dir: Path | str) -> str:
     return f"To resume, repeat the command with {shlex.quote(f'run_dir={run_dir}')}"
 
 
-def hold_folder(folder: Path, held: ExitStack) -> None:
+def lock_folder(folder: Path, held: ExitStack) -> None:
     """Create a folder, and lock it against other runs until `held` closes."""
     make_folder(folder, "run_dir")
     try:

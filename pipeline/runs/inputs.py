@@ -9,7 +9,7 @@ from conf.schema import Config
 from data.storage import digest_of, file_digest, user_path
 from data.tokens.chat import install_template
 from pipeline.config.settings import settings
-from pipeline.runs.summary import Place, Summary
+from pipeline.runs.summary import LocalInput, Summary
 from trainers.distributed.ranks import Ranks
 from trainers.models import tiny
 from trainers.models.builder import compute_precision
@@ -20,16 +20,16 @@ from trainers.runtime.plugins import code_digest
 from trainers.scoring.loaded import LoadedModel
 
 
-def place_of(path: str) -> Place | None:
+def local_input(path: str) -> LocalInput | None:
     """None for a path that is not a local file or folder, such as a hub id."""
     local = user_path(path).resolve()
-    return Place(str(local), file_digest(local) if local.is_file() else None) if local.exists() else None
+    return LocalInput(str(local), file_digest(local) if local.is_file() else None) if local.exists() else None
 
 
-def places_of(config: Config) -> dict[str, Place]:
+def local_inputs(config: Config) -> dict[str, LocalInput]:
     """The local data and models, by key, so that a later job can find and recognise them from any working folder."""
     is_input = re.compile(r"model\.(path|reference)|data\.sources\..+\.(eval_)?path").fullmatch
-    return {key: found for key, path, _ in settings(config) if is_input(key) and path and (found := place_of(path))}
+    return {key: found for key, path, _ in settings(config) if is_input(key) and path and (found := local_input(path))}
 
 
 def code_digests(config: Config) -> dict[str, str]:

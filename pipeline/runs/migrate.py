@@ -6,6 +6,7 @@ release's way of building a model. `defaults_version` 1 is the first two release
 """
 
 import re
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import asdict, replace
 from datetime import date
@@ -17,6 +18,8 @@ from data.layouts.turns import ASSISTANT
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from pipeline.config.conversion import config_from_values
 from pipeline.config.overrides import leaves
+from pipeline.config.settings import settings
+from pipeline.process.console import printable
 from pipeline.runs.summary import Summary
 
 Stored = dict[str, Any]
@@ -130,6 +133,16 @@ def prompt_form(layouts: set[str], prompts: list[str], chat: bool | str, header:
         return TEMPLATE
     is_transcript = prompts[0].endswith(ASSISTANT) if prompts else bool(layouts & _CONVERSATION_LAYOUTS)
     return TRANSCRIPT if is_transcript else TEXT
+
+
+def model_card(card: str, run: Config, is_public: Callable[[str], bool]) -> str:
+    """A model's README.md, which its user may have edited. Earlier releases put paths, URLs and rubrics there."""
+    keys = ("path", "eval_path", "reference", "template", "loss", "function", "rubric", "url")
+    values = {value for _, value, item in settings(run) if item.name in keys and value and re.search(r"[/.\s]", value)}
+    forms = {form for value in values if not is_public(value) for form in (value, " ".join(printable(value).split()))}
+    # Any character may have been escaped for Markdown.
+    patterns = ["".join(rf"\\?{re.escape(char)}" for char in form) for form in sorted(forms, key=len, reverse=True)]
+    return re.sub(rf"(?<!\S)({'|'.join(patterns)})(?=[\s,]|$)", "not shown", card) if forms else card
 
 
 def _implicit_settings(values: Stored) -> Stored:

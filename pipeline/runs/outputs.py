@@ -24,7 +24,7 @@ _NEVER_EDITED = (".safetensors", ".jsonl")
 _USABLE_MEMORY = 0.8  # the share of host memory that a merged model may take before it is written
 
 
-def require_room(
+def require_space(
     config: Config, checkpoints: Checkpoints, model: nn.Module, saves: int, *, with_optimizer: bool
 ) -> None:
     """Print what the run will write. Refuse to train if the disk cannot hold the result and `saves` checkpoints."""

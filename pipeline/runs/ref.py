@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Self
 
 from data.hub import is_model_folder
-from data.storage import user_path
+from data.storage import checkpoint_folders, user_path
 from pipeline.process.console import say
 from pipeline.runs import stored
 from pipeline.runs.stored import BEST, BEST_CHECKPOINT, FINAL, STAGES, StoredRun
@@ -82,7 +82,7 @@ class RunRef:
         summary = stored.summary_or_blank(self.folder)  # without a summary, the checkpoints still count
 
         def checkpoints(name: str) -> list[Path]:
-            return stored.checkpoint_folders(self.folder / name)[::-1]
+            return checkpoint_folders(self.folder / name)[::-1]
 
         def model(*names: str) -> list[Path]:
             return [path for name in names if summary.is_finished and is_model_folder(path := self.folder / name)][:1]
@@ -95,6 +95,8 @@ class RunRef:
 def run_that_saved(path: str) -> StoredRun | None:
     """The run whose result or export this model is."""
     folder = user_path(path).resolve()
-    home = stored.run_around(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
+    home = (
+        stored.enclosing_run(folder.parent) if folder.is_dir() and folder.name in ("model", "adapter", BEST) else None
+    )
     is_ours = home and folder.relative_to(home).parts[0] in ("model", "adapter", BEST, "exports")
     return StoredRun.read(home) if home and is_ours and not (home / STAGES).exists() else None

@@ -27,7 +27,7 @@ from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, forbid_exit
 from pipeline.runs import inputs, migrate, outputs, stored
 from pipeline.runs.attempts import START_DATE, Attempt, archive_attempt, next_attempt
-from pipeline.runs.folders import hold_folder, new_folder, remove_folder, require_shared, resume_hint
+from pipeline.runs.folders import lock_folder, new_folder, remove_folder, require_shared, resume_hint
 from pipeline.runs.log_file import LogFile
 from pipeline.runs.metric_names import builtin_metrics, require_possible_metric, unknown_metric
 from pipeline.runs.metrics import MetricsFile
@@ -35,8 +35,8 @@ from pipeline.runs.state import TrainState
 from pipeline.runs.summary import DEFAULTS_VERSION, Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.distributed.ranks import Ranks
-from trainers.losses.custom import forget_losses
-from trainers.training.checkpoints import Checkpoint, Checkpoints, Lacks
+from trainers.losses.custom import forget_user_code
+from trainers.training.checkpoints import Checkpoint, Checkpoints, FindMissing
 
 log = logging.getLogger("preftune")
 
@@ -61,11 +61,11 @@ class Run:
         self.config = config = attempt.config
         self.checkpoints, self.folder, self.ranks = checkpoints, checkpoints.folder.parent, checkpoints.ranks
         self.sweep, self.tracker = sweep, Trackers(sweep)
-        self.earlier = before = attempt.previous  # the last attempt's summary; blank if there was none
+        self.last_attempt = before = attempt.previous  # the last attempt's summary; blank if there was none
         self.final = Checkpoints(self.folder / stored.FINAL, self.ranks, keep=1)
         self.best = Checkpoints(self.folder / stored.BEST_CHECKPOINT, self.ranks, keep=1)
         path = config.continue_from  # it names the parent, which this run forks
-        self.parent = self.ranks.on_main(lambda: stored.finished_training(path)) if path else None
+        self.parent = self.ranks.on_main(lambda: stored.read_finished_run(path)) if path else None
         built = self.parent.summary if self.parent else before  # whose models this run must rebuild
         self.summary = Summary(
             task=config.task,
@@ -83,7 +83,7 @@ class Run:
         self.is_dry_run = False  # whether it only checks a stage, and will never start
         self.checkpoint: Checkpoint | None = None  # that `start` has found to resume from
         self.log_file = LogFile(self.folder)
-        self.at_end = ExitStack()  # resources to close, however the run ends
+        self.on_exit = ExitStack()  # resources to close, however the run ends
         self._superseded = attempt.supersedes
         self._replaceable_inputs = set() if attempt.has_saved_work else set(before.inputs)  # no work depends on them
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
@@ -98,7 +98,7 @@ class Run:
     def how_to_resume(self) -> str:
         return resume_hint(self.config.run_dir or self.sweep or self.folder)
 
-    def pin(self, key: str, fingerprint: str, name: str) -> None:
+    def record_input(self, key: str, fingerprint: str, name: str) -> None:
         """Record an input's fingerprint. A change is refused if the run has saved work, and else restarts it."""
         recorded = self.summary.inputs.setdefault(key, fingerprint)
         if recorded != fingerprint and key not in self._replaceable_inputs:
@@ -114,7 +114,7 @@ class Run:
 
     def raise_if_finished(self) -> None:
         """Raise AlreadyFinished if an earlier attempt finished this run, with the same models and intact outputs."""
-        config, ranks, earlier = self.config, self.ranks, self.earlier
+        config, ranks, earlier = self.config, self.ranks, self.last_attempt
         models = inputs.model_files(config)
         if self.summary.stamps is None:  # before any weights are read, so that no later change is missed
             self.summary.stamps = ranks.on_main(lambda: {key: inputs.metadata_digest(models[key]) for key in models})
@@ -125,7 +125,7 @@ class Run:
         for key, files in models.items():
             if key in earlier.inputs and self.summary.stamps[key] != (earlier.stamps or {}).get(key):
                 fingerprint = inputs.current_fingerprint(config, earlier, files, ranks)
-                self.pin(key, fingerprint, f"The model at {key}={files.path}")
+                self.record_input(key, fingerprint, f"The model at {key}={files.path}")
         for key in self._edited_since(earlier):
             log.warning(f"The code of {key} has changed since the run finished. To use it, choose another run_dir.")
         if ranks.main:
@@ -135,12 +135,12 @@ class Run:
             self.best.clear()
         raise AlreadyFinished
 
-    def start(self, missing_for: Lacks | None = None) -> None:
+    def start(self, missing_for: FindMissing | None = None) -> None:
         """Begin to write to the folder, and roll it back to the last intact checkpoint if there is one."""
         if self.started:
             return
         self.raise_if_finished()
-        self.checkpoint = checkpoint = self.checkpoints.latest(lacks=missing_for)
+        self.checkpoint = checkpoint = self.checkpoints.latest(find_missing=missing_for)
         state = TrainState.parse(checkpoint.state) if checkpoint else None
         if state:
             self.summary = state.summary.updated_by(self.summary)
@@ -175,7 +175,7 @@ class Run:
         if self._superseded:
             archive = self.ranks.on_main(lambda: archive_attempt(self.folder, self.config))
             say(f"An attempt with other settings or inputs saved no checkpoint. Its files are now in {archive}.")
-            self.earlier, self._superseded = Summary(), False
+            self.last_attempt, self._superseded = Summary(), False
         if self.ranks.main:
             self._write_config()
             self.write_summary()
@@ -249,9 +249,9 @@ class Run:
             make_folder((self.folder / name).parent, "run_dir")
             write_text(self.folder / name, "".join(json.dumps(finite(row)) + "\n" for row in rows))
 
-    def require_room(self, model: nn.Module, saves: int, *, with_optimizer: bool) -> None:
+    def require_space(self, model: nn.Module, saves: int, *, with_optimizer: bool) -> None:
         """Refuse to train if the disk cannot hold the result and `saves` more checkpoints."""
-        outputs.require_room(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
+        outputs.require_space(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
 
     def save(
         self, state: TrainState, model: nn.Module, optimizer: Optimizer | None, into: Checkpoints | None = None
@@ -273,10 +273,10 @@ def open_run(
     ranks.on_main(lambda: require_trackers(config))
     chosen = ranks.on_main(lambda: folder or new_folder(config.mode.name if config.task == "train" else config.task))
     checkpoints = Checkpoints(chosen / "checkpoints", ranks, config.train.keep_checkpoints)
-    forget_losses()
+    forget_user_code()
     with ExitStack() as own:
         held = after or own
-        ranks.on_main(lambda: hold_folder(chosen, held))
+        ranks.on_main(lambda: lock_folder(chosen, held))
         attempt = ranks.on_main(lambda: next_attempt(config, checkpoints))
         attempt.config = replace(attempt.config, cache_dir=config.cache_dir)  # each machine has its own
         checkpoints.keep = attempt.config.train.keep_checkpoints
@@ -287,7 +287,7 @@ def open_run(
             require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():
                 write_text(chosen / START_DATE, run.today.isoformat())
-            with forbid_exit(), run.at_end:
+            with forbid_exit(), run.on_exit:
                 yield run
             run.end("finished")
         except BaseException as error:
@@ -318,7 +318,7 @@ def _runs_in_use(run: Run) -> Iterator[Path]:
     if run.parent:
         yield run.parent.folder
     with suppress(OSError, ValueError):  # a bad path is reported when the model is opened
-        if source := stored.run_around(user_path(str(run.config.model.path)).resolve()):
+        if source := stored.enclosing_run(user_path(str(run.config.model.path)).resolve()):
             yield from (source, *stored.stage_folders(source))
 
 

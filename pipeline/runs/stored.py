@@ -77,12 +77,6 @@ def read_config(path: Path) -> Config:
         return config_from_values(migrate.config(values))
 
 
-def checkpoint_folders(folder: Path) -> list[Path]:
-    """The checkpoints in a folder, oldest first."""
-    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
-    return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
-
-
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The objects in a run's JSON Lines file. A last line that a killed process left incomplete is skipped."""
     if not path.exists():
@@ -153,7 +147,7 @@ def is_run(folder: Path) -> bool:
     return (folder / STAGES).is_file() or all((folder / name).is_file() for name in ("summary.json", "config.yaml"))
 
 
-def run_around(path: Path) -> Path | None:
+def enclosing_run(path: Path) -> Path | None:
     """The run folder that is this path or contains it, as a run contains model/ and exports/step-N/model/."""
     return next(filter(is_run, (path, *path.parents[:3])), None)
 
@@ -247,11 +241,11 @@ def with_stages_moved(config: Config, folder: Path, given: Config | None = None)
     return config
 
 
-def finished_training(path: str) -> StoredRun:
+def read_finished_run(path: str) -> StoredRun:
     """The run that `continue_from` names. For a staged run, that is its last stage."""
     folder = last_stage(user_path(path), "continue_from")
     if not (folder / "summary.json").exists():
-        around = run_around(folder.parent) if folder.exists() else None
+        around = enclosing_run(folder.parent) if folder.exists() else None
         remedy = f"Name the run itself, {around}." if around else "Name a folder that holds a summary.json."
         raise UserError(f"continue_from={path} is not a run's folder. {remedy}")
     run = StoredRun.read(folder)

@@ -51,7 +51,7 @@ class DataSummary:
 
 
 @dataclass
-class Place:
+class LocalInput:
     """A local file or folder that a run was given."""
 
     path: str  # absolute
@@ -185,7 +185,7 @@ class Summary:
     inputs: dict[str, str] = field(default_factory=dict)  # fingerprints, which must be the same when the run resumes
     stamps: dict[str, str] | None = None  # `metadata_digest` of each model; if it matches, no weights are read
     revisions: dict[str, str] | None = None  # the commit of each hub model, by the key that names it
-    places: dict[str, Place] | None = None  # by the key that names each
+    places: dict[str, LocalInput] | None = None  # by the key that names each
     code: dict[str, str] | None = None  # digests of the user's functions, by the key that names each
     wandb_id: str | None = None
     mlflow_id: str | None = None

@@ -8,7 +8,7 @@ from pipeline.runs.summary import Metrics, Speed, Work
 from trainers.training.loop import StepCost
 
 
-def count_step(run: Run, step: int, cost: StepCost) -> Metrics:
+def record_step_cost(run: Run, step: int, cost: StepCost) -> Metrics:
     """Add a step to the summary's totals, and return its own speed and memory."""
     work = run.summary.work or Work()
     work.examples += cost.examples

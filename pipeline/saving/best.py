@@ -43,7 +43,7 @@ def require_evaluations(config: Config, held_out: int) -> None:
         )
 
 
-def recall_best(run: Run) -> None:
+def restore_best(run: Run) -> None:
     """Make the summary's best match the best checkpoint, which may be later than the step being resumed."""
     if not run.config.train.keeps_best:
         return

@@ -17,7 +17,7 @@ from pipeline.config.checks import length_problems
 from pipeline.config.rules import Choice, Choices
 from pipeline.process.console import say
 from pipeline.runs.run import Run
-from pipeline.setup.memory import DataProfile, WorkloadBuilder, sizer_of
+from pipeline.setup.memory import DataProfile, WorkloadBuilder, workload_builder
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
 from trainers.memory.choice import choose
 from trainers.models.files import policy_files, run_context
@@ -29,7 +29,7 @@ _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 _WIDTH_KEYS = ("hidden_size", "d_model")
 
 
-def settle(config: Config, choices: Choices) -> dict[str, str]:
+def apply_choices(config: Config, choices: Choices) -> dict[str, str]:
     """Give each key that is still `auto` its chosen value. Returns the reasons, by key."""
     taken = {key: choice for key, choice in choices.items() if key in config.auto}
     for key, choice in taken.items():
@@ -40,7 +40,7 @@ def settle(config: Config, choices: Choices) -> dict[str, str]:
 
 
 def _choose(run: Run, choices: Choices) -> None:
-    run.summary.chosen = (run.summary.chosen or {}) | settle(run.config, choices) or None
+    run.summary.chosen = (run.summary.chosen or {}) | apply_choices(run.config, choices) or None
 
 
 def show_choices(run: Run) -> None:
@@ -91,7 +91,7 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
     profile = DataProfile.of_steps(config, vocabulary, lengths, 1, 0)
     if config.mode.is_online:
         profile = DataProfile.of_samples(config, vocabulary, lengths.prompts)
-    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, sizer_of(run, profile), shorter))
+    fitting = run.ranks.on_main(lambda: _longest_that_fits(config, workload_builder(run, profile), shorter))
     if fitting in (None, config.data.max_length):
         return False
     _choose_length_again(run, Choice(fitting, "the most that fits the memory"))
@@ -170,11 +170,3 @@ def _preferred(example: Example) -> list[list[int]]:
     """The tokens of the completions that training makes more likely. An example that is only a prompt has none."""
     winners = {chosen for chosen, _ in example.pairs} or range(len(example.responses) * (example.label is not False))
     return [example.responses[at].ids for at in winners]
-
-
-def note(run: Run, reasons: dict[str, str]) -> None:
-    run.summary.chosen = (run.summary.chosen or {}) | reasons or None
-
-
-def choose_reply_length(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
-    return settle(config, {"sampling.max_new_tokens": rules.max_new_tokens(config.data, tokenizer.chat_template)})

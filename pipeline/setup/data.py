@@ -13,7 +13,7 @@ from data.tokens.chat import extend_template
 from data.tokens.extensions import Extension
 from pipeline.process.console import say
 from pipeline.runs import migrate
-from pipeline.runs.inputs import places_of
+from pipeline.runs.inputs import local_inputs
 from pipeline.runs.run import Run
 from pipeline.runs.summary import parse_data
 from pipeline.setup.auto_settings import (
@@ -55,7 +55,7 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     for side, corpus, words in (("train", train, "training"), ("eval", held_out, "held-out")):
         for name, stats in corpus.source_stats.items():
             key, path = f"data.sources.{name}", config.data.sources[name].path
-            run.pin(f"{key}.{side}", stats.digest, f"The {words} data of {key} ({path})")
+            run.record_input(f"{key}.{side}", stats.digest, f"The {words} data of {key} ({path})")
     run.raise_if_finished()
     if parent := run.parent:  # the model has learned that run's extensions of the template
         extend_template(vocabulary.tokenizer, Extension.of(parent.summary.added_template))
@@ -65,14 +65,14 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     trained = f"{len(train):,} training and " if training else ""
     say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
     if config.task == "train":
-        run.summary.places = run.ranks.on_main(lambda: places_of(config))
+        run.summary.places = run.ranks.on_main(lambda: local_inputs(config))
     if config.task in ("train", "plan"):
         choose_for_steps(run, train)
     show_choices(run)
     return RunData(vocabulary, rendering, train, held_out)
 
 
-def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
+def held_out_view(config: Config, data: RunData, view: str) -> Corpus | None:
     """The held-out rows as pairs, labels or targets, from the sources whose layouts hold those."""
     stats = data.held_out.source_stats
     sources = {name: config.data.sources[name] for name in stats if view in stats[name].offers}
@@ -83,7 +83,7 @@ def other_view(config: Config, data: RunData, view: str) -> Corpus | None:
     return _load_splits(config, rendering, ExampleSpec(view), training=False)[1]
 
 
-def prompt_request(config: Config) -> ExampleSpec:
+def prompt_spec(config: Config) -> ExampleSpec:
     sampling = config.sampling
     first_tokens = (sampling.min_first_tokens, sampling.max_first_tokens)
     return ExampleSpec("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)

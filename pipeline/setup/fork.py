@@ -37,9 +37,9 @@ class Fork:
         if parent is None:
             return cls()
         step, rounds = parent.summary.steps or 0, parent.summary.rounds[-1].round if parent.summary.rounds else 0
-        final = Checkpoints(parent.folder / FINAL, run.ranks, 1).latest(set_aside=False)
+        final = Checkpoints(parent.folder / FINAL, run.ranks, 1).latest(rename_damaged=False)
         state = TrainState.parse(final.state) if final else None
-        run.pin("continue_from", final.digest if final else f"{step} steps", f"The end of {parent.folder}")
+        run.record_input("continue_from", final.digest if final else f"{step} steps", f"The end of {parent.folder}")
         same_data = _has_same_data(config, run.summary, parent)
         position = _position(config, parent, state) if same_data else {}
         same_task = same_data and config.mode == parent.config.mode

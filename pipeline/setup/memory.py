@@ -117,7 +117,7 @@ class WorkloadBuilder:
         return sum(weight.nbytes for weight in model.parameters())
 
 
-def sizer_of(run: Run, profile: DataProfile) -> WorkloadBuilder:
+def workload_builder(run: Run, profile: DataProfile) -> WorkloadBuilder:
     """A builder for the GPUs that `task=plan` names, or else for this machine."""
     hardware = run.config.plan if run.config.task == "plan" else Hardware()
     if hardware.gpu_gb:
@@ -126,9 +126,9 @@ def sizer_of(run: Run, profile: DataProfile) -> WorkloadBuilder:
     return WorkloadBuilder(profile, device, run.ranks.device, run.summary.build_version)
 
 
-def require_fit(run: Run, profile: DataProfile) -> None:
+def require_memory(run: Run, profile: DataProfile) -> None:
     """Refuse a run that cannot fit, and warn of one that probably does not. It loads no weights."""
-    make_workload = sizer_of(run, profile)
+    make_workload = workload_builder(run, profile)
     try:
         if run.config.model.lora.rank and _fits_without_lora(run.config, make_workload):
             return
@@ -168,7 +168,7 @@ def host_warning(device: Device, needed: float) -> str | None:
     )
 
 
-def fit_steps(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
+def choose_micro_batching(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
     """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit."""
     estimate = fit_to_steps(executor, config, lengths, steps)
     chosen = executor.memory_setting
@@ -178,7 +178,7 @@ def fit_steps(run: Run, executor: Executor, config: Config, lengths: Lengths, st
     run.summary.memory = Memory(chosen.micro_tokens, str(chosen.checkpointing), *sizes)
 
 
-def note_split(run: Run, executor: Executor) -> None:
+def record_micro_batching(run: Run, executor: Executor) -> None:
     """Update the summary, since running out of memory may have changed the micro-batch size or checkpointing."""
     if memory := run.summary.memory:
         memory.micro_tokens, memory.checkpointing = executor.micro_tokens, str(executor.checkpointing)

@@ -19,7 +19,7 @@ from trainers.training.snapshot import TrainedWeights
 T = TypeVar("T")
 
 
-def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> tuple[LoadedModel, str]:
+def load_model(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> tuple[LoadedModel, str]:
     """The policy or the reference, with its fingerprint. A resumed or continued run must find the same model."""
     files = (reference_files if reference else policy_files)(run.config)
     inherited = run.parent.summary.inputs if run.parent else {}
@@ -32,8 +32,10 @@ def load_pinned(run: Run, vocabulary: Vocabulary, *, reference: bool = False) ->
             f"or not in its precision ({precision}), or a chat template has given it other tokens. Restore that, or "
             "start a new run from that run's model/, with model.path in place of continue_from."
         )
-    run.pin("train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use")
-    run.pin(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
+    run.record_input(
+        "train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use"
+    )
+    run.record_input(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
     return model, fingerprint
 
 
@@ -61,7 +63,7 @@ class Reference:
         return result
 
     def _load(self) -> LoadedModel:
-        return load_pinned(self.run, self.policy.vocabulary, reference=True)[0]
+        return load_model(self.run, self.policy.vocabulary, reference=True)[0]
 
 
 @dataclass
@@ -74,12 +76,12 @@ def load_models(
     run: Run, vocabulary: Vocabulary, use_reference: Callable[[LoadedModel, str], None], *, keep_reference: bool = False
 ) -> Models:
     """Load the reference for `use_reference`, and then the policy. A separate reference is freed in between."""
-    model, fingerprint = load_pinned(run, vocabulary, reference=True)
+    model, fingerprint = load_model(run, vocabulary, reference=True)
     use_reference(model, fingerprint)
     if run.config.model.reference is not None:
         del model
         free_memory()
-        model, _ = load_pinned(run, vocabulary)
+        model, _ = load_model(run, vocabulary)
     run.summary.layout = "packed" if model.scorer.packed else "padded"
     if adapted := adapted_counts(model.scorer.model):
         run.summary.adapted = adapted

@@ -12,7 +12,7 @@ from pipeline.runs.ref import RunRef, Weights, run_that_saved
 from pipeline.runs.stored import BEST, StoredRun, is_run, job_folders, read_summary
 
 
-def with_models_of_runs(config: Config) -> Config:
+def resolve_run_paths(config: Config) -> Config:
     """The config with each run's folder that it names as a model replaced by that run's model.
 
     A task that uses a run's model also takes the options that the run gave its template.

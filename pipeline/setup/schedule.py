@@ -26,7 +26,7 @@ log = logging.getLogger("preftune")
 def checked_objective(config: Config) -> Objective:
     """The mode's objective, after the checks of the settings that depend on its loss."""
     mode, objective = config.mode, make_objective(config.mode)
-    if config.train.batch_size < objective.least_batch:
+    if config.train.batch_size < objective.min_batch_size:
         raise UserError("KTO estimates its KL term from the batch's other examples. Set train.batch_size to 2 or more.")
     # Rounds are measured against model.reference whatever their loss.
     if mode.has_rounds:
@@ -39,7 +39,7 @@ def checked_objective(config: Config) -> Objective:
     return objective
 
 
-def warn_of_long_warm_up(config: Config, steps: int) -> None:
+def warn_if_warmup_too_long(config: Config, steps: int) -> None:
     if config.train.warmup_steps >= steps and not config.continue_from:
         log.warning(f"Over {steps} steps, the warm-up never reaches train.lr. Lower train.warmup_steps.")
 
@@ -85,7 +85,7 @@ class Schedule:
     position: dict[str, Any] = field(default_factory=dict)  # the loader's first state; empty at the data's start
 
     def __post_init__(self) -> None:
-        warn_of_long_warm_up(self.config, self.steps)
+        warn_if_warmup_too_long(self.config, self.steps)
 
     @property
     def left_over(self) -> int:

@@ -26,12 +26,12 @@ from pipeline.evaluation.prompt_style import choose_style
 from pipeline.process.console import console, printable, say
 from pipeline.process.launch import Interrupted
 from pipeline.runs.stored import StoredRun, is_run, stage_folders
-from pipeline.setup.named_runs import with_models_of_runs
+from pipeline.setup.named_runs import resolve_run_paths
 from trainers.distributed.ranks import Ranks
 from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, run_context
 from trainers.models.vocabulary import load_vocabulary
 from trainers.sampling.engine import SamplingEngine
-from trainers.sampling.generation import own_sampling
+from trainers.sampling.generation import model_sampling_defaults
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.loaded import LoadedModel
 
@@ -64,7 +64,7 @@ def _settings(config: Config) -> Config:
         model.revision = None
     # Nothing is trained or scored, so the model needs no adapters of its own and no packing.
     config = replace(config, mode=Mode(), model=model, train=replace(config.train, layout="padded"))
-    config = with_models_of_runs(config)
+    config = resolve_run_paths(config)
     for files in _files(config).values():
         require_language_model(files)
     if "data.max_length" in config.auto:
@@ -164,7 +164,7 @@ def _load(config: Config, ranks: Ranks) -> list[_ChatModel]:
     if data.template:
         install_template(tokenizer, data.template)
     # The reference uses the policy's sampling settings, so that their replies differ only where the models differ.
-    sampling, penalty = own_sampling(policy_files(config), config.sampling, config.auto)
+    sampling, penalty = model_sampling_defaults(policy_files(config), config.sampling, config.auto)
     if "sampling.max_new_tokens" in config.auto:
         # A reply may take all that its prompt leaves of the context, and not only half.
         unlimited = replace(style.applied_to(data), max_length=_UNLIMITED_CONTEXT)

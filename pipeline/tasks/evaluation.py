@@ -22,8 +22,8 @@ from pipeline.runs.ref import run_that_saved
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.runs.summary import Metrics
-from pipeline.setup.auto_settings import choose_reply_length, note, settle
-from pipeline.setup.data import prepare_data, prompt_request
+from pipeline.setup.auto_settings import apply_choices, choose_max_new_tokens
+from pipeline.setup.data import prepare_data, prompt_spec
 from pipeline.setup.models import load_models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import weigh_classes
@@ -35,17 +35,17 @@ from trainers.scoring.loaded import LoadedModel
 log = logging.getLogger("preftune")
 
 
-def take_settings_of_run(run: Run) -> None:
+def inherit_run_settings(run: Run) -> None:
     """Measure a run's model as the run did. Of any other data, all rows are measured by default."""
     config = run.config
     trained = run_that_saved(config.model.path)
-    if trained and run.earlier.status != "finished":  # a finished evaluation has stored the inherited settings
+    if trained and run.last_attempt.status != "finished":  # a finished evaluation has stored the inherited settings
         run.config = config = with_run_settings(trained, config)
         run.summary.mode = config.mode.name
     if "data.eval_fraction" in config.auto and config.data.max_eval_examples is None:
         config.data.max_eval_examples = config.data.max_examples
     defaults = {"data.eval_fraction": Choice(0.0, "no rows are trained on, so all are measured")}
-    settle(config, defaults | {"mode.balance": Choice(False, "there are no training labels to count")})
+    apply_choices(config, defaults | {"mode.balance": Choice(False, "there are no training labels to count")})
 
 
 def evaluate(run: Run) -> None:
@@ -100,10 +100,10 @@ def _on_prompts(run: Run) -> tuple[RunData, list[Evaluator]]:
     for files in (policy_files(config), reference_files(config)):
         require_language_model(files)
     vocabulary = load_vocabulary(config)
-    note(run, choose_reply_length(config, vocabulary.tokenizer))
+    choose_max_new_tokens(run, vocabulary.tokenizer)
     if config.sampling.max_new_tokens >= config.data.max_length:
         raise UserError("sampling.max_new_tokens leaves no room for a prompt. Lower it, or raise data.max_length.")
-    spec = replace(prompt_request(config), style=choose_style(config, vocabulary.tokenizer))
+    spec = replace(prompt_spec(config), style=choose_style(config, vocabulary.tokenizer))
     data = prepare_data(run, spec, vocabulary)
     if truncated := sum(data.held_out.column("truncated")):
         run.warn(

@@ -14,10 +14,11 @@ from data.errors import UserError, first_line
 from data.hub import is_model_folder
 from data.storage import user_path
 from pipeline.process.console import say
-from pipeline.reporting.card import is_on_the_hub, without_private_values
+from pipeline.reporting.card import is_on_the_hub
+from pipeline.runs import migrate
 from pipeline.runs.outputs import require_outputs
 from pipeline.runs.ref import RunRef, Weights
-from pipeline.runs.stored import is_run, read_config, read_summary, run_around
+from pipeline.runs.stored import enclosing_run, is_run, read_config, read_summary
 from pipeline.saving.export import write_export
 from pipeline.tasks.upload import CARD, prepare_repository, upload
 from trainers.distributed.ranks import Ranks
@@ -39,7 +40,7 @@ def export(config: Config, ranks: Ranks) -> None:
         say(f"The run's model is {model}, which needs no export. To upload it, add hub.id=YOU/NAME.")
     written = model or write_export(weights, destination, config, ranks)
     if repo := config.hub.id:
-        ranks.on_main(lambda: upload(repo, written, _card(written, run_around(weights.path.resolve().parent))))
+        ranks.on_main(lambda: upload(repo, written, _card(written, enclosing_run(weights.path.resolve().parent))))
 
 
 def _named_weights(config: Config, ranks: Ranks) -> Weights:
@@ -145,4 +146,4 @@ def _card(model: Path, run_folder: Path | None) -> str | None:
     card = (model / CARD).read_text(encoding="utf-8", errors="replace")
     if not run_folder or not (run_folder / "config.yaml").exists():
         return card
-    return without_private_values(card, read_config(run_folder / "config.yaml"))
+    return migrate.model_card(card, read_config(run_folder / "config.yaml"), is_on_the_hub)

@@ -17,7 +17,7 @@ from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import console, printable, say, show_table
 from pipeline.runs.run import Run
 from pipeline.runs.summary import DataSummary
-from pipeline.setup.data import prepare_data, prompt_request
+from pipeline.setup.data import prepare_data, prompt_spec
 from trainers.losses.objectives import make_objective
 
 _WRITTEN, _SHOWN, _BINS = 100, 3, 8
@@ -25,7 +25,7 @@ _WRITTEN, _SHOWN, _BINS = 100, 3, 8
 
 def inspect(run: Run) -> None:
     config, mode = run.config, run.config.mode
-    data = prepare_data(run, prompt_request(config) if mode.is_online else ExampleSpec(make_objective(mode).view))
+    data = prepare_data(run, prompt_spec(config) if mode.is_online else ExampleSpec(make_objective(mode).view))
     run.start()
     tokenizer, first = data.vocabulary.tokenizer, data.train.examples(_WRITTEN)
     run.write_lines("examples.jsonl", [_line(example, tokenizer) for example in first])

@@ -14,7 +14,7 @@ from pipeline.process.console import say, show_table
 from pipeline.runs.run import Run
 from pipeline.setup.data import prepare_data
 from pipeline.setup.fork import Fork
-from pipeline.setup.memory import DataProfile, host_warning, sizer_of
+from pipeline.setup.memory import DataProfile, host_warning, workload_builder
 from pipeline.setup.schedule import total_steps
 from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
 from trainers.memory.choice import choose
@@ -28,7 +28,7 @@ from trainers.models.vocabulary import Vocabulary
 
 def plan(run: Run) -> None:
     profile, assumed = _data_profile(run)
-    sizer = sizer_of(run, profile)
+    sizer = workload_builder(run, profile)
     workload = sizer(run.config)
     setting = choose(workload, workload.of_steps)
     estimate, device = workload.estimate(setting), workload.device

@@ -14,8 +14,8 @@ from data.errors import UserError
 from pipeline import job, sweeps
 from pipeline.process.launch import Interrupted
 from pipeline.reporting.results import sweep_table
-from pipeline.runs.folders import hold_folder, job_path
-from pipeline.runs.stored import StoredRun, finished_training, read_config, read_sweep, stage_folders
+from pipeline.runs.folders import job_path, lock_folder
+from pipeline.runs.stored import StoredRun, read_config, read_finished_run, read_sweep, stage_folders
 from tests.harness.configs import compose_afresh
 from tests.staged import perform_quickly
 from tests.support import Result, launch, pair_rows, snapshot, write_rows
@@ -31,7 +31,7 @@ SAMPLING = ("mode.samples=2", "sampling.max_new_tokens=4")
 def here(tmp_path, pairs, monkeypatch):
     """Performs a small job in the test's folder. A placeholder is written instead of each report."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(job, "add_report", lambda folder: (folder / "report.html").write_text("placeholder"))
+    monkeypatch.setattr(job, "try_write_report", lambda folder: (folder / "report.html").write_text("placeholder"))
     return lambda *arguments: perform_quickly(*SMALL, *arguments)
 
 
@@ -106,7 +106,7 @@ def test_a_root_takes_a_further_stage_and_no_other_change(here):
     with pytest.raises(UserError, match="of a run without stages"):
         here("stages=[sft,dpo]", "run_dir=run/sft")
     with ExitStack() as held, pytest.raises(UserError, match="Another run is using run"):
-        hold_folder(Path("run"), held)
+        lock_folder(Path("run"), held)
         here("stages=[sft,dpo]", "run_dir=run")
     assert snapshot(Path("run")) == before
 
@@ -217,7 +217,7 @@ def test_a_sweep_shows_each_jobs_last_stage_and_what_tells_the_jobs_apart(here, 
     shutil.rmtree("sweep/b/dpo")
     assert [run.summary.status for run in read_sweep(Path("sweep"))] == ["finished", "interrupted"]
     with pytest.raises(UserError, match="dpo of sweep/b has not started"):
-        finished_training("sweep/b")
+        read_finished_run("sweep/b")
 
 
 @pytest.mark.slow

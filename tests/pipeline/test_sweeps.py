@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from data.errors import UserError
-from pipeline.reporting.results import chosen_metric, sweep_table
+from pipeline.reporting.results import result_metric, sweep_table
 from pipeline.runs.folders import job_name, new_folder
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Summary
@@ -105,7 +105,7 @@ def test_a_job_counts_by_the_weights_that_it_kept_and_only_if_it_finished():
     runs = swept("mode.beta", (0.2, 0.6), (0.5, 0.7), (0.7, 0.9))
     runs[0].summary.best = Best(0, "eval/loss", 0.1, {"loss": 0.1, "rewards/accuracies": 0.8})
     runs[2].summary.status = "failed"
-    assert marks(runs) == [True, False, False] and chosen_metric(runs[0], None, ["mode.beta"]) == 0.8
+    assert marks(runs) == [True, False, False] and result_metric(runs[0], None, ["mode.beta"]) == 0.8
     for run in runs:
         run.config.metric_best = "lowest"
     assert marks(runs) == [False, True, False]
@@ -113,7 +113,7 @@ def test_a_job_counts_by_the_weights_that_it_kept_and_only_if_it_finished():
 
 def test_an_unknown_metric_lists_the_known_ones(run):
     with pytest.raises(UserError, match=r"no metric=eval/los\. Choose from: .*train/loss"):
-        chosen_metric(StoredRun.read(run().folder), "eval/los")
+        result_metric(StoredRun.read(run().folder), "eval/los")
 
 
 def test_folder_names_are_safe_distinct_and_repeatable():

@@ -75,7 +75,7 @@ def _copy(argument: Any) -> Any:
     return argument.clone() if isinstance(argument, Tensor) else deepcopy(argument)
 
 
-def forget_losses() -> None:
+def forget_user_code() -> None:
     """Make the next run in this process import its loss and its rewards again."""
     _imported.cache_clear()
     unload_user_files()

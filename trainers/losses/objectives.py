@@ -39,7 +39,7 @@ class Objective:
     router_weight: float = 0.0  # the weight of `router_loss`, which the trainer adds
 
     @property
-    def least_batch(self) -> int:
+    def min_batch_size(self) -> int:
         """The smallest usable batch size. KTO's KL estimate needs a second row to mismatch with."""
         return 2 if self.collate is collate_kto else 1
 
@@ -65,7 +65,7 @@ def _choose(mode: Mode, known: Sequence[Any]) -> Any:
     return import_loss(mode) if mode.has_custom_loss else by_name[loss_name(mode, list(by_name))]
 
 
-def pair_sides(scores: Scores, examples: Sequence[Example]) -> tuple[Scores, Scores]:
+def chosen_and_rejected(scores: Scores, examples: Sequence[Example]) -> tuple[Scores, Scores]:
     """The chosen and the rejected scores, each with one entry for every pair."""
     positions, start = [], 0
     for example in examples:
@@ -127,7 +127,7 @@ def _pairwise(mode: Mode) -> Objective:
     sft_weight = mode.sft_weight + (pair_loss in preference.WITH_SFT_TERM)
 
     def loss(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
-        chosen, rejected = pair_sides(scores, examples)
+        chosen, rejected = chosen_and_rejected(scores, examples)
         main = pair_loss(chosen, rejected, mode).sum() / totals.counts.pairs
         return main + sft_weight * _sft_term(chosen.policy, totals)
 
@@ -135,13 +135,13 @@ def _pairwise(mode: Mode) -> Objective:
         return _rewards(chosen, mode, uses_reference) - _rewards(rejected, mode, uses_reference)
 
     def margins(scores: Scores, examples: Sequence[Example], totals: Totals) -> Tensor:
-        chosen, rejected = pair_sides(scores, examples)
+        chosen, rejected = chosen_and_rejected(scores, examples)
         if pair_loss in preference.LENGTH_NORMALIZED:
             return mode.beta * (chosen.mean_log_ratio - rejected.mean_log_ratio)
         return reward_margins(chosen, rejected)
 
     def metrics(scores: Scores, examples: Sequence[Example], totals: Totals) -> Metrics:
-        sides = pair_sides(scores, examples)
+        sides = chosen_and_rejected(scores, examples)
         logged = loss_metrics(pair_loss, *sides, mode) | _side_metrics(*sides, mode, uses_reference)
         return logged | {"rewards/accuracies": accuracy(reward_margins(*sides))}
 

@@ -51,7 +51,7 @@ class ClassifierInputs:
         self._template = Template(self.tokenizer, today=rendering.today)
 
     def encode(self, record: Record, completion: str, *, is_causal: bool) -> Encoded:
-        prompt, completion = record.prompt, self._reasoning.continuing(record.prompt, completion)
+        prompt, completion = record.prompt, self._reasoning.continuation(record.prompt, completion)
         if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
             prompt, completion = prompt[:-1], prompt[-1]["content"] + completion  # joins the prefill
         if self._is_ours:

@@ -56,9 +56,9 @@ class Reasoning:
         """The opening marker that a prompt leaves unclosed, at its end or in the assistant's `prefill`."""
         return self._left_open(tokenizer.decode(prompt[-_LAST_TOKENS:]), prefill)
 
-    def continuing(self, prompt: Content, completion: str) -> str:
+    def continuation(self, prompt: Content, completion: str) -> str:
         """The text to append to the prompt: the completion without an opening marker that the prompt already holds."""
-        prefill = begun_turn(prompt)
+        prefill = prefill_of(prompt)
         opening = self._left_open(prompt if isinstance(prompt, str) else prefill, prefill)
         # A template may have trimmed the whitespace after the marker.
         return completion.removeprefix(opening if completion.startswith(opening) else opening.rstrip())
@@ -71,7 +71,7 @@ class Reasoning:
         return found[0] if found else ""
 
 
-def begun_turn(prompt: Content) -> str:
+def prefill_of(prompt: Content) -> str:
     """The prefilled start of the completion, if the prompt's last turn is the assistant's."""
     return prompt[-1]["content"] if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant" else ""
 

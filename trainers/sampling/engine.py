@@ -23,7 +23,7 @@ from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.scorer import Scorer
 
-_MOST_ROWS = 256  # completions in one pass, each of which needs logits over the whole vocabulary
+_MAX_ROWS = 256  # completions in one pass, each of which needs logits over the whole vocabulary
 _MAX_GROUP_SIZE = 8  # completions that share one copy of a prompt. Each one's attention reads all their tokens.
 _STATE_TOKENS = 512  # a completion's recurrent states are budgeted as the KV cache of this many tokens
 OnSample = Callable[[Tensor], None]  # gets the next token of each row
@@ -95,9 +95,9 @@ class SamplingEngine:
     def _concurrent_groups(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of `tokens` tokens each, can be sampled at once."""
         tokens += self._state_tokens * len(group.turns)
-        return max(1, min(self.settings.batch_tokens // tokens, _MOST_ROWS // len(group.turns)))
+        return max(1, min(self.settings.batch_tokens // tokens, _MAX_ROWS // len(group.turns)))
 
-    def _draw(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample_tokens(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Sample a token for each row by inverting the CDF at `noise`, and return it with its log-probability.
 
         The log-probability is taken before top-k, top-p and min-p. A greedy token's is taken at a temperature of 1.
@@ -119,7 +119,7 @@ class SamplingEngine:
         while groups:  # when the groups get half as long, a new cache with twice the slots takes over
             slots = self._concurrent_groups(groups[0], longest := groups[0].max_tokens)
             size = max(slots, sum(2 * group.max_tokens > longest for group in groups))
-            yield from decode(self.scorer, groups[:size], slots, self._draw, self.stop_ids)
+            yield from decode(self.scorer, groups[:size], slots, self._sample_tokens, self.stop_ids)
             groups = groups[size:]
 
     def _generate(self, groups: list[Group]) -> Iterator[Group]:
@@ -139,7 +139,7 @@ class SamplingEngine:
         ids, mask, noise = (to_device(part, self.scorer.model.device) for part in parts)
 
         def force_sampled(input_ids: Tensor, logits: Tensor) -> Tensor:
-            tokens, log_probs = self._draw(logits, noise[:, input_ids.shape[1] - ids.shape[1]])
+            tokens, log_probs = self._sample_tokens(logits, noise[:, input_ids.shape[1] - ids.shape[1]])
             sampled.append(torch.stack([tokens, log_probs], 1))
             if on_sample:
                 on_sample(tokens)

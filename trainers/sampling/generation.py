@@ -15,7 +15,7 @@ from trainers.models.files import ModelFiles
 _MAX = {"temperature": math.inf, "top_k": math.inf, "top_p": 1, "min_p": 1, "repetition_penalty": math.inf}
 
 
-def own_sampling(files: ModelFiles, given: Sampling, auto: Collection[str]) -> tuple[Sampling, float]:
+def model_sampling_defaults(files: ModelFiles, given: Sampling, auto: Collection[str]) -> tuple[Sampling, float]:
     """`given` with the model's default for each key in `auto`, and the model's repetition penalty.
 
     As in `generate`, a model without `do_sample` is greedy, unless the user sets top_k, top_p or min_p.

@@ -8,7 +8,6 @@ reshard 8-bit moments.
 import json
 import logging
 import pickle
-import re
 import shutil
 import uuid
 import warnings
@@ -25,7 +24,7 @@ from torch.distributed.checkpoint import metadata as dcp_metadata
 
 from data.errors import UserError, first_line
 from data.locks import require_held
-from data.storage import atomic_write, file_digest
+from data.storage import atomic_write, checkpoint_folders, file_digest
 from trainers.distributed.ranks import Ranks
 from trainers.runtime.moments import moment_bytes
 from trainers.training.adamw import SCALES
@@ -104,7 +103,7 @@ class Checkpoint:
 
 
 # Describes what a checkpoint needs from outside its folder and cannot find, if anything. All ranks call it.
-Lacks = Callable[[Checkpoint], str | None]
+FindMissing = Callable[[Checkpoint], str | None]
 
 
 class Checkpoints:
@@ -113,15 +112,15 @@ class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks, keep: int) -> None:
         self.folder, self.ranks, self.keep = folder, ranks, keep
 
-    def latest(self, *, set_aside: bool = True, lacks: Lacks | None = None) -> Checkpoint | None:
+    def latest(self, *, rename_damaged: bool = True, find_missing: FindMissing | None = None) -> Checkpoint | None:
         """The latest intact checkpoint. Damaged ones are renamed, so that their steps can be saved again."""
         for folder in self.ranks.on_main(self.saved)[::-1]:
             checkpoint = Checkpoint(folder)
-            damage = checkpoint.damage(self.ranks) or (lacks and lacks(checkpoint))
+            damage = checkpoint.damage(self.ranks) or (find_missing and find_missing(checkpoint))
             if not damage:
                 return checkpoint
             log.warning(f"The checkpoint {folder} is damaged ({damage}). Falling back to what came before it.")
-            if set_aside and self.ranks.main:
+            if rename_damaged and self.ranks.main:
                 require_held(folder)
                 folder.rename(folder.with_name(f"damaged-{folder.name}-{uuid.uuid4().hex[:6]}"))
         return None
@@ -192,8 +191,7 @@ class Checkpoints:
 
     def saved(self) -> list[Path]:
         """The checkpoints' folders, oldest first."""
-        found = [path for path in self.folder.glob("step-*") if re.fullmatch(r"step-\d+(-round-\d+)?", path.name)]
-        return sorted(found, key=lambda path: list(map(int, re.findall(r"\d+", path.name))))
+        return checkpoint_folders(self.folder)
 
 
 def checkpoint_bytes(model: nn.Module, *, with_optimizer: bool, optimizer: str = "adamw") -> int:

@@ -70,8 +70,8 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
     def __init__(self, executor: Executor, config: Train) -> None:
         self.executor, self.config = executor, config
         self.optimizer = make_optimizer(executor.scorer, config)
-        self.done = 0  # optimizer steps taken by this trainer
-        self.earlier = 0  # steps taken by the earlier run whose optimizer state this trainer continues
+        self.steps_done = 0  # optimizer steps taken by this trainer
+        self.inherited_steps = 0  # steps taken by the earlier run whose optimizer state this trainer continues
         self.loader_state: dict[str, Any] = {}  # after the last step. The loader itself may be one step ahead.
 
     @abstractmethod
@@ -99,15 +99,16 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
         """
         self.executor.prepare_training()
         prefetched: tuple[StepT, dict[int, PreparedT]] | None = None
-        while self.done < total:
+        while self.steps_done < total:
             started = time.perf_counter()
             step, prepared = prefetched or (next(loader), {})
-            lr, epoch, state = learning_rate(self.config, self.done, total, self.earlier), loader.epochs, None
+            lr = learning_rate(self.config, self.steps_done, total, self.inherited_steps)
+            epoch, state = loader.epochs, None
             queued = self.executor.within_memory(partial(self._queue_step, step, prepared, loader.seed, lr))
-            if prefetch and self.done + 1 < total:
+            if prefetch and self.steps_done + 1 < total:
                 state, prefetched = loader.state_dict(), self._prefetch(next(loader))
             metrics = self._checked(self.read(queued)) | {"learning_rate": lr, "epoch": epoch}
-            self.done, self.loader_state = self.done + 1, state or loader.state_dict()
+            self.steps_done, self.loader_state = self.steps_done + 1, state or loader.state_dict()
             examples = self.examples(step)
             pairs, tokens = sum(len(e.pairs) for e in examples), sum(e.packed_tokens for e in examples)
             yield metrics, StepCost(len(examples), pairs, tokens, time.perf_counter() - started)
@@ -115,7 +116,7 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
     def _queue_step(self, step: StepT, prepared: dict[int, PreparedT], seed: int, lr: float) -> QueuedT:
         """Queue a step from its start. If the micro-batch size has shrunk since the prefetch, prepare it again."""
         # The seed depends only on the step, so resuming restores the random state on any number of ranks.
-        set_seed((seed + self.earlier + self.done) % 2**32)
+        set_seed((seed + self.inherited_steps + self.steps_done) % 2**32)
         return self.queue(prepared.get(self.executor.micro_tokens) or self.prepare(step), lr)
 
     def _prefetch(self, step: StepT) -> tuple[StepT, dict[int, PreparedT]]:
@@ -134,7 +135,7 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
             if not is_out_of_memory(error):
                 raise
             raise UserError(
-                f"Step {self.done + 1} ran out of memory in the optimizer ({first_line(error)})\n"
+                f"Step {self.steps_done + 1} ran out of memory in the optimizer ({first_line(error)})\n"
                 "Some weights may have changed already, so the step is not retried, and a smaller micro-batch would "
                 "not help. Free the memory that other programs hold, or add task=plan run_dir=null to find settings "
                 "that need less."
@@ -143,7 +144,7 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
     def _checked(self, metrics: Metrics) -> Metrics:
         if not all(map(math.isfinite, metrics.values())):
             raise UserError(
-                f"Step {self.done + 1} gave a loss of {metrics['loss']:.4g} and a gradient norm of "
+                f"Step {self.steps_done + 1} gave a loss of {metrics['loss']:.4g} and a gradient norm of "
                 f"{metrics['grad_norm']:.4g}: not all of its numbers are finite, so the run stops before the "
                 "update. Lower train.lr, or set train.precision=fp32; on the first step, check the weights."
             )

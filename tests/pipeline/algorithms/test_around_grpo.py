@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pipeline.reporting.results import chosen_metric, sweep_table
+from pipeline.reporting.results import result_metric, sweep_table
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Summary
 from pipeline.tasks.export import export
@@ -79,5 +79,5 @@ def test_jobs_are_compared_by_their_reward_and_never_by_their_loss(tmp_path):
     in_training = {"step": 1, "train/loss": 0.01, "train/reward": 0.4}
     held_out = in_training | {"eval/reward": 0.5, "eval/kl": 2.0}
     jobs = [StoredRun(tmp_path, configure(*GRPO), Summary(), [line]) for line in (in_training, held_out)]
-    assert [chosen_metric(job, None) for job in jobs] == [0.4, 0.5]
+    assert [result_metric(job, None) for job in jobs] == [0.4, 0.5]
     assert sweep_table("", jobs).header == ["status", "eval/reward", "train/reward", "eval/kl"]

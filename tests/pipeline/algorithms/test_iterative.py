@@ -137,9 +137,9 @@ def test_rewards_are_weighted_summed_and_penalised(run):
     [
         ("constant", "Round 1 has no usable pair.*4 with equal rewards"),
         ("raises", r"raised ZeroDivisionError \(.*rewards.py, line \d+\)"),
-        ("too_few", "returned 1 values for 16 replies"),
+        ("too_few", "returned 1 values for 16 completions"),
         ("not_finite", "returned nan"),
-        ("not_numbers", "one number for each reply"),
+        ("not_numbers", "one number for each completion"),
     ],
 )
 def test_a_reward_that_fails_stops_with_the_cause_and_keeps_the_samples(run, tmp_path, name, message):
@@ -149,7 +149,7 @@ def test_a_reward_that_fails_stops_with_the_cause_and_keeps_the_samples(run, tmp
 
 
 def test_a_reward_that_takes_a_missing_column_is_refused_before_weights_load(run, monkeypatch):
-    monkeypatch.setattr("pipeline.setup.models.load_pinned", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("pipeline.setup.models.load_model", lambda *_: pytest.fail("weights were loaded"))
     with pytest.raises(UserError, match="has no 'easy'"):
         run(*SMALL, *reward("easy_rows_score_high"))
 

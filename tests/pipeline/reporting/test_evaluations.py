@@ -12,7 +12,7 @@ from pipeline.reporting.card import model_card
 from pipeline.reporting.charts import charts
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.report import write_report
-from pipeline.reporting.results import chosen_metric, held_out_table, sweep_table
+from pipeline.reporting.results import held_out_table, result_metric, sweep_table
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import FORMAT_VERSION
 from tests.support import configure, write_rows
@@ -47,7 +47,7 @@ def test_a_last_evaluation_without_a_reward_is_shown_and_no_earlier_one_stands_i
     (trace,) = charts([run])[0]["data"]
     assert (trace["x"], trace["y"]) == ([0, 2], [0.4, 0.6])
     assert [found.seen for found in diagnose(run)] == ["The held-out KL is 80.0 nats on completions of 50 tokens."]
-    assert chosen_metric(run, None) is None and "eval/reward" not in sweep_table("", [run]).header
+    assert result_metric(run, None) is None and "eval/reward" not in sweep_table("", [run]).header
     assert 0.4 in [cell for row in held_out_table(run.summary).rows for cell in row]
     assert "80.0000" in model_card(run.config, run.summary)
     write_report(run.folder)

@@ -134,7 +134,7 @@ def test_a_wrong_judge_is_refused_before_weights_load_and_a_lost_one_leaves_a_ru
     run, server, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(UserError, match="The model absent does not exist"):
-        patch.setattr("pipeline.setup.models.load_pinned", lambda *_: pytest.fail("weights were loaded"))
+        patch.setattr("pipeline.setup.models.load_model", lambda *_: pytest.fail("weights were loaded"))
         run(*SMALL, *server.settings(), "reward.model=absent")
     (rubric := tmp_path / "rubric.txt").write_text("Be kind.")
     settings = (*SMALL, *server.settings(rubric), "mode.rounds=2")

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from data.errors import UserError
-from pipeline.reporting.results import chosen_metric
+from pipeline.reporting.results import result_metric
 from pipeline.runs.stored import StoredRun
 from tests.pipeline.setup.test_fork import ONLINE
 from tests.support import Result, configure, launch, pair_rows, write_rows
@@ -43,7 +43,7 @@ def test_the_best_weights_are_those_of_the_step_with_the_lowest_loss(run, overfi
     assert 0 < best["step"] == losses.index(min(losses)) < 9 and len(losses) == 13
     assert_same(best_weights(result), run(*overfit, f"train.max_steps={best['step']}").weights())
     assert_same(result.weights(), run(*overfit).weights())
-    assert chosen_metric(StoredRun.read(result.folder), None) == best["value"] == min(losses)
+    assert result_metric(StoredRun.read(result.folder), None) == best["value"] == min(losses)
     assert not (result.folder / "best-checkpoint").exists()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from data.errors import UserError
 from pipeline.runs.ref import run_that_saved
-from pipeline.setup.named_runs import model_of, with_models_of_runs
+from pipeline.setup.named_runs import model_of, resolve_run_paths
 from tests.support import ROOT, configure
 
 FINISHED = ROOT / "tests" / "released" / "v1" / "runs" / "finished"
@@ -32,7 +32,7 @@ def staged(root, *names):
 def test_each_key_that_names_a_model_takes_a_run(tmp_path):
     policy, scorer = stored(tmp_path / "a", "model"), stored(tmp_path / "b", "model", mode="reward")
     named = (f"model.path={policy}", f"model.reference={FINISHED}", "reward=model", f"reward.path={scorer}")
-    config = with_models_of_runs(configure("task=eval", *named))
+    config = resolve_run_paths(configure("task=eval", *named))
     found = config.model.path, config.model.reference, config.reward.terms["model"].path
     assert found == tuple(str(folder / "model") for folder in (policy, FINISHED, scorer))
 

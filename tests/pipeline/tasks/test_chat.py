@@ -70,7 +70,7 @@ def script(monkeypatch, text, after_each=lambda: None):
         after_each()
         return torch.tensor([next(ids)]), torch.zeros(1)
 
-    monkeypatch.setattr(SamplingEngine, "_draw", draw)
+    monkeypatch.setattr(SamplingEngine, "_sample_tokens", draw)
 
 
 def generated(folder, questions, turns=(), tokens=8):

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 
 import preftune
 from data.errors import UserError
-from pipeline.reporting.card import model_card, without_private_values
+from pipeline.reporting.card import is_on_the_hub, model_card
+from pipeline.runs import migrate
 from pipeline.runs.run import AlreadyFinished
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Continued, Summary
@@ -99,7 +100,7 @@ def test_a_released_run_is_uploaded_without_any_checkpoint(hub, tmp_path):
 def test_a_staged_run_gives_its_last_stage(hub, folder, tmp_path):
     shutil.copytree(RELEASED / "runs" / "finished", tmp_path / "staged" / "sft")
     (tmp_path / "staged" / "stages.json").write_text(json.dumps({"format_version": 1, "stages": ["sft", "dpo"]}))
-    with pytest.raises(UserError, match=r"dpo of .* has not begun"):
+    with pytest.raises(UserError, match=r"dpo of .* has not started"):
         export(f"run_dir={tmp_path / 'staged'}", ID)
     last = folder.rename(tmp_path / "staged" / "dpo")
     export(f"run_dir={tmp_path / 'staged'}", ID)
@@ -196,7 +197,7 @@ def test_what_would_stop_an_upload_is_refused_before_weights_load(hub, folder, m
 def test_a_model_that_is_cut_short_does_not_go_up(hub, folder, source):
     weights = folder / "model" / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-8])
-    with pytest.raises(UserError, match=r"cut short|is incomplete"):
+    with pytest.raises(UserError, match=r"is truncated|is incomplete"):
         export(source.format(folder), ID)
     assert not hub.repos
 
@@ -225,7 +226,8 @@ def test_a_card_keeps_hub_ids_but_no_path_address_or_rubric():
     assert not any(word in card for word in ("home", "secret", "127.0.0.1", "sft", "mine", "rows.jsonl"))
     assert all(word in card for word in ("them/base", "them/rows", "enable_thinking=False"))
     older = "# /home/\\_me/sft/model, after\n| reward.rubric | 1/2 is secret |\nthem/base"
-    assert without_private_values(older, config) == "# not shown, after\n| reward.rubric | not shown |\nthem/base"
+    cleaned = migrate.model_card(older, config, is_on_the_hub)
+    assert cleaned == "# not shown, after\n| reward.rubric | not shown |\nthem/base"
 
 
 def test_every_way_to_name_a_run_takes_the_best_else_the_final_else_the_last_checkpoint(folder, capsys):

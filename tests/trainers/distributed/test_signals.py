@@ -8,7 +8,7 @@ from trainers.training.sequence_trainer import SequenceTrainer
 queue = SequenceTrainer.queue
 
 def signalled(self, *arguments):
-    if self.done == 1 and os.environ["RANK"] == "1":
+    if self.steps_done == 1 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), signal.SIGTERM)
     return queue(self, *arguments)
 

@@ -86,4 +86,4 @@ def test_also_in_the_padded_layout(family):
 
 
 def test_the_estimate_knows_how_many_rows_the_sampler_samples_for():
-    assert estimate.MAX_ROWS == sampler._MOST_ROWS
+    assert estimate.MAX_ROWS == sampler._MAX_ROWS

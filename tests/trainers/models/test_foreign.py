@@ -16,7 +16,7 @@ from tests.tiny import saved
 from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, held_out, tensors
 from tests.trainers.models.test_quantization import describe
-from tests.trainers.rewards.test_rewards import reply, rewards
+from tests.trainers.rewards.test_rewards import prompted, rewards
 from trainers.models import quantization
 
 STEPS = 256  # of the integers, in a weight of 1
@@ -82,7 +82,7 @@ def test_it_is_evaluated_and_serves_as_a_reference(rank, twins, run, pairs):
 
 def test_it_serves_as_a_reward(twins):
     folders = twins(AutoModelForSequenceClassification.from_config(build("llama", num_labels=1).config))
-    found, expected = (rewards(path=str(folder))(reply("Say", " hello")) for folder in folders)
+    found, expected = (rewards(path=str(folder))(prompted("Say", " hello")) for folder in folders)
     assert found == pytest.approx(expected, rel=1e-5)
 
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification, BertConfig
 
 from tests.tiny import TOKENIZER, saved
 from tests.trainers.architectures import build
-from tests.trainers.rewards.test_rewards import reply
+from tests.trainers.rewards.test_rewards import prompted
 from trainers.models.files import ModelFiles
 from trainers.rewards.classifier import Classifier
 
@@ -26,6 +26,6 @@ def test_a_model_in_16_bits_has_no_fp32_copy_between_its_uses(family, stored, pr
     model = AutoModelForSequenceClassification.from_config(config)
     folders = saved(model.to(stored), tmp_path / "narrow"), saved(model.float(), tmp_path / "wide")
     narrow, wide = (Classifier(ModelFiles(str(path), ""), None, torch.device("cpu"), precision) for path in folders)
-    assert narrow([reply("Say", " hello")]) == pytest.approx(wide([reply("Say", " hello")]), rel=1e-6)
+    assert narrow([prompted("Say", " hello")]) == pytest.approx(wide([prompted("Say", " hello")]), rel=1e-6)
     assert {weight.dtype for weight in narrow._model.parameters()} == {stored}
     assert narrow.fingerprint() == wide.fingerprint()

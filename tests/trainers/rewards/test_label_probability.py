@@ -2,7 +2,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, BertConfig
 
 from tests.tiny import TOKENIZER, saved
-from tests.trainers.rewards.test_rewards import reply, rewards
+from tests.trainers.rewards.test_rewards import prompted, rewards
 
 
 @pytest.mark.parametrize(("labels", "problem"), [("ab", "multi_label_classification"), ("b", None)])
@@ -13,4 +13,4 @@ def test_a_label_that_excludes_no_other_has_a_probability_of_its_own(labels, pro
     model.classifier.weight.data.zero_()
     model.classifier.bias.data.fill_(1.0)
     score = rewards(path=str(saved(model, tmp_path)), label="b")
-    assert score(reply("Say", " hello")) == pytest.approx([0.7310586])  # 1 / (1 + exp(-1))
+    assert score(prompted("Say", " hello")) == pytest.approx([0.7310586])  # 1 / (1 + exp(-1))

@@ -85,4 +85,4 @@ def test_a_prompt_and_its_continuation_hold_the_opening_marker_once(prompt, rend
     tokenizer = tiny.tiny_tokenizer()
     asked, sampled = tokenizer([rendered, " see</think>4"], add_special_tokens=False).input_ids
     text = episode_of(Prompt(0, asked, Record(prompt), {}, ""), turn_of(sampled, False, asked), tokenizer).text
-    assert text.startswith("<think>") and reasoning_of(tokenizer).continuing(prompt, text) == continuation
+    assert text.startswith("<think>") and reasoning_of(tokenizer).continuation(prompt, text) == continuation

@@ -23,14 +23,14 @@ def rewards(**term):
     return lambda *episodes: [grade.reward for grade in made(episodes)[0]]
 
 
-def reply(prompt, text, **columns):
+def prompted(prompt, text, **columns):
     return episode(text, prompt, columns=columns)
 
 
 def test_the_exact_reward_reads_its_column():
-    assert rewards(column="gold")(reply("2+2?", "4", gold=4), reply("2+3?", "4", gold=5)) == [1, 0]
+    assert rewards(column="gold")(prompted("2+2?", "4", gold=4), prompted("2+3?", "4", gold=5)) == [1, 0]
     with pytest.raises(UserError, match="has no 'answer'"):
-        rewards(column="answer")(reply("2+2?", "4", gold=4))
+        rewards(column="answer")(prompted("2+2?", "4", gold=4))
 
 
 def test_a_function_comes_by_import_path_or_file_and_gets_the_rows_columns(tmp_path, monkeypatch):
@@ -39,7 +39,7 @@ def test_a_function_comes_by_import_path_or_file_and_gets_the_rows_columns(tmp_p
     code = "def score(prompts, replies, **columns):\n    return [len(prompts[0] + replies[0]) * columns['factor'][0]]\n"
     (tmp_path / "my_reward.py").write_text(code)
     for name in ("my_reward.py:score", "my_reward:score", "my_reward.score"):
-        assert rewards(function=name)(reply("ab", "cde", factor=3)) == [15]
+        assert rewards(function=name)(prompted("ab", "cde", factor=3)) == [15]
     for name, message in (
         ("my_reward.py", "names no function"),
         ("absent.py:f", "cannot be"),
@@ -62,7 +62,7 @@ def test_a_classifier_reads_text_through_its_own_tokenizer_and_template(tmp_path
     inputs = tokenizer("Say hello", return_tensors="pt"), tokenizer.apply_chat_template(chat, return_tensors="pt")
     expected = [model(**given).logits.softmax(1)[0, 1].item() for given in inputs]
     score = rewards(path=str(tmp_path), label="GOOD")
-    assert score(reply("Say", " hello"), reply([turn("user", "Hi")], "hello there")) == pytest.approx(
+    assert score(prompted("Say", " hello"), prompted([turn("user", "Hi")], "hello there")) == pytest.approx(
         expected, abs=1e-5
     )
     with pytest.raises(UserError, match="has the labels bad, good"):
@@ -98,7 +98,7 @@ def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_completion
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     expected = model(**tokenizer("ion? No", return_tensors="pt")).logits.item()
-    assert rewards(path=str(tmp_path))(reply("A long question?", " No")) == pytest.approx([expected], abs=1e-5)
+    assert rewards(path=str(tmp_path))(prompted("A long question?", " No")) == pytest.approx([expected], abs=1e-5)
     assert "1 samples are truncated to the 8 tokens" in caplog.text
 
 
@@ -119,5 +119,5 @@ def test_the_sentiment_reward_is_the_classifiers_probability():
     expected = [
         {item["label"]: item["score"] for item in classify("It was" + end, top_k=2)}["POSITIVE"] for end in endings
     ]
-    scores = rewards(path=name, label="POSITIVE")(*(reply("It was", end) for end in endings))
+    scores = rewards(path=name, label="POSITIVE")(*(prompted("It was", end) for end in endings))
     assert scores == pytest.approx(expected, abs=1e-5)

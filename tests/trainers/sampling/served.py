@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from data.episodes import Prompt
 from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
 from pipeline.runs.run import Run, open_run
-from pipeline.setup.models import load_pinned
+from pipeline.setup.models import load_model
 from tests.support import configure, free_port, write_rows
 from trainers.distributed.ranks import join_ranks
 from trainers.models import tiny
@@ -111,7 +111,7 @@ def opened(folder, *overrides):
     with open_run(grpo_config(folder, *overrides), folder / "run", join_ranks()) as run:
         data, rollouts, _ = prepare_rollouts(run)
         yield Opened(
-            run, rollouts, load_pinned(run, data.vocabulary)[0], [Prompt.from_row(row) for row in data.train.table]
+            run, rollouts, load_model(run, data.vocabulary)[0], [Prompt.from_row(row) for row in data.train.table]
         )
 
 

@@ -1,3 +1,0 @@
-from pipeline.job import run_task
-
-__all__ = ["run_task"]
