@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from data.errors import Halted, StopTraining, UserError, excerpt, first_line
 from pipeline.runs.summary import Metrics
 from trainers.distributed.ranks import Ranks
+from trainers.distributed.sharding import full_tensor, reshard
 from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import preserve_process_state
 from trainers.scoring.scorer import Scorer
@@ -34,7 +36,7 @@ class Callbacks:
         added, stop, failure = Metrics(), None, None
         for name, function in self.functions.items():
             try:
-                with preserve_process_state(), torch.no_grad(), scorer.plain() as model, _dropout_kept(model):
+                with preserve_process_state(), torch.no_grad(), _lent(scorer) as model:
                     returned = function(step, metrics | added, model)
                 added |= {key: value for key, value in _as_metrics(returned).items() if key not in {"step", *metrics}}
             except StopTraining as reason:
@@ -63,18 +65,22 @@ def _takes_three_arguments(function: Callable[..., Any]) -> bool:
 def _as_metrics(returned: Any) -> Metrics:
     try:
         if returned is None or isinstance(returned, Mapping):
-            return {str(name): float(value) for name, value in (returned or {}).items()}
+            return {str(name): float(full_tensor(value)) for name, value in (returned or {}).items()}
     except (TypeError, ValueError, RuntimeError):
         pass
     raise TypeError(f"it must return None or a dict of numbers, not {excerpt(returned)}")
 
 
 @contextmanager
-def _dropout_kept(model: nn.Module) -> Iterator[None]:
-    """Undo `model.eval()` and `model.train()`. Callbacks often end with the latter, which would turn dropout on."""
-    modes = {module: module.training for module in model.modules()}
+def _lent(scorer: Scorer) -> Iterator[nn.Module]:
+    """The model as transformers runs it. Callbacks often end with `model.train()`, which must not leave dropout on."""
+    modes = {module: module.training for module in scorer.modules()}
+    if isinstance(scorer, FSDPModule):  # the blocks gather their own weights, but only the scorer gathers the rest
+        scorer.unshard()
     try:
-        yield
+        with scorer.plain() as model, scorer.autocast():
+            yield model
     finally:
+        reshard(scorer)
         for module, training in modes.items():
             module.training = training

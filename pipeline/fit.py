@@ -122,7 +122,7 @@ class Loop:
                 logged = prefixed("train", metrics | record_step_cost(run, step, cost))
                 self.state = TrainState(step, trainer.loader_state, logged, progress=self.state.progress)
                 record_micro_batching(run, trainer.executor)
-                shown = "reward" if "reward" in metrics else "loss"
+                shown = next(name for name in ("reward", "loss", "epoch") if name in metrics)
                 bar(note=f"{shown} {metrics[shown]:.4f}  {cost.tokens / cost.seconds:,.0f} tokens/s")
                 if step == last or self._is_due(config.log_every):
                     run.log(step, logged, more=True)
@@ -154,9 +154,11 @@ class Loop:
         run, step, has_rounds = self.run, self.state.step, self.state.progress is not None
         evaluates = not has_rounds and (is_last or self._is_due(run.config.train.eval_every))
         held_out = prefixed("eval", self._evaluate(more=True)) if evaluates else {}
-        added, stop = self.callbacks(step, self.state.step_metrics | held_out, self.models.policy.scorer)
+        added, stop = Metrics(), None
+        if self.state.step_metrics:  # a checkpoint may lack them
+            added, stop = self.callbacks(step, self.state.step_metrics | held_out, self.models.policy.scorer)
         run.log(step, added, more=True)
-        if stop and not (is_last and not has_rounds):
+        if stop and not (is_last and self.state.number + has_rounds >= self.algorithm.last):  # else it ends anyway
             run.summary.ended_early = stop
             say(f"The run ends after step {step:,}. {stop}")
             run.log(step, {} if self._is_due(run.config.train.log_every) else self.state.step_metrics, more=True)

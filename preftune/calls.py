@@ -37,7 +37,9 @@ def train(
     Repeating a call with its `run_dir` resumes from the last checkpoint, or returns the finished run.
     A mistake raises UserError, and an interrupt saves and raises KeyboardInterrupt.
     """
-    return _call(None, **locals())
+    return _call(
+        None, overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, callbacks=callbacks, run_dir=run_dir
+    )
 
 
 def inspect(
@@ -50,7 +52,16 @@ def inspect(
     run_dir: StrPath | None = None,
 ) -> Run:
     """Show what `train` would make of the data with the same arguments. It loads no weights."""
-    return _call("inspect", **locals())
+    return _call(
+        "inspect",
+        overrides,
+        data=data,
+        eval_data=eval_data,
+        reward=reward,
+        loss=loss,
+        callbacks=callbacks,
+        run_dir=run_dir,
+    )
 
 
 def evaluate(
@@ -66,7 +77,7 @@ def evaluate(
     All rows of `data` are evaluated, unless it has a held-out split, or `eval_data` or "data.eval_fraction=..." is
     given.
     """
-    return _call("eval", **locals())
+    return _call("eval", overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
 
 
 def _call(task: str | None, overrides: Sequence[StrPath], **keywords: Any) -> Run:

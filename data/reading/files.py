@@ -87,7 +87,7 @@ def _encoding(path: Path) -> str:
         sample, max_bytes=2 * _BLOCK, include_encodings=_ENCODINGS, no_match_encoding=None, compat_names=False
     )["encoding"]
     as_utf8 = sample.decode(errors="surrogateescape")
-    if encoding == "cp1252" and len(_VALID.findall(as_utf8)) >= len(_INVALID.findall(as_utf8)):
+    if encoding == "cp1252" and len(_VALID.findall(as_utf8)) > len(_INVALID.findall(as_utf8)):
         return "utf-8"  # with a damaged byte, which must be an error. Windows-1252 would garble every other accent.
     if encoding == "cp1252":
         log.warning(

@@ -1,11 +1,11 @@
 """GRPO and its relatives: each batch samples a group of episodes for each prompt, scores them, and trains on them.
 
-A new online algorithm subclasses `Grpo` and overrides some of `on_batch`, `make_trainer` and `step_data`.
+A new online algorithm subclasses `Grpo` and overrides some of `make_loss`, `on_batch`, `make_trainer` and `step_data`.
 """
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean, stdev
 from typing import Any
@@ -37,9 +37,13 @@ _parse_batch = TypeAdapter(EpisodeBatch).validate_python
 class Grpo(Online):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.loss = PolicyLoss.of(config)
+        self.loss = self.make_loss()
         self.keeps_reference = config.mode.beta > 0
         self.state: dict[str, Any] = {}  # JSON values that a subclass keeps between batches. Checkpoints store them.
+
+    def make_loss(self) -> Any:
+        """The loss for `make_trainer`. It is made before any weights load, so that a wrong one is refused early."""
+        return PolicyLoss.of(self.config)
 
     def on_batch(self, batch: EpisodeBatch, models: Models) -> None:
         """Called once for each scored batch, before its first step. It may set `batch.advantages`, or add metrics."""
@@ -53,11 +57,11 @@ class Grpo(Online):
 
     def plan(self, run: Run, data: RunData, fork: Fork) -> DataProfile:
         self.check_size(len(data.train))
-        self.demand = DataProfile.of_prompts(self.config, data)
-        self.last = self.max_steps = fork.step + self.demand.steps
+        self.profile = DataProfile.of_prompts(self.config, data)
+        self.last = self.max_steps = fork.step + self.profile.steps
         self.steps_per_epoch = steps_per_epoch(self.config, len(data.train))
-        warn_if_warmup_too_long(self.config, self.demand.steps)
-        return self.demand
+        warn_if_warmup_too_long(self.config, self.profile.steps)
+        return self.profile
 
     def first_state(self, fork: Fork) -> TrainState:
         """A fork keeps the earlier run's position in the prompts, and its last batch if that has updates left."""
@@ -66,9 +70,9 @@ class Grpo(Online):
         return TrainState(fork.step, kept | {"prompts": fork.position, "steps": fork.step, "samples_bytes": 0})
 
     def phases(self, models: Models, state: TrainState) -> list[Phase]:
-        source, demand = BatchSource(self, models), self.demand
+        source, profile = BatchSource(self, models), self.profile
         trainer = self.make_trainer(models)
-        return [Phase(Steps(trainer, source, demand.steps, self.config, demand.lengths, True, source.metrics))]
+        return [Phase(Steps(trainer, source, profile.steps, self.config, profile.lengths, True, source.metrics))]
 
 
 @dataclass
@@ -104,7 +108,7 @@ class BatchSource:
         return self._batch.metrics if self._batch else {}
 
     def state_dict(self) -> dict[str, Any]:
-        batch = asdict(self._batch) if self._batch and self._has_updates_left else None
+        batch = replace(self._batch) if self._batch and self._has_updates_left else None  # saving makes it JSON
         state = {"prompts": self._prompts_state, "steps": self._steps, "samples_bytes": self.log.size}
         return state | {"batch": batch, "algorithm": deepcopy(self.algorithm.state)}
 
@@ -132,7 +136,7 @@ class BatchSource:
         self.log.append(self._steps + 1, episodes)
         self._prompts_state, self.epochs = pending.loader_state, pending.epochs
         groups = [episodes[first : first + mode.samples] for first in range(0, len(episodes), mode.samples)]
-        batch = EpisodeBatch(groups, logged | batch_metrics(episodes))
+        batch = EpisodeBatch(groups, logged | batch_metrics(episodes), step=self._steps)
         algorithm.on_batch(batch, self.models)
         return batch
 

@@ -104,10 +104,12 @@ def _training_problems(config: Config) -> Iterator[str]:
     betas = train.betas
     if len(betas) != 2 or not all(isinstance(beta, float) and 0 <= beta < 1 for beta in betas):
         yield f"train.betas={betas} is impossible. Give two numbers from 0 to below 1, as in 'train.betas=[0.9,0.95]'."
+    if type(train.gradient_checkpointing) is int:  # 1 equals True, and so is among the choices
+        yield f"train.gradient_checkpointing={train.gradient_checkpointing} is unknown. Choose auto, true or false."
     if train.patience and not (train.eval_every or "train.eval_every" in config.auto or mode.has_rounds):
         yield "train.patience counts evaluations, and none comes before the last step. Set train.eval_every above 0."
     if train.keeps_best and config.metric and not config.metric.startswith("eval/"):
-        yield f"train.keep_best needs a held-out metric, which metric={config.metric} is not. Name one like eval/loss."
+        yield f"train.keep_best needs a held-out metric, not metric={config.metric}. Name one such as eval/loss."
 
 
 def _reward_problems(reward: Reward) -> Iterator[str]:
@@ -144,7 +146,7 @@ def _sampling_problems(config: Config) -> Iterator[str]:
         compares = mode.processor != "csft" and mode.threshold is None and config.task != "chat"
     else:
         compares = mode.samples_each_step and config.task in ("train", "plan")
-    if compares and (mode.samples < 2 or sampling.temperature == 0):
+    if compares and ((mode.samples < 2 and not mode.algorithm) or sampling.temperature == 0):
         yield (
             f"With {mode.description}, a prompt's samples are compared, so they must differ. "
             "Set mode.samples to 2 or more, and sampling.temperature above 0."

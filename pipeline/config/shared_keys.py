@@ -26,7 +26,12 @@ def reset_unused_keys(configs: Sequence[Config], own_keys: Sequence[Sequence[str
         stages = zip(configs, own_keys, strict=True)
         return [config for config, own in stages if is_set(key, config) and not _is_among(key, own)]
 
-    _require_one_kind("loss", [c for c in sharing("mode.loss") if c.mode.has_custom_loss], "loss_input")
+    # A shared custom loss is a preference loss wherever some stage takes one.
+    custom = [config for config in sharing("mode.loss") if config.mode.has_custom_loss]
+    takers = [config for config in custom if config.mode.loss_input in ("pairs", "labels")] or custom
+    _require_one_kind("loss", takers, "loss_input")
+    for config in custom:
+        config.mode.loss = config.mode.loss if any(config is taker for taker in takers) else None
     _require_one_kind("algorithm", sharing("mode.algorithm"), "traits.algorithm")
     for key, reads in readers.items():
         ignoring = [config for config in sharing(key) if not reads(config)]

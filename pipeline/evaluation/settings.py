@@ -70,6 +70,11 @@ def _is_python_argument(function: str | None) -> bool:
 
 def with_run_settings(run: StoredRun, config: Config) -> Config:
     """The evaluation's config, with the mode, the tokens, the rewards and the reference of the run."""
+    if (
+        any(key.startswith("reward.terms.") for key in config.overridden)
+        and config.reward.terms.keys() - run.config.reward.terms.keys()
+    ):
+        config = replace(config, overridden=config.overridden | {"reward"})  # new terms replace the run's
     trained, merged, config = run.config, merge_stored_run(run.config, config), deepcopy(config)
     inherited = [f"data.{name}" for name in _TOKENIZATION_KEYS]
     named = [source for source in config.data.sources.values() if not source.eval_path]

@@ -40,10 +40,12 @@ class Rollouts:
         self.run = run
         self.server = _connect(run, data) if run.config.sampling.engine == "vllm" else None
 
-    def sample(self, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int]) -> list[Episode]:
+    def sample(
+        self, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int], *, greedy: bool = False
+    ) -> list[Episode]:
         """`count` unscored episodes for each prompt, in order. `stream` selects the random numbers."""
         with progress("Sampling", len(prompts)) as bar:
-            return self.submit(model, prompts, count, stream, bar)()
+            return self.submit(model, prompts, count, stream, bar, greedy=greedy)()
 
     def submit(
         self,
@@ -52,10 +54,14 @@ class Rollouts:
         count: int,
         stream: Sequence[int],
         on_progress: OnProgress | None = None,
+        *,
+        greedy: bool = False,
     ) -> Callable[[], list[Episode]]:
         """Begin `sample` with the model's present weights, and return a function that waits for the episodes."""
         seed, tokenizer = self.run.config.seed, model.vocabulary.tokenizer
-        requests = [SampleRequest(ModelInput(row.ids), count, [seed, *stream, at]) for at, row in enumerate(prompts)]
+        requests = [
+            SampleRequest(ModelInput(row.ids), count, [seed, *stream, at], greedy) for at, row in enumerate(prompts)
+        ]
         with self._sampler_for(model) as sampler:
             sampler.sync(model)
             wait = sampler.submit(requests, on_progress)

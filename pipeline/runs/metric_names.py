@@ -51,8 +51,10 @@ def builtin_metrics(config: Config) -> list[str]:
 def require_possible_metric(config: Config) -> None:
     """Refuse a `metric` that this run cannot log. It needs neither data nor weights."""
     name = config.metric
-    if not name or config.task != "train" or config.callbacks or name in (known := builtin_metrics(config)):
+    if not name or config.task != "train" or name in (known := builtin_metrics(config)):
         return
+    if config.callbacks and not config.train.keeps_best and not difflib.get_close_matches(name, known, 1, 0.9):
+        return  # a callback may log it at any step, but after the best model has been chosen
     functions = [term.function for term in config.reward.terms.values() if term.function]
     parts = ["eval/", "train/"] if config.mode.has_custom_loss or config.mode.algorithm else []
     if any(not function.startswith("trainers.rewards") for function in functions):

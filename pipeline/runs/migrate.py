@@ -39,7 +39,7 @@ def config(stored: Stored) -> Stored:
 def with_first_defaults(given: Config) -> Config:
     """The config of an old run that has no stored config: the file is lost, or it is a stage that has not started.
 
-    The schema's placeparents for `auto` keys are their first defaults, except for the learning rate.
+    The schema's placeholders for `auto` keys are their first defaults, except for the learning rate.
     """
     values = asdict(given)
     first = _implicit_settings(values) | {"data.overlong": "truncate", "data.max_dropped": 0.5}

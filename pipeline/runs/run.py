@@ -87,7 +87,9 @@ class Run:
         self._superseded = attempt.supersedes
         self._replaceable_inputs = set() if attempt.has_saved_work else set(before.inputs)  # no work depends on them
         self._metrics = MetricsFile(self.folder / "metrics.jsonl")
-        self._unchecked_metric = config.metric if config.task == "train" and not config.callbacks else None
+        self._unchecked_metric = (
+            config.metric if config.task == "train" and (config.train.keeps_best or not config.callbacks) else None
+        )
 
     @property
     def today(self) -> date:

@@ -1,6 +1,8 @@
 """TensorBoard: an event file for each attempt, in RUN/tensorboard/. This module needs the `tensorboard` extra."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -29,18 +31,29 @@ class TensorBoardTracker:
                 self.log(step, values)
 
     def log(self, step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            self._writer.add_scalar(printable(name), value, step)
+        with self._reopened_on_failure():
+            for name, value in values.items():
+                self._writer.add_scalar(printable(name), value, step)
 
     def table(self, step: int, name: str, rows: Rows) -> None:
         cells = [list(rows[0]), *([_as_code(cell_text(cell)) for cell in row.values()] for row in rows)]
         self._writer.file_writer.add_summary(text_pb(name, np.array(cells, dtype=object)), step)
 
     def flush(self) -> None:
-        self._writer.flush()
+        with self._reopened_on_failure():
+            self._writer.flush()
 
     def finish(self, status: str) -> None:
         self._writer.close()
+
+    @contextmanager
+    def _reopened_on_failure(self) -> Iterator[None]:
+        """One failed write, as on a full disk, ends the library's thread. Later events go to a new file."""
+        try:
+            yield
+        except OSError:
+            self._writer = SummaryWriter(self._writer.log_dir)
+            raise
 
 
 def _first_new_step(run: TrackedRun) -> int:

@@ -1,5 +1,6 @@
 """What `fit` does for every algorithm: callbacks, and algorithms of the user's own."""
 
+import math
 import signal
 
 import pytest
@@ -8,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import preftune
 from data.errors import UserError
-from tests.support import REWARDS, Result, launch, pair_rows, plain_log_prob
+from tests.support import REWARDS, ROOT, Result, launch, pair_rows, plain_log_prob
 
 SAMPLED = ("reward=function", f"reward.function={REWARDS}:letters", "sampling.max_new_tokens=4", "mode.samples=3")
 MODES = {
@@ -117,6 +118,68 @@ def test_one_ranks_callback_stops_all(callback, tmp_path):
         tmp_path, "model=tiny", "train.max_steps=5", "data.max_eval_examples=2", callback(source), "run_dir=a", ranks=2
     )
     assert (Result(tmp_path / "a").summary["steps"], Result(tmp_path / "a").summary["status"]) == (3, "finished")
+
+
+@pytest.mark.slow
+def test_a_callback_can_use_a_sharded_model(callback, tmp_path):
+    source = (
+        "import torch\ndef f(step, metrics, model):\n    logits = model(torch.tensor([[5, 6]])).logits\n"
+        "    norms = {name: weight.norm() for name, weight in model.named_parameters() if weight.ndim > 1}\n"
+        "    return norms | {'logit': logits[0, 0, 6]}"
+    )
+    usual = ("model=tiny", "train.max_steps=2", "data.max_eval_examples=2", "train.precision=fp32", callback(source))
+    launch(tmp_path, *usual, "parallel=fsdp", "run_dir=two", ranks=2)
+    launch(tmp_path, *usual, "run_dir=one")
+    for two, one in zip(*(Result(tmp_path / name).lines()[1:] for name in ("two", "one")), strict=True):
+        mine = [name for name in one if "/" not in name]
+        assert len(mine) > 10 and [two[name] for name in mine] == pytest.approx([one[name] for name in mine], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [("metric=eval/los",), ("metric=mine", "metric_best=lowest", "train.keep_best=true")]
+)
+def test_callbacks_do_not_hide_a_wrong_metric(run, callback, settings):
+    with pytest.raises(UserError, match="has no metric="):
+        run(*USUAL, *settings, callback("def f(step, metrics, model): raise KeyboardInterrupt"))
+
+
+def test_the_documented_online_dpo_starts_at_ln_2_and_skips_a_batch_without_pairs(run, tmp_path):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    (tmp_path / "mine.py").write_text(page.partition("# online_dpo.py\n")[2].partition("```")[0])
+    settings = (*USUAL, *MODES["grpo"], f"mode.algorithm={tmp_path / 'mine.py'}:OnlineDpo")
+    assert run(*settings, "mode.beta=0.1").curve()[0] == pytest.approx(math.log(2), abs=1e-5)
+    idle = run(*settings, "mode.beta=0.1", f"reward.function={REWARDS}:constant")
+    assert idle.curve() == [] and idle.curve("train/reward") == [1] * 4
+    with pytest.raises(UserError, match=r"mode\.beta=0, sigmoid has no gradient"):
+        run(*settings)
+
+
+REMAX = """
+from pipeline.algorithms.grpo import Grpo
+
+class ReMax(Grpo):
+    def on_batch(self, batch, models):
+        rows = [group[0].row for group in batch.groups]
+        greedy, again = (self.rollouts.sample(models.policy, rows, 1, (n, batch.step), greedy=True) for n in (2, 3))
+        batch.metrics["repeats"] = float(greedy == again)
+        self.grader.score(greedy, batch.step, counted=False)
+        batch.advantages = [e.reward - base.reward for group, base in zip(batch.groups, greedy) for e in group]
+"""
+
+
+def test_given_advantages_may_come_from_greedy_episodes_and_keep_rloos_kl_penalty(run, tmp_path):
+    (tmp_path / "mine.py").write_text(REMAX)
+    settings = (
+        *USUAL,
+        *MODES["grpo"],
+        f"mode.algorithm={tmp_path / 'mine.py'}:ReMax",
+        "mode.samples=1",
+        "mode.loss=rloo",
+    )
+    free, held = run(*settings), run(*settings, "mode.beta=5")
+    assert free.curve("train/repeats") == [1] * 4
+    first, second = ([result.curve("train/grad_norm")[at] for result in (free, held)] for at in (0, 1))
+    assert first[0] == pytest.approx(first[1], rel=1e-3) and second[0] != pytest.approx(second[1], rel=1e-2)
 
 
 RUNNING_BASELINE = """

@@ -57,6 +57,14 @@ def test_what_the_release_did_without_a_key_is_stored_as_a_value():
     assert stored["data"]["sources"]["local"]["chat"] is False
 
 
+def test_a_callback_gets_the_steps_after_the_releases_checkpoint():
+    losses = []
+    preftune.train(
+        "cache_dir=cache", run_dir="runs/kto", callbacks=lambda _, seen, __: losses.append(seen["train/loss"])
+    )
+    assert losses == Result(Path("runs/kto")).curve()[2:] != []
+
+
 def test_the_folder_alone_resumes_a_run():
     preftune.train("cache_dir=cache", run_dir="runs/kto")
     assert_ends_as_released("kto")

@@ -45,6 +45,8 @@ class Objective:
 
 
 def make_objective(mode: Mode) -> Objective:
+    if mode.algorithm and mode.has_implicit_reward and not mode.beta:  # the config's checks know only the mode's loss
+        raise UserError(f"With mode.beta=0, {mode.loss_name} has no gradient. Set mode.beta, for example to 0.1.")
     objective = {"targets": _sft, "pairs": _pairwise, "labels": _kto}[mode.loss_input](mode)
     return replace(objective, router_weight=mode.router_weight)
 

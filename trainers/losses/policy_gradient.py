@@ -133,8 +133,10 @@ class PolicyLoss:
             weights = self._importance_weights(scores[0], tokens)
             for name in ("min", "mean", "max"):
                 logged[f"sampling/importance_sampling_ratio/{name}"] = getattr(weights, name)()
-        custom = loss_metrics(self.custom, _custom_input(scores, tokens), self.mode) if len(ratio) else {}
-        return custom | {name: value.item() for name, value in logged.items()}
+        return {name: value.item() for name, value in logged.items()}
+
+    def custom_metrics(self, scores: Tensor, tokens: TokenBatch) -> Metrics:
+        return loss_metrics(self.custom, _custom_input(scores, tokens), self.mode) if len(tokens.length) else {}
 
     def _ratios(self, log_probs: Tensor, tokens: TokenBatch) -> Tensor:
         """The importance ratio of the current policy to the old one: each token's own, or that of its completion."""

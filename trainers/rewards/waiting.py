@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Iterable
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trainers.runtime.event_loop import start_portal
 
@@ -16,20 +16,26 @@ _portal = cache(lambda pid: start_portal("rewards"))
 
 async def gather_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """Await all concurrently. The first error is raised only after all have ended, so no paid request is wasted."""
-    results = []
-    for outcome in await asyncio.gather(*awaitables, return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        results.append(outcome)
-    return results
+    return _results(await _outcomes(awaitables))
 
 
 def wait_for(*awaitables: Awaitable[T]) -> list[T]:
     """Run the awaitables concurrently and return their results. A signal that interrupts the wait cancels them."""
     if not awaitables:
         return []
-    future = _portal(os.getpid()).start_task_soon(gather_all, awaitables)
+    future = _portal(os.getpid()).start_task_soon(_outcomes, awaitables)
     try:
-        return future.result()
+        return _results(future.result())  # raised here, since a SystemExit in the portal would close it
     finally:
         future.cancel()
+
+
+async def _outcomes(awaitables: Iterable[Awaitable[T]]) -> list[T | BaseException]:
+    return await asyncio.gather(*awaitables, return_exceptions=True)
+
+
+def _results(outcomes: list[Any]) -> list[Any]:
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes

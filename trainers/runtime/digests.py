@@ -89,7 +89,11 @@ def _dependencies(value: Any) -> Iterator[Any]:
     elif isinstance(value, FunctionType):
         yield from (value.__name__, value.__defaults__, value.__kwdefaults__, vars(value), *freevars(value).values())
         if _is_user_file(value.__code__.co_filename):
-            yield from (value.__code__, *map(value.__globals__.get, sorted(nestedglobals(value.__code__))))
+            used = list(map(value.__globals__.get, sorted(nestedglobals(value.__code__))))
+            yield from (value.__code__, *used)
+            # A module's values may have been set since its file ran.
+            for module in (each for each in used if isinstance(each, ModuleType) and is_user_module(each)):
+                yield from map(vars(module).get, _names_in(value.__code__))
     elif isinstance(value, ModuleType):
         yield module_digest(value) if is_user_module(value) else value.__name__
     elif isinstance(value, type):
@@ -102,6 +106,11 @@ def _dependencies(value: Any) -> Iterator[Any]:
     else:
         own = getattr(value, "__dict__", {})
         yield from (type(value), own if _is_user_class(type(value)) else own.get("__wrapped__"))
+
+
+def _names_in(code: CodeType) -> list[str]:
+    nested = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant))
+    return [*code.co_names, *nested]
 
 
 def _is_user_class(kind: type) -> bool:

@@ -1,7 +1,7 @@
 """The sampler protocol, and the built-in sampler, which runs on the training ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from conf.schema import Sampling
@@ -20,6 +20,10 @@ class SampleRequest:
     input: ModelInput
     count: int
     seed: Sequence[int]
+    greedy: bool = False
+
+    def settings(self, usual: Sampling) -> Sampling:
+        return replace(usual, temperature=0) if self.greedy else usual
 
 
 class Sampler(Protocol):
@@ -54,7 +58,8 @@ class BuiltinSampler:
         assert self._engine
         size, own = self.ranks.size, requests[self.ranks.rank :: self.ranks.size]
         on_own_progress = on_progress and (lambda done: on_progress(done * len(requests) / len(own)))
-        (count,) = {request.count for request in requests}
+        ((count, _),) = {(request.count, request.greedy) for request in requests}  # the engine takes one of each
+        self._engine.settings = requests[0].settings(self.settings)
         prompts, seeds = [request.input.ids for request in own], [request.seed for request in own]
         by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, on_own_progress))
         turns = [by_rank[at % size][at // size] for at in range(len(requests))]

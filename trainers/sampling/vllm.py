@@ -175,7 +175,10 @@ class VllmSampler:
         """One attempt at a whole batch. A failed one is discarded, since other weights may have sampled part of it."""
         if is_retry and (mismatch := self._agreement.mismatch_on_repeat(await self._update(is_retry))):
             raise self._client.lost(mismatch)
-        requests = [self._body(each, self.settings, self._stop_ids, self.serving.needs_log_probs) for each in submitted]
+        requests = [
+            self._body(each, each.settings(self.settings), self._stop_ids, self.serving.needs_log_probs)
+            for each in submitted
+        ]
         answers = await self._complete_all(requests, on_progress)
         has_versions = all(choice.weight_versions for choices in answers for choice in choices)
         if not has_versions and (mismatch := self._agreement.mismatch_on_repeat(await self._sample_probe())):

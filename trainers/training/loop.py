@@ -103,13 +103,13 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
             started = time.perf_counter()
             step, prepared = prefetched or (next(loader), {})
             lr = learning_rate(self.config, self.steps_done, total, self.inherited_steps)
-            epoch, state = loader.epochs, None
-            queued = self.executor.within_memory(partial(self._queue_step, step, prepared, loader.seed, lr))
+            epoch, state, examples, queued = loader.epochs, None, self.examples(step), None
+            if examples:  # a step without any makes no update, and has no loss
+                queued = self.executor.within_memory(partial(self._queue_step, step, prepared, loader.seed, lr))
             if prefetch and self.steps_done + 1 < total:
                 state, prefetched = loader.state_dict(), self._prefetch(next(loader))
-            metrics = self._checked(self.read(queued)) | {"learning_rate": lr, "epoch": epoch}
+            metrics = (self._checked(self.read(queued)) if queued else {}) | {"learning_rate": lr, "epoch": epoch}
             self.steps_done, self.loader_state = self.steps_done + 1, state or loader.state_dict()
-            examples = self.examples(step)
             pairs, tokens = sum(len(e.pairs) for e in examples), sum(e.packed_tokens for e in examples)
             yield metrics, StepCost(len(examples), pairs, tokens, time.perf_counter() - started)
 

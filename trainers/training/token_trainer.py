@@ -37,6 +37,7 @@ class EpisodeBatch:
     groups: list[list[Episode]]
     metrics: Metrics = field(default_factory=dict)  # logged under train/ with each step on this batch
     advantages: list[float] | None = None  # one for each episode; None lets `mode.loss` compute them
+    step: int = 0  # the optimizer steps taken before it was scored
     # Log-probabilities of the tokens that get a forward pass. The first update stores those that later ones need.
     old: list[float] | None = None
     reference: list[float] | None = None
@@ -113,17 +114,22 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         rewards = torch.tensor([math.nan if e.reward is None else e.reward for e in step.episodes], dtype=torch.float64)
         advantages, zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
         if step.advantages is not None:
-            return torch.tensor(step.advantages, dtype=torch.float32), {}
+            given = torch.tensor(step.advantages, dtype=torch.float64)
+            return (self._less_kl(given, step, kept, lengths) if self.loss.has_kl_in_reward else given).float(), {}
         if not self.loss.has_kl_in_reward:
             return advantages.flatten(), {"frac_reward_zero_std": zero_std}
-        # RLOO subtracts each completion's KL from its reward before it computes the advantages.
+        rewards = self._less_kl(rewards, step, kept, lengths)
+        advantages, penalized_zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
+        return advantages.flatten(), {"frac_reward_zero_std": penalized_zero_std, "frac_raw_reward_zero_std": zero_std}
+
+    def _less_kl(self, values: Tensor, step: EpisodeBatch, kept: Tensor, lengths: Tensor) -> Tensor:
+        """RLOO has no KL term in its loss. It subtracts beta times each completion's KL from that episode's value."""
         self._score_reference(step, indices := _indices(kept))
         if step.old is None:
             step.old = completion_log_probs(self.executor, step.examples(indices), self.sampling.temperature).tolist()
         log_ratios = torch.tensor(step.old, dtype=torch.float64) - torch.tensor(step.reference, dtype=torch.float64)
-        rewards.index_add_(0, kept.nonzero()[:, 0].repeat_interleave(lengths[kept]), log_ratios, alpha=-self.mode.beta)
-        advantages, penalized_zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
-        return advantages.flatten(), {"frac_reward_zero_std": penalized_zero_std, "frac_raw_reward_zero_std": zero_std}
+        owners = kept.nonzero()[:, 0].repeat_interleave(lengths[kept])
+        return values.index_add(0, owners, log_ratios, alpha=-self.mode.beta)
 
     def _score_reference(self, step: EpisodeBatch, indices: list[int]) -> None:
         if step.reference is None:
@@ -145,7 +151,12 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
     def read(self, queued: QueuedBatch) -> Metrics:
         prepared, scores = queued.prepared, queued.scores.cpu()
         batch, tokens = prepared.batch, prepared.tokens
-        metrics = prepared.loss.metrics(scores, tokens, prepared.kept_tokens) | prepared.metrics
+        metrics = {
+            name: value
+            for name, value in prepared.loss.custom_metrics(scores, tokens).items()
+            if name not in batch.metrics
+        }
+        metrics |= prepared.loss.metrics(scores, tokens, prepared.kept_tokens) | prepared.metrics
         metrics |= {"loss": queued.loss.item() + prepared.dropped_loss, "grad_norm": queued.norm.item()}
         if prepared.kept_tokens:
             metrics["entropy"] = (scores[1].sum().item() + prepared.skipped_entropy) / prepared.kept_tokens

@@ -185,7 +185,7 @@ def test_a_column_map_reaches_into_objects_and_lists(kind, load, texts, tmp_path
     path = write_jsonl(tmp_path / "a.jsonl", rows)
     if kind != "jsonl":
         (pd.DataFrame if kind == "csv" else pd.json_normalize)(rows).to_csv(path := tmp_path / "a.csv", index=False)
-    columns = Columns(prompt="data.ask", chosen="data.completions.0.text", rejected="data.completions.1.text")
+    columns = Columns(prompt="data.ask", chosen="data.replies.0.text", rejected="data.replies.1.text")
     assert texts(Source(path=str(path), columns=columns, chat=False)) == texts([pair()])
     assert load(Source(path=str(path), columns=columns)).source_stats["mine"].unread_columns == ["data.mood", "id"]
     with pytest.raises(UserError, match=r"no column 'data\.asks'.*'data\.ask'"):

@@ -159,6 +159,7 @@ def test_a_completion_cell_that_spells_a_list_warns_and_can_be_mapped(texts, tmp
         (["Ça, thé", "CAFÉ\xa0?"], "cp1252"),
         (["CAFÉ\xa0?", "Ça, thé"], "cp1252"),
         (["Gruß…", "Größe"], "cp1252"),
+        (["Er sagte „weiß“ und ging"], "cp1252"),
         (["Gruß"], "utf-8"),
         (["Fix Ã© please", "and Ã¼ too", *["déjà vu"] * 3], "cp1252"),
         (["the letter xߊ", "déjà vu"], "utf-8"),

@@ -123,7 +123,7 @@ MISTAKES = {
     "stages=[sft,dpo] continue_from=a": "continue_from does not go with stages",
     "stages=[sft,dpo] task=eval run_dir=a": "model.path=a/dpo/model",
     f"stages=[dpo,kto] {PAIR_LOSS}": "could be for dpo or kto",
-    f"stages=[sft,dpo] {PAIR_LOSS}": "could be for sft or dpo",
+    f"stages=[sft,grpo] {PAIR_LOSS}": "could be for sft or grpo",
     "stages=[sft,grpo] mode.algorithm=a.py:A": "algorithm could be for sft or grpo",
     f"stages=[sft,dpo] {QLORA} stage.dpo.model.lora.rank=8": "would lose most of what it has learned",
     "stages=[reward,grpo] reward=model reward.path=a/b": "reward.path cannot name another",
@@ -155,6 +155,11 @@ def test_a_stages_path_works_as_typed(tmp_path, monkeypatch):
         (tmp_path / name).touch()
         found = configs("stages=[sft,dpo]", "stage.sft.data=local", f"stage.sft.data.path={name}")
         assert found["sft"].data.sources["local"].path == name
+
+
+def test_a_shared_custom_loss_is_for_the_stage_that_takes_preferences():
+    found = configs("stages=[sft,dpo]", PAIR_LOSS)
+    assert (found["sft"].mode.loss, found["dpo"].mode.has_custom_loss) == (None, True)
 
 
 def test_a_shared_key_that_every_stage_replaces_is_warned_of(caplog):

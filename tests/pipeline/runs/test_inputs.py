@@ -1,6 +1,7 @@
 """A run notices when its models or the user's code are no longer the same."""
 
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def test_code_that_was_edited_between_attempts_is_a_warning_in_the_summary(
 ):
     (file := tmp_path / "mine.py").write_text(code.format(97))
     settings = [item.format(file) for item in settings]
-    stop_at(4, *settings)
+    stop_at(3, *settings, number=signal.SIGTERM)
     assert "warnings" not in stop_at(1, *settings).summary
     file.write_text(code.format(101))
     (warning,) = run(*settings, folder="stopped").summary["warnings"]

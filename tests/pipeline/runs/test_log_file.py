@@ -26,7 +26,7 @@ def test_the_log_holds_what_was_said_each_step_and_every_attempt(run, stop_at):
 def test_a_crash_leaves_its_traceback_and_a_refusal_leaves_the_log_as_it_was(run, stop_at):
     log = stop_at(2, "train.save_every=1").folder / "log.txt"
     before = log.read_text()
-    assert "Traceback" in before and "ZeroDivisionError" in before
+    assert "Traceback" in before and "hooks.Crash" in before
     with pytest.raises(UserError, match="other settings"):
         run("mode.beta=0.5", folder="stopped")
     assert log.read_text() == before

@@ -113,7 +113,7 @@ def test_a_checkpoint_is_uploaded_also_after_a_failed_upload(hub, folder, monkey
     with pytest.raises(UserError, match=r"Out of storage.*repeat the command"):
         export(*request)
     hub.refuses_commits = False
-    monkeypatch.setattr(exporting, "rebuild", None)
+    monkeypatch.setattr(exporting, "rebuild_model", None)
     export(*request)
     assert_holds(hub.repos["me/mine"], folder / "exports" / "step-2" / "model")
     assert hub.repos["me/mine"].files["model.safetensors"] != (folder / "model" / "model.safetensors").read_bytes()
@@ -183,7 +183,7 @@ def test_an_earlier_models_files_go_and_others_stay(hub, folder, capsys):
 )
 def test_what_would_stop_an_upload_is_refused_before_weights_load(hub, folder, monkeypatch, change, said):
     hub.repos |= {"me/old": Repo(True), "me/open": Repo(False)}
-    monkeypatch.setattr(exporting, "rebuild", None)
+    monkeypatch.setattr(exporting, "rebuild_model", None)
     monkeypatch.setenv("HF_TOKEN", change.get("token", TOKEN))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", "offline" in change)
     if "dead" in change:

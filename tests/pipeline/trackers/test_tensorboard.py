@@ -1,10 +1,15 @@
+import time
+
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
 from tensorboard.plugins.text.text_plugin import text_array_to_html
+from tensorboard.summary.writer.record_writer import RecordWriter
 
+from pipeline.trackers.tensorboard import TensorBoardTracker
+from pipeline.trackers.tracker import TrackedRun
 from tests.pipeline.trackers.reading import ODD_NAMES, TEXT, curves_of_file, events, start
-from tests.support import launch
+from tests.support import configure, launch
 
 ON = "trackers=[tensorboard]"
 SAVING = ("train.batch_size=4", "train.max_steps=4", "train.save_every=2", "train.eval_every=2")
@@ -62,3 +67,24 @@ def test_only_the_first_rank_logs_and_each_job_of_a_sweep_has_its_own(tmp_path):
     assert len(files) == 2
     for file in files:
         assert_holds_the_metrics(file.parent.parent)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_logging_recovers_from_a_failed_write(tmp_path, monkeypatch):
+    (tracker := TensorBoardTracker()).start(TrackedRun(configure(), tmp_path, "a", None, None, {}))
+    tracker.flush()
+    write, failures = RecordWriter.write, [OSError("No space left on device")]
+
+    def failing_once(self, data):
+        if failures:
+            raise failures.pop()
+        write(self, data)
+
+    monkeypatch.setattr(RecordWriter, "write", failing_once)
+    with pytest.raises(OSError, match="No space"):
+        for _ in range(1000):  # until the writer's thread has met the error
+            tracker.log(1, {"lost": 1.0})
+            time.sleep(0.01)
+    tracker.log(2, {"kept": 2.0})
+    tracker.finish("finished")
+    assert events(tmp_path, "scalars")["kept"] == [(2, 2.0)]

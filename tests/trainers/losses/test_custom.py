@@ -27,7 +27,8 @@ def kto(scores, desirable, kl, mode):
 
 def grpo(tokens, mode):
     clipped = tokens.ratio.clamp(1 - mode.clip, 1 + mode.clip)
-    return -torch.minimum(tokens.ratio * tokens.advantage, clipped * tokens.advantage), {"mine": 1 / tokens.length}
+    values = -torch.minimum(tokens.ratio * tokens.advantage, clipped * tokens.advantage)
+    return values, {"mine": 1 / tokens.length, "reward": 99}
 
 def imitate(tokens, mode):
     return -tokens.policy
@@ -73,6 +74,7 @@ def test_a_loss_on_tokens_equals_grpo_and_logs_its_metrics(run, loss):
     assert_same_run(ours, run(*usual))
     lengths = [len(line["reply_ids"]) for line in ours.lines("samples.jsonl")]
     assert ours.curve("train/mine") == pytest.approx([1 / fmean(lengths)] * 2)
+    assert max(ours.curve("train/reward")) < 1
 
 
 def test_a_loss_on_tokens_also_gets_those_without_an_advantage(run, loss):

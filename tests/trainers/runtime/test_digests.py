@@ -65,3 +65,12 @@ def test_an_edit_to_a_module_that_a_function_calls_into_is_an_edit(tmp_path, mon
         del sys.modules["my_scales"]
     assert digests[0] == digests[1] != digests[2]
     assert digests[0].startswith(FUNCTION_PREFIX)
+
+
+def test_a_value_that_is_set_on_the_users_module_counts(tmp_path, monkeypatch):
+    (tmp_path / "my_limits.py").write_text("LIMIT = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    exec("import my_limits\ndef f(texts): return [len(text) < my_limits.LIMIT for text in texts]", cell := {})
+    before = function_digest(cell["f"])
+    sys.modules.pop("my_limits").LIMIT = 99
+    assert function_digest(cell["f"]) != before
