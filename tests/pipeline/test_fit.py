@@ -136,7 +136,7 @@ def test_a_callback_can_use_a_sharded_model(callback, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "settings", [("metric=eval/los",), ("metric=mine", "metric_best=lowest", "train.keep_best=true")]
+    "settings", [("metric=eval/los",), ("metric=eval/mine", "metric_best=lowest", "train.keep_best=true")]
 )
 def test_callbacks_do_not_hide_a_wrong_metric(run, callback, settings):
     with pytest.raises(UserError, match="has no metric="):
