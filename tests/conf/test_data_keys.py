@@ -135,3 +135,14 @@ def test_a_weighted_mix_can_end_when_its_first_source_runs_out(inspected, tmp_pa
     prompts = [example[0].removeprefix(BEGIN) for example in seen]
     assert [prompt for prompt in prompts if prompt[0] == "S"] == ["S0", "S1"]
     assert prompts[-1] == "S1"
+
+
+def test_a_limit_takes_the_first_rows_if_asked(inspected):
+    rows = [pair(f"Q{at}") for at in range(50)]
+    seen = inspected("data.max_examples=3", "data.take=first", rows=rows)
+    assert sorted(prompt for prompt, *_ in seen) == [f"{BEGIN}Q{at}" for at in range(3)]
+
+
+def test_reasoning_is_left_out_if_asked(inspected):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A", "reasoning_content": "Hm"}]
+    assert inspected("mode=sft", "data.reasoning=drop", rows=[{"messages": turns}])[0][1:] == ["A" + END]

@@ -99,3 +99,7 @@ def test_weights_are_the_sources_shares_of_the_mix(run, tmp_path):
     mix = (f"{MINE}.path={other}", f"{MINE}.weight=4", "data.sources.local.weight=1")
     train = run("task=inspect", *mix, rows=numbered_pairs(200)).summary["data"]["train"]
     assert train["sources"]["mine"]["examples"] / train["examples"] == pytest.approx(0.8, abs=0.04)
+
+
+def test_one_sources_prompts_can_stay_plain_text(inspected):
+    assert inspected("data.sources.local.chat=false", rows=[pair("Q")])[0][0] == BEGIN + "Q"

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
-from tests.support import (
+from tests.support import plainly, (
     FORKS,
     REWARDS,
     Result,
@@ -239,7 +239,8 @@ def test_two_launches_joined_as_two_machines_train_together_in_one_folder(bench,
 @pytest.mark.slow
 def test_a_sweep_on_two_ranks_leaves_three_folders_three_wandb_runs_and_scores_once(bench, tmp_path):
     # Forks share their hash seed and skip the interpreter's shutdown, so this launch is wholly real.
-    done = launch(tmp_path, "-m", *bench.usual, "mode.beta=0.05,0.1,0.5", "wandb.mode=offline", ranks=2, fresh=True)
+    usual = plainly(bench.usual)
+    done = launch(tmp_path, "-m", *usual, "mode.beta=0.05,0.1,0.5", "wandb.mode=offline", ranks=2, fresh=True)
     (root,) = (tmp_path / "outputs").iterdir()
     jobs = [Result(path) for path in root.iterdir() if path.is_dir()]
     assert sorted(job.summary["reference"]["scored"] for job in jobs) == [0, 0, 40]
