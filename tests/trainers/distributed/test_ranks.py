@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
-from tests.support import plainly, (
+from tests.support import (
     FORKS,
     REWARDS,
     Result,
@@ -19,6 +19,7 @@ from tests.support import plainly, (
     free_port,
     launch,
     pair_rows,
+    plainly,
     run_in_process,
     write_rows,
 )
