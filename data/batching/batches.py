@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.batching.forest import Forest, build_forest
+from data.batching.forest import Forest, Segment, build_forest
 from data.examples import Example, Response
 
 T = TypeVar("T")
@@ -114,11 +114,16 @@ def _scored(
     return joined(predictors), joined(targets), joined(owners), joined([path[-1:] for path in main_paths]), main_paths
 
 
-def packed_batch(examples: Sequence[Example], whole: bool = False) -> PackedBatch:
+def packed_batch(examples: Sequence[Example], whole: bool = False, multiple: int = 1) -> PackedBatch:
+    """The row and its `needed` indices are padded to a `multiple`. The padding is a root that nothing reads."""
     forest, row, indices = build_forest(_inputs(examples, whole))
     predictors, targets, owners, ends, paths = _scored(examples, indices)
-    positions, needed = torch.from_numpy(forest.positions)[None], torch.cat([predictors, ends]).unique()
-    return PackedBatch(pad([row], 0), predictors, targets, owners, ends, paths, forest, positions, needed)
+    if padding := -len(row) % multiple:
+        forest = Forest([*forest.segments, Segment(np.arange(len(row), len(row) + padding), 0)])
+    is_needed = torch.zeros(forest.size, dtype=torch.bool).index_fill_(0, torch.cat([predictors, ends]), True)
+    is_needed[(~is_needed).nonzero()[: -int(is_needed.sum()) % multiple]] = True
+    ids, positions = pad([row], 0, forest.size), torch.from_numpy(forest.positions)[None]
+    return PackedBatch(ids, predictors, targets, owners, ends, paths, forest, positions, is_needed.nonzero()[:, 0])
 
 
 def padded_batch(examples: Sequence[Example], whole: bool = False) -> PaddedBatch:
@@ -128,9 +133,9 @@ def padded_batch(examples: Sequence[Example], whole: bool = False) -> PaddedBatc
     return PaddedBatch(ids, *_scored(examples, indices), pad_mask(sequences))
 
 
-def make_batch(examples: Sequence[Example], packed: bool, whole: bool = False) -> Batch:
+def make_batch(examples: Sequence[Example], packed: bool, whole: bool = False, multiple: int = 1) -> Batch:
     """Build a micro-batch. With `whole`, the inputs include tokens that predict nothing, which a reward model needs."""
-    return packed_batch(examples, whole) if packed else padded_batch(examples, whole)
+    return packed_batch(examples, whole, multiple) if packed else padded_batch(examples, whole)
 
 
 def batch_tokens(examples: Sequence[Example], packed: bool) -> int:

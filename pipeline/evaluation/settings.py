@@ -133,6 +133,8 @@ def _inherit_reference(run: StoredRun, merged: Config, config: Config) -> None:
     """Measure against the run's reference, or else its starting model, in training's precision and quantization."""
     model, was = config.model, run.config.model
     config.train.precision = merged.train.precision
+    if merged.train.precision == "auto" and run.summary.inputs.get("train.precision") == "fp32":
+        config.train.precision = "fp32"
     if "model.reference" in config.overridden or model.reference or config.mode.trains_reward_model:
         return
     key, path, revision = ("model.reference", was.reference, was.reference_revision)

@@ -21,12 +21,11 @@ from pipeline.setup.memory import DataProfile, WorkloadBuilder, workload_builder
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
 from trainers.memory.choice import choose
 from trainers.models.files import policy_files, run_context
+from trainers.models.structure import has_experts, width_of
 from trainers.models.vocabulary import Vocabulary
 
 _MIN_LENGTH = 1024  # that a run chooses, unless its model's context is shorter
 _VARIETY_SAMPLE = 64  # the examples whose completions measure how repetitive the data are
-_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
-_WIDTH_KEYS = ("hidden_size", "d_model")
 
 
 def apply_choices(config: Config, choices: Choices) -> dict[str, str]:
@@ -155,11 +154,8 @@ def choose_for_steps(run: Run, train: Corpus) -> None:
         every = Choice(max(1, total_steps(config, examples) // 10), "a tenth of the run, to find the best")
         _choose(run, {"train.eval_every": every})
     if "train.lr" in config.auto:
-        text = policy_files(config).config().get_text_config()
-        width = next(getattr(text, name) for name in _WIDTH_KEYS if hasattr(text, name))
-        width *= (
-            2 if any(getattr(text, name, None) for name in _EXPERT_COUNT_KEYS) else 1
-        )  # an MoE is large for its width
+        model = policy_files(config).config()
+        width = width_of(model) * (2 if has_experts(model) else 1)  # an MoE is large for its width
         completions = [ids for example in train.sample(_VARIETY_SAMPLE).examples() for ids in _preferred(example)]
         variety = rules.variety([] if config.mode.trains_reward_model else completions)  # that model generates nothing
         rate = rules.learning_rate(config, width, total_steps(config, examples), variety)

@@ -95,16 +95,16 @@ class WorkloadBuilder:
         sampling = profile.sampling if samples_here else []
         return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
 
-    def _precision(self, config: Config) -> torch.dtype:
+    def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
         if self.torch_device is None:
             return torch.float32 if config.train.precision == "fp32" else torch.bfloat16
-        return compute_precision(config, self.torch_device)
+        return compute_precision(config, self.torch_device, files)
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
         vocabulary = self.profile.vocabulary
         if files != policy_files(config):  # a reference may have a smaller vocabulary, which is then resized
             vocabulary = replace(vocabulary, size=1)
-        builder = ModelBuilder(config, files, vocabulary, lora, self._precision(config), self.version)
+        builder = ModelBuilder(config, files, vocabulary, lora, self._precision(config, files), self.version)
         key = repr((files, lora, config.model, config.parallel, config.train.optimizer, builder.precision))
         if key not in self._shapes:
             self._shapes[key] = ModelShape.unloaded(builder, self.device.kind)

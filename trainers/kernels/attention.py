@@ -15,6 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from data.batching.batches import to_device
 from data.batching.forest import Forest
+from trainers.kernels import chunked
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,29 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, spec:
         options: dict[str, Any] = {"is_causal": mask is None, "scale": spec.scale, "enable_gqa": grouped}
         return scaled_dot_product_attention(query, key, value, mask, **options)
     assert mask is not None
-    logits = query @ key.mT * spec.scale
+    return attention_weights(query @ key.mT * spec.scale, mask, spec).to(value.dtype) @ value
+
+
+def attention_weights(logits: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    """The softmax, in fp32, of scaled logits [rows, heads, queries, keys]."""
+    keys = logits.shape[3]
     if spec.softcap is not None:
         logits = spec.softcap * torch.tanh(logits / spec.softcap)
     logits = logits + mask
     if spec.sinks is not None:
-        sinks = spec.sinks.reshape(query.shape[1], -1, 1)  # one for a head, or one for each of its queries
+        sinks = spec.sinks.reshape(logits.shape[1], -1, 1)  # one for a head, or one for each of its queries
         logits = torch.cat([logits, sinks.expand(*logits.shape[:-1], 1)], -1)
-    weights = logits.softmax(-1, dtype=torch.float32)[..., : key.shape[2]]
-    return weights.to(value.dtype) @ value
+    return logits.softmax(-1, dtype=torch.float32)[..., :keys]
+
+
+def out_of_reach(queries: Tensor, keys: Tensor, spec: AttentionSpec) -> Tensor:
+    """Whether a query may not see a key, from their positions."""
+    hidden = keys > queries
+    if spec.window:
+        hidden |= queries - keys >= spec.window
+    if spec.chunk:
+        hidden |= queries // spec.chunk != keys // spec.chunk
+    return hidden
 
 
 def prefer_flash_attention() -> None:
@@ -100,10 +115,20 @@ class SegmentAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """[1, heads, tokens, head size] -> [1, tokens, heads, head size]"""
-        spans = self.spans(spec, query.device)
+        spans, inputs = self.spans(spec, query.device), [by_token(part) for part in (query, key, value)]
+        if not query.is_cpu:
+            return self.by_span(inputs, spec)
+        inputs = [part.to(value.dtype) for part in inputs]
+        if spec.is_plain and max(spans.key_counts) <= chunked.MAX_KEYS:
+            return _ShortAttention.apply(self, spec, *inputs)
+        return self.by_span(inputs, spec)
+
+    def by_span(self, inputs: list[Tensor], spec: AttentionSpec) -> Tensor:
+        """From queries, keys and values, each [tokens, heads, head size]."""
+        spans = self.spans(spec, inputs[0].device)
         # One split is cheaper than many slices, as each slice's gradient would have the size of the whole row.
-        queries = by_token(query).split(spans.query_counts)
-        keys, values = (by_token(part).index_select(0, spans.keys).split(spans.key_counts) for part in (key, value))
+        queries = inputs[0].split(spans.query_counts)
+        keys, values = (part.index_select(0, spans.keys).split(spans.key_counts) for part in inputs[1:])
         outputs = []
         for parts in zip(queries, keys, values, strict=True):
             q, k, v = (part.transpose(0, 1)[None] for part in parts)
@@ -125,6 +150,26 @@ class SegmentAttention:
             distance = positions[keys - queries :, None] - positions
             self._masks[queries, keys, window] = additive((distance < 0) | (distance >= (window or keys)), query)
         return self._masks[queries, keys, window]
+
+
+class _ShortAttention(torch.autograd.Function):
+    """Attention on a CPU, with the backward pass of chunked.py."""
+
+    @staticmethod
+    def forward(ctx: Any, attention: SegmentAttention, spec: AttentionSpec, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.spans, ctx.spec = attention.spans(spec, inputs[0].device), spec
+        # Without AMX, the kernel multiplies bf16 in small calls of oneDNN, which is slower than fp32.
+        dtype = inputs[0].dtype if torch.cpu.get_capabilities().get("amx_bf16") else torch.float32
+        with torch.autocast("cpu", enabled=False):
+            return attention.by_span([part.to(dtype) for part in inputs], spec).to(inputs[0].dtype)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        spans, spec = ctx.spans, ctx.spec
+        chunks = chunked.chunks_of(spans.query_counts, spans.key_counts, spec.window)
+        with torch.autocast("cpu", enabled=False):
+            return None, None, *chunked.gradients(upstream[0], ctx.saved_tensors, spans.keys, chunks, spec.scale)
 
 
 def by_token(part: Tensor) -> Tensor:

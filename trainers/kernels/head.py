@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainers.kernels.casts import cast_input, cast_weight
 from trainers.kernels.embeddings import gradient_buffer
-from trainers.kernels.linear import add_product, product
+from trainers.kernels.linear import add_product, product_in_fp32, row_multiple
 
 # In elements. On a CPU a tile should stay in the cache; on a GPU it should outweigh its kernel launches.
 TILE = {"cpu": 1 << 20, "gpu": 1 << 27}
@@ -58,17 +59,22 @@ def _logsumexp(raw: Tensor, transform: LogitTransform) -> Tensor:
     return transform.of(raw).logsumexp(1)
 
 
-def _onehot(raw: Tensor, columns: Tensor) -> Tensor:
-    return (torch.arange(raw.shape[1], device=raw.device, dtype=columns.dtype) == columns[:, None]).float()
+def _add_at(slope: Tensor, columns: Tensor, values: Tensor) -> Tensor:
+    """Add each row's value at its column, in place, if the tile has that column."""
+    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not
+        is_own = torch.arange(slope.shape[1], device=slope.device, dtype=columns.dtype) == columns[:, None]
+        return slope.addcmul_(is_own.float(), values)
+    columns, inside = _within(columns[:, None].long(), slice(0, slope.shape[1]))
+    return slope.scatter_add_(1, columns, values * inside)
 
 
 def _to_raw(
     raw: Tensor, transform: LogitTransform, columns: Tensor, normalizer: Tensor, upstream: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """d log p(target) / d logits = onehot(target) - softmax, backpropagated to the head's output."""
-    logits = transform.of(raw)
-    slope = (logits - normalizer[:, None]).exp_().sub_(_onehot(raw, columns)).mul_(upstream[:, None] * -transform.scale)
-    return transform.back(slope, logits).to(dtype)
+    logits, upstream = transform.of(raw), upstream[:, None] * transform.scale
+    slope = (logits - normalizer[:, None]).exp_().mul_(-upstream)
+    return transform.back(_add_at(slope, columns, upstream), logits).to(dtype)
 
 
 def _entropy_and_kl(raw: Tensor, transform: LogitTransform, other: Tensor | None) -> Tensor:
@@ -104,7 +110,7 @@ def _to_raw_with_kl(
     normalizer, offset, to_log_prob, to_kl = known[:, :, None]
     logits, to_log_prob, to_kl = transform.of(raw), to_log_prob * transform.scale, to_kl * transform.scale
     slope = (logits - other).sub_(offset).mul_(to_kl).sub_(to_log_prob).mul_((logits - normalizer).exp_())
-    return transform.back(slope.addcmul_(_onehot(raw, columns), to_log_prob), logits).to(dtype)
+    return transform.back(_add_at(slope, columns, to_log_prob), logits).to(dtype)
 
 
 @dataclass(frozen=True)
@@ -158,11 +164,25 @@ def token_log_probs_entropy_kl(
     return _tiled(hidden, head, targets, transform, kernels, True, other)
 
 
-def _tiled(hidden: Tensor, head: Any, *others: Any) -> Tensor:
+def _tiled(
+    hidden: Tensor,
+    head: Any,
+    targets: Tensor,
+    transform: LogitTransform,
+    kernels: Kernels,
+    with_entropy: bool,
+    other: OtherHead | None,
+) -> Tensor:
     delta, ids = getattr(head, "rows_lora_delta", None), getattr(head, "rows_lora_ids", None)  # see token_rows.py
+    padding = -len(targets) % row_multiple(hidden.device, hidden.dtype)
+    if padding:
+        hidden, targets = nn.functional.pad(hidden, (0, 0, 0, padding)), nn.functional.pad(targets, (0, padding))
+        other = other and replace(other, hidden=nn.functional.pad(other.hidden, (0, 0, 0, padding)))
     with without_autocast(hidden):
         added = None if delta is None else hidden.float() @ delta.float().T
-        return _TiledLogProbs.apply(hidden, head.weight, head.bias, added, ids, *others, torch.is_grad_enabled())
+        options = (transform, kernels, with_entropy, other, torch.is_grad_enabled())
+        scores = _TiledLogProbs.apply(hidden, head.weight, head.bias, added, ids, targets, *options)
+    return scores[..., :-padding] if padding else scores
 
 
 def _within(ids: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
@@ -181,12 +201,9 @@ def _tile_output(hidden: Tensor, weight: Tensor, bias: Tensor | None, added: Any
 
 
 def _raw(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: slice) -> Tensor:
-    """[rows, tile] the head's output in fp32, outside autograd. A GPU multiplies in `hidden`'s type."""
-    bias = None if bias is None else bias[tile].float()
-    if hidden.is_cuda and hidden.dtype != torch.float32:
-        raw = torch.mm(hidden, weight[tile].to(hidden.dtype).T, out_dtype=torch.float32)
-        return raw if bias is None else raw.add_(bias)
-    return product(hidden.float(), weight[tile].float().T, bias)
+    """[rows, tile] the head's output in fp32, outside autograd. The product runs in `hidden`'s type."""
+    raw = product_in_fp32(hidden, cast_weight(weight, hidden.dtype, tile).T)
+    return raw if bias is None else raw.add_(bias[tile])
 
 
 def keep_output_in_fp32(head: nn.Module) -> None:
@@ -197,11 +214,12 @@ def keep_output_in_fp32(head: nn.Module) -> None:
 
 
 def _in_fp32(layer: nn.Linear, hidden: Tensor) -> Tensor:
+    dtype = cast_input(hidden).dtype if hidden.is_cpu else layer.weight.dtype
     with without_autocast(hidden):
         if torch.is_grad_enabled():
             bias = None if layer.bias is None else layer.bias.float()
             return nn.functional.linear(hidden.float(), layer.weight.float(), bias)
-        raw = _raw(hidden.flatten(0, -2).to(layer.weight.dtype), layer.weight, layer.bias, slice(None))
+        raw = _raw(hidden.flatten(0, -2).to(dtype), layer.weight, layer.bias, slice(None))
         return raw.unflatten(0, hidden.shape[:-1])
 
 
@@ -268,7 +286,7 @@ class _TiledLogProbs(torch.autograd.Function):
                 to_raw = ctx.kernels.to_raw_with_kl(*given, other_logits, known, hidden.dtype)
             else:
                 to_raw = ctx.kernels.to_raw(*given, normalizer, to_log_prob, hidden.dtype)
-            add_product(to_hidden, to_raw, weight[tile].to(hidden.dtype))
+            add_product(to_hidden, to_raw, cast_weight(weight, hidden.dtype, tile))
             if to_weight is not None:
                 add_product(to_weight[tile], to_raw.T, hidden)
             if to_bias is not None:

@@ -26,6 +26,27 @@ def onednn_is_faster() -> bool:
     return is_amd and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+@cache
+def has_bf16() -> bool:
+    """Whether this processor multiplies bf16 matrices with instructions of its own."""
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def row_multiple(device: torch.device, dtype: torch.dtype) -> int:
+    """What to pad the rows of products to. In bf16, a CPU compiles a kernel for each shape, and is slow on odd ones."""
+    return 32 if device.type == "cpu" and dtype == torch.bfloat16 else 1
+
+
+def can_prepack(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has fast kernels here for a weight of this type in its own layout."""
+    is_x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 if dtype == torch.float32 else has_bf16()
+
+
+def _suits_bf16(factor: Tensor) -> bool:
+    return factor.is_cpu and factor.dtype == torch.bfloat16 and has_bf16()
+
+
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
     plain = left.is_cpu and left.dtype == right.dtype == torch.float32
     return plain and left.numel() * right.shape[1] >= MIN_FOR_ONEDNN and onednn_is_faster()
@@ -35,15 +56,31 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias, outside autograd."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    if left.is_cpu and left.dtype == torch.bfloat16 and not has_bf16():  # the same sums, ten times as fast
+        with torch.autocast("cpu", enabled=False):
+            return product(left.float(), right.float(), None if bias is None else bias.float()).bfloat16()
     return nn.functional.linear(left, right.T, bias)
 
 
+def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right for two matrices of one type, without rounding the result to that type."""
+    if left.dtype == torch.float32:
+        return product(left, right)
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    if not _suits_bf16(left):
+        return product(left.float(), right.float())
+    # A CPU accumulates in fp32 but writes only bf16. A second product, less the first, gives what was rounded off.
+    result = (rounded := left @ right).float()
+    return result.add_(rounded.addmm_(left, right, beta=-1))
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
-    """Add a product to a total without losing small terms: unrounded in fp32, and with stochastic rounding in bf16."""
+    """Add a product to a total without losing small terms, which in bf16 takes stochastic rounding."""
     if total.dtype == torch.bfloat16:
         add_product(wide := total.float(), left, right, scale)
         stochastic_round_into(total, wide)
-    elif _suits_onednn(left, right):
+    elif _suits_onednn(left, right) or _suits_bf16(left):
         total.add_(product(left, right), alpha=scale)
     else:
         _multiply_into(total, left, right, scale, adds=True)
@@ -62,6 +99,6 @@ def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 
     if buffer is not None and buffer.dtype != torch.bfloat16:  # an autograd hook rounds bf16 sums
         add_product(buffer, left, right, scale)
         return None
-    if scale == 1 and _suits_onednn(left, right):
-        return product(left, right)
+    if scale == 1 and (_suits_onednn(left, right) or _suits_bf16(left)):
+        return product(left, right).to(weight.dtype)
     return _multiply_into(weight.new_empty(weight.shape), left, right, scale, adds=False)

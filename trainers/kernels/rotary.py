@@ -53,6 +53,8 @@ def packed_rotation(packing: Packing, original: Callable[..., Any], *parts: Any,
 
 
 def _rotate_halves(vectors: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
+    if vectors.is_cpu:  # its loops over half a head are vectorized only in fp32
+        vectors, cos, sines = vectors.float(), cos.float(), tuple(part.float() for part in sines)
     output, half = vectors * cos, vectors.shape[-1] // 2
     output[..., :half].addcmul_(vectors[..., half:], sines[0], value=-sign)
     output[..., half:].addcmul_(vectors[..., :half], sines[1], value=sign)
@@ -63,7 +65,7 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotate_halves(vectors, cos, sin.chunk(2, -1), 1)
+        return _rotate_halves(vectors, cos, sin.chunk(2, -1), 1).to(torch.result_type(vectors, cos))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:

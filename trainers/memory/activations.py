@@ -6,6 +6,7 @@ compares the sums with what a real pass saves.
 
 from dataclasses import dataclass
 
+from trainers.kernels.chunked import MAX_KEYS
 from trainers.kernels.head import KEPT, TILE
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.lengths import PassSize
@@ -83,15 +84,17 @@ class Pass:
         """What attention and the block's norms save."""
         model, load, size = self.model, self.load, self.model.precision
         norms = block.norms * model.width * (self._stream + size)
-        if self._stream != size and self.device != "cuda":  # unfused projections each save their own cast input
+        if self._stream != size and self.device == "mps":  # unfused projections each save their own cast input
             norms += (2 * bool(block.heads) + block.gated) * model.width * size
-        queries: float = block.queries * (2 + (self._by_segments and model.packed))
+        # The backward pass of chunked.py needs neither the gathered keys nor each span's output.
+        is_short = self.device == "cpu" and model.packed and not model.eager_attention and load.tokens <= MAX_KEYS
+        queries: float = block.queries * (2 + (self._by_segments and model.packed and not is_short))
         if block.head_norms:
             queries += block.queries + block.keys / 2
         eager_attention = model.eager_attention or self.device == "mps"
         keys = 2 * block.queries if eager_attention or (self.device == "cuda" and self._by_segments) else block.keys
         weights = load.cells * block.heads * (_FP32 + size) if eager_attention else 0
-        return load.tokens * (norms + queries * size) + load.keys * keys * size + weights
+        return load.tokens * (norms + queries * size) + (load.tokens if is_short else load.keys) * keys * size + weights
 
     def _feed_forward(self, block: Block) -> float:
         numbers = block.wide * block.inner + 2 * block.routed * self.model.width

@@ -194,7 +194,7 @@ def _wide_tensors(block: nn.Module, device: torch.device, precision: torch.dtype
         return 7
     if device.type == "cuda" and precision == torch.bfloat16 and layer is not None:
         return 3 if fused_forward(layer, downcasts=False) else 4
-    return 2 if precision == torch.float32 and faster_forward(layer, device) else 4
+    return 2 if faster_forward(layer, device) else 4
 
 
 def _mixer(mixer: Any, width: int) -> dict[str, Any]:

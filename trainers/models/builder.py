@@ -12,22 +12,35 @@ from conf.schema import Config, Lora
 from data.errors import UserError
 from data.migrate import BUILD_VERSION
 from data.storage import user_path
+from trainers.kernels.linear import has_bf16
 from trainers.models import adapters
 from trainers.models.files import ModelFiles, policy_files, trains_policy
 from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party
 from trainers.models.quantized_linear import is_quantized, make_plain
-from trainers.models.structure import is_multimodal, is_reward_model, language_model
+from trainers.models.structure import has_experts, is_multimodal, is_reward_model, language_model, width_of
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_markers
 
 CHAT_SETTING = "preftune_chat"  # in a reward model's config: the `data.chat` that it was trained with
 QUESTIONS_SETTING = "preftune_chat_questions"  # and whether its plain prompts got the template under auto
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_MIN_WIDTH_FOR_BF16 = 256  # on a CPU. In a narrower model, the casts cost more than the products save.
 
 
-def compute_precision(config: Config, device: torch.device) -> torch.dtype:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    wanted = config.train.precision
-    return torch.bfloat16 if wanted == "bf16" or (wanted == "auto" and has_bf16) else torch.float32
+def compute_precision(config: Config, device: torch.device, files: ModelFiles | None = None) -> torch.dtype:
+    """On a CPU, `auto` takes bf16 only for a model with `files`, which `LoadedModel` will compare with fp32."""
+    if config.train.precision != "auto":
+        return PRECISIONS[config.train.precision]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and files and has_bf16() and _gains_on_cpu(files) else torch.float32
+
+
+def _gains_on_cpu(files: ModelFiles) -> bool:
+    """Each expert's product has a new shape in every pass, and a quantized checkpoint brings its own kernels."""
+    model = files.config()
+    is_plain = not has_experts(model) and not getattr(model, "quantization_config", None)
+    return is_plain and width_of(model) >= _MIN_WIDTH_FOR_BF16
 
 
 def trained_dtype(config: Config) -> torch.dtype:

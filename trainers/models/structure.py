@@ -7,6 +7,18 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+_EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
+_WIDTH_KEYS = ("hidden_size", "d_model")
+
+
+def width_of(config: PreTrainedConfig) -> int:
+    text = config.get_text_config()
+    return next(getattr(text, name) for name in _WIDTH_KEYS if hasattr(text, name))
+
+
+def has_experts(config: PreTrainedConfig) -> bool:
+    return any(getattr(config.get_text_config(), name, None) for name in _EXPERT_COUNT_KEYS)
+
 
 def is_reward_model(model: PreTrainedModel) -> bool:
     return isinstance(getattr(model, "score", None), nn.Module)

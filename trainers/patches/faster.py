@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainers.kernels import rotary
+from trainers.kernels import eager, rotary
+from trainers.kernels.casts import cast_input
 from trainers.kernels.head import without_autocast
-from trainers.kernels.linear import product, weight_gradient
 from trainers.kernels.packing import when_packed
 from trainers.models.structure import language_model
 from trainers.patches.fast_path import (
@@ -83,119 +83,40 @@ def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
 
 
 def _rms_norm_from_zero(layer: Any, hidden: Tensor) -> Tensor:
-    if not hidden.dtype == layer.weight.dtype == torch.float32:  # bf16 would round 1 + weight
+    if not (hidden.is_cpu or hidden.dtype == layer.weight.dtype == torch.float32):  # bf16 would round 1 + weight
         return type(layer).forward(layer, hidden)
-    return _normalized(hidden, 1 + layer.weight, layer.eps)
+    return _normalized(hidden, 1 + layer.weight.float(), layer.eps)
 
 
 def _normalized(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if hidden.is_cpu and hidden.dtype == torch.float32:
-        return _RMSNorm.apply(hidden, weight, epsilon)
+    if hidden.is_cpu:
+        return eager.RMSNorm.apply(hidden, weight, epsilon)
     with without_autocast(hidden):  # autocast would make the output fp32 in a bf16 model
         return nn.functional.rms_norm(hidden, weight.shape, weight, epsilon)
 
 
 def _gated_rms_norm(layer: Any, hidden: Tensor, gate: Tensor) -> Tensor:
-    if not hidden.dtype == gate.dtype == layer.weight.dtype == torch.float32:
-        return type(layer).forward(layer, hidden, gate)
-    return _GatedRMSNorm.apply(hidden, gate, layer.weight, layer.variance_epsilon)
-
-
-def _inverse_root_mean_square(hidden: Tensor, epsilon: float) -> Tensor:
-    norm = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-    return norm.square_().div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
-
-
-def _rms_norm_gradients(upstream: Tensor, hidden: Tensor, weight: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of the input and of the weight."""
-    both = upstream * hidden
-    along = (both @ weight)[..., None].mul_(factor.square()).div_(-len(weight))
-    return (upstream * weight).addcmul_(hidden, along).mul_(factor), factor.flatten() @ both.flatten(0, -2)
-
-
-class _RMSNorm(torch.autograd.Function):
-    """RMSNorm that saves no copy of its input and makes half the passes over memory. PyTorch fuses it only on GPUs."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        factor = _inverse_root_mean_square(hidden, epsilon)
-        ctx.save_for_backward(hidden, weight, factor)
-        return (hidden * factor).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
-        return *_rms_norm_gradients(upstream, *ctx.saved_tensors), None
-
-
-class _GatedRMSNorm(torch.autograd.Function):
-    """RMSNorm times silu(gate). It saves only its two inputs for the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        factor = _inverse_root_mean_square(hidden, epsilon)
-        ctx.save_for_backward(hidden, gate, weight, factor)
-        return nn.functional.silu(gate).mul_(hidden).mul_(factor).mul_(weight)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        hidden, gate, weight, factor = ctx.saved_tensors
-        to_gate = torch.ops.aten.silu_backward((upstream * hidden).mul_(factor).mul_(weight), gate)
-        to_hidden, to_weight = _rms_norm_gradients(nn.functional.silu(gate).mul_(upstream), hidden, weight, factor)
-        return to_hidden, to_gate, to_weight, None
+    return eager.GatedRMSNorm.apply(hidden, gate, layer.weight, layer.variance_epsilon)
 
 
 def _swiglu(layer: Any, hidden: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu"):
-        return type(layer).forward(layer, hidden)
-    return _GatedProjection.apply(layer.gate_proj(hidden), layer.up_proj(hidden), layer.down_proj.weight)
-
-
-class _GatedProjection(torch.autograd.Function):
-    """(silu(gate) * up) @ weight.T. It saves two wide tensors for the backward pass, where autograd saves four."""
-
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up, weight)
-        return product(nn.functional.silu(gate).mul_(up), weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        gate, up, weight = ctx.saved_tensors
-        active = nn.functional.silu(gate)
-        to_weight = weight_gradient(weight, upstream, active * up) if ctx.needs_input_grad[2] else None
-        to_product = product(upstream, weight)
-        to_up = active.mul_(to_product)
-        return torch.ops.aten.silu_backward(to_product.mul_(up), gate), to_up, to_weight
+    gate, up = layer.gate_proj(hidden), layer.up_proj(hidden)
+    if not torch.is_grad_enabled():
+        return layer.down_proj(nn.functional.silu(gate, inplace=True).mul_(up))
+    return eager.GatedProjection.apply(gate, up, layer.down_proj.weight)
 
 
 def install_linear(setup: ModelSetup) -> None:
-    """Patch the plain linear layers, and GPT-2's transposed ones, to use the products of trainers/kernels/linear.py."""
+    """Patch the plain linear layers, and GPT-2's transposed ones, to use the layer of trainers/kernels/eager.py."""
     for layer in language_model(setup.model).modules():
         if type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_linear, layer)
 
 
 def _linear(layer: Any, hidden: Tensor) -> Tensor:
-    if torch.is_autocast_enabled("cpu") or hidden.ndim < 2:
+    if hidden.ndim < 2:
         return type(layer).forward(layer, hidden)
-    return _Linear.apply(hidden, layer.weight, layer.bias, isinstance(layer, Conv1D))
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-        ctx.save_for_backward(hidden if ctx.needs_input_grad[1] else None, weight)
-        ctx.transposed = transposed
-        # Detached, because the model could not modify a view in place.
-        return product(hidden, weight if transposed else weight.T, bias).detach()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        to_hidden = product(upstream, weight.T if ctx.transposed else weight) if needs[0] else None
-        sides = (hidden, upstream) if ctx.transposed else (upstream, hidden)
-        to_weight = weight_gradient(weight, *sides) if needs[1] else None
-        return to_hidden, to_weight, upstream.flatten(0, -2).sum(0) if needs[2] else None, None
+    return eager.Linear.apply(cast_input(hidden), layer.weight, layer.bias, isinstance(layer, Conv1D))
 
 
 def leave_casts_to_autocast(setup: ModelSetup) -> None:

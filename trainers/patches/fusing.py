@@ -61,7 +61,7 @@ def fused_forward(layer: Any, downcasts: bool) -> Forward | None:
         return fused_block
     if type(layer) is nn.Linear:
         return fused_linear if layer.weight.requires_grad else None
-    return fused_adapter if _is_plain_lora(layer) else None
+    return fused_adapter if is_plain_lora(layer) else None
 
 
 class FusedForward:
@@ -121,7 +121,7 @@ def fused_linear(layer: Any, hidden: Tensor) -> Tensor:
     return fused.linear(hidden, layer.weight, layer.bias)
 
 
-def _is_plain_lora(layer: Any) -> bool:
+def is_plain_lora(layer: Any) -> bool:
     """Whether this is peft's LoRA layer with a single adapter that is no variant, such as DoRA."""
     if not isinstance(getattr(layer, "base_layer", None), nn.Linear | Conv1D) or len(getattr(layer, "lora_B", ())) != 1:
         return False

@@ -65,10 +65,10 @@ def packed_convolution(
     **others: Any,
 ) -> Tensor:
     dilation, tokens = others.get("dilation", 1), hidden.squeeze(0).T
-    if hidden.is_cpu and dilation == 1 and hidden.dtype == weight.dtype == torch.float32:
-        output = _Convolution.apply(tokens, weight, packing.plan(_SegmentStarts.of, weight.shape[1] - 1))
+    if hidden.is_cpu and dilation == 1:
+        output = _Convolution.apply(tokens, weight.float(), packing.plan(_SegmentStarts.of, weight.shape[1] - 1))
         output = output if bias is None else output + bias
-        return (output if activation is None else ACT2FN[activation](output)).T[None]
+        return (output if activation is None else ACT2FN[activation](output)).to(hidden.dtype).T[None]
     contexts = packing.plan(_Contexts.of, (weight.shape[1] - 1) * dilation)
     row = _with_zero_row(tokens).index_select(0, contexts.places).T[None]
     output = original(row, weight, bias, activation=activation, **others)
@@ -99,12 +99,12 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, starts: _SegmentStarts) -> Tensor:
         taps = weight.T.contiguous()
+        ctx.save_for_backward(tokens, taps)
+        ctx.starts, tokens = starts, tokens.float()
         output = tokens * taps[-1]
         for back in range(1, len(taps)):
             output[back:].addcmul_(tokens[:-back], taps[-1 - back])
         output[starts.places] = (tokens[starts.inputs] * starts.present * taps).sum(1)
-        ctx.save_for_backward(tokens, taps)
-        ctx.starts = starts
         return output
 
     @staticmethod
@@ -118,6 +118,7 @@ class _Convolution(torch.autograd.Function):
         to_tokens.index_add_(0, starts.inputs.flatten(), (at_starts * taps).flatten(0, 1))
         if not ctx.needs_input_grad[1]:
             return to_tokens, None, None
+        tokens = tokens.float()
         to_taps = (at_starts * tokens[starts.inputs]).sum(0)
         for back in range(min(len(taps), len(tokens))):
             to_taps[-1 - back] += (upstream[back:] * tokens[: len(tokens) - back]).sum(0)
@@ -210,7 +211,9 @@ def install(patch: LayerPatch) -> Undo:
 
 def compare(patch: LayerPatch) -> Results:
     """Compare with whole rows. The weights are random, as the state matters little in a newly initialised layer."""
-    mixer, device, in_bf16 = patch.layer, patch.setup.device, patch.setup.precision == torch.bfloat16
+    mixer, device = patch.layer, patch.setup.device
+    # The CPU's kernels are fp32 in any precision, and the other side's rounding to bf16 would only hide their errors.
+    in_bf16 = patch.setup.precision == torch.bfloat16 and device.type != "cpu"
     forest, shapes = trial_forest(70), {name: weight.shape for name, weight in mixer.named_parameters()}
     width = language_model(patch.setup.model).config.hidden_size
     hidden, *values = random_tensors(device, (1, forest.size, width), *shapes.values())

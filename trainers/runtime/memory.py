@@ -43,9 +43,9 @@ def tuned_process() -> Iterator[None]:
 def _tune() -> None:
     """Tune the garbage collector and oneDNN's caches, and ask for huge pages."""
     gc.set_threshold(100_000)  # imports create millions of long-lived objects, which every pass would scan
-    # oneDNN would cache about a megabyte for each of the last 1,024 shapes, and micro-batch shapes seldom recur.
+    # oneDNN would cache up to a megabyte for each of the last 1,024 shapes. These hold the padded shapes that recur.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "32")
+        os.environ.setdefault(name, "256")
     with suppress(OSError):
         if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for large tensors

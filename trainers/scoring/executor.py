@@ -15,7 +15,9 @@ from data.batching.batches import Batch, batch_tokens, make_batch, plan_micro_ba
 from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import is_sharded, reshard
+from trainers.kernels.casts import keeping_casts
 from trainers.kernels.embeddings import allocate_gradient_buffers
+from trainers.kernels.linear import row_multiple
 from trainers.memory.checkpointing import Checkpointing, CheckpointSwitch, checkpoint_blocks
 from trainers.memory.estimate import MemorySetting
 from trainers.models.structure import is_multimodal, is_reward_model, routers
@@ -144,11 +146,12 @@ class Executor:
         scores = torch.zeros(shard.shape, device=self.ranks.device)
         if not scores.numel():
             return scores
-        for micro in shard.micro_batches:
-            self._started.append(micro.examples)
-            scores[..., micro.places] = self.scorer(micro.batch, read=micro.read)[..., : len(micro.places)]
-            if on_progress:
-                on_progress(len(micro.examples) * self.ranks.size)
+        with self._same_weights():
+            for micro in shard.micro_batches:
+                self._started.append(micro.examples)
+                scores[..., micro.places] = self.scorer(micro.batch, read=micro.read)[..., : len(micro.places)]
+                if on_progress:
+                    on_progress(len(micro.examples) * self.ranks.size)
         reshard(self.scorer)
         return self.ranks.sum(scores)
 
@@ -169,15 +172,16 @@ class Executor:
         if not is_sharded(self.scorer):
             allocate_gradient_buffers(self.scorer.model)
         scorer = self._replicated or self.scorer
-        for micro in micro_batches:
-            self._started.append(micro.examples)
-            with self._reducing(micro is micro_batches[-1]):
-                policy = scorer(micro.batch, with_balance=shard.with_balance, read=micro.read)
-                policy = policy[..., : len(micro.places)]
-                part = loss(micro, policy) if micro.examples else policy.sum()
-                # The ranks' gradients are averaged, but each loss is already divided by the step's total count.
-                self.ranks.accelerator.backward(part * self.ranks.size)
-            scores[..., micro.places] = policy.detach()
+        with self._same_weights():
+            for micro in micro_batches:
+                self._started.append(micro.examples)
+                with self._reducing(micro is micro_batches[-1]):
+                    policy = scorer(micro.batch, with_balance=shard.with_balance, read=micro.read)
+                    policy = policy[..., : len(micro.places)]
+                    part = loss(micro, policy) if micro.examples else policy.sum()
+                    # The ranks' gradients are averaged, but each loss is already divided by the step's total count.
+                    self.ranks.accelerator.backward(part * self.ranks.size)
+                scores[..., micro.places] = policy.detach()
         return self.ranks.sum(scores)
 
     def micro_batches(
@@ -197,7 +201,12 @@ class Executor:
             yield MicroBatch(own, on_device, self._batch(own, packed, whole))
 
     def _batch(self, examples: list[Example], packed: bool, whole: bool = False) -> Batch:
-        return make_batch(examples or [_FILLER], packed, whole).to(self.ranks.device)
+        multiple = row_multiple(self.ranks.device, self.scorer.precision)
+        return make_batch(examples or [_FILLER], packed, whole, multiple).to(self.ranks.device)
+
+    def _same_weights(self) -> AbstractContextManager[None]:
+        """A context in which the micro-batches share the casts of the weights, unless memory is being saved."""
+        return nullcontext() if self.checkpointing.blocks or is_sharded(self.scorer) else keeping_casts()
 
     def _reducing(self, last: bool) -> AbstractContextManager[None]:
         """A context that skips DDP's all-reduce, except in the step's last micro-batch."""

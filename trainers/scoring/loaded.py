@@ -14,13 +14,20 @@ from data.tokens.endings import stop_token_ids
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.models import adapters
-from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, saved_dtype, trained_dtype
+from trainers.models.builder import (
+    BUILD_VERSION,
+    PRECISIONS,
+    ModelBuilder,
+    compute_precision,
+    saved_dtype,
+    trained_dtype,
+)
 from trainers.models.files import ModelFiles, policy_files
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.quantization import is_third_party
 from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
-from trainers.models.structure import blocks
+from trainers.models.structure import blocks, is_reward_model
 from trainers.models.vocabulary import Vocabulary
 from trainers.patches.fast_path import install_fast_paths
 from trainers.runtime.memory import free_memory
@@ -53,7 +60,8 @@ class LoadedModel:
         if not is_policy:
             lora, vocabulary = Lora(), _vocabulary_of(files, vocabulary)
         chooses = config.train.precision == "auto"
-        precision = torch.float32 if chooses and pinned == "fp32" else compute_precision(config, ranks.device)
+        precision = PRECISIONS[pinned] if chooses and pinned else compute_precision(config, ranks.device, files)
+        precision = max(ranks.gather(precision), key=lambda dtype: dtype.itemsize)  # the ranks' processors may differ
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
         self.ranks, self.vocabulary = ranks, vocabulary
         self.source = self.builder.source  # resolved now, as the hub may have a newer commit when the model is saved
@@ -96,7 +104,8 @@ class LoadedModel:
         error = max(self.ranks.gather(bf16_error(self.scorer, self.vocabulary.tokenizer)))
         if error <= MAX_BF16_ERROR:
             return
-        found = f"In bf16, {self.builder.files.path} is {error:.2f} nats off for a typical token"
+        amount = f"{error:.0%}" if is_reward_model(self.scorer.model) else f"{error:.2f} nats"
+        found = f"In bf16, {self.builder.files.path} is {amount} off for a typical token"
         if not may_change:
             log.warning(f"{found}. For right scores, start a run with train.precision=fp32.")
             return

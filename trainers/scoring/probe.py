@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ _PER_TOKEN = {"moe", "mlp"}
 _RECURRENT = {"linear_attention", "mamba", "conv"}
 # An unknown layer type, such as sparse attention, may differ from these only on sequences longer than a probe.
 _WITH_ATTENTION = {"full_attention", "attention", "chunked_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
-MAX_BF16_ERROR = 0.06  # nats per token. GPT-2 and SmolLM2 measure up to 0.02, and pythia-70m 0.09 to 0.22.
+MAX_BF16_ERROR = 0.06  # by either measure, GPT-2 and SmolLM2 have up to 0.04, and pythia-70m 0.09 to 0.31
 _TEXT = (
     "Can you tell me how to make a cup of tea? Boil some water, pour it over the leaves, and wait for a few minutes."
 )
@@ -205,13 +206,19 @@ def _check_layers(config: PreTrainedConfig, packing: Packing, max_length: int) -
 
 @torch.no_grad()
 def bf16_error(scorer: Scorer, tokenizer: Tokenizer) -> float:
-    """The median error that bf16 causes in a token's log-probability. The median ignores rare MoE routing changes."""
-    if scorer.precision == torch.float32 or is_reward_model(scorer.model):
+    """The median error that bf16 causes in a token's log-probability. The median ignores rare MoE routing changes.
+
+    A reward model's head may be new, so its error is that of a final state, relative to how much the states vary.
+    """
+    if scorer.precision == torch.float32:
         return 0.0
-    ids = tokenizer(_TEXT)["input_ids"][:24]
+    ids, is_reward = tokenizer(_TEXT)["input_ids"][:24], is_reward_model(scorer.model)
     example = Example(ids[:1], [Response(ids[1 : at + 1], [False] * (at - 1) + [True]) for at in range(1, len(ids))])
     batch = scorer.batch_of([example])
-    rounded = scorer(batch)
+    measure = partial(probe_states, scorer, batch, batch.predictors) if is_reward else partial(scorer, batch)
+    rounded = measure()
     upcast_layers(scorer.model)
     with _computing_in(torch.float32, scorer):
-        return (rounded - scorer(batch)).abs().median().item()
+        exact = measure()
+    error = (rounded - exact).norm(dim=1) / (exact - exact.mean(0)).norm(dim=1) if is_reward else rounded - exact
+    return error.abs().median().item()

@@ -1,7 +1,7 @@
 """The scorer takes a batch and returns one fp32 score for each response."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from data.batching.batches import Batch, PackedBatch, PaddedBatch, make_batch
 from data.examples import Example
 from trainers.kernels.attention import SegmentAttention
+from trainers.kernels.casts import keeping_casts
 from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs, without_autocast
 from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
@@ -40,6 +41,7 @@ class Scorer(nn.Module):
         self.attention, self.kernels = SegmentAttention, Kernels()
         self.trims = False  # whether the last feed-forward layer skips the tokens that are not scored
         self.continuous: bool | None = None  # whether continuous batching works, or None before it is tried
+        self.continues: bool | None = None  # the same for the sampler's cache of earlier turns
         self._own_attention = model.config._attn_implementation
         self._body = name_of(body(model), model)
         if precision != torch.float32 and not is_reward_model(model):
@@ -129,14 +131,18 @@ class Scorer(nn.Module):
             hidden = self.body(**inputs).last_hidden_state[0].index_select(0, predictors)
             return self.logits.of(self.model.get_output_embeddings()(hidden))
 
-    def autocast(self, keep_casts: bool = False) -> AbstractContextManager[Any]:
+    @contextmanager
+    def autocast(self, keep_casts: bool = False) -> Iterator[None]:
         """A context that computes in the scorer's precision.
 
         With `keep_casts`, each weight's cast is cached until the outermost such context ends.
         """
-        if self.precision == torch.float32:
-            return nullcontext()
-        return torch.autocast(self.model.device.type, self.precision, cache_enabled=keep_casts)
+        with ExitStack() as stack:
+            if self.precision != torch.float32:
+                stack.enter_context(torch.autocast(self.model.device.type, self.precision, cache_enabled=keep_casts))
+            if keep_casts:
+                stack.enter_context(keeping_casts())
+            yield
 
 
 def _inputs(batch: Batch) -> dict[str, Any]:

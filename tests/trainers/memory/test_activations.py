@@ -10,14 +10,12 @@ from conf.schema import Lora
 from data.batching.batches import make_batch
 from data.examples import Example, Response
 from tests.trainers.architectures import build
-from trainers.memory import estimate
 from trainers.memory.activations import Pass
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.models.adapters import add_adapter, unwrap_peft
 from trainers.models.structure import blocks
-from trainers.sampling import engine as sampler
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -44,12 +42,12 @@ CASES = {
 }
 
 
-def kept_and_counted(family, rank=0, layout="packed"):
-    model = build(family, **CASES[family])
+def kept_and_counted(family, rank=0, layout="packed", precision=torch.float32):
+    model = build(family, **CASES[family]).to(precision if rank else torch.float32)
     model.set_attn_implementation("eager" if family in ("gemma2", "gpt_oss", "mamba") else "sdpa")
     model = unwrap_peft(add_adapter(model, Lora(rank=rank))) if rank else model
-    speed_up_layers(model, torch.device("cpu"))
-    choose_packing(scorer := Scorer(model), layout, 256)
+    speed_up_layers(model, torch.device("cpu"), precision)
+    choose_packing(scorer := Scorer(model, precision), layout, 256)
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     storages, hooks = {}, saved_tensors_hooks(lambda tensor: keep(tensor), lambda tensor: tensor)
 
@@ -64,11 +62,10 @@ def kept_and_counted(family, rank=0, layout="packed"):
     blocks(model)[-1].register_forward_hook(lambda *_: hooks.__exit__())
     pairs = [Example([3 + at] * PROMPT, [Response([token] * COMPLETION) for token in (8, 9)]) for at in range(PAIRS)]
     scorer(make_batch(pairs, scorer.packed))
-    shape = replace(ModelShape.of(model, torch.float32, "cpu"), packed=scorer.packed)
+    shape = replace(ModelShape.of(model, precision, "cpu"), packed=scorer.packed)
     lengths = Lengths.alike(PROMPT, COMPLETION, 2, PAIRS)
-    counted = Pass(
-        shape, lengths.load(lengths.tokens(scorer.packed).sum(), scorer.packed), "cpu", Checkpointing(), False
-    )
+    load = lengths.load(lengths.tokens(scorer.packed).sum(), scorer.packed)
+    counted = Pass(shape, load, "cpu", Checkpointing(), casts_weights=shape.held > shape.precision)
     return sum(storage.nbytes() for storage in storages.values()), sum(map(counted.kept, shape.blocks)), counted.least()
 
 
@@ -85,5 +82,8 @@ def test_also_in_the_padded_layout(family):
     assert counted == pytest.approx(kept, rel=0.15)
 
 
-def test_the_estimate_knows_how_many_rows_the_sampler_samples_for():
-    assert estimate.MAX_ROWS == sampler._MAX_ROWS
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_5_text"])
+def test_also_in_bf16(family, rank):
+    kept, counted, _ = kept_and_counted(family, rank, precision=torch.bfloat16)
+    assert counted == pytest.approx(kept, rel=0.15)

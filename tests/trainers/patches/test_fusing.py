@@ -241,7 +241,9 @@ def test_outside_autocast_a_fused_model_computes_in_fp32():
     assert errors(scorer, plain).max() < 1e-4
 
 
-def test_peft_does_not_upcast_an_adapters_input():
+def test_peft_does_not_upcast_an_adapters_input(monkeypatch):
+    monkeypatch.setattr("trainers.kernels.linear.has_bf16", lambda: True)  # otherwise every product upcasts
+
     class Upcasts(TorchDispatchMode):
         count = 0
 

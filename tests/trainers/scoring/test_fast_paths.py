@@ -112,6 +112,7 @@ def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeyp
     graphs = []
     kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
     monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: kernels)
+    monkeypatch.setattr(head, "row_multiple", lambda *_: 1)  # as on a GPU
     install(scorer := packed(build("llama"), torch.bfloat16), *ATTENTION_AND_HEAD)
     for rows in (examples(), [Example([0], [Response([0])])]):
         scorer(packed_batch(rows)).sum().backward()

@@ -58,6 +58,23 @@ def test_auto_takes_fp32_for_a_model_that_bf16_distorts(rank, fragile, run, pair
     assert result.summary["eval"] == pytest.approx(exact.summary["eval"])
 
 
+def test_a_reward_model_that_bf16_distorts_runs_in_fp32_too(fragile, run, monkeypatch):
+    monkeypatch.setattr(loaded, "compute_precision", lambda *_: torch.bfloat16)
+    usual = ("mode=reward", "train.max_steps=1", "train.precision=auto")
+    assert run(*usual).summary["inputs"]["train.precision"] == "bf16"
+    assert run(f"model.path={fragile}", *usual).summary["inputs"]["train.precision"] == "fp32"
+
+
+@pytest.mark.parametrize(("began", "now"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
+def test_a_run_goes_on_in_its_precision_on_a_processor_that_would_choose_the_other(began, now, run, monkeypatch):
+    monkeypatch.setattr(loaded, "compute_precision", lambda *_: began)
+    first = run("train.precision=auto", "train.max_steps=1")
+    monkeypatch.setattr(loaded, "compute_precision", lambda *_: now)
+    later = run("train.precision=auto", "train.max_steps=1", f"continue_from={first.folder}")
+    expected = "fp32" if began == torch.float32 else "bf16"
+    assert first.summary["inputs"]["train.precision"] == later.summary["inputs"]["train.precision"] == expected
+
+
 @pytest.mark.parametrize("rank", [0, 2])
 def test_bf16_that_is_asked_for_stays_and_warns_only_where_it_distorts(rank, fragile, run, caplog):
     usual = ("train.precision=bf16", f"model.lora.rank={rank}", "train.max_steps=1")

@@ -1,0 +1,40 @@
+"""Casts to bf16 that are made once: of a weight for all micro-batches of a step, and of an input that layers share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_kept: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("casts", default=None)
+
+
+@contextmanager
+def keeping_casts() -> Iterator[None]:
+    """A context in which no weight changes, so that `cast_weight` may keep its results on a CPU."""
+    outer = _kept.get()
+    before = _kept.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _kept.reset(before)
+
+
+def cast_weight(weight: Tensor, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
+    """A weight, or some of its rows, in `dtype`. It is for use outside autograd."""
+    kept = _kept.get()
+    if kept is not None and weight.itemsize > dtype.itemsize and weight.is_cpu and isinstance(weight, nn.Parameter):
+        weight = kept[weight] if weight in kept else kept.setdefault(weight, weight.detach().to(dtype))
+    return (weight if rows is None else weight[rows]).to(dtype)
+
+
+def cast_input(hidden: Any) -> Tensor:
+    """A layer's input in autocast's type. The projections that read one tensor share its cast, and save it once."""
+    if not torch.is_autocast_enabled("cpu") or hidden.dtype == (dtype := torch.get_autocast_dtype("cpu")):
+        return hidden
+    state = None if hidden.is_inference() else (hidden._version, torch.is_grad_enabled())
+    if state is None or getattr(hidden, "cast_at", None) != state:
+        hidden.cast_at, hidden.cast = state, hidden.to(dtype)
+    return hidden.cast
