@@ -340,8 +340,8 @@ class Sampling:
     eval_prompts: int | None = key(None, least=1, used_when=when.BATCH_SAMPLING)
     # Completions sampled for each held-out prompt.
     eval_samples: int = key(1, least=1, used_when=when.BATCH_SAMPLING)
-    # The size of the KV cache, in tokens. It sets memory and speed.
-    batch_tokens: int = key(32768, least=1, may_change_on_resume=True, used_when=when.NOT_CHAT)
+    # The size of the KV cache, in tokens. It sets memory and speed. Null: what fits half of the free memory.
+    batch_tokens: int | None = key(None, least=1, may_change_on_resume=True, used_when=when.NOT_CHAT)
     # What samples the completions: this process, or a vLLM server.
     engine: str = key("builtin", choices=("builtin", "vllm"), used_when=when.BATCH_SAMPLING)
     # The vLLM server's address, such as http://127.0.0.1:8000.
@@ -452,7 +452,7 @@ class Train:
     weight_decay: float = key(0.0, least=0)
     # Clip the gradient to this norm; 0 for no clipping.
     max_grad_norm: float = key(1.0, least=0)
-    # The precision of matrix products; trained weights keep their dtype. auto: bf16 on a GPU that has it.
+    # The precision of matrix products; trained weights keep their dtype. auto: bf16 where that is faster.
     precision: str = key("auto", choices=("auto", "fp32", "bf16"))
     # packed computes each prompt once; padded suits any model. auto: packed if it gives the same scores.
     layout: str = key("auto", choices=("auto", "packed", "padded"), may_change_on_resume=True)

@@ -10,7 +10,7 @@ from pipeline.runs.summary import Metrics
 from pipeline.setup.models import Models
 from trainers.distributed.sharding import is_sharded
 from trainers.rewards.reasoning import reasoning_of
-from trainers.sampling.engine import SamplingEngine
+from trainers.sampling.sampler import engine_for
 from trainers.scoring.loaded import LoadedModel
 
 _SHOWN_TOKENS = 128  # unless the user sets a limit
@@ -26,8 +26,7 @@ def greedy_completions(run: Run, model: LoadedModel, examples: list[Example]) ->
     if "sampling.max_new_tokens" not in config.overridden:
         limit = min(limit, _SHOWN_TOKENS)
     settings = replace(config.sampling, temperature=0, max_new_tokens=limit)
-    sampler = SamplingEngine(model.scorer, settings, model.stop_ids(), len(tokenizer))
-    turns = sampler.sample(prompts, 1, [[0]] * len(prompts))
+    turns = engine_for(model, settings).sample(prompts, 1, [[0]] * len(prompts))
     return [(tokenizer.decode(turn.input.ids), reasoning_of(tokenizer).decode(turn, tokenizer)) for (turn,) in turns]
 
 

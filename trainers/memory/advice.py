@@ -19,7 +19,6 @@ WorkloadOf = Callable[[Config], Workload]  # the same run under another config
 MARGIN = 0.05  # of the memory
 _RANK = 16
 _MIN_LENGTH = 512  # a lower `data.max_length` leaves too little of most examples
-_MIN_BATCH_TOKENS = 2048
 _MAX_GPUS = 1024
 
 
@@ -75,8 +74,8 @@ def _keeping_the_result(workload: Workload) -> Changes:
         changes["train.layout"] = "auto"
     if config.train.gradient_checkpointing is False:
         changes["train.gradient_checkpointing"] = "auto"
-    if workload.sampling_batches and config.sampling.batch_tokens > _MIN_BATCH_TOKENS:
-        changes["sampling.batch_tokens"] = _MIN_BATCH_TOKENS
+    if workload.sampling_batches and config.sampling.batch_tokens:
+        changes["sampling.batch_tokens"] = None
     if workload.device.ranks > 1 and config.parallel == "ddp" and not workload.model.quantized:
         changes["parallel"] = "fsdp"
     return changes

@@ -24,7 +24,9 @@ _SLACK, _HEAP_SLACK, _HEAP_SLACK_WITH_ADAPTERS = 0.1, 0.3, 0.8
 _PERSISTENT = ("weights", "gradients", "optimizer", "reference", "reward model", "files")
 _FP32 = 4
 _PIECE_BYTES = 24  # the lean optimizers' temporaries, per element of the piece that is being updated
-MAX_ROWS = 256  # the sampler's largest batch
+MAX_ROWS = 256  # completions in one pass of the sampler, each of which needs logits over the whole vocabulary
+PREFILL_TOKENS = {"cpu": 2048, "gpu": 16384}  # a pass of the sampler admits no further prompt beyond these
+STATE_TOKENS = 512  # a completion's recurrent states are budgeted as the KV cache of this many tokens
 
 
 def _total(parts: Parts) -> float:
@@ -46,6 +48,14 @@ class SamplingBatch:
     prompts: int
     completions: int  # for each prompt
     prompt_tokens: int  # of the longest prompt
+
+
+@dataclass(frozen=True)
+class SamplingBudget:
+    """What the built-in sampler may use."""
+
+    tokens: int  # in its KV cache
+    copies_weights: bool  # as in trainers/sampling/weights.py
 
 
 @dataclass(frozen=True)
@@ -214,9 +224,9 @@ class Workload:
     def _scoring(self, setting: MemorySetting) -> Parts:
         packed = self.model.packed
         load = self._examples(setting).load(min(setting.micro_tokens, self.lengths.tokens(packed).sum()), packed)
-        return {"weights": self._weights, "copies": self._gathered(training=False)} | self._pass(
-            setting, load
-        ).scoring()
+        keeps_casts = self.device.kind == "cpu" and not (self.sharded or setting.checkpointing.blocks)
+        copies = self._sampled_weights if keeps_casts and self._has_cast_weights else self._gathered(training=False)
+        return {"weights": self._weights, "copies": copies} | self._pass(setting, load).scoring()
 
     def _steps(self, setting: MemorySetting) -> Parts:
         """The larger of a step's two peaks: its backward pass, and its update."""
@@ -237,23 +247,62 @@ class Workload:
             backward["activations"] = max(0, temporary["activations"] - of_blocks)
         return max(backward, update | {"copies": piece}, key=_total)
 
-    def _sampling(self, batch: SamplingBatch) -> Parts:
-        model, sampling = self.model, self.config.sampling
-        tokens = batch.prompt_tokens + batch.completions * sampling.max_new_tokens
-        most = min(sampling.batch_tokens // tokens, MAX_ROWS // batch.completions)
-        slots = max(1, min(most, math.ceil(batch.prompts / self.device.ranks)))
-        cache = slots * tokens * sum(block.keys for block in model.blocks) * model.precision
-        cache += slots * batch.completions * sum(block.state for block in model.blocks) * _FP32
-        prompts = Lengths.alike(batch.prompt_tokens, 0, 1, slots).load(slots * batch.prompt_tokens, model.packed)
-        reading = Pass(replace(model, vocabulary=0), prompts, self.device.kind, Checkpointing(), False).scoring()
-        copies: float = model.weights * model.precision if self._has_cast_weights else 0
+    def sampling_budget(self) -> SamplingBudget:
+        """Half of the memory that the run leaves free. A copy of the weights may take up to half of that."""
+        model, device = self.model, self.device
+        held = self._weights + _total(self._between_steps) + self._sampled_weights + self._logits(MAX_ROWS)
+        room = max(0, device.memory - _PROCESS[device.kind] - held) / 2
+        is_faster = device.kind == "cpu" or bool(self.config.model.lora.rank)
+        copies = is_faster and not is_low_memory(self.config) and not model.quantized and 2 * self._weight_copy <= room
+        per_token = max(self._cached_token, self._recurrent_states / STATE_TOKENS, 1)
+        if not model.packed:  # `generate` reads all its prompts in one pass
+            per_token += self._prefill(1, 1)["activations"]
+        return SamplingBudget(max(1, int((room - copies * self._weight_copy) / per_token)), copies)
+
+    @property
+    def _cached_token(self) -> int:
+        size = self.model.precision if self.device.kind == "cuda" else _FP32
+        return sum(block.keys for block in self.model.blocks) * size
+
+    @property
+    def _recurrent_states(self) -> int:
+        return sum(block.state for block in self.model.blocks) * _FP32
+
+    @property
+    def _weight_copy(self) -> int:
+        model = self.model
+        head = model.vocabulary * model.width * (self.device.kind == "cpu")
+        return (sum(block.weights for block in model.blocks) + head) * model.precision
+
+    @property
+    def _sampled_weights(self) -> float:
+        """The weights that sampling needs beside this rank's own, without the optional copy."""
+        model = self.model
         if self.sharded:  # full weights, with the blocks in the compute precision
-            copies = sum(block.weights for block in model.blocks) * model.precision
-            copies += model.embedding_weights * model.held
-        elif model.held < model.precision:
-            copies += model.vocabulary * model.width * model.precision
-        head = 4 * slots * batch.completions * model.vocabulary * _FP32
-        return {"weights": self._weights, "copies": copies, "keys and values": cache} | reading | {"output head": head}
+            return sum(block.weights for block in model.blocks) * model.precision + model.embedding_weights * model.held
+        if model.held < model.precision:
+            return model.vocabulary * model.width * model.precision
+        return model.weights * model.precision if self._has_cast_weights else 0
+
+    def _logits(self, rows: int) -> int:
+        return 4 * rows * self.model.vocabulary * _FP32
+
+    def _prefill(self, prompts: int, tokens: int) -> Parts:
+        most = PREFILL_TOKENS["cpu" if self.device.kind == "cpu" else "gpu"] + tokens if self.model.packed else math.inf
+        load = Lengths.alike(tokens, 0, 1, prompts).load(min(prompts * tokens, most), self.model.packed)
+        return Pass(replace(self.model, vocabulary=0), load, self.device.kind, Checkpointing(), False).scoring()
+
+    def _sampling(self, batch: SamplingBatch) -> Parts:
+        sampling, budget = self.config.sampling, self.sampling_budget()
+        tokens = batch.prompt_tokens + batch.completions * sampling.max_new_tokens
+        most = min((sampling.batch_tokens or budget.tokens) // tokens, MAX_ROWS // batch.completions)
+        slots = max(1, min(most, math.ceil(batch.prompts / self.device.ranks)))
+        cache = slots * (tokens * self._cached_token + batch.completions * self._recurrent_states)
+        copies = self._sampled_weights + budget.copies_weights * self._weight_copy
+        parts = {"weights": self._weights, "copies": copies, "keys and values": cache}
+        return (
+            parts | self._prefill(slots, batch.prompt_tokens) | {"output head": self._logits(slots * batch.completions)}
+        )
 
     def _saving(self) -> Parts:
         """The peak of saving on a CPU. The saved model is loaded again, to be compared with the trained one."""

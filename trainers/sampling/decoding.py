@@ -1,15 +1,15 @@
 """Continuous batching: each forward pass prefills the newly admitted prompts and decodes a token of each completion.
 
-A slot of the KV cache holds one prompt, followed by the tokens of all its completions. So a prompt is computed once,
-and attention reads it once for the whole group. A finished completion costs nothing more, and a slot whose completions
-have all finished goes to the next prompt. The prompts of one pass form a prefix forest. Convolutional and recurrent
-layers keep a state for each completion.
+A prompt is computed and stored once for its group. A finished completion costs nothing more, and the slot of a finished
+group goes to the next prompt. The new prompts of one pass form a prefix forest, except those that continue an earlier
+turn whose cache was kept. Convolutional and recurrent layers keep a state for each completion.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +19,16 @@ from data.batching.batches import packed_batch, to_device
 from data.batching.forest import build_forest
 from data.episodes import ModelInput, Turn
 from data.examples import Example, Response
-from trainers.kernels.attention import AttentionSpec, additive, attend, by_token
+from data.tokens.tokenizer import shared_length
+from trainers.kernels.attention import AttentionSpec, additive, attend, by_token, out_of_reach
+from trainers.kernels.head import without_autocast
 from trainers.kernels.packing import Packing
+from trainers.memory.estimate import PREFILL_TOKENS
 from trainers.patches.fast_path import Results, proves
+from trainers.sampling.kv_cache import CachedAttention, Table
+from trainers.sampling.prefixes import Prefix, Prefixes
 from trainers.sampling.states import MixerStates
 from trainers.scoring.scorer import Scorer
-
-_PROMPT, _EMPTY = -1, -2  # owners of a place in a slot, besides the slot's completions, which count from 0
-_MIN_GROWTH = 64  # tokens for each completion; the cache grows by at least this much
 
 
 @dataclass(kw_only=True)
@@ -48,6 +50,7 @@ class Group:
 
     prompt: list[int]
     turns: list[OpenTurn]
+    known: Prefix = field(default_factory=Prefix)  # the part of the prompt that is kept beyond this call
 
     @property
     def max_tokens(self) -> int:
@@ -58,135 +61,146 @@ class Group:
 SampleTokens = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def decode(
-    scorer: Scorer, groups: Sequence[Group], slots: int, sample: SampleTokens, stop_ids: Sequence[int]
-) -> Iterator[Group]:
-    """Sample every group's turns, and yield each group when it has finished."""
-    waiting, active = deque(groups), dict[int, Group]()
-    slots, width = min(slots, len(groups)), max(len(group.turns) for group in groups)
-    cache = Cache(slots, max(group.max_tokens for group in groups), width, scorer)
-    while waiting or active:
-        new = {slot: waiting.popleft() for slot in range(slots) if slot not in active and waiting}
-        step = DecodeStep(cache, scorer, new, active)
-        noise = torch.from_numpy(np.array([turn.noise[len(turn.ids)] for turn in step.turns]))
-        sampled = torch.stack(sample(step.logits(scorer), to_device(noise, cache.device)), 1)  # fp32 holds any id
-        for turn, (token, log_prob) in zip(step.turns, sampled.tolist(), strict=True):
-            turn.append(int(token), log_prob, stop_ids)
-        active |= new
-        for slot in [slot for slot, group in active.items() if all(turn.finish_reason for turn in group.turns)]:
-            yield active.pop(slot)
+class Row(NamedTuple):
+    """An unfinished turn."""
+
+    turn: OpenTurn
+    slot: int
+    state: int  # its row among the recurrent states
 
 
-class Cache:
-    def __init__(self, slots: int, capacity: int, width: int, scorer: Scorer) -> None:
-        self.width, self.device = width, scorer.model.device  # `width` is the most completions in a slot
-        self.states = MixerStates(scorer.model.config, slots * width)
-        self.filled = [0] * slots
-        self.owners = torch.full((slots, capacity), _PROMPT, device=self.device)
-        self.positions = torch.zeros_like(self.owners)
-        self._layers: dict[int, list[Tensor]] = {}
+class Decoder:
+    """Samples the turns of some groups. With `prefixes`, it continues the turns that are there, and adds its own."""
 
-    def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """A layer's keys and values, each [slots, key heads, capacity, head size].
+    def __init__(self, scorer: Scorer, groups: Sequence[Group], slots: int, prefixes: Prefixes | None = None) -> None:
+        self.scorer, self.prefixes, self.device = scorer, prefixes, scorer.model.device
+        self.waiting, self.active, self.rows = deque(groups), dict[int, Group](), list[Row]()
+        slots, self.width = min(slots, len(groups)), max(len(group.turns) for group in groups)
+        self.limit = max(len(turn.noise) for group in groups for turn in group.turns)
+        self.prompts, self.completions = Table(slots, max(len(group.prompt) for group in groups)), Table()
+        self.states = MixerStates(scorer.model.config, slots * self.width)
 
-        They grow on demand, because most completions end far below their length limit.
-        """
-        slots, most = self.owners.shape
-        needed, held = max(self.filled), self._layers.get(number)
-        if not held or held[0].shape[2] < needed:
-            capacity = min(most, needed + max(needed // 2, _MIN_GROWTH * self.width))
-            self._layers[number] = [value.new_zeros(slots, x.shape[1], capacity, x.shape[3]) for x in (key, value)]
-            for new, old in zip(self._layers[number], held or (), strict=False):
-                new[:, :, : old.shape[2]] = old
-        return self._layers[number]
+    def run(self, sample: SampleTokens, stop_ids: Sequence[int]) -> Iterator[Group]:
+        """Yield each group when it has finished."""
+        while self.waiting or self.active:
+            step = DecodeStep(self, new := self._admit())
+            for slot, group in new.items():
+                self.rows += [Row(turn, slot, slot * self.width + at) for at, turn in enumerate(group.turns)]
+            noise = torch.from_numpy(np.array([row.turn.noise[len(row.turn.ids)] for row in self.rows]))
+            sampled = torch.stack(sample(step.logits(), to_device(noise, self.device)), 1)  # fp32 holds any id
+            for row, (token, log_prob) in zip(self.rows, sampled.tolist(), strict=True):
+                row.turn.append(int(token), log_prob, stop_ids)
+            self._retire()
+            for slot in sorted(self.active.keys() - {row.slot for row in self.rows}):
+                yield self.active.pop(slot)
+
+    def _admit(self) -> dict[int, Group]:
+        """Give free slots to waiting groups, as long as the pass stays small. Make room for the rows' next tokens."""
+        longest = max((len(row.turn.ids) for row in self.rows), default=0)
+        most_rows = min(self.prompts.rows * self.width, len(self.rows) + len(self.waiting) * self.width)
+        self.completions.grow(len(self.rows), longest, most_rows, self.limit)
+        new, previous, room = {}, list[int](), PREFILL_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
+        for slot in range(self.prompts.rows):
+            if slot not in self.active and self.waiting and room > 0:
+                new[slot] = self.active[slot] = group = self.waiting.popleft()
+                if self.prefixes:
+                    group.known = self.prefixes.longest(group.prompt)
+                room -= len(group.prompt) - (len(group.known.ids) or shared_length(previous, group.prompt))
+                previous = group.prompt
+        return new
+
+    def _retire(self) -> None:
+        """Fill each finished turn's row with the last row, so that attention reads no gaps."""
+        for at in reversed([at for at, row in enumerate(self.rows) if row.turn.finish_reason]):
+            if self.prefixes:
+                self.prefixes.add(self._prefix_of(at))
+            last = self.rows.pop()
+            if at < len(self.rows):
+                self.rows[at] = last
+                self.completions.move(len(self.rows), at, len(last.turn.ids) - 1)
+
+    def _prefix_of(self, at: int) -> Prefix:
+        """A row's prompt and completion, without the last token, which no pass has read."""
+        turn, slot, state = self.rows[at]
+        group, ids = self.active[slot], turn.ids[:-1]
+        if len(group.known.ids) < len(group.prompt):
+            rest = slice(len(group.known.ids), len(group.prompt))
+            group.known = group.known.extended(group.prompt[rest], self.prompts.copy_of(slot, rest))
+        own = self.completions.copy_of(at, slice(len(ids))) if ids else []
+        return group.known.extended(ids, own, self.states.copy_of(state))
 
 
 class DecodeStep:
-    """One packed row for the model: the forest of the new prompts, then the last token of each unfinished turn."""
+    """One packed row: the forest of the new prompts, the rest of the known ones, and the last token of each row."""
 
-    def __init__(self, cache: Cache, scorer: Scorer, new: dict[int, Group], active: dict[int, Group]) -> None:
-        self.cache, self.turns = cache, list[OpenTurn]()
-        forest, ids, paths = build_forest([group.prompt for group in new.values()])
-        self.split, positions = len(ids), forest.positions.tolist() if new else []
-        stored: list[tuple[int, ...]] = []  # for each token to cache: (index in the row, slot, place in it, owner)
-        predictors = []
-        for (slot, group), path in zip(new.items(), paths, strict=True):
-            cache.owners[slot], cache.filled[slot] = _EMPTY, len(path)
-            stored += [(source, slot, at, _PROMPT) for at, source in enumerate(path.tolist())]
-            predictors += [int(path[-1])] * len(group.turns)
-            self.turns += group.turns
-        running = slice(len(stored), None)
-        for slot, group in active.items():
-            for owner, turn in enumerate(group.turns):
-                if not turn.finish_reason:
-                    predictors.append(len(ids))
-                    stored.append((len(ids), slot, cache.filled[slot], owner))
-                    ids.append(turn.ids[-1])
-                    positions.append(len(group.prompt) + len(turn.ids) - 1)
-                    self.turns.append(turn)
-                    cache.filled[slot] += 1
-        self.ids, depths = to_device(torch.tensor([ids, positions]), cache.device)
-        self.predictors = to_device(torch.tensor(predictors), cache.device)
-        self.sources, slots, places, owners = to_device(torch.tensor(stored).T.contiguous(), cache.device)
-        cache.owners[slots, places], cache.positions[slots, places] = owners, depths[self.sources]
-        self.destinations, self.slots, self.owners = (slots, slice(None), places), slots[running], owners[running]
-        self.rows = max(active, default=-1) + 1
-        self.columns = max((cache.filled[slot] for slot in active), default=0)
-        self._within_prompts, self._slot_masks = scorer.attention(forest), dict[tuple[int | None, ...], Tensor]()
-        firsts = [slice(slot * cache.width, (slot + 1) * cache.width) for slot in new]
-        mix = cache.states.for_pass(list(zip(paths, firsts, strict=True)), self.slots * cache.width + self.owners)
+    def __init__(self, decoder: Decoder, new: dict[int, Group]) -> None:
+        self.decoder, device, rows = decoder, decoder.device, decoder.rows
+        fresh = {slot: group.prompt for slot, group in new.items() if not group.known.ids}
+        forest, ids, in_forest = build_forest(list(fresh.values()))
+        paths, positions = dict(zip(fresh, in_forest, strict=True)), forest.positions.tolist() if fresh else []
+        self.forest_size, self.continued = len(ids), list[tuple[int, Group, slice]]()
+        for slot, group in new.items():
+            if known := len(group.known.ids):
+                paths[slot] = np.arange(len(ids), len(ids) + len(group.prompt) - known)
+                self.continued.append((slot, group, slice(len(ids), len(ids) + len(paths[slot]))))
+                ids += group.prompt[known:]
+                positions.extend(range(known, len(group.prompt)))
+        self.prefill = len(ids)
+        if new:  # for each token to cache: its index in the packed row, its slot and its position
+            stored = [(at, slot, positions[at]) for slot, path in paths.items() for at in path.tolist()]
+            self.sources, self.slots, self.places = to_device(torch.tensor(stored).T.contiguous(), device)
+        prompts, own = [len(row.turn.input.ids) for row in rows], [len(row.turn.ids) - 1 for row in rows]
+        self._from_cache = CachedAttention([row.slot for row in rows], prompts, own, device) if rows else None
+        ids += [row.turn.ids[-1] for row in rows]
+        positions += [length + count for length, count in zip(prompts, own, strict=True)]
+        predictors = [*range(self.prefill, len(ids)), *(paths[slot][-1] for slot in new for _ in new[slot].turns)]
+        self.ids, depths = to_device(torch.tensor([ids, positions]), device)
+        self.predictors = to_device(torch.tensor(predictors), device)
+        self._within_prompts = decoder.scorer.attention(forest)
+        width = decoder.width
+        starts = [(paths[slot], slice(slot * width, (slot + 1) * width), new[slot].known.states) for slot in new]
+        mix = decoder.states.for_pass(starts, to_device(torch.tensor([row.state for row in rows]).long(), device))
         self.packing = Packing(forest, depths, self._attend, mix=mix)
 
-    def logits(self, scorer: Scorer) -> Tensor:
+    def logits(self) -> Tensor:
         """Run the forward pass. This can be called only once."""
         try:
-            return scorer.next_logits(self.ids, self.packing, self.predictors)
+            return self.decoder.scorer.next_logits(self.ids, self.packing, self.predictors)
         finally:
             del self.packing  # it refers to this step, and the cycle would keep the cache alive until the next GC
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-        keys, values = self.cache.layer(len(self.packing.attention_calls), key, value)
-        for stored, fresh in ((keys, key), (values, value)):
-            stored[self.destinations] = by_token(fresh).index_select(0, self.sources).to(stored.dtype)
-        outputs = []
-        if self.split:
-            q, k, v = (part[:, :, : self.split] for part in (query, key, value))
+        number, outputs = len(self.packing.attention_calls) - 1, []
+        prompts, own = (table.layer(number, key, value) for table in (self.decoder.prompts, self.decoder.completions))
+        for stored, fresh in zip(prompts, (key, value), strict=True) if self.prefill else ():
+            stored[self.slots, :, self.places] = by_token(fresh).index_select(0, self.sources).to(stored.dtype)
+        if self.forest_size:
+            q, k, v = (part[:, :, : self.forest_size] for part in (query, key, value))
             outputs.append(self._within_prompts(q, k, v, spec))
-        if self.rows:
-            used = (slice(self.rows), slice(None), slice(self.columns))
-            outputs.append(self._from_cache(query[0, :, self.split :], keys[used], values[used], spec))
-        return torch.cat(outputs, 1)
+        with without_autocast(query):
+            for slot, group, places in self.continued:
+                in_slot = [part[slot : slot + 1, :, : len(group.prompt)] for part in prompts]
+                outputs.append(_after_prefix(query[:, :, places], in_slot, group.known.parts(number), spec))
+            if self._from_cache:
+                latest = [by_token(part)[self.prefill :] for part in (query, key, value)]
+                outputs.append(self._from_cache(latest, prompts, own, spec))
+            return (torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]).to(value.dtype)
 
-    def _from_cache(self, query: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
-        """Attend to the cache. A slot's queries that share a key head are batched, so that its keys are read once."""
-        heads, key_heads, width = len(query), keys.shape[1], self.cache.width
-        spread = keys.new_zeros(self.rows, heads, width, keys.shape[3])
-        spread[self.slots, :, self.owners] = query.transpose(0, 1).to(keys.dtype)
-        mask = self._slot_mask(spec, heads // key_heads, keys)
-        if spec.sinks is not None:
-            spec = replace(spec, sinks=spec.sinks.repeat_interleave(width))
-        output = attend(spread.view(self.rows, key_heads, -1, keys.shape[3]), keys, values, mask, spec)
-        return output.reshape(self.rows, heads, width, -1)[self.slots, :, self.owners][None]
 
-    def _slot_mask(self, spec: AttentionSpec, repeats: int, like: Tensor) -> Tensor:
-        """[rows, 1, repeats x width, columns]: a completion attends only to its prompt and to itself."""
-        key = (spec.window, spec.chunk, repeats)
-        if key not in self._slot_masks:
-            cache, used = self.cache, (slice(self.rows), None, slice(self.columns))
-            turns = torch.arange(cache.width, device=cache.device)[:, None]
-            hidden = (cache.owners[used] != _PROMPT) & (cache.owners[used] != turns)
-            now = cache.positions.new_zeros(self.rows, cache.width, 1)
-            now[self.slots, self.owners, 0] = self.packing.positions[self.split :]
-            if spec.window:
-                hidden |= now - cache.positions[used] >= spec.window
-            if spec.chunk:
-                hidden |= now // spec.chunk != cache.positions[used] // spec.chunk
-            self._slot_masks[key] = additive(hidden.repeat(1, repeats, 1)[:, None], like)
-        return self._slot_masks[key]
+def _after_prefix(
+    query: Tensor, in_slot: list[Tensor], known: Iterator[tuple[slice, list[Tensor]]], spec: AttentionSpec
+) -> Tensor:
+    """The attention of a prompt's new tokens. The known tokens' keys and values are first copied into its slot."""
+    keys, values = in_slot
+    for places, parts in known:
+        keys[0, :, places], values[0, :, places] = parts
+    positions = torch.arange(keys.shape[2], device=keys.device)
+    mask = additive(out_of_reach(positions[-query.shape[2] :, None], positions, spec), keys)
+    return attend(query.to(keys.dtype), keys, values, mask, spec).transpose(1, 2)
 
 
 def batches_continuously(scorer: Scorer) -> bool:
-    """Whether the scorer can sample through `decode`, which needs the replaced token mixers of a packed scorer."""
+    """Whether the scorer can sample through a `Decoder`, which needs the replaced token mixers of a packed scorer."""
     if not scorer.packed:
         return False
     if scorer.continuous is None:
@@ -194,16 +208,36 @@ def batches_continuously(scorer: Scorer) -> bool:
     return scorer.continuous
 
 
-@torch.no_grad()
+def continues_turns(scorer: Scorer) -> bool:
+    """Whether a `Decoder` may use `Prefixes`. Mamba-1 layers discard their state when they get several tokens."""
+    if scorer.continues is None:
+        scorer.continues = proves("The cache of earlier turns", scorer.precision, partial(_compare_continuing, scorer))
+    return scorer.continues
+
+
 def _compare_decoding(scorer: Scorer) -> Results:
-    """The log-probabilities of fixed completions: decoded, with three prompts in two slots, and scored in one pass."""
+    """Three prompts in two slots."""
     given = [([5, 6, 7, 8], [[9, 10], [11]]), ([5, 12], [[13, 14, 15], [16, 17]]), ([18], [[20, 21]])]
+    return [_decoded_and_scored(scorer, given, None)]
+
+
+def _compare_continuing(scorer: Scorer) -> Results:
+    prefixes = Prefixes(limit=2**20)
+    _decoded_and_scored(scorer, [([5, 6, 7], [[8, 9, 10]])], prefixes)
+    return [_decoded_and_scored(scorer, [([5, 6, 7, 8, 9, 10, 11], [[12], [13, 14]])], prefixes)]
+
+
+@torch.no_grad()
+def _decoded_and_scored(
+    scorer: Scorer, given: list[tuple[list[int], list[list[int]]]], prefixes: Prefixes | None
+) -> tuple[Tensor, Tensor]:
+    """The log-probabilities of fixed completions, decoded and scored in one pass."""
     groups = [Group(ids, [OpenTurn(ModelInput(ids), noise=np.array(each)) for each in forced]) for ids, forced in given]
 
     def force(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
-    list(decode(scorer, groups, 2, force, stop_ids=[]))
+    list(Decoder(scorer, groups, 2, prefixes).run(force, stop_ids=[]))
     examples = [Example(prompt, list(map(Response, turns))) for prompt, turns in given]
     expected = scorer(packed_batch(examples).to(scorer.model.device))
-    return [(torch.tensor([sum(turn.logprobs) for group in groups for turn in group.turns]), expected.cpu())]
+    return torch.tensor([sum(turn.logprobs) for group in groups for turn in group.turns]), expected.cpu()

@@ -17,29 +17,41 @@ from conf.schema import Sampling
 from data.batching.batches import pad, pad_mask, to_device
 from data.episodes import ModelInput, Turn
 from trainers.kernels.mixers import owns_convolution
+from trainers.memory.estimate import MAX_ROWS, STATE_TOKENS, SamplingBudget
 from trainers.models.structure import language_model
-from trainers.sampling.decoding import Group, OpenTurn, batches_continuously, decode
+from trainers.sampling.decoding import Decoder, Group, OpenTurn, batches_continuously, continues_turns
+from trainers.sampling.prefixes import Prefixes
 from trainers.sampling.prompt_cache import PromptCache
+from trainers.sampling.weights import sampling_weights
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.scorer import Scorer
 
-_MAX_ROWS = 256  # completions in one pass, each of which needs logits over the whole vocabulary
-_MAX_GROUP_SIZE = 8  # completions that share one copy of a prompt. Each one's attention reads all their tokens.
-_STATE_TOKENS = 512  # a completion's recurrent states are budgeted as the KV cache of this many tokens
+_MAX_GROUP_SIZE = 8  # completions that share one copy of a prompt
+_MIN_PASSES = 16  # that repay a copy of the weights
+_USUAL_BUDGET = SamplingBudget(32768, copies_weights=False)
 OnSample = Callable[[Tensor], None]  # gets the next token of each row
 
 
 class SamplingEngine:
     """Samples in this process, from the scorer's own model."""
 
-    def __init__(self, scorer: Scorer, settings: Sampling, stop_ids: list[int], vocabulary: int) -> None:
+    def __init__(
+        self,
+        scorer: Scorer,
+        settings: Sampling,
+        stop_ids: list[int],
+        vocabulary: int,
+        budget: SamplingBudget = _USUAL_BUDGET,
+    ) -> None:
         self.scorer, self.settings, self.stop_ids = scorer, settings, stop_ids
         self.vocabulary = vocabulary  # the tokenizer's size. The head may have padding rows beyond it.
+        self._batch_tokens, self._copies_weights = settings.batch_tokens or budget.tokens, budget.copies_weights
+        self._prefixes = Prefixes(self._batch_tokens // 2)
         # In the order of transformers' `generate`.
         self._warpers = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
         self._warpers += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
         self._warpers += [MinPLogitsWarper(settings.min_p)] if settings.min_p else []
-        self._state_tokens = _STATE_TOKENS if any(map(owns_convolution, language_model(scorer.model).modules())) else 0
+        self._state_tokens = STATE_TOKENS if any(map(owns_convolution, language_model(scorer.model).modules())) else 0
 
     @torch.no_grad()
     def sample(
@@ -48,8 +60,14 @@ class SamplingEngine:
         count: int,
         seeds: Sequence[Sequence[int]],
         on_progress: OnProgress | None = None,
+        *,
+        keep: bool = False,
     ) -> list[list[Turn]]:
-        """`count` turns for each prompt, from that prompt's seed."""
+        """`count` turns for each prompt, from that prompt's seed.
+
+        Calls with `keep` share a cache, so that a prompt that continues an earlier turn costs only its new tokens. The
+        weights must not change between them.
+        """
         if not prompts:
             return []
         turns = [self._open_turns(prompt, count, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
@@ -59,9 +77,11 @@ class SamplingEngine:
             for start in range(0, count, _MAX_GROUP_SIZE)
         ]
         groups.sort(key=lambda group: -group.max_tokens)  # batching similar lengths wastes the least
-        sample_groups = self._decode if batches_continuously(self.scorer) else self._generate
-        with self.scorer.autocast(keep_casts=True):
-            for group in sample_groups(groups):
+        is_continuous = batches_continuously(self.scorer)
+        prefixes = self._prefixes if keep and is_continuous and continues_turns(self.scorer) else None
+        copies = self._copies_weights and self.settings.max_new_tokens >= _MIN_PASSES
+        with sampling_weights(self.scorer) if copies else nullcontext(), self.scorer.autocast(keep_casts=True):
+            for group in self._decode(groups, prefixes) if is_continuous else self._generate(groups):
                 if on_progress:
                     on_progress(len(group.turns) / count)
         return [[Turn(t.input, t.ids, t.logprobs, t.finish_reason) for t in own] for own in turns]
@@ -95,7 +115,7 @@ class SamplingEngine:
     def _concurrent_groups(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of `tokens` tokens each, can be sampled at once."""
         tokens += self._state_tokens * len(group.turns)
-        return max(1, min(self.settings.batch_tokens // tokens, _MAX_ROWS // len(group.turns)))
+        return max(1, min(self._batch_tokens // tokens, MAX_ROWS // len(group.turns)))
 
     def _sample_tokens(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Sample a token for each row by inverting the CDF at `noise`, and return it with its log-probability.
@@ -115,11 +135,11 @@ class SamplingEngine:
             sampled.clamp_(max=logits.shape[1] - 1)
         return sampled[:, 0], probabilities.gather(1, sampled)[:, 0].log()
 
-    def _decode(self, groups: list[Group]) -> Iterator[Group]:
+    def _decode(self, groups: list[Group], prefixes: Prefixes | None) -> Iterator[Group]:
         while groups:  # when the groups get half as long, a new cache with twice the slots takes over
             slots = self._concurrent_groups(groups[0], longest := groups[0].max_tokens)
             size = max(slots, sum(2 * group.max_tokens > longest for group in groups))
-            yield from decode(self.scorer, groups[:size], slots, self._sample_tokens, self.stop_ids)
+            yield from Decoder(self.scorer, groups[:size], slots, prefixes).run(self._sample_tokens, self.stop_ids)
             groups = groups[size:]
 
     def _generate(self, groups: list[Group]) -> Iterator[Group]:

@@ -8,6 +8,7 @@ from conf.schema import Sampling
 from data.episodes import ModelInput, Turn
 from trainers.distributed.ranks import Ranks
 from trainers.sampling.engine import SamplingEngine
+from trainers.scoring.budget import sampling_budget
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 
@@ -21,6 +22,7 @@ class SampleRequest:
     count: int
     seed: Sequence[int]
     greedy: bool = False
+    keep: bool = False  # whether this turn may continue an earlier one since the last `sync`, or be continued
 
     def settings(self, usual: Sampling) -> Sampling:
         return replace(usual, temperature=0) if self.greedy else usual
@@ -40,6 +42,12 @@ class Sampler(Protocol):
     def close(self) -> None: ...
 
 
+def engine_for(model: LoadedModel, settings: Sampling) -> SamplingEngine:
+    """An engine that samples from the model in the memory that the run leaves free."""
+    budget = sampling_budget(model.scorer, model.builder.config, model.ranks)
+    return SamplingEngine(model.unsharded(), settings, model.stop_ids(), len(model.vocabulary.tokenizer), budget)
+
+
 class BuiltinSampler:
     """Shards the requests across the ranks. `submit` does all the work before it returns."""
 
@@ -51,8 +59,7 @@ class BuiltinSampler:
         """There is nothing to check before the model has loaded."""
 
     def sync(self, policy: LoadedModel) -> None:
-        vocabulary = len(policy.vocabulary.tokenizer)
-        self._engine = SamplingEngine(policy.unsharded(), self.settings, policy.stop_ids(), vocabulary)
+        self._engine = engine_for(policy, self.settings)
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         assert self._engine
@@ -61,7 +68,8 @@ class BuiltinSampler:
         ((count, _),) = {(request.count, request.greedy) for request in requests}  # the engine takes one of each
         self._engine.settings = requests[0].settings(self.settings)
         prompts, seeds = [request.input.ids for request in own], [request.seed for request in own]
-        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, on_own_progress))
+        keep = any(request.keep for request in own)
+        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, on_own_progress, keep=keep))
         turns = [by_rank[at % size][at // size] for at in range(len(requests))]
         return lambda: turns
 

@@ -1,11 +1,12 @@
 """The states of convolutional and recurrent layers in continuous batching, with one row for each completion.
 
-The layers run their own code on transformers' cache. A new prompt fills an empty cache, whose state is copied to the
-rows of the prompt's completions. Before each later token, the rows of the unfinished completions are gathered into a
-cache.
+The layers run their own code on transformers' cache. A new prompt fills an empty cache, or a copy of an earlier turn's,
+whose state then goes to the rows of the prompt's completions. Before each later token, the rows of the unfinished
+completions are gathered into a cache.
 """
 
 from collections.abc import Callable, Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -16,21 +17,26 @@ from transformers import DynamicCache, PreTrainedConfig
 from data.batching.batches import to_device
 from trainers.kernels.packing import RunMixer
 
+Caches = dict[nn.Module, DynamicCache]
+
 
 class MixerStates:
     def __init__(self, config: PreTrainedConfig, rows: int) -> None:
         self.config, self.rows = config, rows
         self._tables: dict[tuple[nn.Module, str, int], Tensor] = {}
-        self._caches: dict[nn.Module, DynamicCache] = {}  # the cache that each layer last filled
+        self._caches: Caches = {}  # the cache that each layer last filled
 
-    def for_pass(self, prompts: list[tuple[np.ndarray, slice]], decoding: Tensor) -> Callable[..., Tensor]:
-        """The `Packing.mix` of a pass over new prompts, each with its completions' rows, and the `decoding` rows."""
+    def for_pass(self, prompts: list[tuple[np.ndarray, slice, Caches]], decoding: Tensor) -> Callable[..., Tensor]:
+        """The `Packing.mix` of a pass over the `decoding` rows and over new prompts.
+
+        Each prompt has the places of its new tokens, its completions' rows, and the states before those tokens, if any.
+        """
 
         def mix(mixer: Any, run: RunMixer, hidden: Tensor) -> Tensor:
             tokens, outputs = hidden[0], []
-            for path, rows in prompts:
+            for path, rows, earlier in prompts:
                 places = to_device(torch.from_numpy(path), hidden.device)
-                self._caches[mixer] = DynamicCache(config=self.config)
+                self._caches[mixer] = deepcopy(earlier[mixer]) if earlier else DynamicCache(config=self.config)
                 outputs.append((places, run(tokens[places][None], self._caches[mixer])[0]))
                 self._store(mixer, rows)
             if len(decoding):
@@ -45,6 +51,15 @@ class MixerStates:
             return mixed[None]
 
         return mix
+
+    def copy_of(self, row: int) -> Caches:
+        """For each layer, a cache with the states of one row."""
+        own = {
+            id(states[key[2]]): self._tables[key][row : row + 1].clone()
+            for mixer in self._caches
+            for key, states in self._states(mixer)
+        }
+        return {mixer: deepcopy(cache, own) for mixer, cache in self._caches.items()}  # it takes `own` as copied
 
     def _states(self, mixer: Any) -> Iterator[tuple[tuple[nn.Module, str, int], dict[int, Tensor]]]:
         """For each state of the layer: the key of its table, and the dict in the cache that holds the state."""

@@ -6,7 +6,7 @@ from conf.schema import Config
 from trainers.distributed.ranks import Ranks
 from trainers.memory.choice import checkpointings, choose, memory_settings
 from trainers.memory.devices import this_device
-from trainers.memory.estimate import Estimate, MemorySetting, Workload
+from trainers.memory.estimate import Estimate, MemorySetting, SamplingBudget, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.scoring.executor import Executor
@@ -30,6 +30,10 @@ def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: in
     workload = _workload(executor.scorer, config, executor.ranks, lengths, steps)
     executor.use(_agreed(workload, choose(workload, workload.of_steps), executor.ranks))
     return workload.of_steps(executor.memory_setting)
+
+
+def sampling_budget(scorer: Scorer, config: Config, ranks: Ranks) -> SamplingBudget:
+    return _workload(scorer, config, ranks, Lengths.at_most(config.data, 1, 1), 0).sampling_budget()
 
 
 def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, steps: int) -> Workload:

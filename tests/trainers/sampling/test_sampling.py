@@ -12,7 +12,7 @@ from conf.schema import Sampling
 from tests.episodes import turn_of
 from tests.trainers.architectures import VOCABULARY, build
 from trainers.rewards.reasoning import Reasoning
-from trainers.sampling import decoding
+from trainers.sampling import decoding, kv_cache
 from trainers.sampling.engine import SamplingEngine
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.probe import choose_packing
@@ -117,18 +117,20 @@ def test_a_prompt_is_computed_once_and_a_finished_row_no_more(family):
 
 
 def test_the_cache_grows_with_the_completions_and_not_with_their_limit(monkeypatch):
-    capacities, layer = [], decoding.Cache.layer
+    capacities, layer = [], kv_cache.Table.layer
 
     def watched(self, *arguments):
         capacities.append((found := layer(self, *arguments))[0].shape[2])
         return found
 
     generate = sampler(build("llama"), stops=MANY_STOPS, max_new_tokens=4096)
-    monkeypatch.setattr(decoding, "_MIN_GROWTH", 1)
-    monkeypatch.setattr(decoding.Cache, "layer", watched)
+    monkeypatch.setattr(kv_cache, "_MIN_GROWTH", 1)
+    monkeypatch.setattr(kv_cache, "_ALIGNMENT", 1)
+    monkeypatch.setattr(kv_cache.Table, "layer", watched)
     sampled = generate(PROMPTS, 2, SEEDS)
-    longest = max(len(prompt) + sum(len(s.ids) for s in own) for prompt, own in zip(PROMPTS, sampled, strict=True))
-    assert min(capacities) < max(capacities) <= 1.5 * longest
+    longest = max(len(sample.ids) for own in sampled for sample in own)
+    own = capacities[1::2]  # the others are the prompts'
+    assert len(set(own)) > 2 and max(own) <= 1.5 * longest
     assert to_rounding(sampled) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=4096)(PROMPTS, 2, SEEDS)
 
 
@@ -174,6 +176,15 @@ def test_a_waiting_prompt_takes_a_slot_while_the_other_slot_continues():
     assert to_rounding(sampled) == sampler(build("llama"), "padded", MANY_STOPS, max_new_tokens=20)(prompts, 1, seeds)
 
 
+def test_a_pass_admits_few_prompt_tokens_and_the_rest_join_the_next_passes(monkeypatch):
+    model, passes = build("llama"), []
+    generate, prompts = sampler(model, stops=MANY_STOPS), [[at] * 7 for at in range(3, 6)]
+    expected = generate(prompts, 2, SEEDS)
+    monkeypatch.setitem(decoding.PREFILL_TOKENS, "cpu", 7)
+    model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: passes.append(ids[0].numel()))
+    assert generate(prompts, 2, SEEDS) == to_rounding(expected) and passes[0] == 7 <= passes[2] <= 7 + 4
+
+
 def test_more_completions_than_a_slot_holds_are_the_same_completions():
     def generate(layout):
         return sampler(build("qwen3"), layout, MANY_STOPS, batch_tokens=300)(PROMPTS, 11, SEEDS)
@@ -184,7 +195,7 @@ def test_more_completions_than_a_slot_holds_are_the_same_completions():
 def test_a_cache_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
     expected = sampler(build("llama"))(PROMPTS, 2, SEEDS)
     assert not caplog.text
-    monkeypatch.setattr(decoding, "additive", lambda hidden, like: like.new_zeros(hidden.shape))
+    monkeypatch.setattr(kv_cache, "additive", lambda hidden, like: like.new_zeros(hidden.shape))
     choose_packing(scorer := Scorer(build("llama")), "auto", 64)
     first, second = (SamplingEngine(scorer, Sampling(max_new_tokens=10), [2], VOCABULARY).sample for _ in range(2))
     assert first(PROMPTS, 2, SEEDS) == second(PROMPTS, 2, SEEDS) == to_rounding(expected)
