@@ -24,7 +24,7 @@ from pipeline.config.hydra_errors import hydra_errors_as_user_errors
 from pipeline.config.settings import differences
 from pipeline.config.stage_configs import Stage
 from pipeline.process import launch
-from pipeline.process.console import allow_any_text, is_main_rank, route_warnings, say
+from pipeline.process.console import activity, allow_any_text, is_main_rank, messages_to_stderr, route_warnings, say
 from pipeline.reporting.report import try_write_report, write_report
 from pipeline.reporting.results import result_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
@@ -81,25 +81,38 @@ class Outcome:
 def perform(raw: DictConfig, command: Command) -> Outcome:
     """Perform the task of a config that `command` composed. The command line and the Python API both call this."""
     config = config_or_stages(raw, command)
-    if not isinstance(config, Config):
-        return _run_stages(config)
-    if config.task == "report":
+    if isinstance(config, Config) and config.task == "chat":
+        return _chat(config)
+    with activity("Working"):
+        if not isinstance(config, Config):
+            return _run_stages(config)
+        if config.task != "report":
+            return _run(config)
         if is_main_rank():
             write_report(user_path(str(config.run_dir)))
-        return Outcome()
+    return Outcome()
+
+
+def _chat(config: Config) -> Outcome:
+    """Only the replies go to stdout."""
     launch.apply_launch_settings(config)
-    return _run(config)
+    with messages_to_stderr():
+        with activity("Loading libraries"):
+            from pipeline.tasks.chat import chat
+        _prepare_device(config, ranks := _join_ranks([config]))
+        chat(config, ranks)
+    return Outcome()
 
 
 def _run(config: Config) -> Outcome:
-    # Imported here, so that --help and a mistake in the config do not wait for torch.
-    from pipeline.tasks.chat import chat
-    from pipeline.tasks.export import export
+    launch.apply_launch_settings(config)
+    with activity("Loading libraries"):  # only now, so that --help and a mistake in the config do not wait for torch
+        from pipeline.tasks.export import export
 
     ranks = _join_ranks([config])
-    if without_a_run := {"chat": chat, "export": export}.get(config.task):
+    if config.task == "export":
         _prepare_device(config, ranks)
-        without_a_run(config, ranks)
+        export(config, ranks)
         return Outcome()
     folder = _job_folder(config)
     if folder and (names := ranks.on_main(partial(stage_names, folder))):

@@ -6,13 +6,14 @@ import logging
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -20,12 +21,15 @@ from pipeline.process.notebook import CellBars, in_notebook
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE_INTERVAL = 10.0
+_MAX_SILENCE = 4.0  # seconds
 _COPY_WIDTH = 200
 _IN_ASCII = str.maketrans({"⟦": "[[", "⟧": "]]"})
 _NOTEBOOK_WIDTH = 120
 _BITSANDBYTES_LOG = "bitsandbytes.backends.cpu.ops"
 _copies: list[Callable[[str], None]] = []
 _cells: list[CellBars] = []  # has one item while a job runs in a notebook
+_bars: list["Bar"] = []  # the innermost is last
+_printed = threading.Event()
 
 
 def is_main_rank() -> bool:
@@ -53,7 +57,17 @@ def copied_to(write: Callable[[str], None]) -> Iterator[None]:
         _copies.remove(write)
 
 
+@contextmanager
+def messages_to_stderr() -> Iterator[None]:
+    before, console.stderr = console.stderr, True
+    try:
+        yield
+    finally:
+        console.stderr = before
+
+
 def _copy(text: str) -> None:
+    _printed.set()
     for write in _copies:
         write(text)
 
@@ -154,9 +168,12 @@ class Bar:
         elif now - self._printed >= _LINE_INTERVAL or (note and self.done in (self._first + 1, self.total)):
             console.print(self.text(), soft_wrap=True)
             self._printed = now
+            _printed.set()
 
     def text(self) -> str:
         """The count, the note and, once it can be estimated, the remaining time."""
+        if not (self.done or _cells):
+            return printable(f"{self.label}  {timedelta(seconds=round(time.monotonic() - self._started))} so far")
         parts = [f"{self.label} {self.done:.0f}/{self.total:.0f}", self._note]
         if self.done > self._first:
             left = (time.monotonic() - self._started) * (self.total - self.done) / (self.done - self._first)
@@ -172,10 +189,44 @@ def progress(label: str, total: float, done: float = 0) -> Iterator[Bar]:
             yield bar
         return
     if not console.is_terminal:
-        yield Bar(None, label, total, done)
+        with _innermost(bar := Bar(None, label, total, done)):
+            yield bar
         return
     name = TextColumn("{task.description}", markup=False)
     counts = TextColumn("{task.completed:.0f}/{task.total:.0f}  {task.fields[note]}", markup=False)
-    columns = (name, BarColumn(20), counts, TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, speed_estimate_period=600) as live:
-        yield Bar(live, label, total, done)
+    columns = (name, BarColumn(20), counts, TimeElapsedColumn(), TimeRemainingColumn())
+    with (
+        Progress(*columns, console=console, transient=True, speed_estimate_period=600) as live,
+        _innermost(bar := Bar(live, label, total, done)),
+    ):
+        yield bar
+
+
+@contextmanager
+def _innermost(bar: Bar) -> Iterator[None]:
+    _bars.append(bar)
+    try:
+        yield
+    finally:
+        _bars.remove(bar)
+
+
+@contextmanager
+def activity(label: str) -> Iterator[None]:
+    """Name work that has no count. Whenever the block is silent for some seconds, the innermost work is printed."""
+    ended = threading.Event()
+
+    def break_silences() -> None:
+        while not ended.is_set():
+            if not _printed.wait(_MAX_SILENCE) and not (ended.is_set() or any(bar.live for bar in _bars)):
+                with suppress(OSError):  # the job's own next message reports a closed or full output
+                    console.print(_bars[-1].text(), soft_wrap=True)
+            _printed.clear()
+
+    with ExitStack() as stack:
+        stack.enter_context(_innermost(Bar(None, label, 0, 0)))
+        if len(_bars) == 1 and not _cells:  # a notebook shows that its cell is running
+            (thread := threading.Thread(target=break_silences, daemon=True)).start()
+            for step in (thread.join, _printed.set, ended.set):
+                stack.callback(step)
+        yield

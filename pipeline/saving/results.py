@@ -2,7 +2,7 @@
 
 from torch.optim import Optimizer
 
-from pipeline.process.console import say
+from pipeline.process.console import activity, say
 from pipeline.reporting.card import model_card
 from pipeline.runs.outputs import why_no_final_state, why_unmerged
 from pipeline.runs.run import Run
@@ -13,6 +13,7 @@ from trainers.runtime.memory import free_memory
 from trainers.scoring.loaded import LoadedModel
 
 
+@activity("Saving the final state")
 def save_final_state(run: Run, state: TrainState, policy: LoadedModel, optimizer: Optimizer | None) -> None:
     """Save what `continue_from` needs, unless the model would then not fit the disk. The optimizer's state is freed."""
     model = policy.scorer.model
@@ -27,6 +28,7 @@ def save_final_state(run: Run, state: TrainState, policy: LoadedModel, optimizer
     free_memory()
 
 
+@activity("Saving the model")
 def save_results(run: Run, policy: LoadedModel) -> None:
     """Write model/, adapter/ and best/, and mark the run as finished. The policy cannot be used afterwards."""
     config, ranks = run.config, run.ranks

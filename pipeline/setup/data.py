@@ -11,7 +11,7 @@ from data.corpus.trials import TrialAdvisor
 from data.errors import UserError
 from data.tokens.chat import extend_template
 from data.tokens.extensions import Extension
-from pipeline.process.console import say
+from pipeline.process.console import activity, say
 from pipeline.runs import migrate
 from pipeline.runs.inputs import local_inputs
 from pipeline.runs.run import Run
@@ -89,6 +89,7 @@ def prompt_spec(config: Config) -> ExampleSpec:
     return ExampleSpec("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
 
 
+@activity("Preparing the data")
 def _load_splits(
     config: Config,
     rendering: Rendering,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from data.errors import UserError
-from pipeline.process.console import say
+from pipeline.process.console import activity, say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import ReferenceCounts
 from trainers.models.files import policy_files, reference_files
@@ -24,8 +24,9 @@ def load_model(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> 
     files = (reference_files if reference else policy_files)(run.config)
     inherited = run.parent.summary.inputs if run.parent else {}
     version, precision = run.summary.build_version, (inherited | run.summary.inputs).get("train.precision")
-    model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
-    fingerprint = model.fingerprint()
+    with activity(f"Loading {files.path}"):
+        model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
+        fingerprint = model.fingerprint()
     if inherited.get(files.setting, fingerprint) != fingerprint:
         raise UserError(
             f"The model at {files.setting}={files.path} is not the one that {run.config.continue_from} began with, "

@@ -13,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass, replace
-from unittest.mock import patch
 
 from conf.schema import Config, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
@@ -23,7 +22,7 @@ from data.tokens.conversation import ChatPrompt, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
 from pipeline.config.rules import max_new_tokens
 from pipeline.evaluation.prompt_style import choose_style
-from pipeline.process.console import console, printable, say
+from pipeline.process.console import activity, printable, say
 from pipeline.process.launch import Interrupted
 from pipeline.runs.stored import StoredRun, is_run, stage_folders
 from pipeline.setup.named_runs import resolve_run_paths
@@ -49,12 +48,12 @@ _HELP = (
 def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
-    with patch.object(console, "stderr", True):
+    with activity("Loading the model"):
         chat_models = _load(_settings(config), ranks)
-        try:
-            _chat_loop(chat_models, config.seed, interactive=sys.stdin.isatty())
-        except BrokenPipeError:  # the reader has closed the pipe, and the flush at exit must not fail too
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    try:
+        _chat_loop(chat_models, config.seed, interactive=sys.stdin.isatty())
+    except BrokenPipeError:  # the reader has closed the pipe, and the flush at exit must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _settings(config: Config) -> Config:
