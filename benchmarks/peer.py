@@ -1,4 +1,4 @@
-"""TRL's side of a benchmark, as a process of its own: it trains, fills its caches, or finds its best settings."""
+"""TRL's side of a benchmark, as a process of its own: it trains, evaluates, or finds its best settings."""
 
 import gc
 import json
@@ -13,10 +13,10 @@ from typing import Any
 import datasets
 import torch
 import trl
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from benchmarks.sides import GROUPED, Tuning, Workload, checksum, read_lines, sampling_figures
+from benchmarks.sides import GROUPED, WITHOUT_REFERENCE, Tuning, Workload, checksum, read_lines, sampling_figures
 
 _PAGE = 32  # tokens
 
@@ -25,24 +25,25 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side, where the reason is given
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    options: dict[str, Any] = {"packing": tuning.packed}
-    if workload.mode != "sft":
+    options: dict[str, Any] = {"packing": tuning.packed} if workload.mode == "sft" else {}
+    if workload.mode not in WITHOUT_REFERENCE:
         options = {"beta": workload.beta, "precompute_ref_log_probs": tuning.precomputed}
     options["max_length"] = workload.max_length
     if not workload.shuffle:
         options["train_sampling_strategy"] = "sequential"
-    rewards = {}
+    extras, name = _adapter_options(workload), "Reward" if workload.mode == "reward" else workload.mode.upper()
     if workload.mode == "grpo":
-        options, rewards = _grpo_options(workload, tuning), {"reward_funcs": checksum}
-    config = getattr(trl, f"{workload.mode.upper()}Config")(
+        options, extras["reward_funcs"] = _grpo_options(workload, tuning), checksum
+    config = getattr(trl, f"{name}Config")(
         str(folder),
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=not torch.cuda.is_available(),
-        bf16=workload.bf16,
+        bf16=workload.bf16 and not tuning.fp32,
         gradient_checkpointing=False,
         use_liger_kernel=tuning.liger,
         pad_to_multiple_of=None,  # it would pad for cuDNN's attention, which is off on both sides
         per_device_train_batch_size=tuning.micro_batch,
+        per_device_eval_batch_size=tuning.micro_batch,
         gradient_accumulation_steps=workload.sequences // tuning.micro_batch,
         num_train_epochs=1,
         learning_rate=workload.lr,
@@ -53,8 +54,8 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
         report_to="none",
         **options,
     )
-    trainer = getattr(trl, f"{workload.mode.upper()}Trainer")(
-        workload.model, args=config, train_dataset=rows, processing_class=tokenizer, **rewards
+    trainer = getattr(trl, f"{name}Trainer")(
+        workload.model, args=config, train_dataset=rows, processing_class=tokenizer, **extras
     )
     if workload.same_samples:
         replay(trainer, read_lines(Path(workload.same_samples)))
@@ -73,6 +74,17 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
         )
         trainer._get_train_sampler = lambda *_: sampler
     return trainer
+
+
+def _adapter_options(workload: Workload) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if workload.lora_rank:
+        from peft import LoraConfig
+
+        options["peft_config"] = LoraConfig(r=workload.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    if workload.nf4:
+        options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return options
 
 
 def _grpo_options(workload: Workload, tuning: Tuning) -> dict[str, Any]:
@@ -138,8 +150,30 @@ def fill_caches(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> 
     make_trainer(workload, tuning, rows, folder)
 
 
+def evaluate(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> None:
+    trainer = make_trainer(workload, tuning, rows, folder)
+    trainer.evaluate(trainer.train_dataset)
+
+
+class _StopHalfway(TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = control.should_training_stop = state.global_step == state.max_steps // 2
+
+
+def begin(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> None:
+    trainer = make_trainer(workload, tuning, rows, folder)
+    trainer.add_callback(_StopHalfway)
+    trainer.train()
+
+
+def resume(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> None:
+    trainer = make_trainer(workload, tuning, rows, folder)
+    trainer.train(resume_from_checkpoint=True)
+    trainer.save_model()
+
+
 def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[tuple[dict[str, Any], float]]:
-    """Double the micro-batch until that clearly slows it, then try the mode's other setting. The fastest is first."""
+    """Double the micro-batch until that clearly slows it, then try the other settings. The fastest is first."""
     datasets.disable_caching()
 
     def seconds(tuning: Tuning, rows: Any = rows) -> float:
@@ -164,6 +198,9 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
     others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True), "grpo": replace(best, continuous=True)}
     other = others.get(workload.mode, replace(best, precomputed=True))
     trials[other] = seconds(other)
+    if workload.bf16 and not torch.cuda.is_available():
+        in_fp32 = replace(min(trials, key=trials.__getitem__), fp32=True)
+        trials[in_fp32] = seconds(in_fp32)
     return [(asdict(tuning), trials[tuning]) for tuning in sorted(trials, key=trials.__getitem__)]
 
 
@@ -171,7 +208,7 @@ def main() -> None:
     action, settings, tuning, cache, folder = json.loads(sys.argv[1])
     workload = Workload(**settings)
     rows = load_rows(workload, cache)
-    actions = {"train": train, "fill_caches": fill_caches, "search": search}
+    actions: dict[str, Any] = {each.__name__: each for each in (train, fill_caches, search, evaluate, begin, resume)}
     answer = actions[action](workload, Tuning(**tuning), rows, Path(folder))
     (Path(folder) / "answer.json").write_text(json.dumps(answer))
 

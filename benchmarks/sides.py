@@ -18,6 +18,7 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 AGREEMENT = {"fp32": 2e-3, "bf16": 5e-2}  # the largest relative gap between the sides' losses and gradient norms
 GROUPED = ("dpo", "sft")  # by length. TRL refuses that for KTO, and sorts GRPO's samples itself.
+WITHOUT_REFERENCE = ("sft", "reward")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Workload:
     samples: int = 8  # in GRPO, to each row
     new_tokens: int = 64  # at most, in each of them
     same_samples: str | None = None  # a file in which our side leaves its samples, for TRL's to train on
+    lora_rank: int = 0  # on every linear layer of the blocks
+    nf4: bool = False
 
     @property
     def sequences(self) -> int:
@@ -59,6 +62,7 @@ class Tuning:
     packed: bool = False  # SFT only
     liger: bool = False  # Liger's kernels, which need a GPU
     continuous: bool = False  # GRPO only: transformers' continuous batching, in place of `generate`
+    fp32: bool = False  # where the workload is in bf16
 
     def __str__(self) -> str:
         return ", ".join([f"micro-batch {self.micro_batch}", *(k for k, on in asdict(self).items() if on is True)])
@@ -109,7 +113,9 @@ def overrides(workload: Workload) -> list[str]:
         *("train.epochs=1", "data.sources.local.chat=false", "data.overlong=truncate"),  # and as it reads the rows
         *(["mode.balance=false"] if workload.mode == "kto" else []),
         f"train.precision={'bf16' if workload.bf16 else 'fp32'}",
-        *([] if workload.mode == "sft" else [f"mode.beta={workload.beta}"]),
+        *([] if workload.mode in WITHOUT_REFERENCE else [f"mode.beta={workload.beta}"]),
+        *([f"model.lora.rank={workload.lora_rank}", "model.save_merged=false"] if workload.lora_rank else []),
+        *(["model.quantization=nf4"] if workload.nf4 else []),
         *(_sampling_overrides(workload) if workload.mode == "grpo" else []),
     ]
 

@@ -15,6 +15,7 @@ from benchmarks.rows import write_rows
 # Width, feed-forward width, layers, heads, key heads and vocabulary. The large ones are as in Qwen2.5 and Llama 3.2.
 SHAPES = {
     "random-tiny": (64, 128, 2, 4, 2, 2_000),
+    "random-small": (256, 768, 6, 4, 2, 4_096),
     "random-0.5b": (896, 4864, 24, 14, 2, 151_936),
     "random-1b": (2048, 8192, 16, 32, 8, 128_256),
     "random-1.5b": (1536, 8960, 28, 12, 2, 151_936),
@@ -27,6 +28,7 @@ HYBRID_SHAPES = {
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HYBRID = "random-qwen3.5"  # the only one that downloads anything: SmolLM2's tokenizer
 MODELS = (*SHAPES, *HYBRID_SHAPES, HYBRID)
+_CONTEXT = 32768
 # The median and the standard deviation of the logarithm, in tokens.
 _PROMPT, _REPLY = (80, 0.9), (30, 0.9)
 # One token each in real tokenizers too.
@@ -54,6 +56,7 @@ def _config(shape: Sequence[int], tokenizer: Any) -> Any:
     names = ["hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
     settings: dict[str, Any] = dict(zip([*names, "vocab_size"], shape[:6], strict=True))
     settings |= {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    settings["max_position_embeddings"] = _CONTEXT
     if hybrid := shape[6:]:
         head_size, delta_heads, delta_size = hybrid
         settings |= {"head_dim": head_size, "full_attention_interval": 4}
@@ -69,13 +72,22 @@ def _tokenizer(vocabulary: int) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
 
 
+def long_targets(count: int, tokens: int) -> list[dict[str, str]]:
+    """Rows of about this many tokens, of which the last quarter is the completion."""
+    rng = random.Random(0)
+    return [{"prompt": _text(rng, tokens * 3 // 4), "completion": _text(rng, tokens // 4)} for _ in range(count)]
+
+
+def _text(rng: random.Random, words: int) -> str:
+    return "".join(f" {rng.choice(_WORDS)}" for _ in range(words))
+
+
 def write_pairs(path: Path, count: int, scale: float = 1.0) -> Path:
     """`scale` multiplies the lengths."""
     rng = random.Random(0)
 
     def text(median: int, spread: float) -> str:
-        size = math.ceil(scale * rng.lognormvariate(math.log(median), spread))
-        return "".join(f" {rng.choice(_WORDS)}" for _ in range(size))
+        return _text(rng, math.ceil(scale * rng.lognormvariate(math.log(median), spread)))
 
     rows = ({"prompt": text(*_PROMPT), "chosen": text(*_REPLY), "rejected": text(*_REPLY)} for _ in range(count))
     return write_rows(path, rows)

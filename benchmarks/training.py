@@ -2,7 +2,8 @@
 
 For each kind of work, a short run at matched settings must first give the same losses and gradient norms.
 TRL then tries its settings on a few rows, and the sides run in turn, each run a whole process with empty
-caches, from its imports to its saved model. Without --model and --work, it races DPO on three models.
+caches, from its imports to its saved model. Without --model and --work, it races DPO on three models and GRPO on
+one, then times sampling and, as benchmarks.features does, every other feature.
 """
 
 import argparse
@@ -23,32 +24,34 @@ import torch
 import transformers
 from datasets import Dataset
 
-from benchmarks import rows, synthetic
+from benchmarks import features, llama_cpp, rows, synthetic
 from benchmarks.flops import matmul_rate, useful_flops
-from benchmarks.sampling import time_sampling
+from benchmarks.sampling import Samplers
 from benchmarks.sides import AGREEMENT, GROUPED, Measured, Tuning, Workload, ask_trl, largest_gap, run_preftune, run_trl
+from conf.schema import Config
 from data.errors import UserError
 from pipeline.runs.folders import new_folder
+from trainers.models.builder import compute_precision
 from trainers.models.files import ModelFiles, context_length
 
 WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo")
 DISTILGPT2 = "distilbert/distilgpt2"
 HEADLINE = {DISTILGPT2: 64, synthetic.SMOLLM2: 64, synthetic.HYBRID: 32}  # with their numbers of pairs
+SAMPLED = synthetic.SMOLLM2  # the model of the headline's GRPO and sampling
 _PAIRS_IN_A_LIST = math.comb(rows.RANKED_REPLIES, 2)
 _TRL_SEED = 42  # its default
 _GRPO_PROMPTS = range(135, 166)  # in tokens. They are alike, so that TRL loses little to padding.
-_MOST_TOKEN_GAP = 0.05  # between the tokens that the sides sample
 
 
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.scratch = args, scratch
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.bf16 = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         path = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
         if args.model in synthetic.MODELS:
             path = str(synthetic.write_model(args.model, scratch / "model"))
         self.files = ModelFiles(path, "--model")
+        self.bf16 = compute_precision(Config(), self.device, self.files) == torch.bfloat16
         self.data = args.data or [synthetic.write_pairs(scratch / "made-up.jsonl", 12 * args.pairs)]
         self.pairs = self.draw(args.pairs)
         self.folder = new_folder("bench").resolve()  # keeps the rows and every run's figures
@@ -210,16 +213,23 @@ class Bench:
 
     def sampling(self) -> None:
         prompts = [example.prompt for example in self.pairs.examples[: self.args.prompts]]
-        rates: dict[str, list[float]] = {}
-        runs = time_sampling(self.files, prompts, self.args.batch_size, self.device, self.bf16, self.args.repeats)
-        for name, seconds, tokens in runs:
+        samplers, rates = Samplers(self.files, self.device, self.bf16), dict[str, list[float]]()
+        for name, seconds, tokens in samplers.race(prompts, self.args.repeats):
             self.keep("sampling", name, {"seconds": seconds, "tokens": tokens})
             rates.setdefault(name, []).append(tokens / seconds)
-        say("; ".join(f"{name}: {spread(values)} reply tokens a second" for name, values in rates.items()) + ".")
-        ours, theirs = map(median, rates.values())
-        say(f"Speed on {len(prompts)} prompts: {ours / theirs:.2f} times.")
+        say("| Sampler | Completion tokens a second |\n|---|---|")
+        say("\n".join(f"| {name} | {spread(values)} |" for name, values in rates.items()))
+        ours, *theirs = map(median, rates.values())
+        say(f"\nSpeed on {len(prompts)} prompts: {ours / max(theirs):.2f} times that of generate at its best.")
+        if self.args.llama_cpp:
+            say("\n| Completions of one prompt, none of which ends | preftune | llama.cpp |\n|---|---|---|")
+            gguf = llama_cpp.write_gguf(samplers.plain, self.scratch / "model.gguf")
+            for count in (8, 32):
+                mark = llama_cpp.tokens_a_second(self.args.llama_cpp, gguf, len(prompts[0]), count)
+                say(f"| {count} | {samplers.rate_without_stops(prompts[0], count):.0f} | {mark:.0f} |")
 
-    def grpo(self) -> None:
+    def grpo(self) -> tuple[str, float]:
+        """Returns the speed, and the share of TRL's memory."""
         args, tokenizer = self.args, self.files.tokenizer()
         drawn = rows.draw_pairs(self.data, args.prompts, tokenizer, args.max_length, _GRPO_PROMPTS)
         table = [{"prompt": row["prompt"]} for row in drawn.rows]
@@ -229,7 +239,7 @@ class Bench:
             plain = self.workload("grpo", name, table[:count], batch_size)
             return replace(plain, beta=0.0, lr=1e-6, max_length=_GRPO_PROMPTS.stop + plain.new_tokens)
 
-        whole, length = workload("grpo", len(table), args.batch_size), fmean(len(e.prompt) for e in drawn.examples)
+        whole, length = workload("grpo", len(table), args.step_prompts), fmean(len(e.prompt) for e in drawn.examples)
         say(f"{len(table)} prompts of {length:.0f} tokens on average, each with {whole.samples} samples.")
         same = str(self.folder / "grpo-check-samples.jsonl")
         self.agree(*[replace(workload("grpo-check", 2, 1), samples=2, same_samples=same)] * 2)
@@ -239,12 +249,13 @@ class Bench:
         tuning = replace(tuning, micro_batch=fitting(tuning.micro_batch, whole.sequences))
         sides = self.duel("grpo", whole, whole, tuning)
         ours, theirs = (middle("sampled_tokens", runs) for runs in sides)
-        say(f"Memory: {middle('peak_gb', sides[0]) / middle('peak_gb', sides[1]):.2f} of TRL's.")
+        memory = middle("peak_gb", sides[0]) / middle("peak_gb", sides[1])
+        say(f"Memory: {memory:.2f} of TRL's.")
         say(f"Sampled tokens: {ours:,.0f}, and TRL's {theirs:,.0f} ({ours / theirs - 1:+.1%}).")
-        if abs(ours / theirs - 1) > _MOST_TOKEN_GAP:
-            say("That is too far apart to compare the times. Raise --prompts.")
+        say(f"Speed for each sampled token: {(for_each_token := speed(*map(per_token, sides)))}")
         if any(run.equal_groups for run in sides[0]):
             say("Some of our groups had equal rewards and were skipped, which flatters our time.")
+        return for_each_token, memory
 
 
 def say(text: str) -> None:
@@ -267,6 +278,10 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
     return f"{centre} ({low} to {high})" if len(values) > 1 else centre
 
 
+def per_token(runs: Sequence[Measured]) -> list[Measured]:
+    return [replace(run, seconds=run.seconds / run.sampled_tokens) for run in runs]
+
+
 def speed(ours: Sequence[Measured], theirs: Sequence[Measured]) -> str:
     ratio = middle("seconds", theirs) / middle("seconds", ours)
     by_turn = [b.seconds / a.seconds for a, b in zip(ours, theirs, strict=True)]
@@ -285,12 +300,17 @@ def opened(args: argparse.Namespace, model: str, pairs: int) -> Iterator[Bench]:
 
 
 def headline(args: argparse.Namespace) -> None:
-    table = ["| Model | Pairs | Speed of DPO | Share of TRL's memory |", "|---|---|---|---|"]
+    table = ["| Work | Speed | Share of TRL's memory |", "|---|---|---|"]
     for model, pairs in HEADLINE.items():
         with opened(args, model, pairs) as bench:
             ratio, memory = bench.dpo(later_jobs=False)
-        table.append(f"| {model} | {bench.args.pairs} | {ratio} | {memory:.2f} |")
-    say("\n".join(table))
+        table.append(f"| DPO, {model}, {bench.args.pairs} pairs | {ratio} | {memory:.2f} |")
+    with opened(args, SAMPLED, 64) as bench:
+        ratio, memory = bench.grpo()
+        table.append(f"| GRPO, {SAMPLED}, {args.prompts} prompts | {ratio} | {memory:.2f} |")
+        say("\n".join(["", *table, ""]))
+        bench.sampling()
+    features.main([])
 
 
 def one_model(args: argparse.Namespace) -> None:
@@ -308,13 +328,15 @@ def main() -> None:
     parser.add_argument("--data", type=Path, nargs="+", help="files of pairs, drawn from in turn; none: made-up pairs")
     parser.add_argument("--work", nargs="+", choices=WORKS, help="what to measure; with --model alone, all")
     parser.add_argument("--pairs", type=int, help=f"a multiple of the batch size: 64, or 32 for {synthetic.HYBRID}")
-    parser.add_argument(
-        "--batch-size", type=int, default=8, help="rows in a step, and the fewest prompts in a call of generate"
-    )
+    parser.add_argument("--batch-size", type=int, default=8, help="rows in a step")
     parser.add_argument("--max-length", type=int, default=512, help="longer pairs are passed over")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
     parser.add_argument("--trial-rows", type=int, default=16, help="rows on which TRL tries each setting")
-    parser.add_argument("--prompts", type=int, default=32, help="prompts to sample from, in sampling and grpo")
+    parser.add_argument("--prompts", type=int, default=8, help="prompts to sample from, in sampling and grpo")
+    parser.add_argument("--step-prompts", type=int, default=4, help="prompts in a step of grpo")
+    parser.add_argument(
+        "--llama-cpp", type=Path, help="llama-batched-bench, to time in sampling; needs the package gguf"
+    )
     parser.add_argument("--trl-micro-batch", type=int, help="skip TRL's trials, and give it this and a live reference")
     continuous = "with --trl-micro-batch, in grpo: TRL samples by continuous batching"
     parser.add_argument("--trl-continuous", action="store_true", help=continuous)
@@ -324,10 +346,10 @@ def main() -> None:
     counts = [args.pairs] if args.pairs is not None else [64] if args.model or args.work else HEADLINE.values()
     if args.batch_size < 2 or any(count % args.batch_size or count < 6 for count in counts):
         parser.error("--pairs must be 6 or more, and a multiple of a --batch-size of 2 or more")
-    if min(args.repeats, args.prompts, args.trial_rows - 1) < 1:
-        parser.error("--repeats and --prompts must be 1 or more, and --trial-rows 2 or more")
-    if "grpo" in (args.work or (WORKS if args.model else ())) and args.prompts % args.batch_size:
-        parser.error("for grpo, --prompts must be a multiple of --batch-size")
+    if min(args.repeats, args.prompts, args.step_prompts, args.trial_rows - 1) < 1:
+        parser.error("--repeats, --prompts and --step-prompts must be 1 or more, and --trial-rows 2 or more")
+    if "grpo" in (args.work or WORKS) and args.prompts % args.step_prompts:
+        parser.error("for grpo, --prompts must be a multiple of --step-prompts")
     transformers.logging.disable_progress_bar()
     try:
         (one_model if args.model or args.work else headline)(args)

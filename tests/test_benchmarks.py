@@ -1,16 +1,19 @@
+import re
 from argparse import Namespace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import rows, training
+from benchmarks import features, rows, sampling, training
 from benchmarks.flops import useful_flops
 from benchmarks.sides import Measured, read_lines
 from data.examples import Example, Response
 from tests.support import pair_rows, write_rows
 from tests.trainers.architectures import build
 from trainers.models.tiny import tiny_tokenizer
+
+HEADLINE_ROWS = r"\| (DPO,|GRPO,|preftune, )"
 
 
 def test_useful_flops_are_what_pytorch_counts_less_the_masked_half_of_attention():
@@ -57,29 +60,42 @@ def test_grpo_reports_both_sides_tokens_and_says_when_the_race_is_unfair(tmp_pat
     monkeypatch.setattr("sys.argv", ["bench", "--model", "random-tiny", "--work", "grpo", "--trl-micro-batch", "1"])
     training.main()
     printed = capsys.readouterr().out
-    for words in ("3.50 times", "0.60 of TRL's", "900, and TRL's 1,000 (-10.0%)", "too far apart", "flatters"):
+    for words in ("3.50 times", "0.60 of TRL's", "900, and TRL's 1,000 (-10.0%)", "token: 3.15 times", "flatters"):
         assert words in printed
     (file,) = tmp_path.rglob("grpo.jsonl")
     lengths = [len(row["prompt"].split()) for row in read_lines(file)]
-    assert len(lengths) == 32 and 135 <= min(lengths) < max(lengths) <= 165
+    assert len(lengths) == 8 and 135 <= min(lengths) < max(lengths) <= 165
 
 
 def test_without_a_model_or_a_kind_of_work_it_gives_a_row_for_each_headline_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(training, "HEADLINE", {"random-tiny": 16})
     monkeypatch.setattr(training, "matmul_rate", lambda *_: 1.0)
-    monkeypatch.setattr(training, "run_preftune", lambda *_: Measured(2, 3, 1, [0.693], [5.0]))
-    monkeypatch.setattr(training, "run_trl", lambda *_: Measured(7, 5, 1, [0.693], [5.0]))
+    monkeypatch.setattr(training, "run_preftune", lambda *_: Measured(2, 3, 1, [0.693], [5.0], 900))
+    monkeypatch.setattr(training, "run_trl", lambda *_: Measured(7, 5, 1, [0.693], [5.0], 1000))
+    monkeypatch.setattr(training, "SAMPLED", "random-tiny")
+    monkeypatch.setattr(sampling, "NEW_TOKENS", 2)
+    monkeypatch.setattr(features, "FEATURES", {})
     monkeypatch.setattr("sys.argv", ["bench", "--trl-micro-batch", "1"])
     training.main()
-    row = capsys.readouterr().out.splitlines()[-1]
-    assert row.startswith("| random-tiny | 16 | 3.50 times") and row.endswith("| 0.60 |")
+    dpo, grpo, ours, *_ = [row for row in capsys.readouterr().out.splitlines() if re.match(HEADLINE_ROWS, row)]
+    assert dpo.startswith("| DPO, random-tiny, 16 pairs | 3.50 times") and dpo.endswith("| 0.60 |")
+    assert grpo.startswith("| GRPO, random-tiny, 8 prompts | 3.15 times") and float(ours.split()[-2]) > 0
+
+
+@pytest.mark.slow
+def test_a_feature_is_timed_through_the_command_through_python_and_in_trl(capsys):
+    features.main(["--model", "random-tiny", "--only", "resuming", "--scales", "1"])
+    name, size, *seconds = capsys.readouterr().out.splitlines()[-1].strip("| ").split(" | ")
+    command, python, trl, speed, silence = map(float, seconds)
+    assert (name, size) == ("resuming", "8") and python > 0 and 0 < silence <= command
+    assert speed == pytest.approx(trl / command, rel=0.1)
 
 
 @pytest.mark.slow
 def test_grpo_is_checked_against_trl_and_raced_with_it(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    options = "--model random-tiny --work grpo --prompts 4 --batch-size 2 --repeats 1 --trl-micro-batch 4"
+    options = "--model random-tiny --work grpo --prompts 4 --step-prompts 2 --repeats 1 --trl-micro-batch 4"
     monkeypatch.setattr("sys.argv", ["bench", *options.split()])
     training.main()
     assert "Over 2 steps in fp32" in capsys.readouterr().out
