@@ -60,7 +60,7 @@ FEATURES = {
         (*_ROUNDS, f"reward.function={checksum.__module__}:{checksum.__name__}"),
         peer=None,
     ),
-    "evaluation": Feature(settings=("task=eval",), peer="evaluate"),
+    "evaluation": Feature(settings=("task=eval", "train.show_replies=0"), peer="evaluate"),
     "inspection": Feature(settings=("task=inspect",), peer=None, size=500),
     "plan": Feature(settings=("task=plan",), peer=None, size=500),
     "chat": Feature(peer=None, size=1),

@@ -29,7 +29,14 @@ from pipeline.reporting.report import try_write_report, write_report
 from pipeline.reporting.results import result_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
 from pipeline.setup.named_runs import resolve_run_paths
-from trainers.runtime.memory import free_memory, is_low_memory, keep_freed_memory, prepare_process, return_freed_memory
+from trainers.runtime.memory import (
+    free_memory,
+    freeze_imports,
+    is_low_memory,
+    keep_freed_memory,
+    prepare_process,
+    return_freed_memory,
+)
 
 if TYPE_CHECKING:
     from pipeline.runs.run import Run
@@ -163,6 +170,7 @@ def _prepare_device(config: Config, ranks: "Ranks") -> None:
 
     from trainers.kernels.attention import prefer_flash_attention
 
+    freeze_imports()
     free_memory()  # of the previous job or stage
     if ranks.device.type == "cpu" and is_low_memory(config):
         return_freed_memory()

@@ -21,7 +21,7 @@ from pipeline.process.notebook import CellBars, in_notebook
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _LINE_INTERVAL = 10.0
-_MAX_SILENCE = 4.0  # seconds
+_MAX_SILENCE = 3.0  # seconds
 _COPY_WIDTH = 200
 _IN_ASCII = str.maketrans({"⟦": "[[", "⟧": "]]"})
 _NOTEBOOK_WIDTH = 120

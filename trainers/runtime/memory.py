@@ -26,6 +26,12 @@ def prepare_process() -> None:
     atexit.register(gc.freeze)  # spares the garbage collector a last pass over every object
 
 
+def freeze_imports() -> None:
+    """In a process of `prepare_process`, spare every later collection the objects of the libraries."""
+    if prepare_process.cache_info().currsize and not gc.get_freeze_count():
+        gc.freeze()
+
+
 @contextmanager
 def tuned_process() -> Iterator[None]:
     """Tune a Python caller's process for the block, then free the job's memory. The caller restores os.environ."""
