@@ -27,13 +27,14 @@ import transformers
 import preftune
 from benchmarks import rows, synthetic
 from benchmarks.rows import Row
-from benchmarks.sides import ROOT, Tuning, Workload, checksum, overrides
-from conf.schema import Config
+from benchmarks.sides import ROOT, Tuning, Workload, ask_trl, checksum, overrides
+from conf.schema import Config, Lora, Model
 from trainers.models.builder import compute_precision
 from trainers.models.files import ModelFiles
 
 _LONG_ROW, _QUESTION = 8000, "what is the time of day\n"
 _LAST_STEP = "PREFTUNE_BENCH_LAST_STEP"
+_tunings: dict[str, Tuning] = {}
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ class Case:
             call(*(argument for argument in arguments if argument not in ("task=eval", "task=inspect")))
         return time.perf_counter() - started
 
-    def trl(self, table: Sequence[Row], micro_batch: int) -> float | None:
+    def trl(self, table: Sequence[Row]) -> float | None:
         if not (action := FEATURES[self.name].peer):
             return None
         workload = self.workload
@@ -153,7 +154,7 @@ class Case:
             pairs = rows.all_pairs(table)
             file = str(rows.write_rows(self.folder / "pairs.jsonl", pairs))
             workload = replace(workload, file=file, batch_size=len(pairs) // len(table))
-        tuning = Tuning(min(max(micro_batch, 1 + (workload.mode == "kto")), workload.batch_size))
+        tuning = self._tuning(workload)
         (folder := self.folder / "trl").mkdir()
 
         def ask(action: str) -> float:
@@ -164,18 +165,29 @@ class Case:
             ask("begin")
         return ask(action)
 
+    def _tuning(self, workload: Workload) -> Tuning:
+        """TRL's fastest settings in trials on the feature's first case. Evaluation has no use for stored scores."""
+        if self.name not in _tunings and workload.batch_size > 1:
+            start = Tuning(2 if workload.mode == "kto" else 1)
+            trials, *_ = ask_trl("search", workload, start, self.folder / "trials")
+            _tunings[self.name] = Tuning(**trials[0][0])
+        best = _tunings.get(self.name, Tuning())
+        return replace(best, precomputed=False) if self.name == "evaluation" else best
 
-def measure(name: str, size: int, files: ModelFiles, micro_batch: int) -> str:
+
+def measure(name: str, size: int, files: ModelFiles) -> str:
     """One row of the table."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    bf16, feature = compute_precision(Config(), device, files) == torch.bfloat16, FEATURES[name]
+    feature = FEATURES[name]
+    config = Config(model=Model(lora=Lora(rank=feature.workload.get("lora_rank", 0))))
+    bf16 = compute_precision(config, device, files) == torch.bfloat16
     with TemporaryDirectory() as scratch:
         made_up = synthetic.write_pairs(Path(scratch) / "made-up.jsonl", 2 * size + 8)
         table = feature.table(rows.draw_pairs([made_up], size, files.tokenizer(), 512).rows)
         file = str(rows.write_rows(Path(scratch) / "rows.jsonl", table))
         workload = replace(Workload("dpo", files.path, file, 8, 1024, bf16), **feature.workload)
         case = Case(name, size, workload, Path(scratch))
-        (command, silence), python, trl = case.command(), case.python(), case.trl(table, micro_batch)
+        (command, silence), python, trl = case.command(), case.python(), case.trl(table)
     figures = (
         "" if value is None else f"{value:.1f}" for value in (command, python, trl, trl and trl / command, silence)
     )
@@ -187,7 +199,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--model", default="random-small", help=f"a hub id, a folder or {', '.join(synthetic.MODELS)}")
     parser.add_argument("--only", nargs="+", choices=FEATURES, help="the features to time; none: all")
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 10], help="multiples of the small size")
-    parser.add_argument("--trl-micro-batch", type=int, default=1, help="KTO gets at least 2")
     args = parser.parse_args(arguments)
     transformers.logging.disable_progress_bar()
     with TemporaryDirectory() as scratch:
@@ -199,7 +210,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         for name in args.only or FEATURES:
             for scale in args.scales:
                 size = scale * FEATURES[name].size
-                print(measure(name, size, ModelFiles(path, "--model"), args.trl_micro_batch), flush=True)
+                print(measure(name, size, ModelFiles(path, "--model")), flush=True)
 
 
 if __name__ == "__main__":

@@ -196,8 +196,9 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
                 break
             best = min(trials, key=trials.__getitem__)
     others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True), "grpo": replace(best, continuous=True)}
+    others["reward"] = best
     other = others.get(workload.mode, replace(best, precomputed=True))
-    trials[other] = seconds(other)
+    trials[other] = trials.get(other) or seconds(other)
     if workload.bf16 and not torch.cuda.is_available():
         in_fp32 = replace(min(trials, key=trials.__getitem__), fp32=True)
         trials[in_fp32] = seconds(in_fp32)

@@ -222,7 +222,7 @@ class Bench:
         ours, *theirs = map(median, rates.values())
         say(f"\nSpeed on {len(prompts)} prompts: {ours / max(theirs):.2f} times that of generate at its best.")
         if self.args.llama_cpp:
-            say("\n| Completions of one prompt, none of which ends | preftune | llama.cpp |\n|---|---|---|")
+            say("\n| Completions of one prompt, none of which ends | preftune | llama.cpp in fp32 |\n|---|---|---|")
             gguf = llama_cpp.write_gguf(samplers.plain, self.scratch / "model.gguf")
             for count in (8, 32):
                 mark = llama_cpp.tokens_a_second(self.args.llama_cpp, gguf, len(prompts[0]), count)

@@ -101,13 +101,12 @@ def perform(raw: DictConfig, command: Command) -> Outcome:
 
 
 def _chat(config: Config) -> Outcome:
-    """Only the replies go to stdout."""
     launch.apply_launch_settings(config)
-    with messages_to_stderr():
-        with activity("Loading libraries"):
-            from pipeline.tasks.chat import chat
-        _prepare_device(config, ranks := _join_ranks([config]))
-        chat(config, ranks)
+    with messages_to_stderr(), activity("Loading libraries"):
+        from pipeline.tasks.chat import chat
+
+    _prepare_device(config, ranks := _join_ranks([config]))
+    chat(config, ranks)
     return Outcome()
 
 

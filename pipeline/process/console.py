@@ -214,13 +214,14 @@ def _innermost(bar: Bar) -> Iterator[None]:
 @contextmanager
 def activity(label: str) -> Iterator[None]:
     """Name work that has no count. Whenever the block is silent for some seconds, the innermost work is printed."""
-    ended = threading.Event()
+    # The stream is bound now, so that a reward that captures stdout never captures these lines.
+    ended, output = threading.Event(), Console(file=console.file, quiet=console.quiet, force_jupyter=False)
 
     def break_silences() -> None:
         while not ended.is_set():
             if not _printed.wait(_MAX_SILENCE) and not (ended.is_set() or any(bar.live for bar in _bars)):
                 with suppress(OSError):  # the job's own next message reports a closed or full output
-                    console.print(_bars[-1].text(), soft_wrap=True)
+                    output.out(_bars[-1].text(), highlight=False)
             _printed.clear()
 
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -16,6 +17,7 @@ from pipeline.process.console import progress, say
 from pipeline.rollouts.grader import Grader
 from pipeline.runs.run import Run
 from pipeline.setup.data import prepare_data, prompt_spec, rendering_of
+from pipeline.setup.memory import reward_bytes
 from pipeline.setup.run_data import RunData
 from trainers.models.builder import ModelBuilder, compute_precision
 from trainers.models.files import policy_files
@@ -69,6 +71,11 @@ class Rollouts:
             episode_of(row, turn, tokenizer) for row, own in zip(prompts, wait(), strict=True) for turn in own
         ]
 
+    @cached_property
+    def _reward_bytes(self) -> int:
+        config, device = self.run.config, self.run.ranks.device
+        return reward_bytes(config, compute_precision(config, device))
+
     @contextmanager
     def _sampler_for(self, model: LoadedModel) -> Iterator[Sampler]:
         server, files = self.server, model.builder.files
@@ -79,7 +86,7 @@ class Rollouts:
             log.warning(
                 f"{files.path} differs in shape from the server's model, so the built-in sampler is used for it."
             )
-        with closing(BuiltinSampler(self.run.config.sampling, self.run.ranks)) as sampler:
+        with closing(BuiltinSampler(self.run.config.sampling, self.run.ranks, self._reward_bytes)) as sampler:
             sampler.start()
             yield sampler
 

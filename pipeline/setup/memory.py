@@ -20,7 +20,7 @@ from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
 from trainers.memory.estimate import SamplingBatch, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
-from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision
+from trainers.models.builder import BUILD_VERSION, PRECISIONS, ModelBuilder, compute_precision
 from trainers.models.files import ModelFiles, policy_files, reference_files
 from trainers.models.vocabulary import Vocabulary
 from trainers.scoring.budget import fit_to_steps
@@ -81,6 +81,7 @@ class WorkloadBuilder:
     device: Device
     torch_device: torch.device | None  # it decides `train.precision=auto`; None stands for a GPU with bf16
     version: int = BUILD_VERSION
+    pinned: str | None = None  # the precision that a resumed run has used so far
     _shapes: dict[str, ModelShape] = field(default_factory=dict)
 
     def __call__(self, config: Config) -> Workload:
@@ -88,14 +89,15 @@ class WorkloadBuilder:
         reference = 0.0
         if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
-        rewards = [term for term in config.reward.terms.values() if term.path]
-        reward = sum(self._classifier_bytes(config, str(term.path), term.revision) for term in rewards)
+        reward = reward_bytes(config, self._precision(config))
         # A sharded run on a fixed dataset generates no example completions.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
         sampling = profile.sampling if samples_here else []
         return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
 
     def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
+        if files and self.pinned and config.train.precision == "auto":
+            return PRECISIONS[self.pinned]
         if self.torch_device is None:
             return torch.float32 if config.train.precision == "fp32" else torch.bfloat16
         return compute_precision(config, self.torch_device, files)
@@ -110,11 +112,16 @@ class WorkloadBuilder:
             self._shapes[key] = ModelShape.unloaded(builder, self.device.kind)
         return replace(self._shapes[key], packed=config.train.layout != "padded")
 
-    def _classifier_bytes(self, config: Config, path: str, revision: str | None) -> int:
-        files = ModelFiles(path, "The reward model", revision, config.model.trust_remote_code)
+
+def reward_bytes(config: Config, precision: torch.dtype) -> int:
+    """The weights of the reward terms' models."""
+    total = 0
+    for term in (term for term in config.reward.terms.values() if term.path):
+        files = ModelFiles(str(term.path), "The reward model", term.revision, config.model.trust_remote_code)
         with torch.device("meta"):
-            model = files.weights(self._precision(config), "SequenceClassification", empty=True)
-        return sum(weight.nbytes for weight in model.parameters())
+            model = files.base().weights(precision, "SequenceClassification", empty=True)
+        total += sum(weight.nbytes for weight in model.parameters())
+    return total
 
 
 def workload_builder(run: Run, profile: DataProfile) -> WorkloadBuilder:
@@ -123,7 +130,8 @@ def workload_builder(run: Run, profile: DataProfile) -> WorkloadBuilder:
     if hardware.gpu_gb:
         return WorkloadBuilder(profile, named_gpus(hardware.gpus, hardware.gpu_gb), None)
     device = this_device(run.ranks.device, max(hardware.gpus, run.ranks.size))
-    return WorkloadBuilder(profile, device, run.ranks.device, run.summary.build_version)
+    pinned = run.summary.inputs.get("train.precision")
+    return WorkloadBuilder(profile, device, run.ranks.device, run.summary.build_version, pinned)
 
 
 def require_memory(run: Run, profile: DataProfile) -> None:

@@ -22,7 +22,7 @@ from data.tokens.conversation import ChatPrompt, Conversation
 from data.tokens.drafts import TEMPLATE, TEXT
 from pipeline.config.rules import max_new_tokens
 from pipeline.evaluation.prompt_style import choose_style
-from pipeline.process.console import activity, printable, say
+from pipeline.process.console import activity, messages_to_stderr, printable, say
 from pipeline.process.launch import Interrupted
 from pipeline.runs.stored import StoredRun, is_run, stage_folders
 from pipeline.setup.named_runs import resolve_run_paths
@@ -45,6 +45,7 @@ _HELP = (
 )
 
 
+@messages_to_stderr()
 def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")

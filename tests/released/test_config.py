@@ -11,6 +11,7 @@ from tests.support import configure
 
 RELEASED = json.loads((Path(__file__).with_name("v1") / "config.json").read_text())
 CHANGED = {"train.gradient_checkpointing": "auto", "data.overlong": "auto", "data.max_dropped": 0.05}
+CHANGED["sampling.batch_tokens"] = None
 
 
 def test_every_key_keeps_its_default_and_its_choices():

@@ -286,7 +286,7 @@ class _TiledLogProbs(torch.autograd.Function):
                 to_raw = ctx.kernels.to_raw_with_kl(*given, other_logits, known, hidden.dtype)
             else:
                 to_raw = ctx.kernels.to_raw(*given, normalizer, to_log_prob, hidden.dtype)
-            add_product(to_hidden, to_raw, cast_weight(weight, hidden.dtype, tile))
+            add_product(to_hidden, to_raw, cast_weight(weight, hidden.dtype, tile), cancels=True)
             if to_weight is not None:
                 add_product(to_weight[tile], to_raw.T, hidden)
             if to_bias is not None:

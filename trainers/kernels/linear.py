@@ -75,13 +75,16 @@ def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
     return result.add_(rounded.addmm_(left, right, beta=-1))
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
-    """Add a product to a total without losing small terms, which in bf16 takes stochastic rounding."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, *, cancels: bool = False) -> None:
+    """Add a product to a total without losing small terms, which in bf16 takes stochastic rounding.
+
+    A CPU rounds a bf16 product before it is added, as autocast does, unless the total `cancels` most of each term.
+    """
     if total.dtype == torch.bfloat16:
         add_product(wide := total.float(), left, right, scale)
         stochastic_round_into(total, wide)
     elif _suits_onednn(left, right) or _suits_bf16(left):
-        total.add_(product(left, right), alpha=scale)
+        total.add_((product_in_fp32 if cancels else product)(left, right), alpha=scale)
     else:
         _multiply_into(total, left, right, scale, adds=True)
 

@@ -25,6 +25,11 @@ def owns_convolution(module: nn.Module) -> bool:
     return any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
+def continues_one_token_at_a_time(model: nn.Module) -> bool:
+    """Mamba-1 layers discard their cached state when they are given several tokens at once."""
+    return any(hasattr(module, "dt_proj") for module in model.modules())
+
+
 class Mixer:
     """Replaces a mixer's `forward`. Without a packing, it calls the original."""
 

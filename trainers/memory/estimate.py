@@ -251,6 +251,7 @@ class Workload:
         """Half of the memory that the run leaves free. A copy of the weights may take up to half of that."""
         model, device = self.model, self.device
         held = self._weights + _total(self._between_steps) + self._sampled_weights + self._logits(MAX_ROWS)
+        held += self.reward if device.kind == "cpu" else 0
         room = max(0, device.memory - _PROCESS[device.kind] - held) / 2
         is_faster = device.kind == "cpu" or bool(self.config.model.lora.rank)
         copies = is_faster and not is_low_memory(self.config) and not model.quantized and 2 * self._weight_copy <= room

@@ -33,12 +33,15 @@ def compute_precision(config: Config, device: torch.device, files: ModelFiles | 
         return PRECISIONS[config.train.precision]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return torch.bfloat16 if device.type == "cpu" and files and has_bf16() and _gains_on_cpu(files) else torch.float32
+    takes_bf16 = device.type == "cpu" and files and has_bf16() and _suits_bf16_on_cpu(config, files)
+    return torch.bfloat16 if takes_bf16 else torch.float32
 
 
-def _gains_on_cpu(files: ModelFiles) -> bool:
-    """Each expert's product has a new shape in every pass, and a quantized checkpoint brings its own kernels."""
+def _suits_bf16_on_cpu(config: Config, files: ModelFiles) -> bool:
     model = files.config()
+    if config.model.lora.rank and model.dtype != torch.bfloat16:  # the base would be rounded, in the saved model too
+        return False
+    # Each expert's product has a new shape in every pass, and a quantized checkpoint brings its own kernels.
     is_plain = not has_experts(model) and not getattr(model, "quantization_config", None)
     return is_plain and width_of(model) >= _MIN_WIDTH_FOR_BF16
 

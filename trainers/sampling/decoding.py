@@ -22,6 +22,7 @@ from data.examples import Example, Response
 from data.tokens.tokenizer import shared_length
 from trainers.kernels.attention import AttentionSpec, additive, attend, by_token, out_of_reach
 from trainers.kernels.head import without_autocast
+from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.kernels.packing import Packing
 from trainers.memory.estimate import PREFILL_TOKENS
 from trainers.patches.fast_path import Results, proves
@@ -209,8 +210,10 @@ def batches_continuously(scorer: Scorer) -> bool:
 
 
 def continues_turns(scorer: Scorer) -> bool:
-    """Whether a `Decoder` may use `Prefixes`. Mamba-1 layers discard their state when they get several tokens."""
-    if scorer.continues is None:
+    """Whether a `Decoder` may use `Prefixes`."""
+    if scorer.continues is None and continues_one_token_at_a_time(scorer.body):
+        scorer.continues = False
+    elif scorer.continues is None:
         scorer.continues = proves("The cache of earlier turns", scorer.precision, partial(_compare_continuing, scorer))
     return scorer.continues
 

@@ -115,7 +115,7 @@ class SamplingEngine:
     def _concurrent_groups(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of `tokens` tokens each, can be sampled at once."""
         tokens += self._state_tokens * len(group.turns)
-        return max(1, min(self._batch_tokens // tokens, MAX_ROWS // len(group.turns)))
+        return max(1, min((self._batch_tokens - self._prefixes.tokens) // tokens, MAX_ROWS // len(group.turns)))
 
     def _sample_tokens(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Sample a token for each row by inverting the CDF at `noise`, and return it with its log-probability.

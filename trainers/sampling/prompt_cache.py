@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer
 
+from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.patches.fast_path import Results, proves
 from trainers.scoring.scorer import Scorer
 
@@ -28,8 +29,7 @@ class PromptCache:
         self._parameters = inspect.signature(scorer.body.forward).parameters
         # The name of the cache argument depends on the model family and on the version of transformers.
         self._keyword = next((key for key in ("cache", "cache_params") if key in self._parameters), "past_key_values")
-        # Mamba-1 layers discard their state when they are given several tokens at once.
-        self._needs_single_tokens = any(hasattr(module, "dt_proj") for module in scorer.body.modules())
+        self._needs_single_tokens = continues_one_token_at_a_time(scorer.body)
         self._ids: list[int] = []  # the tokens in the cache
         self._cache: Any = None
         self._snapshot: tuple[list[int], Any] = ([], None)

@@ -42,24 +42,24 @@ class Sampler(Protocol):
     def close(self) -> None: ...
 
 
-def engine_for(model: LoadedModel, settings: Sampling) -> SamplingEngine:
+def engine_for(model: LoadedModel, settings: Sampling, reward_bytes: int = 0) -> SamplingEngine:
     """An engine that samples from the model in the memory that the run leaves free."""
-    budget = sampling_budget(model.scorer, model.builder.config, model.ranks)
+    budget = sampling_budget(model.scorer, model.builder.config, model.ranks, reward_bytes)
     return SamplingEngine(model.unsharded(), settings, model.stop_ids(), len(model.vocabulary.tokenizer), budget)
 
 
 class BuiltinSampler:
     """Shards the requests across the ranks. `submit` does all the work before it returns."""
 
-    def __init__(self, settings: Sampling, ranks: Ranks) -> None:
-        self.settings, self.ranks = settings, ranks
+    def __init__(self, settings: Sampling, ranks: Ranks, reward_bytes: int = 0) -> None:
+        self.settings, self.ranks, self.reward_bytes = settings, ranks, reward_bytes
         self._engine: SamplingEngine | None = None
 
     def start(self) -> None:
         """There is nothing to check before the model has loaded."""
 
     def sync(self, policy: LoadedModel) -> None:
-        self._engine = engine_for(policy, self.settings)
+        self._engine = engine_for(policy, self.settings, self.reward_bytes)
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         assert self._engine

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainers.kernels.linear import can_prepack
+from trainers.kernels.linear import can_prepack, product
 from trainers.models.structure import blocks
 from trainers.patches.fast_path import set_attribute
 from trainers.patches.fusing import is_plain_lora
@@ -35,8 +35,8 @@ def sampling_weights(scorer: Scorer) -> Iterator[None]:
     with ExitStack() as patches:
         for layer in layers:
             if prepacks or is_plain_lora(layer):
-                product = _product(layer, scorer.precision, rng, prepacks)
-                forward = partial(_forward, product, scorer.precision, layer.forward)
+                multiply = _product(layer, scorer.precision, rng, prepacks)
+                forward = partial(_forward, multiply, scorer.precision, layer.forward)
                 patches.callback(set_attribute(layer, "forward", forward))
         yield
 
@@ -63,12 +63,12 @@ def _product(layer: Any, dtype: torch.dtype, rng: np.random.Generator, prepacks:
             stochastic_round_into(weight := merged.new_empty(merged.shape, dtype=dtype), merged.contiguous(), rng)
     weight, bias = weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype)
     if not prepacks:
-        return partial(nn.functional.linear, weight=weight, bias=bias)
+        return partial(product, right=weight.T, bias=bias)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
     return lambda hidden: torch.ops.mkldnn._linear_pointwise.default(hidden, packed, bias, "none", [], "")
 
 
-def _forward(product: Callable[[Tensor], Tensor], dtype: torch.dtype, plain: Any, hidden: Tensor) -> Tensor:
+def _forward(multiply: Callable[[Tensor], Tensor], dtype: torch.dtype, plain: Any, hidden: Tensor) -> Tensor:
     if hidden.dtype != dtype and not torch.is_autocast_enabled(hidden.device.type):  # as some routers ask for fp32
         return plain(hidden)
-    return product(hidden.to(dtype))
+    return multiply(hidden.to(dtype))

@@ -32,8 +32,9 @@ def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: in
     return workload.of_steps(executor.memory_setting)
 
 
-def sampling_budget(scorer: Scorer, config: Config, ranks: Ranks) -> SamplingBudget:
-    return _workload(scorer, config, ranks, Lengths.at_most(config.data, 1, 1), 0).sampling_budget()
+def sampling_budget(scorer: Scorer, config: Config, ranks: Ranks, reward_bytes: int = 0) -> SamplingBudget:
+    workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 1, 1), 0)
+    return replace(workload, reward=reward_bytes).sampling_budget()
 
 
 def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, steps: int) -> Workload:

@@ -1,6 +1,8 @@
 import io
 import queue
 import threading
+from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 from rich.console import Console
 
@@ -29,7 +31,7 @@ def test_on_a_terminal_a_bar_shows_inside_another_and_goes_when_it_ends(monkeypa
 def test_a_silence_is_broken_with_the_innermost_work_until_the_job_ends(monkeypatch):
     lines, threads = queue.Queue(), threading.active_count()
     monkeypatch.setattr(console, "_MAX_SILENCE", 0.01)
-    monkeypatch.setattr(console.console, "print", lambda text, **_: lines.put(text))
+    monkeypatch.setattr("sys.stdout", SimpleNamespace(write=lambda text: lines.put(text.strip()), flush=int))
 
     def wait_for(start):
         return next(line for line in iter(lambda: lines.get(timeout=60), None) if line.startswith(start))
@@ -39,8 +41,9 @@ def test_a_silence_is_broken_with_the_innermost_work_until_the_job_ends(monkeypa
             assert wait_for("Loading").endswith("so far")
         with console.progress("Step", 8, 2):
             assert wait_for("Step") == "Step 2/8"
-        assert wait_for("Working").endswith("so far")
-    assert threading.active_count() == threads
+        with redirect_stdout(captured := io.StringIO()):
+            assert wait_for("Working").endswith("so far")
+    assert not captured.getvalue() and threading.active_count() == threads
 
 
 def test_bitsandbytes_does_not_ask_for_a_kernel_that_is_never_called(caplog):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from conf.schema import Config, Train
+from conf.schema import Config, Lora, Model, Train
 from data.batching.batches import packed_batch, padded_batch
 from data.examples import Example, Response
 from tests.tiny import saved
@@ -87,3 +87,10 @@ def test_auto_takes_bf16_on_a_cpu_only_where_it_gains(family, width, has_bf16, w
     monkeypatch.setattr(builder, "has_bf16", lambda: has_bf16)
     files = ModelFiles(str(saved(build(family, hidden_size=width), tmp_path / "model")), "model.path")
     assert builder.compute_precision(Config(train=Train(precision=wanted)), CPU, files) == expected
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_auto_never_rounds_a_base_for_lora_on_a_cpu(stored, tmp_path, monkeypatch):
+    monkeypatch.setattr(builder, "has_bf16", lambda: True)
+    files = ModelFiles(str(saved(build("llama", hidden_size=256).to(stored), tmp_path / "model")), "model.path")
+    assert builder.compute_precision(Config(model=Model(lora=Lora(rank=2))), CPU, files) == stored

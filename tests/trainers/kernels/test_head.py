@@ -4,7 +4,9 @@ import torch
 from trainers.kernels import head
 
 
-def test_in_bf16_the_heads_gradient_is_rounded_once_however_many_tiles_there_are(monkeypatch):
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_in_bf16_the_heads_gradient_is_rounded_once_however_many_tiles_there_are(has_bf16, monkeypatch):
+    monkeypatch.setattr("trainers.kernels.linear.has_bf16", lambda: has_bf16)
     torch.manual_seed(0)
     layer, hidden, targets = torch.nn.Linear(32, 8192, bias=False), torch.randn(16, 32), torch.arange(16) * 500
 

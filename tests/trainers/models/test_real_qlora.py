@@ -24,7 +24,7 @@ def test_qlora_dpo_of_smollm2_starts_at_ln_2_survives_a_kill_and_saves_what_it_t
     settings = [f"model.path={source}", "model.quantization=nf4", "model.lora.rank=4", "mode=dpo", "data=local"]
     settings += [f"data.path={pairs}", *held_out(pairs), "train.batch_size=1", "train.max_steps=3"]
     settings += ["train.lr=1e-3", "train.warmup_steps=0", "train.save_every=1", "train.show_replies=0"]
-    settings += [f"run_dir={result.folder}", f"cache_dir={tmp_path / 'cache'}"]
+    settings += ["train.precision=fp32", f"run_dir={result.folder}", f"cache_dir={tmp_path / 'cache'}"]
     with FORKS.start(command(*settings), tmp_path, environment()) as fork:
         while not (result.folder / "checkpoints" / "step-1").exists():
             assert fork.process.is_alive(), fork.wait(0).stderr

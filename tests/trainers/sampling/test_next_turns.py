@@ -63,7 +63,7 @@ def test_a_model_that_cannot_continue_a_state_computes_each_prompt_whole():
     (prompt,) = next_turns(engine, PROMPTS[:1], 1, plain)
     passes.clear()
     next_turns(engine, [prompt], 1, plain)
-    assert passes[0] == (1 + len(RESULT) if engine.scorer.continues else len(prompt))
+    assert passes[0] == len(prompt)
 
 
 def test_the_oldest_prefix_goes_first_and_a_shared_piece_counts_once():
