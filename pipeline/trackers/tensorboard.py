@@ -1,6 +1,7 @@
 """TensorBoard: an event file for each attempt, in RUN/tensorboard/. This module needs the `tensorboard` extra."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,10 @@ class TensorBoardTracker:
 
     def start(self, run: TrackedRun) -> None:
         folder = run.folder / "tensorboard"
-        first = _first_new_step(run) if any(folder.glob("*tfevents*")) else 0
+        first = 0
+        if any(folder.glob("*tfevents*")):
+            first = _first_new_step(run)
+            time.sleep(1 - time.time() % 1)  # files are read by name, which orders only those of different seconds
         self._writer = SummaryWriter(folder, purge_step=first)  # hides earlier events from that step on
         given = {printable(name): _as_hparam(value) for name, value, _ in settings(run.config) if value is not None}
         # `add_hparams` would write them to a second run, apart from the metrics.
