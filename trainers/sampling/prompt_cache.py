@@ -27,8 +27,7 @@ class PromptCache:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
         self._parameters = inspect.signature(scorer.body.forward).parameters
-        # The name of the cache argument depends on the model family and on the version of transformers.
-        self._keyword = next((key for key in ("cache", "cache_params") if key in self._parameters), "past_key_values")
+        self._keyword = "cache" if "cache" in self._parameters else "past_key_values"  # by transformers' version
         self._needs_single_tokens = continues_one_token_at_a_time(scorer.body)
         self._ids: list[int] = []  # the tokens in the cache
         self._cache: Any = None
@@ -37,7 +36,10 @@ class PromptCache:
     @classmethod
     def of(cls, scorer: Scorer) -> "PromptCache | None":
         """A cache for this model, or None if its results differ from those of a plain forward pass."""
-        return cls(scorer) if proves("A chat's cache", scorer.precision, partial(_compare, scorer)) else None
+        cache = cls(scorer)
+        if cache._keyword not in cache._parameters:  # given an older Mamba's `cache_params`, `generate` reads all again
+            return None
+        return cache if proves("A chat's cache", scorer.precision, partial(_compare, scorer)) else None
 
     @contextmanager
     def prefilled(self, prompt: list[int], sampled: list[int]) -> Iterator[dict[str, Any]]:

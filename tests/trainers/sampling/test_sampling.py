@@ -1,4 +1,5 @@
 import gc
+import inspect
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -139,6 +140,9 @@ def test_a_kept_cache_gives_the_same_completions_and_a_turn_costs_no_more_as_a_c
     model, tokens, costs = build(family), [], []
     engine = SamplingEngine(scorer := Scorer(model), Sampling(max_new_tokens=3), [2], VOCABULARY)
     cache, prompt = PromptCache.of(scorer), [5, 6, 7]
+    if "cache_params" in inspect.signature(scorer.body.forward).parameters:  # an older transformers' Mamba
+        assert cache is None
+        return
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
     for turn in range(7):
         expected, completion = [], []
