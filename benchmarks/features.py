@@ -202,9 +202,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     args = parser.parse_args(arguments)
     transformers.logging.disable_progress_bar()
     with TemporaryDirectory() as scratch:
-        path = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
-        if args.model in synthetic.MODELS:
-            path = str(synthetic.write_model(args.model, Path(scratch)))
+        path = synthetic.model_path(args.model, Path(scratch))
         print("| Feature | Size | Command (s) | Python (s) | TRL (s) | TRL over the command | Longest silence (s) |")
         print("|---" * 7 + "|")
         for name in args.only or FEATURES:

@@ -36,6 +36,13 @@ _TEXT = "the of and to a in is you that it for on with as can are this be have n
 _WORDS = _TEXT.split()
 
 
+def model_path(name: str, folder: Path) -> str:
+    """What --model stands for: a hub id, a folder's absolute path, or a made-up model, which is written to `folder`."""
+    if name in MODELS:
+        return str(write_model(name, folder))
+    return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
 def write_model(name: str, folder: Path, device: str = "cpu") -> Path:
     if name == HYBRID:  # Qwen3.5-0.8B at half its width and a third of its depth
         tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)

@@ -47,10 +47,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.scratch = args, scratch
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        path = str(Path(args.model).resolve()) if Path(args.model).is_dir() else args.model
-        if args.model in synthetic.MODELS:
-            path = str(synthetic.write_model(args.model, scratch / "model"))
-        self.files = ModelFiles(path, "--model")
+        self.files = ModelFiles(synthetic.model_path(args.model, scratch / "model"), "--model")
         self.bf16 = compute_precision(Config(), self.device, self.files) == torch.bfloat16
         self.data = args.data or [synthetic.write_pairs(scratch / "made-up.jsonl", 12 * args.pairs)]
         self.pairs = self.draw(args.pairs)

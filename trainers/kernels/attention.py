@@ -4,7 +4,7 @@ Each segment's queries meet the keys of its own path, so the cost follows the se
 the packed row. This form goes a segment at a time, which suits a CPU and any precision.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -147,8 +147,9 @@ class SegmentAttention:
             return None
         if (queries, keys, window) not in self._masks:
             positions = torch.arange(keys, device=query.device)
-            distance = positions[keys - queries :, None] - positions
-            self._masks[queries, keys, window] = additive((distance < 0) | (distance >= (window or keys)), query)
+            # A span lies within one chunk.
+            hidden = out_of_reach(positions[keys - queries :, None], positions, replace(spec, chunk=None))
+            self._masks[queries, keys, window] = additive(hidden, query)
         return self._masks[queries, keys, window]
 
 
