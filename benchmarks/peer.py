@@ -17,6 +17,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.sides import GROUPED, WITHOUT_REFERENCE, Tuning, Workload, checksum, read_lines, sampling_figures
+from conf.schema import Config
 
 _PAGE = 32  # tokens
 
@@ -29,6 +30,8 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     if workload.mode not in WITHOUT_REFERENCE:
         options = {"beta": workload.beta, "precompute_ref_log_probs": tuning.precomputed}
     options["max_length"] = workload.max_length
+    if workload.lora_rank:  # so that both sides start from the same adapters
+        options["seed"] = Config.seed
     if not workload.shuffle:
         options["train_sampling_strategy"] = "sequential"
     extras, name = _adapter_options(workload), "Reward" if workload.mode == "reward" else workload.mode.upper()
@@ -81,7 +84,8 @@ def _adapter_options(workload: Workload) -> dict[str, Any]:
     if workload.lora_rank:
         from peft import LoraConfig
 
-        options["peft_config"] = LoraConfig(r=workload.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        sizes = {"r": workload.lora_rank, "lora_alpha": 2 * workload.lora_rank}
+        options["peft_config"] = LoraConfig(**sizes, target_modules="all-linear", task_type="CAUSAL_LM")
     if workload.nf4:
         options["quantization_config"] = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     return options
@@ -124,22 +128,16 @@ def _length(row: dict[str, Any]) -> int:
 
 def train(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> dict[str, Any]:
     trainer = make_trainer(workload, tuning, rows, folder)
-    figures = take_steps(trainer)
-    if workload.mode == "grpo":
-        figures |= sampling_figures(workload, _steps(trainer))
+    figures = take_steps(trainer, workload)
     trainer.save_model()
     return figures | {"peak_gpu_gb": torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else None}
 
 
-def take_steps(trainer: Any) -> dict[str, Any]:
+def take_steps(trainer: Any, workload: Workload) -> dict[str, Any]:
     seconds = trainer.train().metrics["train_runtime"]
-    steps = _steps(trainer)
+    steps = [line for line in trainer.state.log_history if "loss" in line]
     curves = {"losses": [line["loss"] for line in steps], "norms": [line["grad_norm"] for line in steps]}
-    return curves | {"step_seconds": seconds}
-
-
-def _steps(trainer: Any) -> list[dict[str, Any]]:
-    return [line for line in trainer.state.log_history if "loss" in line]
+    return curves | {"step_seconds": seconds} | (sampling_figures(workload, steps) if workload.mode == "grpo" else {})
 
 
 def load_rows(workload: Workload, cache: str) -> Any:

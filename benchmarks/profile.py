@@ -12,11 +12,11 @@ from unittest.mock import patch
 
 # The first kind with a word in an operation's name takes it.
 KINDS = {
-    "attention": ("attention", "flash"),
-    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "baddbmm", "mkldnn::"),
-    "optimizer": ("adam",),
-    "copies": ("copy_", "aten::cat", "fill_", "index"),
-    "elementwise": ("aten::", "triton"),
+    "attention": ("attention", "flash", "fmha"),
+    "matrix products": ("aten::mm", "aten::addmm", "aten::bmm", "baddbmm", "mkldnn::", "gemm", "nvjet"),
+    "optimizer": ("adam", "Optimizer"),
+    "copies": ("copy_", "aten::cat", "fill_", "index", "Cat", "Fill", "gather", "EmbeddingBag", "Memcpy", "Memset"),
+    "elementwise": ("aten::", "triton", "at::native"),
 }
 
 
@@ -44,13 +44,20 @@ def profiled(queue: Callable[..., Any], profiler: Any) -> Callable[..., Any]:
     return wrapped
 
 
+def kernel_times(events: Any, on_gpu: bool) -> list[tuple[float, int, str]]:
+    """The microseconds, calls and name of each of a GPU's kernels or a CPU's operations, from a profiler's averages."""
+    return [
+        (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event.count, event.key)
+        for event in events
+        if event.device_type.name == ("CUDA" if on_gpu else "CPU") and not event.is_user_annotation
+    ]
+
+
 def time_by_kind(events: Any, on_gpu: bool) -> Counter[str]:
-    """In microseconds, from a profiler's averages."""
     kinds = Counter[str]()
-    for event in events:
-        if event.device_type.name == "CPU":  # a kernel's time counts under the call that queued it
-            kind = next((kind for kind, words in KINDS.items() if any(word in event.key for word in words)), "other")
-            kinds[kind] += event.self_device_time_total if on_gpu else event.self_cpu_time_total
+    for microseconds, _, name in kernel_times(events, on_gpu):
+        kind = next((kind for kind, words in KINDS.items() if any(word in name for word in words)), "other")
+        kinds[kind] += round(microseconds)
     return kinds
 
 

@@ -133,11 +133,7 @@ def run_preftune(workload: Workload, cache: Path) -> Measured:
         for line in our_warnings(log.read_text()):
             print(f"  preftune: {line}", file=sys.stderr)
         summary = json.loads((folder / "summary.json").read_text())
-        figures: dict[str, Any] = read_curves(folder)
-        if workload.mode == "grpo":
-            figures |= sampling_figures(workload, read_lines(folder / "metrics.jsonl"), "train/")
-        if workload.same_samples:
-            shutil.copy(folder / "samples.jsonl", workload.same_samples)
+        figures = read_run(workload, folder)
     return Measured(seconds, summary["speed"].get("peak_gpu_gb", resident), summary["work"]["seconds"], **figures)
 
 
@@ -157,10 +153,13 @@ def sampling_figures(workload: Workload, steps: Sequence[dict[str, Any]], prefix
     return {"sampled_tokens": round(lengths * workload.batch_size * workload.samples), "equal_groups": equal}
 
 
-def read_curves(folder: Path) -> dict[str, list[float]]:
-    """The `losses` and the gradient `norms` of one of our runs."""
+def read_run(workload: Workload, folder: Path) -> dict[str, Any]:
+    """The `losses`, the gradient `norms` and any `sampling_figures` of one of our runs. It passes on its samples."""
     lines = read_lines(folder / "metrics.jsonl")
-    return {"losses": [line["train/loss"] for line in lines], "norms": [line["train/grad_norm"] for line in lines]}
+    if workload.same_samples:
+        shutil.copy(folder / "samples.jsonl", workload.same_samples)
+    curves = {"losses": [line["train/loss"] for line in lines], "norms": [line["train/grad_norm"] for line in lines]}
+    return curves | (sampling_figures(workload, lines, "train/") if workload.mode == "grpo" else {})
 
 
 def ask_trl(action: str, workload: Workload, tuning: Tuning, cache: Path) -> tuple[Any, float, float]:

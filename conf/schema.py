@@ -452,8 +452,8 @@ class Train:
     weight_decay: float = key(0.0, least=0)
     # Clip the gradient to this norm; 0 for no clipping.
     max_grad_norm: float = key(1.0, least=0)
-    # The precision of matrix products; trained weights keep their dtype. auto: bf16 where that is faster.
-    precision: str = key("auto", choices=("auto", "fp32", "bf16"))
+    # The precision of matrix products; trained weights keep their dtype. auto: 16 bits where that is faster.
+    precision: str = key("auto", choices=("auto", "fp32", "bf16", "fp16"))
     # packed computes each prompt once; padded suits any model. auto: packed if it gives the same scores.
     layout: str = key("auto", choices=("auto", "packed", "padded"), may_change_on_resume=True)
     # Recompute activations in the backward pass, to save memory. auto: where the run would not fit without.

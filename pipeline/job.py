@@ -30,6 +30,7 @@ from pipeline.reporting.results import result_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
 from pipeline.setup.named_runs import resolve_run_paths
 from trainers.runtime.memory import (
+    expand_gpu_segments,
     free_memory,
     freeze_imports,
     is_low_memory,
@@ -177,6 +178,7 @@ def _prepare_device(config: Config, ranks: "Ranks") -> None:
         keep_freed_memory()
     elif ranks.device.type == "cuda":
         prefer_flash_attention()
+        expand_gpu_segments()
         torch.cuda.reset_peak_memory_stats()
 
 

@@ -6,32 +6,43 @@ With PREFTUNE_REHEARSAL set, as under `make gpu-rehearsal`, their bodies run on 
 import math
 import os
 from contextlib import contextmanager
+from copy import deepcopy
+from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from conf.schema import Sampling
+from conf.schema import Config, Sampling
 from data.batching.batches import packed_batch, to_device
 from tests.pipeline.algorithms import test_grpo as test_online
 from tests.support import pair_rows, plain_log_prob
 from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, install
+from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, install, stand_in_for_attention
 from tests.trainers.models.test_published import assert_scores_as_trained, held_out
 from tests.trainers.models.test_quantization import rounded
 from tests.trainers.patches.test_fusing import made
-from tests.trainers.scoring.test_fast_paths import kernel_as_documented
+from tests.trainers.sampling import test_fixed_step
+from tests.trainers.scoring.test_captured import all_gradients, varied_batches
 from tests.trainers.scoring.test_scoring import examples, gradients, plain_scores
 from tests.trainers.training import test_adamw
 from tests.trainers.training.test_loop import trainer_and_step
-from trainers.kernels import fused, rotary, varlen
+from trainers.distributed import sharding
+from trainers.distributed.ranks import join_ranks
+from trainers.kernels import batched_delta, compiling, head, linear, rotary, varlen
 from trainers.kernels.head import fused_kernels
-from trainers.kernels.varlen import VarlenAttention
+from trainers.kernels.varlen import FlexAttention, VarlenAttention
+from trainers.memory.estimate import SamplingBudget
+from trainers.models import builder
+from trainers.models.structure import blocks
 from trainers.patches import state_passing
 from trainers.runtime.memory import free_memory
+from trainers.sampling import kv_cache
 from trainers.sampling.engine import SamplingEngine
-from trainers.scoring import loaded
+from trainers.scoring import captured, loaded
 from trainers.scoring.fast_paths import speed_up_layers
 from trainers.scoring.probe import choose_packing
 from trainers.scoring.scorer import Scorer
@@ -48,17 +59,18 @@ not_rehearsed = pytest.mark.skipif(REHEARSED, reason="needs a GPU")
 def stand_ins(monkeypatch, request):
     """Make a CPU take the GPU's paths. What would be compiled runs as written, and is traced where that is tested."""
 
-    def by_level(packing, kernel, query, key, value, g, beta, use_qk_l2norm_in_kernel=False, **_):
+    def batched(packing, original, query, key, value, g, beta, **_):
         inputs = [part[0] for part in (query, key, value, g, beta)]
-        return state_passing.delta_rule_by_level(packing, kernel, inputs, use_qk_l2norm_in_kernel)[None], None
+        return batched_delta.delta_rule(*inputs, packing.plan(batched_delta.Generations.of))[None], None
 
     if REHEARSED:
         compile_ = torch.compile
         monkeypatch.setattr(torch, "compile", lambda step, **options: compile_(step, **options | {"backend": "eager"}))
         if "compiled_anew" not in request.fixturenames:
-            monkeypatch.setattr(fused, "_variant", lambda step, signature: step)
-        monkeypatch.setattr(varlen, "varlen_attn", kernel_as_documented)
-        monkeypatch.setattr(state_passing, "packed_delta_rule", by_level)
+            monkeypatch.setattr(compiling, "_variant", lambda step, signature: step)
+        stand_in_for_attention(monkeypatch)
+        monkeypatch.setattr(state_passing, "packed_delta_rule", batched)
+        monkeypatch.setattr(head, "row_multiple", lambda *_: 1)
         monkeypatch.setattr(loaded, "ScorerSetup", lambda scorer, config, on_gpu: ScorerSetup(scorer, config, True))
 
 
@@ -88,7 +100,7 @@ def scores_and_gradient(model, scores):
 @pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "mistral", "gemma2", "qwen3_5_text", "lfm2", "bamba"])
 def test_the_kernels_are_used_and_give_a_plain_passs_scores_and_gradients(family, caplog):
     scorer, plain = fast(family), build(family)
-    assert scorer.attention is VarlenAttention and scorer.kernels is fused_kernels() and our_warnings(caplog) == []
+    assert scorer.attention is VarlenAttention and scorer.kernels == fused_kernels() and our_warnings(caplog) == []
     scores, ours = scores_and_gradient(scorer.model, scorer(packed_batch(examples()).to(GPU)))
     expected, theirs = scores_and_gradient(plain, plain_scores(plain, examples()))
     torch.testing.assert_close(scores, expected, rtol=2e-3, atol=0.02)
@@ -97,7 +109,119 @@ def test_the_kernels_are_used_and_give_a_plain_passs_scores_and_gradients(family
         with torch.autocast(GPU.type, torch.bfloat16):
             rough = plain_scores(plain.to(GPU), examples())
         most = 1.5 * (scores_and_gradient(plain, rough)[1] - theirs).norm()
+    print("ERR", family, (ours - theirs).norm() / theirs.norm(), (scores - expected).abs().max())
+    with torch.autocast(GPU.type, torch.bfloat16):
+        rough = plain_scores(plain.to(GPU), examples())
+    print("ERR stock", (scores_and_gradient(plain, rough)[1] - theirs).norm() / theirs.norm())
     assert (ours - theirs).norm() < most
+
+
+def relative_errors(scorer, plain, rows):
+    """Of the scores and of the gradient, against a plain pass in fp32 on the CPU."""
+    ours = scores_and_gradient(scorer.model, scorer(packed_batch(rows).to(GPU)))
+    theirs = scores_and_gradient(plain, plain_scores(plain, rows))
+    return [((a - b).norm() / b.norm()).item() for a, b in zip(ours, theirs, strict=True)]
+
+
+@pytest.fixture
+def before_ampere(monkeypatch):
+    """Take the paths of a T4, which has no bf16, no FlashAttention and no products into fp32."""
+    for home in (linear, varlen, kv_cache, builder):
+        monkeypatch.setattr(home, "is_ampere", lambda device: False)
+
+
+@pytest.mark.parametrize("gpu", ["this", "before_ampere"])
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_in_fp16_the_kernels_are_five_times_as_near_to_a_plain_pass(family, gpu, request, caplog):
+    if gpu != "this":
+        request.getfixturevalue(gpu)
+    scores, gradient = relative_errors(scorer := fast(family, torch.float16), build(family), examples())
+    assert scores < 4e-4 and gradient < 4e-3
+    assert scorer.attention is VarlenAttention and our_warnings(caplog) == []
+
+
+@not_rehearsed  # a CPU has no backward pass for it
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_soft_caps_and_sinks_go_through_flexattention_at_any_length(family, caplog):
+    settings = {"head_dim": 16} | ({"num_local_experts": 2} if family == "gpt_oss" else {})  # so that all are chosen
+    scorer = fast(family, torch.float16, build(family, **settings))
+    assert scorer.attention is FlexAttention and our_warnings(caplog) == []
+    for number, rows in enumerate(varied_batches()):
+        with torch.compiler.set_stance("fail_on_recompile" if number > 2 else "default"):
+            scores, gradient = relative_errors(scorer, build(family, **settings), rows)
+        assert scores < 4e-4 and gradient < 4e-3
+
+
+@not_rehearsed
+def test_experts_multiply_in_bf16(monkeypatch, caplog):
+    scorer, seen, grouped_mm = fast("qwen3_moe", model=build("qwen3_moe", num_experts=2)), set(), F.grouped_mm
+    monkeypatch.setattr(F, "grouped_mm", lambda a, b, **rest: seen.add(b.dtype) or grouped_mm(a, b, **rest))
+    scores, gradient = relative_errors(scorer, build("qwen3_moe", num_experts=2), examples())
+    assert seen == {torch.bfloat16} and scores < 2e-3 and gradient < 0.03 and our_warnings(caplog) == []
+
+
+@pytest.mark.parametrize(("family", "weights"), [("gpt2", "fp32"), ("qwen3", "fp32"), ("llama", "lora")])
+def test_cuda_graphs_give_a_plain_passs_scores_and_gradients_as_the_weights_change(family, weights, caplog):
+    model, plain = made(family, weights)
+    for weight in (weight for weight in model.parameters() if weight.dtype == torch.bfloat16):
+        weight.data = weight.data.half()
+    body = captured.captured_body(scorer := fast(family, torch.float16, model))
+    assert body and our_warnings(caplog) == []
+    for _ in range(2):
+        scorer.zero_grad(), plain.zero_grad()
+        body.start_step()
+        for rows in varied_batches():
+            (expected := plain_scores(plain, rows)).mean().backward()
+            with torch.no_grad():
+                scores = scorer(body.with_states(packed_batch(rows).to(GPU)))
+            torch.testing.assert_close(scores.cpu(), expected.detach(), rtol=1e-3, atol=0.01)
+            scorer(body.with_states(packed_batch(rows).to(GPU))).mean().backward()
+        assert (all_gradients(model) - all_gradients(plain)).norm() < 5e-3 * all_gradients(plain).norm()
+        for weight in (weight for side in (model, plain) for weight in side.parameters() if weight.requires_grad):
+            weight.data.mul_(0.75)
+
+
+@not_rehearsed
+def test_a_model_that_makes_the_host_wait_gets_no_graphs_and_still_trains_and_samples(caplog):
+    scorer = fast("llama")
+    scorer.model.model.norm.register_forward_pre_hook(lambda layer, inputs: inputs[0].sum().item() and None)
+    assert captured.captured_body(scorer) is None
+    SamplingEngine(scorer, Sampling(max_new_tokens=16), [2], VOCABULARY).sample([[5, 6]], 2, [[0]])
+    assert ["synchronizing" in warning for warning in our_warnings(caplog)] == [True, True]
+    assert relative_errors(scorer, build("llama"), examples())[1] < 0.02
+
+
+@not_rehearsed
+def test_fsdp_on_one_rank_of_nccl_gives_a_plain_passs_scores_and_gradients(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    ranks, source, device = join_ranks(), build("llama"), torch.device("cuda", 0)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+    try:
+        speed_up_layers(model := deepcopy(source).to("meta"), device, torch.bfloat16)
+        sharding.shard(scorer := Scorer(model, torch.bfloat16), blocks(model), torch.bfloat16, ranks)
+        sharding.scatter_into(model, source, ranks)
+        choose_packing(scorer, "packed", 64)
+        install(scorer, *FUSED_LAYERS, *ATTENTION_AND_HEAD)
+        for rows in (examples()[:1], examples()[1:]):
+            scorer(packed_batch(rows).to(GPU)).sum().backward()
+        ours = torch.cat([weight.grad.full_tensor().flatten().cpu() for weight in model.parameters()])
+    finally:
+        dist.destroy_process_group()
+    plain_scores(source, examples()).sum().backward()
+    assert (ours - all_gradients(source)).norm() < 0.02 * ours.norm() and our_warnings(caplog) == []
+
+
+@not_rehearsed
+def test_whole_rows_of_a_delta_net_train_even_if_the_librarys_backward_pass_raises():
+    if not find_spec("fla"):
+        pytest.skip("needs flash-linear-attention")
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    scorer, plain = Scorer(build("qwen3_5_text", **sizes).to(GPU), torch.bfloat16), build("qwen3_5_text", **sizes)
+    install(scorer, "flash-linear-attention", config=Config())
+    scorer(scorer.batch_of(examples())).sum().backward()
+    state_passing.use_plain_delta_rule(plain.model.layers[0].linear_attn)
+    plain_scores(plain, examples()).sum().backward()
+    assert torch.cosine_similarity(all_gradients(scorer), all_gradients(plain), 0) > 0.98
 
 
 def test_delta_nets_in_fp32_give_a_plain_passs_scores_and_gradients(caplog):
@@ -112,7 +236,7 @@ def test_delta_nets_in_fp32_give_a_plain_passs_scores_and_gradients(caplog):
 def test_the_fused_layers_add_up_gradients_and_compile_nothing_for_new_shapes(weights, compiled_anew, caplog):
     model, plain = made("qwen3", weights)
     scorer, batches = fast("qwen3", model=model), (examples(), examples()[1:], examples()[:1])
-    assert our_warnings(caplog) == [] and scorer.kernels is fused_kernels() and rotary.FUSED
+    assert our_warnings(caplog) == [] and scorer.kernels == fused_kernels() and rotary.FUSED
     with torch.compiler.set_stance("fail_on_recompile"):
         for rows in batches:
             scorer(packed_batch(rows).to(GPU)).sum().backward()
@@ -128,14 +252,16 @@ def test_the_fused_layers_add_up_gradients_and_compile_nothing_for_new_shapes(we
 @pytest.mark.parametrize("mode", ["sft", "dpo", "kto"])
 def test_the_host_does_not_wait_inside_a_step(mode):
     trainer, step = trainer_and_step(fast("llama"), mode)
-    trainer.queue(trainer.prepare(step), 1e-3)  # the first makes the optimizer's state
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        queued = trainer.queue(trainer.prepare(step), 1e-3)
-        with pytest.raises(RuntimeError, match="synchroniz"):
-            trainer.read(queued)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    trainer.executor.may_capture = mode != "sft"
+    with trainer.executor.training():
+        trainer.queue(trainer.prepare(step), 1e-3)  # the first makes the optimizer's state and the graphs
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            queued = trainer.queue(trainer.prepare(step), 1e-3)
+            with pytest.raises(RuntimeError, match="synchroniz"):
+                trainer.read(queued)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 @not_rehearsed
@@ -150,16 +276,30 @@ def test_a_pinned_copy_arrives_whole_though_its_source_is_gone(monkeypatch):
 @pytest.mark.parametrize("family", ["gpt2", "mistral", "qwen3_5_text"])
 def test_continuous_batching_samples_what_generate_samples(family, caplog):
     def draw(scorer):
-        sampler = SamplingEngine(
-            scorer, Sampling(max_new_tokens=10, batch_tokens=100), list(range(100, 200)), VOCABULARY
-        )
-        drawn = sampler.sample([example.prompt for example in examples()], 4, [[0], [1], [2]])
-        return [sample for own in drawn for sample in own]
+        settings = Sampling(max_new_tokens=100, batch_tokens=5 * (311 + 1536 * (family == "qwen3_5_text")))
+        sampler = SamplingEngine(scorer, settings, list(range(100, 112)), VOCABULARY)
+        return [turn for own in sampler.sample(test_fixed_step.PROMPTS, 3, test_fixed_step.SEEDS) for turn in own]
 
-    for ours, plain in zip(draw(fast(family, torch.float32)), draw(Scorer(build(family).to(GPU))), strict=True):
+    scorer = fast(family, torch.float32)
+    for ours, plain in zip(draw(scorer), draw(Scorer(build(family).to(GPU))), strict=True):
         assert (ours.ids, ours.finished) == (plain.ids, plain.finished)
         assert ours.logprobs == pytest.approx(plain.logprobs, rel=1e-4)
-    assert our_warnings(caplog) == []
+    assert our_warnings(caplog) == [] and (REHEARSED or scorer.captures_decoding)
+
+
+@pytest.mark.parametrize(("family", "weights"), [("qwen3", "fp32"), ("llama", "lora"), ("qwen3_moe", "fp32")])
+def test_samples_in_bf16_have_a_plain_passs_log_probabilities_as_the_weights_change(family, weights, caplog):
+    model, plain = made(family, weights)
+    settings, budget = Sampling(max_new_tokens=100), SamplingBudget(4096, copies_weights=True)
+    sampler = SamplingEngine(scorer := fast(family, model=model), settings, list(range(100, 112)), VOCABULARY, budget)
+    for _ in range(2):
+        drawn = sampler.sample(test_fixed_step.PROMPTS, 3, test_fixed_step.SEEDS)
+        turns = [turn for own in drawn for turn in own]
+        errors = [abs(sum(t.logprobs) - plain_log_prob(plain, t.input.ids, t.ids).item()) for t in turns]
+        assert sum(errors) < 0.01 * sum(len(turn.ids) for turn in turns)
+        for weight in (weight for side in (model, plain) for weight in side.parameters() if weight.requires_grad):
+            weight.data.mul_(0.75)
+    assert our_warnings(caplog) == [] and (REHEARSED or scorer.captures_decoding)
 
 
 def test_greedy_completions_in_bf16_are_likely_ones(caplog):
@@ -182,6 +322,16 @@ def test_a_whole_run_in_bf16_follows_the_padded_one_in_fp32(mode, run, caplog):
     ours = run(*usual, "train.precision=bf16", "train.micro_tokens=200", rows=rows)
     assert_same_curves(ours, run(*usual, "train.layout=padded", rows=rows), rel=0.02)
     assert "is not used" not in caplog.text and ours.summary["layout"] == "packed"
+
+
+@not_rehearsed
+@pytest.mark.parametrize("adapter", [[], ["model.lora.rank=4"]], ids=["all weights", "lora"])
+def test_before_ampere_auto_trains_in_fp16_and_resumes(adapter, before_ampere, run, stop_at, caplog):
+    usual = ("train.lr=1e-4", "train.batch_size=4", "train.save_every=2", *adapter)
+    stop_at(3, *usual, "train.precision=auto")
+    ours = run(*usual, "train.precision=auto", folder="stopped")
+    assert_same_curves(ours, run(*usual, "train.layout=padded"), rel=5e-3)
+    assert ours.summary["inputs"]["train.precision"] == "fp16" and "is not used" not in caplog.text
 
 
 @pytest.mark.parametrize("kl", ["sampled", "exact"])

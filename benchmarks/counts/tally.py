@@ -31,7 +31,7 @@ class Tally:
             if min(*left.shape[-2:], right.shape[-1]) > THIN:
                 return
             name = "thin products"
-        elif "varlen_attn" in name:
+        elif "flash_attention" in name:
             return
         elif name in _GATHERS:  # only the rows that it picks
             moved = outputs * 2

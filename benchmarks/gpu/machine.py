@@ -49,7 +49,7 @@ def measured() -> Iterator[dict[str, float]]:
         figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9 - figures["left_by_earlier_jobs_gb"]
         figures["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
     else:
-        figures["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        figures["peak_gb"] = figures["reserved_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     release()
 
 

@@ -13,25 +13,31 @@ import torch
 import train
 from benchmarks import rows, synthetic
 from benchmarks.gpu.machine import measured
-from benchmarks.profile import profiled, time_by_kind, timed
-from benchmarks.sides import Workload, overrides, read_curves
+from benchmarks.profile import kernel_times, profiled, time_by_kind, timed
+from benchmarks.sides import Workload, overrides, read_run
 from pipeline import fit, job
 from pipeline.evaluation import examples
 from trainers.models.files import ModelFiles
 from trainers.training.sequence_trainer import SequenceTrainer
 
-CHECKED_PAIRS = 6
+_CHECKED_ROWS = 6
 _LONGEST_KERNELS = 25
 
 
-def write_inputs(name: str, folder: str, pairs: int, max_length: int, scale: float) -> dict[str, Any]:
-    """Write model/, pairs.jsonl, and its first rows as check.jsonl."""
-    root = Path(folder)
-    model = synthetic.write_model(name, root / "model", "cuda" if torch.cuda.is_available() else "cpu")
-    files, made_up = ModelFiles(str(model), "the model"), synthetic.write_pairs(root / "all.jsonl", 3 * pairs, scale)
-    drawn = rows.draw_pairs([made_up], pairs, files.tokenizer(), max_length)
-    rows.write_rows(root / "pairs.jsonl", drawn.rows)
-    rows.write_rows(root / "check.jsonl", drawn.rows[:CHECKED_PAIRS])
+def write_inputs(workload: dict[str, Any], count: int, scale: float) -> dict[str, Any]:
+    """Write the model, which its folder's name stands for, the rows, and beside them the first ones as check.jsonl."""
+    work = Workload(**workload)
+    model, file = Path(work.model), Path(work.file)
+    if not model.exists():
+        synthetic.write_model(model.name, model, "cuda" if torch.cuda.is_available() else "cpu")
+    file.parent.mkdir(exist_ok=True)
+    files, made_up = ModelFiles(str(model), "the model"), synthetic.write_pairs(file, 3 * count, scale)
+    drawn = rows.draw_pairs(
+        [made_up], count, files.tokenizer(), work.max_length - work.new_tokens * (work.mode == "grpo")
+    )
+    others = {"sft": rows.targets(drawn.rows), "grpo": [{"prompt": row["prompt"]} for row in drawn.rows]}
+    rows.write_rows(file, table := others.get(work.mode, drawn.rows))
+    rows.write_rows(file.with_name("check.jsonl"), table[:_CHECKED_ROWS])
     return {
         "parameters": files.weights(torch.float32, empty=True).num_parameters(),
         "prompt_tokens": sum(len(example.prompt) for example in drawn.examples),
@@ -53,26 +59,22 @@ def _command(workload: dict[str, Any], settings: Sequence[str], folder: Path) ->
 
 
 def run(workload: dict[str, Any], settings: Sequence[str] = ()) -> dict[str, Any]:
-    seconds: dict[str, float] = {}
+    seconds = {"reference": 0.0}
     with TemporaryDirectory() as scratch:
         with measured() as figures, timed(examples, "score_reference", "reference", seconds):
             summary = _command(workload, settings, Path(scratch))
-        curves = read_curves(Path(scratch) / "run")
+        curves = read_run(Workload(**workload), Path(scratch) / "run")
     times = {"reference_seconds": seconds["reference"], "step_seconds": summary["work"]["seconds"]}
     return times | figures | curves | {"layout": summary["layout"], "estimate": summary.get("memory")}
 
 
 def profile(workload: dict[str, Any]) -> dict[str, Any]:
-    """Where the second step's time goes: by kind of operation, and in the longest kernels."""
+    """Where the second step's time on the device goes: by kind of operation, and in the longest kernels."""
     profiler, on_gpu = torch.profiler.profile(), torch.cuda.is_available()
     with patch.object(SequenceTrainer, "queue", profiled(SequenceTrainer.queue, profiler)):
         run(workload, ["train.max_steps=2"])
     events = profiler.key_averages()
-    kernels = [
-        (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event.count, event.key)
-        for event in events
-        if event.device_type.name == ("CUDA" if on_gpu else "CPU") and not event.is_user_annotation
-    ]
+    kernels = kernel_times(events, on_gpu)
     if not kernels:
         sys.exit("The profiler recorded no kernel. On a GPU it needs CUPTI, and the right to use it.")
     longest = sorted(kernels, reverse=True)[:_LONGEST_KERNELS]

@@ -4,16 +4,17 @@ Nothing is timed while the tests run. They share the GPU only with the check tha
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu import suite
 from benchmarks.gpu.report import Failure, Figures, Report
 from benchmarks.gpu.worker import Worker
-from benchmarks.sides import AGREEMENT, Tuning, Workload, largest_gap, our_warnings
+from benchmarks.sides import AGREEMENT, GROUPED, Tuning, Workload, largest_gap, our_warnings
 
 TESTS = "tests/test_gpu.py"
 _OURS, _THEIRS = "benchmarks.gpu.ours", "benchmarks.gpu.theirs"
@@ -25,31 +26,41 @@ _CHECKED_LR = 1e-6
 @dataclass(frozen=True)
 class Race:
     name: str
+    mode: str
     model: str  # of `benchmarks.synthetic`
-    pairs: int
+    rows: int
     batch_size: int
     first_micro_batch: int  # TRL's
-    agreed_by: float  # as shares of the whole time
-    raced_by: float
+    raced_by: float  # as a share of the whole time
+    lora_rank: int = 0
+    in_fp32_too: bool = False  # whether the sides are also compared in fp32, where rounding can hide no difference
     max_length: int = 512
+    new_tokens: int = 256
     scale: float = 1.0  # of HH's lengths
 
 
+# The most telling come first.
 RACES = (
-    Race("dense", "random-1b", 512, 64, 16, agreed_by=0.45, raced_by=0.66),
-    Race("hybrid", "random-hybrid-0.8b", 256, 64, 16, agreed_by=0.55, raced_by=0.84),
+    Race("DPO", "dpo", "random-0.6b", 512, 8, 8, raced_by=0.56, in_fp32_too=True),
+    Race("GRPO", "grpo", "random-0.6b", 16, 8, 16, raced_by=0.66, max_length=768),
+    Race("SFT", "sft", "random-0.6b", 512, 8, 8, raced_by=0.72),
+    Race("LoRA", "dpo", "random-1b", 384, 8, 8, raced_by=0.79, lora_rank=16),
+    Race("large batch", "dpo", "random-1b", 384, 64, 16, raced_by=0.87),
+    Race("hybrid", "dpo", "random-hybrid-0.8b", 128, 8, 8, raced_by=0.96),
 )
+_SHRUNK: dict[str, Any] = {"rows": 8, "batch_size": 4, "first_micro_batch": 2, "max_length": 64, "new_tokens": 16}
 REHEARSED_RACES = tuple(
-    replace(race, model=model, pairs=8, batch_size=4, first_micro_batch=2, max_length=64, scale=0.05)
-    for race, model in zip(RACES, ("random-tiny", "random-hybrid-tiny"), strict=True)
+    replace(race, model="random-hybrid-tiny" if "hybrid" in race.model else "random-tiny", scale=0.05, **_SHRUNK)
+    for race in RACES
 )
-_TESTED_BY, _PLANNED_BY = 0.5, 0.96  # the rest is for clearing up
+_AGREED_BY, _DONE_BY = 0.48, 0.98  # the rest is for clearing up
+PROFILED = ("DPO", "large batch")
 # A race's name, and the settings with which its plan is checked.
 PLANS = {
-    "AdamW": ("dense", []),
-    "QLoRA": ("dense", ["model.quantization=nf4", "model.lora.rank=16"]),
-    "adamw_8bit": ("dense", ["train.optimizer=adamw_8bit"]),
-    "adamw_bf16": ("dense", ["train.optimizer=adamw_bf16"]),
+    "AdamW": ("large batch", []),
+    "QLoRA": ("large batch", ["model.quantization=nf4", "model.lora.rank=16"]),
+    "adamw_8bit": ("large batch", ["train.optimizer=adamw_8bit"]),
+    "adamw_bf16": ("large batch", ["train.optimizer=adamw_bf16"]),
     "hybrid": ("hybrid", []),
 }
 
@@ -63,7 +74,7 @@ class Stages:
 
     def run(self, rehearsal: bool) -> None:
         self.theirs.start(f"{_THEIRS}:warm_up")
-        with self.stage("machine", _TESTED_BY) as (figures, until):
+        with self.stage("machine", _AGREED_BY) as (figures, until):
             figures |= self.ours.call(until, "benchmarks.gpu.machine:describe")
             self.machine, figures["result"] = figures, figures["device"]
             if figures["device"] == "cpu" and not rehearsal:
@@ -78,13 +89,15 @@ class Stages:
             self.prepare(race)
         self.finish_tests(testers)
         for race in races.values():
-            if self.needs(f"{race.name} inputs", f"{race.name} profile and race"):
-                self.profile(race)
-                self.race(race)
+            self.race(race)
         self.theirs.stop()
+        later = {f"{name} profile": (name, partial(self.profile, races[name])) for name in PROFILED}
         for name, (race_name, settings) in PLANS.items():
-            if self.needs(f"{race_name} inputs", f"plan for {name}") and self.has_time_for_plan(name):
-                self.plan(name, races[race_name], settings)
+            later[f"plan for {name}"] = race_name, partial(self.plan, races[race_name], settings)
+        for name, (race_name, work) in later.items():
+            if self.needs(f"{race_name} inputs", name) and self.has_time_for(name, later):
+                with self.stage(name, _DONE_BY) as (figures, until):
+                    work(figures, until)
 
     @contextmanager
     def stage(self, name: str, share: float) -> Iterator[tuple[Figures, float]]:
@@ -121,7 +134,7 @@ class Stages:
         return testers
 
     def finish_tests(self, testers: list[Worker]) -> None:
-        with self.stage("tests", _TESTED_BY) as (figures, until):
+        with self.stage("tests", _AGREED_BY) as (figures, until):
             tests, problems = figures.setdefault("tests", {}), []
             for tester in testers:
                 try:
@@ -142,23 +155,22 @@ class Stages:
             if problems or not passed:
                 raise Failure("\n".join(problems) or "No test ran.")
 
-    def workload(self, race: Race, rows: str = "pairs", **changes: Any) -> dict[str, Any]:
-        folder = self.scratch / race.name
-        model, file = str(folder / "model"), str(folder / f"{rows}.jsonl")
-        return asdict(Workload("dpo", model, file, race.batch_size, race.max_length, self.machine["bf16"])) | changes
+    def workload(self, race: Race, rows: str = "rows", **changes: Any) -> dict[str, Any]:
+        model, file = str(self.scratch / race.model), str(self.scratch / race.name / f"{rows}.jsonl")
+        workload = Workload(race.mode, model, file, race.batch_size, race.max_length, self.machine["bf16"])
+        return asdict(workload) | {"lora_rank": race.lora_rank, "new_tokens": race.new_tokens} | changes
 
     def prepare(self, race: Race) -> None:
         """Write a race's inputs, and check that the sides agree. If they do not with Liger, they may without."""
-        with self.stage(f"{race.name} inputs", race.agreed_by) as (figures, until):
-            arguments = (race.model, str(self.scratch / race.name), race.pairs, race.max_length, race.scale)
-            figures |= {"model": race.model, "pairs": race.pairs, "batch_size": race.batch_size}
-            figures |= self.ours.call(until, f"{_OURS}:write_inputs", *arguments)
+        with self.stage(f"{race.name} inputs", _AGREED_BY) as (figures, until):
+            figures |= {name: getattr(race, name) for name in ("mode", "model", "rows", "batch_size", "lora_rank")}
+            figures |= self.ours.call(until, f"{_OURS}:write_inputs", self.workload(race), race.rows, race.scale)
         if not self.needs(f"{race.name} inputs", f"{race.name} agreement"):
             return
         has_liger = "liger-kernel" in self.machine["versions"]
         for liger in (True, False) if has_liger else (False,):
             name = f"{race.name} agreement{'' if liger else ' without Liger'}"
-            with self.stage(name, race.agreed_by) as (figures, until):
+            with self.stage(name, _AGREED_BY) as (figures, until):
                 self.agree(race, liger, figures, until)
                 self.liger[race.name] = liger
             if self.report.passed(name):
@@ -168,22 +180,23 @@ class Stages:
                 return
 
     def agree(self, race: Race, liger: bool, figures: Figures, until: float) -> None:
-        """In fp32, where a difference cannot hide in rounding, and then in bf16."""
         if self.theirs.job:
             self.theirs.result(until)
-        side_by_side = self.machine.get("memory_gb", _ROOM_FOR_BOTH_GB) >= _ROOM_FOR_BOTH_GB
-        for precision in ("fp32", "bf16") if self.machine["bf16"] else ("fp32",):
-            workload = self.workload(
-                race, "check", batch_size=2, lr=_CHECKED_LR, shuffle=False, bf16=precision == "bf16"
-            )
-            their_job = (f"{_THEIRS}:run", workload, asdict(Tuning(liger=liger)))
+        replays = race.mode == "grpo"  # TRL then trains on our samples
+        side_by_side = self.machine.get("memory_gb", _ROOM_FOR_BOTH_GB) >= _ROOM_FOR_BOTH_GB and not replays
+        for precision in ["fp32"] * race.in_fp32_too + ["bf16"] if self.machine["bf16"] else ["fp32"]:
+            settings = {"batch_size": 2, "lr": _CHECKED_LR, "shuffle": False, "bf16": precision == "bf16"}
+            settings |= {"same_samples": str(self.scratch / "samples.jsonl"), "new_tokens": 16} if replays else {}
+            workload = self.workload(race, "check", **settings)
+            their_job = (f"{_THEIRS}:run", workload, asdict(Tuning(8 if replays else 1, liger=liger)))
             if side_by_side:
                 self.theirs.start(*their_job)
             ours = self.run_ours(until, "run", workload)
             theirs = self.theirs.result(until) if side_by_side else self.theirs.call(until, *their_job)
             if theirs is None:
                 raise Failure("TRL ran out of memory on a single pair.")
-            gap = largest_gap(ours["losses"] + ours["norms"], theirs["losses"] + theirs["norms"])
+            offset = float(race.mode == "grpo")  # its loss is about 0, so that gap is taken as an absolute one
+            gap = largest_gap(*([loss + offset for loss in run["losses"]] + run["norms"] for run in (ours, theirs)))
             figures[precision] = {"gap": gap, "preftune": ours, "TRL": theirs}
             figures["result"] = f"{figures.get('result', '')} They differ by {gap:.3%} in {precision}.".strip()
             if not gap < AGREEMENT[precision]:
@@ -192,10 +205,9 @@ class Stages:
     def run_ours(self, until: float, job: str, *arguments: Any) -> Figures:
         return self.ours.call(until, f"{_OURS}:{job}", *arguments) | {"warnings": our_warnings(self.ours.output())}
 
-    def profile(self, race: Race) -> None:
-        with self.stage(f"{race.name} profile", race.raced_by) as (figures, until):
-            figures |= self.run_ours(until, "profile", self.workload(race))
-            figures["result"] = f"A step is {figures['busy_ms']:.0f} ms in {figures['launches']} kernels."
+    def profile(self, race: Race, figures: Figures, until: float) -> None:
+        figures |= self.run_ours(until, "profile", self.workload(race))
+        figures["result"] = f"A step is {figures['busy_ms']:.0f} ms in {figures['launches']} kernels."
 
     def race(self, race: Race) -> None:
         if race.name not in self.liger:
@@ -219,33 +231,32 @@ class Stages:
                 longest = max(longest, time.monotonic() - started)
                 return trial and training_seconds(trial)
 
-            search(Tuning(race.first_micro_batch, grouped=True, liger=self.liger[race.name]), race.batch_size, seconds)
+            start = Tuning(race.first_micro_batch, grouped=race.mode in GROUPED, liger=self.liger[race.name])
+            search(start, Workload(**self.workload(race)), seconds)
             if "speed" not in figures:
                 raise Failure("TRL finished no run.")
 
-    def has_time_for_plan(self, name: str) -> bool:
-        """The first is always tried, and a later one if twice the quickest so far would fit."""
-        taken = [stage["seconds"] for title, stage in self.report.stages.items() if title.startswith("plan for")]
-        if taken and self.report.elapsed + 2 * min(taken) > _PLANNED_BY * self.seconds:
-            self.report.not_run.append(f"The plan for {name}, for want of time.")
+    def has_time_for(self, name: str, alike: Iterable[str]) -> bool:
+        """Whether twice the quickest of the stages like this one would fit, or else whether any time is left."""
+        taken = [self.report.stages[title]["seconds"] for title in alike if title in self.report.stages]
+        if self.report.elapsed + 2 * min(taken, default=0) > _DONE_BY * self.seconds:
+            self.report.not_run.append(f"The {name}, for want of time.")
             return False
         return True
 
-    def plan(self, name: str, race: Race, settings: list[str]) -> None:
-        with self.stage(f"plan for {name}", _PLANNED_BY) as (figures, until):
-            figures["settings"] = settings
-            figures |= self.run_ours(until, "plan", self.workload(race), [*settings, "train.max_steps=2"])
-            figures["result"] = " ".join(
-                f"{key} is {figures['planned'][key]:.2f} against {figures['measured'][key]:.2f} ({error:+.0%})."
-                for key, error in figures["error_of"].items()
-            )
+    def plan(self, race: Race, settings: list[str], figures: Figures, until: float) -> None:
+        figures["settings"] = settings
+        figures |= self.run_ours(until, "plan", self.workload(race), [*settings, "train.max_steps=2"])
+        figures["result"] = " ".join(
+            f"{key} is {figures['planned'][key]:.2f} against {figures['measured'][key]:.2f} ({error:+.0%})."
+            for key, error in figures["error_of"].items()
+        )
 
 
-def search(start: Tuning, batch_size: int, seconds: Callable[[Tuning], float | None]) -> None:
-    """Try TRL's settings: other micro-batches while they gain, a precomputed reference, and the best once more.
+def search(start: Tuning, workload: Workload, seconds: Callable[[Tuning], float | None]) -> None:
+    """Try TRL's settings: a precomputed reference, and other micro-batches while they gain.
 
-    `seconds` gives None for a run that does not fit or finds no time. The last run is there because the first may have
-    paid for fresh memory and for kernels of new shapes.
+    `seconds` gives None for a run that does not fit or finds no time. A whole step that fits is not divided.
     """
     times: dict[Tuning, float] = {}
 
@@ -255,25 +266,27 @@ def search(start: Tuning, batch_size: int, seconds: Callable[[Tuning], float | N
             times[tuning] = taken
         return taken is not None and (best is None or taken < best)
 
-    def walk(factor: float) -> bool:
-        """Returns whether any step gained. Until one fits, smaller ones are tried."""
+    def walk(start: Tuning, factor: float) -> bool:
+        """Returns whether any step gained."""
         size, gained = start.micro_batch, False
-        while 1 <= (size := int(size * factor)) <= batch_size:
+        while 1 <= (size := int(size * factor)) <= workload.sequences:
             if gains(replace(start, micro_batch=size)):
                 gained = True
-            elif times:
+            else:
                 break
         return gained
 
-    if not (gains(start) and walk(2)):
-        walk(0.5)
-    if times:
-        gains(replace(min(times, key=times.__getitem__), precomputed=True))
-        gains(min(times, key=times.__getitem__))
+    while start.micro_batch and not gains(start):
+        start = replace(start, micro_batch=start.micro_batch // 2)
+    if times and workload.mode == "dpo":
+        gains(replace(start, precomputed=True))
+    if times and start.micro_batch < workload.sequences and not walk(best := min(times, key=times.__getitem__), 2):
+        walk(best, 0.5)
 
 
 def training_seconds(run: Figures) -> float:
-    return run["reference_seconds"] + run["step_seconds"]
+    """In GRPO, for each sampled token."""
+    return (run["reference_seconds"] + run["step_seconds"]) / run.get("sampled_tokens", 1)
 
 
 def comparison(ours: Figures, trials: list[Figures]) -> Figures:
@@ -282,6 +295,6 @@ def comparison(ours: Figures, trials: list[Figures]) -> Figures:
     if not runs:
         return {}
     fastest, live = runs[0], next(run for run in runs if not run["reference_seconds"])
-    speed, memory = training_seconds(fastest) / training_seconds(ours), ours["peak_gb"] / live["peak_gb"]
+    speed, memory = training_seconds(fastest) / training_seconds(ours), ours["reserved_gb"] / live["reserved_gb"]
     result = f"{speed:.2f} times the speed of TRL ({fastest['settings']}), in {memory:.2f} of its memory."
     return {"speed": speed, "memory": memory, "result": result}

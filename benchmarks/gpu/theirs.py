@@ -40,9 +40,9 @@ def _train(workload: Workload, tuning: Tuning, scratch: str) -> dict[str, Any]:
 
         stand_ins.stand_in_for_liger()
     trainer = peer.make_trainer(workload, tuning, peer.load_rows(workload, scratch), Path(scratch))
-    if tuning.liger and trainer.ref_model is not None:  # the trainer gives them to the policy alone
+    if tuning.liger and getattr(trainer, "ref_model", None) is not None:  # the trainer gives them to the policy alone
         apply_liger_kernel(trainer.ref_model, trainer.args.liger_kernel_config)
-    figures = peer.take_steps(trainer)
+    figures = peer.take_steps(trainer, workload)
     fused = sum("liger_kernel" in str(getattr(layer.forward, "__module__", "")) for layer in trainer.model.modules())
     if tuning.liger and not fused:  # it passes over a family that it does not know in silence
         raise RuntimeError("Liger replaced no layer of this model.")

@@ -50,6 +50,7 @@ class PackedBatch(Batch):
     forest: Forest
     position_ids: Tensor  # [1, tokens] each token's depth in the forest
     needed: Tensor  # the distinct indices in `predictors` and `ends`
+    states: Tensor | None = None  # [1, tokens or more, width] the final hidden states, if they are known already
 
 
 @dataclass

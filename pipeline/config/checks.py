@@ -101,6 +101,8 @@ def _training_problems(config: Config) -> Iterator[str]:
             yield f"Weights in {kind} cannot be trained. Set model.lora.rank=16 to train adapters beside them."
         if config.parallel == "fsdp":
             yield f"parallel=fsdp cannot shard weights in {kind}. Set parallel=ddp, or leave model.quantization out."
+    if (train.precision, train.optimizer) == ("fp16", "adamw_bf16"):
+        yield "train.optimizer=adamw_bf16 does not go with train.precision=fp16. Set train.optimizer=adamw_8bit."
     betas = train.betas
     if len(betas) != 2 or not all(isinstance(beta, float) and 0 <= beta < 1 for beta in betas):
         yield f"train.betas={betas} is impossible. Give two numbers from 0 to below 1, as in 'train.betas=[0.9,0.95]'."

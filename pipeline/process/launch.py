@@ -60,12 +60,12 @@ def apply_launch_settings(config: Config) -> None:
     if os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1") != "1":
         raise UserError("Leave out --gradient_accumulation_steps: train.batch_size is the whole step's size.")
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
-    if precision == "bf16" and config.train.precision != "fp32":
-        config.train.precision = "bf16"
+    if precision in ("bf16", "fp16") and config.train.precision in ("auto", precision):
+        config.train.precision = precision
     elif precision != "no":
         raise UserError(
             f"--mixed_precision {precision} does not go with train.precision={config.train.precision}. "
-            "Launch with --mixed_precision no, and set train.precision to fp32 or bf16."
+            "Launch with --mixed_precision no, and set train.precision to fp32, bf16 or fp16."
         )
 
 

@@ -99,7 +99,7 @@ class WorkloadBuilder:
         if files and self.pinned and config.train.precision == "auto":
             return PRECISIONS[self.pinned]
         if self.torch_device is None:
-            return torch.float32 if config.train.precision == "fp32" else torch.bfloat16
+            return PRECISIONS.get(config.train.precision, torch.bfloat16)
         return compute_precision(config, self.torch_device, files)
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:

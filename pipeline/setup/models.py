@@ -8,6 +8,7 @@ from data.errors import UserError
 from pipeline.process.console import activity, say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import ReferenceCounts
+from trainers.models.builder import precision_name
 from trainers.models.files import policy_files, reference_files
 from trainers.models.targets import adapted_counts
 from trainers.models.vocabulary import Vocabulary
@@ -33,9 +34,7 @@ def load_model(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> 
             f"or not in its precision ({precision}), or a chat template has given it other tokens. Restore that, or "
             "start a new run from that run's model/, with model.path in place of continue_from."
         )
-    run.record_input(
-        "train.precision", "bf16" if model.scorer.precision.itemsize == 2 else "fp32", "The precision in use"
-    )
+    run.record_input("train.precision", precision_name(model.scorer.precision), "The precision in use")
     run.record_input(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
     return model, fingerprint
 

@@ -60,7 +60,7 @@ def test_a_planted_wrong_device_and_a_planted_read_are_found(case, seen):
 @pytest.mark.parametrize("case", ["dpo", "reward", "lora", "nf4", "sampling"])
 def test_the_gpus_own_kernels_are_what_runs(case, seen):
     operations = seen(case)["clean"]["operations"]
-    assert {"compiled _norm", "compiled _gate", "compiled _rotated", "_varlen_attn"} <= operations.keys()
+    assert {"compiled _norm", "compiled _gate", "compiled _rotated", "_flash_attention_forward"} <= operations.keys()
     assert ("dequantize_4bit" in operations) == (case == "nf4")
     assert not {"silu", "pow", "_fused_rms_norm"} & operations.keys()
 

@@ -1,12 +1,17 @@
 """Some of a scorer's fast paths. A CPU takes those of a GPU too."""
 
+from itertools import pairwise
+
+import torch
+
 from conf.schema import Config
+from trainers.kernels import varlen
 from trainers.patches.fast_path import install_fast_paths
 from trainers.scoring.fast_paths import FAST_PATHS
 from trainers.scoring.scorer_paths import ScorerSetup
 
 FUSED_LAYERS = ("The fused {}", "The fused rotary embedding")
-ATTENTION_AND_HEAD = ("Variable-length attention", "The fused head")
+ATTENTION_AND_HEAD = ("Variable-length attention", "FlexAttention", "The fused head")
 
 
 def install(scorer, *names, config=None):
@@ -20,3 +25,30 @@ def trim_last_block(scorer):
 
 def fuse_layers(scorer):
     install(scorer, *FUSED_LAYERS)
+
+
+def kernel_as_documented(query, key, value, layout, spec, last=True):
+    """Variable-length attention in plain steps. Its mask is aligned to the last key."""
+    assert query.dtype == key.dtype == value.dtype
+    assert layout.query_bounds.dtype == layout.key_bounds.dtype == torch.int32
+    assert (
+        layout.most_queries >= layout.query_bounds.diff().max() and layout.most_keys >= layout.key_bounds.diff().max()
+    )
+    assert (layout.query_bounds[-1], layout.key_bounds[-1]) == (len(query), len(key))
+    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
+    outputs, bounds = [], (pairwise(part.tolist()) for part in (layout.query_bounds, layout.key_bounds))
+    for (a, b), (c, d) in zip(*bounds, strict=True):
+        distance = torch.arange(b - a)[:, None] + last * (d - c - b + a) - torch.arange(d - c)
+        hidden = (distance < 0) | (distance >= (spec.window or d))
+        with torch.autocast("cpu", enabled=False):
+            logits = torch.einsum("qhd,khd->hqk", query[a:b].float(), key[c:d].float()) * spec.scale
+            weights = logits.masked_fill(hidden, -torch.inf).softmax(2)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, value[c:d].float()))
+    return torch.cat(outputs).to(query.dtype)
+
+
+def stand_in_for_attention(monkeypatch, kernel=kernel_as_documented):
+    """Let a CPU take the attention of an Ampere or later."""
+    monkeypatch.setattr(varlen, "is_ampere", lambda device: True)
+    monkeypatch.setattr(varlen, "flash_kernel", kernel)
+    monkeypatch.setattr(varlen, "efficient_kernel", kernel)

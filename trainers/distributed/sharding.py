@@ -5,7 +5,7 @@ embeddings and gradients are communicated in fp32, so the results match those of
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import torch
@@ -16,6 +16,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, init_device_mesh
 
 from trainers.distributed.ranks import Ranks
+
+Casts = Mapping[Tensor, torch.dtype]  # the tensors that are gathered in another type
 
 
 def is_sharded(root: nn.Module) -> bool:
@@ -69,25 +71,23 @@ def scatter_into(model: nn.Module, source: nn.Module | None, ranks: Ranks) -> No
         dist.broadcast(buffer, 0)
 
 
-def gather_state(state: Mapping[str, Tensor], device: torch.device | None, in_bf16: Set[Tensor]) -> dict[str, Tensor]:
+def gather_state(state: Mapping[str, Tensor], device: torch.device | None, casts: Casts) -> dict[str, Tensor]:
     """Full copies of the tensors on `device`, as parameters. A rank that passes None takes part but keeps nothing.
 
     torch's get_model_state_dict needs more memory: it cannot cast before gathering, and it copies tied weights twice.
     """
     copies: dict[Tensor, Tensor] = {}
     for tensor in dict.fromkeys(state.values()):
-        full = full_tensor(tensor.detach().bfloat16() if tensor in in_bf16 else tensor.detach())
+        full = full_tensor(tensor.detach().to(casts.get(tensor, tensor.dtype)))
         if device:
             copies[tensor] = nn.Parameter(full.to(device), tensor.requires_grad)
     return {name: copies[tensor] for name, tensor in state.items()} if device else {}
 
 
 @torch.no_grad()
-def gather_into(
-    empty: nn.Module | None, model: nn.Module, device: torch.device, in_bf16: Set[Tensor] = frozenset()
-) -> None:
+def gather_into(empty: nn.Module | None, model: nn.Module, device: torch.device, casts: Casts | None = None) -> None:
     """Fill `empty`, a copy of the sharded model without weights. A rank that needs no copy passes None."""
-    weights = gather_state(dict(model.named_parameters(remove_duplicate=False)), device if empty else None, in_bf16)
+    weights = gather_state(dict(model.named_parameters(remove_duplicate=False)), device if empty else None, casts or {})
     if empty:
         for name, weight in weights.items():
             owner, _, leaf = name.rpartition(".")

@@ -4,9 +4,9 @@ Each segment's queries meet the keys of its own path, so the cost follows the se
 the packed row. This form goes a segment at a time, which suits a CPU and any precision.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from data.batching.batches import to_device
 from data.batching.forest import Forest
 from trainers.kernels import chunked
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -98,24 +100,18 @@ class Spans:
         places = to_device(torch.from_numpy(np.concatenate(keys)), device)
         return cls(places, [segment.length for segment in forest.segments], list(map(len, keys)))
 
-    @cached_property
-    def bounds(self) -> list[Tensor]:
-        """The cumulative counts of queries and of keys, which FlashAttention calls cu_seqlens."""
-        sums = (np.cumsum([0, *counts], dtype=np.int32) for counts in (self.query_counts, self.key_counts))
-        return [to_device(torch.from_numpy(part), self.keys.device) for part in sums]
-
 
 class SegmentAttention:
     """Attention for one forest. Its layers share the spans and the masks."""
 
     def __init__(self, forest: Forest) -> None:
         self.forest = forest
-        self._spans: dict[tuple[int | None, int | None], Spans] = {}
+        self._plans: dict[Any, Any] = {}
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         """[1, heads, tokens, head size] -> [1, tokens, heads, head size]"""
-        spans, inputs = self.spans(spec, query.device), [by_token(part) for part in (query, key, value)]
+        spans, inputs = self.plan(Spans.of, spec, query.device), [by_token(part) for part in (query, key, value)]
         if not query.is_cpu:
             return self.by_span(inputs, spec)
         inputs = [part.to(value.dtype) for part in inputs]
@@ -125,7 +121,7 @@ class SegmentAttention:
 
     def by_span(self, inputs: list[Tensor], spec: AttentionSpec) -> Tensor:
         """From queries, keys and values, each [tokens, heads, head size]."""
-        spans = self.spans(spec, inputs[0].device)
+        spans = self.plan(Spans.of, spec, inputs[0].device)
         # One split is cheaper than many slices, as each slice's gradient would have the size of the whole row.
         queries = inputs[0].split(spans.query_counts)
         keys, values = (part.index_select(0, spans.keys).split(spans.key_counts) for part in inputs[1:])
@@ -135,10 +131,11 @@ class SegmentAttention:
             outputs.append(attend(q, k, v, self._mask(q, k.shape[2], spec), spec).transpose(1, 2))
         return torch.cat(outputs, 1)
 
-    def spans(self, spec: AttentionSpec, device: torch.device) -> Spans:
-        if (spec.window, spec.chunk) not in self._spans:
-            self._spans[spec.window, spec.chunk] = Spans.of(self.forest, spec.window, spec.chunk, device)
-        return self._spans[spec.window, spec.chunk]
+    def plan(self, make: Callable[..., T], spec: AttentionSpec, device: torch.device) -> T:
+        """`make(forest, window, chunk, device)`, computed once for the layers of one reach."""
+        if (key := (make, spec.window, spec.chunk)) not in self._plans:
+            self._plans[key] = make(self.forest, spec.window, spec.chunk, device)
+        return self._plans[key]
 
     def _mask(self, query: Tensor, keys: int, spec: AttentionSpec) -> Tensor | None:
         queries = query.shape[2]
@@ -159,7 +156,7 @@ class _ShortAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, attention: SegmentAttention, spec: AttentionSpec, *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*inputs)
-        ctx.spans, ctx.spec = attention.spans(spec, inputs[0].device), spec
+        ctx.spans, ctx.spec = attention.plan(Spans.of, spec, inputs[0].device), spec
         # Without AMX, the kernel multiplies bf16 in small calls of oneDNN, which is slower than fp32.
         dtype = inputs[0].dtype if torch.cpu.get_capabilities().get("amx_bf16") else torch.float32
         with torch.autocast("cpu", enabled=False):

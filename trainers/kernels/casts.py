@@ -1,4 +1,4 @@
-"""Casts to bf16 that are made once: of a weight for all micro-batches of a step, and of an input that layers share."""
+"""Casts that are made once: of a weight for all micro-batches of a step, and of an input that layers share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,10 +12,10 @@ _kept: ContextVar[dict[Tensor, Tensor] | None] = ContextVar("casts", default=Non
 
 
 @contextmanager
-def keeping_casts() -> Iterator[None]:
-    """A context in which no weight changes, so that `cast_weight` may keep its results on a CPU."""
+def keeping_casts(keep: bool = True) -> Iterator[None]:
+    """A context in which no weight changes, so that `cast_weight` may keep its results. Without `keep`, it may not."""
     outer = _kept.get()
-    before = _kept.set({} if outer is None else outer)
+    before = _kept.set(None if not keep else {} if outer is None else outer)
     try:
         yield
     finally:
@@ -25,9 +25,15 @@ def keeping_casts() -> Iterator[None]:
 def cast_weight(weight: Tensor, dtype: torch.dtype, rows: slice | None = None) -> Tensor:
     """A weight, or some of its rows, in `dtype`. It is for use outside autograd."""
     kept = _kept.get()
-    if kept is not None and weight.itemsize > dtype.itemsize and weight.is_cpu and isinstance(weight, nn.Parameter):
+    if kept is not None and weight.itemsize > dtype.itemsize and isinstance(weight, nn.Parameter):
         weight = kept[weight] if weight in kept else kept.setdefault(weight, weight.detach().to(dtype))
     return (weight if rows is None else weight[rows]).to(dtype)
+
+
+def compute_dtype(like: Tensor) -> torch.dtype:
+    """Autocast's type on the tensor's device, or the tensor's own where autocast is off."""
+    kind = like.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else like.dtype
 
 
 def cast_input(hidden: Any) -> Tensor:

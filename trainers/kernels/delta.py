@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from data.batching.forest import Forest, Segment
-from trainers.kernels.head import without_autocast
+from trainers.kernels.compiling import without_autocast
 
-_CHUNK = 64
-_EPSILON = 1e-6  # of the queries' and the keys' norms, as in transformers and flash-linear-attention
+CHUNK = 64
+EPSILON = 1e-6  # of the queries' and the keys' norms, as in transformers and flash-linear-attention
 _MIN_LOG_DECAY = -30.0  # a smaller factor adds nothing in fp32, and would make slow subnormal products
 
 
@@ -31,7 +31,7 @@ def chunks_of(forest: Forest, device: torch.device) -> list[Segment]:
     """Cut the forest into chunks, each of which starts at a root or continues from the end of another chunk."""
     runs, ends = forest.cut_at_branches(), list[int]()
     for run in runs.segments:
-        size = math.ceil(run.length / math.ceil(run.length / _CHUNK))
+        size = math.ceil(run.length / math.ceil(run.length / CHUNK))
         ends += range(run.start + size - 1, run.last, size)
     return runs.cut_after(ends).segments
 
@@ -64,7 +64,7 @@ class _Chunk:
     @classmethod
     def of(cls, inputs: list[Tensor], segment: Segment) -> "_Chunk":
         q, k, v, g, beta = (_rows(part, segment) for part in inputs)
-        q_factor, k_factor = (x.norm(dim=2, keepdim=True).square_().add_(_EPSILON).rsqrt_() for x in (q, k))
+        q_factor, k_factor = (x.norm(dim=2, keepdim=True).square_().add_(EPSILON).rsqrt_() for x in (q, k))
         q, k = q * q_factor.mul_(q.shape[2] ** -0.5), k * k_factor
         total = g.cumsum(1)
         e = total.clamp(min=_MIN_LOG_DECAY).exp_()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.kernels.casts import cast_weight
-from trainers.kernels.head import without_autocast
+from trainers.kernels.compiling import without_autocast
 from trainers.kernels.linear import product, weight_gradient
 
 

@@ -39,7 +39,7 @@ def look_up_in_place(model: PreTrainedModel) -> None:
 
 
 def fp32_placeholder(weight: Tensor) -> Tensor:
-    """A placeholder for a bf16 table that is too large to upcast. `Lookups` reads its `bf16_weight` instead."""
+    """A placeholder for a 16-bit table that is too large to upcast. `Lookups` reads its `narrow_weight` instead."""
     return weight.new_full((), torch.nan, dtype=torch.float32).expand(weight.shape)
 
 
@@ -51,11 +51,11 @@ class Lookups(TorchFunctionMode):
         plain = not any(options.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse"))
         if function is nn.functional.embedding and plain:
             ids, seen = args
-            weight = getattr(seen, "bf16_weight", seen)
+            weight = getattr(seen, "narrow_weight", seen)
             if weight is not seen or gradient_buffer(weight) is not None:
                 return _Lookup.apply(ids, weight, options.get("padding_idx"), seen.dtype)
         if function.__name__ != "__get__":  # any other use of a placeholder needs the whole table
-            args = [item.bf16_weight.float() if hasattr(item, "bf16_weight") else item for item in args]
+            args = [item.narrow_weight.float() if hasattr(item, "narrow_weight") else item for item in args]
         return function(*args, **options)
 
 

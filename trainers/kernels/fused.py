@@ -1,48 +1,19 @@
-"""A block's norms, gated activation and products, fused to make few passes over memory. For a GPU in bf16.
+"""A block's norms, gated activation and products, fused to make few passes over memory. For a GPU in 16 bits.
 
 The forward and backward passes are explicit. The operations between matrix products are compiled as small functions,
 so no code of transformers, peft, FSDP or checkpointing is traced, and a new number of tokens causes no recompilation.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainers.kernels.head import without_autocast
+from trainers.kernels.casts import compute_dtype
+from trainers.kernels.compiling import compiled
 from trainers.kernels.linear import weight_gradient
-
-BF16 = torch.bfloat16
-
-
-@cache
-def _variant(step: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
-    # PyTorch compiles one code object at most eight times, so each signature gets its own copy.
-    return torch.compile(FunctionType(step.__code__.replace(), step.__globals__), dynamic=False)
-
-
-def compiled(step: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function, outside autograd, once for each set of types and widths and for any number of rows.
-
-    The rows are the first dimension of each tensor that has more than one dimension.
-    """
-
-    @wraps(step)
-    def call(*arguments: Any) -> Any:
-        given, signature = list(arguments), list(arguments)
-        for at, part in enumerate(arguments):
-            if isinstance(part, Tensor):
-                given[at], signature[at] = part.detach().contiguous(), (part.dtype, part.shape[part.ndim > 1 :])
-                if part.ndim > 1:
-                    torch._dynamo.maybe_mark_dynamic(given[at], 0)
-        with without_autocast(given[0]):  # a change of autocast state, or a single row, would cause a recompilation
-            return (_variant(step, tuple(signature)) if len(given[0]) > 1 else step)(*given)
-
-    return call
 
 
 def _rows(tensor: Any) -> Any:
@@ -157,7 +128,7 @@ def chained_input(hidden: Any) -> Iterator[None]:
 
 def linear(hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A trained linear layer whose gradients need no separate passes for casting or accumulation."""
-    output, same = _Linear.apply(getattr(hidden, "chained", hidden).to(BF16), weight, bias)
+    output, same = _Linear.apply(getattr(hidden, "chained", hidden).to(compute_dtype(hidden)), weight, bias)
     if hasattr(hidden, "chained") and hidden.requires_grad:
         hidden.chained = same
     return output
@@ -166,7 +137,7 @@ def linear(hidden: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        cast = weight.to(BF16)
+        cast = weight.to(hidden.dtype)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight, cast)
         return nn.functional.linear(hidden, cast, bias).detach(), hidden.detach()
@@ -189,9 +160,9 @@ def adapted(hidden: Tensor, base: nn.Module, down: Tensor, up: Tensor, scale: fl
 
     The adapter's products are added to the base's output, and to its input's gradient, as they are computed.
     """
-    rows = _rows(hidden).to(BF16)
+    rows = _rows(hidden).to(compute_dtype(hidden))
     same, low = _Down.apply(rows, down)
-    output = _Up.apply(base(same if rows.requires_grad else rows).to(BF16), low, up, scale)
+    output = _Up.apply(base(same if rows.requires_grad else rows).to(rows.dtype), low, up, scale)
     return output.view(*hidden.shape[:-1], len(up))
 
 
@@ -200,7 +171,7 @@ class _Down(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        cast = weight.to(BF16)
+        cast = weight.to(rows.dtype)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(rows, weight, cast)
         return rows.detach(), rows @ cast.T
@@ -217,7 +188,7 @@ class _Up(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, output: Tensor, low: Tensor, weight: Tensor, scale: float) -> Tensor:
-        cast = weight.to(BF16)
+        cast = weight.to(low.dtype)
         ctx.save_for_backward(low, weight, cast)
         ctx.scale = scale
         return output.detach().addmm_(low, cast.T, alpha=scale)

@@ -7,19 +7,24 @@ backward pass, and the rest are recomputed. Logits are fp32 in any precision, be
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainers.kernels.casts import cast_input, cast_weight
+from trainers.kernels.casts import cast_weight, compute_dtype
+from trainers.kernels.compiling import compiled, without_autocast
 from trainers.kernels.embeddings import gradient_buffer
 from trainers.kernels.linear import add_product, product_in_fp32, row_multiple
 
-# In elements. On a CPU a tile should stay in the cache; on a GPU it should outweigh its kernel launches.
-TILE = {"cpu": 1 << 20, "gpu": 1 << 27}
+CPU_TILE = 1 << 20  # elements, so that it stays in the cache
+GPU_TILE_WIDTH = 8192  # fixed, since a kernel that is compiled for any width is three times slower
 KEPT = {"cpu": 1 << 28, "gpu": 1 << 31}  # in bytes
+
+
+def tile_width(rows: int, device: str) -> int:
+    return max(CPU_TILE // rows // 64, 8) * 64 if device == "cpu" else GPU_TILE_WIDTH
 
 
 @dataclass(frozen=True)
@@ -105,9 +110,9 @@ def _to_raw_with_kl(
 ) -> Tensor:
     """`_to_raw`, and d KL / d logits = softmax * (log p - log q - KL).
 
-    `known` has four rows: the normalizer, the bracket's offset from `logits - other`, and the two upstream gradients.
+    `known`'s columns are the normalizer, the bracket's offset from `logits - other`, and the two upstream gradients.
     """
-    normalizer, offset, to_log_prob, to_kl = known[:, :, None]
+    normalizer, offset, to_log_prob, to_kl = known.split(1, 1)
     logits, to_log_prob, to_kl = transform.of(raw), to_log_prob * transform.scale, to_kl * transform.scale
     slope = (logits - other).sub_(offset).mul_(to_kl).sub_(to_log_prob).mul_((logits - normalizer).exp_())
     return transform.back(_add_at(slope, columns, to_log_prob), logits).to(dtype)
@@ -123,33 +128,14 @@ class Kernels:
     to_raw_with_kl: Callable[..., Tensor] = _to_raw_with_kl
 
 
-def _fused(step: Callable[..., Tensor], backend: Any) -> Callable[..., Tensor]:
-    compiled = torch.compile(step, dynamic=True, backend=backend)
-
-    def call(raw: Tensor, *others: Any) -> Tensor:
-        # A size of 1, or a change of autocast state, would cause a recompilation.
-        with without_autocast(raw):
-            return (step if 1 in raw.shape else compiled)(raw, *others)
-
-    return call
+def fused_kernels() -> Kernels:
+    """Compiled kernels for `token_log_probs`, each of which reads its tile once."""
+    return Kernels(compiled(_logsumexp), compiled(_to_raw))
 
 
-@cache
-def fused_kernels(backend: Any = "inductor") -> Kernels:
-    """Compiled kernels for `token_log_probs`, each of which reads its tile once and serves tiles of any shape."""
-    return Kernels(_fused(_logsumexp, backend), _fused(_to_raw, backend))
-
-
-@cache
-def with_fused_entropy(kernels: Kernels, backend: Any = "inductor") -> Kernels:
+def with_fused_entropy(kernels: Kernels) -> Kernels:
     """These kernels, with compiled ones for the entropy and the KL."""
-    return replace(
-        kernels, entropy_and_kl=_fused(_entropy_and_kl, backend), to_raw_with_kl=_fused(_to_raw_with_kl, backend)
-    )
-
-
-def without_autocast(like: Tensor) -> torch.autocast:
-    return torch.autocast(like.device.type, enabled=False, cache_enabled=True)
+    return replace(kernels, entropy_and_kl=compiled(_entropy_and_kl), to_raw_with_kl=compiled(_to_raw_with_kl))
 
 
 def token_log_probs(hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, kernels: Kernels) -> Tensor:
@@ -214,7 +200,7 @@ def keep_output_in_fp32(head: nn.Module) -> None:
 
 
 def _in_fp32(layer: nn.Linear, hidden: Tensor) -> Tensor:
-    dtype = cast_input(hidden).dtype if hidden.is_cpu else layer.weight.dtype
+    dtype = compute_dtype(hidden)
     with without_autocast(hidden):
         if torch.is_grad_enabled():
             bias = None if layer.bias is None else layer.bias.float()
@@ -240,15 +226,15 @@ class _TiledLogProbs(torch.autograd.Function):
         training: bool,
     ) -> Tensor:
         kind, rows, vocabulary = "cpu" if hidden.is_cpu else "gpu", len(hidden), len(weight)
-        width = max(TILE[kind] // rows // 64, 8) * 64
+        width = tile_width(rows, kind)
         ctx.tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
         ctx.kept, ctx.transform, ctx.kernels, ctx.other = {}, transform, kernels, other
         ctx.weight = weight  # not saved: a saved-tensor hook would return an alias without the gradient buffer
-        picked, parts = hidden.new_zeros(rows, dtype=torch.float32), []
+        columns, candidates, parts = (targets % width)[:, None], [], []
         for tile in ctx.tiles:
             raw = _tile_output(hidden, weight, bias, added, ids, tile)
-            other_logits, (columns, inside) = other.logits(tile) if other else None, _within(targets, tile)
-            picked = torch.where(inside, raw.gather(1, columns[:, None])[:, 0], picked)
+            other_logits = other.logits(tile) if other else None
+            candidates.append(raw.gather(1, columns if raw.shape[1] == width else columns % raw.shape[1]))
             parts.append(
                 kernels.entropy_and_kl(raw, transform, other_logits)
                 if with_entropy
@@ -256,6 +242,7 @@ class _TiledLogProbs(torch.autograd.Function):
             )
             if training and rows * tile.stop * raw.element_size() * (2 if other else 1) <= KEPT[kind]:
                 ctx.kept[tile.start] = raw, other_logits
+        picked = torch.cat(candidates, 1).gather(1, (targets // width)[:, None])[:, 0]
         if not with_entropy:
             normalizer = torch.stack(parts).logsumexp(0)
             ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, None)
@@ -275,7 +262,7 @@ class _TiledLogProbs(torch.autograd.Function):
             to_weight = torch.zeros_like(weight)
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         targets, to_log_prob = targets.int(), (upstream if offset is None else upstream[0]).contiguous()
-        known = torch.stack([normalizer, offset, to_log_prob, upstream[2]]) if other else None
+        known = torch.stack([normalizer, offset, to_log_prob, upstream[2]], 1) if other else None
         for tile in ctx.tiles:
             raw, other_logits = ctx.kept.pop(tile.start, None) or (
                 _tile_output(hidden, weight, bias, added, ids, tile),

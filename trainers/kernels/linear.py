@@ -32,9 +32,15 @@ def has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
+@cache
+def is_ampere(device: torch.device) -> bool:
+    """Whether this is a GPU of that generation or a later one, with bf16, FlashAttention and products into fp32."""
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
+
+
 def row_multiple(device: torch.device, dtype: torch.dtype) -> int:
-    """What to pad the rows of products to. In bf16, a CPU compiles a kernel for each shape, and is slow on odd ones."""
-    return 32 if device.type == "cpu" and dtype == torch.bfloat16 else 1
+    """What to pad the rows of 16-bit products to. For each new shape a CPU compiles a kernel, and cuBLAS picks one."""
+    return 1 if dtype == torch.float32 else {"cpu": 32, "cuda": 128}.get(device.type, 1)
 
 
 def can_prepack(dtype: torch.dtype) -> bool:
@@ -43,7 +49,10 @@ def can_prepack(dtype: torch.dtype) -> bool:
     return is_x86 if dtype == torch.float32 else has_bf16()
 
 
-def _suits_bf16(factor: Tensor) -> bool:
+def _writes_16_bits(factor: Tensor) -> bool:
+    """Whether products of such factors are fast here, but round their result to the factors' type."""
+    if factor.is_cuda:
+        return factor.dtype == torch.float16 and not is_ampere(factor.device)
     return factor.is_cpu and factor.dtype == torch.bfloat16 and has_bf16()
 
 
@@ -56,9 +65,9 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """left @ right + bias, outside autograd."""
     if _suits_onednn(left, right):
         return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
-    if left.is_cpu and left.dtype == torch.bfloat16 and not has_bf16():  # the same sums, ten times as fast
+    if left.is_cpu and left.itemsize == 2 and not _writes_16_bits(left):  # the same sums, ten times as fast
         with torch.autocast("cpu", enabled=False):
-            return product(left.float(), right.float(), None if bias is None else bias.float()).bfloat16()
+            return product(left.float(), right.float(), None if bias is None else bias.float()).to(left.dtype)
     return nn.functional.linear(left, right.T, bias)
 
 
@@ -66,11 +75,11 @@ def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
     """left @ right for two matrices of one type, without rounding the result to that type."""
     if left.dtype == torch.float32:
         return product(left, right)
-    if left.is_cuda:
+    if is_ampere(left.device):
         return torch.mm(left, right, out_dtype=torch.float32)
-    if not _suits_bf16(left):
+    if not _writes_16_bits(left):
         return product(left.float(), right.float())
-    # A CPU accumulates in fp32 but writes only bf16. A second product, less the first, gives what was rounded off.
+    # The sums are in fp32. A second product, less the first, gives what was rounded off.
     result = (rounded := left @ right).float()
     return result.add_(rounded.addmm_(left, right, beta=-1))
 
@@ -78,12 +87,12 @@ def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
 def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, *, cancels: bool = False) -> None:
     """Add a product to a total without losing small terms, which in bf16 takes stochastic rounding.
 
-    A CPU rounds a bf16 product before it is added, as autocast does, unless the total `cancels` most of each term.
+    Some devices round a product before it is added, as autocast does, unless the total `cancels` most of each term.
     """
     if total.dtype == torch.bfloat16:
         add_product(wide := total.float(), left, right, scale)
         stochastic_round_into(total, wide)
-    elif _suits_onednn(left, right) or _suits_bf16(left):
+    elif _suits_onednn(left, right) or _writes_16_bits(left):
         total.add_((product_in_fp32 if cancels else product)(left, right), alpha=scale)
     else:
         _multiply_into(total, left, right, scale, adds=True)
@@ -91,7 +100,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, 
 
 def _multiply_into(total: Tensor, left: Tensor, right: Tensor, scale: float, *, adds: bool) -> Tensor:
     """Write or add scale * left @ right, accumulated in the total's type. A GPU need not upcast the factors."""
-    if total.is_cuda and total.dtype != left.dtype:
+    if total.dtype != left.dtype and is_ampere(total.device):
         return torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(adds), alpha=scale, out=total)
     return total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(adds), alpha=scale)
 
@@ -102,6 +111,7 @@ def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 
     if buffer is not None and buffer.dtype != torch.bfloat16:  # an autograd hook rounds bf16 sums
         add_product(buffer, left, right, scale)
         return None
-    if scale == 1 and (_suits_onednn(left, right) or _suits_bf16(left)):
-        return product(left, right).to(weight.dtype)
+    if (scale == 1 or left.is_cuda) and (_suits_onednn(left, right) or _writes_16_bits(left)):
+        gradient = product(left, right).to(weight.dtype)
+        return gradient if scale == 1 else gradient.mul_(scale)
     return _multiply_into(weight.new_empty(weight.shape), left, right, scale, adds=False)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from trainers.kernels.attention import by_token
-from trainers.kernels.fused import BF16, compiled
+from trainers.kernels.casts import compute_dtype
+from trainers.kernels.compiling import compiled
 from trainers.kernels.packing import Packing
 
 
@@ -19,6 +20,7 @@ class RotationCall(NamedTuple):
     heads: tuple[int, int]  # of queries and of keys
     sizes: tuple[int, int]  # of a head, and of its rotated part
     dtypes: tuple[torch.dtype, ...]  # of queries, keys, cosines and sines
+    precision: torch.dtype
 
 
 # The calls for which `fused_rotate` has passed its comparison. Like the replaced function, this is process-wide.
@@ -31,7 +33,7 @@ def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 
 def fused_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """`rotate` for one row, in bf16. If `cos` is narrower than a head, the rest of the head is unchanged."""
+    """`rotate` for one row, in autocast's type. If `cos` is narrower than a head, the rest of the head is unchanged."""
     rotated = _FusedRotation.apply(by_token(query), by_token(key), cos.squeeze(0), sin.squeeze(0))
     return tuple(part[None].transpose(1, 2) for part in rotated)
 
@@ -45,7 +47,9 @@ def packed_rotation(packing: Packing, original: Callable[..., Any], *parts: Any,
         return original(*parts)
     if torch.is_autocast_enabled(query.device.type) and query.ndim == 4 and len(query) == len(cos) == 1:
         heads, sizes = (query.shape[1], key.shape[1]), (query.shape[3], cos.shape[2])
-        call = RotationCall(original, query.device, heads, sizes, tuple(part.dtype for part in parts))
+        call = RotationCall(
+            original, query.device, heads, sizes, tuple(part.dtype for part in parts), compute_dtype(query)
+        )
         packing.rotation_calls.add(call)
         if call in FUSED:
             return fused_rotate(*parts)
@@ -74,15 +78,15 @@ class _Rotation(torch.autograd.Function):
 
 
 @compiled
-def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> list[Tensor]:
+def _rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool, dtype: torch.dtype) -> list[Tensor]:
     """[tokens, heads, size] by [tokens, rotated size]"""
     width, outputs = cos.shape[1], []
     cos, sin = (part.float().view(-1, 1, 2, width // 2) for part in (cos, sin))
     sin = sin * (2 * torch.arange(2, device=sin.device) - 1)[:, None]
     for vectors in (query, key):
         halves = vectors[..., :width].float().unflatten(2, (2, -1))
-        turned = (halves * cos + halves.flip(2) * (sin.flip(2) if backward else sin)).flatten(2).to(BF16)
-        outputs.append(turned if width == vectors.shape[2] else torch.cat([turned, vectors[..., width:].to(BF16)], 2))
+        turned = (halves * cos + halves.flip(2) * (sin.flip(2) if backward else sin)).flatten(2).to(dtype)
+        outputs.append(turned if width == vectors.shape[2] else torch.cat([turned, vectors[..., width:].to(dtype)], 2))
     return outputs
 
 
@@ -90,8 +94,8 @@ class _FusedRotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        return tuple(part.detach() for part in _rotated(query, key, cos, sin, False))
+        return tuple(part.detach() for part in _rotated(query, key, cos, sin, False, compute_dtype(query)))
 
     @staticmethod
     def backward(ctx: Any, to_query: Tensor, to_key: Tensor) -> tuple[Tensor | None, ...]:
-        return *_rotated(to_query, to_key, *ctx.saved_tensors, True), None, None
+        return *_rotated(to_query, to_key, *ctx.saved_tensors, True, to_query.dtype), None, None

@@ -7,7 +7,7 @@ compares the sums with what a real pass saves.
 from dataclasses import dataclass
 
 from trainers.kernels.chunked import MAX_KEYS
-from trainers.kernels.head import KEPT, TILE
+from trainers.kernels.head import KEPT, tile_width
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.lengths import PassSize
 from trainers.memory.shapes import DELTA_CHUNK, Block, ModelShape
@@ -127,7 +127,7 @@ class Pass:
         if not model.tiled_head:  # the full logits, their scored rows, and those rows' softmax and gradient
             return (load.tokens + (2 + training) * load.scored) * model.vocabulary * _FP32
         kind = "cpu" if self.device == "cpu" else "gpu"
-        columns = min(model.vocabulary, max(TILE[kind] / max(load.scored, 1), 512))
+        columns = min(model.vocabulary, tile_width(max(int(load.scored), 1), kind))
         tile, logits = load.scored * columns * _FP32, load.scored * model.vocabulary * _FP32
         cast = columns * model.width * model.precision * (model.held != model.precision)
         rows = load.scored * model.width * (model.precision + _FP32)

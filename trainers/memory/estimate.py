@@ -24,6 +24,8 @@ _SLACK, _HEAP_SLACK, _HEAP_SLACK_WITH_ADAPTERS = 0.1, 0.3, 0.8
 _PERSISTENT = ("weights", "gradients", "optimizer", "reference", "reward model", "files")
 _FP32 = 4
 _PIECE_BYTES = 24  # the lean optimizers' temporaries, per element of the piece that is being updated
+_GRAPHS_PADDING = 1.1
+_GRAPHS_SHARE = {False: 0.8, True: 0.45}  # of the free memory, by whether the run samples, which may take half
 MAX_ROWS = 256  # completions in one pass of the sampler, each of which needs logits over the whole vocabulary
 PREFILL_TOKENS = {"cpu": 2048, "gpu": 16384}  # a pass of the sampler admits no further prompt beyond these
 STATE_TOKENS = 512  # a completion's recurrent states are budgeted as the KV cache of this many tokens
@@ -112,6 +114,8 @@ class Workload:
         phases["scoring"]["reference"] = self._per_rank(beside)
         if self.sampling_batches:
             phases["sampling"] = max(map(self._sampling, self.sampling_batches), key=_total) | resident
+        if "sampling" in phases and self.config.mode.samples_each_step and self.captures(setting):
+            phases["sampling"]["CUDA graphs"] = self._graphs(setting)
         if self.device.kind == "cpu":
             phases["saving"] = self._saving()
             phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
@@ -125,6 +129,23 @@ class Workload:
 
     def of_scoring(self, setting: MemorySetting) -> Estimate:
         return Estimate({"scoring": self._with_overhead(self._scoring(setting))}, 0)
+
+    def captures(self, setting: MemorySetting) -> bool:
+        """Whether training has room for CUDA graphs, whose memory stays taken during evaluation and sampling."""
+        config, model, device = self.config, self.model, self.device
+        is_plain = not (setting.checkpointing.blocks or config.mode.router_weight or model.eager_attention)
+        is_plain &= model.packed and model.precision == 2 and not any(block.convolved for block in model.blocks)
+        if not is_plain or device.kind != "cuda" or device.ranks > 1 or config.train.optimizer == "adamw_bf16":
+            return False
+        held = _PROCESS["cuda"] + self._weights + self._optimizer + self._kept_reference + self.reward
+        head = self._pass(setting, self._step_load(setting)).training()["output head"]
+        return self._graphs(setting) + head <= _GRAPHS_SHARE[config.mode.is_online] * (device.memory - held)
+
+    def _graphs(self, setting: MemorySetting) -> float:
+        """The gradients, and the body's activations with their padding."""
+        load = self._step_load(setting)
+        body = replace(self._pass(setting, load), model=replace(self.model, vocabulary=0))
+        return self.model.trained_bytes + _GRAPHS_PADDING * body.training()["activations"]
 
     def offloaded(self, setting: MemorySetting) -> float:
         return self._pass(setting, self._step_load(setting)).block_inputs if setting.checkpointing.offload else 0
@@ -241,7 +262,9 @@ class Workload:
         backward = update | {"copies": self._gathered(training=True)} | temporary
         if self.steps == 1:  # the first update creates the moments
             backward["optimizer"] = 0
-        if self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not setting.checkpointing.blocks:
+        if self.captures(setting):
+            backward["activations"] = self._graphs(setting) - gradients
+        elif self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not setting.checkpointing.blocks:
             # If a step has one micro-batch, each block's gradient replaces its activations.
             of_blocks = gradients - model.trained_embedding_weights * model.held
             backward["activations"] = max(0, temporary["activations"] - of_blocks)

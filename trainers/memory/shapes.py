@@ -192,7 +192,7 @@ def _wide_tensors(block: nn.Module, device: torch.device, precision: torch.dtype
     layer = feed_forward(block)
     if any(hasattr(part, "limit") for part in block.modules()):  # gpt-oss also saves clamped copies, and more
         return 7
-    if device.type == "cuda" and precision == torch.bfloat16 and layer is not None:
+    if device.type == "cuda" and precision != torch.float32 and layer is not None:
         return 3 if fused_forward(layer, downcasts=False) else 4
     return 2 if faster_forward(layer, device) else 4
 

@@ -12,7 +12,7 @@ from conf.schema import Config, Lora
 from data.errors import UserError
 from data.migrate import BUILD_VERSION
 from data.storage import user_path
-from trainers.kernels.linear import has_bf16
+from trainers.kernels.linear import has_bf16, is_ampere
 from trainers.models import adapters
 from trainers.models.files import ModelFiles, policy_files, trains_policy
 from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party
@@ -23,18 +23,28 @@ from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_mar
 
 CHAT_SETTING = "preftune_chat"  # in a reward model's config: the `data.chat` that it was trained with
 QUESTIONS_SETTING = "preftune_chat_questions"  # and whether its plain prompts got the template under auto
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16}
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _MIN_WIDTH_FOR_BF16 = 256  # on a CPU. In a narrower model, the casts cost more than the products save.
 
 
 def compute_precision(config: Config, device: torch.device, files: ModelFiles | None = None) -> torch.dtype:
-    """On a CPU, `auto` takes bf16 only for a model with `files`, which `LoadedModel` will compare with fp32."""
-    if config.train.precision != "auto":
-        return PRECISIONS[config.train.precision]
+    """`auto` takes fp16, or bf16 on a CPU, only for a model with `files`, which `LoadedModel` compares with fp32."""
+    wanted, has_bf16_weights = config.train.precision, trained_dtype(config) == torch.bfloat16
+    if device.type == "cuda" and not is_ampere(device):
+        if wanted == "bf16":
+            raise UserError("This GPU has no bf16 products. Set train.precision=auto, which takes fp16 where it can.")
+        if wanted == "auto":
+            return torch.float16 if files and not has_bf16_weights else torch.float32
+    if wanted != "auto":
+        return PRECISIONS[wanted]
     if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+        return torch.bfloat16
     takes_bf16 = device.type == "cpu" and files and has_bf16() and _suits_bf16_on_cpu(config, files)
     return torch.bfloat16 if takes_bf16 else torch.float32
+
+
+def precision_name(dtype: torch.dtype) -> str:
+    return next(name for name, known in PRECISIONS.items() if known == dtype)
 
 
 def _suits_bf16_on_cpu(config: Config, files: ModelFiles) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from trainers.kernels.head import without_autocast
+from trainers.kernels.compiling import without_autocast
 from trainers.kernels.linear import product
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from trainers.kernels.head import without_autocast
+from trainers.kernels.compiling import without_autocast
 from trainers.models.structure import name_of
 
 _UNTRAINED = 0.08  # of the usual distance between rows. SmolLM2's stop token has 0.15, and its unused ones under 0.02.

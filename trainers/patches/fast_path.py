@@ -6,7 +6,7 @@ trainers/scoring/fast_paths.py lists the fast paths in order.
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -26,7 +26,7 @@ log = logging.getLogger("preftune")
 Results = Sequence[tuple[Tensor, Tensor]]  # pairs of a fast path's result and the plain computation's
 Undo = Callable[[], object]
 # The largest relative error that rounding explains. A wrong mask, scale or position causes a far larger one.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 TRIAL_PAIR = Example([5, 6, 7, 8, 9], [Response([10, 11]), Response([12, 13])])
 _PERIOD = 1_000_003  # a tensor's random numbers repeat after this many. It is prime, so that the rows still differ.
 
@@ -113,6 +113,10 @@ def set_attribute(owner: object, name: str, value: object) -> Undo:
     undo = partial(setattr, owner, name, own[name]) if name in own else partial(delattr, owner, name)
     setattr(owner, name, value)
     return undo
+
+
+def autocast_to(precision: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision, cache_enabled=False)
 
 
 def trial_forest(length: int) -> Forest:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from trainers.kernels import eager, rotary
-from trainers.kernels.casts import cast_input
-from trainers.kernels.head import without_autocast
+from trainers.kernels.casts import cast_input, cast_weight, compute_dtype
+from trainers.kernels.compiling import without_autocast
 from trainers.kernels.packing import when_packed
 from trainers.models.structure import language_model
 from trainers.patches.fast_path import (
@@ -124,6 +124,30 @@ def leave_casts_to_autocast(setup: ModelSetup) -> None:
     for layer in setup.model.modules():
         if hasattr(layer, "cast_input_dtype_enabled"):
             layer.cast_input_dtype_enabled = False
+
+
+def stacked_experts(setup: ModelSetup) -> list[nn.Module]:
+    """The MoE layers whose experts are stacked in fp32, if the run computes in 16 bits on a GPU."""
+    if setup.device.type != "cuda" or setup.precision == torch.float32:
+        return []
+    layers = (layer for name, layer in language_model(setup.model).named_modules() if name.endswith("experts"))
+    return [layer for layer in layers if any(w.ndim == 3 and w.itemsize == 4 for w in layer.parameters(recurse=False))]
+
+
+def cast_experts(layer: nn.Module) -> None:
+    """Give the experts their weights in autocast's type. `grouped_mm` ignores autocast, and is slow in fp32."""
+
+    def forward(plain: Forward, hidden: Tensor, *others: Any, **options: Any) -> Tensor:
+        dtype, weights = compute_dtype(hidden), dict(layer.named_parameters(recurse=False))
+        cast = Tensor.to if torch.is_grad_enabled() else cast_weight
+        stored: Any = layer._parameters
+        stored.update({name: cast(weight, dtype) for name, weight in weights.items()})
+        try:
+            return plain(hidden.to(dtype), *others, **options).to(hidden.dtype)
+        finally:
+            stored.update(weights)
+
+    layer.forward = partial(forward, layer.forward)
 
 
 def skip_padding_check(setup: ModelSetup) -> None:

@@ -1,4 +1,4 @@
-"""Fused layers for a GPU in bf16, built from trainers/kernels/fused.py, and their comparison with the plain layers.
+"""Fused layers for a GPU in 16 bits, built from trainers/kernels/fused.py, and their comparison with the plain layers.
 
 Each kind of layer is compiled and compared for the types and widths that a real forward pass gives it.
 """
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.pytorch_utils import Conv1D
 
 from trainers.kernels import fused, rotary
+from trainers.kernels.casts import compute_dtype
 from trainers.kernels.packing import current_packing, packed_as
 from trainers.models.structure import blocks, routers
 from trainers.patches.fast_path import (
@@ -21,6 +22,7 @@ from trainers.patches.fast_path import (
     ModelSetup,
     Results,
     Undo,
+    autocast_to,
     random_tensors,
     set_attribute,
     trial_forest,
@@ -47,7 +49,7 @@ def own_class(layer: nn.Module) -> type[Any]:
 def fused_forward(layer: Any, downcasts: bool) -> Forward | None:
     """The layer's fused `forward`, if it has one. It is chosen by class name, so it must be compared before use.
 
-    `downcasts` says that only matrix products or attention read a norm's output, which may therefore be bf16.
+    `downcasts` says that only matrix products or attention read a norm's output, which may therefore be 16-bit.
     """
     name = own_class(layer).__name__
     if name in GATED:
@@ -90,7 +92,7 @@ def _fused_norm(layer: Any, hidden: Tensor) -> Tensor:
 
 
 def downcasting_norm(layer: Any, hidden: Tensor, added: Tensor | None = None, *, with_stream: bool = False) -> Any:
-    outputs = _add_and_norm(layer, hidden, added, fused.BF16)
+    outputs = _add_and_norm(layer, hidden, added, compute_dtype(hidden))
     return outputs if with_stream else outputs[0]
 
 
@@ -200,7 +202,7 @@ class _DummyPart(nn.Module):
 
     def forward(self, hidden_states: Tensor, **options: Any) -> Any:
         given = sum(value is not None and value is not False for value in options.values())
-        output = hidden_states.to(torch.bfloat16).roll(self.shift + given, -1)
+        output = hidden_states.to(compute_dtype(hidden_states)).roll(self.shift + given, -1)
         return (output, None) if self.is_attention else output
 
 
@@ -227,7 +229,7 @@ def compare(patch: FusedPatch) -> Results:
     def results() -> list[Any]:
         leaves = [value.to(like.dtype, copy=True).requires_grad_() for value, like in zip(values, given, strict=True)]
         for _ in range(2):
-            with torch.autocast(device.type, torch.bfloat16, cache_enabled=False):
+            with autocast_to(patch.setup.precision, device):
                 output = twin(*leaves, **patch.options)
             upstream = random_tensors(device, output.shape)[0].flip(1)  # flipped, so that it differs from the input
             output.backward(upstream.to(output.dtype))
@@ -251,6 +253,7 @@ def compare_rotary(call: rotary.RotationCall) -> Results:
     query, key, cos, sin = (value.to(dtype) for value, dtype in zip(values, call.dtypes, strict=True))
 
     def joined(rotate: Callable[..., Any], query: Tensor, key: Tensor) -> Tensor:
-        return torch.cat(rotate(query.transpose(1, 2), key.transpose(1, 2), cos, sin), 1)
+        with autocast_to(call.precision, call.device):
+            return torch.cat(rotate(query.transpose(1, 2), key.transpose(1, 2), cos, sin), 1)
 
     return with_gradients(partial(joined, rotary.fused_rotate), partial(joined, call.original), [query, key])

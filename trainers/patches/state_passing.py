@@ -1,12 +1,13 @@
 """State passing: a short convolution and a gated delta rule on a forest, with each token computed once.
 
-These functions replace the ones that transformers' layers call. On a GPU they only rearrange the tokens and call the
-originals, which are the kernels of causal-conv1d and flash-linear-attention if those are installed.
+These functions replace the ones that transformers' layers call. On a GPU the convolution only rearranges the tokens and
+calls the original, which is the kernel of causal-conv1d if that is installed.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,19 +15,22 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
-from data.batching.batches import pad, to_device
+from data.batching.batches import to_device
 from data.batching.forest import Forest
+from trainers.kernels import batched_delta
 from trainers.kernels.delta import chunks_of, delta_rule
-from trainers.kernels.mixers import Mixer, group_by_length, owns_convolution
-from trainers.kernels.packing import Packing, packed_as, when_packed
+from trainers.kernels.mixers import Mixer, owns_convolution
+from trainers.kernels.packing import CannotPack, Packing, packed_as, when_packed
 from trainers.models.structure import language_model
 from trainers.patches.fast_path import (
     LayerPatch,
     ModelSetup,
     Results,
     Undo,
+    autocast_to,
     random_tensors,
     set_attribute,
     trial_forest,
@@ -125,47 +129,6 @@ class _Convolution(torch.autograd.Function):
         return to_tokens, to_taps.T, None
 
 
-@dataclass(frozen=True)
-class _Levels:
-    """The forest's unbranched runs in groups, each of which needs only the final states of earlier groups."""
-
-    groups: list[Tensor]  # each [runs, longest]: their places, padded with the forest's size
-    parents: list[Tensor]  # each [runs]: 1 + the number of the run whose state it starts from, or 0 for none
-    own: Tensor  # [tokens] where each token is among all the groups' cells
-
-    @classmethod
-    def of(cls, forest: Forest, device: torch.device) -> "_Levels":
-        runs, levels = forest.cut_at_branches().segments, dict[int | None, int]({None: -1})
-        for run in runs:
-            levels[run.last] = levels[run.parent] + 1
-        groups, parents, numbers = [], [], dict[int | None, int]({None: 0})
-        for level in range(max(levels.values()) + 1):
-            on_level = [run for run in runs if levels[run.last] == level]
-            for members in group_by_length([max(run.length, 64) for run in on_level]):  # kernels pad to 64 anyway
-                chosen = [on_level[at] for at in members]
-                groups.append(pad([run.path[run.depth :] for run in chosen], forest.size))
-                parents.append(torch.tensor([numbers[run.parent] for run in chosen]))
-                numbers |= {run.last: len(numbers) + at for at, run in enumerate(chosen)}
-        own = torch.cat([group.flatten() for group in groups]).argsort(stable=True)[: forest.size]
-        groups, parents = ([to_device(part, device) for part in parts] for parts in (groups, parents))
-        return cls(groups, parents, to_device(own, device))
-
-
-def delta_rule_by_level(packing: Packing, kernel: Callable[..., Any], inputs: list[Tensor], normalize: bool) -> Tensor:
-    """Run transformers' delta rule group by group. Padding has no decay and a beta of 0, so it keeps the state."""
-    plan, padded = packing.plan(_Levels.of), [_with_zero_row(part) for part in inputs]
-    key, value = inputs[1:3]
-    states = value.new_zeros(1, value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
-    outputs = []
-    for group, parents in zip(plan.groups, plan.parents, strict=True):
-        q, k, v, g, beta = (part.index_select(0, group.flatten()).unflatten(0, group.shape) for part in padded)
-        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": normalize}
-        output, final = kernel(q, k, v, g=g, beta=beta, initial_state=states.index_select(0, parents), **options)
-        outputs.append(output.flatten(0, 1))
-        states = torch.cat([states, final])
-    return torch.cat(outputs).index_select(0, plan.own)
-
-
 def packed_delta_rule(
     packing: Packing,
     original: Callable[..., Any],
@@ -177,10 +140,12 @@ def packed_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    inputs = [part.squeeze(0) for part in (query, key, value, g, beta)]
-    if value.is_cpu and use_qk_l2norm_in_kernel:
-        return delta_rule(*inputs, chunks=packing.plan(chunks_of))[None], None
-    return delta_rule_by_level(packing, original, inputs, use_qk_l2norm_in_kernel)[None], None
+    if not use_qk_l2norm_in_kernel:
+        raise CannotPack("its delta rule does not normalise its queries and keys")
+    query, key, value, g, beta = (part.squeeze(0) for part in (query, key, value, g, beta))
+    if value.is_cpu:
+        return delta_rule(query, key, value, g, beta, chunks=packing.plan(chunks_of))[None], None
+    return batched_delta.delta_rule(query, key, value, g, beta, packing.plan(batched_delta.Generations.of))[None], None
 
 
 def find_mixers(setup: ModelSetup) -> Iterator[LayerPatch]:
@@ -213,7 +178,7 @@ def compare(patch: LayerPatch) -> Results:
     """Compare with whole rows. The weights are random, as the state matters little in a newly initialised layer."""
     mixer, device = patch.layer, patch.setup.device
     # The CPU's kernels are fp32 in any precision, and the other side's rounding to bf16 would only hide their errors.
-    in_bf16 = patch.setup.precision == torch.bfloat16 and device.type != "cpu"
+    precision = torch.float32 if device.type == "cpu" else patch.setup.precision
     forest, shapes = trial_forest(70), {name: weight.shape for name, weight in mixer.named_parameters()}
     width = language_model(patch.setup.model).config.hidden_size
     hidden, *values = random_tensors(device, (1, forest.size, width), *shapes.values())
@@ -221,9 +186,36 @@ def compare(patch: LayerPatch) -> Results:
 
     def call(passes_state: bool, hidden: Tensor) -> Tensor:
         mixer.forward = Mixer(mixer, passes_state)
-        with packed_as(trial_packing(forest, device)), torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
+        with packed_as(trial_packing(forest, device)), autocast_to(precision, device):
             return torch.func.functional_call(mixer, weights, hidden)
 
-    results = with_gradients(partial(call, True), partial(call, False), [hidden])
-    mixer.forward = patch.forward
-    return results
+    with ExitStack() as afterwards:
+        afterwards.callback(setattr, mixer, "forward", patch.forward)
+        if _is_delta_net(mixer):  # flash-linear-attention would take a minute to compile kernels that go unused
+            afterwards.callback(use_plain_delta_rule(mixer))
+        return with_gradients(partial(call, True), partial(call, False), [hidden])
+
+
+def use_plain_delta_rule(mixer: nn.Module) -> Undo:
+    """Make whole rows use transformers' own delta rule, even if flash-linear-attention is installed."""
+    home = _source_module(mixer)
+    plain = inspect.unwrap(home.torch_chunk_gated_delta_rule)
+    return set_attribute(home, "torch_chunk_gated_delta_rule", when_packed(packed_delta_rule, plain))
+
+
+def whole_row_delta_nets(model: PreTrainedModel, packed: bool) -> list[nn.Module]:
+    """The delta nets that do not pass states, and so train through flash-linear-attention if it is installed."""
+    mixers = filter(_is_delta_net, filter(owns_convolution, language_model(model).modules()))
+    return [mixer for mixer in mixers if not (packed and getattr(mixer.forward, "passes_state", False))]
+
+
+def compare_library(mixer: Any, device: torch.device, precision: torch.dtype) -> Results:
+    """The installed delta rule against transformers' own. With some versions of Triton, its backward pass raises."""
+
+    def call(kernel: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, gates: Tensor) -> Tensor:
+        inputs, (g, beta) = (part.to(precision) for part in (query, key, value)), gates.sigmoid()
+        return kernel(*inputs, g=-g, beta=beta.to(precision), use_qk_l2norm_in_kernel=True)[0]
+
+    rows, installed = (1, 150, mixer.num_v_heads), _source_module(mixer).torch_chunk_gated_delta_rule
+    inputs = random_tensors(device, *[(*rows, mixer.head_k_dim)] * 2, (*rows, mixer.head_v_dim), (2, *rows))
+    return with_gradients(partial(call, installed), partial(call, inspect.unwrap(installed)), inputs)

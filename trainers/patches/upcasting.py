@@ -1,4 +1,4 @@
-"""Computing in fp32 with weights stored in bf16. On a CPU without bf16 instructions, that is over ten times faster.
+"""Computing in fp32 with 16-bit weights. On a CPU without bf16 instructions, that is over ten times faster.
 
 Outside autocast, each block sees fp32 copies of its weights while it runs, so no model family needs special code. The
 backward pass upcasts a weight again instead of saving the copy. Embeddings upcast only the rows that are looked up.
@@ -17,6 +17,8 @@ from transformers import PreTrainedModel
 from trainers.kernels.embeddings import Lookups, fp32_placeholder
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import blocks, body, language_model
+
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 def upcast_layers(model: PreTrainedModel) -> None:
@@ -55,34 +57,34 @@ def _accelerator() -> str:
 
 @contextmanager
 def upcast_weights(layers: Collection[nn.Module]) -> Iterator[None]:
-    """A context in which these layers' bf16 weights are replaced by fp32 copies, through which gradients flow."""
-    in_bf16: list[tuple[Any, str, Tensor]] = [
+    """A context in which these layers' 16-bit weights are replaced by fp32 copies, through which gradients flow."""
+    narrow: list[tuple[Any, str, Tensor]] = [
         (layer, name, weight)
         for layer in layers
         for name, weight in layer._parameters.items()
-        if weight is not None and weight.dtype == torch.bfloat16 and not isinstance(weight, DTensor)
+        if weight is not None and weight.dtype in _NARROW and not isinstance(weight, DTensor)
     ]
     try:
-        for layer, name, weight in in_bf16:
+        for layer, name, weight in narrow:
             copy: Any = fp32_placeholder(weight) if isinstance(layer, nn.Embedding) else weight.float()
             if not (weight.requires_grad or isinstance(layer, nn.Embedding)):
                 copy = nn.Parameter(copy, requires_grad=False)  # peft adapts stacked experts only as parameters
-            copy.bf16_weight, layer._parameters[name] = weight, copy
+            copy.narrow_weight, layer._parameters[name] = weight, copy
         yield
     finally:
-        for layer, name, weight in in_bf16:
+        for layer, name, weight in narrow:
             layer._parameters[name] = weight
 
 
-def saving_bf16_weights(model: PreTrainedModel) -> AbstractContextManager[Any]:
-    """A context in which autograd saves the bf16 weight in place of its fp32 copy, or of a view of that copy."""
+def saving_narrow_weights(model: PreTrainedModel) -> AbstractContextManager[Any]:
+    """A context in which autograd saves the 16-bit weight in place of its fp32 copy, or of a view of that copy."""
     if not getattr(model, "upcasts", False):
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
 def _pack(saved: Tensor) -> tuple[Tensor, torch.dtype]:
-    weight = getattr(saved if saved._base is None else saved._base, "bf16_weight", None)
+    weight = getattr(saved if saved._base is None else saved._base, "narrow_weight", None)
     if weight is None or not weight.is_contiguous():
         return saved.detach(), saved.dtype
     offset = weight.storage_offset() + saved.storage_offset()

@@ -57,6 +57,14 @@ def _tune() -> None:
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for large tensors
 
 
+def expand_gpu_segments() -> None:
+    """Let CUDA's allocator grow its segments. Otherwise each larger micro-batch leaves the earlier blocks unusable."""
+    import torch
+
+    if platform.system() == "Linux" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large CPU tensor to the system, which causes page faults on the next one."""
     _set_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})

@@ -37,7 +37,7 @@ def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 @cache
-def _noise(device: torch.device, size: int) -> Tensor:
+def noise_table(device: torch.device, size: int) -> Tensor:
     """A random permutation of all remainders, repeated. A uniform offset gives each element a uniform remainder."""
     order = np.random.default_rng(0).permutation(REMAINDERS).astype(np.int32)
     return torch.from_numpy(order).to(device).repeat(math.ceil(size / REMAINDERS) + 1)
@@ -45,7 +45,7 @@ def _noise(device: torch.device, size: int) -> Tensor:
 
 def stochastic_round_into(out: Tensor, values: Tensor, rng: np.random.Generator | None = None) -> None:
     """Round `values` (fp32, overwritten) into `out` (bf16). Without `rng`, it uses numpy's global generator."""
-    noise = _noise(values.device, chunk_size(values.device))
+    noise = noise_table(values.device, chunk_size(values.device))
     for target, chunk in pieces(out, values):
         offset = np.random.randint(REMAINDERS) if rng is None else int(rng.integers(REMAINDERS))
         chunk.nan_to_num_(math.nan, math.inf, -math.inf)  # a GPU's NaN has all bits set, and would overflow to zero

@@ -21,11 +21,13 @@ from data.episodes import ModelInput, Turn
 from data.examples import Example, Response
 from data.tokens.tokenizer import shared_length
 from trainers.kernels.attention import AttentionSpec, additive, attend, by_token, out_of_reach
-from trainers.kernels.head import without_autocast
+from trainers.kernels.compiling import without_autocast
+from trainers.kernels.graphs import Capture, GraphPool, dry_run
 from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.kernels.packing import Packing
 from trainers.memory.estimate import PREFILL_TOKENS
 from trainers.patches.fast_path import Results, proves
+from trainers.sampling.fixed_step import FixedStep, padded_rows
 from trainers.sampling.kv_cache import CachedAttention, Table
 from trainers.sampling.prefixes import Prefix, Prefixes
 from trainers.sampling.states import MixerStates
@@ -71,10 +73,21 @@ class Row(NamedTuple):
 
 
 class Decoder:
-    """Samples the turns of some groups. With `prefixes`, it continues the turns that are there, and adds its own."""
+    """Samples the turns of some groups. With `prefixes`, it continues the turns that are there, and adds its own.
 
-    def __init__(self, scorer: Scorer, groups: Sequence[Group], slots: int, prefixes: Prefixes | None = None) -> None:
-        self.scorer, self.prefixes, self.device = scorer, prefixes, scorer.model.device
+    With `capture`, the passes that admit no prompt have fixed shapes.
+    """
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        groups: Sequence[Group],
+        slots: int,
+        prefixes: Prefixes | None = None,
+        capture: Capture | None = None,
+    ) -> None:
+        self.scorer, self.prefixes, self.capture, self.device = scorer, prefixes, capture, scorer.model.device
+        self._fixed: dict[tuple[int, ...], FixedStep] = {}  # at most one
         self.waiting, self.active, self.rows = deque(groups), dict[int, Group](), list[Row]()
         slots, self.width = min(slots, len(groups)), max(len(group.turns) for group in groups)
         self.limit = max(len(turn.noise) for group in groups for turn in group.turns)
@@ -84,22 +97,34 @@ class Decoder:
     def run(self, sample: SampleTokens, stop_ids: Sequence[int]) -> Iterator[Group]:
         """Yield each group when it has finished."""
         while self.waiting or self.active:
-            step = DecodeStep(self, new := self._admit())
+            new = self._admit()
+            logits = self._fixed_logits(self.capture) if self.capture and not new else DecodeStep(self, new).logits()
             for slot, group in new.items():
                 self.rows += [Row(turn, slot, slot * self.width + at) for at, turn in enumerate(group.turns)]
             noise = torch.from_numpy(np.array([row.turn.noise[len(row.turn.ids)] for row in self.rows]))
-            sampled = torch.stack(sample(step.logits(), to_device(noise, self.device)), 1)  # fp32 holds any id
+            sampled = torch.stack(sample(logits, to_device(noise, self.device)), 1)  # fp32 holds any id
+            del logits
             for row, (token, log_prob) in zip(self.rows, sampled.tolist(), strict=True):
                 row.turn.append(int(token), log_prob, stop_ids)
             self._retire()
             for slot in sorted(self.active.keys() - {row.slot for row in self.rows}):
                 yield self.active.pop(slot)
 
+    def _fixed_logits(self, capture: Capture) -> Tensor:
+        own, count = self.completions, padded_rows(len(self.rows), self.completions)
+        if (shape := (count, own.allocations)) not in self._fixed:
+            self._fixed.clear()
+            self._fixed[shape] = FixedStep(self.scorer, (self.prompts, own), self.states, count, capture)
+        rows = [(turn.ids[-1], state, len(turn.input.ids), len(turn.ids) - 1) for turn, _, state in self.rows]
+        return self._fixed[shape].logits(rows)
+
     def _admit(self) -> dict[int, Group]:
         """Give free slots to waiting groups, as long as the pass stays small. Make room for the rows' next tokens."""
         longest = max((len(row.turn.ids) for row in self.rows), default=0)
         most_rows = min(self.prompts.rows * self.width, len(self.rows) + len(self.waiting) * self.width)
         self.completions.grow(len(self.rows), longest, most_rows, self.limit)
+        if self.capture and 4 * len(self.active) > 3 * self.prompts.rows:  # a pass with prompts is ten times as long
+            return {}
         new, previous, room = {}, list[int](), PREFILL_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
         for slot in range(self.prompts.rows):
             if slot not in self.active and self.waiting and room > 0:
@@ -151,7 +176,7 @@ class DecodeStep:
             stored = [(at, slot, positions[at]) for slot, path in paths.items() for at in path.tolist()]
             self.sources, self.slots, self.places = to_device(torch.tensor(stored).T.contiguous(), device)
         prompts, own = [len(row.turn.input.ids) for row in rows], [len(row.turn.ids) - 1 for row in rows]
-        self._from_cache = CachedAttention([row.slot for row in rows], prompts, own, device) if rows else None
+        self._from_cache = CachedAttention.of([row.slot for row in rows], prompts, own, device) if rows else None
         ids += [row.turn.ids[-1] for row in rows]
         positions += [length + count for length, count in zip(prompts, own, strict=True)]
         predictors = [*range(self.prefill, len(ids)), *(paths[slot][-1] for slot in new for _ in new[slot].turns)]
@@ -218,10 +243,22 @@ def continues_turns(scorer: Scorer) -> bool:
     return scorer.continues
 
 
-def _compare_decoding(scorer: Scorer) -> Results:
+def decoding_graphs(scorer: Scorer) -> Capture | None:
+    """What a `Decoder` captures its passes with, if it can."""
+    if scorer.captures_decoding is None and (device := scorer.model.device).type == "cuda":
+        scorer.decoding_graphs = graphs = GraphPool(device)
+        scorer.captures_decoding = proves(
+            "A CUDA graph for sampling",
+            scorer.precision,
+            lambda: [*_compare_decoding(scorer, dry_run(device)), *_compare_decoding(scorer, graphs)],
+        )
+    return scorer.decoding_graphs if scorer.captures_decoding else None
+
+
+def _compare_decoding(scorer: Scorer, capture: Capture | None = None) -> Results:
     """Three prompts in two slots."""
-    given = [([5, 6, 7, 8], [[9, 10], [11]]), ([5, 12], [[13, 14, 15], [16, 17]]), ([18], [[20, 21]])]
-    return [_decoded_and_scored(scorer, given, None)]
+    given = [([5, 6, 7, 8], [[9, 10], [11]]), ([5, 12], [[13, 14, 15], [16, 17]]), ([18], [[20, 21, 22, 23]])]
+    return [_decoded_and_scored(scorer, given, None, capture)]
 
 
 def _compare_continuing(scorer: Scorer) -> Results:
@@ -232,7 +269,10 @@ def _compare_continuing(scorer: Scorer) -> Results:
 
 @torch.no_grad()
 def _decoded_and_scored(
-    scorer: Scorer, given: list[tuple[list[int], list[list[int]]]], prefixes: Prefixes | None
+    scorer: Scorer,
+    given: list[tuple[list[int], list[list[int]]]],
+    prefixes: Prefixes | None,
+    capture: Capture | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probabilities of fixed completions, decoded and scored in one pass."""
     groups = [Group(ids, [OpenTurn(ModelInput(ids), noise=np.array(each)) for each in forced]) for ids, forced in given]
@@ -240,7 +280,7 @@ def _decoded_and_scored(
     def force(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         return tokens, logits.log_softmax(1).gather(1, tokens[:, None])[:, 0]
 
-    list(Decoder(scorer, groups, 2, prefixes).run(force, stop_ids=[]))
+    list(Decoder(scorer, groups, 2, prefixes, capture).run(force, stop_ids=[]))
     examples = [Example(prompt, list(map(Response, turns))) for prompt, turns in given]
     expected = scorer(packed_batch(examples).to(scorer.model.device))
     return torch.tensor([sum(turn.logprobs) for group in groups for turn in group.turns]), expected.cpu()

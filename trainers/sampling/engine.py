@@ -19,7 +19,7 @@ from data.episodes import ModelInput, Turn
 from trainers.kernels.mixers import owns_convolution
 from trainers.memory.estimate import MAX_ROWS, STATE_TOKENS, SamplingBudget
 from trainers.models.structure import language_model
-from trainers.sampling.decoding import Decoder, Group, OpenTurn, batches_continuously, continues_turns
+from trainers.sampling.decoding import Decoder, Group, OpenTurn, batches_continuously, continues_turns, decoding_graphs
 from trainers.sampling.prefixes import Prefixes
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.sampling.weights import sampling_weights
@@ -27,7 +27,7 @@ from trainers.scoring.executor import OnProgress
 from trainers.scoring.scorer import Scorer
 
 _MAX_GROUP_SIZE = 8  # completions that share one copy of a prompt
-_MIN_PASSES = 16  # that repay a copy of the weights
+_MIN_PASSES = 16  # that repay a copy of the weights, or a CUDA graph
 _USUAL_BUDGET = SamplingBudget(32768, copies_weights=False)
 OnSample = Callable[[Tensor], None]  # gets the next token of each row
 
@@ -136,10 +136,13 @@ class SamplingEngine:
         return sampled[:, 0], probabilities.gather(1, sampled)[:, 0].log()
 
     def _decode(self, groups: list[Group], prefixes: Prefixes | None) -> Iterator[Group]:
+        capture = decoding_graphs(self.scorer) if self.settings.max_new_tokens >= _MIN_PASSES else None
         while groups:  # when the groups get half as long, a new cache with twice the slots takes over
             slots = self._concurrent_groups(groups[0], longest := groups[0].max_tokens)
             size = max(slots, sum(2 * group.max_tokens > longest for group in groups))
-            yield from Decoder(self.scorer, groups[:size], slots, prefixes).run(self._sample_tokens, self.stop_ids)
+            yield from Decoder(self.scorer, groups[:size], slots, prefixes, capture).run(
+                self._sample_tokens, self.stop_ids
+            )
             groups = groups[size:]
 
     def _generate(self, groups: list[Group]) -> Iterator[Group]:

@@ -5,12 +5,14 @@ tokens. One softmax spans both.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from data.batching.batches import to_device
 from trainers.kernels.attention import AttentionSpec, additive, attention_weights, out_of_reach
+from trainers.kernels.linear import is_ampere
 
 _ALIGNMENT = 16  # tokens. A GPU's fastest products need aligned sizes.
 _MIN_GROWTH = 64  # tokens
@@ -26,6 +28,7 @@ class Table:
 
     def __init__(self, rows: int = 0, tokens: int = 0) -> None:
         self.rows, self.tokens, self.layers = rows, _aligned(tokens), Layers()
+        self.allocations = 0  # how often it has grown, which moves its tensors
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if number == len(self.layers):
@@ -41,6 +44,7 @@ class Table:
             return
         kept = (slice(min(self.rows, rows)), slice(None), slice(min(self.tokens, tokens)))
         self.rows, self.tokens = most_rows, _aligned(min(most_tokens, tokens + max(tokens // 2, _MIN_GROWTH)))
+        self.allocations += 1
         for layer in self.layers:
             for at, old in enumerate(layer):
                 layer[at] = old.new_zeros(self.rows, old.shape[1], self.tokens, old.shape[3])
@@ -54,20 +58,35 @@ class Table:
         return [[part[row, :, tokens].clone() for part in layer] for layer in self.layers]
 
 
+class CacheShape(NamedTuple):
+    """The part of the tables that a pass reads."""
+
+    slots: int
+    width: int  # rows in a slot
+    prompt_tokens: int
+    own_tokens: int
+
+
 class CachedAttention:
     """The attention of one new token in each row. Its layers share the indices and the masks."""
 
-    def __init__(self, slots: Sequence[int], prompts: Sequence[int], own: Sequence[int], device: torch.device) -> None:
-        """For each row: its prompt's slot, that prompt's length, and how many of its own tokens the cache holds."""
+    def __init__(self, slots: Tensor, ranks: Tensor, prompts: Tensor, own: Tensor, shape: CacheShape) -> None:
+        """For each row: its prompt's slot, its rank there, that prompt's length, and its own tokens in the cache."""
+        self.slots, self.ranks, self.prompts, self.own = slots, ranks, prompts, own
+        self.used, self.width, self.sizes = shape.slots, shape.width, (shape.prompt_tokens, shape.own_tokens)
+        self.rows = torch.arange(len(slots), device=slots.device)
+        self._masks: dict[tuple[int | None, int | None], Tensor] = {}
+
+    @classmethod
+    def of(cls, slots: Sequence[int], prompts: Sequence[int], own: Sequence[int], device: torch.device) -> Self:
+        """In the smallest shape that holds these rows."""
         taken, ranks = [0] * (max(slots) + 1), []
         for slot in slots:
             ranks.append(taken[slot])
             taken[slot] += 1
-        self.used, self.width = len(taken), max(taken)
-        self.sizes = _aligned(max(prompts)), _aligned(max(own) + 1)
-        indices = to_device(torch.tensor([range(len(slots)), slots, ranks, prompts, own]), device)
-        self.rows, self.slots, self.ranks, self.prompts, self.own = indices
-        self._masks: dict[tuple[int | None, int | None], Tensor] = {}
+        shape = CacheShape(len(taken), max(taken), _aligned(max(prompts)), _aligned(max(own) + 1))
+        indices = to_device(torch.tensor([slots, ranks, prompts, own]), device)
+        return cls(indices[0], indices[1], indices[2], indices[3], shape)
 
     def __call__(self, fresh: list[Tensor], prompts: list[Tensor], own: list[Tensor], spec: AttentionSpec) -> Tensor:
         """[1, rows, heads, head size], from the new queries, keys and values, each [rows, heads, head size]."""
@@ -99,7 +118,9 @@ class CachedAttention:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right in fp32."""
+    """left @ right in fp32. An older GPU rounds it to fp16."""
     if left.dtype == torch.float32:
         return left @ right
+    if not is_ampere(left.device):
+        return (left @ right).float()
     return torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32).unflatten(0, left.shape[:2])

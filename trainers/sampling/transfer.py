@@ -93,8 +93,8 @@ def _gather_weights(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, 
         for name, tensor in bare.state_dict(keep_vars=True).items()
         if name.rpartition(".")[0] not in quantized or name.endswith(".bias")
     }
-    in_bf16 = {tensor for tensor in state.values() if _is_downcast(tensor, dtype)}
-    tensors = gather_state(state, torch.device("cpu") if main else None, in_bf16)
+    casts = {tensor: torch.bfloat16 for tensor in state.values() if _is_downcast(tensor, dtype)}
+    tensors = gather_state(state, torch.device("cpu") if main else None, casts)
     for name, layer in quantized.items():
         tensors[f"{name}.weight"] = nn.Parameter(layer.plain().get_parameter("weight").cpu(), requires_grad=False)
     return tensors

@@ -29,6 +29,7 @@ def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: in
     """Give an executor the fastest memory setting with which these steps fit, and return their estimate."""
     workload = _workload(executor.scorer, config, executor.ranks, lengths, steps)
     executor.use(_agreed(workload, choose(workload, workload.of_steps), executor.ranks))
+    executor.may_capture = workload.captures(executor.memory_setting)
     return workload.of_steps(executor.memory_setting)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from data.batching.batches import Batch, batch_tokens, make_batch, plan_micro_batches, to_device
+from data.batching.batches import Batch, PackedBatch, batch_tokens, make_batch, plan_micro_batches, to_device
 from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import is_sharded, reshard
@@ -23,6 +23,7 @@ from trainers.memory.estimate import MemorySetting
 from trainers.models.structure import is_multimodal, is_reward_model, routers
 from trainers.patches.fast_path import Results, proves
 from trainers.runtime.memory import free_memory, is_out_of_memory
+from trainers.scoring.captured import CapturedBody, captured_body
 from trainers.scoring.probe import probe_batch, probe_states
 from trainers.scoring.scorer import Reading, Scorer
 
@@ -64,6 +65,8 @@ class Executor:
     ) -> None:
         self.scorer, self.ranks, self.micro_tokens = scorer, ranks, micro_tokens
         self.checkpointing, self._fallbacks = Checkpointing(), list(fallbacks)
+        self.may_capture = False  # whether the memory allows CUDA graphs in training
+        self._captured: CapturedBody | None = None
         self._replicated: Any = None
         self._switch: CheckpointSwitch | None = None
         self._tiles_proved: bool | None = None
@@ -95,16 +98,19 @@ class Executor:
             try:
                 return work()
             except (MemoryError, RuntimeError) as error:
-                if not is_out_of_memory(error) or self.ranks.size > 1 or not (smaller := self._smaller(error)):
+                if not is_out_of_memory(error) or self.ranks.size > 1:
                     raise
+                if not (smaller := self.memory_setting if self._captured else self._smaller(error)):
+                    raise
+            how = "without CUDA graphs"
+            if not self._captured:
+                how = f"with train.micro_tokens={smaller.micro_tokens} and {smaller.checkpointing}"
+            self._captured, self.may_capture = None, False
             self.scorer.zero_grad()
             free_memory()  # outside the except block, where the traceback no longer holds the pass's tensors
             self._max_tokens = smaller.micro_tokens if smaller.micro_tokens < self.micro_tokens else self._max_tokens
             self.use(smaller)
-            log.warning(
-                f"Out of memory. Continuing with train.micro_tokens={self.micro_tokens} and {self.checkpointing}, "
-                "which does not change the result."
-            )
+            log.warning(f"Out of memory. Continuing {how}, which does not change the result.")
 
     def _smaller(self, error: BaseException) -> MemorySetting | None:
         """Halve the micro-batch. An example over the budget is already alone, so it needs more checkpointing."""
@@ -119,7 +125,17 @@ class Executor:
         error.add_note(f"One example of {sizes[-1]:,} tokens does not fit, so a lower train.micro_tokens cannot help.")
         return None
 
-    def prepare_training(self) -> None:
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """A context for optimizer steps. CUDA graphs hold their memory until it ends."""
+        self._replicate()
+        self._captured = captured_body(self.scorer) if self.may_capture else None
+        try:
+            yield
+        finally:
+            self._captured = None
+
+    def _replicate(self) -> None:
         if self.ranks.size > 1 and self._replicated is None and not is_sharded(self.scorer):
             model, device = self.scorer.model, self.ranks.device
             self._replicated = torch.nn.parallel.DistributedDataParallel(
@@ -146,10 +162,10 @@ class Executor:
         scores = torch.zeros(shard.shape, device=self.ranks.device)
         if not scores.numel():
             return scores
+        self._drop_stale_graphs()
         with self._same_weights():
             for micro in shard.micro_batches:
-                self._started.append(micro.examples)
-                scores[..., micro.places] = self.scorer(micro.batch, read=micro.read)[..., : len(micro.places)]
+                scores[..., micro.places] = self._pass(self.scorer, micro)
                 if on_progress:
                     on_progress(len(micro.examples) * self.ranks.size)
         reshard(self.scorer)
@@ -169,20 +185,37 @@ class Executor:
     def backward(self, shard: Shard, loss: Callable[[MicroBatch, Tensor], Tensor]) -> Tensor:
         """Add the gradient of the micro-batches' summed losses to the weights. Returns scores as `forward` does."""
         scores, micro_batches = torch.zeros(shard.shape, device=self.ranks.device), list(shard.micro_batches)
-        if not is_sharded(self.scorer):
+        self._drop_stale_graphs()
+        if self._captured:
+            self._captured.start_step()
+        elif not is_sharded(self.scorer):
             allocate_gradient_buffers(self.scorer.model)
-        scorer = self._replicated or self.scorer
+
+        def train_on(micro: MicroBatch) -> Tensor:
+            """Its autograd nodes end with this call. They belong to a stream, and would break the next capture."""
+            policy = self._pass(self._replicated or self.scorer, micro, shard.with_balance)
+            part = loss(micro, policy) if micro.examples else policy.sum()
+            # The ranks' gradients are averaged, but each loss is already divided by the step's total count.
+            self.ranks.accelerator.backward(part * self.ranks.size)
+            return policy.detach()
+
         with self._same_weights():
             for micro in micro_batches:
-                self._started.append(micro.examples)
                 with self._reducing(micro is micro_batches[-1]):
-                    policy = scorer(micro.batch, with_balance=shard.with_balance, read=micro.read)
-                    policy = policy[..., : len(micro.places)]
-                    part = loss(micro, policy) if micro.examples else policy.sum()
-                    # The ranks' gradients are averaged, but each loss is already divided by the step's total count.
-                    self.ranks.accelerator.backward(part * self.ranks.size)
-                scores[..., micro.places] = policy.detach()
+                    scores[..., micro.places] = train_on(micro)
         return self.ranks.sum(scores)
+
+    def _pass(self, scorer: Callable[..., Tensor], micro: MicroBatch, with_balance: bool = False) -> Tensor:
+        self._started.append(micro.examples)
+        batch = micro.batch
+        if self._captured and isinstance(batch, PackedBatch):
+            batch = self._captured.with_states(batch)
+        return scorer(batch, with_balance=with_balance, read=micro.read)[..., : len(micro.places)]
+
+    def _drop_stale_graphs(self) -> None:
+        if self._captured and self._captured.is_stale:
+            self._captured, self.may_capture = None, False
+            free_memory()
 
     def micro_batches(
         self, examples: Sequence[Example], sizes: Sequence[int], at_least: int, whole: bool

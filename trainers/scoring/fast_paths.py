@@ -1,6 +1,7 @@
 """Every fast path that a model gets as it loads, in order. To add one, add an entry to `FAST_PATHS`.
 
-Three more call `proves` on first use: tiled feed-forward layers, continuous batching and the chat's cache.
+Others call `proves` on first use: tiled feed-forward layers, CUDA graphs, continuous batching, the caches of earlier
+turns, and the compiled `adamw_bf16`.
 """
 
 import torch
@@ -21,6 +22,7 @@ FAST_PATHS = {
     "layers": [
         FastPath("In-place embedding gradients", _always, lambda setup: look_up_in_place(setup.model)),
         FastPath("LoRA without casts", lambda setup: setup.precision != torch.float32, faster.leave_casts_to_autocast),
+        FastPath("Experts in 16 bits", faster.stacked_experts, faster.cast_experts),
         FastPath("No padding check", _always, faster.skip_padding_check),
         FastPath("The faster {}", faster.find_layers, faster.install, faster.compare, in_fp32=True),
         FastPath("CPU linear layers", lambda setup: setup.device.type == "cpu", faster.install_linear),
@@ -29,12 +31,14 @@ FAST_PATHS = {
     ],
     # The rest take a `ScorerSetup`. This one makes its own comparisons, as `train.layout` decides what a failure means.
     "layout": [FastPath("The tiled head and the packed layout", _always, paths.install_layout)],
-    # These come after the check of bf16, which may load the model again in fp32.
+    # These come after the check of the precision, which may load the model again in fp32.
     "kernels": [
         FastPath("Trimming the last block", paths.can_trim, paths.install_trimming, paths.compare_trimming, quiet=True),
         FastPath("The fused {}", paths.fusable_layers, fusing.install, fusing.compare),
         FastPath("The fused rotary embedding", paths.rotary_calls, fusing.install_rotary, fusing.compare_rotary),
         FastPath("Variable-length attention", paths.can_use_varlen, paths.install_varlen, paths.compare_varlen),
+        FastPath("FlexAttention", paths.can_use_flex, paths.install_flex, paths.compare_flex),
+        FastPath("flash-linear-attention", paths.trains_through_library, paths.install_library, paths.compare_library),
         FastPath("The fused head", paths.can_fuse_head, paths.install_head, paths.compare_head),
         FastPath("The fused entropy", paths.can_fuse_entropy, paths.install_entropy, paths.compare_entropy),
     ],

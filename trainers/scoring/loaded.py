@@ -1,6 +1,7 @@
 """A model as a run uses it: built, placed on the ranks, given its fast paths and ready to score."""
 
 import logging
+import math
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from trainers.models.builder import (
     PRECISIONS,
     ModelBuilder,
     compute_precision,
+    precision_name,
     saved_dtype,
     trained_dtype,
 )
@@ -33,7 +35,7 @@ from trainers.patches.fast_path import install_fast_paths
 from trainers.runtime.memory import free_memory
 from trainers.scoring.budget import fitted_executor
 from trainers.scoring.fast_paths import FAST_PATHS, speed_up_layers
-from trainers.scoring.probe import MAX_BF16_ERROR, bf16_error, require_balance
+from trainers.scoring.probe import MAX_ROUNDING_ERROR, require_balance, rounding_error
 from trainers.scoring.reference import model_fingerprint
 from trainers.scoring.saved import checked_when_saved
 from trainers.scoring.scorer import Scorer
@@ -61,7 +63,7 @@ class LoadedModel:
             lora, vocabulary = Lora(), _vocabulary_of(files, vocabulary)
         chooses = config.train.precision == "auto"
         precision = PRECISIONS[pinned] if chooses and pinned else compute_precision(config, ranks.device, files)
-        precision = max(ranks.gather(precision), key=lambda dtype: dtype.itemsize)  # the ranks' processors may differ
+        precision = precision if len(set(ranks.gather(precision))) == 1 else torch.float32  # their devices may differ
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
         self.ranks, self.vocabulary = ranks, vocabulary
         self.source = self.builder.source  # resolved now, as the hub may have a newer commit when the model is saved
@@ -98,18 +100,21 @@ class LoadedModel:
         install_fast_paths(FAST_PATHS[stage], setup)
 
     def _check_precision(self, may_change: bool) -> None:
-        """If bf16 changes the scores too much, reload the model in fp32, or warn if that is not allowed."""
+        """If 16 bits change the scores too much, reload the model in fp32, or warn if that is not allowed."""
         if is_third_party(self.builder.weight_format):  # the library's kernels may not support fp32
             return
-        error = max(self.ranks.gather(bf16_error(self.scorer, self.vocabulary.tokenizer)))
-        if error <= MAX_BF16_ERROR:
+        error = max(self.ranks.gather(rounding_error(self.scorer, self.vocabulary.tokenizer)))
+        if error <= MAX_ROUNDING_ERROR:
             return
         amount = f"{error:.0%}" if is_reward_model(self.scorer.model) else f"{error:.2f} nats"
-        found = f"In bf16, {self.builder.files.path} is {amount} off for a typical token"
+        name = precision_name(self.builder.precision)
+        problem = f"is {amount} off for a typical token" if math.isfinite(error) else "overflows"
+        found = f"In {name}, {self.builder.files.path} {problem}"
         if not may_change:
             log.warning(f"{found}. For right scores, start a run with train.precision=fp32.")
             return
-        log.warning(f"{found}, so it runs in fp32. For less time and memory, set train.precision=bf16.")
+        remedy = f" For less time and memory, set train.precision={name}." * math.isfinite(error)
+        log.warning(f"{found}, so it runs in fp32.{remedy}")
         del self._built, self.scorer
         free_memory()
         self.builder.precision = torch.float32
@@ -175,10 +180,10 @@ class LoadedModel:
         if not is_sharded(self.scorer):
             return self.scorer
         twin, model = adapters.unwrap_peft(self.empty_twin()), self.scorer.model
-        # Autocast would otherwise keep a bf16 copy beside each of these.
-        cast_blocks = blocks(model) if self.scorer.precision == torch.bfloat16 else []
+        # Autocast would otherwise keep a 16-bit copy beside each of these.
+        cast_blocks = blocks(model) if self.scorer.precision != torch.float32 else []
         matrices = {weight for block in cast_blocks for weight in block.parameters() if weight.ndim > 1}
-        gather_into(twin, model, self.ranks.device, in_bf16=matrices)
+        gather_into(twin, model, self.ranks.device, dict.fromkeys(matrices, self.scorer.precision))
         return self.scorer.for_sampling(twin.requires_grad_(False))
 
     def save(self, folder: Path, card: str, *, merge: bool = True) -> float | None:

@@ -1,6 +1,7 @@
-"""Checks of a model as it loads: the tiled head, the packed layout, causality, its routers and the error of bf16."""
+"""Checks of a model as it loads: the tiled head, the packed layout, causality, its routers and the error of 16 bits."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -38,7 +39,7 @@ _PER_TOKEN = {"moe", "mlp"}
 _RECURRENT = {"linear_attention", "mamba", "conv"}
 # An unknown layer type, such as sparse attention, may differ from these only on sequences longer than a probe.
 _WITH_ATTENTION = {"full_attention", "attention", "chunked_attention", "sliding_attention", "hybrid", "hybrid_sliding"}
-MAX_BF16_ERROR = 0.06  # by either measure, GPT-2 and SmolLM2 have up to 0.04, and pythia-70m 0.09 to 0.31
+MAX_ROUNDING_ERROR = 0.06  # in bf16 GPT-2 and SmolLM2 have up to 0.04, and pythia-70m 0.09 to 0.31
 _TEXT = (
     "Can you tell me how to make a cup of tea? Boil some water, pour it over the leaves, and wait for a few minutes."
 )
@@ -117,7 +118,7 @@ def probe_states(scorer: Scorer, batch: Batch, places: Tensor, packing: Packing 
 
 @contextmanager
 def _probing(scorer: Scorer) -> Iterator[None]:
-    """Probe in fp32, for the tightest comparison, unless a frozen base is bf16. An error becomes `CannotPack`."""
+    """Probe in fp32, for the tightest comparison, unless a frozen base is 16-bit. An error becomes `CannotPack`."""
     weights = language_model(scorer.model).parameters()
     exact = not is_sharded(scorer) and all(weight.requires_grad or weight.dtype == torch.float32 for weight in weights)
     try:
@@ -205,8 +206,8 @@ def _check_layers(config: PreTrainedConfig, packing: Packing, max_length: int) -
 
 
 @torch.no_grad()
-def bf16_error(scorer: Scorer, tokenizer: Tokenizer) -> float:
-    """The median error that bf16 causes in a token's log-probability. The median ignores rare MoE routing changes.
+def rounding_error(scorer: Scorer, tokenizer: Tokenizer) -> float:
+    """The median error that 16 bits cause in a token's log-probability. It ignores rare changes of an MoE's routing.
 
     A reward model's head may be new, so its error is that of a final state, relative to how much the states vary.
     """
@@ -221,4 +222,4 @@ def bf16_error(scorer: Scorer, tokenizer: Tokenizer) -> float:
     with _computing_in(torch.float32, scorer):
         exact = measure()
     error = (rounded - exact).norm(dim=1) / (exact - exact.mean(0)).norm(dim=1) if is_reward else rounded - exact
-    return error.abs().median().item()
+    return error.abs().median().nan_to_num(math.inf, math.inf).item()

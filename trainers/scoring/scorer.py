@@ -12,11 +12,13 @@ from data.batching.batches import Batch, PackedBatch, PaddedBatch, make_batch
 from data.examples import Example
 from trainers.kernels.attention import SegmentAttention
 from trainers.kernels.casts import keeping_casts
-from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs, without_autocast
+from trainers.kernels.compiling import without_autocast
+from trainers.kernels.graphs import GraphPool
+from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs
 from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
 from trainers.models.structure import body, is_reward_model, language_model, name_of
-from trainers.patches.upcasting import saving_bf16_weights, upcast_layers, upcast_weights
+from trainers.patches.upcasting import saving_narrow_weights, upcast_layers, upcast_weights
 from trainers.scoring.balance import Routing, balance_losses, recorded_routing
 
 # Computes a custom output from a forward pass, in place of the scores. Its last dimension is the scored tokens.
@@ -42,12 +44,15 @@ class Scorer(nn.Module):
         self.trims = False  # whether the last feed-forward layer skips the tokens that are not scored
         self.continuous: bool | None = None  # whether continuous batching works, or None before it is tried
         self.continues: bool | None = None  # the same for the sampler's cache of earlier turns
+        self.captures: bool | None = None  # the same for CUDA graphs of training passes
+        self.captures_decoding: bool | None = None
+        self.decoding_graphs: GraphPool | None = None
         self._own_attention = model.config._attn_implementation
         self._body = name_of(body(model), model)
         if precision != torch.float32 and not is_reward_model(model):
             keep_output_in_fp32(model.get_output_embeddings())
-        in_bf16 = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
-        if any(weight.requires_grad or precision == torch.float32 for weight in in_bf16):
+        narrow = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
+        if any(weight.requires_grad or precision == torch.float32 for weight in narrow):
             upcast_layers(model)
 
     def for_sampling(self, model: PreTrainedModel) -> "Scorer":
@@ -93,7 +98,7 @@ class Scorer(nn.Module):
         """[responses] scores, or the output of `read`. `with_balance` adds a row of load-balancing losses."""
         if isinstance(batch, PackedBatch):
             packing = packing or self.packing_of(batch, trim=not with_balance)
-        saving = saving_bf16_weights(self.model) if self.precision == torch.float32 else nullcontext()
+        saving = saving_narrow_weights(self.model) if self.precision == torch.float32 else nullcontext()
         recording = recorded_routing(self.model) if with_balance else nullcontext(list[Routing]())
         with self.autocast(), saving, packed_as(packing), recording as records:
             scores = read(self, batch) if read else self._scores(batch)
@@ -104,7 +109,9 @@ class Scorer(nn.Module):
 
     def final_states(self, batch: Batch, places: Tensor) -> Tensor:
         """The final hidden states at some places of a batch. Like `all_logits`, it must be called inside `forward`."""
-        return self.body(**_inputs(batch)).last_hidden_state.flatten(0, 1).index_select(0, places)
+        states = batch.states if isinstance(batch, PackedBatch) else None
+        states = self.body(**_inputs(batch)).last_hidden_state if states is None else states
+        return states.flatten(0, 1).index_select(0, places)
 
     def all_logits(self, batch: Batch) -> Tensor:
         """[scored, vocabulary] from the model's own head."""

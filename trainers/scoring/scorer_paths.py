@@ -1,9 +1,10 @@
 """The fast paths that are installed in a scorer, or that need one to run the model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from conf.schema import Config
 from data.batching.batches import PackedBatch
 from trainers.distributed.sharding import reshard
 from trainers.kernels import rotary
-from trainers.kernels.attention import SegmentAttention
-from trainers.kernels.head import Kernels, fused_kernels, with_fused_entropy
-from trainers.kernels.varlen import VarlenAttention, suits_kernel
+from trainers.kernels.attention import AttentionSpec, SegmentAttention
+from trainers.kernels.flex import MIN_HEAD_SIZE
+from trainers.kernels.head import Kernels, fused_kernels, tile_width, with_fused_entropy
+from trainers.kernels.packing import AttentionCall
+from trainers.kernels.varlen import FlexAttention, VarlenAttention, has_flash, suits_kernel
 from trainers.models.structure import blocks, feed_forward, language_model
-from trainers.patches import fusing
+from trainers.patches import fusing, state_passing
 from trainers.patches.fast_path import (
     TRIAL_PAIR,
     ModelSetup,
@@ -46,8 +49,8 @@ class ScorerSetup:
         return self.scorer.precision
 
     @property
-    def bf16_on_gpu(self) -> bool:
-        return self.on_gpu and self.precision == torch.bfloat16
+    def narrow_on_gpu(self) -> bool:
+        return self.on_gpu and self.precision != torch.float32
 
 
 def install_layout(setup: ScorerSetup) -> None:
@@ -78,13 +81,13 @@ def compare_trimming(setup: ScorerSetup) -> Results:
 
 def fusable_layers(setup: ScorerSetup) -> Iterable[fusing.FusedPatch]:
     scorer = setup.scorer
-    calls = _trial_pass(scorer)[0] if setup.bf16_on_gpu else {}
+    calls = _trial_pass(scorer)[0] if setup.narrow_on_gpu else {}
     return fusing.find_layers(ModelSetup(scorer.model, scorer.model.device, scorer.precision), calls, scorer.packed)
 
 
 def rotary_calls(setup: ScorerSetup) -> set[rotary.RotationCall]:
     """This takes another pass, as the fused norms may have changed the types of the rotary embedding's inputs."""
-    return _trial_pass(setup.scorer)[1] - rotary.FUSED if setup.bf16_on_gpu else set()
+    return _trial_pass(setup.scorer)[1] - rotary.FUSED if setup.narrow_on_gpu else set()
 
 
 @torch.no_grad()
@@ -106,7 +109,7 @@ def _trial_pass(scorer: Scorer) -> tuple[fusing.LayerCalls, set[rotary.RotationC
 
 
 def can_use_varlen(setup: ScorerSetup) -> bool:
-    return setup.bf16_on_gpu and setup.scorer.packed
+    return setup.on_gpu and setup.scorer.packed
 
 
 def install_varlen(setup: ScorerSetup) -> Undo:
@@ -114,26 +117,68 @@ def install_varlen(setup: ScorerSetup) -> Undo:
 
 
 def compare_varlen(setup: ScorerSetup) -> Results:
+    return _compare_attention(setup, lambda call: suits_kernel(call.spec, call.sizes[1][1], call.sizes[2][1]))
+
+
+def can_use_flex(setup: ScorerSetup) -> bool:
     scorer = setup.scorer
+    others = [call for call in scorer.attention_calls if not call.spec.is_plain]
+    is_fast = scorer.attention is VarlenAttention and has_flash(scorer.model.device, setup.precision)
+    return is_fast and bool(others) and all(size >= MIN_HEAD_SIZE for call in others for _, size in call.sizes)
+
+
+def install_flex(setup: ScorerSetup) -> Undo:
+    return set_attribute(setup.scorer, "attention", FlexAttention)
+
+
+def compare_flex(setup: ScorerSetup) -> Results:
+    return _compare_attention(setup, lambda call: not call.spec.is_plain)
+
+
+def _compare_attention(setup: ScorerSetup, is_replaced: Callable[[AttentionCall], bool]) -> Results:
+    scorer, device = setup.scorer, setup.scorer.model.device
     forest, results = trial_forest(150), list[tuple[Tensor, Tensor]]()  # some segments span several kernel blocks
-    for spec, sizes in dict.fromkeys((call.spec, call.sizes) for call in scorer.attention_calls):
-        if suits_kernel(spec, sizes[1][1], sizes[2][1]):
-            window, chunk = spec.window and 3, spec.chunk and 40  # short enough that their edges matter
-            spec = replace(spec, scale=min(spec.scale, sizes[0][1] ** -0.5), window=window, chunk=chunk)
-            inputs = random_tensors(scorer.model.device, *((1, heads, forest.size, size) for heads, size in sizes))
-            fast, plain = (partial(kind(forest), spec=spec) for kind in (scorer.attention, SegmentAttention))
-            results += with_gradients(fast, plain, inputs)
+
+    def attend(kind: Any, spec: AttentionSpec, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
+        return kind(forest)(*(part.to(dtype) for part in inputs[:3]), replace(spec, sinks=next(iter(inputs[3:]), None)))
+
+    for spec, sizes in dict.fromkeys((call.spec, call.sizes) for call in filter(is_replaced, scorer.attention_calls)):
+        spec = replace(spec, window=spec.window and 3, chunk=spec.chunk and 40)  # so that their edges matter
+        inputs = random_tensors(device, *((1, heads, forest.size, size) for heads, size in sizes), sizes[0][:1])
+        inputs[0] *= min(1, sizes[0][1] ** -0.5 / spec.scale)
+        fast = partial(attend, scorer.attention, spec, setup.precision)
+        plain = partial(attend, SegmentAttention, spec, torch.float32)
+        results += with_gradients(fast, plain, inputs[: 3 + (spec.sinks is not None)])
     return results
 
 
-def _trial_tile(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """A head's output, its targets and their upstream gradient.
+def trains_through_library(setup: ScorerSetup) -> bool:
+    trains = setup.on_gpu and setup.config.task == "train" and find_spec("fla")
+    return bool(trains and state_passing.whole_row_delta_nets(setup.scorer.model, setup.scorer.packed))
 
-    The compiler tunes its kernels for the first shape that it sees, so on a GPU the tile has a realistic size.
+
+def install_library(setup: ScorerSetup) -> Undo:
+    """transformers has installed it."""
+    mixer = state_passing.whole_row_delta_nets(setup.scorer.model, setup.scorer.packed)[0]
+    return partial(state_passing.use_plain_delta_rule, mixer)
+
+
+def compare_library(setup: ScorerSetup) -> Results:
+    mixer = state_passing.whole_row_delta_nets(setup.scorer.model, setup.scorer.packed)[0]
+    return state_passing.compare_library(mixer, setup.scorer.model.device, setup.precision)
+
+
+def _trial_tiles(scorer: Scorer) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each width of the head's tiles: a tile, its targets and their upstream gradient.
+
+    The compiler tunes its kernels for the first shape that it sees, so on a GPU the tiles have a realistic size.
     """
-    rows, width = (5, 64) if device.type == "cpu" else (1000, 32768)
-    raw, upstream = random_tensors(device, (rows, width), (rows,))
-    return 4 * raw, torch.arange(rows, device=device, dtype=torch.int32) - 1, upstream
+    device, vocabulary = scorer.model.device, len(scorer.model.get_output_embeddings().weight)
+    rows = 5 if device.type == "cpu" else 2000
+    usual = min(tile_width(rows, device.type), vocabulary)
+    for width in {usual, vocabulary % usual or usual}:
+        raw, upstream = random_tensors(device, (rows, width), (rows,))
+        yield 4 * raw, torch.arange(rows, device=device, dtype=torch.int32) - 1, upstream
 
 
 def can_fuse_head(setup: ScorerSetup) -> bool:
@@ -146,13 +191,14 @@ def install_head(setup: ScorerSetup) -> Undo:
 
 @torch.no_grad()
 def compare_head(setup: ScorerSetup) -> Results:
-    (raw, columns, upstream), transform = _trial_tile(setup.scorer.model.device), setup.scorer.logits
+    scorer, transform = setup.scorer, setup.scorer.logits
 
-    def results(kernels: Kernels) -> list[Tensor]:
-        normalizer = kernels.logsumexp(raw, transform)
-        return [normalizer.exp(), kernels.to_raw(raw, transform, columns, normalizer, upstream, setup.precision)]
+    def results(kernels: Kernels) -> Iterator[Tensor]:
+        for raw, columns, upstream in _trial_tiles(scorer):
+            yield (normalizer := kernels.logsumexp(raw, transform)).exp()
+            yield kernels.to_raw(raw, transform, columns, normalizer, upstream, setup.precision)
 
-    return list(zip(results(setup.scorer.kernels), results(Kernels()), strict=True))
+    return list(zip(results(scorer.kernels), results(Kernels()), strict=True))
 
 
 def can_fuse_entropy(setup: ScorerSetup) -> bool:
@@ -167,17 +213,17 @@ def install_entropy(setup: ScorerSetup) -> Undo:
 def compare_entropy(setup: ScorerSetup) -> Results:
     scorer, config, dtype = setup.scorer, setup.config, setup.precision
     assert scorer.logits
-    (raw, columns, upstream), transform = (
-        _trial_tile(scorer.model.device),
-        scorer.logits.at(config.sampling.temperature),
-    )
-    other = transform.of(raw + raw.flip(1) / 4) if config.mode.kl == "exact" else None
+    transform = scorer.logits.at(config.sampling.temperature)
 
-    def results(kernels: Kernels) -> list[Tensor]:
-        normalizer, entropy, other_normalizer, kl = kernels.entropy_and_kl(raw, transform, other)
-        if other is None:
-            return [normalizer, entropy, kernels.to_raw(raw, transform, columns, normalizer, upstream, dtype)]
-        known = torch.stack([normalizer, normalizer - other_normalizer + kl, upstream, upstream.flip(0)])
-        return [normalizer, entropy, kl, kernels.to_raw_with_kl(raw, transform, columns, other, known, dtype)]
+    def results(kernels: Kernels) -> Iterator[Tensor]:
+        for raw, columns, upstream in _trial_tiles(scorer):
+            other = transform.of(raw + raw.flip(1) / 4) if config.mode.kl == "exact" else None
+            normalizer, entropy, other_normalizer, kl = kernels.entropy_and_kl(raw, transform, other)
+            yield from (normalizer, entropy)
+            if other is None:
+                yield kernels.to_raw(raw, transform, columns, normalizer, upstream, dtype)
+            else:
+                known = torch.stack([normalizer, normalizer - other_normalizer + kl, upstream, upstream.flip(0)], 1)
+                yield from (kl, kernels.to_raw_with_kl(raw, transform, columns, other, known, dtype))
 
     return list(zip(results(scorer.kernels), results(Kernels()), strict=True))

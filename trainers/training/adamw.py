@@ -1,11 +1,12 @@
 """AdamW variants that use less memory: one with 8-bit moments, and one with bf16 weights and moments.
 
 Both pass this rank's shard of each weight, in chunks, to a library's kernel: bitsandbytes' for 8 bits, and PyTorch's
-fused kernel otherwise. Nothing is compiled, and the state is plain tensors that are sharded like their weights.
+fused kernel otherwise. On a GPU, the bf16 update is one compiled kernel. The state is plain tensors that are sharded
+like their weights.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -15,12 +16,24 @@ import torch.distributed.tensor as sharded
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from data.batching.batches import to_device
+from trainers.kernels.compiling import compiled
+from trainers.patches.fast_path import Results, proves, random_tensors
 from trainers.runtime.moments import BLOCK, MIN_SIZE_FOR_8_BITS
-from trainers.runtime.rounding import accumulate_without_bias, chunk_size, local, pieces, stochastic_round_into
+from trainers.runtime.rounding import (
+    REMAINDERS,
+    accumulate_without_bias,
+    chunk_size,
+    local,
+    noise_table,
+    pieces,
+    stochastic_round_into,
+)
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 SCALES = ("exp_avg_scales", "exp_avg_sq_scales")  # each [shards of the weight, blocks in a shard]
 Group = dict[str, Any]
+_TRIAL_SETTINGS = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.1, "weight_decay": 0.5}
 
 
 class _ChunkedAdamW(torch.optim.Optimizer):
@@ -69,12 +82,51 @@ class AdamWBf16(_ChunkedAdamW):
     def _update(self, weight: Any, state: dict[str, Any], group: Group, index: int) -> None:
         # The loop seeds each step. Using that seed, and not the generator's state, makes all replicas round alike.
         rng = np.random.default_rng([torch.initial_seed(), state["step"], index])
+        is_compiled = weight.is_cuda and weight.dtype == torch.bfloat16 and _compiled_step_is_right(weight.device)
         for stored in pieces(weight, weight.grad, *(state[name] for name in MOMENTS)):
-            upcast = [part.float() for part in stored]
-            _fp32_step(upcast, state["step"], group)
-            for at in (0, 2, 3):  # all but the gradient
-                if stored[at].dtype == torch.bfloat16:
-                    stochastic_round_into(stored[at], upcast[at], rng)
+            (_compiled_bf16_step if is_compiled else _bf16_step)(stored, state["step"], group, rng)
+
+
+def _bf16_step(stored: Sequence[Tensor], step: int, group: Group, rng: np.random.Generator) -> None:
+    upcast = [part.float() for part in stored]
+    _fp32_step(upcast, step, group)
+    for at in (0, 2, 3):  # all but the gradient
+        if stored[at].dtype == torch.bfloat16:
+            stochastic_round_into(stored[at], upcast[at], rng)
+
+
+def _compiled_bf16_step(stored: Sequence[Tensor], step: int, group: Group, rng: np.random.Generator) -> None:
+    """The same with the same noise, in one pass over memory where that takes eleven."""
+    (beta1, beta2), lr, device = group["betas"], group["lr"], stored[0].device
+    factors = [1 - lr * group["weight_decay"], lr / (1 - beta1**step), (1 - beta2**step) ** -0.5]
+    numbers = [*factors, 1 - beta1, 1 - beta2, group["eps"], *(int(rng.integers(REMAINDERS)) for _ in range(3))]
+    _in_one_pass(*stored, noise_table(device, REMAINDERS), to_device(torch.tensor(numbers), device))
+
+
+@compiled
+def _in_one_pass(
+    weight: Tensor, gradient: Tensor, first: Tensor, second: Tensor, noise: Tensor, numbers: Tensor
+) -> None:
+    kept, rate, correction, share1, share2, eps, *offsets = (numbers[at] for at in range(9))
+    gradient, places = gradient.float(), torch.arange(weight.shape[0], device=weight.device, dtype=torch.int32)
+    mean, square = first.float().lerp(gradient, share1), second.float().lerp(gradient.square(), share2)
+    moved = weight.float() * kept - rate * mean / (square.sqrt() * correction + eps)
+    for stored, exact, offset in zip((weight, first, second), (moved, mean, square), offsets, strict=True):
+        bits = exact.view(torch.int32) + noise[(places + offset.int()) & (REMAINDERS - 1)]
+        stored.copy_((bits & -REMAINDERS).view(torch.float32))
+
+
+@cache
+def _compiled_step_is_right(device: torch.device) -> bool:
+    def changes(step: Callable[..., None]) -> list[Tensor]:
+        start = [part.abs().bfloat16() for part in random_tensors(device, *[(chunk_size(device),)] * 4)]
+        step(stored := [part.clone() for part in start], 3, _TRIAL_SETTINGS, np.random.default_rng(0))
+        return [stored[at].float() - start[at] for at in (0, 2, 3)]
+
+    def compare() -> Results:
+        return list(zip(changes(_compiled_bf16_step), changes(_bf16_step), strict=True))
+
+    return proves("The compiled adamw_bf16", torch.bfloat16, compare)
 
 
 class AdamW8bit(_ChunkedAdamW):

@@ -10,11 +10,12 @@ step that runs out of memory before its update is retried with smaller micro-bat
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
 from accelerate.utils import set_seed
 from torch import Tensor
 
@@ -23,8 +24,9 @@ from data.errors import UserError, first_line
 from data.examples import Example
 from trainers.losses.objectives import Metrics
 from trainers.runtime.memory import is_out_of_memory
-from trainers.scoring.executor import Executor
-from trainers.training.optimizer import learning_rate, make_optimizer, update
+from trainers.scoring.executor import Executor, MicroBatch, Shard
+from trainers.training.loss_scaling import with_loss_scaling
+from trainers.training.optimizer import gradient_norm, learning_rate, make_optimizer, update
 
 StepT = TypeVar("StepT")  # one step's data
 PreparedT = TypeVar("PreparedT")  # a step's micro-batches and other tensors, on the device
@@ -97,7 +99,10 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
 
         With `prefetch`, the next step is loaded and prepared while the device works on the current one.
         """
-        self.executor.prepare_training()
+        with self.executor.training():
+            yield from self._steps(loader, total, prefetch)
+
+    def _steps(self, loader: DataSource[StepT], total: int, prefetch: bool) -> Iterator[tuple[Metrics, StepCost]]:
         prefetched: tuple[StepT, dict[int, PreparedT]] | None = None
         while self.steps_done < total:
             started = time.perf_counter()
@@ -127,6 +132,17 @@ class Trainer(ABC, Generic[StepT, PreparedT, QueuedT]):
             if not is_out_of_memory(error):
                 raise
             return step, {}
+
+    def _backward(self, shard: Shard, loss: Callable[[MicroBatch, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        """Compute the step's gradients, and return its scores and the gradients' norm."""
+        executor, scorer = self.executor, self.executor.scorer
+        if scorer.precision != torch.float16:
+            return executor.backward(shard, loss), gradient_norm(scorer)
+
+        def scaled_by(scale: float) -> Tensor:
+            return executor.backward(shard, lambda micro, scores: loss(micro, scores) * scale)
+
+        return with_loss_scaling(scaled_by, scorer, self.optimizer, self.inherited_steps + self.steps_done)
 
     def _update(self, lr: float, loss: Tensor, norm: Tensor) -> None:
         try:

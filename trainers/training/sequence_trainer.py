@@ -14,7 +14,6 @@ from trainers.losses.objectives import Metrics, Objective, Totals, router_loss
 from trainers.losses.preference import Scores
 from trainers.scoring.executor import Executor, MicroBatch, Shard
 from trainers.training.loop import Trainer
-from trainers.training.optimizer import gradient_norm
 
 # Gives the reference's log-probability of each response in some examples, on the CPU.
 ScoreReference = Callable[[Sequence[Example]], Tensor]
@@ -102,8 +101,8 @@ class SequenceTrainer(Trainer[Step, PreparedStep, QueuedStep]):
         def micro_batch_loss(micro: MicroBatch, scores: Tensor) -> Tensor:
             return loss_of(scores, prepared.constants[:, micro.places], micro.examples)
 
-        examples, scores = prepared.step.examples, self.executor.backward(prepared.shard, micro_batch_loss)
-        norm, loss = gradient_norm(self.executor.scorer), loss_of(scores, prepared.constants, examples)
+        examples, (scores, norm) = prepared.step.examples, self._backward(prepared.shard, micro_batch_loss)
+        loss = loss_of(scores, prepared.constants, examples)
         policy, balance = (scores[0], router_loss(scores[1], examples, totals)) if with_balance else (scores, None)
         queued = QueuedStep(examples, torch.cat([policy[None], prepared.constants]), kl, norm, balance)
         self._update(lr, loss, norm)

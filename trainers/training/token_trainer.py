@@ -19,7 +19,6 @@ from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.tokens import completion_log_probs, require_exact_kl, token_shard, with_exact_kl
 from trainers.training.loop import Trainer
-from trainers.training.optimizer import gradient_norm
 
 T = TypeVar("T")
 
@@ -138,9 +137,9 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
 
     def queue(self, prepared: PreparedBatch, lr: float) -> QueuedBatch:
         tokens, loss_of = prepared.tokens.to(self.executor.ranks.device), partial(self._loss_of, prepared.loss)
-        scores = self.executor.backward(prepared.shard, lambda micro, part: loss_of(part, tokens[micro.places]))
+        scores, norm = self._backward(prepared.shard, lambda micro, part: loss_of(part, tokens[micro.places]))
         prepared.shard.micro_batches = []  # frees the reference's hidden states, which an exact KL holds
-        queued = QueuedBatch(prepared, scores, loss_of(scores, tokens), gradient_norm(self.executor.scorer))
+        queued = QueuedBatch(prepared, scores, loss_of(scores, tokens), norm)
         self._update(lr, queued.loss, queued.norm)
         return queued
 

@@ -20,7 +20,7 @@ from tests.trainers.patches.test_fusing import in_bf16, made
 from tests.trainers.scoring.test_scoring import examples
 from trainers.distributed.ranks import join_ranks
 from trainers.distributed.sharding import full_tensor, scatter_into, shard
-from trainers.kernels import fused
+from trainers.kernels import compiling
 from trainers.memory.checkpointing import checkpoint_blocks
 from trainers.models.builder import BUILD_VERSION
 from trainers.models.files import policy_files
@@ -47,14 +47,14 @@ def executor_of(model, source, sharded):
 
 
 def backward(executor, rows):
-    executor.prepare_training()
+    executor._replicate()
     executor.backward(executor.shard(rows, training=True), lambda micro, scores: scores.sum())
 
 
 def worst_gradient(weights, sharded, checkpointed):
     """The largest relative difference from one process, and how often this rank's fused gate ran backward."""
     (model, source, alone), rows, steps = (made("qwen3", weights)[0] for _ in range(3)), examples() * 2, []
-    fused._variant = lambda step, signature: steps.append(step.__name__) or step
+    compiling._variant = lambda step, signature: steps.append(step.__name__) or step
     executor = executor_of(model, source, sharded)
     if checkpointed:
         checkpoint_blocks(model)

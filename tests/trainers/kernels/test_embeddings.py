@@ -25,7 +25,7 @@ class NewTensors(TorchDispatchMode):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])  # tied; untied with a padding row; scaled
 def test_gradient_buffers_sum_the_micro_batches_without_a_new_tensor(family, monkeypatch):
-    monkeypatch.setitem(head.TILE, "cpu", 1)
+    monkeypatch.setattr(head, "CPU_TILE", 1)
     model, rows = build(family), [*examples(), Example([4, 0, 4], [Response([0, 9])])]
     expected = torch.autograd.grad(plain_scores(model, rows).sum(), list(model.parameters()))
     scorer, allocated = packed(model), []

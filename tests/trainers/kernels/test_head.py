@@ -11,7 +11,7 @@ def test_in_bf16_the_heads_gradient_is_rounded_once_however_many_tiles_there_are
     layer, hidden, targets = torch.nn.Linear(32, 8192, bias=False), torch.randn(16, 32), torch.arange(16) * 500
 
     def gradient(tile):
-        monkeypatch.setitem(head.TILE, "cpu", tile)
+        monkeypatch.setattr(head, "CPU_TILE", tile)
         leaf = hidden.bfloat16().requires_grad_()
         head.token_log_probs(leaf, layer, targets, head.LogitTransform(), head.Kernels()).sum().backward()
         return leaf.grad
@@ -23,7 +23,7 @@ def test_in_bf16_the_heads_gradient_is_rounded_once_however_many_tiles_there_are
 @pytest.mark.parametrize("softcap", [None, 3.0])
 @pytest.mark.parametrize("with_kl", [False, True])
 def test_entropy_and_kl_by_tiles_are_those_of_the_whole_distributions(with_kl, softcap, kept, monkeypatch):
-    monkeypatch.setitem(head.TILE, "cpu", 1)
+    monkeypatch.setattr(head, "CPU_TILE", 1)
     monkeypatch.setitem(head.KEPT, "cpu", kept)
     torch.manual_seed(0)
     ours, theirs, targets = torch.nn.Linear(8, 1300), torch.nn.Linear(6, 1300), torch.tensor([0, 511, 512, 1299])

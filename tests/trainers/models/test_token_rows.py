@@ -55,7 +55,7 @@ def test_without_stop_tokens_the_head_stays_frozen(run, tmp_path):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kept", [0, 1 << 28], ids=["tiles computed again", "tiles kept"])
 def test_trained_rows_give_the_scores_and_the_gradients_of_a_changed_matrix(tied, kept, monkeypatch):
-    monkeypatch.setattr(tiled, "TILE", {"cpu": 1})
+    monkeypatch.setattr(tiled, "CPU_TILE", 1)
     monkeypatch.setattr(tiled, "KEPT", {"cpu": kept})
     model, plain = (build("gemma3_text", tie_word_embeddings=tied) for _ in range(2))
     plain.load_state_dict(model.state_dict())

@@ -15,7 +15,7 @@ from tests.tiny import saved
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, build
 from tests.trainers.fast_paths import fuse_layers, trim_last_block
 from tests.trainers.scoring.test_scoring import examples, plain_scores
-from trainers.kernels import fused, rotary
+from trainers.kernels import compiling, fused, rotary
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.models import adapters
 from trainers.models.files import ModelFiles
@@ -33,7 +33,7 @@ CPU, BF16 = torch.device("cpu"), torch.bfloat16
 def steps_run(monkeypatch):
     """The names of the functions that a GPU would have compiled, as they run."""
     names = []
-    monkeypatch.setattr(fused, "_variant", lambda step, signature: names.append(step.__name__) or step)
+    monkeypatch.setattr(compiling, "_variant", lambda step, signature: names.append(step.__name__) or step)
     monkeypatch.setattr(rotary, "FUSED", set())
     return names
 
@@ -210,8 +210,14 @@ def never_added_to(weight, *factors, right=fused.weight_gradient):
         (fused, "_gate_to_inputs", doubled(fused._gate_to_inputs, 1), "fp32", "Qwen3MLP"),
         (fused, "weight_gradient", never_added_to, "fp32", "Linear"),
         (fused, "weight_gradient", never_added_to, "lora", "LoRA layer"),
-        (rotary, "_rotated", lambda *args, right=rotary._rotated: right(*args[:4], False), "fp32", "rotary embedding"),
-        (fused, "_variant", None, "fp32", "Qwen3RMSNorm"),  # as when there is no compiler
+        (
+            rotary,
+            "_rotated",
+            lambda *args, right=rotary._rotated: right(*args[:4], False, BF16),
+            "fp32",
+            "rotary embedding",
+        ),
+        (compiling, "_variant", None, "fp32", "Qwen3RMSNorm"),  # as when there is no compiler
     ],
 )
 def test_a_fused_layer_that_is_wrong_or_fails_is_not_used(home, name, wrong, weights, refused, monkeypatch, caplog):
@@ -267,12 +273,12 @@ def test_peft_does_not_upcast_an_adapters_input(monkeypatch):
 def test_all_is_compiled_as_the_model_loads_and_serves_any_batch(backend, monkeypatch, caplog):
     monkeypatch.undo()
     monkeypatch.setattr(rotary, "FUSED", set())
-    monkeypatch.setattr(fused, "_variant", functools.cache(fused._variant.__wrapped__))
+    monkeypatch.setattr(compiling, "_variant", functools.cache(compiling._variant.__wrapped__))
     chosen = "eager" if backend == "traced" else backend
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=chosen, fullgraph=True))
     model, plain = made("qwen3")
     scorer = in_bf16(model)
-    assert "is not used" not in caplog.text and fused._variant.cache_info().currsize
+    assert "is not used" not in caplog.text and compiling._variant.cache_info().currsize
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_near_plain_pass(scorer, plain)
         checkpoint_blocks(model)

@@ -1,13 +1,11 @@
 """The delta rule and the convolution on a forest, in a CPU's form and in a GPU's, against a token at a time."""
 
-import inspect
-
 import pytest
 import torch
 from torch.nn.functional import normalize, silu
-from transformers.models.qwen3_5 import modeling_qwen3_5 as library
 
 from data.batching.forest import build_forest
+from trainers.kernels import batched_delta
 from trainers.kernels.packing import Packing
 from trainers.patches import state_passing
 
@@ -45,9 +43,9 @@ def test_the_delta_rule_starts_each_token_from_its_parents_state(form, decay):
         return torch.stack(outputs)
 
     def fast(q, k, v, a, b):
-        inputs, kernel = [q, k, v, *gates(a, b)], inspect.unwrap(library.torch_chunk_gated_delta_rule)
+        inputs = [q, k, v, *gates(a, b)]
         if form == "gpu":
-            return state_passing.delta_rule_by_level(packing(), kernel, inputs, normalize=True)
+            return batched_delta.delta_rule(*inputs, packing().plan(batched_delta.Generations.of))
         return state_passing.packed_delta_rule(packing(), None, *(part[None] for part in inputs), True)[0][0]
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 2, *size) for size in ([8], [8], [6], [], [])])

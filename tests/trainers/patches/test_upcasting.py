@@ -104,7 +104,7 @@ def test_the_proof_finds_a_difference_that_bf16_would_hide(precision):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])  # tied, and untied
 def test_a_gradient_over_many_micro_batches_is_right_to_rounding_and_without_bias(family, monkeypatch):
     """The first micro-batch outweighs each of the others 1,024 times, so plain bf16 would lose them all."""
-    monkeypatch.setitem(head.TILE, "cpu", 1)
+    monkeypatch.setattr(head, "CPU_TILE", 1)
     np.random.seed(0)
     (narrow, wide), rows, count = twins(family), [Example([4, 5, 4], [Response([4, 9])])], 64
     first = joined(torch.autograd.grad(plain_scores(wide, rows).sum(), list(wide.parameters())))

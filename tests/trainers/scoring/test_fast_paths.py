@@ -1,7 +1,7 @@
 """The fast paths against the plain ones, as far as a CPU can run them. tests/test_gpu.py has the rest."""
 
 from dataclasses import replace
-from itertools import pairwise
+from functools import cache
 
 import pytest
 import torch
@@ -11,9 +11,15 @@ from conf.schema import Config, Mode, Sampling
 from data.batching.batches import packed_batch
 from data.examples import Example, Response
 from tests.trainers.architectures import build
-from tests.trainers.fast_paths import ATTENTION_AND_HEAD, install, trim_last_block
+from tests.trainers.fast_paths import (
+    ATTENTION_AND_HEAD,
+    install,
+    kernel_as_documented,
+    stand_in_for_attention,
+    trim_last_block,
+)
 from tests.trainers.scoring.test_scoring import assert_equals_plain_pass, examples, gradients, plain_scores
-from trainers.kernels import head, varlen
+from trainers.kernels import compiling, head, varlen
 from trainers.kernels.attention import SegmentAttention
 from trainers.patches import state_passing
 from trainers.scoring import scorer_paths
@@ -41,23 +47,6 @@ def test_a_layer_that_only_has_the_name_of_a_known_one_stays_as_it_is(caplog):
     assert "The faster ShiftedRMSNorm is not used: it differs" in caplog.text
 
 
-def kernel_as_documented(query, key, value, query_bounds, key_bounds, most_q, most_k, *, scale, window_size, last=True):
-    """FlashAttention's variable-length attention in plain steps. Its mask is aligned to the last key."""
-    assert query.dtype == key.dtype == value.dtype == torch.bfloat16
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32
-    assert (most_q, most_k) == (query_bounds.diff().max(), key_bounds.diff().max())
-    key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    outputs, (left, right) = [], window_size
-    for (a, b), (c, d) in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
-        distance = torch.arange(b - a)[:, None] + last * (d - c - b + a) - torch.arange(d - c)
-        hidden = (distance < -right) | (distance > (left if left >= 0 else d))
-        with torch.autocast("cpu", enabled=False):
-            logits = torch.einsum("qhd,khd->hqk", query[a:b].float(), key[c:d].float()) * scale
-            weights = logits.masked_fill(hidden, -torch.inf).softmax(2)
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, value[c:d].float()))
-    return torch.cat(outputs).bfloat16()
-
-
 @pytest.fixture
 def eager_head(monkeypatch):
     monkeypatch.setattr(scorer_paths, "fused_kernels", head.Kernels)
@@ -65,7 +54,7 @@ def eager_head(monkeypatch):
 
 @pytest.mark.parametrize("family", ["gpt_neox", "qwen3"])  # the second has grouped keys, and a window in one layer
 def test_variable_length_attention_gives_a_plain_passs_scores_and_gradients(family, monkeypatch, eager_head):
-    monkeypatch.setattr(varlen, "varlen_attn", kernel_as_documented)
+    stand_in_for_attention(monkeypatch)
     scorer = packed(model := build(family), torch.bfloat16)
     install(scorer, *ATTENTION_AND_HEAD)
     assert scorer.attention is varlen.VarlenAttention
@@ -80,45 +69,51 @@ def test_variable_length_attention_gives_a_plain_passs_scores_and_gradients(fami
 @pytest.mark.parametrize(
     ("kernel", "warning"),
     [
-        (varlen.varlen_attn, "Error"),  # there is none for a CPU
-        (lambda *args, **options: kernel_as_documented(*args, **options, last=False), "it differs"),
-        (lambda *args, scale, window_size: kernel_as_documented(*args, scale=scale, window_size=(-1, 0)), "it differs"),
+        (varlen.flash_kernel, "Error"),  # there is none for a CPU
+        (lambda *args: kernel_as_documented(*args, last=False), "it differs"),
+        (lambda *args: kernel_as_documented(*args[:4], replace(args[4], window=None)), "it differs"),
     ],
     ids=["missing", "aligned to the first key", "without windows"],
 )
 def test_a_kernel_that_fails_or_is_wrong_is_not_used(kernel, warning, monkeypatch, eager_head, caplog):
-    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    stand_in_for_attention(monkeypatch, kernel)
     install(scorer := packed(build("mistral", sliding_window=500), torch.bfloat16), *ATTENTION_AND_HEAD)
     assert scorer.attention is SegmentAttention
     assert "Variable-length attention is not used" in caplog.text and warning in caplog.text
 
 
-def test_the_fused_head_is_right_and_is_not_compiled_again_for_other_shapes(monkeypatch):
-    graphs = []
-    kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: kernels)
-    monkeypatch.setitem(head.TILE, "cpu", 1)
+@pytest.fixture
+def graphs(monkeypatch):
+    """What the compiler is given from now on. It runs as it was traced."""
+    seen, compile_ = [], torch.compile
+    monkeypatch.setattr(compiling, "_variant", cache(compiling._variant.__wrapped__))
+
+    def backend(graph, inputs):
+        return seen.append(graph) or graph.forward
+
+    monkeypatch.setattr(torch, "compile", lambda step, **options: compile_(step, **options, backend=backend))
+    return seen
+
+
+def test_the_fused_head_is_right_and_is_compiled_once_for_each_width_of_its_tiles(graphs, monkeypatch):
+    monkeypatch.setattr(head, "CPU_TILE", 1)
     install(scorer := packed(model := build("gemma2")), *ATTENTION_AND_HEAD)
-    assert scorer.kernels is kernels and len(graphs) == 2
+    assert scorer.kernels == head.fused_kernels() and len(graphs) == 2 * 2
     for rows in (examples(), examples()[1:], examples()[:1]):
         scores, expected = scorer(packed_batch(rows)), plain_scores(plain := build("gemma2"), rows)
         torch.testing.assert_close(scores, expected, rtol=1e-5, atol=1e-5)
         torch.testing.assert_close(gradients(model, scores), gradients(plain, expected), rtol=1e-4, atol=1e-4)
-    assert len(graphs) == 2
+    assert len(graphs) == 2 * 2
 
 
-def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(monkeypatch):
-    torch.compiler.reset()
-    graphs = []
-    kernels = head.fused_kernels(lambda graph, inputs: graphs.append(graph) or graph.forward)
-    monkeypatch.setattr(scorer_paths, "fused_kernels", lambda: kernels)
-    monkeypatch.setattr(head, "row_multiple", lambda *_: 1)  # as on a GPU
+def test_neither_autocast_nor_a_lone_token_compiles_the_fused_head_again(graphs, monkeypatch):
+    monkeypatch.setattr(head, "row_multiple", lambda *_: 1)
     install(scorer := packed(build("llama"), torch.bfloat16), *ATTENTION_AND_HEAD)
     for rows in (examples(), [Example([0], [Response([0])])]):
         scorer(packed_batch(rows)).sum().backward()
         with torch.no_grad():
             scorer(packed_batch(rows))
-    assert scorer.kernels is kernels and len(graphs) == 2
+    assert scorer.kernels == head.fused_kernels() and len(graphs) == 2
 
 
 def test_a_fused_head_that_is_wrong_is_not_used(monkeypatch, caplog):
@@ -163,9 +158,9 @@ def test_the_last_feed_forward_layer_sees_only_scored_places_unless_others_matte
 
 
 @pytest.mark.parametrize("with_kl", [False, True])
-def test_the_fused_entropy_and_kl_are_used_only_if_they_are_right(with_kl, monkeypatch, caplog):
-    graphs, scorer = [], packed(build("gemma2"))
-    right = head.with_fused_entropy(head.Kernels(), lambda graph, inputs: graphs.append(graph) or graph.forward)
+def test_the_fused_entropy_and_kl_are_used_only_if_they_are_right(with_kl, graphs, monkeypatch, caplog):
+    scorer = packed(build("gemma2"))
+    right = head.with_fused_entropy(head.Kernels())
     wrong = replace(
         right, entropy_and_kl=lambda raw, transform, other: right.entropy_and_kl(1.1 * raw, transform, other)
     )

@@ -132,7 +132,7 @@ def test_gradient_checkpointing_changes_nothing_but_runs_layers_twice(family):
 @pytest.mark.parametrize("kept", [0, 80_000, 10**9])
 @pytest.mark.parametrize("family", ["phi", "cohere", "gemma2"])
 def test_the_head_is_right_whichever_tiles_it_keeps(family, kept, monkeypatch):
-    monkeypatch.setitem(head.TILE, "cpu", 1)
+    monkeypatch.setattr(head, "CPU_TILE", 1)
     monkeypatch.setitem(head.KEPT, "cpu", kept)
     assert_equals_plain_pass(build(family), "packed", "packed")
 

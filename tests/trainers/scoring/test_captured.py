@@ -1,0 +1,114 @@
+"""The passes of fixed shapes that a GPU captures as CUDA graphs. A CPU runs them uncaptured."""
+
+import random
+
+import pytest
+import torch
+
+from data.batching.batches import packed_batch
+from data.examples import Example, Response
+from tests.trainers.architectures import VOCABULARY, build
+from tests.trainers.fast_paths import install, stand_in_for_attention
+from tests.trainers.scoring.test_fast_paths import packed
+from tests.trainers.scoring.test_scoring import plain_scores
+from trainers.distributed.ranks import join_ranks
+from trainers.scoring import captured
+from trainers.scoring.executor import Executor
+
+
+def varied_batches():
+    """Of several lengths, with more sharing and longer spans than the first. The last repeats the first's length."""
+    rng = random.Random(0)
+
+    def ids(count):
+        return [rng.randrange(3, VOCABULARY) for _ in range(count)]
+
+    sizes = [(2, 6, 2, 4), (1, 60, 9, 3), (20, 3, 2, 5), (1, 300, 2, 40), (3, 5, 2, 3)]
+    return [
+        [Example(ids(prompt), [Response(ids(reply + at)) for at in range(replies)]) for _ in range(count)]
+        for count, prompt, replies, reply in sizes
+    ]
+
+
+def all_gradients(model):
+    return torch.cat([weight.grad.flatten().cpu() for weight in model.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "llama4_text"])
+def test_padded_passes_give_a_plain_passs_scores_and_gradients(family, monkeypatch):
+    stand_in_for_attention(monkeypatch)
+    scorer, plain, captures = packed(build(family)), build(family), []
+    body = captured.CapturedBody(scorer, lambda work: captures.append(work) or work)
+    for batches in (varied_batches(), varied_batches()[-2:]):
+        scorer.zero_grad(), plain.zero_grad(), captures.clear()
+        body.start_step()
+        for rows in batches:
+            scores, expected = scorer(body.with_states(packed_batch(rows))), plain_scores(plain, rows)
+            torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-4)
+            scores.sum().backward(), expected.sum().backward()
+        assert (all_gradients(scorer) - all_gradients(plain)).norm() < 1e-4 * all_gradients(plain).norm()
+    assert captures == []
+
+
+def test_a_row_grows_by_at_most_a_quarter_to_one_of_few_lengths():
+    lengths = {tokens: captured.padded_length(tokens) for tokens in range(512, 8193)}
+    assert all(tokens <= length <= 1.25 * tokens for tokens, length in lengths.items())
+    assert len(set(lengths.values())) == 21 and lengths[8192] == 8192
+
+
+@pytest.fixture
+def executor(monkeypatch):
+    stand_in_for_attention(monkeypatch)
+    install(scorer := packed(build("llama"), torch.bfloat16), "Variable-length attention")
+    executor = Executor(scorer, join_ranks(), 64)
+    executor.may_capture = True
+    return executor
+
+
+def row_lengths(executor):
+    """Of the passes of one step."""
+    seen, embeddings = [], executor.scorer.model.get_input_embeddings()
+    forward = embeddings.forward
+    embeddings.forward = lambda ids: seen.append(ids.shape[1]) or forward(ids)
+    shard = executor.shard(varied_batches()[0], training=True).built()
+    executor.within_memory(lambda: executor.backward(shard, lambda micro, scores: scores.sum()))
+    embeddings.forward = forward
+    return seen
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.norm.requires_grad_(False),
+        lambda model: model.model.norm.register_forward_hook(lambda *_: None),
+        lambda model: model.model.norm.weight.register_hook(lambda _: None),
+        lambda model: setattr(model.model.norm.weight, "data", torch.ones(32)),
+    ],
+    ids=["frozen", "a hook on a layer", "a hook on a weight", "moved"],
+)
+def test_the_graphs_end_with_a_change_that_they_would_miss(change, executor):
+    with executor.training():
+        assert row_lengths(executor) == [128]
+        change(executor.scorer.model)
+        assert row_lengths(executor) == [32]
+
+
+def test_the_graphs_are_the_first_to_go_when_memory_runs_out(executor, monkeypatch, caplog):
+    def too_large(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    with executor.training():
+        monkeypatch.setattr(captured, "_Row", too_large)
+        assert row_lengths(executor) == [32] and executor.micro_tokens == 64
+    assert "Out of memory. Continuing without CUDA graphs" in caplog.text
+
+
+def test_graphs_that_do_not_read_their_new_inputs_are_not_used(executor, monkeypatch, caplog):
+    def only_once(work):
+        waiting = [work]
+        return lambda: waiting and waiting.pop()()
+
+    monkeypatch.setattr(captured, "GraphPool", lambda device: only_once)
+    with executor.training():
+        assert row_lengths(executor) == [32]
+    assert "A CUDA graph is not used: it differs" in caplog.text

@@ -1,0 +1,67 @@
+"""CUDA graphs. The host takes longer to launch a small model's kernels than the GPU takes to run them.
+
+A graph records the kernels of some work, with their addresses, and launches them all in one call. The work must have
+fixed shapes, read its inputs from fixed tensors, and never wait for the GPU.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+
+import torch
+
+Work = Callable[[], None]
+Capture = Callable[[Work], Work]  # records some work without running it, and returns a function that runs it
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _on_capture_stream(device: torch.device) -> Iterator[None]:
+    """Backward passes stay on this thread, so that they use the cuBLAS workspace that `dry_run` has allocated."""
+    with torch.cuda.stream(_capture_stream(device)), torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
+class GraphPool:
+    """A `Capture` whose graphs share their memory, so each may overwrite what another has computed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._latest: torch.cuda.CUDAGraph | None = None  # the memory is kept as long as one graph is
+
+    def __call__(self, work: Work) -> Work:
+        if self.device.type != "cuda":
+            return work
+        graph = torch.cuda.CUDAGraph()
+        with _on_capture_stream(self.device):
+            # The relaxed mode lets other threads, such as NCCL's watchdog, use the GPU meanwhile.
+            graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="relaxed")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._latest = graph
+        return graph.replay
+
+
+def dry_run(device: torch.device) -> Capture:
+    """A `Capture` that records nothing. Its work raises if it waits for the GPU, which would break a real capture."""
+    return lambda work: partial(_without_waiting, device, work) if device.type == "cuda" else work
+
+
+def _without_waiting(device: torch.device, work: Work) -> None:
+    torch.cuda.synchronize(device)
+    mode = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(), _on_capture_stream(device):
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+            torch.cuda.synchronize(device)
