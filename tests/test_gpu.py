@@ -21,7 +21,7 @@ from tests.pipeline.algorithms import test_grpo as test_online
 from tests.support import pair_rows, plain_log_prob
 from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, install, stand_in_for_attention
+from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, fresh_compiler, install, stand_in_for_attention
 from tests.trainers.models.test_published import assert_scores_as_trained, held_out
 from tests.trainers.models.test_quantization import rounded
 from tests.trainers.patches.test_fusing import made
@@ -56,7 +56,7 @@ not_rehearsed = pytest.mark.skipif(REHEARSED, reason="needs a GPU")
 
 
 @pytest.fixture(autouse=True)
-def stand_ins(monkeypatch, request):
+def stand_ins(monkeypatch):
     """Make a CPU take the GPU's paths. What would be compiled runs as written, and is traced where that is tested."""
 
     def batched(packing, original, query, key, value, g, beta, **_):
@@ -64,10 +64,7 @@ def stand_ins(monkeypatch, request):
         return batched_delta.delta_rule(*inputs, packing.plan(batched_delta.Generations.of))[None], None
 
     if REHEARSED:
-        compile_ = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda step, **options: compile_(step, **options | {"backend": "eager"}))
-        if "compiled_anew" not in request.fixturenames:
-            monkeypatch.setattr(compiling, "_variant", lambda step, signature: step)
+        monkeypatch.setattr(compiling, "_variant", lambda step, signature: step)
         stand_in_for_attention(monkeypatch)
         monkeypatch.setattr(state_passing, "packed_delta_rule", batched)
         monkeypatch.setattr(head, "row_multiple", lambda *_: 1)
@@ -77,8 +74,8 @@ def stand_ins(monkeypatch, request):
 @pytest.fixture
 def compiled_anew(monkeypatch):
     """Forget what earlier tests compiled, so that only loading can have compiled what a pass needs."""
-    torch.compiler.reset()
     monkeypatch.setattr(rotary, "FUSED", set())
+    return fresh_compiler(monkeypatch, runs_as_traced=REHEARSED)
 
 
 def our_warnings(caplog):
@@ -109,10 +106,6 @@ def test_the_kernels_are_used_and_give_a_plain_passs_scores_and_gradients(family
         with torch.autocast(GPU.type, torch.bfloat16):
             rough = plain_scores(plain.to(GPU), examples())
         most = 1.5 * (scores_and_gradient(plain, rough)[1] - theirs).norm()
-    print("ERR", family, (ours - theirs).norm() / theirs.norm(), (scores - expected).abs().max())
-    with torch.autocast(GPU.type, torch.bfloat16):
-        rough = plain_scores(plain.to(GPU), examples())
-    print("ERR stock", (scores_and_gradient(plain, rough)[1] - theirs).norm() / theirs.norm())
     assert (ours - theirs).norm() < most
 
 
@@ -155,7 +148,9 @@ def test_soft_caps_and_sinks_go_through_flexattention_at_any_length(family, capl
 @not_rehearsed
 def test_experts_multiply_in_bf16(monkeypatch, caplog):
     scorer, seen, grouped_mm = fast("qwen3_moe", model=build("qwen3_moe", num_experts=2)), set(), F.grouped_mm
-    monkeypatch.setattr(F, "grouped_mm", lambda a, b, **rest: seen.add(b.dtype) or grouped_mm(a, b, **rest))
+    monkeypatch.setattr(
+        F, "grouped_mm", lambda a, b, **rest: (b.is_cuda and seen.add(b.dtype)) or grouped_mm(a, b, **rest)
+    )
     scores, gradient = relative_errors(scorer, build("qwen3_moe", num_experts=2), examples())
     assert seen == {torch.bfloat16} and scores < 2e-3 and gradient < 0.03 and our_warnings(caplog) == []
 
@@ -237,9 +232,10 @@ def test_the_fused_layers_add_up_gradients_and_compile_nothing_for_new_shapes(we
     model, plain = made("qwen3", weights)
     scorer, batches = fast("qwen3", model=model), (examples(), examples()[1:], examples()[:1])
     assert our_warnings(caplog) == [] and scorer.kernels == fused_kernels() and rotary.FUSED
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for rows in batches:
-            scorer(packed_batch(rows).to(GPU)).sum().backward()
+    at_load = len(compiled_anew)
+    for rows in batches:
+        scorer(packed_batch(rows).to(GPU)).sum().backward()
+    assert len(compiled_anew) == at_load > 0
     sum(plain_scores(plain, rows).sum() for rows in batches).backward()
     ours, theirs = (
         torch.cat([weight.grad.flatten().cpu() for weight in side.parameters() if weight.requires_grad])

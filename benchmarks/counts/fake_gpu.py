@@ -7,7 +7,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.counts.tally import Memory, Tally
+from trainers.kernels.compiling import Shaped
 
 GPU = torch.device("cuda", 0)
 H100 = SimpleNamespace(
@@ -44,12 +44,6 @@ _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _NOT_THE_CALLER = (str(Path(torch.__file__).parent), __file__)
 
 
-@dataclass
-class Shaped:
-    shape: torch.Size
-    dtype: torch.dtype
-
-
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
@@ -58,7 +52,7 @@ class FakeGpu(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.tally, self.memory = Tally(), Memory()
-        self.compiled: list[tuple[Callable[..., Any], tuple[Any, ...]]] = []  # each with its first arguments
+        self.compiled: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {}  # each with its first signature
         self._counting = True
 
     def restart(self) -> None:
@@ -113,12 +107,13 @@ class FakeGpu(TorchDispatchMode):
         caller = next(at for at in reversed(traceback.extract_stack()) if not at.filename.startswith(_NOT_THE_CALLER))
         self.tally.waits.append(f"{why} in {caller.name} of {Path(caller.filename).name}")
 
-    def compile(self, step: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-        """Stands in for `torch.compile`: the function runs as written, and counts as reading and writing once."""
+    def compile(self, step: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
+        """Stands in for the compiler: the function runs as written, and counts as reading and writing once."""
 
+        @torch.no_grad()
         def call(*args: Any) -> Any:
-            if not any(step is known for known, _ in self.compiled):
-                self.compiled.append((step, tree_map_only(Tensor, lambda part: Shaped(part.shape, part.dtype), args)))
+            kind = (p._replace(shape=p.shape[1:]) if isinstance(p, Shaped) else p for p in signature)
+            self.compiled.setdefault((step, *kind), (step, signature))
             self._counting = False
             try:
                 result = step(*args)
@@ -148,10 +143,10 @@ def _plain_attention(*args: Any, **options: Any) -> Tensor:
 
 @contextmanager
 def fake_gpu() -> Iterator[FakeGpu]:
-    """A block in which `GPU` exists. Compiled functions are cached, so a process should have one such block."""
+    """A block in which `GPU` exists. Its properties are cached, so a process should have one such block."""
     gpu = FakeGpu()
     replaced = {
-        "torch.compile": gpu.compile,
+        "trainers.kernels.compiling._variant": gpu.compile,
         "torch.Tensor.pin_memory": lambda tensor: tensor,
         "torch.cuda.get_device_properties": lambda device=None: H100,
         "torch.cuda.is_bf16_supported": lambda *args, **options: True,

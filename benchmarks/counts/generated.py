@@ -16,18 +16,13 @@ from unittest.mock import patch
 
 import torch
 import triton
-from torch._dynamo.source import ConstantSource
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.counts.cases import CASES, count
-from benchmarks.counts.fake_gpu import GPU, H100, KERNELS, Shaped, fake_gpu
-from trainers.kernels import head
+from benchmarks.counts.fake_gpu import H100, KERNELS, fake_gpu
+from trainers.kernels.compiling import Kernel, Shaped
 
 
 @contextmanager
@@ -49,33 +44,22 @@ def _for_an_h100(built: list[Any]) -> Iterator[None]:
         stack.enter_context(patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu"))
         stack.enter_context(patch.object(CachingAutotuner, "precompile", build))
         stack.enter_context(config.patch(compile_threads=1, force_disable_caches=True, use_static_cuda_launcher=False))
+        stack.enter_context(config.patch(joint_graph_constant_folding=False))  # it would run operations
         yield
 
 
-def kernels_of(step: Callable[..., Any], arguments: tuple[Any, ...]) -> int:
-    """Compile a function for any number of rows, as `fused.compiled` does, and count its kernels."""
-    shapes, built = ShapeEnv(), list[Any]()
-    first = arguments[0].shape[0]
-    symbol = shapes.create_symbol(first, ConstantSource("rows"), DimDynamic.DYNAMIC)
-    rows = shapes.create_symintnode(symbol, hint=first)
-
-    def on_tensors(*tensors: Any) -> list[Any]:
-        given = iter(tensors)
-        result = step(*(next(given) if isinstance(part, Shaped) else part for part in arguments))
-        return [part for part in (result if isinstance(result, list | tuple) else [result]) if part is not None]
-
-    with FakeTensorMode(shape_env=shapes):
-        tensors = [
-            torch.empty((rows, *part.shape[1:]) if part.shape[1:] else part.shape, dtype=part.dtype, device=GPU)
-            for part in arguments
-            if isinstance(part, Shaped)
-        ]
-        graph = make_fx(on_tensors, tracing_mode="symbolic")(*tensors)
-    with _for_an_h100(built), torch.no_grad():
-        compile_fx(graph, tensors)
-    for other in (2, 7, 4096, 32768):
-        assert all(guard.expr.subs(symbol, other) for guard in shapes.guards), f"{other} rows would compile anew"
+def kernels_of(step: Callable[..., Any], signature: tuple[Any, ...]) -> int:
+    """Compile a function as a run does, and count its kernels."""
+    with _for_an_h100(built := list[Any]()):
+        kernel = Kernel(step, signature)
+    for rows in (2, 7, 4096, 32768):
+        other = [p._replace(shape=(rows, *p.shape[1:])) if _has_rows(p, signature) else p for p in signature]
+        assert kernel.suits(other), f"{rows} rows would compile anew"
     return len(built)
+
+
+def _has_rows(part: Any, signature: tuple[Any, ...]) -> bool:
+    return isinstance(part, Shaped) and part.shape[0] == signature[0].shape[0]
 
 
 def main() -> None:
@@ -83,16 +67,15 @@ def main() -> None:
         for name in ("qwen3-0.6b", "llama-8b-lora"):
             count(gpu, replace(CASES[name], sizes=(2, *CASES[name].sizes[1:])), fused=True)
     wrong = 0
-    for step, arguments in gpu.compiled:
-        if step.__module__ != head.__name__:
-            started = time.process_time()
-            found, assumed = kernels_of(step, arguments), KERNELS.get(step.__name__, 1)
-            wrong += found != assumed
-            print(
-                f"{step.__name__} on {tuple(arguments[0].shape)} {arguments[0].dtype}: {found} kernels, "
-                f"counted as {assumed}; {time.process_time() - started:.1f} s",
-                flush=True,
-            )
+    for step, signature in gpu.compiled.values():
+        started = time.process_time()
+        found, assumed = kernels_of(step, signature), KERNELS.get(step.__name__, 1)
+        wrong += found != assumed
+        print(
+            f"{step.__name__} on {tuple(signature[0].shape)} {signature[0].dtype}: {found} kernels, "
+            f"counted as {assumed}; {time.process_time() - started:.1f} s",
+            flush=True,
+        )
     sys.exit(f"{wrong} are counted wrongly." if wrong else None)
 
 

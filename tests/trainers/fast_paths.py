@@ -1,15 +1,18 @@
 """Some of a scorer's fast paths. A CPU takes those of a GPU too."""
 
+from collections import defaultdict
+from functools import cache
 from itertools import pairwise
 
 import torch
 
 from conf.schema import Config
-from trainers.kernels import varlen
+from trainers.kernels import compiling, varlen
 from trainers.patches.fast_path import install_fast_paths
 from trainers.scoring.fast_paths import FAST_PATHS
 from trainers.scoring.scorer_paths import ScorerSetup
 
+_VARIANT = compiling._variant
 FUSED_LAYERS = ("The fused {}", "The fused rotary embedding")
 ATTENTION_AND_HEAD = ("Variable-length attention", "FlexAttention", "The fused head")
 
@@ -52,3 +55,17 @@ def stand_in_for_attention(monkeypatch, kernel=kernel_as_documented):
     monkeypatch.setattr(varlen, "is_ampere", lambda device: True)
     monkeypatch.setattr(varlen, "flash_kernel", kernel)
     monkeypatch.setattr(varlen, "efficient_kernel", kernel)
+
+
+def fresh_compiler(monkeypatch, *, runs_as_traced):
+    """Forget what has been compiled. Returns the list of the graphs that the compiler is given from now on."""
+    graphs, compile_ = [], compiling._compile
+
+    def noted(graph, inputs):
+        graphs.append(graph)
+        return torch.no_grad()(graph.forward) if runs_as_traced else compile_(graph, inputs)
+
+    monkeypatch.setattr(compiling, "_variant", cache(_VARIANT.__wrapped__))
+    monkeypatch.setattr(compiling, "_kernels", defaultdict(list))
+    monkeypatch.setattr(compiling, "_compile", noted)
+    return graphs

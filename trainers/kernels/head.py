@@ -66,7 +66,9 @@ def _logsumexp(raw: Tensor, transform: LogitTransform) -> Tensor:
 
 def _add_at(slope: Tensor, columns: Tensor, values: Tensor) -> Tensor:
     """Add each row's value at its column, in place, if the tile has that column."""
-    if torch.compiler.is_compiling():  # a comparison fuses with its neighbours, and a scatter does not
+    if isinstance(
+        slope.shape[0], torch.SymInt
+    ):  # when compiled, a comparison fuses with its neighbours, and a scatter does not
         is_own = torch.arange(slope.shape[1], device=slope.device, dtype=columns.dtype) == columns[:, None]
         return slope.addcmul_(is_own.float(), values)
     columns, inside = _within(columns[:, None].long(), slice(0, slope.shape[1]))

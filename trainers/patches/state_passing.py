@@ -30,7 +30,6 @@ from trainers.patches.fast_path import (
     ModelSetup,
     Results,
     Undo,
-    autocast_to,
     random_tensors,
     set_attribute,
     trial_forest,
@@ -177,8 +176,6 @@ def install(patch: LayerPatch) -> Undo:
 def compare(patch: LayerPatch) -> Results:
     """Compare with whole rows. The weights are random, as the state matters little in a newly initialised layer."""
     mixer, device = patch.layer, patch.setup.device
-    # The CPU's kernels are fp32 in any precision, and the other side's rounding to bf16 would only hide their errors.
-    precision = torch.float32 if device.type == "cpu" else patch.setup.precision
     forest, shapes = trial_forest(70), {name: weight.shape for name, weight in mixer.named_parameters()}
     width = language_model(patch.setup.model).config.hidden_size
     hidden, *values = random_tensors(device, (1, forest.size, width), *shapes.values())
@@ -186,7 +183,7 @@ def compare(patch: LayerPatch) -> Results:
 
     def call(passes_state: bool, hidden: Tensor) -> Tensor:
         mixer.forward = Mixer(mixer, passes_state)
-        with packed_as(trial_packing(forest, device)), autocast_to(precision, device):
+        with packed_as(trial_packing(forest, device)):
             return torch.func.functional_call(mixer, weights, hidden)
 
     with ExitStack() as afterwards:

@@ -78,8 +78,8 @@ class _Row:
             tensors["states"].backward(tensors["upstream"])
             tensors["states"] = tensors["states"].detach()
 
-        self._forward, self._capture_backward = capture(forward), partial(capture, backward)
-        self._backward: Work | None = None
+        self._work, self._capture = (forward, backward), capture
+        self._replays: list[Work] = []
 
     def states(self, batch: PackedBatch, layouts: dict[Reach, Layout]) -> Tensor:
         """No other graph may run before these states have been read and have passed their gradient back."""
@@ -87,18 +87,21 @@ class _Row:
         for reach, layout in layouts.items():
             for fixed, fresh in zip(self._layouts[reach].tensors.values(), layout.tensors.values(), strict=True):
                 fixed.copy_(to_device(fresh, fixed.device))
-        self._forward()
+        if not self._replays:
+            self._replays.append(self._capture(self._work[0]))
+        self._replays[0]()
         states = self._tensors["states"].detach()
-        if torch.is_grad_enabled():
-            if not self._backward:
-                self._tensors["upstream"] = torch.empty_like(states)
-                self._backward = self._capture_backward()
-            states.requires_grad_().register_hook(partial(self._pass_back, self._backward))
+        if not torch.is_grad_enabled():
+            return states
+        if len(self._replays) == 1:
+            self._tensors["upstream"] = torch.empty_like(states)
+            self._replays.append(self._capture(self._work[1]))
+        states.requires_grad_().register_hook(self._pass_back)
         return states
 
-    def _pass_back(self, backward: Work, upstream: Tensor) -> None:
+    def _pass_back(self, upstream: Tensor) -> None:
         self._tensors["upstream"].copy_(upstream)
-        backward()
+        self._replays[1]()
 
 
 class CapturedBody:

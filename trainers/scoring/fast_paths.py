@@ -26,7 +26,9 @@ FAST_PATHS = {
         FastPath("No padding check", _always, faster.skip_padding_check),
         FastPath("The faster {}", faster.find_layers, faster.install, faster.compare, in_fp32=True),
         FastPath("CPU linear layers", lambda setup: setup.device.type == "cpu", faster.install_linear),
-        FastPath("State passing in {}", state_passing.find_mixers, state_passing.install, state_passing.compare),
+        FastPath(
+            "State passing in {}", state_passing.find_mixers, state_passing.install, state_passing.compare, in_fp32=True
+        ),
         FastPath("Rotary", faster.has_rotary, faster.install_rotary, faster.compare_rotary, in_fp32=True, quiet=True),
     ],
     # The rest take a `ScorerSetup`. This one makes its own comparisons, as `train.layout` decides what a failure means.

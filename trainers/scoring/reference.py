@@ -33,6 +33,7 @@ log = logging.getLogger("preftune")
 FORMAT_VERSION = 1
 _ENTRY = np.dtype([("key", "V16"), ("score", "<f4")])
 _EXAMPLES_PER_FILE = 2048
+_COPIED_BYTES = 1 << 24
 # Config entries that cannot change a score.
 _IRRELEVANT_KEYS = {"_name_or_path", "transformers_version", "use_cache", "dtype", "architectures"}
 _IRRELEVANT_KEYS |= {"bos_token_id", "eos_token_id", QUESTIONS_SETTING}
@@ -58,8 +59,10 @@ def model_fingerprint(model: PreTrainedModel, precision: torch.dtype, *, new_ada
 
 def digest_weights(weights: Iterable[Tensor], settings: object = None) -> str:
     digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
+    buffer = torch.empty(_COPIED_BYTES, dtype=torch.uint8)  # fresh memory for each weight would cost page faults
     for weight in weights:
-        digest.update(weight.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        for part in weight.contiguous().view(-1).view(torch.uint8).split(len(buffer)):
+            digest.update((part if part.is_cpu else buffer[: len(part)].copy_(part)).numpy().data)
     return digest.hexdigest()
 
 

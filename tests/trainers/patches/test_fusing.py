@@ -13,7 +13,7 @@ from data.batching.batches import make_batch, packed_batch
 from data.examples import Example, Response
 from tests.tiny import saved
 from tests.trainers.architectures import MULTIMODAL, PACKABLE, build
-from tests.trainers.fast_paths import fuse_layers, trim_last_block
+from tests.trainers.fast_paths import fresh_compiler, fuse_layers, trim_last_block
 from tests.trainers.scoring.test_scoring import examples, plain_scores
 from trainers.kernels import compiling, fused, rotary
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
@@ -271,18 +271,21 @@ def test_peft_does_not_upcast_an_adapters_input(monkeypatch):
 
 @pytest.mark.parametrize("backend", ["traced", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_all_is_compiled_as_the_model_loads_and_serves_any_batch(backend, monkeypatch, caplog):
-    monkeypatch.undo()
-    monkeypatch.setattr(rotary, "FUSED", set())
-    monkeypatch.setattr(compiling, "_variant", functools.cache(compiling._variant.__wrapped__))
-    chosen = "eager" if backend == "traced" else backend
-    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=chosen, fullgraph=True))
+    graphs = fresh_compiler(monkeypatch, runs_as_traced=backend == "traced")
     model, plain = made("qwen3")
-    scorer = in_bf16(model)
-    assert "is not used" not in caplog.text and compiling._variant.cache_info().currsize
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_near_plain_pass(scorer, plain)
-        checkpoint_blocks(model)
-        for rows in (examples(), [Example([0], [Response([0])])]):
-            scorer(packed_batch(rows)).sum().backward()
-            with torch.no_grad(), scorer.autocast(keep_casts=True):
-                scorer(packed_batch(rows))
+    scorer, at_load = in_bf16(model), len(graphs)
+    assert "is not used" not in caplog.text and at_load
+    assert_near_plain_pass(scorer, plain)
+    checkpoint_blocks(model)
+    for rows in (examples(), [Example([0], [Response([0])])]):
+        scorer(packed_batch(rows)).sum().backward()
+        with torch.no_grad(), scorer.autocast(keep_casts=True):
+            scorer(packed_batch(rows))
+    assert len(graphs) == at_load
+
+
+def test_a_function_is_compiled_again_for_a_length_that_its_first_trace_does_not_cover(monkeypatch):
+    graphs = fresh_compiler(monkeypatch, runs_as_traced=True)
+    step = compiling.compiled(lambda rows: rows + 1 if rows.shape[0] < 10 else rows + 2)
+    assert [step(torch.zeros(length, 3))[0, 0] for length in (4, 9, 1, 10, 5, 50)] == [1, 1, 1, 2, 1, 2]
+    assert len(graphs) == 2

@@ -1,7 +1,6 @@
 """The fast paths against the plain ones, as far as a CPU can run them. tests/test_gpu.py has the rest."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -13,13 +12,14 @@ from data.examples import Example, Response
 from tests.trainers.architectures import build
 from tests.trainers.fast_paths import (
     ATTENTION_AND_HEAD,
+    fresh_compiler,
     install,
     kernel_as_documented,
     stand_in_for_attention,
     trim_last_block,
 )
 from tests.trainers.scoring.test_scoring import assert_equals_plain_pass, examples, gradients, plain_scores
-from trainers.kernels import compiling, head, varlen
+from trainers.kernels import head, varlen
 from trainers.kernels.attention import SegmentAttention
 from trainers.patches import state_passing
 from trainers.scoring import scorer_paths
@@ -84,15 +84,7 @@ def test_a_kernel_that_fails_or_is_wrong_is_not_used(kernel, warning, monkeypatc
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """What the compiler is given from now on. It runs as it was traced."""
-    seen, compile_ = [], torch.compile
-    monkeypatch.setattr(compiling, "_variant", cache(compiling._variant.__wrapped__))
-
-    def backend(graph, inputs):
-        return seen.append(graph) or graph.forward
-
-    monkeypatch.setattr(torch, "compile", lambda step, **options: compile_(step, **options, backend=backend))
-    return seen
+    return fresh_compiler(monkeypatch, runs_as_traced=True)
 
 
 def test_the_fused_head_is_right_and_is_compiled_once_for_each_width_of_its_tiles(graphs, monkeypatch):
