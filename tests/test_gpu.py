@@ -94,17 +94,21 @@ def scores_and_gradient(model, scores):
     return scores.detach(), torch.cat([part.flatten().cpu() for part in gradients(model, scores)])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "mistral", "gemma2", "qwen3_5_text", "lfm2", "bamba"])
+HYBRID = pytest.param("qwen3_5_text", marks=not_rehearsed)  # its error in bf16 depends much on how a device rounds
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "mistral", "gemma2", HYBRID, "lfm2", "bamba"])
 def test_the_kernels_are_used_and_give_a_plain_passs_scores_and_gradients(family, caplog):
     scorer, plain = fast(family), build(family)
     assert scorer.attention is VarlenAttention and scorer.kernels == fused_kernels() and our_warnings(caplog) == []
-    scores, ours = scores_and_gradient(scorer.model, scorer(packed_batch(examples()).to(GPU)))
-    expected, theirs = scores_and_gradient(plain, plain_scores(plain, examples()))
-    torch.testing.assert_close(scores, expected, rtol=2e-3, atol=0.02)
+    rows, count = [*examples(), *varied_batches()[1], *varied_batches()[2]], len(packed_batch(examples()).ends)
+    scores, ours = scores_and_gradient(scorer.model, scorer(packed_batch(rows).to(GPU)))
+    expected, theirs = scores_and_gradient(plain, plain_scores(plain, rows))
+    torch.testing.assert_close(scores[:count], expected[:count], rtol=2e-3, atol=0.02)
     most = 0.02 * theirs.norm()
-    if family == "qwen3_5_text":  # transformers' own pass in bf16 is a tenth off, so the next test is the strict one
+    if family == "qwen3_5_text":  # transformers' own pass in bf16 is a tenth off, so the test in fp32 is the strict one
         with torch.autocast(GPU.type, torch.bfloat16):
-            rough = plain_scores(plain.to(GPU), examples())
+            rough = plain_scores(plain.to(GPU), rows)
         most = 1.5 * (scores_and_gradient(plain, rough)[1] - theirs).norm()
     assert (ours - theirs).norm() < most
 

@@ -4,7 +4,9 @@ All that does not depend on a chunk's first state is computed for every chunk at
 forest one generation of chunks at a time, so the number of operations follows the longest sequence and not the batch.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,6 +48,11 @@ class Generations:
         cells = tokens.new_zeros(sum(self.sizes) * CHUNK, *tokens.shape[1:]).index_copy_(0, self.cells, tokens)
         return cells.unflatten(0, (-1, CHUNK)).transpose(1, 2).contiguous()
 
+    def each(self, *by_chunk: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """For each generation: its parents, and a view [chunks x heads, ...] of each tensor."""
+        sizes = [size * by_chunk[0].shape[1] for size in self.sizes]
+        return zip(self.parents, *(part.flatten(0, 1).split(sizes) for part in by_chunk), strict=True)
+
 
 def _unit(vectors: Tensor) -> Tensor:
     """Of length 1. RMSNorm is one kernel, and gives a length of the root of the size."""
@@ -65,23 +72,43 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tenso
         e, decay = total.exp(), (total - total.mT + torch.full_like(identity, -torch.inf).triu_(1)).exp()
         system = k @ k.mT * decay * beta
         inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * beta.mT
-        # U = fresh - held @ S
         fresh, held = inverse.to(dtype) @ v, (inverse * e.mT).to(dtype) @ k
-        first, corrections = _pass_states(plan, fresh, held, k.mT, decay[:, :, -1:].mT.to(dtype), e[:, :, -1:])
+        first, corrections = _States.apply(plan, fresh, held, (k * decay[:, :, -1:].mT).to(dtype), e[:, :, -1:])
         scale = key.shape[2] ** -0.5
         output = torch.addcmul((q @ k.mT * (decay * scale)).to(dtype) @ corrections, q @ first, (e * scale).to(dtype))
         return output.transpose(1, 2).flatten(0, 1).index_select(0, plan.cells)
 
 
-def _pass_states(plan: Generations, *by_chunk: Tensor) -> tuple[Tensor, Tensor]:
-    """Each chunk's first state and its corrections."""
-    fresh, held = by_chunk[:2]
-    states = fresh.new_zeros(1, fresh.shape[1], held.shape[3], fresh.shape[3], dtype=torch.float32)
-    firsts, corrections = [], []
-    generations = zip(plan.parents, *(part.split(plan.sizes) for part in by_chunk), strict=True)
-    for parents, fresh, held, keys, to_end, kept in generations:
-        states = states.index_select(0, parents)
-        firsts.append(states.to(fresh.dtype))
-        corrections.append(fresh - held @ firsts[-1])
-        states = torch.addcmul(keys @ (corrections[-1] * to_end), states, kept)
-    return torch.cat(firsts), torch.cat(corrections)
+class _States(torch.autograd.Function):
+    """Each chunk's first state S and its corrections U = fresh - held S. Its children start from kept S + written' U.
+
+    The backward pass is written out, as autograd would launch twice the kernels for each generation.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: Generations, fresh: Tensor, held: Tensor, written: Tensor, kept: Tensor) -> Any:
+        firsts, corrections = fresh.new_empty(*fresh.shape[:2], held.shape[3], fresh.shape[3]), fresh.clone()
+        size = firsts[0].numel()
+        states = firsts.new_zeros(size, dtype=torch.float32)
+        for parents, first, own, holds, writes, keeps in plan.each(firsts, corrections, held, written.mT, kept):
+            states = states.view(-1, size).index_select(0, parents).view(first.shape)
+            own.baddbmm_(holds, first.copy_(states), alpha=-1)
+            states = torch.addcmul(torch.bmm(writes, own), states, keeps)
+        ctx.plan = plan
+        ctx.save_for_backward(firsts, corrections, held, written, kept)
+        return firsts, corrections
+
+    @staticmethod
+    def backward(ctx: Any, to_firsts: Tensor, to_corrections: Tensor) -> tuple[Tensor | None, ...]:
+        (firsts, corrections, held, written, kept), plan = ctx.saved_tensors, ctx.plan
+        to_finals, to_fresh = torch.empty_like(firsts), to_corrections.clone(memory_format=torch.contiguous_format)
+        generations, size = list(plan.each(to_firsts, to_fresh, to_finals, held.mT, written, kept)), firsts[0].numel()
+        children: tuple[Tensor, Tensor] | None = None
+        for parents, to_first, to_own, to_final, holds, writes, keeps in reversed(generations):
+            exact = torch.zeros_like(to_final, dtype=torch.float32)
+            if children:
+                exact.view(-1, size).index_add_(0, *children)
+            to_own.baddbmm_(writes, to_final.copy_(exact))
+            children = parents, torch.addcmul(to_first.baddbmm(holds, to_own, alpha=-1), exact, keeps).view(-1, size)
+        to_kept = (to_finals * firsts).sum((2, 3), keepdim=True, dtype=torch.float32)
+        return None, to_fresh, (to_fresh @ firsts.mT).neg_(), corrections @ to_finals.mT, to_kept

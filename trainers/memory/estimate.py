@@ -106,7 +106,7 @@ class Workload:
         resident = self._between_steps
         phases = {
             "loading": self._loading(),
-            "scoring": self._scoring(setting) | resident,
+            "scoring": self._scoring(self.for_scoring(setting)) | resident,
             "steps": self._steps(setting),
         }
         # An online run holds the reference beside the policy. Any other run frees it before the policy loads.
@@ -129,6 +129,12 @@ class Workload:
 
     def of_scoring(self, setting: MemorySetting) -> Estimate:
         return Estimate({"scoring": self._with_overhead(self._scoring(setting))}, 0)
+
+    def for_scoring(self, setting: MemorySetting) -> MemorySetting:
+        """The setting before any step. Without a backward pass, it takes twice the tokens to keep a GPU busy."""
+        larger, config = replace(setting, micro_tokens=2 * setting.micro_tokens), self.config
+        is_free = self.device.kind == "cuda" and not (config.train.micro_tokens or config.mode.is_online)
+        return larger if is_free and 2 * self.of_scoring(larger).peak <= self.device.memory else setting
 
     def captures(self, setting: MemorySetting) -> bool:
         """Whether training has room for CUDA graphs, whose memory stays taken during evaluation and sampling."""

@@ -19,6 +19,7 @@ def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: boo
     """An executor that can score the longest pair that the config allows. `fit_to_steps` prepares it for training."""
     workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 2, _MANY_EXAMPLES), 0)
     setting = _agreed(workload, choose(workload, workload.of_scoring), ranks)
+    setting = min(ranks.gather(workload.for_scoring(setting)), key=lambda each: each.micro_tokens)
     executor = Executor(scorer, ranks, setting.micro_tokens, checkpointings(config, workload.device.kind))
     if trains or setting.checkpointing.tile:
         executor.use(setting)

@@ -11,7 +11,7 @@ from data.errors import UserError
 from tests.support import pair_rows, plain_log_prob
 from trainers.models import tiny
 from trainers.models.files import ModelFiles
-from trainers.training import sequence_trainer
+from trainers.training import loop
 
 ROWS = pair_rows(4)
 LABELLED = [
@@ -43,9 +43,9 @@ def flat_gradient(weights):
 @pytest.fixture
 def ours(run, monkeypatch):
     """The first step's loss and gradient, with each example in a micro-batch of its own."""
-    found, norm = [], sequence_trainer.gradient_norm
+    found, norm = [], loop.gradient_norm
     monkeypatch.setattr(
-        sequence_trainer, "gradient_norm", lambda model: found.append(flat_gradient(model.parameters())) or norm(model)
+        loop, "gradient_norm", lambda model: found.append(flat_gradient(model.parameters())) or norm(model)
     )
 
     def step(*overrides, rows=ROWS):
