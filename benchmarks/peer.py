@@ -37,11 +37,12 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     extras, name = _adapter_options(workload), "Reward" if workload.mode == "reward" else workload.mode.upper()
     if workload.mode == "grpo":
         options, extras["reward_funcs"] = _grpo_options(workload, tuning), checksum
+    bf16 = workload.bf16 and not tuning.fp32
     config = getattr(trl, f"{name}Config")(
         str(folder),
-        model_init_kwargs={"dtype": torch.float32},
+        model_init_kwargs={"dtype": torch.bfloat16 if bf16 and workload.lora_rank else torch.float32},  # as on our side
         use_cpu=not torch.cuda.is_available(),
-        bf16=workload.bf16 and not tuning.fp32,
+        bf16=bf16,
         gradient_checkpointing=False,
         use_liger_kernel=tuning.liger,
         pad_to_multiple_of=None,  # it would pad for cuDNN's attention, which is off on both sides

@@ -40,7 +40,6 @@ from trainers.models import builder
 from trainers.models.structure import blocks
 from trainers.patches import state_passing
 from trainers.runtime.memory import free_memory
-from trainers.sampling import kv_cache
 from trainers.sampling.engine import SamplingEngine
 from trainers.scoring import captured, loaded
 from trainers.scoring.fast_paths import speed_up_layers
@@ -123,7 +122,7 @@ def relative_errors(scorer, plain, rows):
 @pytest.fixture
 def before_ampere(monkeypatch):
     """Take the paths of a T4, which has no bf16, no FlashAttention and no products into fp32."""
-    for home in (linear, varlen, kv_cache, builder):
+    for home in (linear, varlen, builder):
         monkeypatch.setattr(home, "is_ampere", lambda device: False)
 
 
@@ -183,7 +182,8 @@ def test_cuda_graphs_give_a_plain_passs_scores_and_gradients_as_the_weights_chan
 @not_rehearsed
 def test_a_model_that_makes_the_host_wait_gets_no_graphs_and_still_trains_and_samples(caplog):
     scorer = fast("llama")
-    scorer.model.model.norm.register_forward_pre_hook(lambda layer, inputs: inputs[0].sum().item() and None)
+    norm = scorer.model.model.norm.forward
+    scorer.model.model.norm.forward = lambda hidden: norm(hidden + 0 * hidden.sum().item())
     assert captured.captured_body(scorer) is None
     SamplingEngine(scorer, Sampling(max_new_tokens=16), [2], VOCABULARY).sample([[5, 6]], 2, [[0]])
     assert ["synchronizing" in warning for warning in our_warnings(caplog)] == [True, True]
@@ -302,6 +302,17 @@ def test_samples_in_bf16_have_a_plain_passs_log_probabilities_as_the_weights_cha
     assert our_warnings(caplog) == [] and (REHEARSED or scorer.captures_decoding)
 
 
+@not_rehearsed
+def test_before_ampere_samples_have_a_plain_passs_log_probabilities_though_attentions_logits_are_huge(before_ampere):
+    model = build("qwen2", use_sliding_window=False, layer_types=["full_attention"] * 2, rope_theta=1e12)
+    for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+        projection.weight.data[3::4], projection.bias.data[3::4] = 0, 256  # the pair of each head that hardly turns
+    sampler = SamplingEngine(scorer := fast("", torch.float16, deepcopy(model)), Sampling(max_new_tokens=20), [2], 700)
+    for turn in sampler.sample([[5, 6, 7]], 4, [[0]])[0]:
+        assert sum(turn.logprobs) == pytest.approx(plain_log_prob(model, [5, 6, 7], turn.ids).item(), abs=0.2)
+    assert scorer.continuous and scorer.captures_decoding
+
+
 def test_greedy_completions_in_bf16_are_likely_ones(caplog):
     sampler = SamplingEngine(fast("llama"), Sampling(max_new_tokens=1, temperature=0), [2], VOCABULARY)
     ((sample,),) = sampler.sample([[5, 6, 7]], 1, [[0]])
@@ -341,6 +352,17 @@ def test_a_grpo_step_in_bf16_is_a_plain_loops_in_fp32(kl, run, caplog):
     for name in ("grad_norm", "entropy"):
         assert ours.curve(f"train/{name}") == pytest.approx([expected[name]], rel=0.02)
     assert "is not used" not in caplog.text
+
+
+@pytest.mark.parametrize("kl", ["sampled", "exact"])
+def test_grpo_steps_in_fp16_are_a_plain_loops_in_fp32(kl, run, caplog):
+    ours = run(
+        *test_online.GRPO, "mode.beta=0.1", f"mode.kl={kl}", "train.precision=fp16", "sampling.max_new_tokens=24"
+    )
+    expected = test_online.plain_loop(ours, beta=0.1, exact=kl == "exact")
+    for name in ("grad_norm", "entropy", "kl"):
+        assert ours.curve(f"train/{name}") == pytest.approx([step[name] for step in expected], rel=0.02, abs=1e-5)
+    assert len(expected) > 1 and "is not used" not in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])

@@ -18,6 +18,7 @@ from benchmarks.sides import Workload, overrides, read_run
 from pipeline import fit, job
 from pipeline.evaluation import examples
 from trainers.models.files import ModelFiles
+from trainers.scoring import executor
 from trainers.training.sequence_trainer import SequenceTrainer
 
 _CHECKED_ROWS = 6
@@ -66,6 +67,11 @@ def run(workload: dict[str, Any], settings: Sequence[str] = ()) -> dict[str, Any
         curves = read_run(Workload(**workload), Path(scratch) / "run")
     times = {"reference_seconds": seconds["reference"], "step_seconds": summary["work"]["seconds"]}
     return times | figures | curves | {"layout": summary["layout"], "estimate": summary.get("memory")}
+
+
+def run_without_graphs(workload: dict[str, Any], settings: Sequence[str]) -> dict[str, Any]:
+    with patch.object(executor, "captured_body", lambda scorer: None):
+        return run(workload, settings)
 
 
 def profile(workload: dict[str, Any]) -> dict[str, Any]:

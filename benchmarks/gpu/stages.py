@@ -3,7 +3,6 @@
 Nothing is timed while the tests run. They share the GPU only with the check that both sides compute the same.
 """
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -31,7 +30,7 @@ class Race:
     rows: int
     batch_size: int
     first_micro_batch: int  # TRL's
-    raced_by: float  # as a share of the whole time
+    tuned_by: float  # the share of the whole time after which TRL tries no further setting
     lora_rank: int = 0
     in_fp32_too: bool = False  # whether the sides are also compared in fp32, where rounding can hide no difference
     max_length: int = 512
@@ -41,12 +40,12 @@ class Race:
 
 # The most telling come first.
 RACES = (
-    Race("DPO", "dpo", "random-0.6b", 512, 8, 8, raced_by=0.56, in_fp32_too=True),
-    Race("GRPO", "grpo", "random-0.6b", 16, 8, 16, raced_by=0.66, max_length=768),
-    Race("SFT", "sft", "random-0.6b", 512, 8, 8, raced_by=0.72),
-    Race("LoRA", "dpo", "random-1b", 384, 8, 8, raced_by=0.79, lora_rank=16),
-    Race("large batch", "dpo", "random-1b", 384, 64, 16, raced_by=0.87),
-    Race("hybrid", "dpo", "random-hybrid-0.8b", 128, 8, 8, raced_by=0.96),
+    Race("DPO", "dpo", "random-0.6b", 512, 8, 8, tuned_by=0.6, in_fp32_too=True),
+    Race("GRPO", "grpo", "random-0.6b", 16, 8, 16, tuned_by=0.72, max_length=768),
+    Race("SFT", "sft", "random-0.6b", 512, 8, 8, tuned_by=0.76),
+    Race("LoRA", "dpo", "random-1b", 384, 8, 8, tuned_by=0.84, lora_rank=16),
+    Race("large batch", "dpo", "random-1b", 384, 64, 16, tuned_by=0.9),
+    Race("hybrid", "dpo", "random-hybrid-0.8b", 128, 8, 8, tuned_by=0.98),
 )
 _SHRUNK: dict[str, Any] = {"rows": 8, "batch_size": 4, "first_micro_batch": 2, "max_length": 64, "new_tokens": 16}
 REHEARSED_RACES = tuple(
@@ -92,6 +91,7 @@ class Stages:
             self.race(race)
         self.theirs.stop()
         later = {f"{name} profile": (name, partial(self.profile, races[name])) for name in PROFILED}
+        later["DPO without graphs"] = "DPO", partial(self.without_graphs, races["DPO"])
         for name, (race_name, settings) in PLANS.items():
             later[f"plan for {name}"] = race_name, partial(self.plan, races[race_name], settings)
         for name, (race_name, work) in later.items():
@@ -185,7 +185,7 @@ class Stages:
         replays = race.mode == "grpo"  # TRL then trains on our samples
         side_by_side = self.machine.get("memory_gb", _ROOM_FOR_BOTH_GB) >= _ROOM_FOR_BOTH_GB and not replays
         for precision in ["fp32"] * race.in_fp32_too + ["bf16"] if self.machine["bf16"] else ["fp32"]:
-            settings = {"batch_size": 2, "lr": _CHECKED_LR, "shuffle": False, "bf16": precision == "bf16"}
+            settings: Figures = {"batch_size": 2, "lr": _CHECKED_LR, "shuffle": False, "bf16": precision == "bf16"}
             settings |= {"same_samples": str(self.scratch / "samples.jsonl"), "new_tokens": 16} if replays else {}
             workload = self.workload(race, "check", **settings)
             their_job = (f"{_THEIRS}:run", workload, asdict(Tuning(8 if replays else 1, liger=liger)))
@@ -209,32 +209,46 @@ class Stages:
         figures |= self.run_ours(until, "profile", self.workload(race))
         figures["result"] = f"A step is {figures['busy_ms']:.0f} ms in {figures['launches']} kernels."
 
+    def without_graphs(self, race: Race, figures: Figures, until: float) -> None:
+        """The host's time for a step, as on several ranks."""
+        figures |= self.run_ours(until, "run_without_graphs", self.workload(race), ["train.max_steps=16"])
+        figures["result"] = f"A step takes {1e3 * figures['step_seconds'] / len(figures['losses']):.0f} ms."
+
     def race(self, race: Race) -> None:
         if race.name not in self.liger:
             self.report.not_run.append(f"The {race.name} race, since the sides were not seen to agree.")
-            return
-        with self.stage(f"{race.name} race", race.raced_by) as (figures, until):
-            figures["preftune"] = ours = self.run_ours(until, "run", self.workload(race))
-            trials: list[Figures] = figures.setdefault("TRL", [])
-            longest = 0.0
+        elif self.has_time_for(f"{race.name} race", [f"{other.name} race" for other in RACES]):
+            with self.stage(f"{race.name} race", _DONE_BY) as (figures, until):
+                self.run_race(race, figures, until)
 
-            def seconds(tuning: Tuning) -> float | None:
-                nonlocal longest
-                started = time.monotonic()
-                if started + 1.3 * longest > until:
-                    self.report.not_run.append(f"A {race.name} run of TRL with {tuning}, for want of time.")
-                    return None
+    def run_race(self, race: Race, figures: Figures, until: float) -> None:
+        figures["preftune"] = ours = self.run_ours(until, "run", self.workload(race))
+        trials: list[Figures] = figures.setdefault("TRL", [])
+        longest = 0.0
+
+        def seconds(tuning: Tuning) -> float | None:
+            nonlocal longest
+            started, is_extra = self.report.elapsed, "speed" in figures
+            if is_extra and started + 1.3 * longest > race.tuned_by * self.seconds:
+                self.report.not_run.append(f"A {race.name} run of TRL with {tuning}, for want of time.")
+                return None
+            try:
                 trial = self.theirs.call(until, f"{_THEIRS}:run", self.workload(race), asdict(tuning))
-                trials.append({"settings": str(tuning), "fits": bool(trial)} | (trial or {}))
-                figures.update(comparison(ours, trials))
-                self.report.write()
-                longest = max(longest, time.monotonic() - started)
-                return trial and training_seconds(trial)
+            except Failure as failure:
+                if not is_extra:
+                    raise
+                self.report.not_run.append(f"A {race.name} run of TRL with {tuning}, which failed: {failure}"[-1500:])
+                return None
+            trials.append({"settings": str(tuning), "fits": bool(trial)} | (trial or {}))
+            figures.update(comparison(ours, trials))
+            self.report.write()
+            longest = max(longest, self.report.elapsed - started)
+            return trial and training_seconds(trial)
 
-            start = Tuning(race.first_micro_batch, grouped=race.mode in GROUPED, liger=self.liger[race.name])
-            search(start, Workload(**self.workload(race)), seconds)
-            if "speed" not in figures:
-                raise Failure("TRL finished no run.")
+        start = Tuning(race.first_micro_batch, grouped=race.mode in GROUPED, liger=self.liger[race.name])
+        search(start, Workload(**self.workload(race)), seconds)
+        if "speed" not in figures:
+            raise Failure("TRL finished no run.")
 
     def has_time_for(self, name: str, alike: Iterable[str]) -> bool:
         """Whether twice the quickest of the stages like this one would fit, or else whether any time is left."""
@@ -254,7 +268,7 @@ class Stages:
 
 
 def search(start: Tuning, workload: Workload, seconds: Callable[[Tuning], float | None]) -> None:
-    """Try TRL's settings: a precomputed reference, and other micro-batches while they gain.
+    """Try TRL's settings: a precomputed reference or continuous batching, and other micro-batches while they gain.
 
     `seconds` gives None for a run that does not fit or finds no time. A whole step that fits is not divided.
     """
@@ -278,9 +292,12 @@ def search(start: Tuning, workload: Workload, seconds: Callable[[Tuning], float 
 
     while start.micro_batch and not gains(start):
         start = replace(start, micro_batch=start.micro_batch // 2)
-    if times and workload.mode == "dpo":
-        gains(replace(start, precomputed=True))
-    if times and start.micro_batch < workload.sequences and not walk(best := min(times, key=times.__getitem__), 2):
+    others = {"dpo": replace(start, precomputed=True), "grpo": replace(start, continuous=True)}
+    if times and workload.mode in others:
+        gains(others[workload.mode])
+    # In GRPO, sampling takes nearly all the time.
+    is_divided = times and start.micro_batch < workload.sequences and workload.mode != "grpo"
+    if is_divided and not walk(best := min(times, key=times.__getitem__), 2):
         walk(best, 0.5)
 
 
@@ -297,4 +314,5 @@ def comparison(ours: Figures, trials: list[Figures]) -> Figures:
     fastest, live = runs[0], next(run for run in runs if not run["reference_seconds"])
     speed, memory = training_seconds(fastest) / training_seconds(ours), ours["reserved_gb"] / live["reserved_gb"]
     result = f"{speed:.2f} times the speed of TRL ({fastest['settings']}), in {memory:.2f} of its memory."
-    return {"speed": speed, "memory": memory, "result": result}
+    with_loading = min(run["run_seconds"] for run in runs) / ours["run_seconds"]
+    return {"speed": speed, "speed_with_loading": with_loading, "memory": memory, "result": result}

@@ -98,9 +98,9 @@ class WorkloadBuilder:
     def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
         if files and self.pinned and config.train.precision == "auto":
             return PRECISIONS[self.pinned]
-        if self.torch_device is None:
+        if self.torch_device is None and config.train.precision != "fp16":
             return PRECISIONS.get(config.train.precision, torch.bfloat16)
-        return compute_precision(config, self.torch_device, files)
+        return compute_precision(config, self.torch_device or torch.device("cpu"), files)
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
         vocabulary = self.profile.vocabulary
@@ -178,7 +178,9 @@ def host_warning(device: Device, needed: float) -> str | None:
 
 def choose_micro_batching(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
     """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit."""
-    estimate = fit_to_steps(executor, config, lengths, steps)
+    device = run.ranks.device
+    reward = reward_bytes(run.config, compute_precision(run.config, device)) if device.type == "cuda" else 0
+    estimate = fit_to_steps(executor, config, lengths, steps, reward)
     chosen = executor.memory_setting
     if chosen != next(memory_settings(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
         say(f"To fit the memory, steps use micro-batches of {chosen.micro_tokens:,} tokens and {chosen.checkpointing}.")

@@ -57,16 +57,17 @@ class Kernel:
         with FakeTensorMode(shape_env=self._shapes):
             self._fakes = [self._fake(signature[at], f"rows{at}") for at in self._places]
 
-        def flat(*tensors: Tensor) -> tuple[Tensor | None, ...]:
+        def flat(rows: int, *tensors: Tensor) -> tuple[Tensor | None, ...]:
             given = dict(enumerate(signature)) | dict(zip(self._places, tensors, strict=True))
             result = step(*given.values())
             self._is_single = not isinstance(result, Sequence)
             return (result,) if self._is_single else tuple(result)
 
         with torch.no_grad(), without_autocast(self._fakes[0]):
-            self._run = _compile(make_fx(flat, tracing_mode="symbolic")(*self._fakes), self._fakes)
+            inputs = [self._fakes[0].shape[0], *self._fakes]  # Inductor's cache keeps only the guards on such an int
+            self._run = _compile(make_fx(flat, tracing_mode="symbolic")(*inputs), inputs)
 
-    def _fake(self, like: Shaped, name: str) -> Tensor:
+    def _fake(self, like: Shaped, name: str) -> Any:
         symbol = self._shapes.create_symbol(like.shape[0], ConstantSource(name), DimDynamic.DYNAMIC)
         rows = self._shapes.create_symintnode(symbol, hint=like.shape[0])
         return torch.empty(rows, *like.shape[1:], dtype=like.dtype, device=like.device)
@@ -76,7 +77,7 @@ class Kernel:
         return self._shapes.evaluate_guards_for_args(self._fakes, tensors)
 
     def __call__(self, *arguments: Any) -> Any:
-        outputs = self._run(*[arguments[at].contiguous() for at in self._places])
+        outputs = self._run(arguments[0].shape[0], *[arguments[at].contiguous() for at in self._places])
         return outputs[0] if self._is_single else outputs
 
 

@@ -37,10 +37,12 @@ class GraphPool:
     def __call__(self, work: Work) -> Work:
         if self.device.type != "cuda":
             return work
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0] / 2:
+            torch.cuda.empty_cache()  # the allocator cannot do so while it captures
         graph = torch.cuda.CUDAGraph()
         with _on_capture_stream(self.device):
             # The relaxed mode lets other threads, such as NCCL's watchdog, use the GPU meanwhile.
-            graph.capture_begin(self._latest and self._latest.pool(), capture_error_mode="relaxed")
+            graph.capture_begin(self._latest.pool() if self._latest else None, capture_error_mode="relaxed")
             try:
                 work()
             finally:

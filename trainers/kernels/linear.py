@@ -72,16 +72,17 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right for two matrices of one type, without rounding the result to that type."""
+    """left @ right for two matrices, or batches of them, of one type, without rounding the result to that type."""
     if left.dtype == torch.float32:
-        return product(left, right)
+        return product(left, right) if left.ndim == 2 else left @ right
+    multiply, add = (torch.mm, Tensor.addmm_) if left.ndim == 2 else (torch.bmm, Tensor.baddbmm_)
     if is_ampere(left.device):
-        return torch.mm(left, right, out_dtype=torch.float32)
+        return multiply(left, right, out_dtype=torch.float32)
     if not _writes_16_bits(left):
-        return product(left.float(), right.float())
+        return product_in_fp32(left.float(), right.float())
     # The sums are in fp32. A second product, less the first, gives what was rounded off.
-    result = (rounded := left @ right).float()
-    return result.add_(rounded.addmm_(left, right, beta=-1))
+    result = (rounded := multiply(left, right)).float()
+    return result.add_(add(rounded, left, right, beta=-1))
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, scale: float = 1.0, *, cancels: bool = False) -> None:

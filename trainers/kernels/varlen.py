@@ -49,10 +49,11 @@ class Layout:
         """On the CPU, as `spans` must be."""
         keys = spans.keys.numpy()
         uses = np.bincount(keys)
-        arrays = [keys, keys.argsort(kind="stable"), uses.cumsum() - uses]
-        arrays += [np.cumsum([0, *counts]) for counts in (spans.query_counts, spans.key_counts)]
-        tensors: list[Any] = [torch.from_numpy(array.astype(np.int32)) for array in arrays]
-        return cls(*[*tensors, max(spans.query_counts), max(spans.key_counts)])
+        bounds = [np.cumsum([0, *counts]) for counts in (spans.query_counts, spans.key_counts)]
+        arrays = [keys, keys.argsort(kind="stable"), uses.cumsum() - uses, *bounds]
+        fields: list[Any] = [torch.from_numpy(array.astype(np.int32)) for array in arrays]
+        fields += [max(spans.query_counts), max(spans.key_counts)]
+        return cls(*fields)
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -114,13 +114,14 @@ class Workload:
         phases["scoring"]["reference"] = self._per_rank(beside)
         if self.sampling_batches:
             phases["sampling"] = max(map(self._sampling, self.sampling_batches), key=_total) | resident
-        if "sampling" in phases and self.config.mode.samples_each_step and self.captures(setting):
-            phases["sampling"]["CUDA graphs"] = self._graphs(setting)
         if self.device.kind == "cpu":
             phases["saving"] = self._saving()
             phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         elif self.reward:
             phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | resident
+        if self.config.mode.samples_each_step and self.captures(setting):
+            for name in phases.keys() & {"sampling", "rewards"}:
+                phases[name]["CUDA graphs"] = self._graphs(setting)
         host = max(self.offloaded(setting) * self.device.neighbours, self._saved, self._to_save)
         return Estimate({name: self._with_overhead(parts) for name, parts in phases.items()}, host + self.reward)
 

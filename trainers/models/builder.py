@@ -28,17 +28,16 @@ _MIN_WIDTH_FOR_BF16 = 256  # on a CPU. In a narrower model, the casts cost more 
 
 
 def compute_precision(config: Config, device: torch.device, files: ModelFiles | None = None) -> torch.dtype:
-    """`auto` takes fp16, or bf16 on a CPU, only for a model with `files`, which `LoadedModel` compares with fp32."""
-    wanted, has_bf16_weights = config.train.precision, trained_dtype(config) == torch.bfloat16
-    if device.type == "cuda" and not is_ampere(device):
-        if wanted == "bf16":
-            raise UserError("This GPU has no bf16 products. Set train.precision=auto, which takes fp16 where it can.")
-        if wanted == "auto":
-            return torch.float16 if files and not has_bf16_weights else torch.float32
+    """fp16, and bf16 by `auto` on a CPU, are only for a model with `files`, which `LoadedModel` compares with fp32."""
+    wanted = config.train.precision
+    if device.type == "cuda" and is_ampere(device):
+        wanted = "bf16" if wanted == "auto" else wanted
+    elif device.type == "cuda" and wanted == "bf16":
+        raise UserError("This GPU has no bf16 products. Set train.precision=auto, which takes fp16 where it can.")
+    elif device.type == "cuda" and wanted == "auto":
+        wanted = "fp16" if trained_dtype(config) == torch.float32 else "fp32"
     if wanted != "auto":
-        return PRECISIONS[wanted]
-    if device.type == "cuda":
-        return torch.bfloat16
+        return torch.float32 if wanted == "fp16" and not files else PRECISIONS[wanted]
     takes_bf16 = device.type == "cpu" and files and has_bf16() and _suits_bf16_on_cpu(config, files)
     return torch.bfloat16 if takes_bf16 else torch.float32
 

@@ -18,7 +18,7 @@ from trainers.kernels.embeddings import Lookups, fp32_placeholder
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import blocks, body, language_model
 
-_NARROW = (torch.bfloat16, torch.float16)
+NARROW = (torch.bfloat16, torch.float16)
 
 
 def upcast_layers(model: PreTrainedModel) -> None:
@@ -62,7 +62,7 @@ def upcast_weights(layers: Collection[nn.Module]) -> Iterator[None]:
         (layer, name, weight)
         for layer in layers
         for name, weight in layer._parameters.items()
-        if weight is not None and weight.dtype in _NARROW and not isinstance(weight, DTensor)
+        if weight is not None and weight.dtype in NARROW and not isinstance(weight, DTensor)
     ]
     try:
         for layer, name, weight in narrow:

@@ -27,6 +27,7 @@ from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.kernels.packing import Packing
 from trainers.memory.estimate import PREFILL_TOKENS
 from trainers.patches.fast_path import Results, proves
+from trainers.patches.trimming import has_other_hooks
 from trainers.sampling.fixed_step import FixedStep, padded_rows
 from trainers.sampling.kv_cache import CachedAttention, Table
 from trainers.sampling.prefixes import Prefix, Prefixes
@@ -245,6 +246,8 @@ def continues_turns(scorer: Scorer) -> bool:
 
 def decoding_graphs(scorer: Scorer) -> Capture | None:
     """What a `Decoder` captures its passes with, if it can."""
+    if has_other_hooks(scorer):
+        return None
     if scorer.captures_decoding is None and (device := scorer.model.device).type == "cuda":
         scorer.decoding_graphs = graphs = GraphPool(device)
         scorer.captures_decoding = proves(

@@ -39,8 +39,9 @@ class FixedStep:
             layers = zip(*(table.layers for table in tables), strict=True)
 
             def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+                fresh, (of_prompts, of_rows) = list(map(by_token, (query, key, value))), next(layers)
                 with without_autocast(query):
-                    return from_cache(list(map(by_token, (query, key, value))), *next(layers), spec).to(value.dtype)
+                    return from_cache(fresh, of_prompts, of_rows, spec).to(value.dtype)
 
             packing = Packing(Forest([]), prompts + own, attend, mix=states.for_pass([], cells))
             outputs[:] = [scorer.next_logits(ids, packing, from_cache.rows)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from data.batching.batches import to_device
 from trainers.kernels.attention import AttentionSpec, additive, attention_weights, out_of_reach
-from trainers.kernels.linear import is_ampere
+from trainers.kernels.linear import product_in_fp32
 
 _ALIGNMENT = 16  # tokens. A GPU's fastest products need aligned sizes.
 _MIN_GROWTH = 64  # tokens
@@ -95,8 +95,10 @@ class CachedAttention:
             stored[self.rows, :, self.own] = part
         shared_keys, shared_values = (part[: self.used, :, : self.sizes[0]] for part in prompts)
         keys, values = (part[: len(query), :, : self.sizes[1]] for part in own)
-        query = query.unflatten(1, (keys.shape[1], -1))
-        logits = torch.cat([self._by_slot(query, shared_keys.mT), _product(query, keys.mT)], 3).mul_(spec.scale)
+        query, scale = query.unflatten(1, (keys.shape[1], -1)), spec.scale
+        if query.dtype == torch.float16:  # an older GPU writes the products in fp16, where some models' would overflow
+            query, scale = query / 16, scale * 16
+        logits = torch.cat([self._by_slot(query, shared_keys.mT), _product(query, keys.mT)], 3).mul_(scale)
         of_prompt, of_own = (
             attention_weights(logits, self._mask(spec, logits), spec).to(query.dtype).split(self.sizes, 3)
         )
@@ -118,9 +120,7 @@ class CachedAttention:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right in fp32. An older GPU rounds it to fp16."""
+    """left @ right in fp32."""
     if left.dtype == torch.float32:
         return left @ right
-    if not is_ampere(left.device):
-        return (left @ right).float()
-    return torch.bmm(left.flatten(0, 1), right.flatten(0, 1), out_dtype=torch.float32).unflatten(0, left.shape[:2])
+    return product_in_fp32(left.flatten(0, 1), right.flatten(0, 1)).unflatten(0, left.shape[:2])

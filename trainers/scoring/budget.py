@@ -26,9 +26,9 @@ def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: boo
     return executor
 
 
-def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: int) -> Estimate:
+def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: int, reward_bytes: int = 0) -> Estimate:
     """Give an executor the fastest memory setting with which these steps fit, and return their estimate."""
-    workload = _workload(executor.scorer, config, executor.ranks, lengths, steps)
+    workload = replace(_workload(executor.scorer, config, executor.ranks, lengths, steps), reward=reward_bytes)
     executor.use(_agreed(workload, choose(workload, workload.of_steps), executor.ranks))
     executor.may_capture = workload.captures(executor.memory_setting)
     return workload.of_steps(executor.memory_setting)

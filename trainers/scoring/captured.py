@@ -5,8 +5,10 @@ as usual between the two. The graphs add to gradients at fixed addresses, so the
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +22,9 @@ from trainers.kernels.graphs import Capture, GraphPool, Work, dry_run
 from trainers.kernels.mixers import owns_convolution
 from trainers.kernels.packing import Packing, packed_as
 from trainers.kernels.varlen import Layout, VarlenAttention, attend_in, has_flash, suits_kernel
+from trainers.models.structure import is_reward_model
 from trainers.patches.fast_path import TRIAL_PAIR, Results, proves
+from trainers.patches.trimming import has_other_hooks
 from trainers.scoring.probe import probe_batch
 from trainers.scoring.scorer import Scorer
 
@@ -109,21 +113,17 @@ class CapturedBody:
         self.scorer, self._capture, self._room = scorer, capture, Room()
         self._reaches = {(call.spec.window, call.spec.chunk) for call in scorer.attention_calls}
         self._rows: dict[tuple[int, bool], _Row] = {}
-        self._weights, self._layers = list(scorer.parameters()), list(scorer.modules())
+        self._weights = list(scorer.parameters())
         self._gradients = {weight: torch.zeros_like(weight) for weight in self._weights if weight.requires_grad}
         self._captured_as = self._state()
 
-    def _state(self) -> list[object]:
-        weights = ((weight.data_ptr(), weight.requires_grad, bool(weight._backward_hooks)) for weight in self._weights)
-        hooks = (
-            len(each._forward_hooks) + len(each._forward_pre_hooks) + len(each._backward_hooks) for each in self._layers
-        )
-        return [*weights, *hooks]
+    def _state(self) -> list[tuple[int, bool]]:
+        return [(weight.data_ptr(), weight.requires_grad) for weight in self._weights]
 
     @property
     def is_stale(self) -> bool:
         """Whether the model has changed in a way that a graph would miss, as when a callback freezes a layer."""
-        return self._state() != self._captured_as
+        return self._state() != self._captured_as or _has_hooks(self.scorer, self._weights)
 
     def start_step(self) -> None:
         """Give the weights their gradients, zeroed, unless they still have them."""
@@ -151,11 +151,16 @@ class CapturedBody:
         return replace(batch, states=row.states(batch, layouts))
 
 
+def _has_hooks(scorer: Scorer, weights: Iterable[Any]) -> bool:
+    return has_other_hooks(scorer) or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in weights)
+
+
 def can_capture(scorer: Scorer) -> bool:
     """Whether a pass has fixed shapes. A gradient in bf16 would be rounded with the same noise in every step."""
     calls, model = scorer.attention_calls, scorer.model
     return (
         scorer.attention is VarlenAttention
+        and bool(scorer.logits or is_reward_model(model))
         and has_flash(model.device, scorer.precision)
         and all(suits_kernel(call.spec, call.sizes[1][1], call.sizes[2][1]) for call in calls)
         and not any(map(owns_convolution, scorer.body.modules()))
@@ -165,6 +170,8 @@ def can_capture(scorer: Scorer) -> bool:
 
 def captured_body(scorer: Scorer) -> CapturedBody | None:
     """Graphs for this scorer's training, if they pass their comparison."""
+    if _has_hooks(scorer, scorer.parameters()):
+        return None
     if scorer.captures is None:
         scorer.captures = can_capture(scorer) and proves("A CUDA graph", scorer.precision, partial(_compare, scorer))
         scorer.zero_grad()

@@ -18,7 +18,7 @@ from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, 
 from trainers.kernels.mixers import Mixer, owns_convolution
 from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
 from trainers.models.structure import body, is_reward_model, language_model, name_of
-from trainers.patches.upcasting import saving_narrow_weights, upcast_layers, upcast_weights
+from trainers.patches.upcasting import NARROW, saving_narrow_weights, upcast_layers, upcast_weights
 from trainers.scoring.balance import Routing, balance_losses, recorded_routing
 
 # Computes a custom output from a forward pass, in place of the scores. Its last dimension is the scored tokens.
@@ -51,7 +51,7 @@ class Scorer(nn.Module):
         self._body = name_of(body(model), model)
         if precision != torch.float32 and not is_reward_model(model):
             keep_output_in_fp32(model.get_output_embeddings())
-        narrow = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
+        narrow = [weight for weight in model.parameters() if weight.dtype in NARROW]
         if any(weight.requires_grad or precision == torch.float32 for weight in narrow):
             upcast_layers(model)
 

@@ -11,7 +11,7 @@ from tests.support import configure
     [
         ("USE_FSDP", "true"),
         ("USE_DEEPSPEED", "true"),
-        ("MIXED_PRECISION", "fp16"),
+        ("MIXED_PRECISION", "fp8"),
         ("DYNAMO_BACKEND", "INDUCTOR"),
         ("GRADIENT_ACCUMULATION_STEPS", "4"),
     ],
@@ -22,10 +22,13 @@ def test_a_launch_setting_that_is_not_supported_is_refused(name, value, monkeypa
         apply_launch_settings(configure())
 
 
-def test_bf16_from_the_launcher_is_honoured(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_launchers_precision_is_honoured_unless_the_config_names_another(precision, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     apply_launch_settings(config := configure())
-    assert config.train.precision == "bf16"
+    assert config.train.precision == precision
+    with pytest.raises(UserError, match="does not go with"):
+        apply_launch_settings(configure(f"train.precision={'fp16' if precision == 'bf16' else 'bf16'}"))
 
 
 def test_a_job_stops_at_a_launch_setting_that_is_not_supported(monkeypatch, tmp_path, capsys):

@@ -1,9 +1,16 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from conf.schema import Config
+from tests.support import configure
 from trainers.memory.choice import choose, memory_settings
+from trainers.memory.devices import named_gpus
+from trainers.memory.estimate import Workload
+from trainers.memory.lengths import Lengths
+from trainers.memory.shapes import ModelShape
 
 
 @pytest.mark.parametrize(
@@ -21,3 +28,23 @@ def test_the_fastest_split_that_leaves_enough_of_100_is_chosen(peaks, chosen):
     peak = dict(zip(memory_settings(workload.config, "cuda"), peaks, strict=False))
     split = choose(workload, lambda split: SimpleNamespace(peak=peak.get(split, peaks[-1])))
     assert peak[split] == chosen
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "gb", "reward_gb", "captures"),
+    [
+        ([], 1, 80, 0, True),
+        ([], 1, 22, 0, False),
+        ([], 2, 80, 0, False),
+        (["train.gradient_checkpointing=true"], 1, 80, 0, False),
+        (["mode=grpo", "reward=brevity"], 1, 80, 0, True),
+        (["mode=grpo", "reward=brevity"], 1, 80, 50, False),
+    ],
+)
+def test_cuda_graphs_are_used_on_one_gpu_that_has_room_for_them(settings, gpus, gb, reward_gb, captures):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes, vocab_size=150_000))
+    shape, lengths = ModelShape.of(model, torch.bfloat16, "cuda"), Lengths.alike(256, 256, 2, 64)
+    workload = Workload(configure(*settings), shape, named_gpus(gpus, gb), lengths, 8, reward=reward_gb * 1e9)
+    assert workload.captures(choose(workload, workload.of_steps)) == captures

@@ -82,14 +82,28 @@ def row_lengths(executor):
         lambda model: model.model.norm.requires_grad_(False),
         lambda model: model.model.norm.register_forward_hook(lambda *_: None),
         lambda model: model.model.norm.weight.register_hook(lambda _: None),
+        lambda model: model.model.norm.weight.register_post_accumulate_grad_hook(lambda _: None),
         lambda model: setattr(model.model.norm.weight, "data", torch.ones(32)),
     ],
-    ids=["frozen", "a hook on a layer", "a hook on a weight", "moved"],
+    ids=["frozen", "a hook on a layer", "a hook on a weight", "a hook on its gradient", "moved"],
 )
 def test_the_graphs_end_with_a_change_that_they_would_miss(change, executor):
     with executor.training():
         assert row_lengths(executor) == [128]
         change(executor.scorer.model)
+        assert row_lengths(executor) == [32]
+
+
+def test_a_later_round_captures_no_hook(executor):
+    with executor.training():
+        executor.scorer.model.model.norm.register_forward_hook(lambda *_: None)
+    with executor.training():
+        assert row_lengths(executor) == [32]
+
+
+def test_a_model_whose_own_head_runs_gets_no_graphs(executor):
+    executor.scorer.logits = None
+    with executor.training():
         assert row_lengths(executor) == [32]
 
 
