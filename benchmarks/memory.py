@@ -1,7 +1,7 @@
 """How near `task=plan` comes to the peak that a run really has: python -m benchmarks.memory
 
 Each case is planned, and then trained for a few steps of DPO in a process of its own. On a CPU the peak is its
-resident memory. On a GPU it is the most that PyTorch allocated, which the plan's `tensors_gb` stands for.
+resident memory. On a GPU it is the most that PyTorch reserved, which leaves out the CUDA context.
 """
 
 import argparse
@@ -34,9 +34,7 @@ def compare(overrides: list[str], scratch: Path) -> tuple[float, float, str]:
         plan = json.loads(summary_file.read_text())["plan"]
         _, resident = run_process(arguments, folder / "log", folder)
         summary = json.loads(summary_file.read_text())
-    if allocated := summary["speed"].get("peak_gpu_gb"):
-        return plan["tensors_gb"], allocated, plan["phase"]
-    return plan["peak_gb"], resident, plan["phase"]
+    return plan["peak_gb"], summary["speed"].get("peak_gpu_gb", resident), plan["phase"]
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 import torch
 import trl
-from transformers import AutoTokenizer, BitsAndBytesConfig, TrainerCallback
+from transformers import AutoTokenizer, BitsAndBytesConfig, ContinuousBatchingConfig, TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.sides import GROUPED, WITHOUT_REFERENCE, Tuning, Workload, checksum, read_lines, sampling_figures
@@ -98,7 +98,8 @@ def _grpo_options(workload: Workload, tuning: Tuning) -> dict[str, Any]:
     options |= {"num_generations": workload.samples, "max_completion_length": workload.new_tokens}
     if tuning.continuous:  # small pages let a group share its prompt, and the default cache takes half of the memory
         pages = workload.sequences * math.ceil(workload.max_length / _PAGE)
-        cache = {"page_size": _PAGE, "num_blocks": pages, "max_batch_tokens": 1024}
+        size = "page_size" if hasattr(ContinuousBatchingConfig, "page_size") else "block_size"  # its earlier name
+        cache = {size: _PAGE, "num_blocks": pages, "max_batch_tokens": 1024}
         options |= {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
     return options
 
@@ -131,7 +132,7 @@ def train(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> dict[s
     trainer = make_trainer(workload, tuning, rows, folder)
     figures = take_steps(trainer, workload)
     trainer.save_model()
-    return figures | {"peak_gpu_gb": torch.cuda.max_memory_allocated() / 1e9 if torch.cuda.is_available() else None}
+    return figures | {"peak_gpu_gb": torch.cuda.max_memory_reserved() / 1e9 if torch.cuda.is_available() else None}
 
 
 def take_steps(trainer: Any, workload: Workload) -> dict[str, Any]:

@@ -71,7 +71,7 @@ class Tuning:
 @dataclass
 class Measured:
     seconds: float  # of the whole process
-    peak_gb: float  # resident memory, or on a GPU the most that PyTorch allocated there
+    peak_gb: float  # resident memory, or on a GPU the most that PyTorch reserved there
     step_seconds: float
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)

@@ -178,6 +178,7 @@ def _prepare_device(config: Config, ranks: "Ranks") -> None:
         keep_freed_memory()
     elif ranks.device.type == "cuda":
         prefer_flash_attention()
+        torch.cuda.init()
         expand_gpu_segments()
         torch.cuda.reset_peak_memory_stats()
 

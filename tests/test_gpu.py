@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from conf.schema import Config, Sampling
 from data.batching.batches import packed_batch, to_device
+from pipeline.job import _prepare_device
 from tests.pipeline.algorithms import test_grpo as test_online
 from tests.support import pair_rows, plain_log_prob
 from tests.tiny import saved
@@ -62,7 +63,9 @@ def stand_ins(monkeypatch):
         inputs = [part[0] for part in (query, key, value, g, beta)]
         return batched_delta.delta_rule(*inputs, packing.plan(batched_delta.Generations.of))[None], None
 
-    if REHEARSED:
+    if not REHEARSED:
+        _prepare_device(Config(), join_ranks())
+    else:
         monkeypatch.setattr(compiling, "_variant", lambda step, signature: step)
         stand_in_for_attention(monkeypatch)
         monkeypatch.setattr(state_passing, "packed_delta_rule", batched)
@@ -248,6 +251,13 @@ def test_the_fused_layers_add_up_gradients_and_compile_nothing_for_new_shapes(we
     assert (ours - theirs).norm() < 0.03 * theirs.norm()
 
 
+@not_rehearsed
+def test_a_run_lets_the_allocators_segments_grow_and_reports_the_memory_of_its_graphs(run):
+    result = run("train.precision=bf16", "train.max_steps=2")
+    assert any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+    assert 1e9 * result.summary["speed"]["peak_gpu_gb"] > torch.cuda.max_memory_allocated()
+
+
 @not_rehearsed  # tests/trainers/training/test_loop.py looks for the same on a CPU
 @pytest.mark.parametrize("mode", ["sft", "dpo", "kto"])
 def test_the_host_does_not_wait_inside_a_step(mode):
@@ -305,9 +315,11 @@ def test_samples_in_bf16_have_a_plain_passs_log_probabilities_as_the_weights_cha
 @not_rehearsed
 def test_before_ampere_samples_have_a_plain_passs_log_probabilities_though_attentions_logits_are_huge(before_ampere):
     model = build("qwen2", use_sliding_window=False, layer_types=["full_attention"] * 2, rope_theta=1e12)
-    for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
-        projection.weight.data[3::4], projection.bias.data[3::4] = 0, 256  # the pair of each head that hardly turns
-    sampler = SamplingEngine(scorer := fast("", torch.float16, deepcopy(model)), Sampling(max_new_tokens=20), [2], 700)
+    scorer = fast("qwen2", torch.float16, deepcopy(model))
+    for attention in (side.model.layers[0].self_attn for side in (model, scorer.model)):
+        for projection in (attention.q_proj, attention.k_proj):
+            projection.weight.data[3::4], projection.bias.data[3::4] = 0, 192  # each head's pair that hardly turns
+    sampler = SamplingEngine(scorer, Sampling(max_new_tokens=20), [2], VOCABULARY)
     for turn in sampler.sample([[5, 6, 7]], 4, [[0]])[0]:
         assert sum(turn.logprobs) == pytest.approx(plain_log_prob(model, [5, 6, 7], turn.ids).item(), abs=0.2)
     assert scorer.continuous and scorer.captures_decoding

@@ -32,7 +32,7 @@ def describe() -> dict[str, Any]:
 
 @contextmanager
 def measured() -> Iterator[dict[str, float]]:
-    """The block's seconds and its peak memory, beyond what earlier jobs left on the GPU.
+    """The block's seconds and its peak memory, which on a GPU is what PyTorch reserves beyond what earlier jobs left.
 
     On a CPU the peak is that of the whole process so far.
     """
@@ -40,16 +40,15 @@ def measured() -> Iterator[dict[str, float]]:
     on_gpu = torch.cuda.is_available()
     release()
     if on_gpu:
-        figures["left_by_earlier_jobs_gb"] = torch.cuda.memory_allocated() / 1e9
+        figures["left_by_earlier_jobs_gb"] = torch.cuda.memory_reserved() / 1e9
         torch.cuda.reset_peak_memory_stats()
     started = time.perf_counter()
     yield figures
     figures["run_seconds"] = time.perf_counter() - started
     if on_gpu:
-        figures["peak_gb"] = torch.cuda.max_memory_allocated() / 1e9 - figures["left_by_earlier_jobs_gb"]
-        figures["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
+        figures["peak_gb"] = torch.cuda.max_memory_reserved() / 1e9 - figures["left_by_earlier_jobs_gb"]
     else:
-        figures["peak_gb"] = figures["reserved_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        figures["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     release()
 
 

@@ -96,12 +96,8 @@ def plan(workload: dict[str, Any], settings: Sequence[str]) -> dict[str, Any]:
     """What `task=plan` says of a run, and how far that is from the run's peak. No other process may use the GPU."""
     with TemporaryDirectory() as scratch:
         planned = _command(workload, [*settings, "task=plan"], Path(scratch))["plan"]
-    figures = run(workload, settings)
-    peaks = {"peak_gb": figures["peak_gb"]}
+    figures, context = run(workload, settings), 0.0
     if torch.cuda.is_available():
         free, total = torch.cuda.mem_get_info()
         context = (total - free - torch.cuda.memory_reserved()) / 1e9
-        held = figures["reserved_gb"] - figures["left_by_earlier_jobs_gb"]
-        peaks = {"peak_gb": held + context, "tensors_gb": figures["peak_gb"]}
-    errors = {name: planned[name] / peak - 1 for name, peak in peaks.items()}
-    return {"planned": planned, "measured": peaks, "error_of": errors, "run": figures}
+    return {"planned": planned, "measured_gb": figures["peak_gb"] + context, "run": figures}

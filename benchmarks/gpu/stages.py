@@ -261,10 +261,8 @@ class Stages:
     def plan(self, race: Race, settings: list[str], figures: Figures, until: float) -> None:
         figures["settings"] = settings
         figures |= self.run_ours(until, "plan", self.workload(race), [*settings, "train.max_steps=2"])
-        figures["result"] = " ".join(
-            f"{key} is {figures['planned'][key]:.2f} against {figures['measured'][key]:.2f} ({error:+.0%})."
-            for key, error in figures["error_of"].items()
-        )
+        planned, measured = figures["planned"]["peak_gb"], figures["measured_gb"]
+        figures["result"] = f"It plans {planned:.2f} GB against {measured:.2f} ({planned / measured - 1:+.0%})."
 
 
 def search(start: Tuning, workload: Workload, seconds: Callable[[Tuning], float | None]) -> None:
@@ -312,7 +310,7 @@ def comparison(ours: Figures, trials: list[Figures]) -> Figures:
     if not runs:
         return {}
     fastest, live = runs[0], next(run for run in runs if not run["reference_seconds"])
-    speed, memory = training_seconds(fastest) / training_seconds(ours), ours["reserved_gb"] / live["reserved_gb"]
+    speed, memory = training_seconds(fastest) / training_seconds(ours), ours["peak_gb"] / live["peak_gb"]
     result = f"{speed:.2f} times the speed of TRL ({fastest['settings']}), in {memory:.2f} of its memory."
     with_loading = min(run["run_seconds"] for run in runs) / ours["run_seconds"]
     return {"speed": speed, "speed_with_loading": with_loading, "memory": memory, "result": result}

@@ -23,7 +23,7 @@ def record_step_cost(run: Run, step: int, cost: StepCost) -> Metrics:
 
 
 def _memory_bytes(device: torch.device) -> int:
-    """This rank's peak allocated memory on a CUDA GPU, and its current memory on other devices."""
+    """This rank's current memory, or on a CUDA GPU its reserved peak, as allocated memory omits that of graphs."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated()
+        return torch.cuda.max_memory_reserved()
     return torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss

@@ -44,13 +44,13 @@ class Scripted:
         if job == "theirs:run":
             size, stored = arguments[1]["micro_batch"], arguments[1]["precomputed"]
             times = {"reference_seconds": 2 * stored, "step_seconds": 12 - size / 8 - 3 * stored}
-            return None if size > 32 else CURVES | times | {"reserved_gb": size + 18 - 10 * stored, "run_seconds": 20}
+            return None if size > 32 else CURVES | times | {"peak_gb": size + 18 - 10 * stored, "run_seconds": 20}
         return {
             "machine:describe": {"device": "H100", "cores": 1, "bf16": True, "versions": {"liger-kernel": "1"}},
-            "ours:run": CURVES | {"reference_seconds": 1, "step_seconds": 2.5, "reserved_gb": 30, "run_seconds": 8},
+            "ours:run": CURVES | {"reference_seconds": 1, "step_seconds": 2.5, "peak_gb": 30, "run_seconds": 8},
             "ours:run_without_graphs": CURVES | {"step_seconds": 1},
             "ours:profile": {"busy_ms": 1, "launches": 1},
-            "ours:plan": {"error_of": {}},
+            "ours:plan": {"planned": {"peak_gb": 2}, "measured_gb": 1},
         }.get(job, {})
 
 

@@ -44,6 +44,7 @@ def tuned_process() -> Iterator[None]:
         _set_malloc(_DEFAULT_MALLOC)
         if "torch" in sys.modules:
             free_memory()
+            expand_gpu_segments(False)
 
 
 def _tune() -> None:
@@ -57,12 +58,13 @@ def _tune() -> None:
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for large tensors
 
 
-def expand_gpu_segments() -> None:
+def expand_gpu_segments(on: bool = True) -> None:
     """Let CUDA's allocator grow its segments. Otherwise each larger micro-batch leaves the earlier blocks unusable."""
     import torch
 
-    if platform.system() == "Linux" and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
-        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    is_set = {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys()
+    if platform.system() == "Linux" and torch.cuda.is_initialized() and not is_set:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
 
 
 def keep_freed_memory() -> None:

@@ -175,6 +175,7 @@ def captured_body(scorer: Scorer) -> CapturedBody | None:
     if scorer.captures is None:
         scorer.captures = can_capture(scorer) and proves("A CUDA graph", scorer.precision, partial(_compare, scorer))
         scorer.zero_grad()
+        torch.cuda.empty_cache()  # the comparison's memory belongs to another stream and pool, and would not be reused
     return CapturedBody(scorer, GraphPool(scorer.model.device)) if scorer.captures else None
 
 
