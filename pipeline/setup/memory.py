@@ -20,7 +20,7 @@ from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
 from trainers.memory.estimate import SamplingBatch, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
-from trainers.models.builder import BUILD_VERSION, PRECISIONS, ModelBuilder, compute_precision
+from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision
 from trainers.models.files import ModelFiles, policy_files, reference_files
 from trainers.models.vocabulary import Vocabulary
 from trainers.scoring.budget import fit_to_steps
@@ -96,11 +96,9 @@ class WorkloadBuilder:
         return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
 
     def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
-        if files and self.pinned and config.train.precision == "auto":
-            return PRECISIONS[self.pinned]
-        if self.torch_device is None and config.train.precision != "fp16":
-            return PRECISIONS.get(config.train.precision, torch.bfloat16)
-        return compute_precision(config, self.torch_device or torch.device("cpu"), files)
+        if self.torch_device is None:  # any device would do, as the precision is then given
+            return compute_precision(config, torch.device("cpu"), files, pinned="bf16")
+        return compute_precision(config, self.torch_device, files, self.pinned if files else None)
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
         vocabulary = self.profile.vocabulary

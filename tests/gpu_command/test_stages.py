@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import pytest
 
-from benchmarks.gpu import ours, stages, theirs
+from benchmarks.gpu import ours, races, stages, theirs
 from benchmarks.gpu.report import Failure, Report
 from benchmarks.sides import AGREEMENT, Tuning, Workload, largest_gap
 
@@ -136,7 +136,7 @@ def test_the_tests_pass_only_if_some_ran_and_none_failed_or_was_cut_off(outcome,
 )
 def test_trl_tries_micro_batches_while_they_gain(times, tried):
     calls, workload = [], Workload("dpo", "", "", 64, 512, True)
-    stages.search(Tuning(16), workload, lambda tuning: calls.append(tuning) or times.get(tuning.micro_batch))
+    races.search(Tuning(16), workload, lambda tuning: calls.append(tuning) or times.get(tuning.micro_batch))
     assert [tuning.micro_batch for tuning in calls] == tried
     assert sum(tuning.precomputed for tuning in calls) == bool(times)
 

@@ -19,12 +19,15 @@ from trainers.kernels.embeddings import gradient_buffer
 from trainers.kernels.linear import add_product, product_in_fp32, row_multiple
 
 CPU_TILE = 1 << 20  # elements, so that it stays in the cache
-GPU_TILE_WIDTH = 8192  # fixed, since a kernel that is compiled for any width is three times slower
+# A kernel that is compiled for any width is slow, so a GPU has one width, and a narrower one for very long examples.
+GPU_TILE_WIDTH, _GPU_TILE_ROWS = 8192, 16384
 KEPT = {"cpu": 1 << 28, "gpu": 1 << 31}  # in bytes
 
 
 def tile_width(rows: int, device: str) -> int:
-    return max(CPU_TILE // rows // 64, 8) * 64 if device == "cpu" else GPU_TILE_WIDTH
+    if device == "cpu":
+        return max(CPU_TILE // rows // 64, 8) * 64
+    return GPU_TILE_WIDTH if rows <= _GPU_TILE_ROWS else GPU_TILE_WIDTH // 4
 
 
 @dataclass(frozen=True)

@@ -129,8 +129,9 @@ class Pass:
         kind = "cpu" if self.device == "cpu" else "gpu"
         columns = min(model.vocabulary, tile_width(max(int(load.scored), 1), kind))
         tile, logits = load.scored * columns * _FP32, load.scored * model.vocabulary * _FP32
-        cast = columns * model.width * model.precision * (model.held != model.precision)
+        keeps_cast = kind == "gpu" and not self.checkpointing.blocks  # a CPU's is counted with the other copies
+        cast = (model.vocabulary if keeps_cast else columns) * model.width * model.precision * (model.held != model.precision)
         rows = load.scored * model.width * (model.precision + _FP32)
         if not training:
             return 2 * tile + cast + rows
-        return min(logits, KEPT[kind]) + (1.5 if self.device == "cuda" else 3) * tile + cast + rows
+        return min(logits, KEPT[kind]) + (2.5 if self.device == "cuda" else 3) * tile + cast + rows

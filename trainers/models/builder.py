@@ -27,10 +27,17 @@ PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float
 _MIN_WIDTH_FOR_BF16 = 256  # on a CPU. In a narrower model, the casts cost more than the products save.
 
 
-def compute_precision(config: Config, device: torch.device, files: ModelFiles | None = None) -> torch.dtype:
-    """fp16, and bf16 by `auto` on a CPU, are only for a model with `files`, which `LoadedModel` compares with fp32."""
+def compute_precision(
+    config: Config, device: torch.device, files: ModelFiles | None = None, pinned: str | None = None
+) -> torch.dtype:
+    """fp16, and bf16 by `auto` on a CPU, are only for a model with `files`, which `LoadedModel` compares with fp32.
+
+    `pinned` is the precision that a resumed run has used so far, which `auto` keeps on any device.
+    """
     wanted = config.train.precision
-    if device.type == "cuda" and is_ampere(device):
+    if wanted == "auto" and pinned:
+        wanted = pinned
+    elif device.type == "cuda" and is_ampere(device):
         wanted = "bf16" if wanted == "auto" else wanted
     elif device.type == "cuda" and wanted == "bf16":
         raise UserError("This GPU has no bf16 products. Set train.precision=auto, which takes fp16 where it can.")

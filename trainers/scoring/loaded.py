@@ -17,7 +17,6 @@ from trainers.distributed.sharding import gather_into, is_sharded, scatter_into,
 from trainers.models import adapters
 from trainers.models.builder import (
     BUILD_VERSION,
-    PRECISIONS,
     ModelBuilder,
     compute_precision,
     precision_name,
@@ -61,14 +60,13 @@ class LoadedModel:
         lora, is_policy = config.model.lora, files == policy_files(config)
         if not is_policy:
             lora, vocabulary = Lora(), _vocabulary_of(files, vocabulary)
-        chooses = config.train.precision == "auto"
-        precision = PRECISIONS[pinned] if chooses and pinned else compute_precision(config, ranks.device, files)
+        precision = compute_precision(config, ranks.device, files, pinned)
         precision = precision if len(set(ranks.gather(precision))) == 1 else torch.float32  # their devices may differ
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
         self.ranks, self.vocabulary = ranks, vocabulary
         self.source = self.builder.source  # resolved now, as the hub may have a newer commit when the model is saved
         self._load()
-        self._check_precision(may_change=chooses and not pinned)
+        self._check_precision(may_change=config.train.precision == "auto" and not pinned)
         trains = config.task == "train" and is_policy
         if trains and config.mode.router_weight:
             require_balance(self.scorer, files.path)

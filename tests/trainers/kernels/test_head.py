@@ -42,3 +42,8 @@ def test_entropy_and_kl_by_tiles_are_those_of_the_whole_distributions(with_kl, s
     torch.testing.assert_close(found, expected)
     leaves = [hidden, *ours.parameters()]
     torch.testing.assert_close(*(torch.autograd.grad(side, leaves, upstream) for side in (found, expected)))
+
+
+def test_a_gpus_tiles_have_two_widths_and_stay_within_half_a_gigabyte_up_to_65536_rows():
+    widths = {rows: head.tile_width(rows, "gpu") for rows in range(128, 65537, 128)}
+    assert len(set(widths.values())) == 2 and max(4 * rows * width for rows, width in widths.items()) == 1 << 29
