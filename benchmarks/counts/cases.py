@@ -9,6 +9,7 @@ from transformers import AutoConfig
 from benchmarks.counts.fake_gpu import FakeGpu
 from benchmarks.counts.steps import StepCount, count_step, empty_model, load, pairs
 from conf.schema import Mode
+from trainers.memory.estimate import MemorySetting
 
 MICRO_BATCHES = 2  # so that adding to gradients is counted
 _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size")
@@ -35,4 +36,6 @@ def count(gpu: FakeGpu, case: Case, *, fused: bool) -> StepCount:
     sizes: dict[str, Any] = dict(zip(_SIZES, case.sizes, strict=True))
     config = AutoConfig.for_model(case.family, **sizes, num_key_value_heads=8, tie_word_embeddings=case.tied)
     scorer = load(empty_model(config, case.rank), fused=fused)
-    return count_step(gpu, scorer, pairs(MICRO_BATCHES * case.tokens // 512), case.tokens, Mode(name="dpo"))
+    return count_step(
+        gpu, scorer, pairs(MICRO_BATCHES * case.tokens // 512), MemorySetting(case.tokens), Mode(name="dpo")
+    )

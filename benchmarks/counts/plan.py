@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from benchmarks.counts.fake_gpu import FakeGpu, fake_gpu
 from benchmarks.counts.steps import count_step, empty_model, load, pairs
 from conf.schema import Config, Lora, Model, Train
-from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing, checkpoint_blocks
+from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing
 from trainers.memory.devices import named_gpus
 from trainers.memory.estimate import MemorySetting, Workload
 from trainers.memory.lengths import Lengths
@@ -63,8 +63,7 @@ def compare(gpu: FakeGpu, case: Case, layers: int) -> tuple[float, float, float]
     estimate = Workload(config, model, named_gpus(1, 80), Lengths.alike(prompt, completion, 2, count), 2).of_steps(
         setting
     )
-    checkpoint_blocks(scorer.model).setting = setting.checkpointing
-    step = count_step(gpu, scorer, pairs(count, prompt, completion), setting.micro_tokens, config.mode, config.train)
+    step = count_step(gpu, scorer, pairs(count, prompt, completion), setting, config.mode, config.train)
     # The other optimizers step only if the host reads a finite loss, which is never so here. They make no moments.
     unmade = 0 if case.optimizer == "adamw" else estimate.parts["optimizer"]
     return (

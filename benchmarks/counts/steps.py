@@ -17,6 +17,7 @@ from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
 from trainers.kernels import rotary
 from trainers.losses.objectives import make_objective
+from trainers.memory.estimate import MemorySetting
 from trainers.models import adapters
 from trainers.models.quantization import quantized_layers
 from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, QuantizedLinear
@@ -113,7 +114,12 @@ class StepCount:
 
 
 def count_step(
-    gpu: FakeGpu, scorer: Scorer, examples: Sequence[Example], micro_tokens: int, mode: Mode, train: Train | None = None
+    gpu: FakeGpu,
+    scorer: Scorer,
+    examples: Sequence[Example],
+    setting: MemorySetting,
+    mode: Mode,
+    train: Train | None = None,
 ) -> StepCount:
     """Count a run's second step on those examples. The first makes the optimizer's state."""
 
@@ -121,7 +127,8 @@ def count_step(
         return torch.zeros(sum(len(example.responses) for example in examples))
 
     alone: Any = SimpleNamespace(backward=torch.Tensor.backward)
-    executor, objective = Executor(scorer, Ranks(alone, 0, 1, GPU), micro_tokens), make_objective(mode)
+    executor, objective = Executor(scorer, Ranks(alone, 0, 1, GPU), setting.micro_tokens), make_objective(mode)
+    executor.use(setting)
     trainer = SequenceTrainer(executor, objective, reference, train or Train())
     trainer.queue(trainer.prepare(objective.collate(list(examples[:1]), _LONGEST)), 1e-6)
     gpu.restart()

@@ -25,6 +25,7 @@ from tests.trainers.fast_paths import install
 from trainers.distributed.ranks import Ranks
 from trainers.losses.policy_gradient import PolicyLoss
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
+from trainers.memory.estimate import MemorySetting
 from trainers.models.structure import blocks
 from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.executor import Executor
@@ -53,7 +54,7 @@ def training(mode, optimizer="adamw", router_weight=0.0, checkpointing=None, **m
         responses = [Response([7, 8, 9]), Response([7, 10])][:replies]
         rows = [Example([at, 5, 6], responses, [(0, 1)] * (replies - 1), at == 3) for at in (3, 4)]
         settings = Mode(name=mode, router_weight=router_weight)
-        step = count_step(gpu, scorer, rows, 8, settings, Train(optimizer=optimizer))
+        step = count_step(gpu, scorer, rows, MemorySetting(8), settings, Train(optimizer=optimizer))
         assert step.reading
         return step.tally
 

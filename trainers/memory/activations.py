@@ -130,7 +130,12 @@ class Pass:
         columns = min(model.vocabulary, tile_width(max(int(load.scored), 1), kind))
         tile, logits = load.scored * columns * _FP32, load.scored * model.vocabulary * _FP32
         keeps_cast = kind == "gpu" and not self.checkpointing.blocks  # a CPU's is counted with the other copies
-        cast = (model.vocabulary if keeps_cast else columns) * model.width * model.precision * (model.held != model.precision)
+        cast = (
+            (model.vocabulary if keeps_cast else columns)
+            * model.width
+            * model.precision
+            * (model.held != model.precision)
+        )
         rows = load.scored * model.width * (model.precision + _FP32)
         if not training:
             return 2 * tile + cast + rows
