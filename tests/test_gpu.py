@@ -214,7 +214,7 @@ def test_fsdp_on_one_rank_of_nccl_gives_a_plain_passs_scores_and_gradients(tmp_p
 
 
 @not_rehearsed
-def test_whole_rows_of_a_delta_net_train_even_if_the_librarys_backward_pass_raises():
+def test_whole_rows_of_a_delta_net_train_where_flash_linear_attention_is_installed():
     if not find_spec("fla"):
         pytest.skip("needs flash-linear-attention")
     sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}

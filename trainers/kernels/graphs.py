@@ -13,6 +13,14 @@ import torch
 
 Work = Callable[[], None]
 Capture = Callable[[Work], Work]  # records some work without running it, and returns a function that runs it
+_OWN_HOOKS = ("trainers.patches.trimming", "trainers.models.token_rows")  # their hooks only compute, in fixed shapes
+
+
+def has_other_hooks(model: torch.nn.Module) -> bool:
+    """Whether any layer has a hook that is not preftune's own, as from a callback. A graph would not call it."""
+    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    hooks = (hook for layer in model.modules() for kind in kinds for hook in getattr(layer, kind).values())
+    return any(getattr(hook, "__module__", None) not in _OWN_HOOKS for hook in hooks)
 
 
 @cache

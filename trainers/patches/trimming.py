@@ -13,13 +13,6 @@ def trim_feed_forward(feed_forward: Any) -> None:
     feed_forward.register_forward_hook(_scatter)
 
 
-def has_other_hooks(model: nn.Module) -> bool:
-    """Whether any layer has a hook besides these, as from a callback. A CUDA graph would not call it."""
-    kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    hooks = (hook for layer in model.modules() for kind in kinds for hook in getattr(layer, kind).values())
-    return any(hook not in (_gather, _scatter) for hook in hooks)
-
-
 def _gather(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor] | None:
     if (packing := current_packing()) is None or packing.needed is None:
         return None

@@ -22,12 +22,11 @@ from data.examples import Example, Response
 from data.tokens.tokenizer import shared_length
 from trainers.kernels.attention import AttentionSpec, additive, attend, by_token, out_of_reach
 from trainers.kernels.compiling import without_autocast
-from trainers.kernels.graphs import Capture, GraphPool, dry_run
+from trainers.kernels.graphs import Capture, GraphPool, dry_run, has_other_hooks
 from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.kernels.packing import Packing
 from trainers.memory.estimate import PREFILL_TOKENS
 from trainers.patches.fast_path import Results, proves
-from trainers.patches.trimming import has_other_hooks
 from trainers.sampling.fixed_step import FixedStep, padded_rows
 from trainers.sampling.kv_cache import CachedAttention, Table
 from trainers.sampling.prefixes import Prefix, Prefixes

@@ -18,13 +18,12 @@ from data.batching.batches import PackedBatch, to_device
 from data.batching.forest import Forest, Segment
 from trainers.kernels.attention import AttentionSpec, Spans
 from trainers.kernels.casts import keeping_casts
-from trainers.kernels.graphs import Capture, GraphPool, Work, dry_run
+from trainers.kernels.graphs import Capture, GraphPool, Work, dry_run, has_other_hooks
 from trainers.kernels.mixers import owns_convolution
 from trainers.kernels.packing import Packing, packed_as
 from trainers.kernels.varlen import Layout, VarlenAttention, attend_in, has_flash, suits_kernel
 from trainers.models.structure import is_reward_model
 from trainers.patches.fast_path import TRIAL_PAIR, Results, proves
-from trainers.patches.trimming import has_other_hooks
 from trainers.scoring.probe import probe_batch
 from trainers.scoring.scorer import Scorer
 

@@ -8,10 +8,11 @@ import torch
 from data.batching.batches import packed_batch
 from data.examples import Example, Response
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.fast_paths import install, stand_in_for_attention
+from tests.trainers.fast_paths import install, stand_in_for_attention, trim_last_block
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import plain_scores
 from trainers.distributed.ranks import join_ranks
+from trainers.models.token_rows import delta_of, train_rows
 from trainers.scoring import captured
 from trainers.scoring.executor import Executor
 
@@ -92,6 +93,17 @@ def test_the_graphs_end_with_a_change_that_they_would_miss(change, executor):
         assert row_lengths(executor) == [128]
         change(executor.scorer.model)
         assert row_lengths(executor) == [32]
+
+
+def test_preftunes_own_hooks_keep_the_graphs_and_their_rows_get_their_gradient(executor):
+    model = executor.scorer.model
+    train_rows(model, model.get_input_embeddings(), [varied_batches()[0][0].prompt[0]])
+    trim_last_block(executor.scorer)
+    assert row_lengths(executor) == [32] and executor.scorer.trims
+    expected = delta_of(model.get_input_embeddings()).grad
+    with executor.training():
+        assert row_lengths(executor) == [128]
+    assert (delta_of(model.get_input_embeddings()).grad - expected).norm() < 0.03 * expected.norm()
 
 
 def test_a_later_round_captures_no_hook(executor):

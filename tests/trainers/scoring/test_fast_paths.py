@@ -1,10 +1,12 @@
 """The fast paths against the plain ones, as far as a CPU can run them. tests/test_gpu.py has the rest."""
 
+import inspect
 from dataclasses import replace
 
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from conf.schema import Config, Mode, Sampling
 from data.batching.batches import packed_batch
@@ -135,6 +137,22 @@ def test_state_passing_that_is_wrong_falls_back_to_whole_rows(monkeypatch, caplo
     )
     assert_equals_plain_pass(build("qwen3_5_text"), "packed", "packed", lambda model: speed_up_layers(model, CPU))
     assert "State passing in Qwen3_5GatedDeltaNet is not used: it differs" in caplog.text
+
+
+def test_a_delta_rule_library_whose_backward_pass_raises_is_not_used(monkeypatch, caplog):
+    plain = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+
+    def library(*inputs, **options):
+        output, state = plain(*inputs, **options)
+        output.register_hook(lambda _: 1 / 0)
+        return output, state
+
+    library.__wrapped__ = plain
+    monkeypatch.setattr(modeling_qwen3_5, "torch_chunk_gated_delta_rule", library)
+    monkeypatch.setattr(scorer_paths, "find_spec", lambda name: True)
+    install(scorer := Scorer(build("qwen3_5_text")), "flash-linear-attention")
+    scorer(scorer.batch_of(examples())).sum().backward()
+    assert "flash-linear-attention is not used: ZeroDivisionError" in caplog.text
 
 
 def test_the_last_feed_forward_layer_sees_only_scored_places_unless_others_matter():
