@@ -34,7 +34,7 @@ def test_the_fastest_split_that_leaves_enough_of_100_is_chosen(peaks, chosen):
     ("settings", "gpus", "gb", "reward_gb", "captures"),
     [
         ([], 1, 80, 0, True),
-        ([], 1, 22, 0, False),
+        (["train.micro_tokens=8192", "train.gradient_checkpointing=false"], 1, 22, 0, False),
         ([], 2, 80, 0, False),
         (["train.gradient_checkpointing=true"], 1, 80, 0, False),
         (["mode=grpo", "reward=brevity"], 1, 80, 0, True),
