@@ -484,7 +484,9 @@ class Train:
 class Hardware:
     # For `task=plan`: the number of GPUs.
     gpus: int = key(1, least=1, may_change_on_resume=True)
-    # For `task=plan`: the memory of each GPU. Null: plan for this machine.
+    # For `task=plan`: the kind of GPU, such as h100 or t4. It gives the memory, the precision and a step's time.
+    gpu: str | None = key(None, may_change_on_resume=True)
+    # For `task=plan`: the memory of each GPU. Null: that of `plan.gpu`, or else plan for this machine.
     gpu_gb: float | None = key(None, above=0, may_change_on_resume=True)
 
 
@@ -516,8 +518,8 @@ class Config:
     run_dir: str | None = key(None, may_change_on_resume=True)
     # Where tokens and reference scores are kept between runs.
     cache_dir: str = key("${oc.env:XDG_CACHE_HOME,'~/.cache'}/preftune", may_change_on_resume=True)
-    # On several ranks, ddp gives each the whole model, and fsdp a shard of it.
-    parallel: str = key("ddp", choices=("ddp", "fsdp"), may_change_on_resume=True)
+    # On several ranks, ddp gives each the whole model, and fsdp a shard of it. hsdp shards one copy within each node.
+    parallel: str = key("ddp", choices=("ddp", "fsdp", "hsdp"), may_change_on_resume=True)
     # The metric that ranks a sweep's jobs and picks the best model. Null: the held-out reward, loss or accuracy.
     metric: str | None = key(None, may_change_on_resume=True)
     # Which value of `metric` is the best. auto: the lowest of a loss or a KL, and the highest of a reward or a rate.
@@ -561,6 +563,11 @@ class Config:
 
     def __post_init__(self, auto: frozenset[str], overridden: frozenset[str]) -> None:  # type: ignore[override]
         self.auto, self.overridden = auto, overridden
+
+    @property
+    def shards(self) -> bool:
+        """Whether several ranks would divide the weights among them."""
+        return self.parallel != "ddp"
 
     @property
     def cache_folder(self) -> Path:

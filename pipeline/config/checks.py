@@ -99,8 +99,11 @@ def _training_problems(config: Config) -> Iterator[str]:
     if (kind := config.model.quantization) != "none":
         if not config.model.lora.rank and config.task in ("train", "plan"):
             yield f"Weights in {kind} cannot be trained. Set model.lora.rank=16 to train adapters beside them."
-        if config.parallel == "fsdp":
-            yield f"parallel=fsdp cannot shard weights in {kind}. Set parallel=ddp, or leave model.quantization out."
+        if config.shards:
+            yield (
+                f"parallel={config.parallel} cannot shard weights in {kind}. "
+                "Set parallel=ddp, or leave model.quantization out."
+            )
     if (train.precision, train.optimizer) == ("fp16", "adamw_bf16"):
         yield "train.optimizer=adamw_bf16 does not go with train.precision=fp16. Set train.optimizer=adamw_8bit."
     betas = train.betas

@@ -91,7 +91,7 @@ class WorkloadBuilder:
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
         reward = reward_bytes(config, self._precision(config))
         # A sharded run on a fixed dataset generates no example completions.
-        samples_here = config.sampling.engine == "builtin" if config.mode.is_online else config.parallel != "fsdp"
+        samples_here = config.sampling.engine == "builtin" if config.mode.is_online else not config.shards
         sampling = profile.sampling if samples_here else []
         return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
 

@@ -36,7 +36,9 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def shard(root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, ranks: Ranks) -> None:
+def shard(
+    root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, ranks: Ranks, parallel: str = "fsdp"
+) -> None:
     """Shard a module whose weights are on the meta device. Each of `blocks` is gathered separately."""
     mesh = init_device_mesh(ranks.device.type, (ranks.size,))
     # With autocast alone, every rank would keep the full cast copies until the backward pass.

@@ -57,7 +57,7 @@ def _first_within(workload: Workload, workload_of: WorkloadOf, memory: float) ->
         changes = free | costly
         if costly.get("model.quantization", "none") != "none":  # quantized weights cannot be sharded
             changes = {key: value for key, value in changes.items() if key != "parallel"}
-            changes |= {"parallel": "ddp"} if workload.config.parallel == "fsdp" else {}
+            changes |= {"parallel": "ddp"} if workload.config.shards else {}
         if peak(changes) <= memory:
             for key in reversed([key for key in free if key in changes and key not in costly]):
                 fewer = {name: value for name, value in changes.items() if name != key}

@@ -99,7 +99,7 @@ class Workload:
 
     @property
     def sharded(self) -> bool:
-        return self.config.parallel == "fsdp" and self.device.ranks > 1
+        return self.config.shards and self.device.ranks > 1
 
     def estimate(self, setting: MemorySetting) -> Estimate:
         """Every phase of the run."""

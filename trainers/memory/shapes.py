@@ -105,7 +105,7 @@ class ModelShape:
         with torch.device("meta"), no_init_weights(), _without_warnings():  # the real load warns
             model = unwrap_peft(builder.build(empty=True))
         stored = builder.files.config().dtype
-        dequantized = builder.config.parallel == "fsdp" and builder.weight_format in BITSANDBYTES  # to be sharded
+        dequantized = builder.config.shards and builder.weight_format in BITSANDBYTES  # to be sharded
         return replace(
             cls.of(model, builder.precision, device, NONE if dequantized else builder.weight_format),
             stored=stored.itemsize if isinstance(stored, torch.dtype) else None,

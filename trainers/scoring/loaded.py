@@ -82,7 +82,7 @@ class LoadedModel:
     def _load(self) -> None:
         """Build the model on the ranks, and choose its layout."""
         config, ranks = self.builder.config, self.ranks
-        sharded = config.parallel == "fsdp" and ranks.size > 1 and not is_third_party(self.builder.weight_format)
+        sharded = config.shards and ranks.size > 1 and not is_third_party(self.builder.weight_format)
         self._built = self.builder.build(empty=sharded, device=ranks.device)
         model = adapters.unwrap_peft(self._built)
         speed_up_layers(model, ranks.device, self.builder.precision)
@@ -128,7 +128,7 @@ class LoadedModel:
         if model.can_generate():
             model.generation_config = ranks.on_main(lambda: source and source.generation_config)
         copy_stored_names(source, model)
-        shard(self.scorer, blocks(model), self.scorer.precision, ranks)
+        shard(self.scorer, blocks(model), self.scorer.precision, ranks, self.builder.config.parallel)
         scatter_into(model, source, ranks)
 
     def fingerprint(self) -> str:

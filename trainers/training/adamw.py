@@ -96,7 +96,7 @@ def _bf16_step(stored: Sequence[Tensor], step: int, group: Group, rng: np.random
 
 
 def _compiled_bf16_step(stored: Sequence[Tensor], step: int, group: Group, rng: np.random.Generator) -> None:
-    """The same with the same noise, in one pass over memory where that takes eleven."""
+    """The same with the same noise, in one pass over memory."""
     (beta1, beta2), lr, device = group["betas"], group["lr"], stored[0].device
     factors = [1 - lr * group["weight_decay"], lr / (1 - beta1**step), (1 - beta2**step) ** -0.5]
     numbers = [*factors, 1 - beta1, 1 - beta2, group["eps"], *(int(rng.integers(REMAINDERS)) for _ in range(3))]
