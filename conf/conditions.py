@@ -110,7 +110,9 @@ _NO_REWARD = ("without a reward", "set reward=...")
 SAMPLING = Condition(lambda c: _has_reward(c) or c.task == "chat", "runs that sample", *_NO_REWARD)
 BATCH_SAMPLING = SAMPLING & NOT_CHAT
 SCORING = NOT_CHAT & Condition(_has_reward, "runs with a reward", *_NO_REWARD)
-VLLM = Condition(lambda c: c.sampling.engine == "vllm", "sampling.engine=vllm", "with the built-in sampler")
+VLLM = Condition(
+    lambda c: c.sampling.engine == "vllm", "sampling.engine=vllm", "with the built-in sampler", "set that too"
+)
 SERVER = SAMPLING & VLLM
 REWARDS = NOT_CHAT & Condition(
     _accepts_reward, "grpo, iterative, and task=eval of a policy", "in mode={config.mode.name}"

@@ -344,9 +344,13 @@ class Sampling:
     batch_tokens: int | None = key(None, least=1, may_change_on_resume=True, used_when=when.NOT_CHAT)
     # What samples the completions: this process, or a vLLM server.
     engine: str = key("builtin", choices=("builtin", "vllm"), used_when=when.BATCH_SAMPLING)
-    # The vLLM server's address, such as http://127.0.0.1:8000.
+    # The vLLM server's address, such as http://127.0.0.1:8000. Null, with `command`: a free port on this machine.
     url: str | None = key(None, may_change_on_resume=True, used_when=when.SERVER)
-    # Where weights are written for the server, which must see it at the same path. Null: in `run_dir`.
+    # The run starts and stops the server with this, such as 'vllm serve'. It is never taken from a stored run.
+    command: str | None = key(None, may_change_on_resume=True, used_when=when.SERVER)
+    # The server shares the trainer's GPU, and sleeps except while it samples.
+    colocate: bool = key(False, may_change_on_resume=True, used_when=when.SERVER)
+    # Where weights are written for the server, which must see the same path. Null: `run_dir`, or shared memory.
     folder: str | None = key(None, may_change_on_resume=True, used_when=when.SERVER)
     # Seconds for which requests to a busy, sleeping or restarting server are retried.
     patience: float = key(180.0, above=0, may_change_on_resume=True, used_when=when.SERVER)

@@ -3,6 +3,8 @@
 import math
 import operator
 import re
+import shlex
+import sys
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
@@ -19,6 +21,12 @@ _BOUNDS = {
 }
 _TRACKERS = ("tensorboard", "mlflow")
 _VLLM_MIN_TEMPERATURE, _VLLM_MAX_TEMPERATURE = 0.01, 2  # vLLM also accepts 0
+_SECRET = re.compile(r"--(api[-_]key|hf[-_]token)\b|\b\w*(KEY|TOKEN|SECRET|PASSWORD)=")
+_SHELL_OPERATOR = re.compile(r"[&|;]+|\d?[<>].*|&>.*")
+NO_SERVER = (
+    "sampling.engine=vllm needs the server's address, as in sampling.url=http://127.0.0.1:8000, or a command that "
+    "starts one, as in sampling.command='vllm serve'. Put any API key in the environment variable VLLM_API_KEY."
+)
 
 
 def check_config(config: Config) -> None:
@@ -162,11 +170,12 @@ def _vllm_problems(config: Config) -> Iterator[str]:
     sampling = config.sampling
     if sampling.engine != "vllm" or not is_used("sampling.engine", config):
         return
-    if not _is_plain_url(sampling.url or ""):
-        yield (
-            "sampling.engine=vllm needs the server's address, as in sampling.url=http://127.0.0.1:8000. "
-            "Put any API key in the environment variable VLLM_API_KEY."
-        )
+    if not (_is_plain_url(sampling.url) if sampling.url else sampling.command):
+        yield NO_SERVER
+    if sampling.command:
+        yield from _command_problems(sampling.command)
+    if sampling.colocate and sampling.ahead:
+        yield "With sampling.colocate the server sleeps during training, and sampling.ahead needs it then. Choose one."
     if sampling.temperature and not _VLLM_MIN_TEMPERATURE <= sampling.temperature <= _VLLM_MAX_TEMPERATURE:
         yield (
             f"vLLM takes a sampling.temperature of 0, or from {_VLLM_MIN_TEMPERATURE} to {_VLLM_MAX_TEMPERATURE}. "
@@ -178,6 +187,26 @@ def _vllm_problems(config: Config) -> Iterator[str]:
                 f"With {key}, vLLM's log-probabilities are over the nucleus, which would bias mode={config.mode.name}. "
                 f"Leave {key} out, or set sampling.engine=builtin."
             )
+
+
+def _command_problems(command: str) -> Iterator[str]:
+    """No message quotes the command, which may hold a key."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        yield f"sampling.command cannot be split into words: {error}. Quote it as in a shell."
+        return
+    if all(re.match(r"\w+=", word) for word in words):
+        yield "sampling.command names no program. Write it as in sampling.command='vllm serve'."
+    if any(map(_SHELL_OPERATOR.fullmatch, words)):
+        yield "sampling.command is run without a shell, so it takes no &&, | or >. Put those in a script, and name it."
+    if any(map(_SECRET.search, words)):
+        yield (
+            "sampling.command holds a key, and the config is saved. Set it in the run's environment, "
+            "as VLLM_API_KEY or HF_TOKEN, which the server inherits."
+        )
+    if sys.platform == "win32":
+        yield "sampling.command does not work on Windows. Start the server in WSL, and set sampling.url."
 
 
 def _is_plain_url(url: str) -> bool:

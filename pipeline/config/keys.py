@@ -50,6 +50,8 @@ _TRL_NAMES = {
     "data.template_options": ["chat_template_kwargs"],
     "data.shuffle": ["shuffle_dataset"],
     "sampling.max_new_tokens": ["max_completion_length"],
+    "sampling.engine": ["use_vllm"],
+    "sampling.colocate": ["vllm_mode", "vllm_enable_sleep_mode"],
     "reward.path": ["reward_model", "reward_model_path", "reward_model_name_or_path"],
     "reward.function": ["reward_funcs"],
     "run_dir": ["output_dir", "resume_from_checkpoint"],

@@ -27,7 +27,8 @@ from pipeline.config.overrides import as_override, is_within, key_of, leaves
 from pipeline.config.usage import CONDITIONS
 
 # These keys describe one invocation and not the training, so they are never taken from a stored run.
-_PER_COMMAND = ("task", "run_dir", "cache_dir", "checkpoint", "stages", "stage", "plan", "hub")
+# So no program that a run's folder names in `sampling.command` is ever started.
+_PER_COMMAND = ("task", "run_dir", "cache_dir", "checkpoint", "stages", "stage", "plan", "hub", "sampling.command")
 # Setting a key discards a weaker layer's values of these other keys, which describe the old value or would overrule it.
 DISCARDS = {
     "model": ("model.path", "model.revision"),

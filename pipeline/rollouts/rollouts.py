@@ -5,34 +5,27 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
-from urllib.parse import urlsplit
-
-import xxhash
 
 from data.episodes import Episode, ModelInput, Prompt, Turn
-from data.storage import user_path
 from data.tokens.tokenizer import Tokenizer
-from pipeline.process.console import progress, say
+from pipeline.process.console import progress
 from pipeline.rollouts.grader import Grader
+from pipeline.rollouts.server import connect
 from pipeline.runs.run import Run
 from pipeline.setup.data import prepare_data, prompt_spec, rendering_of
 from pipeline.setup.memory import reward_bytes
 from pipeline.setup.run_data import RunData
-from trainers.models.builder import ModelBuilder, compute_precision
+from trainers.models.builder import compute_precision
 from trainers.models.files import policy_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.reasoning import prefill_of, reasoning_of
 from trainers.sampling.sampler import BuiltinSampler, Sampler, SampleRequest
-from trainers.sampling.serving import Serving
-from trainers.sampling.vllm import VllmSampler
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 
 log = logging.getLogger("preftune")
 
 TRAINING, HELD_OUT = 0, 1  # the first numbers of the random streams
-_PROBE_ROWS = 64  # the server is compared with the policy on the longest prompt among this many
 
 
 class Rollouts:
@@ -40,7 +33,7 @@ class Rollouts:
 
     def __init__(self, run: Run, data: RunData) -> None:
         self.run = run
-        self.server = _connect(run, data) if run.config.sampling.engine == "vllm" else None
+        self.server = connect(run, data) if run.config.sampling.engine == "vllm" else None
 
     def sample(
         self, model: LoadedModel, prompts: Sequence[Prompt], count: int, stream: Sequence[int], *, greedy: bool = False
@@ -107,33 +100,3 @@ def episode_of(row: Prompt, turn: Turn, tokenizer: Tokenizer) -> Episode:
     opening = reasoning.opened_by(row.ids, tokenizer, begun)
     text = reasoning.decode(turn, tokenizer, after_input=bool(isinstance(prompt, str) or begun or opening))
     return Episode(row, [turn], opening + text)
-
-
-def _connect(run: Run, data: RunData) -> VllmSampler:
-    config = run.config
-    precision, version = compute_precision(config, run.ranks.device), run.summary.build_version
-    serving = Serving.of(
-        ModelBuilder(config, policy_files(config), data.vocabulary, config.model.lora, precision, version)
-    )
-    say(f"Sampling on the vLLM server at {config.sampling.url}, which this command starts:\n  {serving.command}")
-    if serving.merged_because:
-        say(f"It is sent whole weights, with the adapter merged in, as {serving.merged_because}.")
-    prompts = [example.prompt for corpus in (data.train, data.held_out) for example in corpus.examples(_PROBE_ROWS)]
-    server = VllmSampler(serving, run.ranks, _weights_folder(run), max(prompts, key=len, default=[]), _remedy(serving))
-    run.on_exit.callback(server.close)
-    server.start()
-    return server
-
-
-def _weights_folder(run: Run) -> Path:
-    """A folder of this run alone, the same in each attempt."""
-    own, elsewhere = run.folder.resolve(), run.config.sampling.folder
-    if elsewhere is None:
-        return own / ".vllm"
-    return user_path(elsewhere).absolute() / f"preftune-{xxhash.xxh3_64_hexdigest(bytes(own))}"
-
-
-def _remedy(serving: Serving) -> str:
-    is_local = urlsplit(str(serving.config.sampling.url)).hostname in ("127.0.0.1", "localhost")
-    elsewhere = "" if is_local else "\nOn another machine, give --host its address in your private network."
-    return f"Start it as follows, wait until it is ready, and repeat the command:\n  {serving.command}{elsewhere}"

@@ -13,7 +13,7 @@ _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?.*", re.DOTALL)
 
 
 def tracked_config(config: Config) -> Config:
-    """The config without credentials and queries in URLs.
+    """The config without credentials and queries in URLs, and without the command of a server.
 
     Unless `log_samples` is set, prompt text such as a rubric is replaced by its hash, so runs can still be compared.
     """
@@ -31,6 +31,8 @@ def tracked_config(config: Config) -> Config:
             return [cleaned(part, name) for part in value]
         if not isinstance(value, str):
             return value
+        if name == "command":
+            return "not shown"
         if _is_prompt_text(name, value):
             return value if config.log_samples else f"text {xxhash.xxh32_hexdigest(ascii(value).encode())}"
         return _URL_SECRETS.sub("", value) if re.match(r"\w+://", value) else value

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 import httpx
@@ -17,14 +17,16 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, retry_if
 from data.errors import ServerLost, excerpt, first_line
 from trainers.runtime.api_keys import read_key, redact_key
 from trainers.runtime.event_loop import start_portal
+from trainers.sampling.server_process import ServerProcess
 
 log = logging.getLogger("preftune")
 
 T = TypeVar("T")
 INITIAL_VERSION = "default"  # the version of the weights that a server started with
 _CONNECT_SECONDS = 10
+_READY_POLL_SECONDS = 0.2
 _BACKOFF = wait_exponential(0.1, max=5)  # seconds
-_LOAD_FACTOR = 5  # the timeout for loading weights, as a multiple of the patience
+_LOAD_FACTOR = 5  # the timeout for starting or for loading weights, as a multiple of the patience
 _BUSY = (429, 503)
 
 
@@ -87,6 +89,7 @@ class Client:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,  # ignore proxy settings, since the server is on a private network
         )
+        self.process: ServerProcess | None = None  # the server, if the run has started it
         self._loading: asyncio.Task[Any] | None = None
         self._portal = start_portal("vllm")
 
@@ -108,7 +111,10 @@ class Client:
             await self._http.aclose()
 
     def lost(self, how: str) -> ServerLost:
-        return ServerLost(f"The vLLM server at {self.url} {how}.\n{self.remedy}")
+        output = ""
+        if self.process:
+            output = f"Its output in {self.process.log} ends:\n{redact_key(self.process.last_output(), self._key)}\n"
+        return ServerLost(f"The vLLM server at {self.url} {how}.\n{output}{self.remedy}")
 
     async def retry(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
         """Call `attempt(is_retry)`, and retry transient errors for up to `patience` seconds."""
@@ -136,6 +142,20 @@ class Client:
             raise self.lost(str(error)) from error
         return result
 
+    async def wait_until_ready(self) -> None:
+        limit = _LOAD_FACTOR * self.patience
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit):
+                while True:
+                    with suppress(ServerUnavailable, ErrorResponse):
+                        await self._call("GET", "/health", factor=None)
+                        return
+                    await asyncio.sleep(_READY_POLL_SECONDS)
+        raise self.lost(f"was not ready after {limit:g} s. If it needs longer, raise sampling.patience")
+
+    async def version(self) -> str:
+        return str((await self._call_optional("GET", "/version") or {}).get("version", ""))
+
     async def served(self) -> Served:
         return self._parse(list[Served], await self._call("GET", "/v1/models"), "data")[0]
 
@@ -149,8 +169,12 @@ class Client:
     async def is_asleep(self) -> bool:
         return (await self._call_optional("GET", "/is_sleeping") or {}).get("is_sleeping", False)
 
-    async def wake(self) -> None:
-        await self._call("POST", "/wake_up", factor=_LOAD_FACTOR)
+    async def sleep(self, *, keep_weights: bool) -> None:
+        """Free the server's GPU memory. Its weights are moved to the host's memory, or else discarded."""
+        await self._call("POST", f"/sleep?level={1 if keep_weights else 2}", factor=_LOAD_FACTOR)
+
+    async def wake(self, part: Literal["weights", "kv_cache"]) -> None:
+        await self._call("POST", f"/wake_up?tags={part}", factor=_LOAD_FACTOR)
 
     async def weight_version(self) -> str:
         return (await self._call_optional("GET", "/weight_info") or {}).get("weight_version", INITIAL_VERSION)
@@ -229,6 +253,8 @@ class Client:
         except TimeoutError:
             raise self.lost(f"was silent or busy for {limit:g} s at {route}") from None
         except httpx.RequestError as error:
+            if self.process and self.process.has_ended:
+                raise self.lost("has ended") from error
             raise ServerUnavailable(f"does not answer ({first_line(error)})") from error
         if response.status_code == 401:
             raise self.lost("wants a key. Set the environment variable VLLM_API_KEY to it")

@@ -3,7 +3,11 @@
 The model is not modified. Every rank must call a writer, because the weights may be sharded. Rank 0 writes the files.
 """
 
-from collections.abc import Callable
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from data.errors import Halted, first_line
 from data.storage import is_write_failure
@@ -22,6 +27,8 @@ from trainers.models.merging import Rounding, merged
 from trainers.models.quantized_linear import QuantizedLinear
 from trainers.models.structure import routers
 from trainers.scoring.loaded import LoadedModel
+
+_WRITERS = 4  # threads, which safetensors lets run side by side
 
 
 def adapted_layers(model: PreTrainedModel) -> dict[str, Any]:
@@ -59,49 +66,78 @@ def write_adapter(model: LoadedModel, folder: Path) -> None:
 
 
 def write_weights(model: LoadedModel, folder: Path, dtype: torch.dtype, *, with_adapter: bool) -> None:
-    """Write the full weights, with matrices in `dtype`. An adapter is merged in if `with_adapter`, else left out."""
-    bare = model.scorer.model
-    adapted = bool(adapted_layers(bare))
-    tensors = _gather_weights(model, None if adapted else dtype)
+    """Write the full weights, with matrices in `dtype`. An adapter is merged in if `with_adapter`, else left out.
 
-    def write() -> None:
-        plain, state = bare, tensors
-        if adapted:
-            twin = model.empty_twin()
-            adapters.unwrap_peft(twin).load_state_dict(tensors, assign=True)
-            tensors.clear()  # so that merging frees each matrix that it replaces
-            plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
-            copy_stored_names(bare, plain)
-            state = plain.state_dict(keep_vars=True)
+    Each block has a file, which a thread writes while the next blocks are copied from the device. So without an
+    adapter, the host holds only a few blocks at a time.
+    """
+    bare, files, saves = model.scorer.model, dict[str, str](), list[Future[None]]()
+
+    def save(plain: PreTrainedModel, state: dict[str, Tensor]) -> None:
         names = {tensor: name for name, tensor in reversed(state.items())}  # a tied head is stored as embeddings
         stored = {name: tensor.detach() for tensor, name in names.items()}
         stored |= {name: tensor.to(dtype) for name, tensor in stored.items() if _is_downcast(tensor, dtype)}
+        stored, file = revert_weight_conversion(plain, stored), f"model-{len(saves):05}.safetensors"
+        files.update(dict.fromkeys(stored, file))
+        saves.append(threads.submit(_save, stored, folder / file))
+        wait(saves[:-_WRITERS])
+
+    def finish() -> None:
+        plain = bare
+        if gathered:
+            twin = model.empty_twin()
+            adapters.unwrap_peft(twin).load_state_dict(gathered, assign=True)
+            gathered.clear()  # so that merging frees each matrix that it replaces
+            plain = merged(twin, Rounding(dtype)) if with_adapter else twin.unload()
+            copy_stored_names(bare, plain)
+            for block in _by_block(plain.state_dict(keep_vars=True)):
+                save(plain, block)
         plain.config.to_json_file(folder / "config.json")
-        _save(revert_weight_conversion(plain, stored), folder / "model.safetensors")
+        (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps({"metadata": {}, "weight_map": files}))
+        for each in saves:
+            each.result()
 
-    _write_on_main(model, folder, write)
+    _write_on_main(model, folder, lambda: None)  # this makes the folder
+    adapted, gathered = bool(adapted_layers(bare)), dict[str, Tensor]()
+    with ThreadPoolExecutor(_WRITERS) as threads:
+        for block in _gather_blocks(model, None if adapted else dtype):
+            if adapted:
+                gathered |= block
+            else:
+                save(bare, block)
+        _write_on_main(model, folder, finish)
 
 
-def _gather_weights(model: LoadedModel, dtype: torch.dtype | None) -> dict[str, Tensor]:
-    """The model's state as new parameters on rank 0's CPU, dequantized. Tied weights stay tied."""
+def _by_block(state: dict[str, Tensor]) -> Iterable[dict[str, Tensor]]:
+    """A part for each numbered layer, and one for the rest. Tied weights stay in one part."""
+    parts: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    homes: dict[Tensor, str] = {}
+    for name, tensor in state.items():
+        layer = re.match(r".*?\.\d+\.", name)
+        parts[homes.setdefault(tensor, layer[0] if layer else "")][name] = tensor
+    return parts.values()
+
+
+def _gather_blocks(model: LoadedModel, dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
+    """The model's state as new parameters on rank 0's CPU, dequantized. Other ranks take part, and get nothing."""
     bare, main = model.scorer.model, model.ranks.main
     if not main and not is_sharded(model.scorer):
-        return {}
+        return
     quantized = {name: layer for name, layer in bare.named_modules() if isinstance(layer, QuantizedLinear)}
-    state = {
-        name: tensor
-        for name, tensor in bare.state_dict(keep_vars=True).items()
-        if name.rpartition(".")[0] not in quantized or name.endswith(".bias")
-    }
-    casts = {tensor: torch.bfloat16 for tensor in state.values() if _is_downcast(tensor, dtype)}
-    tensors = gather_state(state, torch.device("cpu") if main else None, casts)
-    for name, layer in quantized.items():
-        tensors[f"{name}.weight"] = nn.Parameter(layer.plain().get_parameter("weight").cpu(), requires_grad=False)
-    return tensors
+    for block in _by_block(bare.state_dict(keep_vars=True)):
+        owners = {name: name.rpartition(".")[0] for name in block}
+        state = {name: block[name] for name in block if owners[name] not in quantized or name.endswith(".bias")}
+        casts = {tensor: dtype for tensor in state.values() if dtype and _is_downcast(tensor, dtype)}
+        tensors = gather_state(state, torch.device("cpu") if main else None, casts)
+        for name in quantized.keys() & owners.values():
+            weight = quantized[name].plain().get_parameter("weight")
+            tensors[f"{name}.weight"] = nn.Parameter(weight.cpu(), requires_grad=False)
+        if main:
+            yield tensors
 
 
-def _is_downcast(tensor: Tensor, dtype: torch.dtype | None) -> bool:
-    return dtype == torch.bfloat16 and tensor.ndim > 1 and tensor.is_floating_point()
+def _is_downcast(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and tensor.ndim > 1 and tensor.is_floating_point()
 
 
 def _save(tensors: dict[str, Tensor], file: Path) -> None:
@@ -112,7 +148,7 @@ def _save(tensors: dict[str, Tensor], file: Path) -> None:
 def _write_on_main(model: LoadedModel, folder: Path, write: Callable[[], None]) -> None:
     def checked() -> None:
         try:
-            folder.mkdir(parents=True)
+            folder.mkdir(parents=True, exist_ok=True)
             write()
         except Exception as error:
             if not is_write_failure(error):

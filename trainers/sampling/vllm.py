@@ -2,6 +2,8 @@
 
 All ranks call every method, but only rank 0 talks to the server. The latest weight files stay until newer ones replace
 them, so a server that restarts gets the right weights even if the policy has trained further.
+
+With `sampling.colocate` the server sleeps, except from a `sync` to the end of the batch that follows it.
 """
 
 import asyncio
@@ -9,7 +11,7 @@ import math
 import shutil
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,10 +24,12 @@ from data.episodes import ModelInput, Turn
 from trainers.distributed.ranks import Ranks
 from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
+from trainers.runtime.memory import free_memory
 from trainers.sampling.agreement import Agreement, Probe
 from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable
 from trainers.sampling.sampler import Pending, SampleRequest
-from trainers.sampling.serving import Serving
+from trainers.sampling.server_process import ServerProcess
+from trainers.sampling.serving import Serving, version_fault
 from trainers.sampling.transfer import write_adapter, write_weights
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
@@ -38,6 +42,7 @@ _FIRST_PATIENCE = 5.0  # seconds to wait for a server that has never answered
 _POLL_SECONDS = 2.0  # without any answer for this long, the server is asked whether it is asleep
 _TOKEN_SECONDS = 1.0  # the time allowed for each token of a completion, in addition to the patience
 _PROBE_TOKENS, _PROBE_LENGTH = 64, 16  # tokens in the whole probe, and in each of its completions
+_HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 # The server would take any omitted setting from the model's generation config.
 _NEUTRAL = {
     "repetition_penalty": 1.0,
@@ -53,7 +58,7 @@ class VllmSampler:
 
     def __init__(self, serving: Serving, ranks: Ranks, folder: Path, probe: list[int], remedy: str) -> None:
         self.serving, self.ranks, self.folder, self.settings = serving, ranks, folder, serving.config.sampling
-        self._client = Client(str(self.settings.url), self.settings.patience, remedy)
+        self._client = Client(serving.url, self.settings.patience, remedy)
         self._served, self._dtype = Served(id=""), ""  # as the server last reported them to rank 0
         self._probe, self._stop_ids = probe, list[int]()
         self._token_ids = range(serving.model.get_text_config().vocab_size)
@@ -66,26 +71,43 @@ class VllmSampler:
         # What the server has loaded.
         self._loaded_weights: Path | None = None
         self._loaded_adapter: str | None = None
-        self._slept = False
+        self._weights_lost = False  # whether it may have discarded them in its sleep
+        self._is_put_to_sleep = False  # by this sampler, which has not woken it since
+
+    def watch(self, process: ServerProcess) -> None:
+        """On rank 0: the server is this process, which `start` waits for, and whose end is an error at once."""
+        self._client.process = process
 
     def start(self) -> None:
         """Reject a server that is unreachable, or that was not started with the settings that the run needs."""
+        if self.settings.command:
+            self._retry_on_main(lambda is_retry: self._client.wait_until_ready())
         patience = min(self.settings.patience, _FIRST_PATIENCE)
         self._retry_on_main(lambda is_retry: self._inspect(), patience)
         self.ranks.on_main(self._remove_old_files)  # a killed attempt may have left some
+        if self.settings.colocate:
+            self._retry_on_main(self._sleep)
 
     def sync(self, policy: LoadedModel) -> None:
         self.ranks.on_main(self._wait_for_batch)
         self._write(policy)
         self._stop_ids = policy.stop_ids()
+        self._make_room()
         probe = Probe.of(self._retry_on_main(self._update), policy, self._agreement.temperature)
         self.ranks.on_main(partial(self._check_probe, probe, own_fp32=policy.scorer.precision == torch.float32))
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
-        """The server samples in the background, so the model may train meanwhile."""
+        """The server samples in the background, so the model may train meanwhile. A colocated one finishes first."""
+        if self.settings.colocate and self.ranks.gather(self._is_put_to_sleep)[0]:
+            self._make_room()
         attempt = partial(self._sample_batch, list(requests), on_progress)
         self._in_flight = in_flight = self._client.submit(self._client.retry(attempt)) if self.ranks.main else None
-        return lambda: self.ranks.on_main(lambda: in_flight.result() if in_flight else [])
+        wait: Pending = partial(self.ranks.on_main, lambda: in_flight.result() if in_flight else [])
+        if not self.settings.colocate:
+            return wait
+        turns = wait()
+        self._retry_on_main(self._sleep)
+        return lambda: turns
 
     def close(self) -> None:
         """Cancel any batch in flight, and remove the folder. This does not wait for other ranks."""
@@ -96,6 +118,19 @@ class VllmSampler:
     def _retry_on_main(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
         return self.ranks.on_main(lambda: self._client.submit(self._client.retry(attempt, patience)).result())
 
+    def _make_room(self) -> None:
+        """Before a colocated server wakes, every rank gives back the GPU memory that PyTorch has cached."""
+        if self.settings.colocate:
+            free_memory()
+            self.ranks.gather(None)
+
+    async def _sleep(self, is_retry: bool) -> None:
+        """An adapter needs its base again. Any other policy is sent whole, so the server need not keep its weights."""
+        keep_weights = bool(self.serving.rank)
+        self._weights_lost |= not keep_weights or await self._client.is_asleep()
+        await self._client.sleep(keep_weights=keep_weights)
+        self._is_put_to_sleep = True
+
     def _wait_for_batch(self) -> None:
         """Wait for any batch in flight, so that all of it is sampled from the same weights."""
         in_flight, self._in_flight = self._in_flight, None
@@ -104,12 +139,15 @@ class VllmSampler:
 
     def _write(self, model: LoadedModel) -> None:
         """Write the weights or the adapter that the server needs. Folder names are unique, to defeat stale caches."""
-        dtype = torch.bfloat16 if self.ranks.gather(self._dtype)[0] == "bfloat16" else torch.float32
+        dtype = _HALF_TYPES.get(self.ranks.gather(self._dtype)[0], torch.float32)
         name = f"preftune-{uuid.uuid4().hex[:12]}"
         as_adapter = bool(self.serving.rank) and model.builder.files == policy_files(self.serving.config)
         if not as_adapter or (not self._has_base and self._needs_base(model)):
             self._weights = self.folder / f"{name}-weights"
-            write_weights(model, self._weights, dtype, with_adapter=not as_adapter)
+            with ThreadPoolExecutor(1) as thread:
+                if self.ranks.main:
+                    thread.submit(self._remove_old_files)  # which takes seconds for a large model
+                write_weights(model, self._weights, dtype, with_adapter=not as_adapter)
         self._has_base, self._adapter = as_adapter, self.folder / f"{name}-adapter" if as_adapter else None
         if self._adapter:
             write_adapter(model, self._adapter)
@@ -134,6 +172,8 @@ class VllmSampler:
 
     async def _inspect(self) -> None:
         client = self._client
+        if fault := version_fault(await client.version()):
+            raise client.lost(fault)
         self._served = await client.served()
         if not await client.has_development_routes():
             raise client.lost("cannot be given weights, as VLLM_SERVER_DEV_MODE is not set")
@@ -147,12 +187,15 @@ class VllmSampler:
         client = self._client
         if is_retry:
             await self._inspect()
-        if await client.is_asleep():
-            self._slept = True  # sleeping may discard the weights
-            await client.wake()
-        if self._slept or (self._weights and (is_retry or self._weights != self._loaded_weights)):
+        if is_asleep := await client.is_asleep():
+            self._weights_lost |= not self._is_put_to_sleep
+            await client.wake("weights")
+        self._is_put_to_sleep = False
+        if self._weights_lost or (self._weights and (is_retry or self._weights != self._loaded_weights)):
             await client.load_weights(self._weights, self._served)
-            self._loaded_weights, self._slept = self._weights, False
+            self._loaded_weights, self._weights_lost = self._weights, False
+        if is_asleep:  # only now, since loading takes memory too
+            await client.wake("kv_cache")
         if self._loaded_adapter:
             await client.unload_adapter(self._loaded_adapter)
         self._loaded_adapter = self._adapter.name if self._adapter else None
@@ -173,7 +216,8 @@ class VllmSampler:
         self, submitted: list[SampleRequest], on_progress: OnProgress | None, is_retry: bool
     ) -> list[list[Turn]]:
         """One attempt at a whole batch. A failed one is discarded, since other weights may have sampled part of it."""
-        if is_retry and (mismatch := self._agreement.mismatch_on_repeat(await self._update(is_retry))):
+        needs_update = is_retry or self._is_put_to_sleep
+        if needs_update and (mismatch := self._agreement.mismatch_on_repeat(await self._update(is_retry))):
             raise self._client.lost(mismatch)
         requests = [
             self._body(each, each.settings(self.settings), self._stop_ids, self.serving.needs_log_probs)

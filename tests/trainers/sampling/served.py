@@ -20,6 +20,7 @@ from tests.support import configure, free_port, write_rows
 from trainers.distributed.ranks import join_ranks
 from trainers.models import tiny
 from trainers.scoring.loaded import LoadedModel
+from trainers.training.token_trainer import TokenTrainer
 
 PROMPTS = [{"prompt": prompt} for prompt in ("One", "Two?", "And three, at some length", "4")]
 ROUNDS = ("mode=iterative", "mode.rounds=2", "mode.prompts=4", "mode.samples=3", "train.batch_size=2")
@@ -113,6 +114,18 @@ def opened(folder, *overrides):
         yield Opened(
             run, rollouts, load_model(run, data.vocabulary)[0], [Prompt.from_row(row) for row in data.train.table]
         )
+
+
+def asleep_in_steps(monkeypatch, url):
+    """A list that gets, for each training step, whether the server is asleep as it begins."""
+    found, queue = [], TokenTrainer.queue
+
+    def watched(*arguments):
+        found.append(httpx.get(f"{url}/is_sleeping", trust_env=False).json()["is_sleeping"])
+        return queue(*arguments)
+
+    monkeypatch.setattr(TokenTrainer, "queue", watched)
+    return found
 
 
 class RealServer:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from copy import deepcopy
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import numpy as np
 import torch
@@ -38,6 +39,7 @@ class StandIn:
     def __init__(self, path, *, processed=True, lora_rank=16, length=1024, dtype="float32", dev=True, newer=True):
         self.path, self.processed, self.lora_rank, self.length = str(path), processed, lora_rank, length
         self.dtype, self.newer, self.key = dtype, newer, None
+        self.version, self.may_sleep, self.share = "0.35.0", True, None
         self.missing = (set() if dev else DEVELOPMENT | NEWER) | (set() if newer else NEWER)
         self.requests, self.before = [], lambda route, body: None
         self.lock, self.awake = threading.RLock(), threading.Event()
@@ -51,6 +53,7 @@ class StandIn:
         with self.lock:
             self.model, self.label, self.adapters, self.cached = self._load(self.path), "default", {}, {}
             self.defaults, self.read_from = self.model.generation_config, self.path
+            self.sleeping = set()
             self.awake.set()
 
     def stop(self):
@@ -79,6 +82,9 @@ class StandIn:
     def on_health(self, body):
         return ""
 
+    def on_version(self, body):
+        return {"version": self.version}
+
     def on_models(self, body):
         base = {"id": self.path, "root": self.path, "max_model_len": self.length}
         return {"data": [base, *({"id": name} for name in self.adapters)]}
@@ -86,6 +92,8 @@ class StandIn:
     def on_server_info(self, body):
         mode = "processed_logprobs" if self.processed else "raw_logprobs"
         config = {"model_config": {"dtype": f"torch.{self.dtype}", "logprobs_mode": mode}}
+        config["model_config"]["enable_sleep_mode"] = self.may_sleep
+        config["cache_config"] = {"gpu_memory_utilization": self.share}
         config["lora_config"] = {"max_lora_rank": self.lora_rank} if self.lora_rank else None
         return {"vllm_config": config, "vllm_env": {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}}
 
@@ -97,7 +105,7 @@ class StandIn:
         return {"success": True, "new_version": self.label}
 
     def on_collective_rpc(self, body):
-        assert body["method"] == "reload_weights"
+        assert body["method"] == "reload_weights" and "weights" not in self.sleeping
         self.model, self.read_from = None, body.get("kwargs", {}).get("weights_path", self.read_from)
         if not Path(self.read_from).is_dir():  # which leaves it without weights
             raise Refusal(500, "Call to collective_rpc method failed")
@@ -127,14 +135,19 @@ class StandIn:
 
     def on_sleep(self, body):
         self.awake.clear()
-        self.model = deepcopy(self.model)
-        for weight in self.model.parameters():  # as level 2 does on a GPU
-            weight.zero_()
+        if body["level"] == "2" and "weights" not in self.sleeping:  # as on a GPU
+            self.model = deepcopy(self.model)
+            for weight in self.model.parameters():
+                weight.zero_()
+        self.sleeping = {"weights", "kv_cache"}
         return {"status": "sleeping"}
 
     def on_wake_up(self, body):
-        self.awake.set()
-        return {"status": "awake", "tags": None}
+        tags = [body["tags"]] if "tags" in body else None
+        self.sleeping -= set(tags or self.sleeping)
+        if not self.sleeping:
+            self.awake.set()
+        return {"status": "sleeping" if self.sleeping else "awake", "tags": tags}
 
     def on_is_sleeping(self, body):
         return {"is_sleeping": not self.awake.is_set()}
@@ -204,6 +217,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, route = self.server.stand_in, self.path.partition("?")[0].removeprefix("/v1").strip("/")
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        body |= parse_qsl(self.path.partition("?")[2])
         server.requests.append((route, body))
         try:
             if server.key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {server.key}":

@@ -1,14 +1,25 @@
 """vLLM itself, on the CPU and started by the command that a run prints: the stand-in is like it, and GRPO learns."""
 
+import shlex
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import httpx
+import psutil
 import pytest
 from peft import LoraConfig, get_peft_model
 
 from data.errors import ServerLost
-from tests.trainers.sampling.served import PROMPTS, RealServer, on, opened, opinionated_model, plain_model, saved
+from tests.trainers.sampling.served import (
+    PROMPTS,
+    RealServer,
+    asleep_in_steps,
+    on,
+    opened,
+    opinionated_model,
+    plain_model,
+    saved,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
 
@@ -68,7 +79,14 @@ def conversation(server, folder):
     def load(name, path, **more):
         return ask("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder / path), **more})
 
-    for route in ("/health", "/v1/models", "/server_info?config_format=json", "/weight_info", "/is_sleeping"):
+    for route in (
+        "/health",
+        "/version",
+        "/v1/models",
+        "/server_info?config_format=json",
+        "/weight_info",
+        "/is_sleeping",
+    ):
         yield route, ask(route, method="GET")
     yield "greedy", draw()
     yield "no log-probabilities", draw(logprobs=None)
@@ -108,7 +126,9 @@ def conversation(server, folder):
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(draw)
         yield "a request waits", not wait([waiting], 1).done
-        yield "waking", [ask("/wake_up"), len(waiting.result()["choices"])]
+        yield "while asleep", [ask("/sleep?level=2"), ask("/reset_prefix_cache"), ask("/weight_info", method="GET")]
+        yield "waking", [ask(f"/wake_up?tags={tag}") for tag in ("weights", "weights", "kv_cache")]
+        yield "the request", len(waiting.result()["choices"])
 
 
 def known_part(real, own):
@@ -157,11 +177,28 @@ def learns(run, held_out, server, *settings):
     return max(result.curve("train/sampling/sampling_logp_difference/max"))
 
 
-def test_grpo_learns_through_vllm_with_lora(for_lora, run, held_out):
-    assert learns(run, held_out, for_lora, LORA, "train.lr=0.02", "train.batch_size=4", "train.max_steps=30") < 1e-3
+def test_grpo_learns_with_lora_on_a_colocated_vllm_that_it_finds_asleep(for_lora, run, held_out, monkeypatch):
+    httpx.post(f"{for_lora.url}/sleep?level=2", trust_env=False).raise_for_status()
+    asleep = asleep_in_steps(monkeypatch, for_lora.url)
+    settings = (LORA, "train.lr=0.02", "train.batch_size=4", "train.max_steps=30", "sampling.colocate=true")
+    assert learns(run, held_out, for_lora, *settings) < 1e-3
+    assert asleep == [True] * 30
 
 
-def test_grpo_learns_through_vllm_with_full_weights_in_turn_and_ahead(shared, run, held_out, tmp_path):
-    with started(shared, tmp_path, plain_model(tie_word_embeddings=True), []) as server:
-        assert learns(run, held_out, server, "train.lr=0.01") < 1e-3
-        assert learns(run, held_out, server, "train.lr=0.01", "sampling.ahead=true") > 0.1
+def test_grpo_learns_with_full_weights_on_a_colocated_vllm_that_it_starts(shared, run, held_out, tmp_path, monkeypatch):
+    server = RealServer(
+        shared / "vllm" / "serve.sh", saved(plain_model(tie_word_embeddings=True), tmp_path / "m"), None
+    )
+    program = tmp_path / "vllm"  # the script takes a port after the model, which the run's --port overrides
+    program.write_text(f'#!/bin/sh\nmodel=$2\nshift 2\nexec {shlex.quote(str(server.script))} "$model" 1 "$@"\n')
+    program.chmod(0o700)
+    asleep, before = asleep_in_steps(monkeypatch, server.url), psutil.Process().children(recursive=True)
+    settings = (f"sampling.command='HF_HUB_OFFLINE=1 {program} serve'", "sampling.patience=180")
+    assert learns(run, held_out, server, *settings, "sampling.colocate=true", "train.lr=0.01") < 1e-3
+    assert asleep == [True] * 15 and psutil.Process().children(recursive=True) == before
+    log = (tmp_path / "run-0" / "vllm.log").read_text()
+    assert "to fall asleep" in log and log.endswith("The command ended with the code 0.\n")
+
+
+def test_grpo_learns_through_vllm_with_full_weights_ahead(for_lora, run, held_out):
+    assert learns(run, held_out, for_lora, "train.lr=0.01", "sampling.ahead=true") > 0.1

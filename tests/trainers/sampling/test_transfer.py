@@ -1,12 +1,16 @@
 """The server computes what the policy does, whatever kind of model that is, and the policy is left as it was."""
 
+import errno
+from unittest.mock import Mock
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
-from data.errors import UserError
+from data.errors import Halted, UserError
 from tests.trainers.architectures import build
 from tests.trainers.sampling.served import on, opened, plain_model, saved
+from trainers.sampling import transfer
 
 LORA = ("model.lora.rank=4",)
 HEAD = (*LORA, "model.lora.targets=[q_proj,lm_head]")
@@ -100,8 +104,33 @@ def test_an_adapter_gets_its_base_back_after_a_run_that_replaced_the_weights(ser
     assert len(server.bodies("collective_rpc")) == 3
 
 
-def test_a_server_in_bf16_is_sent_matrices_of_half_the_size(serve, base, tmp_path):
-    with opened(tmp_path, *on(serve(dtype="bfloat16"))) as session:
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_server_in_16_bits_is_sent_matrices_of_half_the_size(dtype, serve, base, tmp_path):
+    with opened(tmp_path, *on(serve(dtype=dtype))) as session:
         assert 1e-4 < session.error(session.sample()) < 0.1
-        (sent,) = session.run.folder.glob(".vllm/*/model.safetensors")
-        assert sent.stat().st_size < 0.51 * (base / "model.safetensors").stat().st_size
+        sent = sum(file.stat().st_size for file in session.run.folder.glob(".vllm/*/*.safetensors"))
+        assert 0.49 < sent / (base / "model.safetensors").stat().st_size < 0.51
+
+
+def test_the_host_holds_few_blocks_at_a_time_and_a_full_disk_halts_the_run(serve, tmp_path, monkeypatch):
+    server = serve(saved(plain_model(num_hidden_layers=8), tmp_path / "model"))
+    gather, save, gathered, written, held = transfer.gather_state, transfer.save_file, [], [], []
+
+    def counted_gather(state, *arguments):
+        gathered.extend(state)
+        held.append(len(gathered) - len(written))
+        return gather(state, *arguments)
+
+    def counted_save(tensors, *arguments):
+        save(tensors, *arguments)
+        written.extend(tensors)
+
+    with opened(tmp_path, *on(server), "sampling.max_new_tokens=1") as session:
+        monkeypatch.setattr(transfer, "_WRITERS", 1)
+        monkeypatch.setattr(transfer, "gather_state", counted_gather)
+        monkeypatch.setattr(transfer, "save_file", counted_save)
+        assert session.error(session.sample()) < 1e-4
+        assert len(written) == 8 * 9 + 3 and max(held) <= 2 * 9
+        monkeypatch.setattr(transfer, "save_file", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        with pytest.raises(Halted, match="Free some disk space"):
+            session.sample()

@@ -79,7 +79,7 @@ def test_a_server_that_is_busy_sleeps_or_restarts_gives_the_same_samples(setting
     server = serve(newer=newer)
 
     def sleep():
-        server.answer("sleep", {})
+        server.answer("sleep", {"level": "2"})
 
     aborted = {"choices": [{"index": at, "token_ids": [], "finish_reason": "abort"} for at in range(SAMPLES)]}
     mishaps = [lambda: 503, lambda: aborted, sleep, server.restart, lambda: server.restart() or DROP]
