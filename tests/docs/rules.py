@@ -24,6 +24,7 @@ NOT_RUN = {
     r" --machine_rank ": "it needs a second machine",
     r"^(vllm|llama-server|tensorboard|mlflow|wandb|jupyter) |^python llama\.cpp/": "it is another project's program",
     r"https?://": "it needs a server at that address",
+    r" sampling\.command=": "it needs vLLM",
 }
 
 # The pages that are for a checkout. Only they may say `python train.py`.

@@ -49,6 +49,7 @@ class ServerProcess:
         with suppress(OSError), self.log.open("rb") as stream:
             stream.seek(max(self._first_byte, self.log.stat().st_size - _TAIL_BYTES))
             lines = [line for line in stream.read().decode(errors="replace").splitlines() if line.strip()]
-        errors = dict.fromkeys(found[0] for line in lines[:-_LAST_LINES] if (found := _ERROR.search(line)))
+        earlier = (line for line in lines[:-_LAST_LINES] if "WARNING" not in line)
+        errors = dict.fromkeys(found[0] for line in earlier if (found := _ERROR.search(line)))
         shown = [*list(errors)[-_EARLIER_ERRORS:], *["..."] * (len(lines) > _LAST_LINES), *lines[-_LAST_LINES:]]
         return "\n".join(f"  {line[:_LINE_LENGTH]}" for line in shown or ["(nothing)"])
