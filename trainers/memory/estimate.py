@@ -96,6 +96,7 @@ class Workload:
     sampling_batches: Sequence[SamplingBatch] = ()
     reference: float = 0  # the bytes of a separately loaded reference
     reward: float = 0  # the bytes of the reward models
+    capturable: bool | None = None  # whether a loaded model's passes can be CUDA graphs; None guesses from the shape
 
     @property
     def sharded(self) -> bool:
@@ -139,14 +140,21 @@ class Workload:
 
     def captures(self, setting: MemorySetting) -> bool:
         """Whether training has room for CUDA graphs, whose memory stays taken during evaluation and sampling."""
-        config, model, device = self.config, self.model, self.device
-        is_plain = not (setting.checkpointing.blocks or config.mode.router_weight or model.eager_attention)
-        is_plain &= model.packed and model.precision == 2 and not any(block.convolved for block in model.blocks)
-        if not is_plain or device.kind != "cuda" or device.ranks > 1 or config.train.optimizer == "adamw_bf16":
+        config, device = self.config, self.device
+        capturable = self._seems_capturable if self.capturable is None else self.capturable
+        if not capturable or self.sharded or setting.checkpointing.blocks or config.mode.router_weight:
             return False
         held = _PROCESS["cuda"] + self._weights + self._optimizer + self._kept_reference + self.reward
         head = self._pass(setting, self._step_load(setting)).training()["output head"]
         return self._graphs(setting) + head <= _GRAPHS_SHARE[config.mode.is_online] * (device.memory - held)
+
+    @property
+    def _seems_capturable(self) -> bool:
+        """What `can_capture` would probably say of the loaded model."""
+        model = self.model
+        has_kernel = self.device.kind == "cuda" and model.packed and model.precision == 2 and not model.eager_attention
+        passes_states = all(block.passes_state for block in model.blocks if block.convolved)
+        return has_kernel and passes_states and self.config.train.optimizer != "adamw_bf16"
 
     def _graphs(self, setting: MemorySetting) -> float:
         """The gradients, and the body's activations with their padding."""
@@ -260,7 +268,8 @@ class Workload:
         """The larger of a step's two peaks: its backward pass, and its update."""
         model, load = self.model, self._step_load(setting)
         gradients = self._per_rank(sum(model.trained) * _FP32 if self.sharded else model.trained_bytes)
-        buckets = model.trained_bytes if self.device.ranks > 1 and not self.sharded else 0
+        captures = self.captures(setting)  # graphs reduce their gradients in place
+        buckets = model.trained_bytes if self.device.ranks > 1 and not (self.sharded or captures) else 0
         temporary = self._pass(setting, load).training()
         piece = _PIECE_BYTES * PIECE["cpu" if self.device.kind == "cpu" else "gpu"]
         piece *= self.config.train.optimizer != "adamw"
@@ -269,7 +278,7 @@ class Workload:
         backward = update | {"copies": self._gathered(training=True)} | temporary
         if self.steps == 1:  # the first update creates the moments
             backward["optimizer"] = 0
-        if self.captures(setting):
+        if captures:
             backward["activations"] = self._graphs(setting) - gradients
         elif self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not setting.checkpointing.blocks:
             # If a step has one micro-batch, each block's gradient replaces its activations.

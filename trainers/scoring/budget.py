@@ -9,6 +9,7 @@ from trainers.memory.devices import this_device
 from trainers.memory.estimate import Estimate, MemorySetting, SamplingBudget, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
+from trainers.scoring.captured import can_capture
 from trainers.scoring.executor import Executor
 from trainers.scoring.scorer import Scorer
 
@@ -28,10 +29,12 @@ def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: boo
 
 def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: int, reward_bytes: int = 0) -> Estimate:
     """Give an executor the fastest memory setting with which these steps fit, and return their estimate."""
-    workload = replace(_workload(executor.scorer, config, executor.ranks, lengths, steps), reward=reward_bytes)
-    executor.use(_agreed(workload, choose(workload, workload.of_steps), executor.ranks))
-    executor.may_capture = workload.captures(executor.memory_setting)
-    return workload.of_steps(executor.memory_setting)
+    scorer, ranks = executor.scorer, executor.ranks
+    workload = _workload(scorer, config, ranks, lengths, steps)
+    workload = replace(workload, reward=reward_bytes, capturable=can_capture(scorer))
+    executor.use(_agreed(workload, choose(workload, workload.of_steps), ranks))
+    executor.may_capture = all(ranks.gather(workload.captures(executor.memory_setting)))
+    return replace(workload, capturable=executor.may_capture).of_steps(executor.memory_setting)
 
 
 def sampling_budget(scorer: Scorer, config: Config, ranks: Ranks, reward_bytes: int = 0) -> SamplingBudget:

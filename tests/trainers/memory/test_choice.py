@@ -1,3 +1,4 @@
+from functools import cache
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ from conf.schema import Config
 from tests.support import configure
 from trainers.memory.choice import choose, memory_settings
 from trainers.memory.devices import named_gpus
-from trainers.memory.estimate import Workload
+from trainers.memory.estimate import MemorySetting, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 
@@ -30,21 +31,43 @@ def test_the_fastest_split_that_leaves_enough_of_100_is_chosen(peaks, chosen):
     assert peak[split] == chosen
 
 
+@cache
+def shape_of(family):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
+    sizes |= {"full_attn_idxs": [2, 5]} if family == "lfm2" else {}
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, vocab_size=150_000))
+    return ModelShape.of(model, torch.bfloat16, "cuda")
+
+
+def workload_of(*settings, family="llama", gpus=1, gb=80, **fields):
+    lengths = Lengths.alike(256, 256, 2, 64)
+    return Workload(configure(*settings), shape_of(family), named_gpus(gpus, gb), lengths, 8, **fields)
+
+
 @pytest.mark.parametrize(
-    ("settings", "gpus", "gb", "reward_gb", "captures"),
+    ("settings", "fields", "captures"),
     [
-        ([], 1, 80, 0, True),
-        (["train.micro_tokens=8192", "train.gradient_checkpointing=false"], 1, 22, 0, False),
-        ([], 2, 80, 0, False),
-        (["train.gradient_checkpointing=true"], 1, 80, 0, False),
-        (["mode=grpo", "reward=brevity"], 1, 80, 0, True),
-        (["mode=grpo", "reward=brevity"], 1, 80, 50, False),
+        ([], {}, True),
+        (["train.micro_tokens=8192", "train.gradient_checkpointing=false"], {"gb": 22}, False),
+        (["parallel=ddp"], {"gpus": 2}, True),
+        (["parallel=fsdp"], {"gpus": 2}, False),
+        ([], {"family": "lfm2"}, True),
+        ([], {"family": "mamba"}, False),
+        ([], {"capturable": False}, False),
+        ([], {"family": "mamba", "capturable": True, "gb": 800}, True),
+        (["train.gradient_checkpointing=true"], {}, False),
+        (["mode=grpo", "reward=brevity"], {}, True),
+        (["mode=grpo", "reward=brevity"], {"reward": 50e9}, False),
     ],
 )
-def test_cuda_graphs_are_used_on_one_gpu_that_has_room_for_them(settings, gpus, gb, reward_gb, captures):
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **sizes, vocab_size=150_000))
-    shape, lengths = ModelShape.of(model, torch.bfloat16, "cuda"), Lengths.alike(256, 256, 2, 64)
-    workload = Workload(configure(*settings), shape, named_gpus(gpus, gb), lengths, 8, reward=reward_gb * 1e9)
+def test_cuda_graphs_are_used_on_gpus_that_have_room_for_them(settings, fields, captures):
+    workload = workload_of(*settings, **fields)
     assert workload.captures(choose(workload, workload.of_steps)) == captures
+
+
+def test_ddp_holds_a_second_copy_of_the_gradients_only_without_graphs():
+    setting, trained = MemorySetting(8192), shape_of("llama").trained_bytes
+    for capturable, copies in ((True, 1), (False, 2)):
+        workload = workload_of("parallel=ddp", gpus=2, capturable=capturable)
+        assert workload.of_steps(setting).parts["gradients"] == copies * trained
