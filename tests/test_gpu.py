@@ -5,9 +5,12 @@ With PREFTUNE_REHEARSAL set, as under `make gpu-rehearsal`, their bodies run on 
 
 import math
 import os
+import subprocess
+import sys
 from contextlib import contextmanager
 from copy import deepcopy
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,27 +22,28 @@ from conf.schema import Config, Sampling
 from data.batching.batches import packed_batch, to_device
 from pipeline.job import _prepare_device
 from tests.pipeline.algorithms import test_grpo as test_online
-from tests.support import pair_rows, plain_log_prob
+from tests.support import Result, pair_rows, plain_log_prob, plainly
 from tests.tiny import saved
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, fresh_compiler, install, stand_in_for_attention
+from tests.trainers.fast_paths import ATTENTION_AND_HEAD, FUSED_LAYERS, fresh_compiler, install, walk_as_documented
 from tests.trainers.models.test_published import assert_scores_as_trained, held_out
 from tests.trainers.models.test_quantization import rounded
 from tests.trainers.patches.test_fusing import made
 from tests.trainers.sampling import test_fixed_step
-from tests.trainers.scoring.test_captured import all_gradients, varied_batches
+from tests.trainers.scoring.test_captured import all_gradients, stand_in_for_a_gpu, varied_batches
 from tests.trainers.scoring.test_scoring import examples, gradients, plain_scores
 from tests.trainers.training import test_adamw
 from tests.trainers.training.test_loop import trainer_and_step
 from trainers.distributed import sharding
 from trainers.distributed.ranks import join_ranks
-from trainers.kernels import batched_delta, compiling, head, linear, rotary, varlen
+from trainers.kernels import batched_delta, head, linear, rotary, varlen
 from trainers.kernels.head import fused_kernels
 from trainers.kernels.varlen import FlexAttention, VarlenAttention
 from trainers.memory.estimate import SamplingBudget
 from trainers.models import builder
 from trainers.models.structure import blocks
 from trainers.patches import state_passing
+from trainers.patches.fast_path import random_tensors, trial_forest
 from trainers.runtime.memory import free_memory
 from trainers.sampling.engine import SamplingEngine
 from trainers.scoring import captured, loaded
@@ -58,17 +62,10 @@ not_rehearsed = pytest.mark.skipif(REHEARSED, reason="needs a GPU")
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
     """Make a CPU take the GPU's paths. What would be compiled runs as written, and is traced where that is tested."""
-
-    def batched(packing, original, query, key, value, g, beta, **_):
-        inputs = [part[0] for part in (query, key, value, g, beta)]
-        return batched_delta.delta_rule(*inputs, packing.plan(batched_delta.Generations.of))[None], None
-
     if not REHEARSED:
         _prepare_device(Config(), join_ranks())
     else:
-        monkeypatch.setattr(compiling, "_variant", lambda step, signature: step)
-        stand_in_for_attention(monkeypatch)
-        monkeypatch.setattr(state_passing, "packed_delta_rule", batched)
+        stand_in_for_a_gpu(monkeypatch)
         monkeypatch.setattr(head, "row_multiple", lambda *_: 1)
         monkeypatch.setattr(loaded, "ScorerSetup", lambda scorer, config, on_gpu: ScorerSetup(scorer, config, True))
 
@@ -161,7 +158,9 @@ def test_experts_multiply_in_bf16(monkeypatch, caplog):
     assert seen == {torch.bfloat16} and scores < 2e-3 and gradient < 0.03 and our_warnings(caplog) == []
 
 
-@pytest.mark.parametrize(("family", "weights"), [("gpt2", "fp32"), ("qwen3", "fp32"), ("llama", "lora")])
+@pytest.mark.parametrize(
+    ("family", "weights"), [("gpt2", "fp32"), ("qwen3", "fp32"), ("llama", "lora"), ("lfm2", "fp32")]
+)
 def test_cuda_graphs_give_a_plain_passs_scores_and_gradients_as_the_weights_change(family, weights, caplog):
     model, plain = made(family, weights)
     for weight in (weight for weight in model.parameters() if weight.dtype == torch.bfloat16):
@@ -231,7 +230,49 @@ def test_delta_nets_in_fp32_give_a_plain_passs_scores_and_gradients(caplog):
     scores, ours = scores_and_gradient(scorer.model, scorer(packed_batch(examples()).to(GPU)))
     expected, theirs = scores_and_gradient(plain, plain_scores(plain, examples()))
     torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-4)
-    assert (ours - theirs).norm() < 2e-3 * theirs.norm() and our_warnings(caplog) == []
+    assert (ours - theirs).norm() < 2e-3 * theirs.norm() and our_warnings(caplog) == [] and scorer.fused_mixers
+
+
+def test_cuda_graphs_of_delta_nets_give_a_plain_passs_scores_and_gradients(caplog):
+    scorer, plain = fast("qwen3_5_text", torch.float16), build("qwen3_5_text")
+    body = captured.captured_body(scorer)
+    assert body and our_warnings(caplog) == []
+    body.start_step()
+    for rows in 2 * varied_batches():
+        scores, expected = scorer(body.with_states(packed_batch(rows).to(GPU))), plain_scores(plain, rows)
+        scores.mean().backward(), expected.mean().backward()
+        torch.testing.assert_close(scores := scores.detach().cpu(), expected.detach(), rtol=1e-3, atol=0.01)
+    assert (all_gradients(scorer) - all_gradients(plain)).norm() < 0.02 * all_gradients(plain).norm()
+
+
+@not_rehearsed
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("keys", "values", "dtype"), [(128, 128, torch.bfloat16), (24, 40, torch.float32)])
+def test_the_state_kernel_walks_a_forest_as_a_loop_does(backward, keys, values, dtype):
+    plan = batched_delta.ChunkPlan.of(trial_forest(700), GPU, 48)
+    sizes = [(49, 4, keys, values), (48, 4, keys, values), (48, 4, 64, values), *[(48, 4, 64, keys)] * 2, (48, 4, 1, 1)]
+    finals, *others, kept = (part / 16 for part in random_tensors(GPU, *sizes))
+    finals[0] = 0
+    ours, plain = ([finals.clone(), *(part.to(dtype, copy=True) for part in others), kept + 0.7] for _ in range(2))
+    batched_delta.walk_trees(plan, backward, *ours)
+    walk_as_documented(plan, backward, *plain)
+    for a, b in zip([ours[0][1:], *ours[1:3]], [plain[0][1:], *plain[1:3]], strict=True):
+        assert (a - b).float().norm() <= (1e-5 if dtype == torch.float32 else 5e-3) * b.float().norm()
+
+
+@not_rehearsed
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_on_this_gpu_follow_one_process_and_ddp_has_graphs(parallel, run, pairs, tmp_path):
+    usual = ["model=tiny", "data=local", f"data.path={pairs}", "data.eval_fraction=0", "train.show_replies=0"]
+    usual += ["train.batch_size=4", "train.lr=1e-4"]
+    ranks = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    ranks += ["--nproc-per-node=2", Path(__file__).with_name("on_one_gpu.py"), *plainly(usual)]
+    ranks += ["train.precision=fp16", f"parallel={parallel}", "run_dir=two", "cache_dir=cache"]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(ranks, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0 and "is not used" not in done.stdout + done.stderr, done.stderr[-5000:]
+    assert_same_curves(Result(tmp_path / "two"), run(*usual, "train.layout=padded"), rel=5e-3)
+    assert (tmp_path / "captured").exists() == (parallel == "ddp")
 
 
 @pytest.mark.parametrize("weights", ["fp32", "lora"])

@@ -5,7 +5,7 @@ for each path of each response.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.batching.forest import Forest, Segment, build_forest
+from data.batching.forest import Forest, build_forest
 from data.examples import Example, Response
 
 T = TypeVar("T")
@@ -30,19 +30,26 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+class HoldsTensors:
+    """A dataclass whose tensors move together."""
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def to(self, device: torch.device) -> Self:
+        moved = {name: to_device(tensor, device) for name, tensor in self.tensors.items()}
+        return replace(self, **moved)  # type: ignore[type-var]
+
+
 @dataclass
-class Batch:
+class Batch(HoldsTensors):
     input_ids: Tensor  # packed: [1, tokens]; padded: [paths, longest]
     predictors: Tensor  # [scored] the index in the flattened input that predicts each scored token
     targets: Tensor  # [scored] the scored tokens
     owners: Tensor  # [scored] the response that each scored token belongs to
     ends: Tensor  # [responses] the index of the last input token on each response's main path
     paths: list[np.ndarray]  # for each response, the input indices of its prompt and its main path
-
-    def to(self, device: torch.device) -> Self:
-        tensors = {item.name: value for item in fields(self) if torch.is_tensor(value := getattr(self, item.name))}
-        moved: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in tensors.items()}
-        return replace(self, **moved)
 
 
 @dataclass
@@ -116,11 +123,10 @@ def _scored(
 
 
 def packed_batch(examples: Sequence[Example], whole: bool = False, multiple: int = 1) -> PackedBatch:
-    """The row and its `needed` indices are padded to a `multiple`. The padding is a root that nothing reads."""
+    """The row and its `needed` indices are padded to a `multiple`."""
     forest, row, indices = build_forest(_inputs(examples, whole))
     predictors, targets, owners, ends, paths = _scored(examples, indices)
-    if padding := -len(row) % multiple:
-        forest = Forest([*forest.segments, Segment(np.arange(len(row), len(row) + padding), 0)])
+    forest = forest.padded_to(len(row) + -len(row) % multiple)
     is_needed = torch.zeros(forest.size, dtype=torch.bool).index_fill_(0, torch.cat([predictors, ends]), True)
     is_needed[(~is_needed).nonzero()[: -int(is_needed.sum()) % multiple]] = True
     ids, positions = pad([row], 0, forest.size), torch.from_numpy(forest.positions)[None]

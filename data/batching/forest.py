@@ -49,6 +49,10 @@ class Forest:
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(segment.depth, len(segment.path)) for segment in self.segments])
 
+    def padded_to(self, size: int) -> "Forest":
+        """The padding is a root that nothing reads."""
+        return Forest([*self.segments, Segment(np.arange(self.size, size), 0)]) if size > self.size else self
+
     def cut_after(self, indices: Iterable[int]) -> "Forest":
         """The same forest with its segments split, so that a segment ends at each of these row indices."""
         ends, pieces = np.zeros(self.size, dtype=bool), []

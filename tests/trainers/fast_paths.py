@@ -7,13 +7,14 @@ from itertools import pairwise
 import torch
 
 from conf.schema import Config
-from trainers.kernels import compiling, varlen
+from trainers.kernels import batched_delta, compiling, varlen
+from trainers.patches import state_passing
 from trainers.patches.fast_path import install_fast_paths
 from trainers.scoring.fast_paths import FAST_PATHS
 from trainers.scoring.scorer_paths import ScorerSetup
 
 _VARIANT = compiling._variant
-FUSED_LAYERS = ("The fused {}", "The fused rotary embedding")
+FUSED_LAYERS = ("The fused {}", "The fused rotary embedding", "The fused state passing")
 ATTENTION_AND_HEAD = ("Variable-length attention", "FlexAttention", "The fused head")
 
 
@@ -55,6 +56,25 @@ def stand_in_for_attention(monkeypatch, kernel=kernel_as_documented):
     monkeypatch.setattr(varlen, "is_ampere", lambda device: True)
     monkeypatch.setattr(varlen, "flash_kernel", kernel)
     monkeypatch.setattr(varlen, "efficient_kernel", kernel)
+
+
+def walk_as_documented(plan, backward, finals, firsts, corrections, held, written, kept):
+    """A chunk at a time, from the plan's tensors alone."""
+    for start, stop in pairwise(plan.tree_bounds.tolist()):
+        for chunk in plan.by_tree[start:stop].tolist()[:: -1 if backward else 1]:
+            above, final, own = finals[plan.parents[chunk]], finals[chunk + 1], corrections[chunk]
+            if backward:
+                own += written[chunk] @ final.to(own.dtype)
+                above += firsts[chunk] + kept[chunk] * final - held[chunk].mT @ own
+            else:
+                own -= held[chunk] @ firsts[chunk].copy_(above)
+                final.copy_(kept[chunk] * above + written[chunk].mT @ own)
+
+
+def stand_in_for_mixers(monkeypatch):
+    """Let a CPU take a GPU's convolution and delta rule."""
+    monkeypatch.setattr(state_passing, "takes_cpu_form", lambda tensor: False)
+    monkeypatch.setattr(batched_delta, "walk_trees", walk_as_documented)
 
 
 def fresh_compiler(monkeypatch, *, runs_as_traced):

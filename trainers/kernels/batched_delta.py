@@ -1,7 +1,7 @@
 """The gated delta rule on a forest, for a GPU. delta.py gives the formulas.
 
 All that does not depend on a chunk's first state is computed for every chunk at once. The states then pass down the
-forest one generation of chunks at a time, so the number of operations follows the longest sequence and not the batch.
+forest: in one Triton kernel if the rule is fused, and otherwise one generation of chunks at a time.
 """
 
 from collections.abc import Iterator
@@ -12,103 +12,150 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.batching.batches import to_device
+from data.batching.batches import HoldsTensors
 from data.batching.forest import Forest
-from trainers.kernels.compiling import without_autocast
+from trainers.kernels.compiling import Step, compiled, differentiable, without_autocast
 from trainers.kernels.delta import CHUNK, EPSILON, chunks_of
+
+_CHUNK_MULTIPLE = 8  # so that shapes repeat
 
 
 @dataclass(frozen=True)
-class Generations:
-    """A forest's chunks, sorted by how many chunks precede each one on its path."""
+class ChunkPlan(HoldsTensors):
+    """A forest's chunks, sorted by how many chunks precede each one on its path. Spare chunks are empty roots."""
 
     sizes: list[int]  # the number of chunks in each generation
-    parents: tuple[Tensor, ...]  # for each generation, the index of each chunk's parent in the previous one
     cells: Tensor  # [tokens] each token's index in [chunks x CHUNK]
+    parents: Tensor  # [chunks] 1 + the index of each chunk's parent, or 0 for a root
+    by_tree: Tensor  # [chunks] the indices, a tree at a time, with parents before their children
+    tree_bounds: Tensor  # [chunks + 1] where each tree starts in `by_tree`. The last trees are empty.
 
     @classmethod
-    def of(cls, forest: Forest, device: torch.device) -> "Generations":
-        chunks, members, parents = chunks_of(forest, device), list[list[int]](), list[list[int]]()
-        found: dict[int | None, tuple[int, int]] = {None: (-1, 0)}  # by a chunk's last token: its generation and index
+    def of(cls, forest: Forest, device: torch.device, count: int = 0) -> "ChunkPlan":
+        chunks = chunks_of(forest, device)
+        count = count or len(chunks) + -len(chunks) % _CHUNK_MULTIPLE
+        parents, generations, roots = np.full(count, -1), np.zeros(count, dtype=int), np.arange(count)
+        ending_at = {chunk.last: number for number, chunk in enumerate(chunks)}
         for number, chunk in enumerate(chunks):
-            above, parent = found[chunk.parent]
-            if above + 1 == len(members):
-                members.append([])
-                parents.append([])
-            found[chunk.last] = above + 1, len(members[above + 1])
-            members[above + 1].append(number)
-            parents[above + 1].append(parent)
-        ranks, sizes = np.concatenate(members).argsort(), list(map(len, members))
-        cells = [rank * CHUNK + np.arange(chunk.length) for rank, chunk in zip(ranks, chunks, strict=True)]
-        on_device = [to_device(torch.from_numpy(np.concatenate(parts)), device) for parts in (parents, cells)]
-        return cls(sizes, on_device[0].split(sizes), on_device[1])
+            if chunk.parent is not None:
+                parents[number] = parent = ending_at[chunk.parent]
+                generations[number], roots[number] = generations[parent] + 1, roots[parent]
+        order = generations.argsort(kind="stable")
+        ranks, tree_sizes = order.argsort(), np.unique(roots, return_counts=True)[1]
+        arrays = [
+            np.concatenate([ranks[number] * CHUNK + np.arange(chunk.length) for number, chunk in enumerate(chunks)]),
+            np.where(parents < 0, 0, ranks[parents] + 1)[order],
+            ranks[roots.argsort(kind="stable")],
+            np.pad(tree_sizes, (1, count - len(tree_sizes))).cumsum(),
+        ]
+        return cls(np.bincount(generations).tolist(), *map(torch.from_numpy, arrays)).to(device)
 
-    def by_chunk(self, tokens: Tensor) -> Tensor:
-        """[tokens, heads, size] -> [chunks, heads, CHUNK, size]. The padding's g and beta of 0 keep the state."""
-        cells = tokens.new_zeros(sum(self.sizes) * CHUNK, *tokens.shape[1:]).index_copy_(0, self.cells, tokens)
-        return cells.unflatten(0, (-1, CHUNK)).transpose(1, 2).contiguous()
+    def by_generation(self, *by_chunk: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        return zip(*(part.split(self.sizes) for part in (self.parents, *by_chunk)), strict=True)
 
-    def each(self, *by_chunk: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """For each generation: its parents, and a view [chunks x heads, ...] of each tensor."""
-        sizes = [size * by_chunk[0].shape[1] for size in self.sizes]
-        return zip(self.parents, *(part.flatten(0, 1).split(sizes) for part in by_chunk), strict=True)
+
+def delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, plan: ChunkPlan, fused: bool = False
+) -> Tensor:
+    """As in delta.py. Products run in the values' type. The decays, the inverse and the states are fp32."""
+
+    def run(step: Step, *arguments: Tensor) -> Any:
+        return (differentiable(step) if fused else step)(*arguments)
+
+    with without_autocast(value):
+        q, k, v, total, beta, system = run(_in_chunks, query, key, value, g, beta, plan.cells, plan.parents)
+        identity = torch.eye(CHUNK, device=value.device)
+        inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
+        firsts, corrections = _States.apply(plan, fused, *run(_before_states, inverse, k, v, total, beta))
+        return run(_after_states, q, k, total, firsts, corrections, plan.cells)[0]
 
 
 def _unit(vectors: Tensor) -> Tensor:
-    """Of length 1. RMSNorm is one kernel, and gives a length of the root of the size."""
-    size = vectors.shape[2]
-    return torch.rms_norm(vectors, (size,), vectors.new_full((size,), size**-0.5), EPSILON / size)
+    return vectors.float() * (vectors.float().square().sum(2, keepdim=True) + EPSILON).rsqrt()
 
 
-def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, plan: Generations) -> Tensor:
-    """As in delta.py. Products run in the values' type. The decays, the inverse and the states are fp32."""
-    dtype, repeats = value.dtype, value.shape[1] // key.shape[1]
-    if repeats > 1:
-        query, key = query.repeat_interleave(repeats, 1), key.repeat_interleave(repeats, 1)
-    with without_autocast(value):
-        q, k, v = map(plan.by_chunk, (_unit(query.to(dtype)), _unit(key.to(dtype)), value))
-        g, beta = plan.by_chunk(torch.stack([g.float(), beta.float()], 2)).split(1, 3)
-        total, identity = g.mT.cumsum(3).mT, torch.eye(CHUNK, device=g.device)
-        e, decay = total.exp(), (total - total.mT + torch.full_like(identity, -torch.inf).triu_(1)).exp()
-        system = k @ k.mT * decay * beta
-        inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True) * beta.mT
-        fresh, held = inverse.to(dtype) @ v, (inverse * e.mT).to(dtype) @ k
-        first, corrections = _States.apply(plan, fresh, held, (k * decay[:, :, -1:].mT).to(dtype), e[:, :, -1:])
-        scale = key.shape[2] ** -0.5
-        output = torch.addcmul((q @ k.mT * (decay * scale)).to(dtype) @ corrections, q @ first, (e * scale).to(dtype))
-        return output.transpose(1, 2).flatten(0, 1).index_select(0, plan.cells)
+def _decay(total: Tensor) -> Tensor:
+    places = torch.arange(CHUNK, device=total.device)
+    return (total - total.mT).masked_fill(places[:, None] < places, -torch.inf).exp()
+
+
+def _in_chunks(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, cells: Tensor, parents: Tensor
+) -> tuple[Tensor, ...]:
+    """[tokens, heads, size] -> [chunks, heads, CHUNK, size]. The padding's g and beta of 0 keep the state."""
+
+    def by_chunk(tokens: Tensor, dtype: torch.dtype) -> Tensor:
+        heads, size = tokens.shape[1:]
+        at = (cells[:, None] // CHUNK, torch.arange(heads, device=cells.device), cells[:, None] % CHUNK)
+        return tokens.new_zeros(parents.shape[0], heads, CHUNK, size, dtype=dtype).index_put(at, tokens.to(dtype))
+
+    q, k, v = (by_chunk(part, value.dtype) for part in (_unit(query), _unit(key), value))
+    g, beta = (by_chunk(part[..., None], torch.float32) for part in (g, beta))
+    total = g.squeeze(3).cumsum(2)[..., None]
+    return q, k, v, total, beta, k @ k.mT * _decay(total) * beta
+
+
+def _before_states(inverse: Tensor, k: Tensor, v: Tensor, total: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
+    """The factors that `_States` takes."""
+    inverse, last = inverse * beta.mT, total[:, :, -1:]
+    fresh, held = inverse.to(v.dtype) @ v, (inverse * total.mT.exp()).to(k.dtype) @ k
+    return fresh, held, (k * (last - total).exp()).to(k.dtype), last.exp()
+
+
+def _after_states(
+    q: Tensor, k: Tensor, total: Tensor, firsts: Tensor, corrections: Tensor, cells: Tensor
+) -> tuple[Tensor]:
+    output = ((q @ k.mT * _decay(total)).to(q.dtype) @ corrections + q @ firsts * total.exp()) * q.shape[3] ** -0.5
+    return (output[cells // CHUNK, :, cells % CHUNK].to(q.dtype),)
 
 
 class _States(torch.autograd.Function):
     """Each chunk's first state S and its corrections U = fresh - held S. Its children start from kept S + written' U.
 
-    The backward pass is written out, as autograd would launch twice the kernels for each generation.
+    `finals` holds those, after a row of zeros for the roots.
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: Generations, fresh: Tensor, held: Tensor, written: Tensor, kept: Tensor) -> Any:
+    def forward(ctx: Any, plan: ChunkPlan, fused: bool, *factors: Tensor) -> tuple[Tensor, Tensor]:
+        fresh, held, written, kept = (part.contiguous() for part in factors)
         firsts, corrections = fresh.new_empty(*fresh.shape[:2], held.shape[3], fresh.shape[3]), fresh.clone()
-        size = firsts[0].numel()
-        states = firsts.new_zeros(size, dtype=torch.float32)
-        for parents, first, own, holds, writes, keeps in plan.each(firsts, corrections, held, written.mT, kept):
-            states = states.view(-1, size).index_select(0, parents).view(first.shape)
-            own.baddbmm_(holds, first.copy_(states), alpha=-1)
-            states = torch.addcmul(torch.bmm(writes, own), states, keeps)
-        ctx.plan = plan
+        finals = firsts.new_empty(1 + len(firsts), *firsts.shape[1:], dtype=torch.float32)
+        finals[0].zero_()
+        (walk_trees if fused else _walk_generations)(plan, False, finals, firsts, corrections, held, written, kept)
+        ctx.plan, ctx.fused = plan, fused
         ctx.save_for_backward(firsts, corrections, held, written, kept)
         return firsts, corrections
 
     @staticmethod
     def backward(ctx: Any, to_firsts: Tensor, to_corrections: Tensor) -> tuple[Tensor | None, ...]:
-        (firsts, corrections, held, written, kept), plan = ctx.saved_tensors, ctx.plan
-        to_finals, to_fresh = torch.empty_like(firsts), to_corrections.clone(memory_format=torch.contiguous_format)
-        generations, size = list(plan.each(to_firsts, to_fresh, to_finals, held.mT, written, kept)), firsts[0].numel()
-        children: tuple[Tensor, Tensor] | None = None
-        for parents, to_first, to_own, to_final, holds, writes, keeps in reversed(generations):
-            exact = torch.zeros_like(to_final, dtype=torch.float32)
-            if children:
-                exact.view(-1, size).index_add_(0, *children)
-            to_own.baddbmm_(writes, to_final.copy_(exact))
-            children = parents, torch.addcmul(to_first.baddbmm(holds, to_own, alpha=-1), exact, keeps).view(-1, size)
-        to_kept = (to_finals * firsts).sum((2, 3), keepdim=True, dtype=torch.float32)
-        return None, to_fresh, (to_fresh @ firsts.mT).neg_(), corrections @ to_finals.mT, to_kept
+        firsts, corrections, *factors = ctx.saved_tensors
+        to_finals = firsts.new_zeros(1 + len(firsts), *firsts.shape[1:], dtype=torch.float32)
+        to_fresh = to_corrections.clone(memory_format=torch.contiguous_format)
+        walk, to_factors = (walk_trees, compiled(_to_factors)) if ctx.fused else (_walk_generations, _to_factors)
+        walk(ctx.plan, True, to_finals, to_firsts.contiguous(), to_fresh, *factors)
+        return None, None, to_fresh, *to_factors(to_finals[1:], to_fresh, firsts, corrections)
+
+
+def _to_factors(to_finals: Tensor, to_fresh: Tensor, firsts: Tensor, corrections: Tensor) -> tuple[Tensor, ...]:
+    to_kept = (to_finals * firsts).sum((2, 3), keepdim=True)
+    return -(to_fresh @ firsts.mT), corrections @ to_finals.to(firsts.dtype).mT, to_kept
+
+
+def _walk_generations(plan: ChunkPlan, backward: bool, finals: Tensor, *others: Tensor) -> None:
+    """Fill in `finals`, the firsts and the corrections, in place. Backward, those three are their gradients."""
+    generations = list(plan.by_generation(finals[1:], *others))
+    for parents, final, first, own, held, written, kept in reversed(generations) if backward else generations:
+        if backward:
+            own += written @ final.to(own.dtype)
+            finals.index_add_(0, parents, torch.addcmul(first - held.mT @ own, final, kept))
+        else:
+            state = finals.index_select(0, parents)
+            own -= held @ first.copy_(state)
+            final.copy_(torch.addcmul(written.mT @ own, state, kept))
+
+
+def walk_trees(plan: ChunkPlan, backward: bool, *tensors: Tensor) -> None:
+    """The same in one kernel, whose launch depends only on the number of chunks."""
+    from trainers.kernels.state_kernel import launch  # a CPU's PyTorch comes without Triton
+
+    launch([plan.parents, plan.by_tree, plan.tree_bounds], backward, *tensors)

@@ -1,7 +1,7 @@
 """Casts that are made once: of a weight for all micro-batches of a step, and of an input that layers share."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -30,6 +30,11 @@ def cast_weight(weight: Tensor, dtype: torch.dtype, rows: slice | None = None) -
     return (weight if rows is None else weight[rows]).to(dtype)
 
 
+def autocast_to(precision: torch.dtype, device: torch.device, keep_casts: bool = False) -> AbstractContextManager[Any]:
+    is_wide = precision == torch.float32
+    return nullcontext() if is_wide else torch.autocast(device.type, precision, cache_enabled=keep_casts)
+
+
 def compute_dtype(like: Tensor) -> torch.dtype:
     """Autocast's type on the tensor's device, or the tensor's own where autocast is off."""
     kind = like.device.type
@@ -38,7 +43,7 @@ def compute_dtype(like: Tensor) -> torch.dtype:
 
 def cast_input(hidden: Any) -> Tensor:
     """A layer's input in autocast's type. The projections that read one tensor share its cast, and save it once."""
-    if not torch.is_autocast_enabled("cpu") or hidden.dtype == (dtype := torch.get_autocast_dtype("cpu")):
+    if hidden.dtype == (dtype := compute_dtype(hidden)):
         return hidden
     state = None if hidden.is_inference() else (hidden._version, torch.is_grad_enabled())
     if state is None or getattr(hidden, "cast_at", None) != state:

@@ -5,7 +5,7 @@ They go to Inductor directly. `torch.compile` would check every call, which take
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -40,12 +40,45 @@ def compiled(step: Step) -> Step:
         if arguments[0].shape[0] == 1:  # the compiler would fix that size
             with torch.no_grad(), without_autocast(arguments[0]):
                 return step(*arguments)
-        signature = [
-            Shaped(part.shape, part.dtype, part.device) if isinstance(part, Tensor) else part for part in arguments
-        ]
-        return _variant(step, tuple(signature))(*arguments)
+        return _variant(step, signature_of(arguments))(*arguments)
 
     return call
+
+
+def signature_of(arguments: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple([Shaped(a.shape, a.dtype, a.device) if isinstance(a, Tensor) else a for a in arguments])
+
+
+def differentiable(step: Step) -> Step:
+    """`compiled` within autograd, for a step that returns a tuple. It saves its inputs, and recomputes the rest."""
+    return partial(_Recomputed.apply, step)
+
+
+class _Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, step: Step, *arguments: Any) -> tuple[Tensor, ...]:
+        ctx.step, ctx.others = step, [None if isinstance(part, Tensor) else part for part in arguments]
+        ctx.save_for_backward(*(part if isinstance(part, Tensor) else None for part in arguments))
+        return tuple(part.detach() for part in compiled(step)(*arguments))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        arguments = [other if part is None else part for part, other in zip(saved, ctx.others, strict=True)]
+        varied = tuple(at for at, part in enumerate(saved) if part is not None and part.is_floating_point())
+        gradients = compiled(_backward_of(ctx.step, varied, len(arguments)))(*arguments, *upstream)
+        return None, *map(dict(zip(varied, gradients, strict=True)).get, range(len(arguments)))
+
+
+@cache
+def _backward_of(step: Step, varied: tuple[int, ...], count: int) -> Step:
+    def backward(*parts: Any) -> Any:
+        def forward(*tensors: Tensor) -> Any:
+            return step(*(dict(enumerate(parts[:count])) | dict(zip(varied, tensors, strict=True))).values())
+
+        return torch.func.vjp(forward, *(parts[at] for at in varied))[1](parts[count:])
+
+    return backward
 
 
 class Kernel:

@@ -38,9 +38,6 @@ def chunks_of(forest: Forest, device: torch.device) -> list[Segment]:
 
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, *, chunks: list[Segment]) -> Tensor:
     """[tokens, heads, size] in and out, with g and beta as [tokens, heads]. Queries and keys are normalised."""
-    repeats = value.shape[1] // key.shape[1]
-    if repeats > 1:
-        query, key = query.repeat_interleave(repeats, 1), key.repeat_interleave(repeats, 1)
     with without_autocast(value):
         inputs = (part.float() for part in (query, key, value, g[..., None], beta[..., None]))
         return _DeltaRule.apply(*inputs, chunks, torch.is_grad_enabled()).to(value.dtype)

@@ -57,6 +57,10 @@ class Mixer:
         return on_whole_rows(packing, run, hidden)
 
 
+def passes_state(layer: nn.Module) -> bool:
+    return isinstance(layer.forward, Mixer) and layer.forward.passes_state
+
+
 def group_by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
     """Group the lengths' indices so that padding to a group's longest adds at most a quarter to any member."""
     order = sorted(range(len(lengths)), key=lambda at: -lengths[at])

@@ -38,6 +38,15 @@ class AttentionCall:
     sizes: tuple[tuple[int, int], ...]  # the heads and the head size of its queries, keys and values
 
 
+@dataclass(frozen=True)
+class MixerCall:
+    """A call of a convolution or a delta rule in the form for a GPU: `function(*arguments, plan, fused)`."""
+
+    function: Callable[..., Tensor]
+    make_plan: Callable[..., Any]
+    signature: tuple[Any, ...]
+
+
 @dataclass
 class Packing:
     """One forward pass over a packed row."""
@@ -48,16 +57,18 @@ class Packing:
     needed: Tensor | None = None  # the places whose final hidden state is read, if the others may be skipped
     # In sampling, the function that runs a layer that keeps a state between passes.
     mix: Callable[[nn.Module, RunMixer, Tensor], Tensor] | None = None
+    fuses_mixers: bool = False
+    plans: dict[Any, Any] = field(default_factory=dict)
     attention_calls: list[AttentionCall] = field(default_factory=list)
     rotation_calls: set[Any] = field(default_factory=set)  # the rotary calls that could be fused
     mixer_calls: int = 0
-    _plans: dict[Any, Any] = field(default_factory=dict)
+    batched_calls: set[MixerCall] = field(default_factory=set)
 
     def plan(self, make: Callable[..., T], *settings: Any) -> T:
         """`make(forest, device, *settings)`, computed once for all layers."""
-        if (make, settings) not in self._plans:
-            self._plans[make, settings] = make(self.forest, self.positions.device, *settings)
-        return self._plans[make, settings]
+        if (make, settings) not in self.plans:
+            self.plans[make, settings] = make(self.forest, self.positions.device, *settings)
+        return self.plans[make, settings]
 
 
 _current: ContextVar[Packing | None] = ContextVar("packing", default=None)

@@ -5,14 +5,14 @@ Each span is one of the kernel's sequences, and the kernel aligns the causal mas
 shape costs nothing extra. Layers with a soft cap or sinks go to FlexAttention.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from data.batching.batches import to_device
+from data.batching.batches import HoldsTensors
 from data.batching.forest import Forest
 from trainers.kernels import flex
 from trainers.kernels.attention import AttentionSpec, SegmentAttention, Spans, by_token
@@ -33,7 +33,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(HoldsTensors):
     """Spans in the form that the kernels take."""
 
     keys: Tensor  # [gathered] as in `Spans`
@@ -54,14 +54,6 @@ class Layout:
         fields: list[Any] = [torch.from_numpy(array.astype(np.int32)) for array in arrays]
         fields += [max(spans.query_counts), max(spans.key_counts)]
         return cls(*fields)
-
-    @property
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-    def to(self, device: torch.device) -> "Layout":
-        moved: dict[str, Any] = {name: to_device(tensor, device) for name, tensor in self.tensors.items()}
-        return replace(self, **moved)
 
 
 class _Gather(torch.autograd.Function):

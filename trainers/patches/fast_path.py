@@ -6,7 +6,7 @@ trainers/scoring/fast_paths.py lists the fast paths in order.
 import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -113,10 +113,6 @@ def set_attribute(owner: object, name: str, value: object) -> Undo:
     undo = partial(setattr, owner, name, own[name]) if name in own else partial(delattr, owner, name)
     setattr(owner, name, value)
     return undo
-
-
-def autocast_to(precision: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if precision == torch.float32 else torch.autocast(device.type, precision, cache_enabled=False)
 
 
 def trial_forest(length: int) -> Forest:

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule
 from transformers.pytorch_utils import Conv1D
 
 from trainers.kernels import fused, rotary
-from trainers.kernels.casts import compute_dtype
+from trainers.kernels.casts import autocast_to, compute_dtype
 from trainers.kernels.packing import current_packing, packed_as
 from trainers.models.structure import blocks, routers
 from trainers.patches.fast_path import (
@@ -22,7 +22,6 @@ from trainers.patches.fast_path import (
     ModelSetup,
     Results,
     Undo,
-    autocast_to,
     random_tensors,
     set_attribute,
     trial_forest,

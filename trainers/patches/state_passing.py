@@ -1,29 +1,24 @@
 """State passing: a short convolution and a gated delta rule on a forest, with each token computed once.
 
-These functions replace the ones that transformers' layers call. On a GPU the convolution only rearranges the tokens and
-calls the original, which is the kernel of causal-conv1d if that is installed.
+These functions replace the ones that transformers' layers call.
 """
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.activations import ACT2FN
 
-from data.batching.batches import to_device
-from data.batching.forest import Forest
-from trainers.kernels import batched_delta
+from trainers.kernels import batched_delta, convolution
+from trainers.kernels.compiling import Shaped, signature_of
 from trainers.kernels.delta import chunks_of, delta_rule
-from trainers.kernels.mixers import Mixer, owns_convolution
-from trainers.kernels.packing import CannotPack, Packing, packed_as, when_packed
+from trainers.kernels.mixers import Mixer, owns_convolution, passes_state
+from trainers.kernels.packing import CannotPack, MixerCall, Packing, packed_as, when_packed
 from trainers.models.structure import language_model
 from trainers.patches.fast_path import (
     LayerPatch,
@@ -38,24 +33,13 @@ from trainers.patches.fast_path import (
 )
 
 
-def _with_zero_row(tokens: Tensor) -> Tensor:
-    return torch.cat([tokens, tokens.new_zeros(1, *tokens.shape[1:])])
+def takes_cpu_form(tensor: Tensor) -> bool:
+    return tensor.is_cpu
 
 
-@dataclass(frozen=True)
-class _Contexts:
-    """One row in which each segment is preceded by the ancestors within the convolution's reach."""
-
-    places: Tensor  # [cells] the index `forest.size` selects a row of zeros
-    own: Tensor  # [tokens] each token's cell in its own segment
-
-    @classmethod
-    def of(cls, forest: Forest, device: torch.device, reach: int) -> "_Contexts":
-        zeros = np.full(reach, forest.size)
-        places = [np.concatenate([zeros, segment.path])[segment.depth :] for segment in forest.segments]
-        shifts = np.repeat(reach * np.arange(1, len(places) + 1), [segment.length for segment in forest.segments])
-        arrays = (np.concatenate(places), np.arange(forest.size) + shifts)
-        return cls(*(to_device(torch.from_numpy(array), device) for array in arrays))
+def _batched(packing: Packing, function: Callable[..., Tensor], make_plan: Any, *arguments: Any) -> Tensor:
+    packing.batched_calls.add(MixerCall(function, make_plan, signature_of(arguments)))
+    return function(*arguments, packing.plan(make_plan), packing.fuses_mixers)
 
 
 def packed_convolution(
@@ -68,64 +52,12 @@ def packed_convolution(
     **others: Any,
 ) -> Tensor:
     dilation, tokens = others.get("dilation", 1), hidden.squeeze(0).T
-    if hidden.is_cpu and dilation == 1:
-        output = _Convolution.apply(tokens, weight.float(), packing.plan(_SegmentStarts.of, weight.shape[1] - 1))
-        output = output if bias is None else output + bias
-        return (output if activation is None else ACT2FN[activation](output)).to(hidden.dtype).T[None]
-    contexts = packing.plan(_Contexts.of, (weight.shape[1] - 1) * dilation)
-    row = _with_zero_row(tokens).index_select(0, contexts.places).T[None]
-    output = original(row, weight, bias, activation=activation, **others)
-    return output.squeeze(0).T.index_select(0, contexts.own).T[None]
-
-
-@dataclass(frozen=True)
-class _SegmentStarts:
-    """The first tokens of each segment. Their earlier inputs are ancestors, not the preceding tokens of the row."""
-
-    places: Tensor  # [starts]
-    inputs: Tensor  # [starts, taps] the places that each token reads, its own last
-    present: Tensor  # [starts, taps, 1] 0 for an input that would precede the root
-
-    @classmethod
-    def of(cls, forest: Forest, device: torch.device, reach: int) -> "_SegmentStarts":
-        windows = []
-        for segment in forest.segments:
-            path = np.concatenate([np.full(reach, -1), segment.path])
-            windows += [path[at : at + reach + 1] for at in range(segment.depth, len(segment.path))[: max(reach, 1)]]
-        inputs = torch.from_numpy(np.stack(windows))
-        return cls(inputs[:, -1], inputs.clamp(min=0), (inputs >= 0)[..., None].float())
-
-
-class _Convolution(torch.autograd.Function):
-    """A causal depthwise convolution of [tokens, channels] on a CPU: shifted products, corrected at the starts."""
-
-    @staticmethod
-    def forward(ctx: Any, tokens: Tensor, weight: Tensor, starts: _SegmentStarts) -> Tensor:
-        taps = weight.T.contiguous()
-        ctx.save_for_backward(tokens, taps)
-        ctx.starts, tokens = starts, tokens.float()
-        output = tokens * taps[-1]
-        for back in range(1, len(taps)):
-            output[back:].addcmul_(tokens[:-back], taps[-1 - back])
-        output[starts.places] = (tokens[starts.inputs] * starts.present * taps).sum(1)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        (tokens, taps), starts = ctx.saved_tensors, ctx.starts
-        at_starts = upstream[starts.places, None] * starts.present
-        upstream = upstream.index_fill(0, starts.places, 0)
-        to_tokens = upstream * taps[-1]
-        for back in range(1, len(taps)):
-            to_tokens[:-back].addcmul_(upstream[back:], taps[-1 - back])
-        to_tokens.index_add_(0, starts.inputs.flatten(), (at_starts * taps).flatten(0, 1))
-        if not ctx.needs_input_grad[1]:
-            return to_tokens, None, None
-        tokens = tokens.float()
-        to_taps = (at_starts * tokens[starts.inputs]).sum(0)
-        for back in range(min(len(taps), len(tokens))):
-            to_taps[-1 - back] += (upstream[back:] * tokens[: len(tokens) - back]).sum(0)
-        return to_tokens, to_taps.T, None
+    if takes_cpu_form(hidden) and dilation == 1:
+        starts = packing.plan(convolution.SegmentStarts.of, weight.shape[1] - 1)
+        output = convolution.ShiftedProducts.apply(tokens, weight.float(), starts)
+        return convolution.activated(output, bias, activation).to(hidden.dtype).T[None]
+    arguments = (tokens, weight, bias, activation, dilation)
+    return _batched(packing, convolution.convolve, convolution.Parents.of, *arguments).T[None]
 
 
 def packed_delta_rule(
@@ -141,10 +73,30 @@ def packed_delta_rule(
 ) -> tuple[Tensor, None]:
     if not use_qk_l2norm_in_kernel:
         raise CannotPack("its delta rule does not normalise its queries and keys")
-    query, key, value, g, beta = (part.squeeze(0) for part in (query, key, value, g, beta))
-    if value.is_cpu:
+    if (repeats := value.shape[2] // key.shape[2]) > 1:
+        query, key = query.repeat_interleave(repeats, 2), key.repeat_interleave(repeats, 2)
+    query, key, value, g, beta = inputs = [part.squeeze(0) for part in (query, key, value, g, beta)]
+    if takes_cpu_form(value):
         return delta_rule(query, key, value, g, beta, chunks=packing.plan(chunks_of))[None], None
-    return batched_delta.delta_rule(query, key, value, g, beta, packing.plan(batched_delta.Generations.of))[None], None
+    return _batched(packing, batched_delta.delta_rule, batched_delta.ChunkPlan.of, *inputs)[None], None
+
+
+def compare_fused(call: MixerCall) -> Results:
+    """A call's fused form against its plain form in fp32."""
+    shaped = {at: part for at, part in enumerate(call.signature) if isinstance(part, Shaped)}
+    device, is_delta = shaped[0].device, call.function is batched_delta.delta_rule
+    forest = trial_forest(70 if device.type == "cpu" else 800)  # the compiler tunes for the first shape that it sees
+    shapes = [(forest.size, *p.shape[1:]) if is_delta or at == 0 else p.shape for at, p in shaped.items()]
+    values, plan = random_tensors(device, *shapes), call.make_plan(forest, device)
+    if is_delta:
+        values[3:] = -values[3].sigmoid() / 16, values[4].sigmoid()  # a state then outlasts its chunk
+
+    def results(fused: bool, *tensors: Tensor) -> Tensor:
+        given = {at: part if fused else part.float() for at, part in zip(shaped, tensors, strict=True)}
+        return call.function(*(dict(enumerate(call.signature)) | given).values(), plan, fused)
+
+    inputs = [value.to(part.dtype) for value, part in zip(values, shaped.values(), strict=True)]
+    return with_gradients(partial(results, True), partial(results, False), inputs)
 
 
 def find_mixers(setup: ModelSetup) -> Iterator[LayerPatch]:
@@ -181,8 +133,8 @@ def compare(patch: LayerPatch) -> Results:
     hidden, *values = random_tensors(device, (1, forest.size, width), *shapes.values())
     weights = {name: value * value.shape[-1] ** -0.5 for name, value in zip(shapes, values, strict=True)}
 
-    def call(passes_state: bool, hidden: Tensor) -> Tensor:
-        mixer.forward = Mixer(mixer, passes_state)
+    def call(passes: bool, hidden: Tensor) -> Tensor:
+        mixer.forward = Mixer(mixer, passes)
         with packed_as(trial_packing(forest, device)):
             return torch.func.functional_call(mixer, weights, hidden)
 
@@ -203,7 +155,7 @@ def use_plain_delta_rule(mixer: nn.Module) -> Undo:
 def whole_row_delta_nets(model: PreTrainedModel, packed: bool) -> list[nn.Module]:
     """The delta nets that do not pass states, and so train through flash-linear-attention if it is installed."""
     mixers = filter(_is_delta_net, filter(owns_convolution, language_model(model).modules()))
-    return [mixer for mixer in mixers if not (packed and getattr(mixer.forward, "passes_state", False))]
+    return [mixer for mixer in mixers if not (packed and passes_state(mixer))]
 
 
 def compare_library(mixer: Any, device: torch.device, precision: torch.dtype) -> Results:

@@ -87,7 +87,7 @@ class Decoder:
         capture: Capture | None = None,
     ) -> None:
         self.scorer, self.prefixes, self.capture, self.device = scorer, prefixes, capture, scorer.model.device
-        self._fixed: dict[tuple[int, ...], FixedStep] = {}  # at most one
+        self._fixed: FixedStep | None = None
         self.waiting, self.active, self.rows = deque(groups), dict[int, Group](), list[Row]()
         slots, self.width = min(slots, len(groups)), max(len(group.turns) for group in groups)
         self.limit = max(len(turn.noise) for group in groups for turn in group.turns)
@@ -112,18 +112,18 @@ class Decoder:
 
     def _fixed_logits(self, capture: Capture) -> Tensor:
         own, count = self.completions, padded_rows(len(self.rows), self.completions)
-        if (shape := (count, own.allocations)) not in self._fixed:
-            self._fixed.clear()
-            self._fixed[shape] = FixedStep(self.scorer, (self.prompts, own), self.states, count, capture)
+        if not self._fixed or self._fixed.shape != (count, own.allocations):
+            self._fixed = None  # its memory goes to the next
+            self._fixed = FixedStep(self.scorer, (self.prompts, own), self.states, count, capture)
         rows = [(turn.ids[-1], state, len(turn.input.ids), len(turn.ids) - 1) for turn, _, state in self.rows]
-        return self._fixed[shape].logits(rows)
+        return self._fixed.logits(rows)
 
     def _admit(self) -> dict[int, Group]:
         """Give free slots to waiting groups, as long as the pass stays small. Make room for the rows' next tokens."""
         longest = max((len(row.turn.ids) for row in self.rows), default=0)
         most_rows = min(self.prompts.rows * self.width, len(self.rows) + len(self.waiting) * self.width)
         self.completions.grow(len(self.rows), longest, most_rows, self.limit)
-        if self.capture and 4 * len(self.active) > 3 * self.prompts.rows:  # a pass with prompts is ten times as long
+        if self.capture and 4 * len(self.active) > 3 * self.prompts.rows:  # a pass with prompts has no graph
             return {}
         new, previous, room = {}, list[int](), PREFILL_TOKENS["cpu" if self.device.type == "cpu" else "gpu"]
         for slot in range(self.prompts.rows):

@@ -7,7 +7,7 @@ as usual between the two. The graphs add to gradients at fixed addresses, so the
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,22 @@ import torch
 from torch import Tensor
 
 from data.batching.batches import PackedBatch, to_device
-from data.batching.forest import Forest, Segment
+from data.batching.forest import Forest
 from trainers.kernels.attention import AttentionSpec, Spans
+from trainers.kernels.batched_delta import ChunkPlan
 from trainers.kernels.casts import keeping_casts
+from trainers.kernels.delta import CHUNK, chunks_of
 from trainers.kernels.graphs import Capture, GraphPool, Work, dry_run, has_other_hooks
-from trainers.kernels.mixers import owns_convolution
+from trainers.kernels.mixers import owns_convolution, passes_state
 from trainers.kernels.packing import Packing, packed_as
 from trainers.kernels.varlen import Layout, VarlenAttention, attend_in, has_flash, suits_kernel
 from trainers.models.structure import is_reward_model
 from trainers.patches.fast_path import TRIAL_PAIR, Results, proves
+from trainers.scoring.flat_gradients import FlatGradients
 from trainers.scoring.probe import probe_batch
 from trainers.scoring.scorer import Scorer
 
-Reach = tuple[int | None, int | None]  # a layer's window and chunk
+Plans = dict[Any, Any]  # as in `Packing.plans`, and attention's layout for each window and chunk
 _MIN_STEP, _MAX_STEP = 128, 512  # tokens, from one padded length to the next
 
 
@@ -39,17 +42,20 @@ def padded_length(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Room:
-    """The fixed sizes of attention's inputs. The kernel starts a block for each part of it, so it is kept small."""
+    """The fixed sizes of the layers' plans. Kernels start a block for each part of it, so it is kept small."""
 
     keys_per_token: int = 1
     longest: int = 256  # in keys of one span
     spans: int = 0
+    extra_chunks: int = 0  # of a delta rule, beyond those that the tokens would fill
 
-    def grown_for(self, spans: Spans, tokens: int) -> "Room":
-        longest = max(self.longest, 1 << (max(spans.key_counts) - 1).bit_length())
-        keys_per_token = max(self.keys_per_token, math.ceil(len(spans.keys) / tokens))
-        count = len(spans.key_counts) + math.ceil((keys_per_token * tokens - len(spans.keys)) / longest)
-        return Room(keys_per_token, longest, max(self.spans, count + -count % 8))
+    def grown_for(self, reaches: Iterable[Spans], chunks: int, tokens: int) -> "Room":
+        sizes = [(len(spans.keys), spans.key_counts) for spans in reaches]
+        longest = max([self.longest, *(1 << (max(counts) - 1).bit_length() for _, counts in sizes)])
+        keys_per_token = max([self.keys_per_token, *(math.ceil(keys / tokens) for keys, _ in sizes)])
+        needed = (len(counts) + math.ceil((keys_per_token * tokens - keys) / longest) for keys, counts in sizes)
+        spans, extra = max([self.spans, *needed]), max(self.extra_chunks, chunks - tokens // CHUNK)
+        return Room(keys_per_token, longest, spans + -spans % 8, extra + -extra % 8)
 
     def filled(self, spans: Spans, tokens: int) -> Layout:
         """The spare keys go to spans without queries, for which the kernel writes gradients of zero."""
@@ -63,17 +69,18 @@ class Room:
 class _Row:
     """The graphs of one length, with the tensors that they read and write."""
 
-    def __init__(self, scorer: Scorer, tokens: int, room: Room, layouts: dict[Reach, Layout], capture: Capture) -> None:
+    def __init__(self, scorer: Scorer, tokens: int, room: Room, plans: Plans, capture: Capture) -> None:
         self.room, device = room, scorer.model.device
         self._inputs = inputs = torch.zeros(2, 1, tokens, dtype=torch.long, device=device)
-        self._layouts = layouts = {reach: layout.to(device) for reach, layout in layouts.items()}
+        self._plans = plans = {key: plan.to(device) for key, plan in plans.items()}
         self._tensors = tensors = dict[str, Tensor]()  # the work must not refer to the row, which holds it
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-            return attend_in(layouts[spec.window, spec.chunk], query, key, value, spec)
+            return attend_in(plans[spec.window, spec.chunk], query, key, value, spec)
 
         def forward() -> None:
-            with scorer.autocast(), keeping_casts(False), packed_as(Packing(Forest([]), inputs[1, 0], attend)):
+            packing = Packing(Forest([]), inputs[1, 0], attend, fuses_mixers=True, plans=plans)
+            with scorer.autocast(), keeping_casts(False), packed_as(packing):
                 output = scorer.body(input_ids=inputs[0], position_ids=inputs[1], use_cache=False)
             tensors["states"] = output.last_hidden_state
 
@@ -81,39 +88,36 @@ class _Row:
             tensors["states"].backward(tensors["upstream"])
             tensors["states"] = tensors["states"].detach()
 
-        self._work, self._capture = (forward, backward), capture
-        self._replays: list[Work] = []
+        # Each is captured when it is first needed.
+        self._forward, self._backward = cache(partial(capture, forward)), cache(partial(capture, backward))
 
-    def states(self, batch: PackedBatch, layouts: dict[Reach, Layout]) -> Tensor:
+    def states(self, batch: PackedBatch, plans: Plans) -> Tensor:
         """No other graph may run before these states have been read and have passed their gradient back."""
         self._inputs.zero_()[..., : batch.forest.size] = torch.stack([batch.input_ids, batch.position_ids])
-        for reach, layout in layouts.items():
-            for fixed, fresh in zip(self._layouts[reach].tensors.values(), layout.tensors.values(), strict=True):
+        for key, plan in plans.items():
+            for fixed, fresh in zip(self._plans[key].tensors.values(), plan.tensors.values(), strict=True):
                 fixed.copy_(to_device(fresh, fixed.device))
-        if not self._replays:
-            self._replays.append(self._capture(self._work[0]))
-        self._replays[0]()
+        self._forward()()
         states = self._tensors["states"].detach()
         if not torch.is_grad_enabled():
             return states
-        if len(self._replays) == 1:
+        if "upstream" not in self._tensors:
             self._tensors["upstream"] = torch.empty_like(states)
-            self._replays.append(self._capture(self._work[1]))
-        states.requires_grad_().register_hook(self._pass_back)
+        states.requires_grad_().register_hook(partial(self._pass_back, self._backward()))
         return states
 
-    def _pass_back(self, upstream: Tensor) -> None:
+    def _pass_back(self, backward: Work, upstream: Tensor) -> None:
         self._tensors["upstream"].copy_(upstream)
-        self._replays[1]()
+        backward()
 
 
 class CapturedBody:
     def __init__(self, scorer: Scorer, capture: Capture) -> None:
-        self.scorer, self._capture, self._room = scorer, capture, Room()
+        self.scorer, self.gradients, self._capture, self._room = scorer, FlatGradients(scorer), capture, Room()
         self._reaches = {(call.spec.window, call.spec.chunk) for call in scorer.attention_calls}
+        self._makers = {call.make_plan for call in scorer.fused_mixers}
         self._rows: dict[tuple[int, bool], _Row] = {}
         self._weights = list(scorer.parameters())
-        self._gradients = {weight: torch.zeros_like(weight) for weight in self._weights if weight.requires_grad}
         self._captured_as = self._state()
 
     def _state(self) -> list[tuple[int, bool]]:
@@ -125,29 +129,23 @@ class CapturedBody:
         return self._state() != self._captured_as or _has_hooks(self.scorer, self._weights)
 
     def start_step(self) -> None:
-        """Give the weights their gradients, zeroed, unless they still have them."""
-        if fresh := {weight: gradient for weight, gradient in self._gradients.items() if weight.grad is None}:
-            torch._foreach_zero_(list(fresh.values()))
-        for weight, gradient in fresh.items():
-            weight.grad = gradient
+        self.gradients.attach()
 
     def with_states(self, batch: PackedBatch) -> PackedBatch:
-        size, tokens, cpu = batch.forest.size, padded_length(batch.forest.size), torch.device("cpu")
-        forest = Forest([*batch.forest.segments, *[Segment(np.arange(size, tokens), 0)] * (tokens > size)])
+        tokens, cpu = padded_length(batch.forest.size), torch.device("cpu")
+        forest = batch.forest.padded_to(tokens)
         spans = {reach: Spans.of(forest, *reach, cpu) for reach in self._reaches}
-
-        def grown(room: Room) -> Room:
-            for each in 2 * list(spans.values()):  # the second time round, with the keys of all reaches
-                room = room.grown_for(each, tokens)
-            return room
-
+        needs = (spans.values(), len(chunks_of(forest, cpu)) if ChunkPlan.of in self._makers else 0, tokens)
         row = self._rows.get(key := (tokens, torch.is_grad_enabled()))
-        if not row or grown(row.room) != row.room:
-            row, self._room = None, grown(self._room)
+        if not row or row.room.grown_for(*needs) != row.room:
+            row, self._room = None, self._room.grown_for(*needs)
         room = row.room if row else self._room
-        layouts = {reach: room.filled(each, tokens) for reach, each in spans.items()}
-        self._rows[key] = row = row or _Row(self.scorer, tokens, room, layouts, self._capture)
-        return replace(batch, states=row.states(batch, layouts))
+        plans: Plans = {reach: room.filled(each, tokens) for reach, each in spans.items()}
+        for make in self._makers:
+            count = [tokens // CHUNK + room.extra_chunks] if make == ChunkPlan.of else []
+            plans[make, ()] = make(forest, cpu, *count)
+        self._rows[key] = row = row or _Row(self.scorer, tokens, room, plans, self._capture)
+        return replace(batch, states=row.states(batch, plans))
 
 
 def _has_hooks(scorer: Scorer, weights: Iterable[Any]) -> bool:
@@ -156,13 +154,13 @@ def _has_hooks(scorer: Scorer, weights: Iterable[Any]) -> bool:
 
 def can_capture(scorer: Scorer) -> bool:
     """Whether a pass has fixed shapes. A gradient in bf16 would be rounded with the same noise in every step."""
-    calls, model = scorer.attention_calls, scorer.model
+    calls, model, mixers = scorer.attention_calls, scorer.model, filter(owns_convolution, scorer.body.modules())
     return (
         scorer.attention is VarlenAttention
         and bool(scorer.logits or is_reward_model(model))
         and has_flash(model.device, scorer.precision)
         and all(suits_kernel(call.spec, call.sizes[1][1], call.sizes[2][1]) for call in calls)
-        and not any(map(owns_convolution, scorer.body.modules()))
+        and all(scorer.fused_mixers and passes_state(mixer) for mixer in mixers)
         and all(weight.dtype == torch.float32 for weight in model.parameters() if weight.requires_grad)
     )
 

@@ -24,6 +24,7 @@ from trainers.models.structure import is_multimodal, is_reward_model, routers
 from trainers.patches.fast_path import Results, proves
 from trainers.runtime.memory import free_memory, is_out_of_memory
 from trainers.scoring.captured import CapturedBody, captured_body
+from trainers.scoring.flat_gradients import FlatGradients
 from trainers.scoring.probe import probe_batch, probe_states
 from trainers.scoring.scorer import Reading, Scorer
 
@@ -68,6 +69,7 @@ class Executor:
         self.may_capture = False  # whether the memory allows CUDA graphs in training
         self._captured: CapturedBody | None = None
         self._replicated: Any = None
+        self._flat: FlatGradients | None = None  # in place of DDP, and even after a rank's graphs have ended
         self._switch: CheckpointSwitch | None = None
         self._tiles_proved: bool | None = None
         self._max_tokens: int | None = None  # set once an out-of-memory error has shown that more do not fit
@@ -128,12 +130,18 @@ class Executor:
     @contextmanager
     def training(self) -> Iterator[None]:
         """A context for optimizer steps. CUDA graphs hold their memory until it ends."""
-        self._replicate()
-        self._captured = captured_body(self.scorer) if self.may_capture else None
+        self._captured = captured_body(self.scorer) if self.may_capture and not self._replicated else None
+        if not all(self.ranks.gather(bool(self._captured))) or not self._captured:
+            self._captured = None
+            self._replicate()
+        elif self.ranks.size > 1:  # a graph would not call DDP's hooks
+            self._flat = self._captured.gradients
+            for weight in (weight for weight in self.scorer.parameters() if weight.requires_grad):
+                torch.distributed.broadcast(weight.detach(), 0)
         try:
             yield
         finally:
-            self._captured = None
+            self._captured = self._flat = None
 
     def _replicate(self) -> None:
         if self.ranks.size > 1 and self._replicated is None and not is_sharded(self.scorer):
@@ -186,8 +194,8 @@ class Executor:
         """Add the gradient of the micro-batches' summed losses to the weights. Returns scores as `forward` does."""
         scores, micro_batches = torch.zeros(shard.shape, device=self.ranks.device), list(shard.micro_batches)
         self._drop_stale_graphs()
-        if self._captured:
-            self._captured.start_step()
+        if gradients := self._captured.gradients if self._captured else self._flat:
+            gradients.attach()
         elif not is_sharded(self.scorer):
             allocate_gradient_buffers(self.scorer.model)
 
@@ -203,6 +211,8 @@ class Executor:
             for micro in micro_batches:
                 with self._reducing(micro is micro_batches[-1]):
                     scores[..., micro.places] = train_on(micro)
+        if self._flat:
+            self._flat.average(self.ranks)
         return self.ranks.sum(scores)
 
     def _pass(self, scorer: Callable[..., Tensor], micro: MicroBatch, with_balance: bool = False) -> Tensor:

@@ -38,6 +38,7 @@ FAST_PATHS = {
         FastPath("Trimming the last block", paths.can_trim, paths.install_trimming, paths.compare_trimming, quiet=True),
         FastPath("The fused {}", paths.fusable_layers, fusing.install, fusing.compare),
         FastPath("The fused rotary embedding", paths.rotary_calls, fusing.install_rotary, fusing.compare_rotary),
+        FastPath("The fused state passing", paths.can_fuse_mixers, paths.install_mixers, paths.compare_mixers),
         FastPath("Variable-length attention", paths.can_use_varlen, paths.install_varlen, paths.compare_varlen),
         FastPath("FlexAttention", paths.can_use_flex, paths.install_flex, paths.compare_flex),
         FastPath("flash-linear-attention", paths.trains_through_library, paths.install_library, paths.compare_library),

@@ -1,7 +1,7 @@
 """The scorer takes a batch and returns one fp32 score for each response."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ from transformers import PreTrainedModel
 from data.batching.batches import Batch, PackedBatch, PaddedBatch, make_batch
 from data.examples import Example
 from trainers.kernels.attention import SegmentAttention
-from trainers.kernels.casts import keeping_casts
+from trainers.kernels.casts import autocast_to, keeping_casts
 from trainers.kernels.compiling import without_autocast
 from trainers.kernels.graphs import GraphPool
 from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs
 from trainers.kernels.mixers import Mixer, owns_convolution
-from trainers.kernels.packing import NAME, AttentionCall, Packing, packed_as
+from trainers.kernels.packing import NAME, AttentionCall, MixerCall, Packing, packed_as
 from trainers.models.structure import body, is_reward_model, language_model, name_of
 from trainers.patches.upcasting import NARROW, saving_narrow_weights, upcast_layers, upcast_weights
 from trainers.scoring.balance import Routing, balance_losses, recorded_routing
@@ -42,6 +42,7 @@ class Scorer(nn.Module):
         self.attention_calls: list[AttentionCall] = []
         self.attention, self.kernels = SegmentAttention, Kernels()
         self.trims = False  # whether the last feed-forward layer skips the tokens that are not scored
+        self.fused_mixers: set[MixerCall] = set()  # all the calls of convolutions and delta rules, if they are fused
         self.continuous: bool | None = None  # whether continuous batching works, or None before it is tried
         self.continues: bool | None = None  # the same for the sampler's cache of earlier turns
         self.captures: bool | None = None  # the same for CUDA graphs of training passes
@@ -90,7 +91,8 @@ class Scorer(nn.Module):
 
     def packing_of(self, batch: PackedBatch, *, trim: bool = True) -> Packing:
         needed = batch.needed if trim and self.trims else None
-        return Packing(batch.forest, batch.position_ids[0], self.attention(batch.forest), needed)
+        attention = self.attention(batch.forest)
+        return Packing(batch.forest, batch.position_ids[0], attention, needed, fuses_mixers=bool(self.fused_mixers))
 
     def forward(
         self, batch: Batch, packing: Packing | None = None, *, with_balance: bool = False, read: Reading | None = None
@@ -144,11 +146,8 @@ class Scorer(nn.Module):
 
         With `keep_casts`, each weight's cast is cached until the outermost such context ends.
         """
-        with ExitStack() as stack:
-            if self.precision != torch.float32:
-                stack.enter_context(torch.autocast(self.model.device.type, self.precision, cache_enabled=keep_casts))
-            if keep_casts:
-                stack.enter_context(keeping_casts())
+        keeping = keeping_casts() if keep_casts else nullcontext()
+        with autocast_to(self.precision, self.model.device, keep_casts), keeping:
             yield
 
 

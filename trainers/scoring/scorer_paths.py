@@ -17,7 +17,8 @@ from trainers.kernels import rotary
 from trainers.kernels.attention import AttentionSpec, SegmentAttention
 from trainers.kernels.flex import MIN_HEAD_SIZE
 from trainers.kernels.head import Kernels, fused_kernels, tile_width, with_fused_entropy
-from trainers.kernels.packing import AttentionCall
+from trainers.kernels.mixers import passes_state
+from trainers.kernels.packing import AttentionCall, Packing
 from trainers.kernels.varlen import FlexAttention, VarlenAttention, has_flash, suits_kernel
 from trainers.models.structure import blocks, feed_forward, language_model
 from trainers.patches import fusing, state_passing
@@ -87,12 +88,27 @@ def fusable_layers(setup: ScorerSetup) -> Iterable[fusing.FusedPatch]:
 
 def rotary_calls(setup: ScorerSetup) -> set[rotary.RotationCall]:
     """This takes another pass, as the fused norms may have changed the types of the rotary embedding's inputs."""
-    return _trial_pass(setup.scorer)[1] - rotary.FUSED if setup.narrow_on_gpu else set()
+    packing = _trial_pass(setup.scorer)[1] if setup.narrow_on_gpu else None
+    return packing.rotation_calls - rotary.FUSED if packing else set()
+
+
+def can_fuse_mixers(setup: ScorerSetup) -> bool:
+    return setup.on_gpu and setup.scorer.packed and any(map(passes_state, setup.scorer.body.modules()))
+
+
+def install_mixers(setup: ScorerSetup) -> Undo:
+    packing = _trial_pass(setup.scorer)[1]
+    assert packing
+    return set_attribute(setup.scorer, "fused_mixers", packing.batched_calls)
+
+
+def compare_mixers(setup: ScorerSetup) -> Results:
+    return [pair for call in setup.scorer.fused_mixers for pair in state_passing.compare_fused(call)]
 
 
 @torch.no_grad()
-def _trial_pass(scorer: Scorer) -> tuple[fusing.LayerCalls, set[rotary.RotationCall]]:
-    """Record the arguments of each layer whose positional inputs are hidden states, and the rotary calls."""
+def _trial_pass(scorer: Scorer) -> tuple[fusing.LayerCalls, Packing | None]:
+    """Record the arguments of each layer whose positional inputs are hidden states. The packing has the rest."""
     batch, calls = scorer.batch_of([TRIAL_PAIR]), fusing.LayerCalls()
     packing = scorer.packing_of(batch) if isinstance(batch, PackedBatch) else None
 
@@ -105,7 +121,7 @@ def _trial_pass(scorer: Scorer) -> tuple[fusing.LayerCalls, set[rotary.RotationC
             hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
         scorer(batch, packing)
     reshard(scorer)
-    return calls, packing.rotation_calls if packing else set()
+    return calls, packing
 
 
 def can_use_varlen(setup: ScorerSetup) -> bool:

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import normalize, silu
 
 from data.batching.forest import build_forest
-from trainers.kernels import batched_delta
+from tests.trainers.fast_paths import fresh_compiler, stand_in_for_mixers
 from trainers.kernels.packing import Packing
 from trainers.patches import state_passing
 
@@ -14,8 +14,12 @@ FOREST = build_forest([PROMPT + [1] * 20, [*PROMPT, 1, 2], PROMPT + [2] * 70, [0
 PARENTS = [place - 1 if place > s.start else s.parent for s in FOREST.segments for place in range(s.start, s.last + 1)]
 
 
-def packing():
-    return Packing(FOREST, torch.from_numpy(FOREST.positions), attention=None)
+@pytest.fixture(params=["cpu", "gpu", "gpu, fused"])
+def packing(request, monkeypatch):
+    if request.param != "cpu":
+        stand_in_for_mixers(monkeypatch)
+        fresh_compiler(monkeypatch, runs_as_traced=True)
+    return Packing(FOREST, torch.from_numpy(FOREST.positions), attention=None, fuses_mixers="fused" in request.param)
 
 
 def assert_same_with_gradients(fast, plain, shapes):
@@ -28,8 +32,7 @@ def assert_same_with_gradients(fast, plain, shapes):
 
 
 @pytest.mark.parametrize("decay", [0.01, 8.0])
-@pytest.mark.parametrize("form", ["cpu", "gpu"])
-def test_the_delta_rule_starts_each_token_from_its_parents_state(form, decay):
+def test_the_delta_rule_starts_each_token_from_its_parents_state(packing, decay):
     def gates(a, b):
         return -decay * a.sigmoid(), b.sigmoid()
 
@@ -44,15 +47,13 @@ def test_the_delta_rule_starts_each_token_from_its_parents_state(form, decay):
 
     def fast(q, k, v, a, b):
         inputs = [q, k, v, *gates(a, b)]
-        if form == "gpu":
-            return batched_delta.delta_rule(*inputs, packing().plan(batched_delta.Generations.of))
-        return state_passing.packed_delta_rule(packing(), None, *(part[None] for part in inputs), True)[0][0]
+        return state_passing.packed_delta_rule(packing, None, *(part[None] for part in inputs), True)[0][0]
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 2, *size) for size in ([8], [8], [6], [], [])])
 
 
-@pytest.mark.parametrize("dilation", [1, 2], ids=["cpu", "through the library, as on a gpu"])
-def test_a_convolution_reads_its_last_inputs_from_the_ancestors(dilation):
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_a_convolution_reads_its_last_inputs_from_the_ancestors(packing, dilation):
     def plain(tokens, weight, bias):
         outputs = []
         for place in range(FOREST.size):
@@ -62,13 +63,9 @@ def test_a_convolution_reads_its_last_inputs_from_the_ancestors(dilation):
             outputs.append(bias + sum(tokens[at] * weight[:, 3 - back] for back, at in enumerate(line[::dilation][:4])))
         return silu(torch.stack(outputs))
 
-    def kernel(row, weight, bias, activation, dilation):
-        row = torch.nn.functional.pad(row, (3 * dilation, 0))
-        return silu(torch.conv1d(row, weight[:, None], bias, dilation=dilation, groups=len(weight)))
-
     def fast(tokens, weight, bias):
-        return state_passing.packed_convolution(
-            packing(), kernel, tokens.T[None], weight, bias, "silu", dilation=dilation
-        )[0].T
+        return state_passing.packed_convolution(packing, None, tokens.T[None], weight, bias, "silu", dilation=dilation)[
+            0
+        ].T
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 5), (5, 4), (5,)])

@@ -1,17 +1,28 @@
 """The passes of fixed shapes that a GPU captures as CUDA graphs. A CPU runs them uncaptured."""
 
+import json
 import random
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from data.batching.batches import packed_batch
 from data.examples import Example, Response
+from tests.support import launch
 from tests.trainers.architectures import VOCABULARY, build
-from tests.trainers.fast_paths import install, stand_in_for_attention, trim_last_block
+from tests.trainers.fast_paths import (
+    install,
+    stand_in_for_attention,
+    stand_in_for_mixers,
+    trim_last_block,
+    walk_as_documented,
+)
 from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import plain_scores
 from trainers.distributed.ranks import join_ranks
+from trainers.kernels import batched_delta, compiling
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.scoring import captured
 from trainers.scoring.executor import Executor
@@ -31,14 +42,21 @@ def varied_batches():
     ]
 
 
+def stand_in_for_a_gpu(monkeypatch):
+    stand_in_for_attention(monkeypatch)
+    stand_in_for_mixers(monkeypatch)
+    monkeypatch.setattr(compiling, "_variant", lambda step, signature: step)
+
+
 def all_gradients(model):
     return torch.cat([weight.grad.flatten().cpu() for weight in model.parameters() if weight.requires_grad])
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3", "llama4_text"])
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "llama4_text", "qwen3_5_text", "lfm2"])
 def test_padded_passes_give_a_plain_passs_scores_and_gradients(family, monkeypatch):
-    stand_in_for_attention(monkeypatch)
+    stand_in_for_a_gpu(monkeypatch)
     scorer, plain, captures = packed(build(family)), build(family), []
+    install(scorer, "The fused state passing")
     body = captured.CapturedBody(scorer, lambda work: captures.append(work) or work)
     for batches in (varied_batches(), varied_batches()[-2:]):
         scorer.zero_grad(), plain.zero_grad(), captures.clear()
@@ -49,6 +67,39 @@ def test_padded_passes_give_a_plain_passs_scores_and_gradients(family, monkeypat
             scores.sum().backward(), expected.sum().backward()
         assert (all_gradients(scorer) - all_gradients(plain)).norm() < 1e-4 * all_gradients(plain).norm()
     assert captures == []
+
+
+@pytest.mark.parametrize(
+    ("family", "fused", "captures"),
+    [("qwen3_5_text", True, True), ("qwen3_5_text", False, False), ("bamba", True, False)],
+)
+def test_a_hybrid_is_captured_only_if_its_state_passing_is_fused(family, fused, captures, monkeypatch, caplog):
+    stand_in_for_a_gpu(monkeypatch)
+    scorer = packed(build(family), torch.bfloat16)
+    install(scorer, "Variable-length attention", *["The fused state passing"] * fused)
+    assert captured.can_capture(scorer) == captures and "is not used" not in caplog.text
+
+
+def test_a_kernel_that_loses_the_states_at_a_branch_is_not_used(monkeypatch, caplog):
+    def along_the_row(plan, *others):
+        walk_as_documented(replace(plan, parents=torch.arange(len(plan.parents))), *others)
+
+    stand_in_for_a_gpu(monkeypatch)
+    monkeypatch.setattr(batched_delta, "walk_trees", along_the_row)
+    install(scorer := packed(build("qwen3_5_text")), "The fused state passing")
+    assert not scorer.fused_mixers and "The fused state passing is not used: it differs" in caplog.text
+
+
+def test_two_ranks_with_graphs_give_a_plain_passs_gradients_even_if_only_one_loses_them(tmp_path):
+    launch(tmp_path, ranks=2, script=Path(__file__).with_name("captured_on_two_ranks.py"))
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert all(result["error"] < 1e-4 for result in results.values())
+    assert {name: result["graphs"] for name, result in results.items()} == {
+        "several micro-batches": [True, True],
+        "a rank without examples": [True, True],
+        "a later hook": [True, False],
+        "an earlier hook": [False, False],
+    }
 
 
 def test_a_row_grows_by_at_most_a_quarter_to_one_of_few_lengths():
