@@ -268,8 +268,8 @@ def test_two_ranks_on_this_gpu_follow_one_process_and_ddp_has_graphs(parallel, r
     ranks = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     ranks += ["--nproc-per-node=2", Path(__file__).with_name("on_one_gpu.py"), *plainly(usual)]
     ranks += ["train.precision=fp16", f"parallel={parallel}", "run_dir=two", "cache_dir=cache"]
-    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(ranks, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=200)
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONFAULTHANDLER": "1"}
+    done = subprocess.run(ranks, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0 and "is not used" not in done.stdout + done.stderr, done.stderr[-5000:]
     assert_same_curves(Result(tmp_path / "two"), run(*usual, "train.layout=padded"), rel=5e-3)
     assert (tmp_path / "captured").exists() == (parallel == "ddp")

@@ -63,15 +63,15 @@ def delta_rule(
         return (differentiable(step) if fused else step)(*arguments)
 
     with without_autocast(value):
-        q, k, v, total, beta, system = run(_in_chunks, query, key, value, g, beta, plan.cells, plan.parents)
+        q, k, v, total, *betas, system = run(_in_chunks, query, key, value, g, beta, plan.cells, plan.parents)
         identity = torch.eye(CHUNK, device=value.device)
         inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
-        firsts, corrections = _States.apply(plan, fused, *run(_before_states, inverse, k, v, total, beta))
+        firsts, corrections = _States.apply(plan, fused, *run(_before_states, inverse, k, v, total, *betas))
         return run(_after_states, q, k, total, firsts, corrections, plan.cells)[0]
 
 
-def _unit(vectors: Tensor) -> Tensor:
-    return vectors.float() * (vectors.float().square().sum(2, keepdim=True) + EPSILON).rsqrt()
+def _over_length(vectors: Tensor) -> Tensor:
+    return (vectors.float().square().sum(-1, keepdim=True) + EPSILON).rsqrt()
 
 
 def _decay(total: Tensor) -> Tensor:
@@ -89,23 +89,32 @@ def _in_chunks(
         at = (cells[:, None] // CHUNK, torch.arange(heads, device=cells.device), cells[:, None] % CHUNK)
         return tokens.new_zeros(parents.shape[0], heads, CHUNK, size, dtype=dtype).index_put(at, tokens.to(dtype))
 
-    q, k, v = (by_chunk(part, value.dtype) for part in (_unit(query), _unit(key), value))
-    g, beta = (by_chunk(part[..., None], torch.float32) for part in (g, beta))
+    # Normalising a key would round it again. With corrections that are divided by its length, that is not needed.
+    factor = _over_length(key)
+    if value.dtype == torch.float16:  # whose range is too small for that
+        key, factor = key * factor, torch.ones_like(factor)
+    q, k, v = (by_chunk(part, value.dtype) for part in (query, key, value))
+    of_v = beta[..., None] * factor
+    g, of_v, of_k = (by_chunk(part, torch.float32) for part in (g[..., None], of_v, of_v * factor))
     total = g.squeeze(3).cumsum(2)[..., None]
-    return q, k, v, total, beta, k @ k.mT * _decay(total) * beta
+    return q, k, v, total, of_v, of_k, k @ k.mT * _decay(total) * of_k
 
 
-def _before_states(inverse: Tensor, k: Tensor, v: Tensor, total: Tensor, beta: Tensor) -> tuple[Tensor, ...]:
-    """The factors that `_States` takes."""
-    inverse, last = inverse * beta.mT, total[:, :, -1:]
-    fresh, held = inverse.to(v.dtype) @ v, (inverse * total.mT.exp()).to(k.dtype) @ k
+def _before_states(
+    inverse: Tensor, k: Tensor, v: Tensor, total: Tensor, of_v: Tensor, of_k: Tensor
+) -> tuple[Tensor, ...]:
+    """The factors that `_States` takes. `of_v` and `of_k` stand for beta beside the values and the keys."""
+    last = total[:, :, -1:]
+    fresh, held = (inverse * of_v.mT).to(v.dtype) @ v, (inverse * (of_k * total.exp()).mT).to(k.dtype) @ k
     return fresh, held, (k * (last - total).exp()).to(k.dtype), last.exp()
 
 
 def _after_states(
     q: Tensor, k: Tensor, total: Tensor, firsts: Tensor, corrections: Tensor, cells: Tensor
 ) -> tuple[Tensor]:
-    output = ((q @ k.mT * _decay(total)).to(q.dtype) @ corrections + q @ firsts * total.exp()) * q.shape[3] ** -0.5
+    """The queries too are not rounded again: their norm is applied last."""
+    output = (q @ k.mT * _decay(total)).to(q.dtype) @ corrections + q @ firsts * total.exp()
+    output = output * _over_length(q) * q.shape[3] ** -0.5
     return (output[cells // CHUNK, :, cells % CHUNK].to(q.dtype),)
 
 
