@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.kernels.casts import compute_dtype
-from trainers.kernels.compiling import compiled
+from trainers.kernels.compiling import compiled, differentiable
 from trainers.kernels.linear import weight_gradient
 
 
@@ -114,6 +114,17 @@ class Gate(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         to_gate, to_up = _gate_to_inputs(_rows(upstream), *map(_rows, ctx.saved_tensors), ctx.is_silu)
         return to_gate.view(upstream.shape), to_up.view(upstream.shape), None
+
+
+def gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float | None) -> Tensor:
+    """RMSNorm times silu(gate), rounded once."""
+    return differentiable(_gated_norm)(_rows(hidden), _rows(gate), weight, epsilon)[0].view(hidden.shape)
+
+
+def _gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor]:
+    wide = hidden.float()
+    unit = wide * (wide.square().mean(1, keepdim=True) + epsilon).rsqrt()
+    return ((unit * weight * nn.functional.silu(gate.float())).to(hidden.dtype),)
 
 
 @contextmanager

@@ -1,5 +1,5 @@
 # mypy: allow-untyped-defs
-"""The Triton kernel that passes a delta net's states along a forest. batched_delta.py gives its plain form.
+"""The Triton kernel that passes a delta net's states along a forest, in 16 bits. batched_delta.py gives its plain form.
 
 A program takes one tree, one head and some of the value's columns, and visits that tree's chunks in turn.
 """
@@ -8,16 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_COLUMNS, _MIN_SIDE = 32, 16  # the latter is the least that Triton multiplies
+_SIDE = 16  # the least that Triton multiplies
+# Four warps would take Hopper's warp-group products, which Triton 3.6 miscompiles here: in some processes the results
+# are wrong. With more stages, a state could be read ahead of the write that it depends on.
+_OPTIONS = {"num_warps": 2, "num_stages": 1}
 
 
 def launch(plan: list[Tensor], backward: bool, *tensors: Tensor) -> None:
     """The tensors are contiguous: finals, firsts, corrections, held, written and kept."""
     (chunks, heads, keys, values), tokens = tensors[1].shape, tensors[2].shape[2]
-    rows = max(triton.next_power_of_2(keys), _MIN_SIDE)
-    grid = (chunks, heads, triton.cdiv(values, _COLUMNS))
-    # With more stages, a state could be read ahead of the write that it depends on.
-    _walk[grid](*plan, *tensors, backward, heads, tokens, keys, values, rows, _COLUMNS, num_stages=1)
+    rows, grid = max(triton.next_power_of_2(keys), _SIDE), (chunks, heads, triton.cdiv(values, _SIDE))
+    _walk[grid](*plan, *tensors, backward, heads, tokens, keys, values, rows, _SIDE, **_OPTIONS)
 
 
 @triton.jit
@@ -57,15 +58,15 @@ def _walk(
         given, keeps = tl.load(own, is_own, 0.0), tl.load(kept + index)
         if backward:
             state = tl.load(final, is_state, 0.0)
-            result = (given + tl.dot(writes, state.to(dtype), input_precision="ieee")).to(dtype)
-            passed = keeps * state - tl.dot(tl.trans(holds), result, input_precision="ieee")
+            result = (given + tl.dot(writes, state.to(dtype))).to(dtype)
+            passed = keeps * state - tl.dot(tl.trans(holds), result)
             passed += tl.load(first, is_state, 0.0) + tl.load(above, is_state & (parent > 0), 0.0)
             tl.debug_barrier()
             tl.store(above, passed, is_state & (parent > 0))
         else:
             state = tl.load(above, is_state, 0.0)
-            result = (given - tl.dot(holds, state.to(dtype), input_precision="ieee")).to(dtype)
-            passed = keeps * state + tl.dot(tl.trans(writes), result, input_precision="ieee")
+            result = (given - tl.dot(holds, state.to(dtype))).to(dtype)
+            passed = keeps * state + tl.dot(tl.trans(writes), result)
             tl.debug_barrier()
             tl.store(first, state.to(dtype), is_state)
             tl.store(final, passed, is_state)

@@ -96,7 +96,7 @@ def downcasting_norm(layer: Any, hidden: Tensor, added: Tensor | None = None, *,
 
 
 def _fused_gated_norm(layer: Any, hidden: Tensor, gate: Tensor) -> Tensor:
-    return fused.Gate.apply(gate, _fused_norm(layer, hidden), True)
+    return fused.gated_norm(hidden, gate, layer.weight, _epsilon(layer))
 
 
 def fused_feed_forward(layer: Any, hidden: Tensor) -> Tensor:

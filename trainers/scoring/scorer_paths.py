@@ -93,7 +93,9 @@ def rotary_calls(setup: ScorerSetup) -> set[rotary.RotationCall]:
 
 
 def can_fuse_mixers(setup: ScorerSetup) -> bool:
-    return setup.on_gpu and setup.scorer.packed and any(map(passes_state, setup.scorer.body.modules()))
+    scorer = setup.scorer
+    is_fast = setup.on_gpu and scorer.packed and has_flash(scorer.model.device, setup.precision)
+    return is_fast and any(map(passes_state, scorer.body.modules()))
 
 
 def install_mixers(setup: ScorerSetup) -> Undo:

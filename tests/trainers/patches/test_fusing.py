@@ -119,7 +119,7 @@ def test_fused_layers_give_a_plain_passs_scores_and_gradients(family, weights, l
     assert_near_plain_pass(scorer, plain, family, weights)
     assert "The fused" not in caplog.text
     norms = sum("RMSNorm" in type(layer).__name__ for layer in model.modules())
-    assert steps_run.count("_norm") >= 2 * norms and "_gate_to_inputs" in steps_run
+    assert steps_run.count("_norm") + steps_run.count("_gated_norm") >= 2 * norms and "_gate_to_inputs" in steps_run
     assert ("_rotated" in steps_run) == scorer.packed
 
 

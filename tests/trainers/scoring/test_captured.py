@@ -24,7 +24,7 @@ from tests.trainers.scoring.test_scoring import plain_scores
 from trainers.distributed.ranks import join_ranks
 from trainers.kernels import batched_delta, compiling
 from trainers.models.token_rows import delta_of, train_rows
-from trainers.scoring import captured
+from trainers.scoring import captured, scorer_paths
 from trainers.scoring.executor import Executor
 
 
@@ -55,6 +55,7 @@ def all_gradients(model):
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "llama4_text", "qwen3_5_text", "lfm2"])
 def test_padded_passes_give_a_plain_passs_scores_and_gradients(family, monkeypatch):
     stand_in_for_a_gpu(monkeypatch)
+    monkeypatch.setattr(scorer_paths, "has_flash", lambda *_: True)  # so that the comparison can be in fp32
     scorer, plain, captures = packed(build(family)), build(family), []
     install(scorer, "The fused state passing")
     body = captured.CapturedBody(scorer, lambda work: captures.append(work) or work)
@@ -86,7 +87,7 @@ def test_a_kernel_that_loses_the_states_at_a_branch_is_not_used(monkeypatch, cap
 
     stand_in_for_a_gpu(monkeypatch)
     monkeypatch.setattr(batched_delta, "walk_trees", along_the_row)
-    install(scorer := packed(build("qwen3_5_text")), "The fused state passing")
+    install(scorer := packed(build("qwen3_5_text"), torch.bfloat16), "The fused state passing")
     assert not scorer.fused_mixers and "The fused state passing is not used: it differs" in caplog.text
 
 
