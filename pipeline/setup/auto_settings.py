@@ -19,7 +19,7 @@ from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.setup.memory import DataProfile, WorkloadBuilder, workload_builder
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
-from trainers.memory.choice import choose
+from trainers.memory.choice import decide
 from trainers.models.files import policy_files, run_context
 from trainers.models.structure import has_experts, width_of
 from trainers.models.vocabulary import Vocabulary
@@ -141,7 +141,8 @@ def _longest_that_fits(config: Config, make_workload: WorkloadBuilder, shorter: 
     for length in (config.data.max_length, *shorter):
         data = replace(config.data, max_length=length)
         workload = replace(full, config=replace(config, data=data), lengths=full.lengths.cut(data))
-        if workload.of_steps(choose(workload, workload.of_steps)).peak <= workload.device.memory:
+        decisions = decide(workload)
+        if workload.of_steps(decisions.steps, decisions.graphs).peak <= workload.device.memory:
             return length
     return None
 

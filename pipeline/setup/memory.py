@@ -15,7 +15,7 @@ from pipeline.runs.summary import Memory
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import Schedule, lengths_of, round_examples, total_steps
 from trainers.memory.advice import advise
-from trainers.memory.choice import checkpointings, choose, memory_settings
+from trainers.memory.choice import checkpointings, estimate_run, memory_settings
 from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
 from trainers.memory.estimate import SamplingBatch, Workload
 from trainers.memory.lengths import Lengths
@@ -93,7 +93,8 @@ class WorkloadBuilder:
         # A sharded run on a fixed dataset generates no example completions.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else not config.shards
         sampling = profile.sampling if samples_here else []
-        return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
+        workload = Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
+        return replace(workload, in_fp16=self._precision(config, policy_files(config)) == torch.float16)
 
     def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
         if self.torch_device is None:  # any device would do, as the precision is then given
@@ -141,7 +142,7 @@ def require_memory(run: Run, profile: DataProfile) -> None:
         workload, device = make_workload(run.config), make_workload.device
     except Exception:  # loading reports a real fault, and remote code may only fail on the meta device
         return
-    estimate = workload.estimate(choose(workload, workload.of_steps))
+    estimate = estimate_run(workload)
     if warning := host_warning(device, estimate.host):
         log.warning(warning)
     floor = workload.floor(checkpointings(run.config, device.kind)[-1])
@@ -160,7 +161,7 @@ def require_memory(run: Run, profile: DataProfile) -> None:
 def _fits_without_lora(config: Config, make_workload: WorkloadBuilder) -> bool:
     """Whether full fine-tuning would fit in half the memory. That saves the half second of building adapters."""
     workload = make_workload(replace(config, model=replace(config.model, lora=Lora(), quantization="none")))
-    estimate, device = workload.estimate(choose(workload, workload.of_steps)), make_workload.device
+    estimate, device = estimate_run(workload), make_workload.device
     return 2 * estimate.peak <= device.memory and not host_warning(device, estimate.host)
 
 

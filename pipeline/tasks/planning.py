@@ -17,7 +17,7 @@ from pipeline.setup.fork import Fork
 from pipeline.setup.memory import DataProfile, host_warning, workload_builder
 from pipeline.setup.schedule import total_steps
 from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
-from trainers.memory.choice import choose
+from trainers.memory.choice import decide
 from trainers.memory.devices import gigabytes
 from trainers.memory.estimate import OVERHEAD, Estimate, MemorySetting, Workload
 from trainers.memory.lengths import Lengths
@@ -30,8 +30,8 @@ def plan(run: Run) -> None:
     profile, assumed = _data_profile(run)
     sizer = workload_builder(run, profile)
     workload = sizer(run.config)
-    setting = choose(workload, workload.of_steps)
-    estimate, device = workload.estimate(setting), workload.device
+    decisions = decide(workload)
+    estimate, device, setting = workload.estimate(decisions), workload.device, decisions.steps
     fits, marginal = bool(estimate.peak <= device.memory), is_marginal(estimate.peak, device.memory)
     advice = advise(workload, sizer) if marginal or not fits else None
     run.start()

@@ -10,7 +10,7 @@ from typing import Any
 
 from conf.schema import Config
 from data.errors import UserError
-from trainers.memory.choice import choose
+from trainers.memory.choice import estimate_run
 from trainers.memory.estimate import Workload
 
 Changes = dict[str, Any]  # by the config's dotted keys
@@ -48,8 +48,7 @@ def _first_within(workload: Workload, workload_of: WorkloadOf, memory: float) ->
 
     def peak(changes: Changes) -> float:
         with suppress(UserError):  # for example, a LoRA rank that differs from the saved adapter's
-            changed = _changed(workload, changes, workload_of)
-            return changed.estimate(choose(changed, changed.of_steps)).peak
+            return estimate_run(_changed(workload, changes, workload_of)).peak
         return float("inf")
 
     free = _keeping_the_result(workload)

@@ -1,16 +1,66 @@
-"""Choosing the fastest micro-batch and checkpointing that fit."""
+"""Choosing the fastest ways to train, score and sample that fit by the estimate."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from conf.schema import Config
 from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing
-from trainers.memory.estimate import Estimate, MemorySetting, Workload
+from trainers.memory.estimate import Decisions, Estimate, MemorySetting, SamplingBudget, Workload
+from trainers.runtime.memory import is_low_memory
 
 CPU_TOKENS = (768, 384, 192)  # matrix products are hardly faster with more
 GPU_TOKENS = (8192, 4096, 2048, 1024)
 _LAST_RESORT = (512, 256, 128)  # so few tokens leave a GPU idle, which costs more than checkpointing does
 _SPARE = 0.1  # of the memory, for the estimate's error
 _ALIKE = 1.02
+_GRAPHS_SHARE = {False: 0.8, True: 0.45}  # of the free memory, by whether the run samples, which may take half
+
+
+def decide(workload: Workload, setting: MemorySetting | None = None) -> Decisions:
+    """All of a run's decisions, around the given setting for its steps or else the fastest that fits."""
+    setting = setting or for_steps(workload)
+    return Decisions(setting, for_scoring(workload, setting), captures(workload, setting), sampling_budget(workload))
+
+
+def estimate_run(workload: Workload) -> Estimate:
+    return workload.estimate(decide(workload))
+
+
+def for_steps(workload: Workload) -> MemorySetting:
+    return choose(workload, lambda setting: workload.of_steps(setting, captures(workload, setting)))
+
+
+def for_scoring(workload: Workload, setting: MemorySetting) -> MemorySetting:
+    """The setting before any step. Without a backward pass, it takes twice the tokens to keep a GPU busy."""
+    larger, config = replace(setting, micro_tokens=2 * setting.micro_tokens), workload.config
+    is_free = workload.device.kind == "cuda" and not (config.train.micro_tokens or config.mode.is_online)
+    return larger if is_free and 2 * workload.of_scoring(larger).peak <= workload.device.memory else setting
+
+
+def captures(workload: Workload, setting: MemorySetting) -> bool:
+    """Whether training has room for CUDA graphs, whose memory stays taken during evaluation and sampling."""
+    mode = workload.config.mode
+    capturable = _seems_capturable(workload) if workload.capturable is None else workload.capturable
+    if not capturable or workload.sharded or setting.checkpointing.blocks or mode.router_weight:
+        return False
+    return workload.with_graphs(setting) <= _GRAPHS_SHARE[mode.is_online] * workload.free_in_steps
+
+
+def _seems_capturable(workload: Workload) -> bool:
+    """What `can_capture` would probably say of the loaded model."""
+    model = workload.model
+    has_kernel = workload.device.kind == "cuda" and model.packed and model.precision == 2 and not model.eager_attention
+    passes_states = all(block.passes_state for block in model.blocks if block.convolved)
+    return has_kernel and passes_states and workload.config.train.optimizer != "adamw_bf16"
+
+
+def sampling_budget(workload: Workload) -> SamplingBudget:
+    """Half of the memory that the run leaves free. A copy of the weights may take up to half of that."""
+    config, room, copy = workload.config, workload.free_in_sampling / 2, workload.weight_copy
+    is_faster = workload.device.kind == "cpu" or bool(config.model.lora.rank)
+    is_faithful = not (workload.model.quantized or workload.in_fp16)  # fp16 would round an adapter's small changes away
+    copies = is_faster and is_faithful and not is_low_memory(config) and 2 * copy <= room
+    return SamplingBudget(max(1, int((room - copies * copy) / workload.budget_token)), copies)
 
 
 def checkpointings(config: Config, device: str) -> list[Checkpointing]:

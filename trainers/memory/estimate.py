@@ -25,7 +25,6 @@ _PERSISTENT = ("weights", "gradients", "optimizer", "reference", "reward model",
 _FP32 = 4
 _PIECE_BYTES = 24  # the lean optimizers' temporaries, per element of the piece that is being updated
 _GRAPHS_PADDING = 1.1
-_GRAPHS_SHARE = {False: 0.8, True: 0.45}  # of the free memory, by whether the run samples, which may take half
 MAX_ROWS = 256  # completions in one pass of the sampler, each of which needs logits over the whole vocabulary
 PREFILL_TOKENS = {"cpu": 2048, "gpu": 16384}  # a pass of the sampler admits no further prompt beyond these
 STATE_TOKENS = 512  # a completion's recurrent states are budgeted as the KV cache of this many tokens
@@ -61,6 +60,16 @@ class SamplingBudget:
 
 
 @dataclass(frozen=True)
+class Decisions:
+    """How a run uses its memory. trainers/memory/choice.py makes them."""
+
+    steps: MemorySetting
+    scoring: MemorySetting  # before any step
+    graphs: bool  # whether training runs as CUDA graphs
+    sampling: SamplingBudget
+
+
+@dataclass(frozen=True)
 class Estimate:
     phases: dict[str, Parts]  # on one rank's device
     host: float  # the peak on a GPU's host, from saving the model or from offloading
@@ -86,7 +95,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Workload:
-    """Everything that a run's memory depends on, except its memory setting."""
+    """Everything that a run's memory depends on, except its decisions."""
 
     config: Config
     model: ModelShape
@@ -97,64 +106,52 @@ class Workload:
     reference: float = 0  # the bytes of a separately loaded reference
     reward: float = 0  # the bytes of the reward models
     capturable: bool | None = None  # whether a loaded model's passes can be CUDA graphs; None guesses from the shape
+    in_fp16: bool = False
 
     @property
     def sharded(self) -> bool:
         return self.config.shards and self.device.ranks > 1
 
-    def estimate(self, setting: MemorySetting) -> Estimate:
+    def estimate(self, decisions: Decisions) -> Estimate:
         """Every phase of the run."""
-        resident = self._between_steps
+        resident, setting = self._between_steps, decisions.steps
         phases = {
             "loading": self._loading(),
-            "scoring": self._scoring(self.for_scoring(setting)) | resident,
-            "steps": self._steps(setting),
+            "scoring": self._scoring(decisions.scoring) | resident,
+            "steps": self._steps(setting, decisions.graphs),
         }
         # An online run holds the reference beside the policy. Any other run frees it before the policy loads.
         beside = self.reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
         phases["scoring"]["reference"] = self._per_rank(beside)
         if self.sampling_batches:
-            phases["sampling"] = max(map(self._sampling, self.sampling_batches), key=_total) | resident
+            each = (self._sampling(batch, decisions.sampling) for batch in self.sampling_batches)
+            phases["sampling"] = max(each, key=_total) | resident
         if self.device.kind == "cpu":
             phases["saving"] = self._saving()
             phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         elif self.reward:
             phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | resident
-        if self.config.mode.samples_each_step and self.captures(setting):
+        if self.config.mode.samples_each_step and decisions.graphs:
             for name in phases.keys() & {"sampling", "rewards"}:
                 phases[name]["CUDA graphs"] = self._graphs(setting)
         host = max(self.offloaded(setting) * self.device.neighbours, self._saved, self._to_save)
         return Estimate({name: self._with_overhead(parts) for name, parts in phases.items()}, host + self.reward)
 
-    def of_steps(self, setting: MemorySetting) -> Estimate:
-        return Estimate({"steps": self._with_overhead(self._steps(setting))}, self.offloaded(setting))
+    def of_steps(self, setting: MemorySetting, graphs: bool = False) -> Estimate:
+        return Estimate({"steps": self._with_overhead(self._steps(setting, graphs))}, self.offloaded(setting))
 
     def of_scoring(self, setting: MemorySetting) -> Estimate:
         return Estimate({"scoring": self._with_overhead(self._scoring(setting))}, 0)
 
-    def for_scoring(self, setting: MemorySetting) -> MemorySetting:
-        """The setting before any step. Without a backward pass, it takes twice the tokens to keep a GPU busy."""
-        larger, config = replace(setting, micro_tokens=2 * setting.micro_tokens), self.config
-        is_free = self.device.kind == "cuda" and not (config.train.micro_tokens or config.mode.is_online)
-        return larger if is_free and 2 * self.of_scoring(larger).peak <= self.device.memory else setting
-
-    def captures(self, setting: MemorySetting) -> bool:
-        """Whether training has room for CUDA graphs, whose memory stays taken during evaluation and sampling."""
-        config, device = self.config, self.device
-        capturable = self._seems_capturable if self.capturable is None else self.capturable
-        if not capturable or self.sharded or setting.checkpointing.blocks or config.mode.router_weight:
-            return False
-        held = _PROCESS["cuda"] + self._weights + self._optimizer + self._kept_reference + self.reward
-        head = self._pass(setting, self._step_load(setting)).training()["output head"]
-        return self._graphs(setting) + head <= _GRAPHS_SHARE[config.mode.is_online] * (device.memory - held)
-
     @property
-    def _seems_capturable(self) -> bool:
-        """What `can_capture` would probably say of the loaded model."""
-        model = self.model
-        has_kernel = self.device.kind == "cuda" and model.packed and model.precision == 2 and not model.eager_attention
-        passes_states = all(block.passes_state for block in model.blocks if block.convolved)
-        return has_kernel and passes_states and self.config.train.optimizer != "adamw_bf16"
+    def free_in_steps(self) -> float:
+        """What is left for gradients and activations, with room for the reward models."""
+        held = self._weights + self._optimizer + self._kept_reference + self.reward
+        return self.device.memory - _PROCESS[self.device.kind] - held
+
+    def with_graphs(self, setting: MemorySetting) -> float:
+        """What a step with CUDA graphs takes of `free_in_steps`."""
+        return self._graphs(setting) + self._pass(setting, self._step_load(setting)).training()["output head"]
 
     def _graphs(self, setting: MemorySetting) -> float:
         """The gradients, and the body's activations with their padding."""
@@ -264,12 +261,12 @@ class Workload:
         copies = self._sampled_weights if keeps_casts and self._has_cast_weights else self._gathered(training=False)
         return {"weights": self._weights, "copies": copies} | self._pass(setting, load).scoring()
 
-    def _steps(self, setting: MemorySetting) -> Parts:
+    def _steps(self, setting: MemorySetting, graphs: bool) -> Parts:
         """The larger of a step's two peaks: its backward pass, and its update."""
         model, load = self.model, self._step_load(setting)
         gradients = self._per_rank(sum(model.trained) * _FP32 if self.sharded else model.trained_bytes)
-        captures = self.captures(setting)  # graphs reduce their gradients in place
-        buckets = model.trained_bytes if self.device.ranks > 1 and not (self.sharded or captures) else 0
+        # With graphs, the gradients are reduced in place.
+        buckets = model.trained_bytes if self.device.ranks > 1 and not (self.sharded or graphs) else 0
         temporary = self._pass(setting, load).training()
         piece = _PIECE_BYTES * PIECE["cpu" if self.device.kind == "cpu" else "gpu"]
         piece *= self.config.train.optimizer != "adamw"
@@ -278,7 +275,7 @@ class Workload:
         backward = update | {"copies": self._gathered(training=True)} | temporary
         if self.steps == 1:  # the first update creates the moments
             backward["optimizer"] = 0
-        if captures:
+        if graphs:
             backward["activations"] = self._graphs(setting) - gradients
         elif self.device.ranks == 1 and self._rank_tokens() <= load.tokens and not setting.checkpointing.blocks:
             # If a step has one micro-batch, each block's gradient replaces its activations.
@@ -286,18 +283,20 @@ class Workload:
             backward["activations"] = max(0, temporary["activations"] - of_blocks)
         return max(backward, update | {"copies": piece}, key=_total)
 
-    def sampling_budget(self) -> SamplingBudget:
-        """Half of the memory that the run leaves free. A copy of the weights may take up to half of that."""
-        model, device = self.model, self.device
+    @property
+    def free_in_sampling(self) -> float:
+        """What is left for the KV cache and for a copy of the weights."""
+        device = self.device
         held = self._weights + _total(self._between_steps) + self._sampled_weights + self._logits(MAX_ROWS)
         held += self.reward if device.kind == "cpu" else 0
-        room = max(0, device.memory - _PROCESS[device.kind] - held) / 2
-        is_faster = device.kind == "cpu" or bool(self.config.model.lora.rank)
-        copies = is_faster and not is_low_memory(self.config) and not model.quantized and 2 * self._weight_copy <= room
-        per_token = max(self._cached_token, self._recurrent_states / STATE_TOKENS, 1)
-        if not model.packed:  # `generate` reads all its prompts in one pass
-            per_token += self._prefill(1, 1)["activations"]
-        return SamplingBudget(max(1, int((room - copies * self._weight_copy) / per_token)), copies)
+        return max(0, device.memory - _PROCESS[device.kind] - held)
+
+    @property
+    def budget_token(self) -> float:
+        """The bytes of one token of a `SamplingBudget`."""
+        cached = max(self._cached_token, self._recurrent_states / STATE_TOKENS, 1)
+        # `generate` reads all its prompts in one pass.
+        return cached if self.model.packed else cached + self._prefill(1, 1)["activations"]
 
     @property
     def _cached_token(self) -> int:
@@ -309,7 +308,7 @@ class Workload:
         return sum(block.state for block in self.model.blocks) * _FP32
 
     @property
-    def _weight_copy(self) -> int:
+    def weight_copy(self) -> int:
         model = self.model
         head = model.vocabulary * model.width * (self.device.kind == "cpu")
         return (sum(block.weights for block in model.blocks) + head) * model.precision
@@ -332,13 +331,13 @@ class Workload:
         load = Lengths.alike(tokens, 0, 1, prompts).load(min(prompts * tokens, most), self.model.packed)
         return Pass(replace(self.model, vocabulary=0), load, self.device.kind, Checkpointing(), False).scoring()
 
-    def _sampling(self, batch: SamplingBatch) -> Parts:
-        sampling, budget = self.config.sampling, self.sampling_budget()
+    def _sampling(self, batch: SamplingBatch, budget: SamplingBudget) -> Parts:
+        sampling = self.config.sampling
         tokens = batch.prompt_tokens + batch.completions * sampling.max_new_tokens
         most = min((sampling.batch_tokens or budget.tokens) // tokens, MAX_ROWS // batch.completions)
         slots = max(1, min(most, math.ceil(batch.prompts / self.device.ranks)))
         cache = slots * (tokens * self._cached_token + batch.completions * self._recurrent_states)
-        copies = self._sampled_weights + budget.copies_weights * self._weight_copy
+        copies = self._sampled_weights + budget.copies_weights * self.weight_copy
         parts = {"weights": self._weights, "copies": copies, "keys and values": cache}
         return (
             parts | self._prefill(slots, batch.prompt_tokens) | {"output head": self._logits(slots * batch.completions)}

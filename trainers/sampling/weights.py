@@ -33,7 +33,7 @@ def sampling_weights(scorer: Scorer) -> Iterator[None]:
     if type(head := model.get_output_embeddings()) is nn.Linear and "forward" not in vars(head):
         layers.append(head)
     with ExitStack() as patches:
-        for layer in layers if scorer.precision != torch.float16 else ():  # it would round small changes away
+        for layer in layers:
             if prepacks or is_plain_lora(layer):
                 multiply = _product(layer, scorer.precision, rng, prepacks)
                 forward = partial(_forward, multiply, scorer.precision, layer.forward)

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import torch
+
 from conf.schema import Config
 from trainers.distributed.ranks import Ranks
-from trainers.memory.choice import checkpointings, choose, memory_settings
+from trainers.memory import choice
 from trainers.memory.devices import this_device
 from trainers.memory.estimate import Estimate, MemorySetting, SamplingBudget, Workload
 from trainers.memory.lengths import Lengths
@@ -19,9 +21,9 @@ _MANY_EXAMPLES = 8192  # examples: enough to fill any micro-batch
 def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: bool) -> Executor:
     """An executor that can score the longest pair that the config allows. `fit_to_steps` prepares it for training."""
     workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 2, _MANY_EXAMPLES), 0)
-    setting = _agreed(workload, choose(workload, workload.of_scoring), ranks)
-    setting = min(ranks.gather(workload.for_scoring(setting)), key=lambda each: each.micro_tokens)
-    executor = Executor(scorer, ranks, setting.micro_tokens, checkpointings(config, workload.device.kind))
+    setting = _agreed(workload, choice.choose(workload, workload.of_scoring), ranks)
+    setting = min(ranks.gather(choice.for_scoring(workload, setting)), key=lambda each: each.micro_tokens)
+    executor = Executor(scorer, ranks, setting.micro_tokens, choice.checkpointings(config, workload.device.kind))
     if trains or setting.checkpointing.tile:
         executor.use(setting)
     return executor
@@ -32,24 +34,24 @@ def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: in
     scorer, ranks = executor.scorer, executor.ranks
     workload = _workload(scorer, config, ranks, lengths, steps)
     workload = replace(workload, reward=reward_bytes, capturable=can_capture(scorer))
-    executor.use(_agreed(workload, choose(workload, workload.of_steps), ranks))
-    executor.may_capture = all(ranks.gather(workload.captures(executor.memory_setting)))
-    return replace(workload, capturable=executor.may_capture).of_steps(executor.memory_setting)
+    executor.use(_agreed(workload, choice.for_steps(workload), ranks))
+    executor.may_capture = all(ranks.gather(choice.captures(workload, executor.memory_setting)))
+    return workload.of_steps(executor.memory_setting, executor.may_capture)
 
 
 def sampling_budget(scorer: Scorer, config: Config, ranks: Ranks, reward_bytes: int = 0) -> SamplingBudget:
     workload = _workload(scorer, config, ranks, Lengths.at_most(config.data, 1, 1), 0)
-    return replace(workload, reward=reward_bytes).sampling_budget()
+    return choice.sampling_budget(replace(workload, reward=reward_bytes))
 
 
 def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, steps: int) -> Workload:
     device = this_device(ranks.device, ranks.size)
     shape = ModelShape.of(scorer.model, scorer.precision, device.kind)
     probed = replace(shape, packed=scorer.packed, tiled_head=bool(scorer.logits))
-    return Workload(config, probed, device, lengths, steps)
+    return Workload(config, probed, device, lengths, steps, in_fp16=scorer.precision == torch.float16)
 
 
 def _agreed(workload: Workload, setting: MemorySetting, ranks: Ranks) -> MemorySetting:
     """The choice of the rank with the least free memory, because all ranks must make the same passes."""
-    order = list(memory_settings(workload.config, workload.device.kind))
+    order = list(choice.memory_settings(workload.config, workload.device.kind))
     return order[max(ranks.gather(order.index(setting)))]

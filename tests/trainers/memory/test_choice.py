@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from conf.schema import Config
 from tests.support import configure
-from trainers.memory.choice import choose, memory_settings
+from trainers.memory.choice import choose, decide, memory_settings
 from trainers.memory.devices import named_gpus
 from trainers.memory.estimate import MemorySetting, Workload
 from trainers.memory.lengths import Lengths
@@ -62,12 +62,17 @@ def workload_of(*settings, family="llama", gpus=1, gb=80, **fields):
     ],
 )
 def test_cuda_graphs_are_used_on_gpus_that_have_room_for_them(settings, fields, captures):
-    workload = workload_of(*settings, **fields)
-    assert workload.captures(choose(workload, workload.of_steps)) == captures
+    assert decide(workload_of(*settings, **fields)).graphs == captures
 
 
 def test_ddp_holds_a_second_copy_of_the_gradients_only_without_graphs():
-    setting, trained = MemorySetting(8192), shape_of("llama").trained_bytes
-    for capturable, copies in ((True, 1), (False, 2)):
-        workload = workload_of("parallel=ddp", gpus=2, capturable=capturable)
-        assert workload.of_steps(setting).parts["gradients"] == copies * trained
+    workload, trained = workload_of("parallel=ddp", gpus=2), shape_of("llama").trained_bytes
+    found = [workload.of_steps(MemorySetting(8192), graphs).parts["gradients"] for graphs in (True, False)]
+    assert found == [trained, 2 * trained]
+
+
+def test_in_fp16_lora_is_not_merged_for_sampling_and_the_cache_gets_that_memory():
+    bf16, fp16 = (decide(workload_of("model.lora.rank=8", in_fp16=each)).sampling for each in (False, True))
+    assert (bf16.copies_weights, fp16.copies_weights) == (True, False)
+    # A block has 13 matrices' worth of 1,024 x 1,024 weights, and caches 2 x 1,024 numbers for a token.
+    assert fp16.tokens - bf16.tokens == pytest.approx(13 * 1024 * 1024 / 2048, abs=1)
