@@ -122,7 +122,9 @@ def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
     columns["status"] = [run.summary.status for run in runs]
     columns |= {name: [job.get(name) for job in metrics] for name in names if any(name in job for job in metrics)}
     if runs and all(run.summary.plan for run in runs):
-        columns |= {name: [(run.summary.plan or {}).get(name) for run in runs] for name in ("peak_gb", "fits")}
+        plans = [run.summary.plan or {} for run in runs]
+        times = ("step_seconds", "run_seconds") if any(plan.get("step_seconds") for plan in plans) else ()
+        columns |= {name: [plan.get(name) for plan in plans] for name in ("peak_gb", "fits", *times)}
     marks, note = _winners(runs, ranking) if ranking else ({}, "")
     return Table.of_columns(title, columns | _best_columns(runs) | marks, note)
 

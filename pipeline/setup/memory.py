@@ -18,9 +18,10 @@ from trainers.memory.advice import advise
 from trainers.memory.choice import checkpointings, estimate_run, memory_settings
 from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
 from trainers.memory.estimate import SamplingBatch, Workload
+from trainers.memory.gpus import named_gpu
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
-from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision
+from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, trained_dtype
 from trainers.models.files import ModelFiles, policy_files, reference_files
 from trainers.models.vocabulary import Vocabulary
 from trainers.scoring.budget import fit_to_steps
@@ -79,7 +80,7 @@ class WorkloadBuilder:
 
     profile: DataProfile
     device: Device
-    torch_device: torch.device | None  # it decides `train.precision=auto`; None stands for a GPU with bf16
+    torch_device: torch.device | None  # it decides `train.precision=auto`; None stands for the GPU of `device`
     version: int = BUILD_VERSION
     pinned: str | None = None  # the precision that a resumed run has used so far
     _shapes: dict[str, ModelShape] = field(default_factory=dict)
@@ -89,23 +90,26 @@ class WorkloadBuilder:
         reference = 0.0
         if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
-        reward = reward_bytes(config, self._precision(config))
+        reward = reward_bytes(config, self.precision(config))
         # A sharded run on a fixed dataset generates no example completions.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else not config.shards
         sampling = profile.sampling if samples_here else []
         workload = Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
-        return replace(workload, in_fp16=self._precision(config, policy_files(config)) == torch.float16)
+        return replace(workload, in_fp16=self.precision(config, policy_files(config)) == torch.float16)
 
-    def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
-        if self.torch_device is None:  # any device would do, as the precision is then given
-            return compute_precision(config, torch.device("cpu"), files, pinned="bf16")
-        return compute_precision(config, self.torch_device, files, self.pinned if files else None)
+    def precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
+        if self.torch_device is not None:
+            return compute_precision(config, self.torch_device, files, self.pinned if files else None)
+        if config.train.precision == "bf16" and not self.device.is_ampere:
+            raise UserError(f"plan.gpu={config.plan.gpu} has no bf16 products. Set train.precision=auto.")
+        auto = "bf16" if self.device.is_ampere else "fp16" if trained_dtype(config) == torch.float32 else "fp32"
+        return compute_precision(config, torch.device("cpu"), files, auto)  # with that given, any device would do
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
         vocabulary = self.profile.vocabulary
         if files != policy_files(config):  # a reference may have a smaller vocabulary, which is then resized
             vocabulary = replace(vocabulary, size=1)
-        builder = ModelBuilder(config, files, vocabulary, lora, self._precision(config, files), self.version)
+        builder = ModelBuilder(config, files, vocabulary, lora, self.precision(config, files), self.version)
         key = repr((files, lora, config.model, config.parallel, config.train.optimizer, builder.precision))
         if key not in self._shapes:
             self._shapes[key] = ModelShape.unloaded(builder, self.device.kind)
@@ -126,6 +130,9 @@ def reward_bytes(config: Config, precision: torch.dtype) -> int:
 def workload_builder(run: Run, profile: DataProfile) -> WorkloadBuilder:
     """A builder for the GPUs that `task=plan` names, or else for this machine."""
     hardware = run.config.plan if run.config.task == "plan" else Hardware()
+    if hardware.gpu:
+        gpu = named_gpu(hardware.gpu)
+        return WorkloadBuilder(profile, named_gpus(hardware.gpus, hardware.gpu_gb or gpu.gb, gpu.is_ampere), None)
     if hardware.gpu_gb:
         return WorkloadBuilder(profile, named_gpus(hardware.gpus, hardware.gpu_gb), None)
     device = this_device(run.ranks.device, max(hardware.gpus, run.ranks.size))
@@ -149,7 +156,7 @@ def require_memory(run: Run, profile: DataProfile) -> None:
     if max(floor, estimate.peak) <= device.memory:
         return
     advice = advise(workload, make_workload)
-    remedy = "Name a smaller model, or add task=plan run_dir=null plan.gpu_gb=80 to see what GPUs it would take."
+    remedy = "Name a smaller model, or add task=plan run_dir=null plan.gpu=h100 to see what GPUs it would take."
     if advice:
         remedy = f"It would need {gigabytes(advice.peak)} with: {' '.join(advice.overrides)}"
     needs = f"about {gigabytes(estimate.peak)} of memory"

@@ -1,9 +1,10 @@
-"""`task=plan`: a run's peak memory, its steps and tokens, and what would make it fit. It needs no weights."""
+"""`task=plan`: a run's peak memory, its steps, tokens and time, and what would make it fit. It needs no weights."""
 
 import math
 from itertools import islice
 
 import numpy as np
+import torch
 
 from conf.schema import Config
 from data.errors import UserError, first_line
@@ -19,14 +20,18 @@ from pipeline.setup.schedule import total_steps
 from trainers.memory.advice import MARGIN, Advice, advise, is_marginal
 from trainers.memory.choice import decide
 from trainers.memory.devices import gigabytes
-from trainers.memory.estimate import OVERHEAD, Estimate, MemorySetting, Workload
+from trainers.memory.estimate import OVERHEAD, Decisions, Estimate, Workload
+from trainers.memory.gpus import Gpu, installed_gpu, named_gpu
 from trainers.memory.lengths import Lengths
+from trainers.models.builder import precision_name
 from trainers.models.files import check_context, policy_files
 from trainers.models.tiny import tiny_tokenizer
 from trainers.models.vocabulary import Vocabulary
+from trainers.training.timing import Timing, estimate_time
 
 
 def plan(run: Run) -> None:
+    gpu = _kind_of_gpu(run)
     profile, assumed = _data_profile(run)
     sizer = workload_builder(run, profile)
     workload = sizer(run.config)
@@ -34,10 +39,14 @@ def plan(run: Run) -> None:
     estimate, device, setting = workload.estimate(decisions), workload.device, decisions.steps
     fits, marginal = bool(estimate.peak <= device.memory), is_marginal(estimate.peak, device.memory)
     advice = advise(workload, sizer) if marginal or not fits else None
+    timing = estimate_time(workload, decisions, gpu) if gpu else None
+    precision = precision_name(sizer.precision(run.config, policy_files(run.config)))
     run.start()
     run.summary.plan = {
         "device": device.kind,
+        "gpu": gpu.title if gpu else None,
         "ranks": device.ranks,
+        "precision": precision,
         "memory_gb": _gb(device.memory),
         "peak_gb": _gb(estimate.peak),
         "tensors_gb": _gb(estimate.tensors),
@@ -47,8 +56,12 @@ def plan(run: Run) -> None:
         "phases": {name: _gb(sum(parts.values())) for name, parts in estimate.phases.items()},
         "micro_tokens": setting.micro_tokens,
         "checkpointing": str(setting.checkpointing),
+        "cuda_graphs": bool(decisions.graphs),
         "steps": profile.steps,
         "tokens": profile.tokens,
+        "step_seconds": round(timing.step_seconds, 5) if timing else None,
+        "step_parts": {name: round(seconds, 5) for name, seconds in timing.step.items()} if timing else None,
+        "run_seconds": round(timing.run_seconds, 3) if timing else None,
         "fits": fits,
         "marginal": marginal,
         "advice": advice.overrides if advice else [],
@@ -56,8 +69,21 @@ def plan(run: Run) -> None:
     }
     if assumed:
         say(assumed)
-    _show(workload, profile, setting, estimate)
+    _show(workload, profile, decisions, estimate, precision)
+    if gpu and timing:
+        _show_time(workload, gpu, timing)
     _show_verdict(workload, estimate, fits, advice)
+
+
+def _kind_of_gpu(run: Run) -> Gpu | None:
+    """The one that is named, or else this machine's if the plan is for that and knows it."""
+    hardware, device = run.config.plan, run.ranks.device
+    if hardware.gpu:
+        return named_gpu(hardware.gpu)
+    if hardware.gpu_gb or device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return installed_gpu(found.name, found.total_memory)
 
 
 def _gb(size: float) -> float:
@@ -109,23 +135,41 @@ def _training_rows(config: Config) -> int:
     return int(min(total, data.max_examples or total))
 
 
-def _show(workload: Workload, profile: DataProfile, setting: MemorySetting, estimate: Estimate) -> None:
-    phases, model = estimate.phases, workload.model
+def _show(workload: Workload, profile: DataProfile, decisions: Decisions, estimate: Estimate, precision: str) -> None:
+    phases, model, device, setting = estimate.phases, workload.model, workload.device, decisions.steps
     found = dict.fromkeys(name for parts in (estimate.parts, *phases.values()) for name in parts)
     names = sorted(found, key=lambda name: name == OVERHEAD)
     sizes = {name: [parts.get(name) for parts in phases.values()] for name in names}
     sizes["peak"] = [sum(parts.values()) for parts in phases.values()]
     rows = [[name, *(size and f"{size / 1e9:,.2f}" for size in row)] for name, row in sizes.items()]
-    show_table(f"Memory in GB{', on each rank' if workload.device.ranks > 1 else ''}", ["", *phases], rows)
+    show_table(f"Memory in GB{', on each rank' if device.ranks > 1 else ''}", ["", *phases], rows)
     say(f"\n{model.weights:,} weights, and {sum(model.trained):,} to train.")
     at_most = "At most " if workload.config.mode.is_online else ""
     largest = int(workload.lengths.tokens().max())
     say(
         f"{at_most}{profile.steps:,} steps, with {profile.tokens:,} tokens in all. The largest example has {largest:,}."
     )
-    say(f"Steps use micro-batches of {setting.micro_tokens:,} tokens and {setting.checkpointing}.")
-    if workload.device.kind == "cuda":
-        say(host_warning(workload.device, estimate.host) or f"The host needs {gigabytes(estimate.host)} of memory.")
+    how = f"{precision}{', CUDA graphs' * bool(decisions.graphs)}, micro-batches of {setting.micro_tokens:,} tokens"
+    say(f"Steps use {how} and {setting.checkpointing}.")
+    if device.ranks > device.neighbours:
+        say(f"The plan is for nodes of {device.neighbours} ranks.")
+    if device.kind == "cuda":
+        say(host_warning(device, estimate.host) or f"The host needs {gigabytes(estimate.host)} of memory.")
+
+
+def _show_time(workload: Workload, gpu: Gpu, timing: Timing) -> None:
+    step, run, config = _duration(timing.step_seconds), _duration(timing.run_seconds), workload.config
+    say(f"\nEstimated time on the {gpu.title}: {step} for a step, and {run} for the run.")
+    say(f"A step: {', '.join(f'{name} {seconds / timing.step_seconds:.0%}' for name, seconds in timing.step.items())}.")
+    served = "" if workload.sampling_batches else "the server's sampling, "
+    online = f"{served}rewards, " if config.mode.is_online else ""
+    say(f"That is from counts, not from a measurement. It leaves out loading, {online}evaluation and saving.")
+
+
+def _duration(seconds: float) -> str:
+    """To two digits, as an estimate has no more."""
+    unit, size = next((pair for pair in (("h", 3600), ("min", 60), ("s", 1)) if seconds >= pair[1]), ("ms", 1e-3))
+    return f"{float(f'{seconds / size:.2g}'):,g} {unit}"
 
 
 def _show_verdict(workload: Workload, estimate: Estimate, fits: bool, advice: Advice | None) -> None:
@@ -141,5 +185,5 @@ def _show_verdict(workload: Workload, estimate: Estimate, fits: bool, advice: Ad
         barely = ", which is marginal," if is_marginal(advice.peak, device.memory) else ""
         say(f"It would need {gigabytes(advice.peak)}{barely} with: {' '.join(advice.overrides)}")
     elif not fits:
-        larger = "larger GPUs with plan.gpu_gb" if workload.device.kind == "cuda" else "GPUs with plan.gpu_gb=80"
+        larger = "larger GPUs with plan.gpu_gb" if workload.device.kind == "cuda" else "GPUs with plan.gpu=h100"
         say(f"No settings make it fit. Name a smaller model, or plan for {larger}.")

@@ -24,6 +24,7 @@ class Pass:
     device: str
     checkpointing: Checkpointing
     casts_weights: bool  # whether autocast makes a copy of each matrix, which the backward pass needs
+    before_ampere: bool = False  # whether the GPU is that old. Its attention kernel has no grouped keys.
 
     def training(self) -> dict[str, float]:
         """The parts of the peak, which is either in the head, where the backward pass begins, or in a block."""
@@ -92,7 +93,8 @@ class Pass:
         if block.head_norms:
             queries += block.queries + block.keys / 2
         eager_attention = model.eager_attention or self.device == "mps"
-        keys = 2 * block.queries if eager_attention or (self.device == "cuda" and self._by_segments) else block.keys
+        repeats_keys = eager_attention or self.before_ampere or (self.device == "cuda" and self._by_segments)
+        keys = 2 * block.queries if repeats_keys else block.keys
         weights = load.cells * block.heads * (_FP32 + size) if eager_attention else 0
         return load.tokens * (norms + queries * size) + (load.tokens if is_short else load.keys) * keys * size + weights
 

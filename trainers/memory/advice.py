@@ -75,7 +75,7 @@ def _keeping_the_result(workload: Workload) -> Changes:
         changes["train.gradient_checkpointing"] = "auto"
     if workload.sampling_batches and config.sampling.batch_tokens:
         changes["sampling.batch_tokens"] = None
-    if workload.device.ranks > 1 and config.parallel == "ddp" and not workload.model.quantized:
+    if workload.shards < workload.device.ranks and not workload.model.quantized:
         changes["parallel"] = "fsdp"
     return changes
 
@@ -105,7 +105,8 @@ def _methods(workload: Workload) -> Iterator[Changes]:
         order = ["adamw", "adamw_8bit", "adamw_bf16"]
         has_8_bits = workload.device.kind != "mps" and find_spec("bitsandbytes")
         smaller = [name for name in order[order.index(config.train.optimizer) + 1 :] if has_8_bits or "8" not in name]
-        yield from (changes | {"train.optimizer": name} for name in smaller)
+        allowed = [name for name in smaller if (config.train.precision, name) != ("fp16", "adamw_bf16")]
+        yield from (changes | {"train.optimizer": name} for name in allowed)
         yield (changes := changes | {"model.lora.rank": _RANK})
     order = ["none", "int8", "nf4"]
     kinds = order[order.index(config.model.quantization) + 1 :]
@@ -122,6 +123,6 @@ def _changed(workload: Workload, changes: Changes, workload_of: WorkloadOf) -> W
         setattr(reduce(getattr, sections, config), name, value)
     return replace(
         workload_of(config),
-        device=replace(workload.device, ranks=changes.get("plan.gpus", workload.device.ranks)),
+        device=workload.device.with_ranks(changes["plan.gpus"]) if "plan.gpus" in changes else workload.device,
         lengths=workload.lengths.cut(config.data) if "data.max_length" in changes else workload.lengths,
     )

@@ -49,7 +49,7 @@ def captures(workload: Workload, setting: MemorySetting) -> bool:
 def _seems_capturable(workload: Workload) -> bool:
     """What `can_capture` would probably say of the loaded model."""
     model = workload.model
-    has_kernel = workload.device.kind == "cuda" and model.packed and model.precision == 2 and not model.eager_attention
+    has_kernel = workload.device.is_ampere and model.packed and model.precision == 2 and not model.eager_attention
     passes_states = all(block.passes_state for block in model.blocks if block.convolved)
     return has_kernel and passes_states and workload.config.train.optimizer != "adamw_bf16"
 

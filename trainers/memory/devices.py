@@ -1,16 +1,20 @@
 """How much memory a rank has: on this machine, or on GPUs that a plan names."""
 
+import math
 import os
 import platform
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
+from trainers.kernels.linear import is_ampere
+
+_NODE_GPUS = 8  # the most in one node, where a plan names the GPUs
 _MPS_CEILING = 1.7  # PyTorch's default, as a multiple of what Metal recommends
 
 
@@ -24,6 +28,12 @@ class Device:
     ranks: int = 1
     neighbours: int = 1  # the ranks that share the host's memory, this one included
     host: float | None = None  # this rank's part of the host's memory, if it is known
+    is_ampere: bool = False  # whether it is a GPU of that generation or a later one
+
+    def with_ranks(self, ranks: int) -> "Device":
+        """So many GPUs like this one, on the fewest nodes."""
+        nodes = math.ceil(ranks / max(_NODE_GPUS, self.neighbours))
+        return replace(self, ranks=ranks, neighbours=math.ceil(ranks / nodes))
 
     def __str__(self) -> str:
         name = {"cpu": "CPU", "cuda": "GPU", "mps": "Mac's GPU"}[self.kind]
@@ -36,8 +46,8 @@ def gigabytes(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e9:.2f} GB"
 
 
-def named_gpus(count: int, gb: float) -> Device:
-    return Device("cuda", gb * 1e9, gb * 1e9, count, count)
+def named_gpus(count: int, gb: float, is_ampere: bool = True) -> Device:
+    return Device("cuda", gb * 1e9, gb * 1e9, is_ampere=is_ampere).with_ranks(count)
 
 
 def this_device(device: torch.device, ranks: int) -> Device:
@@ -53,7 +63,8 @@ def this_device(device: torch.device, ranks: int) -> Device:
         # Windows' driver lends a GPU up to half of the host's memory, which is about what WSL sees.
         lends = platform.system() == "Windows" or "microsoft" in platform.release().lower()
         limit = memory + host * lends
-    return Device(device.type if device.type in ("cpu", "mps") else "cuda", memory, limit, ranks, neighbours, host)
+    kind = device.type if device.type in ("cpu", "mps") else "cuda"
+    return Device(kind, memory, limit, ranks, neighbours, host, is_ampere(device))
 
 
 def _swap() -> float:

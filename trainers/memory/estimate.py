@@ -19,6 +19,7 @@ Parts = dict[str, float]  # in bytes
 
 OVERHEAD = "process and allocator"
 _PROCESS = {"cpu": 0.6e9, "cuda": 0.8e9, "mps": 0.6e9}  # the libraries, or on a GPU their context and workspaces
+_NCCL = 1e9  # its kernels and buffers on each GPU, for one set of groups; assumed, not measured
 # Fragmentation, as a fraction of the temporary tensors. It is high only if the heap keeps all freed blocks.
 _SLACK, _HEAP_SLACK, _HEAP_SLACK_WITH_ADAPTERS = 0.1, 0.3, 0.8
 _PERSISTENT = ("weights", "gradients", "optimizer", "reference", "reward model", "files")
@@ -112,6 +113,13 @@ class Workload:
     def sharded(self) -> bool:
         return self.config.shards and self.device.ranks > 1
 
+    @property
+    def shards(self) -> int:
+        """The ranks that divide one copy of the weights."""
+        if not self.sharded:
+            return 1
+        return self.device.neighbours if self.config.parallel == "hsdp" else self.device.ranks
+
     def estimate(self, decisions: Decisions) -> Estimate:
         """Every phase of the run."""
         resident, setting = self._between_steps, decisions.steps
@@ -147,7 +155,7 @@ class Workload:
     def free_in_steps(self) -> float:
         """What is left for gradients and activations, with room for the reward models."""
         held = self._weights + self._optimizer + self._kept_reference + self.reward
-        return self.device.memory - _PROCESS[self.device.kind] - held
+        return self.device.memory - self._process - held
 
     def with_graphs(self, setting: MemorySetting) -> float:
         """What a step with CUDA graphs takes of `free_in_steps`."""
@@ -175,7 +183,13 @@ class Workload:
         return weights + max(self._per_rank(model.trained_bytes) + self._optimizer, kept)
 
     def _per_rank(self, whole: float) -> float:
-        return whole / self.device.ranks if self.sharded else whole
+        return whole / self.shards
+
+    @property
+    def _process(self) -> float:
+        device = self.device
+        groups = (self.shards > 1) + (device.ranks > self.shards)  # among the shards, and among the copies
+        return _PROCESS[device.kind] + _NCCL * groups * (device.kind == "cuda")
 
     @property
     def _weights(self) -> float:
@@ -220,7 +234,8 @@ class Workload:
 
     def _pass(self, setting: MemorySetting, load: PassSize) -> Pass:
         casts = self._has_cast_weights and not self.sharded
-        return Pass(self.model, load, self.device.kind, setting.checkpointing, casts)
+        before_ampere = self.device.kind == "cuda" and not self.device.is_ampere
+        return Pass(self.model, load, self.device.kind, setting.checkpointing, casts, before_ampere)
 
     def _rank_tokens(self) -> float:
         """One rank's tokens in the largest step."""
@@ -289,17 +304,17 @@ class Workload:
         device = self.device
         held = self._weights + _total(self._between_steps) + self._sampled_weights + self._logits(MAX_ROWS)
         held += self.reward if device.kind == "cpu" else 0
-        return max(0, device.memory - _PROCESS[device.kind] - held)
+        return max(0, device.memory - self._process - held)
 
     @property
     def budget_token(self) -> float:
         """The bytes of one token of a `SamplingBudget`."""
-        cached = max(self._cached_token, self._recurrent_states / STATE_TOKENS, 1)
+        cached = max(self.cached_token, self._recurrent_states / STATE_TOKENS, 1)
         # `generate` reads all its prompts in one pass.
         return cached if self.model.packed else cached + self._prefill(1, 1)["activations"]
 
     @property
-    def _cached_token(self) -> int:
+    def cached_token(self) -> int:
         size = self.model.precision if self.device.kind == "cuda" else _FP32
         return sum(block.keys for block in self.model.blocks) * size
 
@@ -331,12 +346,18 @@ class Workload:
         load = Lengths.alike(tokens, 0, 1, prompts).load(min(prompts * tokens, most), self.model.packed)
         return Pass(replace(self.model, vocabulary=0), load, self.device.kind, Checkpointing(), False).scoring()
 
+    def slots(self, batch: SamplingBatch, budget: SamplingBudget) -> int:
+        """The prompts of a batch that one rank samples from at once."""
+        tokens = self.config.sampling.batch_tokens or budget.tokens
+        most = min(tokens // self._group_tokens(batch), MAX_ROWS // batch.completions)
+        return max(1, min(most, math.ceil(batch.prompts / self.device.ranks)))
+
+    def _group_tokens(self, batch: SamplingBatch) -> int:
+        return batch.prompt_tokens + batch.completions * self.config.sampling.max_new_tokens
+
     def _sampling(self, batch: SamplingBatch, budget: SamplingBudget) -> Parts:
-        sampling = self.config.sampling
-        tokens = batch.prompt_tokens + batch.completions * sampling.max_new_tokens
-        most = min((sampling.batch_tokens or budget.tokens) // tokens, MAX_ROWS // batch.completions)
-        slots = max(1, min(most, math.ceil(batch.prompts / self.device.ranks)))
-        cache = slots * (tokens * self._cached_token + batch.completions * self._recurrent_states)
+        slots, tokens = self.slots(batch, budget), self._group_tokens(batch)
+        cache = slots * (tokens * self.cached_token + batch.completions * self._recurrent_states)
         copies = self._sampled_weights + budget.copies_weights * self.weight_copy
         parts = {"weights": self._weights, "copies": copies, "keys and values": cache}
         return (
@@ -355,5 +376,5 @@ class Workload:
         slack = _SLACK
         if self.device.kind == "cpu" and not is_low_memory(self.config):
             slack = _HEAP_SLACK_WITH_ADAPTERS if self.config.model.lora.rank else _HEAP_SLACK
-        overhead = _PROCESS[self.device.kind] + slack * temporary
+        overhead = self._process + slack * temporary
         return {name: size for name, size in parts.items() if size} | {OVERHEAD: overhead}

@@ -71,12 +71,20 @@ class Lengths:
 
     def load(self, budget: float, packed: bool) -> PassSize:
         """The largest example, and as many average ones beside it as the budget holds."""
+        columns = self._sizes(packed)
+        at = (tokens := columns[0]).argmax()
+        beside = max(0.0, budget - tokens[at]) / tokens.sum()
+        return PassSize(*(float(column[at] + beside * column.sum()) for column in columns))
+
+    def average(self, examples: float, packed: bool) -> PassSize:
+        return PassSize(*(float(examples * column.mean()) for column in self._sizes(packed)))
+
+    def _sizes(self, packed: bool) -> tuple[np.ndarray, ...]:
+        """The fields of `PassSize`, for each example."""
         tokens, path = self.tokens(packed).astype(float), (self.prompts + self.longest).astype(float)
         if packed:
             further = np.maximum(self.counts - 1, 0)
             keys, masked = tokens + further * self.prompts, self.completions * further / (further + 1) * path
         else:
             keys, masked = tokens, tokens * path
-        columns, at = (tokens, keys, self.completions, tokens * path, masked), tokens.argmax()
-        beside = max(0.0, budget - tokens[at]) / tokens.sum()
-        return PassSize(*(float(column[at] + beside * column.sum()) for column in columns))
+        return tokens, keys, self.completions, tokens * path, masked

@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 from data.errors import UserError
-from tests.support import launch, pair_rows, snapshot
+from tests.support import configure, launch, pair_rows, snapshot
 from tests.trainers.memory.shapes import WEIGHTS_8B, write_config
+from trainers.models import builder
+from trainers.models.files import policy_files
 from trainers.models.tiny import tiny_tokenizer
 
 QLORA = ("model.lora.rank=16", "model.quantization=nf4")
@@ -30,6 +33,43 @@ def test_the_plan_is_for_the_gpus_that_are_named(plan):
         assert found["peak_gb"] == pytest.approx(sum(found["parts"].values()), abs=0.01)
 
 
+def test_a_kind_of_gpu_gives_the_memory_and_an_estimate_of_the_time(run, capsys):
+    def plan(*settings):
+        return run("task=plan", "train.precision=auto", *settings).summary["plan"]
+
+    h100 = plan("plan.gpu=H100")
+    assert (h100["gpu"], h100["memory_gb"], h100["precision"], h100["cuda_graphs"]) == ("H100", 85, "bf16", True)
+    assert h100["step_seconds"] == pytest.approx(sum(h100["step_parts"].values()), abs=1e-4)
+    assert h100["run_seconds"] > h100["steps"] * h100["step_seconds"] > 0
+    assert "Estimated time on the H100" in capsys.readouterr().out
+    t4 = plan("plan.gpu=t4", "plan.gpu_gb=10")
+    assert (t4["memory_gb"], t4["precision"], t4["cuda_graphs"]) == (10, "fp16", False)
+    assert t4["step_seconds"] > h100["step_seconds"]
+    assert plan("plan.gpu_gb=10")["step_seconds"] is None
+
+
+@pytest.mark.parametrize(
+    "setting", ["train.optimizer=adamw_bf16", "train.precision=fp32", "train.optimizer=adamw_8bit"]
+)
+def test_a_plan_for_an_old_gpu_has_the_precision_that_a_run_on_it_takes(setting, run, monkeypatch):
+    found = run("task=plan", "train.precision=auto", "plan.gpu=v100", setting).summary["plan"]["precision"]
+    monkeypatch.setattr(builder, "is_ampere", lambda device: False)
+    config = configure("train.precision=auto", setting)
+    assert builder.PRECISIONS[found] == builder.compute_precision(config, torch.device("cuda"), policy_files(config))
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["plan.gpu=h1000"], "plan.gpu=h1000 is unknown. Choose from: t4, .*h100"),
+        (["plan.gpu=t4", "train.precision=bf16"], "no bf16 products. Set train.precision=auto"),
+    ],
+)
+def test_an_unknown_gpu_or_a_precision_that_it_lacks_is_refused(settings, words, run):
+    with pytest.raises(UserError, match=words):
+        run("task=plan", *settings)
+
+
 def test_a_plan_with_little_to_spare_says_so_and_is_advised_more_room(plan, capsys):
     fixed = ("train.micro_tokens=2048", "train.gradient_checkpointing=false", "data.max_length=1024")
     roomy = plan(*fixed, "plan.gpu_gb=500")
@@ -41,7 +81,7 @@ def test_a_plan_with_little_to_spare_says_so_and_is_advised_more_room(plan, caps
 
 
 def test_replicas_add_their_buckets_and_share_nothing(plan):
-    parts = plan("plan.gpu_gb=200", "plan.gpus=8")["parts"]
+    parts = plan("plan.gpu_gb=200", "plan.gpus=8", "train.gradient_checkpointing=true")["parts"]
     assert [parts["weights"], parts["gradients"]] == pytest.approx(
         [4 * WEIGHTS_8B / 1e9, 8 * WEIGHTS_8B / 1e9], abs=0.01
     )
@@ -71,6 +111,10 @@ def test_without_a_tokenizer_it_says_what_it_assumes(plan, capsys):
         (["plan.gpu_gb=24"], ["model.lora.rank=16"]),
         (["plan.gpu_gb=12"], list(QLORA)),
         (["plan.gpu_gb=80", "plan.gpus=8"], ["parallel=fsdp"]),
+        (["plan.gpu_gb=30", "plan.gpus=32", "parallel=hsdp"], ["parallel=fsdp"]),
+        pytest.param(  # adamw_bf16 would fit, and would be refused
+            ["plan.gpu_gb=80", "train.precision=fp16"], ["model.lora.rank=16"], marks=pytest.mark.slow
+        ),
         pytest.param(
             ["plan.gpu_gb=24", *QLORA, "train.micro_tokens=1000000", "train.batch_size=256"],
             ["train.micro_tokens=null"],

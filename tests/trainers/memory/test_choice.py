@@ -1,17 +1,11 @@
-from functools import cache
 from types import SimpleNamespace
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from conf.schema import Config
-from tests.support import configure
+from tests.trainers.memory.workloads import shape_of, workload_of
 from trainers.memory.choice import choose, decide, memory_settings
-from trainers.memory.devices import named_gpus
-from trainers.memory.estimate import MemorySetting, Workload
-from trainers.memory.lengths import Lengths
-from trainers.memory.shapes import ModelShape
+from trainers.memory.estimate import OVERHEAD, MemorySetting
 
 
 @pytest.mark.parametrize(
@@ -31,20 +25,6 @@ def test_the_fastest_split_that_leaves_enough_of_100_is_chosen(peaks, chosen):
     assert peak[split] == chosen
 
 
-@cache
-def shape_of(family):
-    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
-    sizes |= {"full_attn_idxs": [2, 5]} if family == "lfm2" else {}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, vocab_size=150_000))
-    return ModelShape.of(model, torch.bfloat16, "cuda")
-
-
-def workload_of(*settings, family="llama", gpus=1, gb=80, **fields):
-    lengths = Lengths.alike(256, 256, 2, 64)
-    return Workload(configure(*settings), shape_of(family), named_gpus(gpus, gb), lengths, 8, **fields)
-
-
 @pytest.mark.parametrize(
     ("settings", "fields", "captures"),
     [
@@ -54,6 +34,7 @@ def workload_of(*settings, family="llama", gpus=1, gb=80, **fields):
         (["parallel=fsdp"], {"gpus": 2}, False),
         ([], {"family": "lfm2"}, True),
         ([], {"family": "mamba"}, False),
+        ([], {"is_ampere": False}, False),
         ([], {"capturable": False}, False),
         ([], {"family": "mamba", "capturable": True, "gb": 800}, True),
         (["train.gradient_checkpointing=true"], {}, False),
@@ -76,3 +57,20 @@ def test_in_fp16_lora_is_not_merged_for_sampling_and_the_cache_gets_that_memory(
     assert (bf16.copies_weights, fp16.copies_weights) == (True, False)
     # A block has 13 matrices' worth of 1,024 x 1,024 weights, and caches 2 x 1,024 numbers for a token.
     assert fp16.tokens - bf16.tokens == pytest.approx(13 * 1024 * 1024 / 2048, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "gpus", "shards", "nccl_gb"),
+    [("ddp", 16, 1, 1), ("fsdp", 16, 16, 1), ("hsdp", 4, 4, 1), ("hsdp", 16, 8, 2), ("hsdp", 12, 6, 2)],
+)
+def test_hsdp_shards_within_a_node_and_several_gpus_hold_nccls_buffers(parallel, gpus, shards, nccl_gb):
+    parts = workload_of(f"parallel={parallel}", gpus=gpus).of_steps(MemorySetting(1024)).parts
+    assert parts["weights"] == shape_of("llama").weight_bytes / shards
+    temporary = sum(parts.get(name, 0) for name in ("copies", "activations", "output head"))
+    assert parts[OVERHEAD] == pytest.approx(0.8e9 + nccl_gb * 1e9 + temporary / 10)
+
+
+def test_before_ampere_attention_saves_keys_and_values_for_every_head():
+    old, new = (workload_of(family="qwen3", is_ampere=each).of_steps(MemorySetting(768)) for each in (False, True))
+    # In each of 28 blocks, for 1,024 gathered tokens: 8 more heads of 128 numbers, as keys and as values.
+    assert old.parts["activations"] - new.parts["activations"] == pytest.approx(28 * 1024 * 8 * 128 * 2 * 2)
