@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -23,7 +24,9 @@ from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, trained_dtype
 from trainers.models.files import ModelFiles, policy_files, reference_files
+from trainers.models.structure import is_reward_model
 from trainers.models.vocabulary import Vocabulary
+from trainers.rewards.rewards import Rewards
 from trainers.scoring.budget import fit_to_steps
 from trainers.scoring.executor import Executor
 
@@ -117,14 +120,18 @@ class WorkloadBuilder:
 
 
 def reward_bytes(config: Config, precision: torch.dtype) -> int:
-    """The weights of the reward terms' models."""
-    total = 0
-    for term in (term for term in config.reward.terms.values() if term.path):
-        files = ModelFiles(str(term.path), "The reward model", term.revision, config.model.trust_remote_code)
-        with torch.device("meta"):
-            model = files.base().weights(precision, "SequenceClassification", empty=True)
-        total += sum(weight.nbytes for weight in model.parameters())
-    return total
+    """The weights of the reward terms' models, as they compute."""
+    terms, trust = config.reward.terms.values(), config.model.trust_remote_code
+    models = [ModelFiles(str(term.path), "The reward model", term.revision, trust) for term in terms if term.path]
+    return sum(_classifier_bytes(files, files.config().to_json_string(), precision) for files in models)
+
+
+@cache
+def _classifier_bytes(files: ModelFiles, settings: str, precision: torch.dtype) -> int:
+    """The model's `settings` are part of the cache's key, as its folder may be written anew."""
+    with torch.device("meta"):
+        model = files.base().weights(precision, "SequenceClassification", empty=True)
+    return model.num_parameters() * (precision if is_reward_model(model) else torch.float32).itemsize
 
 
 def workload_builder(run: Run, profile: DataProfile) -> WorkloadBuilder:
@@ -182,13 +189,21 @@ def host_warning(device: Device, needed: float) -> str | None:
     )
 
 
-def choose_micro_batching(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
-    """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit."""
+def choose_micro_batching(
+    run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int, rewards: Rewards | None = None
+) -> None:
+    """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit.
+
+    The models of the steps' `rewards` stay on the GPU from now on if there is room for them.
+    """
     device = run.ranks.device
-    reward = reward_bytes(run.config, compute_precision(run.config, device)) if device.type == "cuda" else 0
-    estimate = fit_to_steps(executor, config, lengths, steps, reward)
+    kind = this_device(device, run.ranks.size).kind
+    reward = reward_bytes(run.config, compute_precision(run.config, device)) if kind == "cuda" else 0
+    estimate, keeps_reward = fit_to_steps(executor, config, lengths, steps, reward)
+    if rewards and keeps_reward:
+        rewards.keep_on_device()
     chosen = executor.memory_setting
-    if chosen != next(memory_settings(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
+    if chosen != next(memory_settings(run.config, kind)):
         say(f"To fit the memory, steps use micro-batches of {chosen.micro_tokens:,} tokens and {chosen.checkpointing}.")
     sizes = (round(size / 1e9, 3) for size in (estimate.peak, estimate.tensors))
     run.summary.memory = Memory(chosen.micro_tokens, str(chosen.checkpointing), *sizes)

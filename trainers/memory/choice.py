@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from conf.schema import Config
 from trainers.memory.checkpointing import TILE_TOKENS, Checkpointing
-from trainers.memory.estimate import Decisions, Estimate, MemorySetting, SamplingBudget, Workload
+from trainers.memory.estimate import (
+    MAX_ROWS,
+    Decisions,
+    Estimate,
+    MemorySetting,
+    SamplingBatch,
+    SamplingBudget,
+    Workload,
+)
 from trainers.runtime.memory import is_low_memory
 
 CPU_TOKENS = (768, 384, 192)  # matrix products are hardly faster with more
@@ -19,7 +27,8 @@ _GRAPHS_SHARE = {False: 0.8, True: 0.45}  # of the free memory, by whether the r
 def decide(workload: Workload, setting: MemorySetting | None = None) -> Decisions:
     """All of a run's decisions, around the given setting for its steps or else the fastest that fits."""
     setting = setting or for_steps(workload)
-    return Decisions(setting, for_scoring(workload, setting), captures(workload, setting), sampling_budget(workload))
+    others = Decisions(setting, for_scoring(workload, setting), captures(workload, setting), sampling_budget(workload))
+    return replace(others, keeps_reward=_keeps_reward(workload, others))
 
 
 def estimate_run(workload: Workload) -> Estimate:
@@ -52,6 +61,16 @@ def _seems_capturable(workload: Workload) -> bool:
     has_kernel = workload.device.is_ampere and model.packed and model.precision == 2 and not model.eager_attention
     passes_states = all(block.passes_state for block in model.blocks if block.convolved)
     return has_kernel and passes_states and workload.config.train.optimizer != "adamw_bf16"
+
+
+def _keeps_reward(workload: Workload, others: Decisions) -> bool:
+    """Whether reward models that score every step fit beside all else, even if the sampler uses its whole budget."""
+    config, device = workload.config, workload.device
+    if not (workload.reward and config.mode.samples_each_step and device.kind == "cuda"):
+        return False
+    fullest = SamplingBatch(MAX_ROWS * device.ranks, config.mode.samples, int(workload.lengths.prompts.max()))
+    workload = replace(workload, sampling_batches=[fullest] if config.sampling.engine == "builtin" else [])
+    return bool(workload.estimate(replace(others, keeps_reward=True)).peak <= (1 - _SPARE) * device.memory)
 
 
 def sampling_budget(workload: Workload) -> SamplingBudget:

@@ -68,6 +68,7 @@ class Decisions:
     scoring: MemorySetting  # before any step
     graphs: bool  # whether training runs as CUDA graphs
     sampling: SamplingBudget
+    keeps_reward: bool = False  # whether the reward models stay on the GPU between their uses
 
 
 @dataclass(frozen=True)
@@ -129,24 +130,26 @@ class Workload:
             "steps": self._steps(setting, decisions.graphs),
         }
         # An online run holds the reference beside the policy. Any other run frees it before the policy loads.
-        beside = self.reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
+        beside = self._reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
         phases["scoring"]["reference"] = self._per_rank(beside)
         if self.sampling_batches:
             each = (self._sampling(batch, decisions.sampling) for batch in self.sampling_batches)
             phases["sampling"] = max(each, key=_total) | resident
         if self.device.kind == "cpu":
             phases["saving"] = self._saving()
-            phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         elif self.reward:
             phases["rewards"] = {"weights": self._weights, "reward model": self.reward} | resident
+        if self.device.kind == "cpu" or decisions.keeps_reward:
+            phases = {name: parts | {"reward model": self.reward} for name, parts in phases.items()}
         if self.config.mode.samples_each_step and decisions.graphs:
             for name in phases.keys() & {"sampling", "rewards"}:
                 phases[name]["CUDA graphs"] = self._graphs(setting)
         host = max(self.offloaded(setting) * self.device.neighbours, self._saved, self._to_save)
         return Estimate({name: self._with_overhead(parts) for name, parts in phases.items()}, host + self.reward)
 
-    def of_steps(self, setting: MemorySetting, graphs: bool = False) -> Estimate:
-        return Estimate({"steps": self._with_overhead(self._steps(setting, graphs))}, self.offloaded(setting))
+    def of_steps(self, setting: MemorySetting, graphs: bool = False, keeps_reward: bool = False) -> Estimate:
+        parts = self._steps(setting, graphs) | {"reward model": keeps_reward * self.reward}
+        return Estimate({"steps": self._with_overhead(parts)}, self.offloaded(setting))
 
     def of_scoring(self, setting: MemorySetting) -> Estimate:
         return Estimate({"scoring": self._with_overhead(self._scoring(setting))}, 0)
@@ -200,11 +203,16 @@ class Workload:
         return self._per_rank(sum(moment_bytes(self.config.train.optimizer, size) for size in self.model.trained))
 
     @property
+    def _reference(self) -> float:
+        """An online run's reference, unless that is the base of its adapters. By default it has the policy's size."""
+        model = self.config.model
+        return (self.reference or self.model.weight_bytes) if model.reference or not model.lora.rank else 0
+
+    @property
     def _kept_reference(self) -> float:
-        """The reference that a KL term needs at every step. Unless its size is given, it has the policy's."""
-        mode, model = self.config.mode, self.config.model
-        is_kept = mode.samples_each_step and mode.beta and (model.reference or not model.lora.rank)
-        return self._per_rank(self.reference or self.model.weight_bytes) if is_kept else 0
+        """The reference that a KL term needs at every step."""
+        mode = self.config.mode
+        return self._per_rank(self._reference) if mode.samples_each_step and mode.beta else 0
 
     @property
     def _between_steps(self) -> Parts:

@@ -42,6 +42,7 @@ class Classifier:
         rendering: Rendering | None = None,
     ) -> None:
         self.files, self.device, self.dtype = files, device, dtype
+        self.stays_on_device = False  # after its next use
         self._warned = False
         config = files.config()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
@@ -97,7 +98,7 @@ class Classifier:
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Move the model to the device for the block only, since training needs that memory.
+        """Move the model to the device for the block only, since training needs that memory, unless it is to stay.
 
         The original tensors are restored afterwards, so that a machine's ranks keep sharing the memory-mapped ones.
         """
@@ -108,9 +109,10 @@ class Classifier:
                 weight.data = self._upcast(weight.data)
             yield
         finally:
-            for weight, data in originals.items():
-                weight.data = data
-            self._model.to("cpu")  # moves the buffers, which hold a quantized model's matrices
+            if not self.stays_on_device:
+                for weight, data in originals.items():
+                    weight.data = data
+                self._model.to("cpu")  # moves the buffers, which hold a quantized model's matrices
 
     @torch.no_grad()
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:

@@ -29,14 +29,20 @@ def fitted_executor(scorer: Scorer, config: Config, ranks: Ranks, *, trains: boo
     return executor
 
 
-def fit_to_steps(executor: Executor, config: Config, lengths: Lengths, steps: int, reward_bytes: int = 0) -> Estimate:
-    """Give an executor the fastest memory setting with which these steps fit, and return their estimate."""
+def fit_to_steps(
+    executor: Executor, config: Config, lengths: Lengths, steps: int, reward_bytes: int = 0
+) -> tuple[Estimate, bool]:
+    """Give an executor the fastest memory setting with which these steps fit.
+
+    Returns their estimate, and whether the reward models can stay on the device.
+    """
     scorer, ranks = executor.scorer, executor.ranks
     workload = _workload(scorer, config, ranks, lengths, steps)
     workload = replace(workload, reward=reward_bytes, capturable=can_capture(scorer))
     executor.use(_agreed(workload, choice.for_steps(workload), ranks))
-    executor.may_capture = all(ranks.gather(choice.captures(workload, executor.memory_setting)))
-    return workload.of_steps(executor.memory_setting, executor.may_capture)
+    own = choice.decide(workload, executor.memory_setting)
+    executor.may_capture = all(ranks.gather(own.graphs))
+    return workload.of_steps(own.steps, executor.may_capture, own.keeps_reward), own.keeps_reward
 
 
 def sampling_budget(scorer: Scorer, config: Config, ranks: Ranks, reward_bytes: int = 0) -> SamplingBudget:

@@ -2,14 +2,21 @@
 
 import pytest
 import torch
+from transformers import BertConfig, BertForSequenceClassification
 
 from data.errors import UserError
 from pipeline.process.launch import cause_of
+from pipeline.setup.memory import reward_bytes
 from pipeline.setup.schedule import Schedule
-from tests.support import REWARDS, pair_rows, write_rows
+from tests.support import REWARDS, configure, pair_rows, write_rows
+from tests.trainers.architectures import build
 from tests.trainers.memory.shapes import write_config
+from trainers.distributed.ranks import join_ranks
 from trainers.memory.devices import Device
+from trainers.models.builder import PRECISIONS
+from trainers.models.files import ModelFiles
 from trainers.models.tiny import tiny_tokenizer
+from trainers.scoring.budget import sampling_budget
 from trainers.scoring.scorer import Scorer
 from trainers.training import loop
 from trainers.training.sequence_trainer import SequenceTrainer
@@ -179,3 +186,21 @@ def test_a_schedules_lengths_are_those_of_its_steps_also_in_a_mix(run, tmp_path,
     found, examples = lengths(schedules[0]), list(schedules[0].examples())
     assert found.tokens().tolist() == [example.packed_tokens for example in examples]
     assert found.longest.tolist() == [example.longest_response for example in examples]
+
+
+def test_a_reward_models_size_is_counted_once_and_an_encoders_in_fp32(tmp_path, monkeypatch):
+    built, weights = [], ModelFiles.weights
+    monkeypatch.setattr(ModelFiles, "weights", lambda *args, **more: built.append(1) or weights(*args, **more))
+    config = configure("mode=grpo", "reward=model", f"reward.path={tmp_path}")
+    for layers in (1, 2):  # the folder is written anew
+        encoder = BertConfig(vocab_size=10, hidden_size=12, num_hidden_layers=layers, num_labels=1)
+        encoder.save_pretrained(tmp_path)
+        expected = 4 * BertForSequenceClassification(encoder).num_parameters()
+        assert [reward_bytes(config, torch.bfloat16) for _ in range(2)] == [expected, expected]
+        assert len(built) == layers
+
+
+@pytest.mark.parametrize(("precision", "copies"), [("fp32", True), ("fp16", False)])
+def test_a_loaded_model_in_fp16_samples_without_merged_copies(precision, copies):
+    scorer = Scorer(build("llama"), PRECISIONS[precision])
+    assert sampling_budget(scorer, configure(), join_ranks()).copies_weights == copies

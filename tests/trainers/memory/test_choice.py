@@ -6,6 +6,7 @@ from conf.schema import Config
 from tests.trainers.memory.workloads import shape_of, workload_of
 from trainers.memory.choice import choose, decide, memory_settings
 from trainers.memory.estimate import OVERHEAD, MemorySetting
+from trainers.memory.lengths import Lengths
 
 
 @pytest.mark.parametrize(
@@ -74,3 +75,21 @@ def test_before_ampere_attention_saves_keys_and_values_for_every_head():
     old, new = (workload_of(family="qwen3", is_ampere=each).of_steps(MemorySetting(768)) for each in (False, True))
     # In each of 28 blocks, for 1,024 gathered tokens: 8 more heads of 128 numbers, as keys and as values.
     assert old.parts["activations"] - new.parts["activations"] == pytest.approx(28 * 1024 * 8 * 128 * 2 * 2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "reward_gb", "keeps"), [("grpo", 14, True), ("grpo", 55, False), ("iterative", 14, False)]
+)
+def test_a_reward_model_that_scores_every_step_stays_if_it_fits_and_then_counts_in_every_phase(mode, reward_gb, keeps):
+    workload = workload_of(f"mode={mode}", "reward=brevity", reward=reward_gb * 1e9)
+    decisions = decide(workload)
+    counted = {name for name, parts in workload.estimate(decisions).phases.items() if "reward model" in parts}
+    assert decisions.keeps_reward == keeps and decisions.steps == MemorySetting(8192)
+    assert counted == ({"loading", "scoring", "steps", "rewards"} if keeps else {"rewards"})
+
+
+def test_a_reward_model_leaves_if_the_samplers_cache_may_need_its_memory():
+    lengths, served = Lengths.alike(16, 16, 8, 8), ("sampling.engine=vllm", "sampling.url=http://127.0.0.1:1")
+    usual = ("mode=grpo", "reward=brevity", "sampling.max_new_tokens=4096", "data.max_length=8192")
+    found = [decide(workload_of(*usual, *more, lengths=lengths, reward=40e9)).keeps_reward for more in ((), served)]
+    assert found == [False, True]

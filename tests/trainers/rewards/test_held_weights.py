@@ -19,7 +19,7 @@ from trainers.rewards.classifier import Classifier
         ("llama", torch.bfloat16, torch.float32),
     ],
 )
-def test_a_model_in_16_bits_has_no_fp32_copy_between_its_uses(family, stored, precision, tmp_path):
+def test_a_model_in_16_bits_has_no_fp32_copy_between_its_uses_unless_it_stays(family, stored, precision, tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.5}
     config = BertConfig(vocab_size=len(TOKENIZER), **sizes) if family == "bert" else build(family).config
     config.num_labels = 1
@@ -29,3 +29,9 @@ def test_a_model_in_16_bits_has_no_fp32_copy_between_its_uses(family, stored, pr
     assert narrow([prompted("Say", " hello")]) == pytest.approx(wide([prompted("Say", " hello")]), rel=1e-6)
     assert {weight.dtype for weight in narrow._model.parameters()} == {stored}
     assert narrow.fingerprint() == wide.fingerprint()
+
+    narrow.stays_on_device, places = True, []
+    for _ in range(2):
+        assert narrow([prompted("Say", " hello")]) == pytest.approx(wide([prompted("Say", " hello")]), rel=1e-6)
+        places.append([(weight.data_ptr(), weight.dtype) for weight in narrow._model.parameters()])
+    assert places[0] == places[1] and {dtype for _, dtype in places[0]} == {torch.float32}
