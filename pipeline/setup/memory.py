@@ -42,6 +42,7 @@ class DataProfile:
     steps: int
     tokens: int  # of all steps, counting each prompt once
     sampling: list[SamplingBatch]  # for training and for evaluation
+    examples: int | None = None  # of a fixed dataset
 
     @classmethod
     def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> Self:
@@ -54,7 +55,8 @@ class DataProfile:
     def of_schedule(cls, schedule: Schedule, data: RunData) -> Self:
         examples = data.held_out.examples(schedule.config.train.show_replies)
         shown = max((len(example.prompt) for example in examples), default=0)
-        return cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
+        profile = cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
+        return replace(profile, examples=len(schedule.table))
 
     @classmethod
     def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> Self:

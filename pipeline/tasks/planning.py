@@ -39,7 +39,7 @@ def plan(run: Run) -> None:
     estimate, device, setting = workload.estimate(decisions), workload.device, decisions.steps
     fits, marginal = bool(estimate.peak <= device.memory), is_marginal(estimate.peak, device.memory)
     advice = advise(workload, sizer) if marginal or not fits else None
-    timing = estimate_time(workload, decisions, gpu) if gpu else None
+    timing = estimate_time(workload, decisions, gpu, profile.examples) if gpu else None
     precision = precision_name(sizer.precision(run.config, policy_files(run.config)))
     run.start()
     run.summary.plan = {
@@ -112,9 +112,10 @@ def _worst_case_profile(config: Config, completions: int) -> tuple[DataProfile, 
         count = config.mode.prompts if config.mode.has_rounds else _training_rows(config)
         prompts = np.full(max(1, count), data.max_length - config.sampling.max_new_tokens)
         return DataProfile.of_samples(config, vocabulary, prompts), "each prompt and its sample fill"
-    steps = total_steps(config, _training_rows(config))
+    steps = total_steps(config, rows := _training_rows(config))
     lengths = Lengths.at_most(data, completions, train.batch_size * min(steps, 1024))
     profile = DataProfile.of_steps(config, vocabulary, lengths, steps, data.min_prompt_length)
+    profile.examples = rows
     return profile, "each completion of a pair fills" if completions == 2 else "each fills"
 
 

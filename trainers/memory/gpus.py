@@ -45,7 +45,7 @@ def named_gpu(name: str) -> Gpu:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[^a-z0-9]|gb$", "", name.lower())
+    return re.sub(r"[^a-z0-9]|rtx|gb$", "", name.lower())
 
 
 def installed_gpu(name: str, memory: float) -> Gpu | None:

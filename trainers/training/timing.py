@@ -46,8 +46,11 @@ class Timing:
         return self.steps * self.step_seconds + sum(self.once.values())
 
 
-def estimate_time(workload: Workload, decisions: Decisions, gpu: Gpu) -> Timing:
-    """It leaves out loading, compiling, evaluation, rewards, a server's sampling and saving."""
+def estimate_time(workload: Workload, decisions: Decisions, gpu: Gpu, examples: int | None = None) -> Timing:
+    """It leaves out loading, compiling, evaluation, rewards, a server's sampling and saving.
+
+    `examples` is the size of a fixed dataset. The reference scores an example once, however often it is trained on.
+    """
     clock, config, mode = _Clock(workload, decisions, gpu), workload.config, workload.config.mode
     step, once = clock.step(), {"capturing": clock.capturing()}
     if mode.samples_each_step:
@@ -56,8 +59,10 @@ def estimate_time(workload: Workload, decisions: Decisions, gpu: Gpu) -> Timing:
     else:
         if mode.has_rounds:
             once = {"capturing": mode.rounds * clock.capturing(), "sampling": mode.rounds * clock.sampling()}
-        if make_objective(mode).uses_reference:  # it scores an example in one epoch only
-            once["reference"] = clock.scoring(decisions.scoring.micro_tokens, workload.steps / config.train.epochs)
+        if make_objective(mode).uses_reference:
+            steps, train = workload.steps, config.train
+            unseen = min(steps, examples / train.batch_size) if examples else steps / train.epochs
+            once["reference"] = clock.scoring(decisions.scoring.micro_tokens, unseen)
     return Timing(_nonzero(step), _nonzero(once), workload.steps)
 
 

@@ -5,7 +5,7 @@ from trainers.memory.gpus import GPUS, installed_gpu, named_gpu
 
 @pytest.mark.parametrize(
     ("name", "key"),
-    [("H100", "h100"), ("RTX 4090", "rtx4090"), ("rtx_3090", "rtx3090"), ("A100-80GB", "a100-80"), ("a100-40", "a100")],
+    [("H100", "h100"), ("RTX 4090", "rtx4090"), ("3090", "rtx3090"), ("A100-80GB", "a100-80"), ("a100-40", "a100")],
 )
 def test_a_name_may_have_any_case_and_punctuation(name, key):
     assert named_gpu(name) is GPUS[key]

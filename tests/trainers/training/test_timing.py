@@ -15,9 +15,9 @@ H100 = GPUS["h100"]
 GRPO = ("mode=grpo", "reward=brevity", "sampling.max_new_tokens=256")
 
 
-def timing(*settings, gpu=H100, **fields):
+def timing(*settings, gpu=H100, examples=None, **fields):
     workload = workload_of(*settings, **fields)
-    return estimate_time(workload, decide(workload), gpu)
+    return estimate_time(workload, decide(workload), gpu, examples)
 
 
 def sampling(*settings, prompts=8):
@@ -85,6 +85,11 @@ def test_a_run_adds_a_reference_pass_only_if_its_loss_has_one():
     dpo, simpo = timing(), timing("mode.loss=simpo")
     assert dpo.run_seconds - simpo.run_seconds == pytest.approx(dpo.once["reference"])
     assert simpo.run_seconds == pytest.approx(8 * simpo.step_seconds + simpo.once["capturing"])
+
+
+def test_the_reference_scores_an_example_in_its_first_epoch_only():
+    one, four = (timing("train.micro_tokens=6144", examples=count).once["reference"] for count in (64, 16))
+    assert one == pytest.approx(4 * four)
 
 
 def test_a_gpu_with_half_the_rates_takes_twice_as_long():
