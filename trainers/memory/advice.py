@@ -10,7 +10,7 @@ from typing import Any
 
 from conf.schema import Config
 from data.errors import UserError
-from trainers.memory.choice import choose
+from trainers.memory.choice import estimate_run
 from trainers.memory.estimate import Workload
 
 Changes = dict[str, Any]  # by the config's dotted keys
@@ -48,8 +48,7 @@ def _first_within(workload: Workload, workload_of: WorkloadOf, memory: float) ->
 
     def peak(changes: Changes) -> float:
         with suppress(UserError):  # for example, a LoRA rank that differs from the saved adapter's
-            changed = _changed(workload, changes, workload_of)
-            return changed.estimate(choose(changed, changed.of_steps)).peak
+            return estimate_run(_changed(workload, changes, workload_of)).peak
         return float("inf")
 
     free = _keeping_the_result(workload)
@@ -76,7 +75,7 @@ def _keeping_the_result(workload: Workload) -> Changes:
         changes["train.gradient_checkpointing"] = "auto"
     if workload.sampling_batches and config.sampling.batch_tokens:
         changes["sampling.batch_tokens"] = None
-    if workload.device.ranks > 1 and config.parallel == "ddp" and not workload.model.quantized:
+    if workload.shards < workload.device.ranks and not workload.model.quantized:
         changes["parallel"] = "fsdp"
     return changes
 
@@ -106,7 +105,8 @@ def _methods(workload: Workload) -> Iterator[Changes]:
         order = ["adamw", "adamw_8bit", "adamw_bf16"]
         has_8_bits = workload.device.kind != "mps" and find_spec("bitsandbytes")
         smaller = [name for name in order[order.index(config.train.optimizer) + 1 :] if has_8_bits or "8" not in name]
-        yield from (changes | {"train.optimizer": name} for name in smaller)
+        allowed = [name for name in smaller if (config.train.precision, name) != ("fp16", "adamw_bf16")]
+        yield from (changes | {"train.optimizer": name} for name in allowed)
         yield (changes := changes | {"model.lora.rank": _RANK})
     order = ["none", "int8", "nf4"]
     kinds = order[order.index(config.model.quantization) + 1 :]
@@ -123,6 +123,6 @@ def _changed(workload: Workload, changes: Changes, workload_of: WorkloadOf) -> W
         setattr(reduce(getattr, sections, config), name, value)
     return replace(
         workload_of(config),
-        device=replace(workload.device, ranks=changes.get("plan.gpus", workload.device.ranks)),
+        device=workload.device.with_ranks(changes["plan.gpus"]) if "plan.gpus" in changes else workload.device,
         lengths=workload.lengths.cut(config.data) if "data.max_length" in changes else workload.lengths,
     )
