@@ -22,6 +22,7 @@ _LAST_RESORT = (512, 256, 128)  # so few tokens leave a GPU idle, which costs mo
 _SPARE = 0.1  # of the memory, for the estimate's error
 _ALIKE = 1.02
 _GRAPHS_SHARE = {False: 0.8, True: 0.45}  # of the free memory, by whether the run samples, which may take half
+_HOST_BOUND = 7e12  # trained weights times a micro-batch's tokens, which take an H100 about as long as its host
 
 
 def decide(workload: Workload, setting: MemorySetting | None = None) -> Decisions:
@@ -51,6 +52,9 @@ def captures(workload: Workload, setting: MemorySetting) -> bool:
     mode = workload.config.mode
     capturable = _seems_capturable(workload) if workload.capturable is None else workload.capturable
     if not capturable or workload.sharded or setting.checkpointing.blocks or mode.router_weight:
+        return False
+    # DDP reduces gradients during the backward pass, and graphs after it. That pays only if the host is the limit.
+    if workload.device.ranks > 1 and sum(workload.model.trained) * workload.step_load(setting).tokens > _HOST_BOUND:
         return False
     return workload.with_graphs(setting) <= _GRAPHS_SHARE[mode.is_online] * workload.free_in_steps
 

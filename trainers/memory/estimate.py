@@ -162,16 +162,16 @@ class Workload:
 
     def with_graphs(self, setting: MemorySetting) -> float:
         """What a step with CUDA graphs takes of `free_in_steps`."""
-        return self._graphs(setting) + self._pass(setting, self._step_load(setting)).training()["output head"]
+        return self._graphs(setting) + self._pass(setting, self.step_load(setting)).training()["output head"]
 
     def _graphs(self, setting: MemorySetting) -> float:
         """The gradients, and the body's activations with their padding."""
-        load = self._step_load(setting)
+        load = self.step_load(setting)
         body = replace(self._pass(setting, load), model=replace(self.model, vocabulary=0))
         return self.model.trained_bytes + _GRAPHS_PADDING * body.training()["activations"]
 
     def offloaded(self, setting: MemorySetting) -> float:
-        return self._pass(setting, self._step_load(setting)).block_inputs if setting.checkpointing.offload else 0
+        return self._pass(setting, self.step_load(setting)).block_inputs if setting.checkpointing.offload else 0
 
     def floor(self, checkpointing: Checkpointing) -> float:
         """A lower bound on the run's memory, which holds for any kernels and however wrong the other terms are."""
@@ -249,7 +249,7 @@ class Workload:
         """One rank's tokens in the largest step."""
         return self.lengths.largest_step(self.config.train.batch_size, self.model.packed) / self.device.ranks
 
-    def _step_load(self, setting: MemorySetting) -> PassSize:
+    def step_load(self, setting: MemorySetting) -> PassSize:
         return self._examples(setting).load(min(setting.micro_tokens, self._rank_tokens()), self.model.packed)
 
     def _examples(self, setting: MemorySetting) -> Lengths:
@@ -286,7 +286,7 @@ class Workload:
 
     def _steps(self, setting: MemorySetting, graphs: bool) -> Parts:
         """The larger of a step's two peaks: its backward pass, and its update."""
-        model, load = self.model, self._step_load(setting)
+        model, load = self.model, self.step_load(setting)
         gradients = self._per_rank(sum(model.trained) * _FP32 if self.sharded else model.trained_bytes)
         # With graphs, the gradients are reduced in place.
         buckets = model.trained_bytes if self.device.ranks > 1 and not (self.sharded or graphs) else 0

@@ -20,7 +20,7 @@ Seconds = dict[str, float]
 # Fitted to one H100 and its host.
 _OF_PEAK_RATE, _OF_PEAK_BANDWIDTH = 0.75, 0.85
 _TOUCHES = 7  # how often a forward and a backward pass move each byte that autograd saves
-_RECURRENT_TOUCHES = 20  # the same in a block with a recurrence, which is not fused
+_RECURRENT_TOUCHES = 20  # the same in a block with a recurrence
 _HOST_SECONDS = 6.5e-3  # to launch one block's two passes, or twice that with a convolution or experts
 _HOST_WITH_LORA = 1.4  # times as many operations
 _DECODE_SECONDS = 0.17e-3  # for one block's small kernels in a pass of sampling

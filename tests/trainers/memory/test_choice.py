@@ -33,6 +33,8 @@ def test_the_fastest_split_that_leaves_enough_of_100_is_chosen(peaks, chosen):
         (["train.micro_tokens=8192", "train.gradient_checkpointing=false"], {"gb": 22}, False),
         (["parallel=ddp"], {"gpus": 2}, True),
         (["parallel=fsdp"], {"gpus": 2}, False),
+        (["train.batch_size=64", "train.micro_tokens=16384"], {"gb": 200}, True),
+        (["train.batch_size=64", "train.micro_tokens=16384"], {"gb": 200, "gpus": 2}, False),
         ([], {"family": "lfm2"}, True),
         ([], {"family": "mamba"}, False),
         ([], {"is_ampere": False}, False),
