@@ -10,7 +10,7 @@ from data.errors import UserError
 from pipeline.runs.run import Run
 from pipeline.setup.memory import DataProfile, workload_builder
 from pipeline.setup.run_data import RunData
-from trainers.memory.choice import choose
+from trainers.memory.choice import estimate_run
 from trainers.memory.devices import gigabytes
 from trainers.memory.lengths import Lengths
 from trainers.sampling.serving import ANOTHER_GPU, SPARE, Serving
@@ -43,7 +43,7 @@ def _share(run: Run, data: RunData, weight_bytes: int) -> float:
         profile = DataProfile(data.vocabulary, Lengths.at_most(config.data, 1, 1), 0, 0, [])
     workload = workload_builder(run, profile)(config)
     # While a reward model scores, the GPU holds just that and what stays between steps.
-    between = replace(workload, reward=max(workload.reward, 1)).estimate(choose(workload, workload.of_steps))
+    between = estimate_run(replace(workload, reward=max(workload.reward, 1)))
     unused = () if trains else ("optimizer", "reference", "CUDA graphs")
     held = sum(size for name, size in between.phases["rewards"].items() if name not in unused)
     memory = workload.device.memory
