@@ -123,7 +123,7 @@ def _inherit_derived(run: StoredRun, merged: Config, config: Config, *, own_rows
                 setattr(merged.mode, name, getattr(labels, name))
     if config.sampling.engine == "builtin":
         merged.mode.importance_cap = config.mode.importance_cap
-    server_keys = ("engine", "url", "folder", "patience", "merge_lora", "ahead")
+    server_keys = ("engine", "url", "colocate", "folder", "patience", "merge_lora", "ahead")
     merged.sampling = replace(merged.sampling, **{name: getattr(config.sampling, name) for name in server_keys})
     in_training = merged.sampling.eval_prompts or merged.data.max_eval_examples or SAMPLED_PROMPTS
     merged.sampling.eval_prompts = in_training if own_rows else config.sampling.eval_prompts

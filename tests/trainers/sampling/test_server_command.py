@@ -145,7 +145,8 @@ input()
 def test_a_stored_command_is_never_run_or_put_on_the_card(run, serve, held_out):
     server = serve()
     trained = run(*GRPO, *relayed(server, "--private-word"), held_out, "sampling.colocate=true", rows=PROMPTS)
-    run("task=eval", f"model.path={trained.folder / 'model'}", held_out, rows=PROMPTS)
+    measured = run("task=eval", f"model.path={trained.folder / 'model'}", held_out, rows=PROMPTS)
+    assert "colocate: false" in (measured.folder / "config.yaml").read_text()
     with pytest.raises(UserError, match="needs the server's address"):
         config_or_stages((line := Command.of([f"continue_from={trained.folder}"])).compose(), line)
     assert [log.parent for log in trained.folder.parent.glob("*/vllm.log")] == [trained.folder]
