@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torch.optim import Optimizer
 
-from data.errors import Halted, StopTraining
+from data.errors import Halted, StopTraining, UserError
 from pipeline.algorithms.base import Algorithm, Phase, Round, Steps
 from pipeline.callbacks import Callbacks
 from pipeline.process.abandoning import save_if_stuck
@@ -46,7 +46,25 @@ def fit(run: Run, algorithm: Algorithm) -> None:
     restore_best(run)
 
     # Loop.
-    Loop(run, algorithm, models, fork, callbacks).train()
+    with _completing_checkpoints(run):
+        Loop(run, algorithm, models, fork, callbacks).train()
+
+
+@contextmanager
+def _completing_checkpoints(run: Run) -> Iterator[None]:
+    """Let a checkpoint that is being written in the background complete, whatever ends the block early."""
+    try:
+        with save_if_stuck(lambda _: run.writing.wait()):
+            yield
+    except BaseException as error:
+        try:
+            with defer_signals():
+                run.writing.wait()
+        except (UserError, RuntimeError) as failure:  # the latter if the first node is gone
+            error.add_note(str(failure))
+        finally:
+            run.writing.cancel()
+        raise
 
 
 class Loop:
@@ -126,9 +144,10 @@ class Loop:
                 bar(note=f"{shown} {metrics[shown]:.4f}  {cost.tokens / cost.seconds:,.0f} tokens/s")
                 if step == last or self._is_due(config.log_every):
                     run.log(step, logged, more=True)
+                run.writing.check()
                 # The step is saved before it is evaluated, so that a signal does not have to wait for that.
                 if self._is_due(config.save_every):
-                    self._save_step(trainer.optimizer)
+                    self._save_step(trainer.optimizer, wait=False)
                 self._leave_if_signalled(trainer.optimizer)
                 self._end_step(trainer.optimizer, is_last=step == last)
                 if run.summary.ended_early:
@@ -213,10 +232,11 @@ class Loop:
     def _is_due(self, every: int) -> bool:
         return every > 0 and self.state.step % every == 0
 
-    def _save_step(self, optimizer: Optimizer) -> None:
+    def _save_step(self, optimizer: Optimizer, *, wait: bool = True) -> None:
+        self.run.writing.wait()
         if self.state.step > self._saved_step:
             self._saved_step = self.state.step
-            self.run.save(self.state, self.model, optimizer)
+            self.run.save(self.state, self.model, optimizer, wait=wait)
 
     def _leave_if_signalled(self, optimizer: Optimizer) -> None:
         if number := self._received_signal():
@@ -229,7 +249,12 @@ class Loop:
         """Make signals wait for the end of the block, or for `_leave_if_signalled`."""
         with defer_signals() as received:
             self._received_signal = lambda: self.run.ranks.largest(max(received, default=0))
-            yield
+            try:
+                yield
+            except Interrupted:
+                if received and self.run.ranks.size == 1:  # after a second Ctrl-C, nothing is waited for
+                    self.run.writing.cancel()
+                raise
             if number := self._received_signal():
                 raise Interrupted(number)
 

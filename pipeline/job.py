@@ -106,8 +106,9 @@ def _chat(config: Config) -> Outcome:
     with messages_to_stderr(), activity("Loading libraries"):
         from pipeline.tasks.chat import chat
 
-    _prepare_device(config, ranks := _join_ranks([config]))
-    chat(config, ranks)
+    with _joined([config]) as ranks:
+        _prepare_device(config, ranks)
+        chat(config, ranks)
     return Outcome()
 
 
@@ -116,18 +117,19 @@ def _run(config: Config) -> Outcome:
     with activity("Loading libraries"):  # only now, so that --help and a mistake in the config do not wait for torch
         from pipeline.tasks.export import export
 
-    ranks = _join_ranks([config])
-    if config.task == "export":
-        _prepare_device(config, ranks)
-        export(config, ranks)
-        return Outcome()
-    folder = _job_folder(config)
-    if folder and (names := ranks.on_main(partial(stage_names, folder))):
-        raise UserError(
-            f"{folder} holds a run with stages=[{','.join(names)}]. Set them to resume it, or choose another run_dir."
-        )
-    folder = _run_in(config, folder, ranks, sweeps.sweep_root())
-    return Outcome(folder, _metric(config, folder, ranks))
+    with _joined([config]) as ranks:
+        if config.task == "export":
+            _prepare_device(config, ranks)
+            export(config, ranks)
+            return Outcome()
+        folder = _job_folder(config)
+        if folder and (names := ranks.on_main(partial(stage_names, folder))):
+            raise UserError(
+                f"{folder} holds a run with stages=[{','.join(names)}]. "
+                "Set them to resume it, or choose another run_dir."
+            )
+        folder = _run_in(config, folder, ranks, sweeps.sweep_root())
+        return Outcome(folder, _metric(config, folder, ranks))
 
 
 def _run_stages(stages: list[Stage]) -> Outcome:
@@ -135,8 +137,8 @@ def _run_stages(stages: list[Stage]) -> Outcome:
 
     for stage in stages:
         launch.apply_launch_settings(stage.config)
-    ranks, last = _join_ranks([stage.config for stage in stages]), stages[-1]
-    with open_stages(stages, _job_folder(last.config), ranks) as staged:
+    configs, last = [stage.config for stage in stages], stages[-1]
+    with _joined(configs) as ranks, open_stages(stages, _job_folder(last.config), ranks) as staged:
         root, trains = staged.root, last.config.task == "train"
         if trains:
             staged.check_all()
@@ -146,14 +148,25 @@ def _run_stages(stages: list[Stage]) -> Outcome:
                 _run_in(config, root / stage.name, ranks, sweeps.sweep_root() or root, with_report=False)
         if trains and ranks.main and _lacks_report(root, root / last.name):
             try_write_report(root)
-    return Outcome(root, _metric(last.config, root / last.name, ranks))
+        return Outcome(root, _metric(last.config, root / last.name, ranks))
 
 
-def _join_ranks(configs: list[Config]) -> "Ranks":
-    """Join the other ranks, and require that they have the same settings."""
+@contextmanager
+def _joined(configs: list[Config]) -> Iterator["Ranks"]:
+    """Join the other ranks for a job. If a node is lost before the block ends, the process ends."""
+    from trainers.distributed.failures import requiring_heartbeats
     from trainers.distributed.ranks import join_ranks
 
     ranks = join_ranks()
+    with requiring_heartbeats():
+        _require_same_settings(configs, ranks)
+        if any(config.parallel == "hsdp" for config in configs):
+            ranks.per_node()  # it refuses unequal nodes
+        yield ranks
+        ranks.gather(None)  # a node that left early would seem lost
+
+
+def _require_same_settings(configs: list[Config], ranks: "Ranks") -> None:
     first, *others = ranks.gather([replace(config, cache_dir="") for config in configs])
     pairs = [pair for other in others for pair in zip(first, other, strict=False)]
     mismatches = ["their stages" for other in others if len(other) != len(first)]
@@ -162,7 +175,6 @@ def _join_ranks(configs: list[Config]) -> "Ranks":
             f"The ranks were given different settings: {mismatches[0]}. Give every machine the same command. "
             "A sweeper that samples its values needs one seed, as in hydra.sweeper.sampler.seed=0."
         )
-    return ranks
 
 
 def _prepare_device(config: Config, ranks: "Ranks") -> None:

@@ -37,6 +37,7 @@ from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.distributed.ranks import Ranks
 from trainers.losses.custom import forget_user_code
 from trainers.training.checkpoints import Checkpoint, Checkpoints, FindMissing
+from trainers.training.writing import BackgroundWrite
 
 log = logging.getLogger("preftune")
 
@@ -64,6 +65,7 @@ class Run:
         self.last_attempt = before = attempt.previous  # the last attempt's summary; blank if there was none
         self.final = Checkpoints(self.folder / stored.FINAL, self.ranks, keep=1)
         self.best = Checkpoints(self.folder / stored.BEST_CHECKPOINT, self.ranks, keep=1)
+        self.writing = BackgroundWrite(self.ranks)
         path = config.continue_from  # it names the parent, which this run forks
         self.parent = self.ranks.on_main(lambda: stored.read_finished_run(path)) if path else None
         built = self.parent.summary if self.parent else before  # whose models this run must rebuild
@@ -253,14 +255,24 @@ class Run:
 
     def require_space(self, model: nn.Module, saves: int, *, with_optimizer: bool) -> None:
         """Refuse to train if the disk cannot hold the result and `saves` more checkpoints."""
+        self.writing.wait()
         outputs.require_space(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
 
     def save(
-        self, state: TrainState, model: nn.Module, optimizer: Optimizer | None, into: Checkpoints | None = None
+        self,
+        state: TrainState,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        into: Checkpoints | None = None,
+        *,
+        wait: bool = False,
     ) -> None:
+        """Save a checkpoint once the one before it is complete. Without `wait`, `self.writing` may finish it later."""
+        self.writing.wait()
         name = f"step-{state.step}" + (f"-round-{state.round.round}" if state.round else "")
         state = replace(state, summary=self.summary, config=asdict(self.config), metrics=self._metrics.line or None)
-        (into or self.checkpoints).save(name, model, optimizer, as_json(state))
+        background, peak_gb = None if wait else self.writing, self.summary.memory.peak_gb if self.summary.memory else 0
+        (into or self.checkpoints).save(name, model, optimizer, as_json(state), background, peak_gb * 1e9)
 
 
 @contextmanager

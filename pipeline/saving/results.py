@@ -17,12 +17,13 @@ from trainers.scoring.loaded import LoadedModel
 def save_final_state(run: Run, state: TrainState, policy: LoadedModel, optimizer: Optimizer | None) -> None:
     """Save what `continue_from` needs, unless the model would then not fit the disk. The optimizer's state is freed."""
     model = policy.scorer.model
+    run.writing.wait()
     run.final.clear()
     if run.config.train.final_state:
         if reason := run.ranks.on_main(lambda: why_no_final_state(run.config, run.folder, model)):
             run.warn(f"{reason}, so it is not kept. continue_from can still start from the model.")
         else:
-            run.save(state, model, optimizer, run.final)
+            run.save(state, model, optimizer, run.final, wait=True)
     if optimizer:
         optimizer.state.clear()
     free_memory()

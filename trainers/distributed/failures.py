@@ -1,7 +1,8 @@
-"""Ends all ranks when one fails, and lets them leave a user function first.
+"""Ends all ranks when one fails or a node is lost, and lets them leave a user function first.
 
 A launcher only ends the ranks on its own machine, and a rank that waits in a collective may never notice that a peer
-is gone. So a failing rank posts its error to the launch's key-value store, which every rank watches.
+is gone. So a failing rank posts its error to the launch's key-value store, which every rank watches. A node that is
+killed or cut off can post nothing, so each node also has a heartbeat there: a counter that all its ranks raise.
 """
 
 import atexit
@@ -9,25 +10,22 @@ import os
 import sys
 import threading
 import time
-from contextlib import suppress
-from datetime import timedelta
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import count
 
 import torch.distributed as dist
 
+from data.errors import UserError, excerpt
+from trainers.distributed.store import connect
+
 _KEY = f"preftune/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 _calls = count(1)
 _GRACE_SECONDS = 10  # for a rank to exit by itself and record the cause
-_STORE_LOST_SECONDS = 300  # long, since the store also closes when the first machine finishes before the others
-
-
-def _store() -> dist.Store:
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=5), wait_for_workers=False)
-
-
-_cached_store = cache(_store)
+_TIMEOUT_VARIABLE, _TIMEOUT_SECONDS, _MIN_TIMEOUT_SECONDS = "PREFTUNE_NODE_TIMEOUT", 60, 5
+_cached_store = cache(connect)
+_heartbeats: list[bytes] = []  # each node's, as last read
 
 
 class SharedCall:
@@ -64,24 +62,25 @@ def post_failure(cause: str) -> None:
     """Tell the other ranks why this rank is exiting, if the store is still reachable."""
     if dist.is_initialized():
         with suppress(RuntimeError):
-            _store().set(_KEY, cause.encode(errors="replace").decode())
+            connect().set(_KEY, cause.encode(errors="replace").decode())
 
 
 def watch_for_failures() -> None:
-    """Start a thread that ends this process when another rank has posted a failure, or the store is gone."""
-    store, done = _store(), threading.Event()
+    """Start a thread that keeps up the heartbeats, and ends this process when another rank has posted a failure."""
+    store, done = connect(), threading.Event()
+    nodes = [f"{_KEY}/heartbeat/{node}" for node in range(int(os.environ.get("GROUP_WORLD_SIZE", 1)))]
+    _heartbeats[:] = [b"%d" % store.add(node, 0) for node in nodes]
 
     def watch() -> None:
-        try:
+        with suppress(RuntimeError):  # the store is gone, so the heartbeats stop
             while not store.check([_KEY]):
-                if done.wait(2):
+                store.add(nodes[int(os.environ.get("GROUP_RANK", 0))], 1)
+                _heartbeats[:] = store.multi_get(nodes)
+                if done.wait(1):
                     return
-            cause, delay = store.get(_KEY).decode(), _GRACE_SECONDS
-        except RuntimeError:
-            cause, delay = "the first machine's launcher is gone", _STORE_LOST_SECONDS
-        if not done.wait(delay):
-            print(f"Leaving, as another rank has failed: {cause}", file=sys.stderr, flush=True)
-            os._exit(1)
+            cause = store.get(_KEY).decode()
+            if not done.wait(_GRACE_SECONDS):
+                _leave(f"another rank has failed: {cause}")
 
     def stop() -> None:
         done.set()
@@ -90,3 +89,50 @@ def watch_for_failures() -> None:
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
     atexit.register(stop)
+
+
+@contextmanager
+def requiring_heartbeats() -> Iterator[None]:
+    """Within the block, end this process when a node's heartbeat stops. All ranks must leave the block together.
+
+    This takes a thread of its own, since a call to the store never returns once the network is cut.
+    """
+    if not _heartbeats:  # a single process
+        yield
+        return
+    timeout, done = _node_timeout(), threading.Event()
+
+    def watch() -> None:
+        last, silent = list(_heartbeats), [0] * len(_heartbeats)
+        while not done.wait(1):  # it counts its own ticks, so that a pause of this process is not held against others
+            for node, beats in enumerate(list(_heartbeats)):
+                is_silent = beats == last[node] != b"0"  # at 0, the node is still importing its libraries
+                last[node], silent[node] = beats, silent[node] + 1 if is_silent else 0
+            if max(silent) >= timeout:
+                node = 0 if min(silent) > timeout // 2 else silent.index(max(silent))  # node 0 holds the store
+                _leave(
+                    f"node {node} has not answered for {timeout} seconds. Once all nodes are up and connected, repeat "
+                    f"the command to resume. If it was only busy, raise {_TIMEOUT_VARIABLE} on every node."
+                )
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _node_timeout() -> int:
+    text = os.environ.get(_TIMEOUT_VARIABLE) or str(_TIMEOUT_SECONDS)
+    if not text.isdecimal() or int(text) < _MIN_TIMEOUT_SECONDS:
+        raise UserError(
+            f"{_TIMEOUT_VARIABLE} is {excerpt(text)}. Set it to a whole number of seconds, "
+            f"at least {_MIN_TIMEOUT_SECONDS}."
+        )
+    return int(text)
+
+
+def _leave(cause: str) -> None:
+    with suppress(OSError):  # the output may have gone with the network
+        print(f"Leaving, as {cause}", file=sys.stderr, flush=True)
+    os._exit(1)

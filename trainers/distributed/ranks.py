@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from data.errors import Halted, UserError
 from trainers.distributed.failures import watch_for_failures
+from trainers.distributed.store import WAIT_FOR_RANKS
 
 T = TypeVar("T")
 
@@ -28,6 +28,16 @@ class Ranks:
     @property
     def main(self) -> bool:
         return self.rank == 0
+
+    def per_node(self) -> int:
+        """The number of ranks on each node, which HSDP needs to be the same. All ranks must call this."""
+        counts = sorted(set(self.gather(int(os.environ.get("LOCAL_WORLD_SIZE", self.size)))))
+        if len(counts) > 1:
+            raise UserError(
+                f"parallel=hsdp needs the same number of ranks on every node, but one has {counts[0]} and another "
+                f"{counts[-1]}. Launch the same number on each, or set parallel=fsdp."
+            )
+        return counts[0]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Sum a tensor over the ranks, in place, and return it."""
@@ -67,8 +77,7 @@ class Ranks:
 @cache
 def join_ranks() -> Ranks:
     """Initialize the process group once. The jobs of a sweep share it."""
-    # Rank 0 may spend hours on a large dataset while the others wait.
-    long_timeout = InitProcessGroupKwargs(timeout=timedelta(hours=6))
+    long_timeout = InitProcessGroupKwargs(timeout=WAIT_FOR_RANKS)
     # The scorer applies the precision, so that jobs of one sweep can differ in it.
     accelerator = Accelerator(
         cpu=not torch.accelerator.is_available(), mixed_precision="no", kwargs_handlers=[long_timeout]

@@ -1,4 +1,4 @@
-"""FSDP2: a model's weights, gradients and optimizer state, sharded across the ranks.
+"""FSDP2: a model's weights, gradients and optimizer state, sharded across all ranks or, with HSDP, across each node's.
 
 A layer's matrices are gathered in the compute precision, to which a single process would cast them too. Norms,
 embeddings and gradients are communicated in fp32, so the results match those of a single process.
@@ -6,16 +6,17 @@ embeddings and gradients are communicated in fp32, so the results match those of
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from functools import cache
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor import DeviceMesh, DTensor, init_device_mesh
 
 from trainers.distributed.ranks import Ranks
+from trainers.distributed.store import WAIT_FOR_RANKS
 
 Casts = Mapping[Tensor, torch.dtype]  # the tensors that are gathered in another type
 
@@ -25,10 +26,16 @@ def is_sharded(root: nn.Module) -> bool:
 
 
 def reshard(root: nn.Module) -> None:
-    """Free the gathered weights that the root and the norms keep after a forward pass without a backward pass."""
+    """Free the gathered weights that the root keeps after a forward pass without a backward pass."""
     for unit in root.modules() if is_sharded(root) else ():
         if isinstance(unit, FSDPModule):
             unit.reshard()
+
+
+def reduce_across_nodes(root: nn.Module, reduces: bool) -> None:
+    """Whether HSDP's backward passes sum the nodes' gradients. If not, they wait in each node for a pass that does."""
+    if isinstance(root, FSDPModule):
+        root.set_requires_all_reduce(reduces)
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -40,24 +47,37 @@ def shard(
     root: nn.Module, blocks: Sequence[nn.Module], precision: torch.dtype, ranks: Ranks, parallel: str = "fsdp"
 ) -> None:
     """Shard a module whose weights are on the meta device. Each of `blocks` is gathered separately."""
-    mesh = init_device_mesh(ranks.device.type, (ranks.size,))
+    per_node = ranks.per_node() if parallel == "hsdp" else ranks.size
+    mesh = (
+        _mesh_of_nodes(ranks, per_node) if per_node < ranks.size else init_device_mesh(ranks.device.type, (per_node,))
+    )
     # With autocast alone, every rank would keep the full cast copies until the backward pass.
     cast = MixedPrecisionPolicy(precision, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    uses = Counter(weight for block in blocks for weight in block.parameters())
+    uses, norms = Counter(weight for block in blocks for weight in block.parameters()), nn.ModuleList()
     for block in blocks:
-        if any(uses[weight] > 1 for weight in block.parameters()):  # the root shards blocks that share weights
-            continue
-        for layer in block.modules() if precision != torch.float32 else ():
-            kinds = {(weight.ndim, weight.dtype) for weight in layer.parameters()}
-            if kinds == {(1, torch.float32)} and not any(layer.children()):
-                # A norm is so small that it stays gathered for the backward pass.
-                fully_shard(layer, mesh=mesh, reshard_after_forward=False)
-        fully_shard(block, mesh=mesh, mp_policy=cast)
+        if all(uses[weight] == 1 for weight in block.parameters()):  # the root shards blocks that share weights
+            own = nn.ModuleList(filter(_is_fp32_norm, block.modules()) if precision != torch.float32 else ())
+            fully_shard(block, mesh=mesh, mp_policy=cast, ignored_params=set(own.parameters()))
+            norms += own
+    # The blocks' norms travel with the root's weights, in fp32 and at no further collective. FSDP does not look for
+    # weights inside a sharded block, so the root holds the norms itself while FSDP collects its weights.
+    root.block_norms = norms
     fully_shard(root, mesh=mesh)
-    # By default a block would prefetch the module that finished just before it, which is its own last norm.
-    for earlier, later in pairwise(block for block in blocks if isinstance(block, FSDPModule)):
-        later.set_modules_to_backward_prefetch([earlier])
+    del root.block_norms
     root.to_empty(device=ranks.device)
+
+
+def _is_fp32_norm(layer: nn.Module) -> bool:
+    kinds = {(weight.ndim, weight.dtype) for weight in layer.parameters()}
+    return kinds == {(1, torch.float32)} and not any(layer.children())
+
+
+@cache
+def _mesh_of_nodes(ranks: Ranks, per_node: int) -> DeviceMesh:
+    """[nodes, ranks of a node]. The groups that `init_device_mesh` makes would time out sooner than the run's own."""
+    grid = torch.arange(ranks.size).view(-1, per_node)
+    groups = [dist.new_subgroups_by_enumeration(rows.tolist(), WAIT_FOR_RANKS)[0] for rows in (grid.T, grid)]
+    return DeviceMesh.from_group(groups, ranks.device.type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 @torch.no_grad()

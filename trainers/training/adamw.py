@@ -160,8 +160,9 @@ def _zero_scales(weight: Tensor) -> Tensor:
     if not isinstance(weight, sharded.DTensor):
         return weight.new_zeros(1, math.ceil(weight.numel() / BLOCK))
     mesh, rows = weight.device_mesh, len(weight)
-    largest_shard = math.ceil(rows / mesh.size()) * (weight.numel() // rows)
-    return sharded.zeros(mesh.size(), math.ceil(largest_shard / BLOCK), device_mesh=mesh, placements=[sharded.Shard(0)])
+    shards = mesh.shape[-1]  # under HSDP, the first dimension counts replicas
+    largest_shard = math.ceil(rows / shards) * (weight.numel() // rows)
+    return sharded.zeros(shards, math.ceil(largest_shard / BLOCK), device_mesh=mesh, placements=weight.placements)
 
 
 @cache

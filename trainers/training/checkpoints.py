@@ -2,7 +2,7 @@
 
 A checkpoint is written under a temporary name, and renamed when it is complete. Its manifest holds a digest of every
 file, so damage is detected before anything is loaded. Any number of ranks can load a checkpoint, unless that would
-reshard 8-bit moments.
+reshard 8-bit moments. The files may be written in the background (writing.py).
 """
 
 import json
@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,10 @@ from data.errors import UserError, first_line
 from data.locks import require_held
 from data.storage import atomic_write, checkpoint_folders, file_digest
 from trainers.distributed.ranks import Ranks
+from trainers.distributed.store import reduce_on_main
 from trainers.runtime.moments import moment_bytes
 from trainers.training.adamw import SCALES
+from trainers.training.writing import BackgroundWrite, DeferredWriter, has_room_for_copy
 
 log = logging.getLogger("preftune")
 
@@ -35,6 +38,7 @@ FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 _STATE = "state.json"
 _SCALARS = "optimizer.json"
+_SCRATCH = ".saving"
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,8 @@ class Checkpoint:
             entry = stored.get(name)
             size = entry.size if isinstance(entry, dcp_metadata.TensorStorageMetadata) else None
             if size and name.endswith(SCALES) and size[0] != len(tensor):
-                layout = f"parallel=fsdp on {size[0]} ranks" if size[0] > 1 else "one process or parallel=ddp"
+                sharded = f"parallel=fsdp on {size[0]} ranks or parallel=hsdp on {size[0]} for each node"
+                layout = sharded if size[0] > 1 else "one process or parallel=ddp"
                 raise UserError(
                     f"{self.folder} holds 8-bit moments, whose blocks cannot be resharded. "
                     f"Resume with {layout}, or export its weights with task=export."
@@ -104,6 +109,7 @@ class Checkpoint:
 
 # Describes what a checkpoint needs from outside its folder and cannot find, if anything. All ranks call it.
 FindMissing = Callable[[Checkpoint], str | None]
+_Written = tuple[Any, dict[str, str]]  # where a rank has put its tensors, and the digests of its files
 
 
 class Checkpoints:
@@ -135,36 +141,74 @@ class Checkpoints:
                     return Checkpoint(folder).state
         return None
 
-    def save(self, name: str, model: nn.Module, optimizer: torch.optim.Optimizer | None, state: dict[str, Any]) -> None:
-        """Write a checkpoint and remove the oldest. `name` is step-N, or step-N-round-M for the end of a round."""
-        ranks, scratch = self.ranks, self.folder / ".saving"
-        files = {_STATE: state} | ({_SCALARS: _scalar_state(model, optimizer)} if optimizer else {})
+    def save(
+        self,
+        name: str,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        state: dict[str, Any],
+        background: BackgroundWrite | None = None,
+        step_peak: float = 0,
+    ) -> None:
+        """Write a checkpoint, then remove the oldest. `name` is step-N, or step-N-round-M for the end of a round.
+
+        With `background`, this returns once the tensors are copied, if every host has room for that beside a step
+        that takes `step_peak` bytes.
+        """
+        here = Checkpoints(self.folder.absolute(), self.ranks, self.keep)  # user code may change the working directory
+        ranks, scratch, tensors = self.ranks, here.folder / _SCRATCH, _tensors(model, optimizer)
+        contents = {_STATE: state} | ({_SCALARS: _scalar_state(model, optimizer)} if optimizer else {})
+        texts = {file: json.dumps(content, indent=1) for file, content in contents.items()}
+        has_room = all(ranks.gather(has_room_for_copy(sum(each.nbytes for each in tensors.values()), ranks, step_peak)))
+        writer = DeferredWriter(scratch, copies=has_room and background is not None, has_room=has_room)
         with ExitStack() as writing:
-            ranks.on_main(lambda: writing.enter_context(atomic_write(self.folder / name, scratch)))
+            ranks.on_main(lambda: writing.enter_context(atomic_write(here.folder / name, scratch)))
+            key = ranks.on_main(lambda: f"preftune/checkpoint/{uuid.uuid4().hex}")
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", "torch.distributed is")
-                    dcp.save(_tensors(model, optimizer), storage_writer=dcp.FileSystemWriter(scratch))
-            except (dcp.CheckpointException, OSError) as error:
-                failures = getattr(error, "failures", None)
-                raise self._write_error(next(iter(failures.values()))[0] if failures else error) from None
-            own = {path.name: file_digest(path) for path in scratch.glob(f"__{ranks.rank}_*")}
-            digests = {file: digest for part in ranks.gather(own) for file, digest in part.items()}
-            ranks.on_main(lambda: self._commit(writing, scratch, digests, files))
+                    dcp.save(tensors, storage_writer=writer)
+            except dcp.CheckpointException as error:
+                raise self._write_error(next(iter(error.failures.values()))[0]) from None
+            write = partial(here._write, key, writer, texts, writing.pop_all())
+        if background and writer.copies:
+            background.start(write, writer)
+        else:
+            write()
 
-    def _commit(self, writing: ExitStack, scratch: Path, digests: dict[str, str], files: dict[str, Any]) -> None:
-        """Write the JSON files and the manifest, rename the checkpoint into place, and remove the oldest ones."""
+    def _write(self, key: str, writer: DeferredWriter, texts: dict[str, str], writing: ExitStack) -> None:
+        """Write this rank's files, and wait until rank 0 has completed the checkpoint. All ranks raise any error."""
+
+        def attempt(work: Callable[[], Any]) -> Any:
+            try:
+                return work()
+            except Exception as error:
+                return error if isinstance(error, UserError) else self._write_error(error)
+
+        def write_own() -> _Written:
+            places = writer.write_tensors()
+            return places, {path.name: file_digest(path) for path in writer.folder.glob(f"__{self.ranks.rank}_*")}
+
+        def commit(parts: list[Any]) -> UserError | None:
+            errors = [part for part in parts if isinstance(part, UserError)]
+            return errors[0] if errors else attempt(partial(self._commit, writer, parts, texts, writing))
+
+        with writing:
+            if error := reduce_on_main(key, attempt(write_own), commit):
+                raise error
+
+    def _commit(self, writer: DeferredWriter, parts: list[_Written], texts: dict[str, str], writing: ExitStack) -> None:
+        """Write the index, the JSON files and the manifest, rename the checkpoint into place, and remove old ones."""
+        scratch, digests = writer.folder, {file: digest for _, own in parts for file, digest in own.items()}
         require_held(scratch)
         if digests.keys() != {path.name for path in scratch.glob("__*")}:
             raise UserError(f"Not all ranks see {self.folder}. Put run_dir on a file system that they share.")
-        try:
-            for name, content in files.items():
-                (scratch / name).write_text(json.dumps(content, indent=1))
-            digests |= {name: file_digest(scratch / name) for name in (*files, ".metadata")}
-            (scratch / _MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": digests}, indent=1))
-            writing.close()
-        except OSError as error:
-            raise self._write_error(error) from None
+        writer.write_index([places for places, _ in parts])
+        for name, text in texts.items():
+            (scratch / name).write_text(text)
+        digests |= {name: file_digest(scratch / name) for name in (*texts, ".metadata")}
+        (scratch / _MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": digests}, indent=1))
+        writing.close()
         for old in self.saved()[: -self.keep]:
             old.rename(scratch)  # so that a partly deleted checkpoint is never mistaken for a complete one
             shutil.rmtree(scratch)
@@ -241,7 +285,7 @@ class _PlainDataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and isinstance(getattr(torch, name, None), torch.dtype):
             return getattr(torch, name)
-        if module.startswith("pathlib") and name.endswith("PosixPath"):
+        if module.startswith("pathlib") and name in ("PosixPath", "WindowsPath"):
             return Path
         if f"{module}.{name}" not in _INDEX_CLASSES:
             raise UserError(f"A checkpoint's index names {module}.{name}, which is not loaded. Remove that checkpoint.")

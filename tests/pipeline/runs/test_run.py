@@ -4,6 +4,7 @@ import json
 import math
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.hooks import CALLBACK, after_steps
 from tests.pipeline.whole_job import whole_job
 from tests.support import configure, snapshot
 from trainers.distributed.ranks import join_ranks
+from trainers.training.writing import DeferredWriter
 
 FILES = ("summary.json", "metrics.jsonl", "replies.jsonl")
 
@@ -28,13 +30,15 @@ def strict(text):
     [["train.max_steps=2"], ["train.max_steps=3", "train.log_every=9", "train.save_every=1"]],
     ids=["metrics", "checkpoint"],
 )
-def test_a_run_whose_folder_is_removed_and_reused_writes_nothing_more(run, tmp_path, settings):
-    folder, theirs = tmp_path / "shared", {}
+def test_a_run_whose_folder_is_removed_and_reused_writes_nothing_more(run, tmp_path, settings, monkeypatch):
+    folder, theirs, replaced, write = tmp_path / "shared", {}, threading.Event(), DeferredWriter.write_tensors
+    monkeypatch.setattr(DeferredWriter, "write_tensors", lambda writer: replaced.wait(30) and write(writer))
 
     def replace_the_run(model):
         folder.rename(tmp_path / "trash")
         shutil.copytree(tmp_path / "trash", folder)
         theirs.update(snapshot(folder))
+        replaced.set()
 
     with after_steps(1, replace_the_run), pytest.raises(FolderLost, match="shared was removed or moved"):
         run("mode=sft", *settings, CALLBACK, folder="shared")

@@ -263,7 +263,7 @@ def test_a_run_on_two_ranks_resumes_in_one_process(jobs, name, request):
 @on_two_ranks
 def test_sharded_8_bit_moments_are_refused_on_another_number_of_ranks_and_the_weights_export(two):
     folder = two.interrupted("8bit-fsdp", "refused")
-    with pytest.raises(UserError, match="Resume with parallel=fsdp on 2 ranks, or export its weights with task=export"):
+    with pytest.raises(UserError, match=r"Resume with parallel=fsdp on 2 ranks .*, or export its weights with task="):
         run_in_process(folder, *two.overrides["8bit-fsdp"])
     launch(two.folder, "task=export", f"run_dir={folder}")
     assert list(folder.rglob("model.safetensors"))
