@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -22,7 +22,7 @@ def connect() -> dist.Store:
     return dist.TCPStore(address, port, timeout=timedelta(seconds=5), wait_for_workers=False)
 
 
-_reducing_store = cache(connect)
+_reducing_store: Callable[[], Any] = cache(connect)  # torch's stubs omit that a value may be bytes
 
 
 def reduce_on_main(key: str, item: T, reduce: Callable[[list[T]], R]) -> R:
