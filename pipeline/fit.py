@@ -126,7 +126,7 @@ class Loop:
         run, trainer, config = self.run, steps.trainer, self.run.config.train
         first = self.state.progress.steps if self.state.progress else self.fork.step
         last = first + steps.count
-        choose_micro_batching(run, trainer.executor, steps.config, steps.lengths, steps.count)
+        choose_micro_batching(run, trainer.executor, steps.config, steps.lengths, steps.count, steps.rewards)
         self._restore(steps, first, last)
         if run.summary.ended_early:
             return

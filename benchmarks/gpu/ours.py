@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import median_low
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +20,7 @@ from pipeline import fit, job
 from pipeline.evaluation import examples
 from trainers.models.files import ModelFiles
 from trainers.scoring import executor
+from trainers.training import loop
 from trainers.training.sequence_trainer import SequenceTrainer
 
 _CHECKED_ROWS = 6
@@ -61,11 +63,12 @@ def _command(workload: dict[str, Any], settings: Sequence[str], folder: Path) ->
 
 def run(workload: dict[str, Any], settings: Sequence[str] = ()) -> dict[str, Any]:
     seconds = {"reference": 0.0}
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, patch.object(loop, "StepCost", wraps=loop.StepCost) as costs:
         with measured() as figures, timed(examples, "score_reference", "reference", seconds):
             summary = _command(workload, settings, Path(scratch))
         curves = read_run(Workload(**workload), Path(scratch) / "run")
     times = {"reference_seconds": seconds["reference"], "step_seconds": summary["work"]["seconds"]}
+    times["median_step_seconds"] = median_low(call.args[-1] for call in costs.call_args_list)
     return times | figures | curves | {"layout": summary["layout"], "estimate": summary.get("memory")}
 
 

@@ -27,11 +27,11 @@ class Race:
 # The most telling come first.
 RACES = (
     Race("DPO", "dpo", "random-0.6b", 512, 8, 8, tuned_by=0.6, in_fp32_too=True),
-    Race("GRPO", "grpo", "random-0.6b", 16, 8, 16, tuned_by=0.72, max_length=768),
-    Race("SFT", "sft", "random-0.6b", 512, 8, 8, tuned_by=0.76),
-    Race("LoRA", "dpo", "random-1b", 384, 8, 8, tuned_by=0.84, lora_rank=16),
-    Race("large batch", "dpo", "random-1b", 384, 64, 16, tuned_by=0.9),
-    Race("hybrid", "dpo", "random-hybrid-0.8b", 128, 8, 8, tuned_by=0.98),
+    Race("hybrid", "dpo", "random-hybrid-0.8b", 128, 8, 8, tuned_by=0.7),
+    Race("GRPO", "grpo", "random-0.6b", 16, 8, 16, tuned_by=0.78, max_length=768),
+    Race("SFT", "sft", "random-0.6b", 512, 8, 8, tuned_by=0.82),
+    Race("LoRA", "dpo", "random-1b", 384, 8, 8, tuned_by=0.9, lora_rank=16),
+    Race("large batch", "dpo", "random-1b", 384, 64, 16, tuned_by=0.98),
 )
 _SHRUNK: dict[str, Any] = {"rows": 8, "batch_size": 4, "first_micro_batch": 2, "max_length": 64, "new_tokens": 16}
 REHEARSED_RACES = tuple(

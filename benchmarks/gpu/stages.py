@@ -16,7 +16,7 @@ from benchmarks.gpu.report import Failure, Figures, Report
 from benchmarks.gpu.worker import Worker
 from benchmarks.sides import AGREEMENT, GROUPED, Tuning, Workload, largest_gap, our_warnings
 
-TESTS = "tests/test_gpu.py"
+TESTS = "tests/gpu"
 _OURS, _THEIRS = "benchmarks.gpu.ours", "benchmarks.gpu.theirs"
 _ROOM_FOR_BOTH_GB = 64
 # A step of AdamW moves a large model's scores far. At a higher rate, rounding would decide its later losses.

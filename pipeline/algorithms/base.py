@@ -19,6 +19,7 @@ from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import require_batch
 from trainers.memory.lengths import Lengths
+from trainers.rewards.rewards import Rewards
 from trainers.runtime.plugins import import_function
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.checkpoints import Checkpoint
@@ -36,6 +37,7 @@ class Steps:
     lengths: Lengths  # of their examples, from which the micro-batch size is chosen
     is_on_policy: bool = False  # whether each step's data come from the weights that the step before it left
     source_metrics: Callable[[], Metrics] = dict  # of the data of the step just taken
+    rewards: Rewards | None = None  # if they score each step's data
 
 
 @dataclass

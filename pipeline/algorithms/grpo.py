@@ -72,7 +72,8 @@ class Grpo(Online):
     def phases(self, models: Models, state: TrainState) -> list[Phase]:
         source, profile = BatchSource(self, models), self.profile
         trainer = self.make_trainer(models)
-        return [Phase(Steps(trainer, source, profile.steps, self.config, profile.lengths, True, source.metrics))]
+        steps = Steps(trainer, source, profile.steps, self.config, profile.lengths, True, source.metrics)
+        return [Phase(replace(steps, rewards=self.grader.rewards))]
 
 
 @dataclass

@@ -36,7 +36,7 @@ import pytest
 from tests.conftest import shared
 from tests.pipeline import test_sweeps
 from tests.pipeline.reporting.test_report import browser
-from tests.test_gpu import pytestmark as on_a_gpu
+from tests.gpu.support import needs_gpu as on_a_gpu
 
 def test_data(shared): pass
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from data.batching.batches import Batch, PackedBatch, batch_tokens, make_batch, plan_micro_batches, to_device
 from data.examples import Example, Response
 from trainers.distributed.ranks import Ranks
-from trainers.distributed.sharding import is_sharded, reshard
+from trainers.distributed.sharding import is_sharded, reduce_across_nodes, reshard
 from trainers.kernels.casts import keeping_casts
 from trainers.kernels.embeddings import allocate_gradient_buffers
 from trainers.kernels.linear import row_multiple
@@ -252,7 +252,8 @@ class Executor:
         return nullcontext() if self.checkpointing.blocks or is_sharded(self.scorer) else keeping_casts()
 
     def _reducing(self, last: bool) -> AbstractContextManager[None]:
-        """A context that skips DDP's all-reduce, except in the step's last micro-batch."""
+        """A context that skips the all-reduce of DDP or HSDP, except in the step's last micro-batch."""
+        reduce_across_nodes(self.scorer, last)
         return self._replicated.no_sync() if self._replicated and not last else nullcontext()
 
 

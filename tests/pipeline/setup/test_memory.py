@@ -9,6 +9,7 @@ from pipeline.process.launch import cause_of
 from pipeline.setup.memory import reward_bytes
 from pipeline.setup.schedule import Schedule
 from tests.support import REWARDS, configure, pair_rows, write_rows
+from tests.tiny import TOKENIZER, saved
 from tests.trainers.architectures import build
 from tests.trainers.memory.shapes import write_config
 from trainers.distributed.ranks import join_ranks
@@ -16,6 +17,7 @@ from trainers.memory.devices import Device
 from trainers.models.builder import PRECISIONS
 from trainers.models.files import ModelFiles
 from trainers.models.tiny import tiny_tokenizer
+from trainers.rewards.classifier import Classifier
 from trainers.scoring.budget import sampling_budget
 from trainers.scoring.scorer import Scorer
 from trainers.training import loop
@@ -28,8 +30,8 @@ EVALUATED = ("data.eval_fraction=0.25", "train.batch_size=4")
 def machine(monkeypatch):
     """Gives the CPU so many bytes, and so many with its swap space."""
 
-    def set_memory(memory, limit=None):
-        device = Device("cpu", memory, limit or memory, host=memory)
+    def set_memory(memory, limit=None, kind="cpu"):
+        device = Device(kind, memory, limit or memory, host=memory)
         for module in ("pipeline.setup.memory", "trainers.scoring.budget"):
             monkeypatch.setattr(f"{module}.this_device", lambda *_: device)
 
@@ -204,3 +206,18 @@ def test_a_reward_models_size_is_counted_once_and_an_encoders_in_fp32(tmp_path, 
 def test_a_loaded_model_in_fp16_samples_without_merged_copies(precision, copies):
     scorer = Scorer(build("llama"), PRECISIONS[precision])
     assert sampling_budget(scorer, configure(), join_ranks()).copies_weights == copies
+
+
+def test_on_a_gpu_with_room_grpos_reward_model_stays_between_steps(run, machine, tmp_path, monkeypatch):
+    encoder = BertConfig(vocab_size=len(TOKENIZER), hidden_size=12, num_hidden_layers=1, num_labels=1)
+    usual = [
+        "mode=grpo",
+        "reward=model",
+        f"reward.path={saved(BertForSequenceClassification(encoder), tmp_path / 'r')}",
+    ]
+    stayed, score = [], Classifier.__call__
+    monkeypatch.setattr(Classifier, "__call__", lambda *args: stayed.append(args[0].stays_on_device) or score(*args))
+    for memory in (80e9, 0.85e9):  # CUDA's context takes 0.8 GB
+        machine(memory, kind="cuda")
+        run(*usual, "mode.samples=2", "sampling.max_new_tokens=4", "train.max_steps=2")
+    assert stayed == [True, True, False, False]

@@ -1,4 +1,4 @@
-"""The fast paths against the plain ones, as far as a CPU can run them. tests/test_gpu.py has the rest."""
+"""The fast paths against the plain ones, as far as a CPU can run them. tests/gpu has the rest."""
 
 import inspect
 from dataclasses import replace

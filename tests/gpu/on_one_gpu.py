@@ -4,8 +4,9 @@ import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 os.environ |= {"NCCL_HOSTID": f"rank{os.environ['RANK']}", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "lo"}
+os.environ["LOCAL_WORLD_SIZE"] = "2"  # so four ranks are two nodes
 
 import train
 from trainers.scoring.flat_gradients import FlatGradients
