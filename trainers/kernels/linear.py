@@ -39,7 +39,12 @@ def is_ampere(device: torch.device) -> bool:
 
 
 def row_multiple(device: torch.device, dtype: torch.dtype) -> int:
-    """What to pad the rows of 16-bit products to. For each new shape a CPU compiles a kernel, and cuBLAS picks one."""
+    """What to pad the rows of products to.
+
+    For each new shape in 16 bits, a CPU compiles a kernel and cuBLAS picks one. MPS compiles and keeps one in any type.
+    """
+    if device.type == "mps":
+        return 64
     return 1 if dtype == torch.float32 else {"cpu": 32, "cuda": 128}.get(device.type, 1)
 
 

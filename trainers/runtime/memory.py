@@ -48,11 +48,14 @@ def tuned_process() -> Iterator[None]:
 
 
 def _tune() -> None:
-    """Tune the garbage collector and oneDNN's caches, and ask for huge pages."""
+    """Tune the garbage collector and the caches of oneDNN and MPS, and ask for huge pages."""
     gc.set_threshold(100_000)  # imports create millions of long-lived objects, which every pass would scan
     # oneDNN would cache up to a megabyte for each of the last 1,024 shapes. These hold the padded shapes that recur.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
+    # MPS would free its cached buffers only at 1.4 times the recommended memory, by when a Mac swaps.
+    if "PYTORCH_MPS_HIGH_WATERMARK_RATIO" not in os.environ:  # the low mark may not be above it
+        os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "1.0")
     with suppress(OSError):
         if "[madvise]" in Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text():
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks for huge pages for large tensors
@@ -97,6 +100,8 @@ def free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
     if torch.cuda.is_available():
         torch.cuda.empty_cache()
+    elif torch.backends.mps.is_available():
+        torch.mps.empty_cache()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -27,3 +27,10 @@ def test_either_matrix_library_gives_the_plain_gradients_of_two_micro_batches(fa
     assert any(event.key.startswith("mkldnn::") for event in profile.key_averages()) == onednn
     for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_a_mac_rows_of_many_lengths_get_few_sizes(dtype):
+    multiple = linear.row_multiple(torch.device("mps"), dtype)
+    rows = [[Example([5] * length, [Response([8, 9])])] for length in range(1, 500, 7)]
+    assert len({packed_batch(row, multiple=multiple).forest.size for row in rows}) <= 8
