@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from data.errors import UserError
 
@@ -20,8 +20,8 @@ class FolderLost(UserError):
     """The folder that a job locked was removed or moved, and its path may now belong to another job."""
 
 
-# For each lock file that this process holds: its resolved folder and its stat. An open file's inode is never reused.
-_held: dict[Path, tuple[Path, os.stat_result]] = {}
+# For each lock file that this process holds: its resolved folder, its stat and its lock. An open file keeps its inode.
+_held: dict[Path, tuple[Path, os.stat_result, BaseFileLock]] = {}
 
 
 @contextmanager
@@ -31,8 +31,8 @@ def hold_lock(lock: Path) -> Iterator[None]:
     If the folder is removed or moved, the block raises FolderLost in place of any error that the loss caused.
     """
     lock = lock.absolute()
-    with FileLock(lock, timeout=0):
-        _held[lock] = lock.parent.resolve(), lock.stat()
+    with FileLock(lock, timeout=0) as held:
+        _held[lock] = lock.parent.resolve(), lock.stat(), held
         try:
             yield
         except Exception:
@@ -45,15 +45,15 @@ def hold_lock(lock: Path) -> Iterator[None]:
 
 
 def stop_watching(lock: Path) -> None:
-    """Stop watching a folder that its holder is about to remove."""
+    """Give up a folder that its holder is about to remove. Windows would not delete the lock file while it is open."""
     require_held(lock)
-    del _held[lock.absolute()]
+    _held.pop(lock.absolute())[2].release()
 
 
 def lost_folder(path: Path) -> Path | None:
     """The locked folder around this path, if that folder has been removed or moved."""
     path = path.absolute()
-    for lock, (real_folder, stat) in list(_held.items()):
+    for lock, (real_folder, stat, _) in list(_held.items()):
         if path.is_relative_to(lock.parent) or path.is_relative_to(real_folder):
             try:
                 is_lost = not os.path.samestat(stat, lock.stat())

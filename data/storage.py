@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import stat
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,8 @@ import xxhash
 from data.errors import UserError, excerpt
 from data.locks import lost_folder, require_held
 
-_DISK_FULL = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+# Windows has its own words for a full disk, and none for EDQUOT.
+_DISK_FULL = {*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "not enough space on"} - {"Unknown error"}
 _OWNER_ONLY = 0o600
 _SCRATCH = re.compile(r"\.(.+\.[0-9a-f]{32}\.part|(model|adapter)\.part|saving)")
 
@@ -60,10 +62,20 @@ def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[Path]:
         require_held(path)  # again, because a model may take minutes to reach the disk
         if scratch.is_dir():  # a folder cannot be renamed onto one that holds files
             _remove(path)
-        scratch.replace(path)
+        _replace(scratch, path)
     finally:
         if scratch is default_scratch or not lost_folder(path):
             _remove(scratch)
+
+
+def _replace(scratch: Path, path: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has one of the files open."""
+    for seconds in (0.05, 0.2, 1, 4):
+        with suppress(PermissionError):
+            scratch.replace(path)
+            return
+        time.sleep(seconds)
+    scratch.replace(path)
 
 
 def remove_scratch(folder: Path) -> None:
@@ -81,9 +93,9 @@ def checkpoint_folders(folder: Path) -> list[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a text file atomically."""
+    """Replace a text file atomically. It gets the same bytes on any system, as callers count on its size."""
     with atomic_write(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", newline="\n")
 
 
 def finite(value: Any, *, omit: bool = False) -> Any:

@@ -66,8 +66,14 @@ def _render_directly(source: str, tokens: Options, turns: Turns, variables: Opti
 def _dated(source: str, today: date) -> str:
     """Make a template's `strftime_now` return this date. It is a macro, because only plain data can be passed in."""
     codes = sorted(set(re.findall(r"%-?[aAbBcdDeFHIjmMpSTuUwWxXyYzZ]", source)))
-    filters = "".join(f" | replace({code!r}, {today.strftime(code)!r})" for code in codes)
+    filters = "".join(f" | replace({code!r}, {_formatted(today, code)!r})" for code in codes)
     return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro %}\n" + source
+
+
+def _formatted(today: date, code: str) -> str:
+    """A minus sign, as in %-d, removes a number's padding. Windows' strftime refuses it."""
+    text = today.strftime(code.replace("-", ""))
+    return str(int(text)) if "-" in code and text.strip().isdecimal() else text
 
 
 class Template:

@@ -2,7 +2,7 @@
 
 The code runs in the main thread, where its own SIGALRM timeouts work. A signal raises an exception in the code, and a
 watchdog thread raises it again if the code blocks while cleaning up. If the code swallows these exceptions or is stuck
-in C, the watchdog saves the run and ends the process.
+in C, the watchdog saves the run and ends the process. Windows cannot signal a thread, so nothing is raised again there.
 """
 
 import os
@@ -39,7 +39,7 @@ STUCK_SECONDS = 3.0  # from a signal until the watchdog takes over
 _POLL_SECONDS = 0.5
 _FINISH_SECONDS = 3.0  # for the other ranks to finish their part after an error
 _LEAVE_SECONDS = 20.0  # and then for them to leave the user code
-_REPEAT = signal.SIGURG  # raises the exception again; ignored by default, so a late one is harmless
+_REPEAT = getattr(signal, "SIGURG", 0)  # raises the exception again; ignored by default, so a late one is harmless
 _savers: list[Callable[[Abandoned], None]] = []
 _watching: list[None] = []  # non-empty while a call is watched
 
@@ -135,7 +135,8 @@ class _Call(Generic[T]):
             watchdog.start()
             stack.callback(watchdog.join)
             stack.callback(sender.shutdown, socket.SHUT_WR)
-            stack.callback(signal.signal, _REPEAT, signal.signal(_REPEAT, self._on_signal) or signal.SIG_DFL)
+            if _REPEAT:
+                stack.callback(signal.signal, _REPEAT, signal.signal(_REPEAT, self._on_signal) or signal.SIG_DFL)
             stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False))
             _watching.append(None)
             stack.callback(_watching.clear)
@@ -147,7 +148,7 @@ class _Call(Generic[T]):
             with suppress(TimeoutError):
                 if not (numbers := signals.recv(64)):
                     return
-                if stops := set(numbers) & set(STOP_SIGNALS):
+                if stops := set(numbers) & STOP_SIGNALS:
                     self.stop = max(stops)
                     if self.shared:
                         self.shared.abort(self.stop)
@@ -161,7 +162,8 @@ class _Call(Generic[T]):
             # Ctrl-C never ends the process, since it may come from a notebook whose kernel must survive.
             if now - since > STUCK_SECONDS and self.stop not in (0, signal.SIGINT) and self.exit_lock.acquire(False):
                 self._take_over(Abandoned(self.stop))
-            signal.pthread_kill(threading.main_thread().ident or 0, _REPEAT)
+            if _REPEAT:
+                signal.pthread_kill(threading.main_thread().ident or 0, _REPEAT)
 
     def _take_over(self, stop: Abandoned) -> None:
         """Save, report and exit in place of the stuck main thread."""
@@ -196,8 +198,9 @@ def _reset_in_child() -> None:
         _watching.clear()
 
 
-os.register_at_fork(
-    before=lambda: _mask_stops(signal.SIG_BLOCK),
-    after_in_parent=lambda: _mask_stops(signal.SIG_UNBLOCK),
-    after_in_child=_reset_in_child,
-)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _mask_stops(signal.SIG_BLOCK),
+        after_in_parent=lambda: _mask_stops(signal.SIG_UNBLOCK),
+        after_in_child=_reset_in_child,
+    )

@@ -27,8 +27,9 @@ _UNSUPPORTED = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "A parallelism config is not supported. Remove it and set parallel=fsdp.",
 }
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
-_NOTICES = (signal.SIGUSR2, signal.SIGUSR1)  # a scheduler sends one before a time limit or a pre-emption
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, *_NOTICES)
+# A scheduler sends a notice before a time limit or a pre-emption. Windows has none, and it alone has Ctrl-Break.
+_NOTICES = [getattr(signal, name) for name in ("SIGUSR2", "SIGUSR1") if hasattr(signal, name)]
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM), *_NOTICES}
 _received: list[int] = []  # every signal that this job has had
 _deferred: list[list[int]] = []  # the deferred signals of each active `defer_signals` block
 

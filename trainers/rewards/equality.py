@@ -1,7 +1,8 @@
 """Compares two answers mathematically, with math-verify.
 
 math-verify runs in a separate process, because its timeouts need the main thread and cannot interrupt arithmetic such
-as 9^{9^{9^9}}. A limit on the process's CPU time can, and it does not depend on how busy the machine is.
+as 9^{9^{9^9}}. A limit on the process's CPU time can, and it does not depend on how busy the machine is. On
+Windows the limit is on elapsed time.
 """
 
 import json
@@ -38,11 +39,13 @@ class MathEquality:
     def _compare(self, given: str, wanted: str) -> bool:
         for _ in range(2):  # a signal may end a worker that is still starting
             worker = self._worker or self._start()
-            if line := _exchange(worker, json.dumps([given, wanted])):
+            if (line := _exchange(worker, json.dumps([given, wanted]))) and not line.startswith("Timeout"):
                 return json.loads(line)
+            if line:  # it is still writing its traceback
+                worker.kill()
             code, self._worker = worker.wait(), None
             self._stop()
-            if code == -signal.SIGPROF:
+            if line or (hasattr(signal, "SIGPROF") and code == -signal.SIGPROF):
                 if not self._warned:
                     ending = excerpt(given[-60:])
                     log.warning(f"A completion gets 0 if it takes over {CPU_SECONDS:g} s to check, as {ending} did.")
@@ -65,11 +68,11 @@ def _for_math_verify(found: Answer) -> str:
 def _exchange(worker: "subprocess.Popen[str]", line: str) -> str:
     """Send a line and return the worker's answer, which is empty if the worker has exited."""
     assert worker.stdin and worker.stdout
-    with suppress(BrokenPipeError):
+    with suppress(OSError):  # a broken pipe, which Windows calls an invalid argument
         print(line, file=worker.stdin, flush=True)
     return worker.stdout.readline()
 
 
 def _end(worker: "subprocess.Popen[str]") -> None:
-    with suppress(BrokenPipeError), worker:  # which closes the pipes, and waits
+    with suppress(OSError), worker:  # which closes the pipes, and waits
         worker.kill()

@@ -3,13 +3,16 @@
 Each input line is a JSON pair of the given and the expected answer. Each output line is true or false.
 """
 
+import faulthandler
 import json
 import logging
 import os
 import re
 import signal
 import sys
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
 
 _MARKED = re.compile(r"\\boxed|\\\(|\\\[|(?<!\\)\$.*(?<!\\)\$", re.DOTALL)
 _WORDS = re.compile(r"(?<!\S)(?:[^\W\d_]{3,}(?:[\s.,:!?]|$)|[^\W\d_]{2} \w|[^\W\d_]+: )")
@@ -43,18 +46,31 @@ def is_equal(given: str, answer: str) -> bool:
     return not _is_unparsed(wanted) and verify(wanted, parsed(given), timeout_seconds=None)
 
 
+@contextmanager
+def _time_limit(seconds: float, results: TextIO) -> Iterator[None]:
+    """End the process if the block takes longer. Neither timer needs the interpreter, which arithmetic may hold."""
+    if hasattr(signal, "setitimer"):
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+    else:  # Windows has no timer of CPU time. This one first writes a line that starts with "Timeout".
+        faulthandler.dump_traceback_later(seconds, file=results, exit=True)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
 def serve(seconds: float) -> None:
-    """Serve until the input ends. A comparison that takes more than `seconds` of CPU time kills the process."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)  # a scheduler signals every process, and the run must finish its step
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    """Serve until the input ends. A comparison that takes more than `seconds` kills the process."""
+    for number in signal.Signals:  # a scheduler or a terminal signals every process, and the run must finish its step
+        if number.name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGBREAK"):
+            signal.signal(number, signal.SIG_IGN)
     results = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # keeps anything that a library prints out of the results
     logging.disable(logging.WARNING)  # math-verify warns that its own timeouts are off
     is_equal("1", "1")  # a warm-up, so that imports and the grammar do not count against the limit
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(json.dumps(is_equal(*json.loads(line))), file=results, flush=True)
+        with _time_limit(seconds, results):
+            verdict = is_equal(*json.loads(line))
+        print(json.dumps(verdict), file=results, flush=True)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,16 @@ import asyncio
 import threading
 from concurrent.futures import Future
 from contextlib import suppress
+from typing import Any
 
 import anyio
 from anyio.from_thread import BlockingPortal
 
+# Only Windows has the first. The second could not start a subprocess there.
+_SystemLoop: Any = getattr(asyncio, "ProactorEventLoop", asyncio.SelectorEventLoop)
 
-class _Loop(asyncio.SelectorEventLoop):
+
+class _Loop(_SystemLoop):
     def run_forever(self) -> None:
         """Keep running when a task calls sys.exit(). The code that awaits the task still gets the exception."""
         while True:
