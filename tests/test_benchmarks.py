@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import features, rows, sampling, training
+from benchmarks import features, races, rows, sampling, training
 from benchmarks.flops import useful_flops
 from benchmarks.sides import Measured, read_lines
 from data.examples import Example, Response
@@ -46,17 +46,17 @@ def test_a_ranked_list_gives_the_peer_its_six_pairs():
 
 def test_nothing_is_timed_when_the_losses_differ(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "run_preftune", lambda *_: Measured(1, 1, 1, [0.693, 0.68], [5.0, 5.0]))
-    monkeypatch.setattr(training, "run_trl", lambda *_: Measured(1, 1, 1, [0.693, 0.67], [5.0, 5.0]))
-    bench = training.Bench(Namespace(model="random-tiny", data=None, pairs=8, max_length=512, batch_size=8), tmp_path)
+    monkeypatch.setattr(races, "run_preftune", lambda *_: Measured(1, 1, 1, [0.693, 0.68], [5.0, 5.0]))
+    monkeypatch.setattr(races, "run_trl", lambda *_: Measured(1, 1, 1, [0.693, 0.67], [5.0, 5.0]))
+    bench = races.Bench(Namespace(model="random-tiny", data=None, pairs=8, max_length=512, batch_size=8), tmp_path)
     with pytest.raises(SystemExit, match="do not compute the same"):
         bench.dpo()
 
 
 def test_grpo_reports_both_sides_tokens_and_says_when_the_race_is_unfair(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(training, "run_preftune", lambda *_: Measured(2, 3, 1, [1e-8], [5.0], 900, 0.25))
-    monkeypatch.setattr(training, "run_trl", lambda *_: Measured(7, 5, 1, [-1e-8], [5.0], 1000))
+    monkeypatch.setattr(races, "run_preftune", lambda *_: Measured(2, 3, 1, [1e-8], [5.0], 900, 0.25))
+    monkeypatch.setattr(races, "run_trl", lambda *_: Measured(7, 5, 1, [-1e-8], [5.0], 1000))
     monkeypatch.setattr("sys.argv", ["bench", "--model", "random-tiny", "--work", "grpo", "--trl-micro-batch", "1"])
     training.main()
     printed = capsys.readouterr().out
@@ -70,9 +70,9 @@ def test_grpo_reports_both_sides_tokens_and_says_when_the_race_is_unfair(tmp_pat
 def test_without_a_model_or_a_kind_of_work_it_gives_a_row_for_each_headline_model(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(training, "HEADLINE", {"random-tiny": 16})
-    monkeypatch.setattr(training, "matmul_rate", lambda *_: 1.0)
-    monkeypatch.setattr(training, "run_preftune", lambda *_: Measured(2, 3, 1, [0.693], [5.0], 900))
-    monkeypatch.setattr(training, "run_trl", lambda *_: Measured(7, 5, 1, [0.693], [5.0], 1000))
+    monkeypatch.setattr(races, "matmul_rate", lambda *_: 1.0)
+    monkeypatch.setattr(races, "run_preftune", lambda *_: Measured(2, 3, 1, [0.693], [5.0], 900))
+    monkeypatch.setattr(races, "run_trl", lambda *_: Measured(7, 5, 1, [0.693], [5.0], 1000))
     monkeypatch.setattr(training, "SAMPLED", "random-tiny")
     monkeypatch.setattr(sampling, "NEW_TOKENS", 2)
     monkeypatch.setattr(features, "FEATURES", {})
