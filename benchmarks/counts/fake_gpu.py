@@ -5,37 +5,27 @@ An operation on mixed devices raises, as on a real one. Whatever the host reads 
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch.nn.attention.flex_attention import AuxOutput
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.counts.cards import H100, Card
 from benchmarks.counts.tally import Memory, Tally
-from trainers.kernels.compiling import Shaped
+from trainers.kernels import compiling
+from trainers.kernels.linear import is_ampere
 
 GPU = torch.device("cuda", 0)
-H100 = SimpleNamespace(
-    name="H100",
-    gcnArchName="",
-    major=9,
-    minor=0,
-    multi_processor_count=132,
-    regs_per_multiprocessor=65536,
-    max_threads_per_multi_processor=2048,
-    warp_size=32,
-    memory_clock_rate=2_619_000,
-    memory_bus_width=5120,
-    total_memory=80 << 30,
-    L2_cache_size=50 << 20,
-)
 # Single kernels on a GPU, which a CPU build would spell out in many steps.
 _KEPT_WHOLE = ("_fused_rms_norm", "silu_backward")
 # The compiled functions that become more than one kernel.
@@ -48,12 +38,29 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def _faked(function: Any, args: Any, options: dict[str, Any]) -> Any:
+    """Call an operation on fake tensors. The fake forms of a few fail where the real ones work."""
+    if function is torch.ops.aten.addmm.dtype_out:  # in torch 2.11
+        return options["out"].add_(args[1] @ args[2])
+    if function is torch.ops.aten._grouped_mm.default:  # it takes only bf16
+        return function(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **options).to(args[0].dtype)
+    if function is torch.ops.aten._efficient_attention_backward.default:  # it lacks an argument
+        return *map(torch.empty_like, args[1:4]), None
+    return function(*args, **options)
+
+
 class FakeGpu(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.tally, self.memory = Tally(), Memory()
-        self.compiled: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {}  # each with its first signature
+        self.compiled: list[tuple[compiling.Step, tuple[Any, ...]]] = []  # each with its first signature
         self._counting = True
+        self.become(H100)
+
+    def become(self, card: Card) -> None:
+        """Be that card from here on. A model must be loaded anew for it."""
+        self.card = card
+        is_ampere.cache_clear()
 
     def restart(self) -> None:
         """Count from here on."""
@@ -73,11 +80,11 @@ class FakeGpu(TorchDispatchMode):
         if name == "_fused_adamw_":  # it has no fake form, and the optimizer's own kernel is not counted
             return None
         self._note_blocking_copy(name, args, options)
-        if function is torch.ops.aten.addmm.dtype_out:  # whose fake form fails in torch 2.11
-            result = options["out"].add_(args[1] @ args[2])
-        else:
-            result = function(*args, **options)
+        result = _faked(function, args, options)
         outputs = _tensors(result)
+        self.card.require_support(name, inputs, outputs)
+        if self.card.reads_offsets(name, inputs):
+            self.tally.waits.append("a read in grouped_mm")
         if self._counting and not function.is_view and (outputs or name.startswith("_foreach")):
             self._count(name, inputs, outputs)
         return result
@@ -107,22 +114,27 @@ class FakeGpu(TorchDispatchMode):
         caller = next(at for at in reversed(traceback.extract_stack()) if not at.filename.startswith(_NOT_THE_CALLER))
         self.tally.waits.append(f"{why} in {caller.name} of {Path(caller.filename).name}")
 
-    def compile(self, step: Callable[..., Any], signature: tuple[Any, ...]) -> Callable[..., Any]:
-        """Stands in for the compiler: the function runs as written, and counts as reading and writing once."""
+    def compile(self, step: compiling.Step, signature: tuple[Any, ...]) -> "_Kernel":
+        self.compiled.append((step, signature))
+        return _Kernel(self.run_as_one, step)
 
-        @torch.no_grad()
-        def call(*args: Any) -> Any:
-            kind = (p._replace(shape=p.shape[1:]) if isinstance(p, Shaped) else p for p in signature)
-            self.compiled.setdefault((step, *kind), (step, signature))
-            self._counting = False
-            try:
-                result = step(*args)
-            finally:
-                self._counting = True
-            self._count(f"compiled {step.__name__}", _tensors(args), _tensors(result), KERNELS.get(step.__name__, 1))
-            return result
+    @torch.no_grad()
+    def run_as_one(self, step: compiling.Step, *args: Any) -> Any:
+        """The function runs as written, and counts as reading and writing once."""
+        self._counting = False
+        try:
+            result = step(*args)
+        finally:
+            self._counting = True
+        self._count(f"compiled {step.__name__}", _tensors(args), _tensors(result), KERNELS.get(step.__name__, 1))
+        return result
 
-        return call
+
+class _Kernel(partial[Any]):
+    """Stands in for a compiled function."""
+
+    def suits(self, signature: tuple[Any, ...]) -> bool:
+        return True
 
 
 def place(model: nn.Module) -> None:
@@ -137,18 +149,26 @@ def place(model: nn.Module) -> None:
             setattr(module, name, torch.empty_like(buffer, device=GPU))
 
 
-def _plain_attention(*args: Any, **options: Any) -> Tensor:
-    return torch.ops.aten._scaled_dot_product_attention_math(*args, **options)[0]
+def _efficient_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> Tensor:
+    return torch.ops.aten._scaled_dot_product_efficient_attention(query, key, value, None, True)[0]
+
+
+def _flex_attention(query: Tensor, key: Tensor, value: Tensor, mask: Any) -> tuple[Tensor, AuxOutput]:
+    output, totals, *_ = torch.ops.aten._scaled_dot_product_flash_attention(query, key, value)
+    return output, AuxOutput(lse=totals)
 
 
 @contextmanager
 def fake_gpu() -> Iterator[FakeGpu]:
-    """A block in which `GPU` exists. Its properties are cached, so a process should have one such block."""
+    """A block in which `GPU` exists. It starts as an H100."""
     gpu = FakeGpu()
     replaced = {
-        "trainers.kernels.compiling._variant": gpu.compile,
+        "trainers.kernels.compiling.Kernel": gpu.compile,
+        "trainers.kernels.compiling._kernels": defaultdict(list),
+        "trainers.kernels.compiling._variant": cache(compiling._variant.__wrapped__),
+        "trainers.kernels.flex._kernel": lambda scale, softcap: _flex_attention,
         "torch.Tensor.pin_memory": lambda tensor: tensor,
-        "torch.cuda.get_device_properties": lambda device=None: H100,
+        "torch.cuda.get_device_properties": lambda device=None: gpu.card,
         "torch.cuda.is_bf16_supported": lambda *args, **options: True,
         "torch.cuda.amp.common.amp_definitely_not_available": lambda: False,
         "torch._subclasses.fake_tensor.FakeTensor.tolist": lambda tensor: tensor.cpu().tolist(),
@@ -156,13 +176,13 @@ def fake_gpu() -> Iterator[FakeGpu]:
         # transformers would otherwise skip the checks that read a value, as it does while it is being traced.
         "transformers.utils.import_utils.is_fake_tensor": lambda tensor: False,
     }
-    kernels = torch.library.Library("aten", "IMPL")
-    for name in _KEPT_WHOLE:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CUDA"):
-            kernels.impl(name, lambda *args: NotImplemented, "CUDA")  # fake tensors never reach it
-    # A CUDA build would ask the driver which kernel to take.
-    kernels.impl("scaled_dot_product_attention", _plain_attention, "AutogradCUDA")
     with ExitStack() as stack:
+        kernels = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        for name in _KEPT_WHOLE:
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "CUDA"):
+                kernels.impl(name, lambda *args: NotImplemented, "CUDA")  # fake tensors never reach it
+        # A CUDA build would ask the driver which kernel to take.
+        kernels.impl("scaled_dot_product_attention", _efficient_attention, "AutogradCUDA")
         for name, replacement in replaced.items():
             stack.enter_context(patch(name, replacement))
         stack.enter_context(warnings.catch_warnings())

@@ -1,15 +1,14 @@
-"""Compile each fused function for an H100, without one, and check how many kernels the count takes it for.
+"""Compile each fused function for an H100, without one. Check its number of kernels, and that the head loads vectors.
 
 python -m benchmarks.counts.generated
 
 It needs Triton, which PyTorch's CUDA build brings. Nothing is run, so it shows neither values nor speed.
 """
 
+import re
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -20,9 +19,11 @@ from torch._inductor import config
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.counts.cards import H100
 from benchmarks.counts.cases import CASES, count
-from benchmarks.counts.fake_gpu import H100, KERNELS, fake_gpu
-from trainers.kernels.compiling import Kernel, Shaped
+from benchmarks.counts.fake_gpu import GPU, KERNELS, fake_gpu
+from trainers.kernels import head
+from trainers.kernels.compiling import Kernel, Shaped, Step
 
 
 @contextmanager
@@ -48,36 +49,41 @@ def _for_an_h100(built: list[Any]) -> Iterator[None]:
         yield
 
 
-def kernels_of(step: Callable[..., Any], signature: tuple[Any, ...]) -> int:
-    """Compile a function as a run does, and count its kernels."""
+def ptx_of(step: Step, signature: tuple[Any, ...]) -> list[str]:
+    """Compile a function as a run does, and give each kernel's PTX, in all the forms that it would tune."""
     with _for_an_h100(built := list[Any]()):
         kernel = Kernel(step, signature)
     for rows in (2, 7, 4096, 32768):
         other = [p._replace(shape=(rows, *p.shape[1:])) if _has_rows(p, signature) else p for p in signature]
         assert kernel.suits(other), f"{rows} rows would compile anew"
-    return len(built)
+    return ["".join(result.kernel.asm["ptx"] for result in each.compile_results) for each in built]
 
 
 def _has_rows(part: Any, signature: tuple[Any, ...]) -> bool:
     return isinstance(part, Shaped) and part.shape[0] == signature[0].shape[0]
 
 
-def main() -> None:
+def loads_vectors(ptx: Sequence[str]) -> bool:
+    """Whether each kernel loads 16 bytes at a time, and none divides in 64 bits."""
+    return all(re.search(r"ld\.global\S*\.v4\.", each) and not re.search(r"(div|rem)\.[su]64", each) for each in ptx)
+
+
+def problems() -> Iterator[str]:
     with fake_gpu() as gpu:
         for name in ("qwen3-0.6b", "llama-8b-lora"):
-            count(gpu, replace(CASES[name], sizes=(2, *CASES[name].sizes[1:])), fused=True)
-    wrong = 0
-    for step, signature in gpu.compiled.values():
-        started = time.process_time()
-        found, assumed = kernels_of(step, signature), KERNELS.get(step.__name__, 1)
-        wrong += found != assumed
-        print(
-            f"{step.__name__} on {tuple(signature[0].shape)} {signature[0].dtype}: {found} kernels, "
-            f"counted as {assumed}; {time.process_time() - started:.1f} s",
-            flush=True,
-        )
-    sys.exit(f"{wrong} are counted wrongly." if wrong else None)
+            count(gpu, CASES[name].with_layers(2), fused=True)
+    for step, signature in gpu.compiled:
+        ptx, assumed = ptx_of(step, signature), KERNELS.get(step.__name__, 1)
+        name = f"{step.__name__} on {tuple(signature[0].shape)} {signature[0].dtype}"
+        print(f"{name}: {len(ptx)} kernels, {'with' if loads_vectors(ptx) else 'without'} vector loads", flush=True)
+        if len(ptx) != assumed:
+            yield f"{name} is counted as {assumed} kernels."
+        if step.__module__ == head.__name__ and not loads_vectors(ptx):
+            yield f"{name} does not load vectors."
+    unaligned = Shaped((2000, head.GPU_TILE_WIDTH - 1), torch.float32, GPU)
+    if loads_vectors(ptx_of(head.Kernels().logsumexp, (unaligned, head.LogitTransform()))):
+        yield "The check finds vector loads even in a tile whose rows are not aligned."
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit("\n".join(problems()) or None)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +21,7 @@ from trainers.memory.estimate import MemorySetting
 from trainers.models import adapters
 from trainers.models.quantization import quantized_layers
 from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, QuantizedLinear
-from trainers.patches.fast_path import ModelSetup, install_fast_paths
+from trainers.patches.fast_path import FastPath, ModelSetup, install_fast_paths
 from trainers.scoring.executor import Executor
 from trainers.scoring.fast_paths import FAST_PATHS
 from trainers.scoring.scorer import Scorer
@@ -39,12 +39,13 @@ def empty_model(
     *,
     reward: bool = False,
     trained: torch.dtype = torch.float32,
+    frozen: torch.dtype = torch.bfloat16,
 ) -> PreTrainedModel:
-    """A model without values, in the types of a bf16 run. A `rank` adds LoRA, whose base may be quantized."""
+    """A model without values, by default in the types of a bf16 run. A `rank` adds LoRA, on a base of any kind."""
     auto = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
     config.num_labels = 1
     with torch.device("meta"):
-        model = auto.from_config(config, dtype=torch.bfloat16 if rank else trained)
+        model = auto.from_config(config, dtype=frozen if rank else trained)
         quantized = quantized_layers(model) if quantization != "none" else {}
         if rank:
             model = adapters.unwrap_peft(adapters.add_adapter(model, Lora(rank=rank)))
@@ -75,27 +76,41 @@ class _Refusal(logging.Handler):
         raise AssertionError(record.getMessage())
 
 
-def load(model: PreTrainedModel, *, fused: bool = True, layout: str = "packed") -> Scorer:
-    """Put an empty model on the fake GPU, with the fast paths that a run would give it.
-
-    The comparisons run and find no difference, since every read gives 0. One that fails to run is an error here.
-    """
+def load(model: PreTrainedModel, **options: Any) -> Scorer:
+    """Put an empty model on the fake GPU, and speed it up. The comparisons pass, as every read gives 0."""
     place(model)
+    return speed_up(model, **options)
+
+
+def speed_up(
+    model: PreTrainedModel,
+    *,
+    fused: bool = True,
+    layout: str = "packed",
+    precision: torch.dtype = torch.bfloat16,
+    compare: bool = True,
+) -> Scorer:
+    """Give a model the fast paths that a run on a GPU would. One that is not used is an error here."""
+
+    def paths(*stages: str) -> list[FastPath]:
+        chosen = (path for stage in stages for path in FAST_PATHS[stage] if fused or path.name not in _FUSING)
+        return [path if compare else replace(path, compare=None) for path in chosen]
+
     with ExitStack() as stack:
         logging.getLogger("preftune").addHandler(refusal := _Refusal(logging.WARNING))
         stack.callback(logging.getLogger("preftune").removeHandler, refusal)
         if not fused:
             rotary.FUSED.clear()
-        paths = {
-            stage: [path for path in own if fused or path.name not in _FUSING] for stage, own in FAST_PATHS.items()
-        }
-        install_fast_paths(paths["layers"], ModelSetup(model, GPU, torch.bfloat16))
-        scorer, config = (
-            Scorer(model, torch.bfloat16),
-            Config(train=Train(layout=layout), data=Data(max_length=_LONGEST)),
-        )
-        install_fast_paths(paths["layout"] + paths["kernels"], ScorerSetup(scorer, config, on_gpu=True))
+        install_fast_paths(paths("layers"), ModelSetup(model, GPU, precision))
+        scorer, config = Scorer(model, precision), Config(train=Train(layout=layout), data=Data(max_length=_LONGEST))
+        install_fast_paths(paths("layout", "kernels"), ScorerSetup(scorer, config, on_gpu=True))
     return scorer
+
+
+def alone(scorer: Scorer, micro_tokens: int) -> Executor:
+    """The executor of a single process."""
+    accelerator: Any = SimpleNamespace(backward=torch.Tensor.backward)
+    return Executor(scorer, Ranks(accelerator, 0, 1, scorer.model.device), micro_tokens)
 
 
 def pairs(count: int, prompt: int = 256, completion: int = 128) -> list[Example]:
@@ -126,8 +141,7 @@ def count_step(
     def reference(examples: Sequence[Example]) -> torch.Tensor:
         return torch.zeros(sum(len(example.responses) for example in examples))
 
-    alone: Any = SimpleNamespace(backward=torch.Tensor.backward)
-    executor, objective = Executor(scorer, Ranks(alone, 0, 1, GPU), setting.micro_tokens), make_objective(mode)
+    executor, objective = alone(scorer, setting.micro_tokens), make_objective(mode)
     executor.use(setting)
     trainer = SequenceTrainer(executor, objective, reference, train or Train())
     trainer.queue(trainer.prepare(objective.collate(list(examples[:1]), _LONGEST)), 1e-6)

@@ -1,4 +1,4 @@
-"""The conventions of the count: what is an operation, and how many bytes it moves. docs/gpu.md states them."""
+"""The conventions of the count: what is an operation, and how many bytes it moves. benchmarks/README.md states them."""
 
 import weakref
 from collections import Counter
@@ -8,7 +8,7 @@ from torch import Tensor
 
 FLOPS, BANDWIDTH = 650e12, 2.8e12  # what an H100 sustains in a second, in bf16 products and in bytes
 THIN = 64  # a product with so short a side takes the time of its traffic
-_PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
+PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_"}
 _GATHERS = {"index_select", "embedding", "gather", "index"}
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
 
@@ -25,13 +25,13 @@ class Tally:
             return
         self.operations[name] += kernels
         moved = inputs + outputs
-        if name in _PRODUCTS:
+        if name in PRODUCTS:
             left, right = inputs[-2:]
             self.flops += 2 * left.numel() * right.shape[-1]
             if min(*left.shape[-2:], right.shape[-1]) > THIN:
                 return
             name = "thin products"
-        elif "flash_attention" in name:
+        elif "attention" in name:
             return
         elif name in _GATHERS:  # only the rows that it picks
             moved = outputs * 2
