@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -15,14 +16,17 @@ from pipeline.runs.summary import Memory
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import Schedule, lengths_of, round_examples, total_steps
 from trainers.memory.advice import advise
-from trainers.memory.choice import checkpointings, choose, memory_settings
+from trainers.memory.choice import checkpointings, estimate_run, memory_settings
 from trainers.memory.devices import Device, gigabytes, named_gpus, this_device
 from trainers.memory.estimate import SamplingBatch, Workload
+from trainers.memory.gpus import named_gpu
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
-from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision
+from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, trained_dtype
 from trainers.models.files import ModelFiles, policy_files, reference_files
+from trainers.models.structure import is_reward_model
 from trainers.models.vocabulary import Vocabulary
+from trainers.rewards.rewards import Rewards
 from trainers.scoring.budget import fit_to_steps
 from trainers.scoring.executor import Executor
 
@@ -38,6 +42,7 @@ class DataProfile:
     steps: int
     tokens: int  # of all steps, counting each prompt once
     sampling: list[SamplingBatch]  # for training and for evaluation
+    examples: int | None = None  # of a fixed dataset
 
     @classmethod
     def of_steps(cls, config: Config, vocabulary: Vocabulary, lengths: Lengths, steps: int, shown: int) -> Self:
@@ -50,7 +55,8 @@ class DataProfile:
     def of_schedule(cls, schedule: Schedule, data: RunData) -> Self:
         examples = data.held_out.examples(schedule.config.train.show_replies)
         shown = max((len(example.prompt) for example in examples), default=0)
-        return cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
+        profile = cls.of_steps(schedule.config, data.vocabulary, schedule.lengths(), schedule.steps, shown)
+        return replace(profile, examples=len(schedule.table))
 
     @classmethod
     def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> Self:
@@ -79,7 +85,7 @@ class WorkloadBuilder:
 
     profile: DataProfile
     device: Device
-    torch_device: torch.device | None  # it decides `train.precision=auto`; None stands for a GPU with bf16
+    torch_device: torch.device | None  # it decides `train.precision=auto`; None stands for the GPU of `device`
     version: int = BUILD_VERSION
     pinned: str | None = None  # the precision that a resumed run has used so far
     _shapes: dict[str, ModelShape] = field(default_factory=dict)
@@ -89,22 +95,26 @@ class WorkloadBuilder:
         reference = 0.0
         if config.model.reference or (config.mode.is_online and not config.model.lora.rank):
             reference = self._shape(config, reference_files(config), Lora()).weight_bytes
-        reward = reward_bytes(config, self._precision(config))
+        reward = reward_bytes(config, self.precision(config))
         # A sharded run on a fixed dataset generates no example completions.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else not config.shards
         sampling = profile.sampling if samples_here else []
-        return Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
+        workload = Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
+        return replace(workload, in_fp16=self.precision(config, policy_files(config)) == torch.float16)
 
-    def _precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
-        if self.torch_device is None:  # any device would do, as the precision is then given
-            return compute_precision(config, torch.device("cpu"), files, pinned="bf16")
-        return compute_precision(config, self.torch_device, files, self.pinned if files else None)
+    def precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
+        if self.torch_device is not None:
+            return compute_precision(config, self.torch_device, files, self.pinned if files else None)
+        if config.train.precision == "bf16" and not self.device.is_ampere:
+            raise UserError(f"plan.gpu={config.plan.gpu} has no bf16 products. Set train.precision=auto.")
+        auto = "bf16" if self.device.is_ampere else "fp16" if trained_dtype(config) == torch.float32 else "fp32"
+        return compute_precision(config, torch.device("cpu"), files, auto)  # with that given, any device would do
 
     def _shape(self, config: Config, files: ModelFiles, lora: Lora) -> ModelShape:
         vocabulary = self.profile.vocabulary
         if files != policy_files(config):  # a reference may have a smaller vocabulary, which is then resized
             vocabulary = replace(vocabulary, size=1)
-        builder = ModelBuilder(config, files, vocabulary, lora, self._precision(config, files), self.version)
+        builder = ModelBuilder(config, files, vocabulary, lora, self.precision(config, files), self.version)
         key = repr((files, lora, config.model, config.parallel, config.train.optimizer, builder.precision))
         if key not in self._shapes:
             self._shapes[key] = ModelShape.unloaded(builder, self.device.kind)
@@ -112,19 +122,26 @@ class WorkloadBuilder:
 
 
 def reward_bytes(config: Config, precision: torch.dtype) -> int:
-    """The weights of the reward terms' models."""
-    total = 0
-    for term in (term for term in config.reward.terms.values() if term.path):
-        files = ModelFiles(str(term.path), "The reward model", term.revision, config.model.trust_remote_code)
-        with torch.device("meta"):
-            model = files.base().weights(precision, "SequenceClassification", empty=True)
-        total += sum(weight.nbytes for weight in model.parameters())
-    return total
+    """The weights of the reward terms' models, as they compute."""
+    terms, trust = config.reward.terms.values(), config.model.trust_remote_code
+    models = [ModelFiles(str(term.path), "The reward model", term.revision, trust) for term in terms if term.path]
+    return sum(_classifier_bytes(files, files.config().to_json_string(), precision) for files in models)
+
+
+@cache
+def _classifier_bytes(files: ModelFiles, settings: str, precision: torch.dtype) -> int:
+    """The model's `settings` are part of the cache's key, as its folder may be written anew."""
+    with torch.device("meta"):
+        model = files.base().weights(precision, "SequenceClassification", empty=True)
+    return model.num_parameters() * (precision if is_reward_model(model) else torch.float32).itemsize
 
 
 def workload_builder(run: Run, profile: DataProfile) -> WorkloadBuilder:
     """A builder for the GPUs that `task=plan` names, or else for this machine."""
     hardware = run.config.plan if run.config.task == "plan" else Hardware()
+    if hardware.gpu:
+        gpu = named_gpu(hardware.gpu)
+        return WorkloadBuilder(profile, named_gpus(hardware.gpus, hardware.gpu_gb or gpu.gb, gpu.is_ampere), None)
     if hardware.gpu_gb:
         return WorkloadBuilder(profile, named_gpus(hardware.gpus, hardware.gpu_gb), None)
     device = this_device(run.ranks.device, max(hardware.gpus, run.ranks.size))
@@ -141,14 +158,14 @@ def require_memory(run: Run, profile: DataProfile) -> None:
         workload, device = make_workload(run.config), make_workload.device
     except Exception:  # loading reports a real fault, and remote code may only fail on the meta device
         return
-    estimate = workload.estimate(choose(workload, workload.of_steps))
+    estimate = estimate_run(workload)
     if warning := host_warning(device, estimate.host):
         log.warning(warning)
     floor = workload.floor(checkpointings(run.config, device.kind)[-1])
     if max(floor, estimate.peak) <= device.memory:
         return
     advice = advise(workload, make_workload)
-    remedy = "Name a smaller model, or add task=plan run_dir=null plan.gpu_gb=80 to see what GPUs it would take."
+    remedy = "Name a smaller model, or add task=plan run_dir=null plan.gpu=h100 to see what GPUs it would take."
     if advice:
         remedy = f"It would need {gigabytes(advice.peak)} with: {' '.join(advice.overrides)}"
     needs = f"about {gigabytes(estimate.peak)} of memory"
@@ -160,7 +177,7 @@ def require_memory(run: Run, profile: DataProfile) -> None:
 def _fits_without_lora(config: Config, make_workload: WorkloadBuilder) -> bool:
     """Whether full fine-tuning would fit in half the memory. That saves the half second of building adapters."""
     workload = make_workload(replace(config, model=replace(config.model, lora=Lora(), quantization="none")))
-    estimate, device = workload.estimate(choose(workload, workload.of_steps)), make_workload.device
+    estimate, device = estimate_run(workload), make_workload.device
     return 2 * estimate.peak <= device.memory and not host_warning(device, estimate.host)
 
 
@@ -174,13 +191,21 @@ def host_warning(device: Device, needed: float) -> str | None:
     )
 
 
-def choose_micro_batching(run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int) -> None:
-    """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit."""
+def choose_micro_batching(
+    run: Run, executor: Executor, config: Config, lengths: Lengths, steps: int, rewards: Rewards | None = None
+) -> None:
+    """Choose the micro-batch and the checkpointing for these steps, and report them if memory was the limit.
+
+    The models of the steps' `rewards` stay on the GPU from now on if there is room for them.
+    """
     device = run.ranks.device
-    reward = reward_bytes(run.config, compute_precision(run.config, device)) if device.type == "cuda" else 0
-    estimate = fit_to_steps(executor, config, lengths, steps, reward)
+    kind = this_device(device, run.ranks.size).kind
+    reward = reward_bytes(run.config, compute_precision(run.config, device)) if kind == "cuda" else 0
+    estimate, keeps_reward = fit_to_steps(executor, config, lengths, steps, reward)
+    if rewards and keeps_reward:
+        rewards.keep_on_device()
     chosen = executor.memory_setting
-    if chosen != next(memory_settings(run.config, this_device(run.ranks.device, run.ranks.size).kind)):
+    if chosen != next(memory_settings(run.config, kind)):
         say(f"To fit the memory, steps use micro-batches of {chosen.micro_tokens:,} tokens and {chosen.checkpointing}.")
     sizes = (round(size / 1e9, 3) for size in (estimate.peak, estimate.tensors))
     run.summary.memory = Memory(chosen.micro_tokens, str(chosen.checkpointing), *sizes)
