@@ -129,6 +129,10 @@ class FakeGpu(TorchDispatchMode):
         self._count(f"compiled {step.__name__}", _tensors(args), _tensors(result), KERNELS.get(step.__name__, 1))
         return result
 
+    def walk_trees(self, plan: Any, backward: bool, *tensors: Tensor) -> None:
+        """Stands in for the delta rule's Triton kernel, which works in place."""
+        self._count("walk_trees", list(tensors), [])
+
 
 class _Kernel(partial[Any]):
     """Stands in for a compiled function."""
@@ -166,6 +170,7 @@ def fake_gpu() -> Iterator[FakeGpu]:
         "trainers.kernels.compiling.Kernel": gpu.compile,
         "trainers.kernels.compiling._kernels": defaultdict(list),
         "trainers.kernels.compiling._variant": cache(compiling._variant.__wrapped__),
+        "trainers.kernels.batched_delta.walk_trees": gpu.walk_trees,
         "trainers.kernels.flex._kernel": lambda scale, softcap: _flex_attention,
         "torch.Tensor.pin_memory": lambda tensor: tensor,
         "torch.cuda.get_device_properties": lambda device=None: gpu.card,
