@@ -18,7 +18,7 @@ from datasets import Dataset
 from benchmarks import llama_cpp, rows, synthetic
 from benchmarks.flops import matmul_rate, useful_flops
 from benchmarks.sampling import Samplers
-from benchmarks.sides import AGREEMENT, GROUPED, Measured, Tuning, Workload, ask_trl, largest_gap, run_preftune, run_trl
+from benchmarks.sides import AGREEMENT, GROUPED, Measured, Tuning, Workload, ask_trl, curves_gap, run_preftune, run_trl
 from conf.schema import Config
 from pipeline.runs.folders import new_folder
 from trainers.models.builder import compute_precision
@@ -65,8 +65,7 @@ class Bench:
         for precision in ("fp32", "bf16") if self.bf16 else ("fp32",):
             ours, theirs = (replace(workload, shuffle=False, bf16=precision == "bf16") for workload in (ours, theirs))
             a, b = run_preftune(ours, self.cache("ours")), run_trl(theirs, tuning, self.cache("trl"))
-            offset = float(ours.mode == "grpo")  # its loss is about 0, so that gap is taken as an absolute one
-            gap = largest_gap(*([loss + offset for loss in side.losses] + side.norms for side in (a, b)))
+            gap = curves_gap(ours.mode, vars(a), vars(b))
             say(f"Over {len(a.losses)} steps in {precision}, losses and gradient norms differ by at most {gap:.3%}.")
             if not gap < AGREEMENT[precision]:
                 sys.exit(f"The sides do not compute the same, so nothing is timed:\n{a}\n{b}")

@@ -85,6 +85,11 @@ def largest_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return max(gaps) if all(map(math.isfinite, gaps)) else math.inf
 
 
+def curves_gap(mode: str, *sides: dict[str, Any]) -> float:
+    """Between our `losses` and `norms` and theirs. GRPO's loss is about 0, so its gap is taken as an absolute one."""
+    return largest_gap(*([loss + (mode == "grpo") for loss in side["losses"]] + side["norms"] for side in sides))
+
+
 def run_process(arguments: list[str], log: Path, cache: Path) -> tuple[float, float]:
     """Its seconds and its peak resident memory in GB. It sees one GPU at most, and no earlier run's kernels."""
     settings = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}

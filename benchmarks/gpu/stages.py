@@ -14,7 +14,7 @@ from benchmarks.gpu import suite
 from benchmarks.gpu.races import RACES, REHEARSED_RACES, Race, comparison, search, training_seconds
 from benchmarks.gpu.report import Failure, Figures, Report
 from benchmarks.gpu.worker import Worker
-from benchmarks.sides import AGREEMENT, GROUPED, Tuning, Workload, largest_gap, our_warnings
+from benchmarks.sides import AGREEMENT, GROUPED, Tuning, Workload, curves_gap, our_warnings
 
 TESTS = "tests/gpu"
 _OURS, _THEIRS = "benchmarks.gpu.ours", "benchmarks.gpu.theirs"
@@ -166,8 +166,7 @@ class Stages:
             theirs = self.theirs.result(until) if side_by_side else self.theirs.call(until, *their_job)
             if theirs is None:
                 raise Failure("TRL ran out of memory on a single pair.")
-            offset = float(race.mode == "grpo")  # its loss is about 0, so that gap is taken as an absolute one
-            gap = largest_gap(*([loss + offset for loss in run["losses"]] + run["norms"] for run in (ours, theirs)))
+            gap = curves_gap(race.mode, ours, theirs)
             figures[precision] = {"gap": gap, "preftune": ours, "TRL": theirs}
             figures["result"] = f"{figures.get('result', '')} They differ by {gap:.3%} in {precision}.".strip()
             if not gap < AGREEMENT[precision]:

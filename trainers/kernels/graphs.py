@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from typing import Any
 
 import torch
 
@@ -16,10 +17,14 @@ Capture = Callable[[Work], Work]  # records some work without running it, and re
 _OWN_HOOKS = ("trainers.patches.trimming", "trainers.models.token_rows")  # their hooks only compute, in fixed shapes
 
 
-def has_other_hooks(model: torch.nn.Module) -> bool:
-    """Whether any layer has a hook that is not preftune's own, as from a callback. A graph would not call it."""
+def hook_tables(model: torch.nn.Module) -> list[dict[int, Any]]:
     kinds = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-    hooks = (hook for layer in model.modules() for kind in kinds for hook in getattr(layer, kind).values())
+    return [getattr(layer, kind) for layer in model.modules() for kind in kinds]
+
+
+def has_other_hooks(tables: list[dict[int, Any]]) -> bool:
+    """Whether any layer has a hook that is not preftune's own, as from a callback. A graph would not call it."""
+    hooks = (hook for table in filter(None, tables) for hook in table.values())
     return any(getattr(hook, "__module__", None) not in _OWN_HOOKS for hook in hooks)
 
 

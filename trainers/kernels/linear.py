@@ -117,7 +117,7 @@ def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 
     if buffer is not None and buffer.dtype != torch.bfloat16:  # an autograd hook rounds bf16 sums
         add_product(buffer, left, right, scale)
         return None
-    if (scale == 1 or left.is_cuda) and (_suits_onednn(left, right) or _writes_16_bits(left)):
+    if _suits_onednn(left, right) or _writes_16_bits(left):
         gradient = product(left, right).to(weight.dtype)
         return gradient if scale == 1 else gradient.mul_(scale)
     return _multiply_into(weight.new_empty(weight.shape), left, right, scale, adds=False)

@@ -22,7 +22,7 @@ from data.examples import Example, Response
 from data.tokens.tokenizer import shared_length
 from trainers.kernels.attention import AttentionSpec, additive, attend, by_token, out_of_reach
 from trainers.kernels.compiling import without_autocast
-from trainers.kernels.graphs import Capture, GraphPool, dry_run, has_other_hooks
+from trainers.kernels.graphs import Capture, GraphPool, dry_run, has_other_hooks, hook_tables
 from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.kernels.packing import Packing
 from trainers.memory.estimate import PREFILL_TOKENS
@@ -245,7 +245,7 @@ def continues_turns(scorer: Scorer) -> bool:
 
 def decoding_graphs(scorer: Scorer) -> Capture | None:
     """What a `Decoder` captures its passes with, if it can."""
-    if has_other_hooks(scorer):
+    if has_other_hooks(hook_tables(scorer)):
         return None
     if scorer.captures_decoding is None and (device := scorer.model.device).type == "cuda":
         scorer.decoding_graphs = graphs = GraphPool(device)

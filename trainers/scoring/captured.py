@@ -20,7 +20,7 @@ from trainers.kernels.attention import AttentionSpec, Spans
 from trainers.kernels.batched_delta import ChunkPlan
 from trainers.kernels.casts import keeping_casts
 from trainers.kernels.delta import CHUNK, chunks_of
-from trainers.kernels.graphs import Capture, GraphPool, Work, dry_run, has_other_hooks
+from trainers.kernels.graphs import Capture, GraphPool, Work, dry_run, has_other_hooks, hook_tables
 from trainers.kernels.mixers import owns_convolution, passes_state
 from trainers.kernels.packing import Packing, packed_as
 from trainers.kernels.varlen import Layout, VarlenAttention, attend_in, has_flash, suits_kernel
@@ -117,7 +117,7 @@ class CapturedBody:
         self._reaches = {(call.spec.window, call.spec.chunk) for call in scorer.attention_calls}
         self._makers = {call.make_plan for call in scorer.fused_mixers}
         self._rows: dict[tuple[int, bool], _Row] = {}
-        self._weights = list(scorer.parameters())
+        self._weights, self._hooks = list(scorer.parameters()), hook_tables(scorer)
         self._captured_as = self._state()
 
     def _state(self) -> list[tuple[int, bool]]:
@@ -126,7 +126,7 @@ class CapturedBody:
     @property
     def is_stale(self) -> bool:
         """Whether the model has changed in a way that a graph would miss, as when a callback freezes a layer."""
-        return self._state() != self._captured_as or _has_hooks(self.scorer, self._weights)
+        return self._state() != self._captured_as or _has_hooks(self._hooks, self._weights)
 
     def start_step(self) -> None:
         self.gradients.attach()
@@ -148,8 +148,8 @@ class CapturedBody:
         return replace(batch, states=row.states(batch, plans))
 
 
-def _has_hooks(scorer: Scorer, weights: Iterable[Any]) -> bool:
-    return has_other_hooks(scorer) or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in weights)
+def _has_hooks(tables: list[dict[int, Any]], weights: Iterable[Any]) -> bool:
+    return has_other_hooks(tables) or any(each._backward_hooks or each._post_accumulate_grad_hooks for each in weights)
 
 
 def can_capture(scorer: Scorer) -> bool:
@@ -167,7 +167,7 @@ def can_capture(scorer: Scorer) -> bool:
 
 def captured_body(scorer: Scorer) -> CapturedBody | None:
     """Graphs for this scorer's training, if they pass their comparison."""
-    if _has_hooks(scorer, scorer.parameters()):
+    if _has_hooks(hook_tables(scorer), scorer.parameters()):
         return None
     if scorer.captures is None:
         scorer.captures = can_capture(scorer) and proves("A CUDA graph", scorer.precision, partial(_compare, scorer))
