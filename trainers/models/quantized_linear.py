@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from trainers.kernels.casts import compute_dtype
 from trainers.kernels.compiling import without_autocast
 from trainers.kernels.linear import product
 
@@ -38,8 +39,7 @@ class QuantizedLinear(nn.Linear):
         return self.dequantized()
 
     def forward(self, hidden: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(hidden.device.type):
-            hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        hidden = hidden.to(compute_dtype(hidden))
         with without_autocast(hidden):
             return _Product.apply(hidden, self)
 

@@ -15,6 +15,7 @@ from trainers.kernels.casts import cast_input, cast_weight, compute_dtype
 from trainers.kernels.compiling import without_autocast
 from trainers.kernels.packing import when_packed
 from trainers.models.structure import language_model
+from trainers.models.swapping import swapped_parameters
 from trainers.patches.fast_path import (
     LayerPatch,
     ModelSetup,
@@ -140,12 +141,8 @@ def cast_experts(layer: nn.Module) -> None:
     def forward(plain: Forward, hidden: Tensor, *others: Any, **options: Any) -> Tensor:
         dtype, weights = compute_dtype(hidden), dict(layer.named_parameters(recurse=False))
         cast = Tensor.to if torch.is_grad_enabled() else cast_weight
-        stored: Any = layer._parameters
-        stored.update({name: cast(weight, dtype) for name, weight in weights.items()})
-        try:
+        with swapped_parameters({(layer, name): cast(weight, dtype) for name, weight in weights.items()}):
             return plain(hidden.to(dtype), *others, **options).to(hidden.dtype)
-        finally:
-            stored.update(weights)
 
     layer.forward = partial(forward, layer.forward)
 

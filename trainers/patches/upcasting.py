@@ -5,7 +5,7 @@ backward pass upcasts a weight again instead of saving the copy. Embeddings upca
 """
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from trainers.kernels.embeddings import Lookups, fp32_placeholder
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.structure import blocks, body, language_model
+from trainers.models.swapping import swapped_parameters
 
 NARROW = (torch.bfloat16, torch.float16)
 
@@ -55,25 +56,23 @@ def _accelerator() -> str:
     return "mps" if torch.backends.mps.is_built() else "cuda"
 
 
-@contextmanager
-def upcast_weights(layers: Collection[nn.Module]) -> Iterator[None]:
+def upcast_weights(layers: Collection[nn.Module]) -> AbstractContextManager[None]:
     """A context in which these layers' 16-bit weights are replaced by fp32 copies, through which gradients flow."""
-    narrow: list[tuple[Any, str, Tensor]] = [
-        (layer, name, weight)
+    copies = {
+        (layer, name): _upcast(layer, weight)
         for layer in layers
         for name, weight in layer._parameters.items()
         if weight is not None and weight.dtype in NARROW and not isinstance(weight, DTensor)
-    ]
-    try:
-        for layer, name, weight in narrow:
-            copy: Any = fp32_placeholder(weight) if isinstance(layer, nn.Embedding) else weight.float()
-            if not (weight.requires_grad or isinstance(layer, nn.Embedding)):
-                copy = nn.Parameter(copy, requires_grad=False)  # peft adapts stacked experts only as parameters
-            copy.narrow_weight, layer._parameters[name] = weight, copy
-        yield
-    finally:
-        for layer, name, weight in narrow:
-            layer._parameters[name] = weight
+    }
+    return swapped_parameters(copies)
+
+
+def _upcast(layer: nn.Module, weight: Tensor) -> Tensor:
+    copy: Any = fp32_placeholder(weight) if isinstance(layer, nn.Embedding) else weight.float()
+    if not (weight.requires_grad or isinstance(layer, nn.Embedding)):
+        copy = nn.Parameter(copy, requires_grad=False)  # peft adapts stacked experts only as parameters
+    copy.narrow_weight = weight
+    return copy
 
 
 def saving_narrow_weights(model: PreTrainedModel) -> AbstractContextManager[Any]:
