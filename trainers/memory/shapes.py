@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.adapters import unwrap_peft
+from trainers.models.blockwise import merges_by_block
 from trainers.models.builder import ModelBuilder
 from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers
 from trainers.models.quantized_linear import is_quantized, weight_count
@@ -69,6 +70,7 @@ class ModelShape:
     tiled_head: bool
     packed: bool = True
     stored: int | None = None  # bytes per element in the model's files, if its config says
+    largest_table: int = 0  # the largest weight outside the blocks
 
     @classmethod
     def of(cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE) -> "ModelShape":
@@ -94,6 +96,7 @@ class ModelShape:
             embedding_weights=sum(weight.numel() for weight in outside),
             trained_embedding_weights=sum(weight.numel() for weight in outside if weight.requires_grad),
             largest_matrix=max(sizes, default=0),
+            largest_table=max(weight.numel() for weight in outside),
             quantized=quantized != NONE or is_quantized(model),
             eager_attention=sinks or bool(getattr(text, "attn_logit_softcapping", None)),
             tiled_head=isinstance(model.get_output_embeddings(), nn.Linear),
@@ -114,6 +117,17 @@ class ModelShape:
     @property
     def weight_bytes(self) -> float:
         return self.frozen_bytes + self.trained_bytes
+
+    def merge_bytes(self, itemsize: int) -> int:
+        """The host memory that merging LoRA takes, beside the model itself. `itemsize` is that of the saved type.
+
+        By block, the host holds the remainder in fp32, and either a second copy of one of its matrices, or a block
+        three times: before, after, and the change or the stored form.
+        """
+        if not merges_by_block(self.weights):
+            return itemsize * self.weights
+        block = max((block.weights for block in self.blocks), default=0)
+        return 4 * (self.embedding_weights + max(self.largest_table, 3 * block))
 
 
 @contextmanager

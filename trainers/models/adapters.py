@@ -3,6 +3,8 @@
 import json
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,7 @@ from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
 from trainers.models.targets import choose_targets
-from trainers.models.token_rows import layers_with_rows, rows_for_peft, take_stored_rows, train_rows
+from trainers.models.token_rows import layers_with_rows, rows_for_peft, set_rows, take_stored_rows, train_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
@@ -74,13 +76,8 @@ def _wrapped(model: PreTrainedModel, settings: "PeftConfig") -> PreTrainedModel:
 
 def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: bool, merge: bool) -> PreTrainedModel:
     """The model with a saved adapter, either attached or merged into its weights."""
-    import peft
-
-    if not (folder / _WEIGHTS).exists():
-        raise UserError(f"{folder} holds no {_WEIGHTS}, and pickled weights are not loaded. Save it as safetensors.")
-    settings = peft.PeftConfig.from_pretrained(str(folder))
+    settings, tensors, rows = _read_adapter(model, folder)
     rank, alpha = getattr(settings, "r", None), getattr(settings, "lora_alpha", None)
-    tensors = _fit_to_whole_model(model, settings, load_file(folder / _WEIGHTS))
     if lora.rank and not (lora.rank == rank and lora.alpha in (None, alpha) and _has_targets(model, settings, lora)):
         raise UserError(
             f"{folder} is an adapter of rank {rank}, whose rank, alpha and targets cannot "
@@ -88,22 +85,55 @@ def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: boo
         )
     if (settings.task_type == "SEQ_CLS") != is_reward_model(model) and lora.rank:
         raise UserError(f"{folder} adapts a model with another head. Start from its merged model/.")
-    # With `save_embedding_layers`, peft stores a wholly trained layer a second time under its wrapper's names.
-    tensors = {name: tensor for name, tensor in tensors.items() if ".modules_to_save." not in name}
-    rows = take_stored_rows(model, getattr(settings, "trainable_token_indices", None), tensors)
     _resize_embeddings(model, tensors, max((max(ids) + 1 for _, ids, _ in rows), default=0))
     if empty and merge:
         return model
     settings.inference_mode, settings.trainable_token_indices = False, None
-    try:
+    with _fitting(folder):
         adapted = _wrapped(model, settings)
-        if not empty and (unknown := peft.set_peft_model_state_dict(adapted, tensors).unexpected_keys):
-            raise ValueError(f"the model has no place for {unknown[0]}")
+        if not empty:
+            _set_tensors(adapted, tensors)
         for name, ids, values in rows:
             train_rows(model, model.get_submodule(name), ids, values)
+    return merged(adapted).requires_grad_() if merge else adapted
+
+
+def take_adapter(adapted: "PeftModel", folder: Path) -> None:
+    """Set the trained weights to those of a saved adapter of the same shape. Its base is not read."""
+    _, tensors, rows = _read_adapter(unwrap_peft(adapted), folder)
+    with _fitting(folder):
+        _set_tensors(adapted, tensors)
+        set_rows(unwrap_peft(adapted), rows)
+
+
+def _set_tensors(adapted: "PeftModel", tensors: dict[str, Tensor]) -> None:
+    import peft
+
+    if unknown := peft.set_peft_model_state_dict(adapted, tensors).unexpected_keys:
+        raise ValueError(f"the model has no place for {unknown[0]}")
+
+
+@contextmanager
+def _fitting(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, RuntimeError) as error:
         raise UserError(f"{folder} does not fit its base model: {first_line(error)}. Check both.") from error
-    return merged(adapted).requires_grad_() if merge else adapted
+
+
+def _read_adapter(
+    model: PreTrainedModel, folder: Path
+) -> tuple["PeftConfig", dict[str, Tensor], list[tuple[str, list[int], Tensor]]]:
+    """A saved adapter's settings, its tensors and its trained rows, under the names that they have in this model."""
+    import peft
+
+    if not (folder / _WEIGHTS).exists():
+        raise UserError(f"{folder} holds no {_WEIGHTS}, and pickled weights are not loaded. Save it as safetensors.")
+    settings = peft.PeftConfig.from_pretrained(str(folder))
+    tensors = _fit_to_whole_model(model, settings, load_file(folder / _WEIGHTS))
+    # With `save_embedding_layers`, peft stores a wholly trained layer a second time under its wrapper's names.
+    tensors = {name: tensor for name, tensor in tensors.items() if ".modules_to_save." not in name}
+    return settings, tensors, take_stored_rows(model, getattr(settings, "trainable_token_indices", None), tensors)
 
 
 def _resize_embeddings(model: PreTrainedModel, tensors: dict[str, Tensor], least: int) -> None:

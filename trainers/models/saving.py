@@ -15,9 +15,12 @@ from transformers import PreTrainedModel
 from data.errors import UserError, first_line
 from data.storage import atomic_write, is_write_failure
 from trainers.models import adapters, tiny
+from trainers.models.blockwise import release
 from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING, ModelBuilder, saved_dtype
+from trainers.models.host import HostParts
 from trainers.models.leftovers import add_unloaded_tensors, copy_processor
-from trainers.models.merging import Rounding, merged, round_weights
+from trainers.models.merging import Rounding, merged, merged_parts, round_weights
+from trainers.models.shards import save_shards
 from trainers.models.source_files import copy_notices, keep_config, keep_tokenizer, remove_local_paths
 from trainers.models.structure import is_multimodal, is_reward_model
 
@@ -30,13 +33,12 @@ def save_model(
     generation: transformers.GenerationConfig | None,
     folder: Path,
     card: str,
-    *,
-    merge: bool = True,
+    parts: HostParts | None,
 ) -> float | None:
     """Save the model that `builder` built, with its tokenizer and its card. The model cannot be used afterwards.
 
-    Without `merge`, only the adapter is saved. Returns the fraction of the learned change that `model.save_dtype`
-    loses, if it rounds and the fraction can be measured.
+    Without `parts`, only the adapter is saved. With them, `fetch_resident` must have been called. Returns the fraction
+    of the learned change that `model.save_dtype` loses, if it rounds and the fraction can be measured.
     """
     rounding = Rounding(saved_dtype(builder.config))
     counted = rounding.dtype != torch.float32
@@ -59,10 +61,9 @@ def save_model(
                 adapters.save_adapter(model, scratch, base_id, source.revision, builder.quantized)
                 _save_reward_config(adapters.unwrap_peft(model), scratch)
                 _finish(scratch, common)
-            if not merge:
-                return None
-            model = merged(model, rounding)
-        else:
+        if not parts:
+            return None
+        if not builder.lora.rank:
             start = _starting_model(builder) if counted else None
             counted = start is not None
             round_weights(model, rounding, start)
@@ -70,12 +71,16 @@ def save_model(
         with _new_folder(folder / "model") as scratch:
             if generation:
                 # transformers loads some settings that it refuses to save, such as a temperature without sampling.
-                model.generation_config = transformers.GenerationConfig()
-            model.save_pretrained(scratch)
+                parts.model.generation_config = transformers.GenerationConfig()
+            if parts.by_block:
+                save_shards(parts.model, merged_parts(model, rounding, parts.fetch), len(parts.blocks) + 1, scratch)
+            else:
+                (merged(model, rounding) if builder.lora.rank else model).save_pretrained(scratch)
             if source.path != tiny.NAME:
                 with _if_source_exists("its own config, any processor files and unused tensors"):
-                    _add_source_files(model, builder, scratch)
+                    _add_source_files(parts.model, builder, scratch)
             _finish(scratch, common)
+    release(parts.model)
     return rounding.lost if counted else None
 
 

@@ -56,6 +56,17 @@ def train_rows(model: PreTrainedModel, layer: Any, tokens: Sequence[int], values
         part.register_buffer("rows_lora_ids", torch.tensor(ids, device=device), persistent=False)
 
 
+@torch.no_grad()
+def set_rows(model: PreTrainedModel, rows: Sequence[tuple[str, list[int], Tensor]]) -> None:
+    """Set the trained rows to those of `take_stored_rows`, in place. Any others are saved within their matrix."""
+    for _, layer in layers_with_rows(model):
+        layer.rows_lora_delta.zero_()
+    for name, tokens, values in rows:
+        layer = model.get_submodule(name)
+        delta, ids = layer.rows_lora_delta, layer.rows_lora_ids.tolist()
+        delta[[ids.index(token) for token in tokens]] = (values.to(delta.device) - layer.weight[tokens]).to(delta.dtype)
+
+
 def _add_to_embeddings(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     if (delta := delta_of(layer)) is None:
         return output
@@ -84,7 +95,8 @@ def layers_with_rows(model: PreTrainedModel) -> Iterator[tuple[str, Any]]:
 def merge_rows(model: PreTrainedModel) -> None:
     """Add the trained rows to their matrices, which become fp32."""
     for _, layer in layers_with_rows(model):
-        layer.weight.data = layer.weight.float().index_add(0, layer.rows_lora_ids, layer.rows_lora_delta.float())
+        layer.weight.data = layer.weight.to(torch.float32, copy=True)
+        layer.weight.index_add_(0, layer.rows_lora_ids, layer.rows_lora_delta.float())
     for layer in model.modules():
         if delta_of(layer) is not None:
             layer.rows_lora_delta = None
@@ -104,7 +116,7 @@ def rows_for_peft(model: PreTrainedModel, saved: dict[str, Tensor]) -> tuple[dic
     for name, layer in layers_with_rows(model):
         if _WHOLE.format(name) not in tensors:
             indices[name] = layer.rows_lora_ids.tolist()
-            tensors[_STORED.format(name)] = layer.weight[layer.rows_lora_ids].float() + layer.rows_lora_delta
+            tensors[_STORED.format(name)] = (layer.weight[layer.rows_lora_ids].float() + layer.rows_lora_delta).cpu()
     return indices, tensors
 
 

@@ -11,10 +11,12 @@ import torch
 from transformers import PreTrainedModel
 
 from conf.schema import Config, Lora
+from data.storage import user_path
 from data.tokens.endings import stop_token_ids
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.models import adapters
+from trainers.models.blockwise import release
 from trainers.models.builder import (
     BUILD_VERSION,
     ModelBuilder,
@@ -24,6 +26,7 @@ from trainers.models.builder import (
     trained_dtype,
 )
 from trainers.models.files import ModelFiles, policy_files
+from trainers.models.host import HostParts
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.quantization import is_third_party
 from trainers.models.quantized_linear import make_plain
@@ -145,6 +148,9 @@ class LoadedModel:
     def take_weights(self, files: ModelFiles) -> None:
         """Set the trained weights to those of a saved model or adapter of the same shape."""
         model, ranks = self.scorer.model, self.ranks
+        if self.builder.lora.rank and not is_sharded(self.scorer):
+            adapters.take_adapter(self._built, user_path(files.path))
+            return
         builder = replace(self.builder, files=files, vocabulary=_vocabulary_of(files, self.vocabulary))
         if is_sharded(self.scorer):
             scatter_into(model, adapters.unwrap_peft(builder.build()) if ranks.main else None, ranks)
@@ -156,8 +162,8 @@ class LoadedModel:
 
     def release(self) -> None:
         """Free the weights, even if they are still referenced. FSDP shards are small, and are kept."""
-        for weight in [] if is_sharded(self.scorer) else self.scorer.model.parameters():
-            weight.data = weight.data.new_empty(0)
+        if not is_sharded(self.scorer):
+            release(self.scorer.model)
         free_memory()
 
     def stop_ids(self) -> list[int]:
@@ -197,12 +203,12 @@ class LoadedModel:
             generation.eos_token_id = stops if len(stops) > 1 else stops[0]
 
         def write() -> float | None:
-            built.to("cpu")
             if not merge:
-                return save_model(built, self.builder, generation, folder, card, merge=False)
-            saved = self.source.saved_in(folder / "model")
-            with checked_when_saved(adapters.unwrap_peft(built), saved, saved_dtype(self.builder.config)):
-                lost = save_model(built, self.builder, generation, folder, card)
+                return save_model(built, self.builder, generation, folder, card, None)
+            parts = HostParts(adapters.unwrap_peft(built), self.builder)
+            parts.fetch_resident()
+            with checked_when_saved(parts, self.source.saved_in(folder / "model"), saved_dtype(self.builder.config)):
+                lost = save_model(built, self.builder, generation, folder, card, parts)
             if lost is not None and lost > _ROUNDING_LOSS_WARNING:
                 log.warning(f"Rounding to bf16 loses {lost:.0%} of the learned change. model.save_dtype=fp32 keeps it.")
             return lost
