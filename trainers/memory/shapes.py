@@ -16,7 +16,8 @@ from trainers.kernels.mixers import owns_convolution
 from trainers.models.adapters import unwrap_peft
 from trainers.models.blockwise import merges_by_block
 from trainers.models.builder import ModelBuilder
-from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers
+from trainers.models.quantization import BITSANDBYTES, NONE, bytes_per_weight, quantized_layers, quantized_stacks
+from trainers.models.quantized_experts import stacks_of
 from trainers.models.quantized_linear import is_quantized, weight_count
 from trainers.models.structure import blocks, feed_forward, is_reward_model
 from trainers.patches.faster import faster_forward
@@ -49,6 +50,7 @@ class Block:
     scanned: float  # the fp32 elements that transformers' own recurrence saves
     passes_state: bool  # whether that layer runs once on a packed row
     merged: int  # the parameters of stacked experts into which peft merges an adapter in each pass
+    expanded: int = 0  # the elements of quantized experts during their call: dequantized, merged, and as gradients
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,11 @@ class ModelShape:
     largest_table: int = 0  # the largest weight outside the blocks
 
     @classmethod
-    def of(cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE) -> "ModelShape":
-        """For an empty model, `quantized` is the format that its linear layers will have once loaded."""
+    def of(
+        cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE, experts: bool = False
+    ) -> "ModelShape":
+        """For an empty model, `quantized` is the format that its linear layers will have, and with `experts` those."""
+        stacks = {model.get_parameter(name) for name in quantized_stacks(model)} if experts else set()
         text, layers = model.config.get_text_config(), blocks(model)
         embeddings, weights = model.get_input_embeddings().weight, list(model.parameters())
         trained = [weight for weight in weights if weight.requires_grad]
@@ -86,11 +91,13 @@ class ModelShape:
         return cls(
             width=embeddings.shape[1],
             vocabulary=0 if is_reward_model(model) else embeddings.shape[0],
-            blocks=tuple(_block(block, text, embeddings.shape[1], torch.device(device), precision) for block in layers),
+            blocks=tuple(
+                _block(block, text, embeddings.shape[1], torch.device(device), precision, stacks) for block in layers
+            ),
             precision=precision.itemsize,
             held=embeddings.element_size(),
             weights=weight_count(model) - sum(weight.numel() for weight in adapters),
-            frozen_bytes=_frozen_bytes(model, quantized),
+            frozen_bytes=_frozen_bytes(model, quantized, stacks),
             trained=tuple(weight.numel() for weight in trained),
             trained_bytes=sum(weight.nbytes for weight in trained),
             embedding_weights=sum(weight.numel() for weight in outside),
@@ -109,8 +116,9 @@ class ModelShape:
             model = unwrap_peft(builder.build(empty=True))
         stored = builder.files.config().dtype
         dequantized = builder.config.shards and builder.weight_format in BITSANDBYTES  # to be sharded
+        kind = NONE if dequantized else builder.weight_format
         return replace(
-            cls.of(model, builder.precision, device, NONE if dequantized else builder.weight_format),
+            cls.of(model, builder.precision, device, kind, kind != NONE and builder.quantizes_experts),
             stored=stored.itemsize if isinstance(stored, torch.dtype) else None,
         )
 
@@ -139,9 +147,9 @@ def _without_warnings() -> Iterator[None]:
         log.disabled = before
 
 
-def _frozen_bytes(model: PreTrainedModel, quantized: str) -> float:
+def _frozen_bytes(model: PreTrainedModel, quantized: str, stacks: set[nn.Parameter]) -> float:
     layers = quantized_layers(model).values() if quantized != NONE else ()
-    matrices = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 2}
+    matrices = stacks | {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim == 2}
     frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
     return sum(
         tensor.numel() * bytes_per_weight(quantized) if tensor in matrices else tensor.nbytes for tensor in frozen
@@ -156,12 +164,15 @@ def _matrices(part: nn.Module) -> Iterator[tuple[str, int, int]]:
         if isinstance(layer, nn.Linear):  # its weight may be quantized
             yield name, layer.in_features * layer.out_features, 1
             continue
-        for own, weight in layer.named_parameters(recurse=False):
-            if weight.ndim > 1:
-                yield f"{name}.{own}", weight.numel(), len(weight) if weight.ndim == 3 else 1
+        weights: dict[str, Any] = {**dict(layer.named_parameters(recurse=False)), **stacks_of(layer)}
+        for own, shape in ((own, weight.shape) for own, weight in weights.items()):
+            if len(shape) > 1:
+                yield f"{name}.{own}", shape.numel(), shape[0] if len(shape) == 3 else 1
 
 
-def _block(block: nn.Module, text: Any, width: int, device: torch.device, precision: torch.dtype) -> Block:
+def _block(
+    block: nn.Module, text: Any, width: int, device: torch.device, precision: torch.dtype, stacks: set[nn.Parameter]
+) -> Block:
     layers = dict(block.named_modules())
     mixers = {name: layer for name, layer in layers.items() if owns_convolution(layer)}
     attention = {name: layer for name, layer in layers.items() if "Attention" in type(layer).__name__}
@@ -187,8 +198,24 @@ def _block(block: nn.Module, text: Any, width: int, device: torch.device, precis
         wide=_wide_tensors(block, device, precision) if gated else 2,
         routed=routed if any(name.endswith("experts") for name in layers) else 0,
         **_mixer(next(iter(mixers.values()), None), width),
-        merged=sum(layer.get_param().numel() for layer in layers.values() if hasattr(layer, "parameter_name")),
+        **_experts(block, stacks),
     )
+
+
+def _experts(block: nn.Module, stacks: set[nn.Parameter]) -> dict[str, Any]:
+    """`stacks` are the parameters of an empty model that will be quantized."""
+    held = stacks.intersection(block.parameters()) | {
+        one for layer in block.modules() for one in stacks_of(layer).values()
+    }
+    adapted = [
+        stacks_of(layer.get_base_layer()).get(layer.parameter_name) or layer.get_param()
+        for layer in block.modules()
+        if hasattr(layer, "parameter_name")
+    ]
+    return {
+        "merged": sum(weight.shape.numel() for weight in adapted if weight not in held),
+        "expanded": sum(weight.shape.numel() * (3 if weight in set(adapted) else 1) for weight in held),
+    }
 
 
 def _attention(layers: list[nn.Module], width: int) -> dict[str, Any]:

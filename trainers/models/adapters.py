@@ -19,6 +19,7 @@ from data.storage import atomic_write
 from trainers.models.adapter_base import SETTINGS
 from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
+from trainers.models.quantized_experts import dequantize_in_calls, stacks_of, with_placeholders
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
 from trainers.models.targets import choose_targets
 from trainers.models.token_rows import layers_with_rows, rows_for_peft, set_rows, take_stored_rows, train_rows
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _WEIGHTS = "adapter_model.safetensors"
-_BASE, _BASE_VERSION = "base_quantization.json", 1
+_BASE = "base_quantization.json"
+_WITHOUT_EXPERTS, _WITH_EXPERTS = 1, 2  # its format versions, by whether the base has quantized stacks of experts
 REWARD_CONFIG = "reward_config.json"  # the config changes that turn the base into the adapter's reward model
 
 
@@ -67,11 +69,13 @@ def _for_peft(model: PreTrainedModel, lora: Lora) -> tuple[set[str], list[str] |
 def _wrapped(model: PreTrainedModel, settings: "PeftConfig") -> PreTrainedModel:
     import peft
 
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), with_placeholders(model):
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it itself for GPT-2's layers
         warnings.filterwarnings("ignore", ".*base_model_name_or_path")  # it is set as the adapter is saved
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # they are untied as the adapter is merged
-        return peft.get_peft_model(model, settings)
+        adapted = peft.get_peft_model(model, settings)
+    dequantize_in_calls(model)
+    return adapted
 
 
 def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: bool, merge: bool) -> PreTrainedModel:
@@ -203,7 +207,8 @@ def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revisi
             save_file(tensors, scratch, {"format": "pt"})
     (folder / SETTINGS).write_text(json.dumps(stored, indent=2))
     if quantized != NONE:
-        (folder / _BASE).write_text(json.dumps({"format_version": _BASE_VERSION, "quantization": quantized}))
+        version = _WITH_EXPERTS if any(map(stacks_of, adapted.modules())) else _WITHOUT_EXPERTS
+        (folder / _BASE).write_text(json.dumps({"format_version": version, "quantization": quantized}))
 
 
 def config_changes(folder: Path) -> dict[str, Any]:
@@ -216,18 +221,18 @@ def config_changes(folder: Path) -> dict[str, Any]:
         raise UserError(f"{file} is damaged. Restore it, or name the run's merged model/.") from error
 
 
-def base_quantization(folder: Path) -> str:
-    """The quantization that a saved adapter's base had during training."""
+def base_quantization(folder: Path) -> tuple[str, bool]:
+    """The quantization that a saved adapter's base had during training, and whether stacked experts had it too."""
     if not (file := folder / _BASE).exists():
-        return NONE
+        return NONE, False
     damaged = UserError(f"{file} is damaged. Remove it, and set the run's model.quantization yourself.")
     try:
         stored = json.loads(file.read_text())
         version, kind = stored["format_version"], stored.get("quantization")
     except (ValueError, LookupError, TypeError) as error:
         raise damaged from error
-    if version != _BASE_VERSION:
+    if version not in (_WITHOUT_EXPERTS, _WITH_EXPERTS):
         raise UserError(f"{file} has format version {version}, which this preftune cannot read. Update preftune.")
     if kind not in BITSANDBYTES:
         raise damaged
-    return kind
+    return kind, version == _WITH_EXPERTS

@@ -15,7 +15,7 @@ from data.storage import user_path
 from trainers.kernels.linear import has_bf16, is_ampere
 from trainers.models import adapters
 from trainers.models.files import ModelFiles, policy_files, trains_policy
-from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party
+from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party, published_kind
 from trainers.models.quantized_linear import is_quantized, make_plain
 from trainers.models.structure import has_experts, is_multimodal, is_reward_model, language_model, width_of
 from trainers.models.token_rows import delta_of, train_rows
@@ -89,18 +89,29 @@ class ModelBuilder:
         return replace(base, revision=base.commit())
 
     @cached_property
-    def quantized(self) -> str:
-        """The quantization applied to the base as it loads. An adapter needs the one that it was trained on."""
-        wanted = self.config.model.quantization
+    def _quantization(self) -> tuple[str, bool]:
+        """An adapter needs the base that it was trained on, and a resumed run the one that it began with."""
+        wanted, experts = self.config.model.quantization, self.version > 2
         for files in (policy_files(self.config), self.files):  # a reference follows the policy
-            own = NONE if files.base() == files else adapters.base_quantization(user_path(files.path))
-            if NONE not in (own, wanted) and own != wanted:
+            if files.base() == files or (own := adapters.base_quantization(user_path(files.path)))[0] == NONE:
+                continue
+            if wanted not in (NONE, own[0]):
                 raise UserError(
-                    f"{files.path} was trained on a base in {own}. Set model.quantization={own}, or name its merged "
-                    "model/."
+                    f"{files.path} was trained on a base in {own[0]}. Set model.quantization={own[0]}, or name its "
+                    "merged model/."
                 )
-            wanted = wanted if own == NONE else own
-        return wanted
+            wanted, experts = own
+        return wanted, experts
+
+    @property
+    def quantized(self) -> str:
+        """The quantization applied to the base as it loads."""
+        return self._quantization[0]
+
+    @property
+    def quantizes_experts(self) -> bool:
+        """Whether that includes any stacked experts. A checkpoint that is published quantized stays as it is."""
+        return self._quantization[1] and self.quantized != NONE == published_kind(self.files.config())
 
     @cached_property
     def weight_format(self) -> str:
@@ -127,9 +138,8 @@ class ModelBuilder:
         if merges:  # merge on the CPU, as a GPU rounds differently and would change the model's fingerprint
             device = None
         kind, text_only = "SequenceClassification" if reward else "CausalLM", self.version == 1
-        model = base.weights(
-            self._dtype, kind, empty=empty, text_only=text_only, quantized=self.quantized, device=device, **head
-        )
+        options = head | {"quantized": self.quantized, "experts": self.quantizes_experts}
+        model = base.weights(self._dtype, kind, empty=empty, text_only=text_only, device=device, **options)
         if self.weight_format == NONE and is_quantized(model):
             make_plain(model)
             model.requires_grad_()

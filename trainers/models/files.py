@@ -110,6 +110,7 @@ class ModelFiles:
         empty: bool = False,
         text_only: bool = False,
         quantized: str = quantization.NONE,
+        experts: bool = True,
         device: torch.device | None = None,
         **changes: Any,
     ) -> PreTrainedModel:
@@ -117,13 +118,15 @@ class ModelFiles:
 
         A multimodal model loads as its published class, unless `text_only`. `changes` update its config, and if they
         include `num_labels`, the model may gain a new head. The weights load directly onto `device`. An empty model is
-        never quantized.
+        never quantized, and nor are stacked experts without `experts`.
         """
         if (base := self.base()) != self:
             folder = user_path(self.path)
             own = adapters.config_changes(folder)  # the base may have no row for its padding token yet
             changes = {name: value for name, value in own.items() if name != "pad_token_id"} | changes
-            model = base.weights(dtype, kind, empty=empty, quantized=quantized, device=device, **changes)
+            model = base.weights(
+                dtype, kind, empty=empty, quantized=quantized, experts=experts, device=device, **changes
+            )
             model.config.update(own)
             return adapters.unwrap_peft(adapters.load_adapter(model, folder, Lora(), empty=empty, merge=False)).eval()
         config, scores = self.config(), kind == "SequenceClassification"
@@ -141,7 +144,7 @@ class ModelFiles:
             options: dict[str, Any] = {"device_map": {"": device or "cpu"}}
             if published == quantization.NONE != loaded:
                 like = self._empty(loader, deepcopy(config), dtype)
-                options["quantization_config"] = quantization.loading_settings(like, loaded, dtype)
+                options["quantization_config"] = quantization.loading_settings(like, loaded, dtype, experts=experts)
             model = self._load(loader, config, dtype, options, new_head="num_labels" in changes)
             if loaded in quantization.BITSANDBYTES:
                 quantization.adopt(model, dtype)

@@ -5,7 +5,6 @@ A checkpoint in a third-party format, such as GPTQ, keeps that library's layers,
 """
 
 import importlib
-import logging
 from typing import Any
 
 import torch
@@ -16,11 +15,10 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from data.errors import UserError, first_line
-from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, make_plain
-from trainers.models.structure import language_model
+from trainers.models.expert_loading import with_stacks
+from trainers.models.quantized_experts import dequantize_in_calls
+from trainers.models.quantized_linear import Linear4Bit, Linear8Bit, make_layers_plain
 from trainers.models.targets import candidates
-
-log = logging.getLogger("preftune")
 
 NONE = "none"
 BITSANDBYTES = ("nf4", "fp4", "int8")
@@ -36,6 +34,11 @@ def quantized_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The layers that are quantized, which are the language model's projections. The model may be empty."""
     names = [target.name for target in candidates(model) if target.usual and not target.parameter]
     return {name: model.get_submodule(name) for name in names if ".lora_" not in name}
+
+
+def quantized_stacks(model: PreTrainedModel) -> list[str]:
+    """The names of the experts' stacked matrices, which are quantized too. The model may be empty."""
+    return [target.name for target in candidates(model) if target.usual and target.parameter]
 
 
 def published_kind(config: PreTrainedConfig) -> str:
@@ -93,14 +96,11 @@ def prepare_config(config: PreTrainedConfig, *, empty: bool) -> None:
         del config.quantization_config
 
 
-def loading_settings(empty: PreTrainedModel, kind: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+def loading_settings(empty: PreTrainedModel, kind: str, dtype: torch.dtype, *, experts: bool) -> BitsAndBytesConfig:
     """The settings with which `from_pretrained` quantizes the right layers of a model like this empty one."""
     chosen = quantized_layers(empty)
     layers = [name for name, layer in empty.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
-    if stacked := sum(w.numel() for n, w in language_model(empty).named_parameters() if w.ndim == 3 and "expert" in n):
-        share = stacked / sum(weight.numel() for weight in empty.parameters())
-        log.warning(f"model.quantization leaves the experts as they are, and they are {share:.0%} of the weights.")
-    return BitsAndBytesConfig(
+    settings = BitsAndBytesConfig(
         load_in_8bit=kind == "int8",
         load_in_4bit=kind != "int8",
         bnb_4bit_quant_type="nf4",
@@ -108,6 +108,7 @@ def loading_settings(empty: PreTrainedModel, kind: str, dtype: torch.dtype) -> B
         bnb_4bit_compute_dtype=dtype,
         llm_int8_skip_modules=[f"{name}$" for name in layers if name not in chosen],  # these are read as regexes
     )
+    return with_stacks(settings, stacks) if experts and (stacks := quantized_stacks(empty)) else settings
 
 
 def adopt(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -118,7 +119,8 @@ def adopt(model: PreTrainedModel, dtype: torch.dtype) -> None:
     for name, layer in list(model.named_modules()):
         if type(layer) in kinds:
             model.set_submodule(name, kinds[type(layer)](layer, dtype))
-    make_plain(model, keep=frozenset(quantized_layers(model).values()))  # a publisher may have quantized more
+    make_layers_plain(model, keep=frozenset(quantized_layers(model).values()))  # a publisher may have quantized more
+    dequantize_in_calls(model)
     quantizer, conversions = model.hf_quantizer, model._weight_conversions
     quantizer.remove_quantization_config(model)
     model._weight_conversions = conversions  # these restore the source's tensor names on saving

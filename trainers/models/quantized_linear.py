@@ -1,4 +1,4 @@
-"""A frozen linear layer whose matrix is held in 4 or 8 bits, in bitsandbytes' formats.
+"""A frozen linear layer whose matrix is held in 4 or 8 bits.
 
 The matrix is dequantized for each product, and again for the backward pass. The library's own layers are not used: the
 8-bit one also quantizes activations, with outliers that depend on the rest of the batch, and on some CPUs the 4-bit one
@@ -14,24 +14,16 @@ from transformers.pytorch_utils import Conv1D
 from trainers.kernels.casts import compute_dtype
 from trainers.kernels.compiling import without_autocast
 from trainers.kernels.linear import product
+from trainers.models.quantized_experts import make_experts_plain
+from trainers.models.quantized_matrix import Matrix4Bit, Matrix8Bit, QuantizedMatrix
 
 
-class QuantizedLinear(nn.Linear):
-    codes: Tensor
-    scales: Tensor
-
-    def __init__(self, loaded: Any, scales: Tensor, dtype: torch.dtype) -> None:
-        """Take over the tensors of a bitsandbytes layer. `dtype` is the type that the matrix is dequantized to."""
-        nn.Module.__init__(self)
+class QuantizedLinear(QuantizedMatrix, nn.Linear):
+    def _take_layer(self, loaded: Any) -> None:
+        """Take over all but the matrix of a bitsandbytes layer."""
         self.in_features, self.out_features = loaded.in_features, loaded.out_features
-        self.dtype, self.was_transposed = dtype, loaded.source_cls is Conv1D
+        self.was_transposed = loaded.source_cls is Conv1D
         self.register_parameter("bias", loaded.bias)
-        self.register_buffer("codes", loaded.weight.data)
-        self.register_buffer("scales", scales)
-
-    def dequantized(self) -> Tensor:
-        """[outputs, inputs]"""
-        raise NotImplementedError
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -53,43 +45,16 @@ class QuantizedLinear(nn.Linear):
         return layer
 
 
-class Linear8Bit(QuantizedLinear):
-    """Each row holds integers up to 127, where 127 stands for the row's largest magnitude."""
-
+class Linear8Bit(QuantizedLinear, Matrix8Bit):
     def __init__(self, loaded: Any, dtype: torch.dtype) -> None:
-        # A GPU and a CPU would round a quotient differently, and so give one model two fingerprints.
-        super().__init__(loaded, loaded.weight.SCB[:, None].float() * (1 / 127), dtype)
-
-    def dequantized(self) -> Tensor:
-        return torch.mul(self.codes, self.scales, out=torch.empty_like(self.codes, dtype=self.dtype))
+        Matrix8Bit.__init__(self, loaded.weight.data, loaded.weight.SCB, dtype)
+        self._take_layer(loaded)
 
 
-class Linear4Bit(QuantizedLinear):
-    """Each block of weights has a scale. Under double quantization, the scales are themselves quantized to 8 bits."""
-
-    table: Tensor
-    outer_scales: Tensor
-    offset: Tensor
-
+class Linear4Bit(QuantizedLinear, Matrix4Bit):
     def __init__(self, loaded: Any, dtype: torch.dtype) -> None:
-        state = loaded.weight.quant_state
-        super().__init__(loaded, state.absmax, dtype)
-        self.kind, self.block, self.outer_block = state.quant_type, state.blocksize, None
-        if state.nested:
-            self.outer_block = state.state2.blocksize
-            self.register_buffer("table", state.state2.code)
-            self.register_buffer("outer_scales", state.state2.absmax)
-            self.register_buffer("offset", state.offset)
-
-    def dequantized(self) -> Tensor:
-        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
-
-        scales, shape = self.scales, torch.Size((self.out_features, self.in_features))
-        if self.outer_block:
-            scales = dequantize_blockwise(scales, None, self.outer_scales, self.table, blocksize=self.outer_block)
-            scales += self.offset
-        state = QuantState(scales, shape, blocksize=self.block, quant_type=self.kind, dtype=self.dtype)
-        return dequantize_4bit(self.codes, state)
+        Matrix4Bit.__init__(self, loaded.weight.data, loaded.weight.quant_state, dtype)
+        self._take_layer(loaded)
 
 
 class _Product(torch.autograd.Function):
@@ -106,11 +71,16 @@ class _Product(torch.autograd.Function):
 
 
 def is_quantized(model: nn.Module) -> bool:
-    return any(isinstance(layer, QuantizedLinear) for layer in model.modules())
+    return any(isinstance(layer, QuantizedMatrix) for layer in model.modules())
 
 
-def make_plain(part: nn.Module, keep: frozenset[nn.Module] = frozenset()) -> None:
-    """Permanently dequantize the layers within a part of a model, except those in `keep`."""
+def make_plain(part: nn.Module) -> None:
+    """Permanently dequantize the layers and the experts within a part of a model."""
+    make_layers_plain(part)
+    make_experts_plain(part)
+
+
+def make_layers_plain(part: nn.Module, keep: frozenset[nn.Module] = frozenset()) -> None:
     for owner in list(part.modules()):
         for name, layer in list(owner.named_children()):
             if isinstance(layer, QuantizedLinear) and layer not in keep:
@@ -121,5 +91,5 @@ def make_plain(part: nn.Module, keep: frozenset[nn.Module] = frozenset()) -> Non
 
 def weight_count(model: nn.Module) -> int:
     """The number of a model's weights, with the quantized ones, which are not among its parameters."""
-    quantized = (layer for layer in model.modules() if isinstance(layer, QuantizedLinear))
-    return sum(map(torch.numel, model.parameters())) + sum(q.in_features * q.out_features for q in quantized)
+    quantized = (layer for layer in model.modules() if isinstance(layer, QuantizedMatrix))
+    return sum(map(torch.numel, model.parameters())) + sum(matrix.shape.numel() for matrix in quantized)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from data.errors import UserError
+from trainers.models.quantized_experts import stacks_of
 from trainers.models.quantized_linear import QuantizedLinear
 from trainers.models.structure import language_model, name_of, routers
 from trainers.models.token_rows import layers_with_rows
@@ -55,6 +56,7 @@ def candidates(model: PreTrainedModel) -> list[Target]:
             continue
         is_projection = isinstance(layer, nn.Linear | Conv1D)
         dimensions = {own: weight.ndim for own, weight in layer.named_parameters(recurse=False)}
+        dimensions |= dict.fromkeys(stacks_of(layer), 3)
         for own, count in ({"weight": 2} if isinstance(layer, QuantizedLinear) else dimensions).items():
             if count == 3 and "expert" in name:
                 found.append(Target(f"{name}.{own}", f"{name}.{own}", usual=True))

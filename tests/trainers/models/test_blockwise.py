@@ -15,7 +15,7 @@ from data.errors import UserError
 from pipeline.tasks.export import export
 from tests.support import configure
 from tests.tiny import TOKENIZER, saved
-from tests.trainers.architectures import MULTIMODAL, PACKABLE, build
+from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, add_tensors, tensors
 from trainers.distributed.ranks import join_ranks
 from trainers.memory.shapes import ModelShape
@@ -44,10 +44,10 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [name if name == "mixtral" else pytest.param(name, marks=slow) for name in (*PACKABLE, *MULTIMODAL)],
-)
+OTHERS = ("gpt2", "gpt_neox", "gpt_oss", "llama4_text", "qwen3_next", "mamba", "qwen3_5_moe", "mistral3")
+
+
+@pytest.mark.parametrize("family", ["mixtral", *(pytest.param(name, marks=slow) for name in OTHERS)])
 def test_the_shards_hold_what_peft_merges_under_the_names_of_the_source(family, run, tmp_path):
     source = saved(model := build(family), tmp_path / "source")
     folder = run(f"model.path={source}", *LORA, "model.lora.stop_tokens=false").folder
@@ -68,7 +68,6 @@ def test_the_shards_hold_what_peft_merges_under_the_names_of_the_source(family, 
         pytest.param("llama", "mode=reward model.quantization=nf4", marks=slow),
         pytest.param("lfm2", "mode=reward", marks=slow),
         pytest.param("qwen3_moe", "model.quantization=int8 train.precision=bf16", marks=slow),
-        pytest.param("qwen3_moe", "train.precision=bf16", marks=slow),
     ],
 )
 def test_a_run_and_an_export_save_by_block_what_is_saved_whole(family, settings, run, tmp_path, monkeypatch):
@@ -128,7 +127,7 @@ def counting(monkeypatch, method):
     [
         ("llama", "model.quantization=int8"),
         pytest.param("llama", "train.precision=bf16 model.save_dtype=bf16", marks=slow),
-        pytest.param("mixtral", "train.precision=bf16", marks=slow),
+        pytest.param("mixtral", "train.precision=bf16 model.quantization=int8", marks=slow),
     ],
 )
 def test_an_export_takes_the_stated_memory_which_is_far_less_than_the_model(
@@ -137,7 +136,7 @@ def test_an_export_takes_the_stated_memory_which_is_far_less_than_the_model(
     model = build(family, num_hidden_layers=10, hidden_size=128, intermediate_size=1024 if family == "llama" else 256)
     source = saved(model.bfloat16(), tmp_path / "source")
     usual = (f"model.path={source}", *LORA, "model.lora.targets=[up_proj]", *settings.split())
-    alone = run(*usual, "model.save_merged=false", "train.final_state=false", "train.show_replies=0")
+    alone = run(*usual, "model.save_merged=false", "train.final_state=false")
     taking, saving = counting(monkeypatch, "take_weights"), counting(monkeypatch, "save")
     exported(alone, *(item for item in usual if "save_dtype" in item))
     stated = ModelShape.of(model, torch.float32, "cpu").merge_bytes(4)
@@ -162,10 +161,18 @@ def test_the_check_reads_each_shard(change, message, run, tmp_path, monkeypatch)
         run(f"model.path={saved(build('llama'), tmp_path / 'source')}", *LORA)
 
 
-@pytest.mark.parametrize("most", [0, 10**9])
+@pytest.mark.parametrize("most", [0, pytest.param(10**9, marks=slow)])
 def test_an_adapter_is_merged_into_the_stored_fp32_base_and_not_its_rounded_copy(most, run, tmp_path, monkeypatch):
     monkeypatch.setattr(blockwise, "MAX_WHOLE_WEIGHTS", most)
     source = saved(build("mixtral"), tmp_path / "source")
     folder = run(f"model.path={source}", *LORA, "train.precision=bf16", "model.lora.stop_tokens=false").folder
     expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(source), folder / "adapter")
     assert_same(tensors(folder / "model"), tensors(saved(expected.merge_and_unload(), tmp_path / "expected")))
+
+
+@slow
+@pytest.mark.parametrize(("share", "merges"), [(0.7, True), (0.2, False)])
+def test_auto_merges_where_a_few_blocks_fit_the_memory(share, merges, run, tmp_path, monkeypatch):
+    source = saved(model := build("llama", num_hidden_layers=8, intermediate_size=512), tmp_path / "source")
+    monkeypatch.setattr("pipeline.runs.outputs.cgroup_limits", lambda: [share * 4 * model.num_parameters()])
+    assert (run(f"model.path={source}", *LORA).folder / "model").exists() == merges

@@ -100,7 +100,6 @@ def test_other_families_keep_their_names_their_towers_and_their_routers(family, 
     same = [name for name in before if any(part in name for part in ("vis", "projector", "mlp.gate.", "embed_"))]
     assert all(before[name].equal(after[name]) for name in same)
     assert_scores_as_trained(type(model).from_pretrained(result.folder / "model"), result)
-    assert ("leaves the experts as they are" in caplog.text) == family.endswith("moe")
     assert "is not used" not in caplog.text
 
 
@@ -152,7 +151,7 @@ def test_an_adapter_brings_its_quantized_base_with_it(source, run, pairs):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"format_version": 2, "quantization": "nf4"}', "format version 2.*Update preftune"),
+        ('{"format_version": 3, "quantization": "nf4"}', "format version 3.*Update preftune"),
         ('{"format_version": 1, "quantization": "nf5"}', "is damaged"),
         ('{"quantization": "nf4"}', "is damaged"),
         ("[]", "is damaged"),
