@@ -78,7 +78,7 @@ class ModelShape:
     def of(
         cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE, experts: bool = False
     ) -> "ModelShape":
-        """For an empty model, `quantized` is the format that its linear layers will have, and with `experts` those."""
+        """For an empty model, `quantized` is the format that its linear layers will have, and with `experts` its stacks."""
         stacks = {model.get_parameter(name) for name in quantized_stacks(model)} if experts else set()
         text, layers = model.config.get_text_config(), blocks(model)
         embeddings, weights = model.get_input_embeddings().weight, list(model.parameters())
@@ -204,17 +204,16 @@ def _block(
 
 def _experts(block: nn.Module, stacks: set[nn.Parameter]) -> dict[str, Any]:
     """`stacks` are the parameters of an empty model that will be quantized."""
-    held = stacks.intersection(block.parameters()) | {
-        one for layer in block.modules() for one in stacks_of(layer).values()
-    }
-    adapted = [
+    layers: list[Any] = list(block.modules())
+    held = stacks.intersection(block.parameters()) | {one for layer in layers for one in stacks_of(layer).values()}
+    adapted = {
         stacks_of(layer.get_base_layer()).get(layer.parameter_name) or layer.get_param()
-        for layer in block.modules()
+        for layer in layers
         if hasattr(layer, "parameter_name")
-    ]
+    }
     return {
-        "merged": sum(weight.shape.numel() for weight in adapted if weight not in held),
-        "expanded": sum(weight.shape.numel() * (3 if weight in set(adapted) else 1) for weight in held),
+        "merged": sum(weight.shape.numel() for weight in adapted - held),
+        "expanded": sum(weight.shape.numel() * (3 if weight in adapted else 1) for weight in held),
     }
 
 

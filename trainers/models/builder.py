@@ -138,7 +138,7 @@ class ModelBuilder:
         if merges:  # merge on the CPU, as a GPU rounds differently and would change the model's fingerprint
             device = None
         kind, text_only = "SequenceClassification" if reward else "CausalLM", self.version == 1
-        options = head | {"quantized": self.quantized, "experts": self.quantizes_experts}
+        options: dict[str, Any] = head | {"quantized": self.quantized, "experts": self.quantizes_experts}
         model = base.weights(self._dtype, kind, empty=empty, text_only=text_only, device=device, **options)
         if self.weight_format == NONE and is_quantized(model):
             make_plain(model)

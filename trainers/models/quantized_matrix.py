@@ -64,5 +64,7 @@ def quantize(matrix: Tensor, kind: str) -> QuantizedMatrix:
     from bitsandbytes.functional import int8_vectorwise_quant, quantize_4bit
 
     if kind == "int8":
-        return Matrix8Bit(*int8_vectorwise_quant(matrix.half())[:2], matrix.dtype)
-    return Matrix4Bit(*quantize_4bit(matrix, quant_type=kind, compress_statistics=True), matrix.dtype)
+        codes, largest, _ = int8_vectorwise_quant(matrix.half())
+        return Matrix8Bit(codes, largest, matrix.dtype)
+    codes, state = quantize_4bit(matrix, quant_type=kind, compress_statistics=True)
+    return Matrix4Bit(codes, state, matrix.dtype)
