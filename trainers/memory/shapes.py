@@ -78,7 +78,7 @@ class ModelShape:
     def of(
         cls, model: PreTrainedModel, precision: torch.dtype, device: str, quantized: str = NONE, experts: bool = False
     ) -> "ModelShape":
-        """For an empty model, `quantized` is the format that its linear layers will have, and with `experts` its stacks."""
+        """An empty model's linear layers, and with `experts` its stacked experts, will load in `quantized`."""
         stacks = {model.get_parameter(name) for name in quantized_stacks(model)} if experts else set()
         text, layers = model.config.get_text_config(), blocks(model)
         embeddings, weights = model.get_input_embeddings().weight, list(model.parameters())
