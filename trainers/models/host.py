@@ -58,8 +58,9 @@ class HostParts:
         if not is_plain or builder.precision == torch.float32 or saved_dtype(builder.config) != torch.float32:
             return None
         try:
-            stored = source.stored_dtype() if published_kind(source.config()) == NONE else None
-            if stored in (None, torch.bfloat16, builder.precision):
+            config = source.config()
+            stored = source.stored_dtype() or config.dtype  # the files may also hold masks, as Pythia's do
+            if published_kind(config) != NONE or stored in (None, torch.bfloat16, builder.precision):
                 return None
             head = {"num_labels": 1} if is_reward_model(self.model) else {}
             kind = "SequenceClassification" if head else "CausalLM"

@@ -165,6 +165,7 @@ def test_the_check_reads_each_shard(change, message, run, tmp_path, monkeypatch)
 def test_an_adapter_is_merged_into_the_stored_fp32_base_and_not_its_rounded_copy(most, run, tmp_path, monkeypatch):
     monkeypatch.setattr(blockwise, "MAX_WHOLE_WEIGHTS", most)
     source = saved(build("mixtral"), tmp_path / "source")
+    add_tensors(source, **{"model.layers.0.self_attn.bias": torch.ones(2, dtype=torch.uint8)})  # an old mask
     folder = run(f"model.path={source}", *LORA, "train.precision=bf16", "model.lora.stop_tokens=false").folder
     expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(source), folder / "adapter")
     assert_same(tensors(folder / "model"), tensors(saved(expected.merge_and_unload(), tmp_path / "expected")))
