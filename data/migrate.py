@@ -8,8 +8,9 @@ from typing import Any
 from data.storage import user_path
 
 # Version 1 took only the language model of some multimodal classes, froze no tower, and left LoRA's targets to peft.
-# A run resumes with the version that it started with, because its checkpoints use that version's weight names.
-BUILD_VERSION = 2
+# Versions 1 and 2 left stacked experts unquantized.
+# A run resumes with the version that it started with, because its checkpoints belong to that version's weights.
+BUILD_VERSION = 3
 
 
 def is_intact_token_table(stats: dict[str, Any], table: Path) -> bool:

@@ -7,10 +7,13 @@ from datetime import date
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from data import storage
 from data.tokens.template import _dated
 from tests.support import REWARDS, ROOT, Result, launch, pair_rows, write_rows
+from tests.trainers.models.test_token_rows import LORA, base_model
 from tests.trainers.rewards.samples import make_episode
 from trainers.rewards import equality
 from trainers.rewards.answers import KnownAnswer
@@ -112,3 +115,11 @@ def test_a_template_gets_a_date_without_padding():
 
     source = _dated("%-d %d %-H %-b", Date(2026, 3, 5))
     assert all(f"replace({pair})" in source for pair in ("'%-d', '5'", "'%d', '05'", "'%-H', '0'", "'%-b', 'Mar'"))
+
+
+@pytest.mark.slow
+def test_token_rows_and_unused_tensors_are_saved_without_replacing_a_mapped_file(on_windows, tmp_path):
+    file = f"{base_model(tmp_path)}/model.safetensors"
+    save_file(load_file(file, backend="pread") | {"mtp.weight": torch.ones(2)}, file, {"format": "pt"})
+    on_windows("model.path=base", "data.max_examples=4", *LORA, "run_dir=run")
+    assert "mtp.weight" in Result(tmp_path / "run").weights()

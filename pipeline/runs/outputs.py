@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import psutil
+import torch
 from torch import nn
 
 from conf.schema import Config
@@ -15,13 +16,14 @@ from pipeline.runs.ref import RunRef
 from pipeline.runs.stored import BEST, FINAL
 from pipeline.runs.summary import Summary
 from trainers.memory.devices import cgroup_limits
+from trainers.memory.shapes import ModelShape
 from trainers.models.builder import saved_dtype
 from trainers.models.quantized_linear import weight_count
 from trainers.training.checkpoints import Checkpoints, checkpoint_bytes
 
 _OUTPUTS = ("model/*", "adapter/*", "metrics.jsonl", "examples.jsonl", "replies.jsonl")
 _NEVER_EDITED = (".safetensors", ".jsonl")
-_USABLE_MEMORY = 0.8  # the share of host memory that a merged model may take before it is written
+_USABLE_MEMORY = 0.8  # the share of host memory that merging may take
 
 
 def require_space(
@@ -70,8 +72,9 @@ def why_unmerged(config: Config, folder: Path, model: nn.Module, reserved: int =
         return "model.save_merged is false"
     if _free_bytes(folder) < reserved + sum(_result_bytes(config, model, merged=True).values()):
         return f"The disk has no room for a merged model of {_readable(size)}"
-    if size > _USABLE_MEMORY * min([psutil.virtual_memory().total, *cgroup_limits()]):
-        return f"This machine has too little memory for a merged model of {_readable(size)}"
+    needed = ModelShape.of(model, torch.float32, "cpu").merge_bytes(saved_dtype(config).itemsize)
+    if needed > _USABLE_MEMORY * min([psutil.virtual_memory().total, *cgroup_limits()]):
+        return f"This machine has too little memory for merging, which takes {_readable(needed)}"
     return None
 
 

@@ -187,7 +187,7 @@ def host_warning(device: Device, needed: float) -> str | None:
         return None
     return (
         f"The host has {gigabytes(device.host * device.neighbours)} of memory, and saving the model or offloading "
-        f"takes about {gigabytes(needed)} of it. With LoRA, model.save_dtype=bf16 halves what saving takes."
+        f"takes about {gigabytes(needed)} of it. With LoRA, model.save_merged=false saves the adapter alone."
     )
 
 

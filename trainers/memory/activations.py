@@ -120,7 +120,7 @@ class Pass:
         if not self._by_segments:  # FlashAttention's buffers: an fp32 query gradient, and per-head key gradients
             attention += block.queries * (self.load.tokens * _FP32 + 2 * self.load.keys * model.precision)
         matrix = model.largest_matrix * model.precision * (model.quantized + 2 * bool(block.merged))
-        return max(wide, attention) + 2 * self._states + matrix
+        return max(wide, attention) + 2 * self._states + matrix + block.expanded * model.precision
 
     def _head(self, training: bool) -> float:
         model, load = self.model, self.load

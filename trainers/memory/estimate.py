@@ -224,11 +224,14 @@ class Workload:
     def _saved(self) -> float:
         if self.config.model.lora.rank and self.config.model.save_merged is not True:  # it is merged only if it fits
             return 0
-        return self.model.weights * saved_dtype(self.config).itemsize
+        size = saved_dtype(self.config).itemsize
+        return self.model.merge_bytes(size) if self.config.model.lora.rank else self.model.weights * size
 
     @property
     def _to_save(self) -> float:
         """The trained model on the host. To measure rounding, full fine-tuning also loads the starting model."""
+        if self.config.model.lora.rank and self.device.kind != "cpu" and not self.sharded:  # it stays on its device
+            return self.model.merge_bytes(saved_dtype(self.config).itemsize) * bool(self.config.model.save_merged)
         compares = self.config.model.save_dtype != "fp32" and not self.config.model.lora.rank
         return self.model.weight_bytes * (1 + compares)
 
@@ -270,7 +273,8 @@ class Workload:
     def _loading(self) -> Parts:
         model = self.model
         if self.device.kind != "cpu":  # one matrix as it is read, or its fp32 copy for the check of bf16
-            copies = max(model.largest_matrix * _FP32, self._gathered(training=False))
+            widest = max([model.largest_matrix, *(block.expanded for block in model.blocks)])
+            copies = max(widest * _FP32, self._gathered(training=False))
             return {"weights": self._weights, "copies": copies}
         converted = model.quantized or model.stored != model.held
         files = model.weights * (model.stored or model.held) if converted else 0

@@ -201,7 +201,7 @@ def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revisi
     stored = json.loads((folder / SETTINGS).read_text())
     stored["base_model_name_or_path"] = base_id
     if any(layers_with_rows(unwrap_peft(adapted))):
-        indices, tensors = rows_for_peft(unwrap_peft(adapted), load_file(folder / _WEIGHTS))
+        indices, tensors = rows_for_peft(unwrap_peft(adapted), load_file(folder / _WEIGHTS, backend="pread"))
         stored["trainable_token_indices"] = indices or None
         with atomic_write(folder / _WEIGHTS) as scratch:
             save_file(tensors, scratch, {"format": "pt"})

@@ -52,7 +52,7 @@ def add_unloaded_tensors(source: ModelFiles, model: PreTrainedModel, folder: Pat
         )
         return
     file = max(saved.values())
-    tensors = load_file(file)
+    tensors = load_file(file, backend="pread")  # Windows cannot replace a mapped file
     for name in missing:
         with safe_open(published[name], "pt") as stored:
             tensors[name] = stored.get_tensor(name)

@@ -24,6 +24,7 @@ from trainers.distributed.sharding import full_tensor, gather_state, is_sharded
 from trainers.models import adapters
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.merging import Rounding, merged
+from trainers.models.quantized_experts import QuantizedStack, dequantized_stacks
 from trainers.models.quantized_linear import QuantizedLinear
 from trainers.models.structure import routers
 from trainers.scoring.loaded import LoadedModel
@@ -124,9 +125,11 @@ def _gather_blocks(model: LoadedModel, dtype: torch.dtype | None) -> Iterator[di
     if not main and not is_sharded(model.scorer):
         return
     quantized = {name: layer for name, layer in bare.named_modules() if isinstance(layer, QuantizedLinear)}
+    stacks = tuple(f"{name}." for name, layer in bare.named_modules() if isinstance(layer, QuantizedStack))
     for block in _by_block(bare.state_dict(keep_vars=True)):
         owners = {name: name.rpartition(".")[0] for name in block}
         state = {name: block[name] for name in block if owners[name] not in quantized or name.endswith(".bias")}
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(stacks)}
         casts = {tensor: dtype for tensor in state.values() if dtype and _is_downcast(tensor, dtype)}
         tensors = gather_state(state, torch.device("cpu") if main else None, casts)
         for name in quantized.keys() & owners.values():
@@ -134,6 +137,8 @@ def _gather_blocks(model: LoadedModel, dtype: torch.dtype | None) -> Iterator[di
             tensors[f"{name}.weight"] = nn.Parameter(weight.cpu(), requires_grad=False)
         if main:
             yield tensors
+    for name, stack in dequantized_stacks(bare):
+        yield {name: nn.Parameter(stack.cpu(), requires_grad=False)}
 
 
 def _is_downcast(tensor: Tensor, dtype: torch.dtype) -> bool:

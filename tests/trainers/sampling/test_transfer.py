@@ -25,6 +25,7 @@ CASES = {
     "transposed, LoRA": (lambda: build("gpt2"), LORA, 2),
     "experts": (lambda: build("qwen3_moe"), (), 2),
     "experts, LoRA": (lambda: build("mixtral"), LORA, 2),
+    "quantized experts": (lambda: build("mixtral"), (*LORA, "model.quantization=nf4"), 2),
     "multimodal": (lambda: build("mistral3"), (), 2),
 }
 QUICK = ("tied, LoRA", "merged on request", "quantized", "multimodal")
