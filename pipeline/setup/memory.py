@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -203,7 +203,8 @@ def choose_micro_batching(
     reward = reward_bytes(run.config, compute_precision(run.config, device)) if kind == "cuda" else 0
     estimate, keeps_reward = fit_to_steps(executor, config, lengths, steps, reward)
     if rewards and keeps_reward:
-        rewards.keep_on_device()
+        rewards.keep_on_device(True)
+        executor.spare_memory["a reward model on the GPU"] = partial(rewards.keep_on_device, False)
     chosen = executor.memory_setting
     if chosen != next(memory_settings(run.config, kind)):
         say(f"To fit the memory, steps use micro-batches of {chosen.micro_tokens:,} tokens and {chosen.checkpointing}.")

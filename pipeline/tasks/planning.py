@@ -35,6 +35,11 @@ def plan(run: Run) -> None:
     profile, assumed = _data_profile(run)
     sizer = workload_builder(run, profile)
     workload = sizer(run.config)
+    if (ranks := workload.device.ranks) % workload.shards:
+        raise UserError(
+            f"parallel=hsdp needs nodes of equal size, which {ranks} GPUs do not give. "
+            f"Set plan.gpus={ranks + -ranks % workload.shards}, or parallel=fsdp."
+        )
     decisions = decide(workload)
     estimate, device, setting = workload.estimate(decisions), workload.device, decisions.steps
     fits, marginal = bool(estimate.peak <= device.memory), is_marginal(estimate.peak, device.memory)

@@ -92,7 +92,7 @@ def _in_chunks(
     # Normalising a key would round it again. With corrections that are divided by its length, that is not needed.
     factor = _over_length(key)
     if value.dtype == torch.float16:  # whose range is too small for that
-        key, factor = key * factor, torch.ones_like(factor)
+        query, key, factor = query * _over_length(query), key * factor, torch.ones_like(factor)
     q, k, v = (by_chunk(part, value.dtype) for part in (query, key, value))
     of_v = beta[..., None] * factor
     g, of_v, of_k = (by_chunk(part, torch.float32) for part in (g[..., None], of_v, of_v * factor))

@@ -105,8 +105,14 @@ class Pass:
     def _mixer(self, block: Block) -> float:
         tokens = self.load.tokens if block.passes_state else self.load.keys
         around = (3 * block.convolved + 2 * block.mixed) * self.model.precision
-        own = block.state and block.passes_state and self.model.packed and self.device == "cpu"  # our delta rule
-        return tokens * (around + (3 * block.mixed + block.state / DELTA_CHUNK if own else block.scanned) * _FP32)
+        if not (block.state and block.passes_state and self.model.packed):  # transformers' own recurrence
+            return tokens * (around + block.scanned * _FP32)
+        states = block.state / DELTA_CHUNK
+        if self.device == "cpu":
+            return tokens * (around + (3 * block.mixed + states) * _FP32)
+        if self.device == "cuda" and self.model.precision == 2 and not self.before_ampere:  # fused
+            return tokens * around + self.load.chunked * (8 * block.mixed + states) * self.model.precision
+        return tokens * around + (tokens + self.load.chunked) / 2 * block.scanned * _FP32
 
     def _copies(self, block: Block) -> float:
         return (block.weights if self.casts_weights else block.merged) * self.model.precision

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conf.schema import Data
+from trainers.memory.shapes import DELTA_CHUNK
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class PassSize:
     scored: float  # tokens that reach the head
     cells: float  # pairs of a query and a key
     masked: float  # the pairs that need a mask, because their queries start later than their keys
+    chunked: float = 0  # the tokens with the padding of a GPU's delta rule, which fills each segment's last chunk
 
 
 @dataclass(frozen=True)
@@ -87,4 +89,6 @@ class Lengths:
             keys, masked = tokens + further * self.prompts, self.completions * further / (further + 1) * path
         else:
             keys, masked = tokens, tokens * path
-        return tokens, keys, self.completions, tokens * path, masked
+        each = self.completions / np.maximum(self.counts, 1)
+        chunks = np.ceil(self.prompts / DELTA_CHUNK) + self.counts * np.ceil(each / DELTA_CHUNK)
+        return tokens, keys, self.completions, tokens * path, masked, DELTA_CHUNK * chunks if packed else tokens

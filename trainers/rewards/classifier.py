@@ -96,6 +96,11 @@ class Classifier:
     def _upcast(self, weight: Tensor) -> Tensor:
         return weight.float() if weight.dtype == self._storage_dtype else weight
 
+    def keep_on_device(self, keep: bool) -> None:
+        self.stays_on_device = keep
+        if not keep:
+            self._model.to("cpu")
+
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         """Move the model to the device for the block only, since training needs that memory, unless it is to stay.

@@ -69,11 +69,11 @@ class Rewards:
             with _errors_named(name, term):
                 term.require(self._hooks.columns)
 
-    def keep_on_device(self) -> None:
-        """Leave the reward models on the device between their uses."""
+    def keep_on_device(self, keep: bool) -> None:
+        """Whether to leave the reward models on the device between their uses."""
         for term in self.terms.values():
             if isinstance(term, Classifier):
-                term.stays_on_device = True
+                term.keep_on_device(keep)
 
     def __call__(
         self, episodes: Sequence[Episode], step: int = 0, is_main: bool = True

@@ -38,7 +38,7 @@ def fit_to_steps(
     """
     scorer, ranks = executor.scorer, executor.ranks
     workload = _workload(scorer, config, ranks, lengths, steps)
-    workload = replace(workload, reward=reward_bytes, capturable=can_capture(scorer))
+    workload = replace(workload, reward=reward_bytes, capturable=can_capture(scorer) and not executor.is_replicated)
     executor.use(_agreed(workload, choice.for_steps(workload), ranks))
     own = choice.decide(workload, executor.memory_setting)
     executor.may_capture = all(ranks.gather(own.graphs))

@@ -138,7 +138,8 @@ class CapturedBody:
         needs = (spans.values(), len(chunks_of(forest, cpu)) if ChunkPlan.of in self._makers else 0, tokens)
         row = self._rows.get(key := (tokens, torch.is_grad_enabled()))
         if not row or row.room.grown_for(*needs) != row.room:
-            row, self._room = None, self._room.grown_for(*needs)
+            chunks = row.room.extra_chunks if row else min(self._room.extra_chunks, tokens // CHUNK)  # they are costly
+            row, self._room = None, replace(self._room, extra_chunks=chunks).grown_for(*needs)
         room = row.room if row else self._room
         plans: Plans = {reach: room.filled(each, tokens) for reach, each in spans.items()}
         for make in self._makers:

@@ -67,6 +67,7 @@ class Executor:
         self.scorer, self.ranks, self.micro_tokens = scorer, ranks, micro_tokens
         self.checkpointing, self._fallbacks = Checkpointing(), list(fallbacks)
         self.may_capture = False  # whether the memory allows CUDA graphs in training
+        self.spare_memory: dict[str, Callable[[], None]] = {}  # what else only saves time, and a function to free it
         self._captured: CapturedBody | None = None
         self._replicated: Any = None
         self._flat: FlatGradients | None = None  # in place of DDP, and even after a rank's graphs have ended
@@ -78,6 +79,11 @@ class Executor:
     @property
     def memory_setting(self) -> MemorySetting:
         return MemorySetting(self.micro_tokens, self.checkpointing)
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether DDP has wrapped the model, which it does for good."""
+        return self._replicated is not None
 
     def use(self, wanted: MemorySetting) -> None:
         """Use this setting from now on, or a smaller one if the run has already run out of memory with it."""
@@ -102,16 +108,18 @@ class Executor:
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error) or self.ranks.size > 1:
                     raise
-                if not (smaller := self.memory_setting if self._captured else self._smaller(error)):
+                spared = ["CUDA graphs"] * bool(self._captured) + list(self.spare_memory)
+                if not (smaller := self.memory_setting if spared else self._smaller(error)):
                     raise
-            how = "without CUDA graphs"
-            if not self._captured:
-                how = f"with train.micro_tokens={smaller.micro_tokens} and {smaller.checkpointing}"
             self._captured, self.may_capture = None, False
+            while self.spare_memory:
+                self.spare_memory.popitem()[1]()
             self.scorer.zero_grad()
             free_memory()  # outside the except block, where the traceback no longer holds the pass's tensors
             self._max_tokens = smaller.micro_tokens if smaller.micro_tokens < self.micro_tokens else self._max_tokens
             self.use(smaller)
+            setting = f"with train.micro_tokens={smaller.micro_tokens} and {smaller.checkpointing}"
+            how = f"without {' or '.join(spared)}" if spared else setting
             log.warning(f"Out of memory. Continuing {how}, which does not change the result.")
 
     def _smaller(self, error: BaseException) -> MemorySetting | None:
@@ -130,12 +138,13 @@ class Executor:
     @contextmanager
     def training(self) -> Iterator[None]:
         """A context for optimizer steps. CUDA graphs hold their memory until it ends."""
-        self._captured = captured_body(self.scorer) if self.may_capture and not self._replicated else None
-        if not all(self.ranks.gather(bool(self._captured))) or not self._captured:
-            self._captured = None
+        if not all(self.ranks.gather(self.may_capture)) or self.is_replicated:
             self._replicate()
-        elif self.ranks.size > 1:  # a graph would not call DDP's hooks
-            self._flat = self._captured.gradients
+        elif self.ranks.size == 1:
+            self._captured = captured_body(self.scorer)
+        else:  # a graph would not call DDP's hooks. Even without graphs, the memory may now be too little for DDP.
+            self._captured = captured_body(self.scorer)
+            self._flat = self._captured.gradients if self._captured else FlatGradients(self.scorer)
             for weight in (weight for weight in self.scorer.parameters() if weight.requires_grad):
                 torch.distributed.broadcast(weight.detach(), 0)
         try:
@@ -144,7 +153,7 @@ class Executor:
             self._captured = self._flat = None
 
     def _replicate(self) -> None:
-        if self.ranks.size > 1 and self._replicated is None and not is_sharded(self.scorer):
+        if self.ranks.size > 1 and not self.is_replicated and not is_sharded(self.scorer):
             model, device = self.scorer.model, self.ranks.device
             self._replicated = torch.nn.parallel.DistributedDataParallel(
                 self.scorer,

@@ -20,11 +20,12 @@ class FlatGradients:
         self._views = {w: buffer.as_strided(w.shape, w.stride(), at) for w, at in zip(weights, starts, strict=True)}
 
     def attach(self) -> None:
-        """Give the trained weights their gradients, zeroed, unless they still have them."""
-        fresh = {weight: view for weight, view in self._views.items() if weight.grad is None}
-        for part in [self._buffer] if len(fresh) == len(self._views) else fresh.values():
-            part.zero_()
-        for weight, view in fresh.items():
+        """Give the trained weights their gradients. These are zeroed, unless a weight has one already."""
+        if not (kept := {weight: weight.grad for weight in self._views if weight.grad is not None}):
+            self._buffer.zero_()
+        for weight, view in self._views.items():
+            if kept:
+                view[...] = kept.get(weight, 0)
             weight.grad = view if weight.requires_grad else None
 
     def average(self, ranks: Ranks) -> None:

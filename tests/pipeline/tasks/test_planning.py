@@ -63,6 +63,7 @@ def test_a_plan_for_an_old_gpu_has_the_precision_that_a_run_on_it_takes(setting,
     [
         (["plan.gpu=h1000"], "plan.gpu=h1000 is unknown. Choose from: t4, .*h100"),
         (["plan.gpu=t4", "train.precision=bf16"], "no bf16 products. Set train.precision=auto"),
+        (["plan.gpu=h100", "plan.gpus=9", "parallel=hsdp"], "nodes of equal size.* Set plan.gpus=10,"),
     ],
 )
 def test_an_unknown_gpu_or_a_precision_that_it_lacks_is_refused(settings, words, run):

@@ -10,6 +10,9 @@ from conf.schema import Lora
 from data.batching.batches import make_batch
 from data.examples import Example, Response
 from tests.trainers.architectures import build
+from tests.trainers.fast_paths import install
+from tests.trainers.scoring.test_captured import stand_in_for_a_gpu
+from tests.trainers.scoring.test_fast_paths import packed
 from trainers.memory.activations import Pass
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.lengths import Lengths
@@ -74,6 +77,25 @@ def kept_and_counted(family, rank=0, layout="packed", precision=torch.float32):
 def test_the_count_is_near_what_autograd_keeps_and_the_floor_is_below_it(family, rank):
     kept, counted, least = kept_and_counted(family, rank)
     assert counted == pytest.approx(kept, rel=0.15) and 0 < least < kept
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("prompt", "completion", "count"), [(128, 128, 2), (20, 6, 2), (60, 4, 8)])
+def test_a_gpus_delta_net_is_counted_with_the_padding_of_its_chunks(prompt, completion, count, fused, monkeypatch):
+    stand_in_for_a_gpu(monkeypatch)
+    sizes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 1}
+    scorer = packed(build("qwen3_5_text", **sizes, linear_num_value_heads=1), torch.bfloat16)
+    install(scorer, "The fused {}", *["The fused state passing"] * fused)
+    mixer, storages = blocks(scorer.model)[0].linear_attn, {}
+    hooks = saved_tensors_hooks(lambda t: storages.setdefault(t.untyped_storage().data_ptr(), t.detach()), lambda t: t)
+    mixer.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    mixer.register_forward_hook(lambda *_: hooks.__exit__())
+    rows = [Example([3 + at] * prompt, [Response([20 + n] * completion) for n in range(count)]) for at in range(8)]
+    scorer(make_batch(rows, packed=True, whole=True))
+    shape = replace(ModelShape.of(scorer.model, torch.bfloat16, "cuda"), packed=True)
+    load = Lengths.alike(prompt, completion, count, 8).average(8, packed=True)
+    counted = Pass(shape, load, "cuda", Checkpointing(), False, before_ampere=not fused)._mixer(shape.blocks[0])
+    assert counted == pytest.approx(sum(t.untyped_storage().nbytes() for t in storages.values()), rel=0.15)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])

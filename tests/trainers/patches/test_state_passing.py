@@ -6,6 +6,7 @@ from torch.nn.functional import normalize, silu
 
 from data.batching.forest import build_forest
 from tests.trainers.fast_paths import fresh_compiler, stand_in_for_mixers
+from trainers.kernels import batched_delta, delta
 from trainers.kernels.packing import Packing
 from trainers.patches import state_passing
 
@@ -50,6 +51,18 @@ def test_the_delta_rule_starts_each_token_from_its_parents_state(packing, decay)
         return state_passing.packed_delta_rule(packing, None, *(part[None] for part in inputs), True)[0][0]
 
     assert_same_with_gradients(fast, plain, [(FOREST.size, 2, *size) for size in ([8], [8], [6], [], [])])
+
+
+def test_in_fp16_the_delta_rule_takes_large_inputs():
+    torch.manual_seed(0)
+    inputs = [
+        *(100 * torch.randn(3, FOREST.size, 2, 128)).half(),
+        -torch.rand(FOREST.size, 2),
+        torch.rand(FOREST.size, 2),
+    ]
+    ours = batched_delta.delta_rule(*inputs, batched_delta.ChunkPlan.of(FOREST, torch.device("cpu")))
+    exact = delta.delta_rule(*(part.float() for part in inputs), chunks=delta.chunks_of(FOREST, torch.device("cpu")))
+    assert (ours - exact).norm() < 2e-3 * exact.norm()
 
 
 @pytest.mark.parametrize("dilation", [1, 2])

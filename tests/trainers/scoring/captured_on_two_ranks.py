@@ -7,6 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[3]))
 
 import pytest
+import torch
 
 from tests.trainers.architectures import build
 from tests.trainers.fast_paths import install, stand_in_for_attention
@@ -18,12 +19,15 @@ from trainers.scoring import captured
 from trainers.scoring.executor import Executor
 
 
-def step(executor, rows):
+def step(executor, rows, left_over=False):
     """The gradient's relative error, and whether each rank still has its graphs."""
     executor.scorer.zero_grad()
+    if left_over:  # as from a callback. The ranks' average of it is 0.
+        executor.scorer.model.model.norm.weight.grad = torch.full((32,), 2.0 * ranks.rank - 1)
     executor.backward(executor.shard(rows, training=True), lambda micro, scores: scores.sum())
     plain_scores(plain := build("llama"), rows).sum().backward()
     error = (all_gradients(executor.scorer) - all_gradients(plain)).norm() / all_gradients(plain).norm()
+    assert not executor.is_replicated
     return {"error": max(ranks.gather(error.item())), "graphs": ranks.gather(bool(executor._captured))}
 
 
@@ -47,6 +51,7 @@ if __name__ == "__main__":
     with (executor := new_executor()).training():
         results["several micro-batches"] = step(executor, many)
         results["a rank without examples"] = step(executor, many[:1])
+        results["a gradient left over"] = step(executor, many, left_over=True)
         hook_on_the_second_rank(executor)
         results["a later hook"] = step(executor, many)
     hook_on_the_second_rank(executor := new_executor())

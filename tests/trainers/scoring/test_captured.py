@@ -23,6 +23,7 @@ from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import plain_scores
 from trainers.distributed.ranks import join_ranks
 from trainers.kernels import batched_delta, compiling
+from trainers.kernels.mixers import passes_state
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.scoring import captured, scorer_paths
 from trainers.scoring.executor import Executor
@@ -79,6 +80,9 @@ def test_a_hybrid_is_captured_only_if_its_state_passing_is_fused(family, fused, 
     scorer = packed(build(family), torch.bfloat16)
     install(scorer, "Variable-length attention", *["The fused state passing"] * fused)
     assert captured.can_capture(scorer) == captures and "is not used" not in caplog.text
+    for mixer in filter(passes_state, scorer.modules()):
+        mixer.forward.passes_state = False
+        assert not captured.can_capture(scorer)
 
 
 def test_a_kernel_that_loses_the_states_at_a_branch_is_not_used(monkeypatch, caplog):
@@ -98,8 +102,9 @@ def test_two_ranks_with_graphs_give_a_plain_passs_gradients_even_if_only_one_los
     assert {name: result["graphs"] for name, result in results.items()} == {
         "several micro-batches": [True, True],
         "a rank without examples": [True, True],
+        "a gradient left over": [True, True],
         "a later hook": [True, False],
-        "an earlier hook": [False, False],
+        "an earlier hook": [True, False],
     }
 
 
@@ -175,10 +180,12 @@ def test_the_graphs_are_the_first_to_go_when_memory_runs_out(executor, monkeypat
     def too_large(*_):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
+    freed = []
+    executor.spare_memory["a reward model"] = lambda: freed.append(True)
     with executor.training():
         monkeypatch.setattr(captured, "_Row", too_large)
         assert row_lengths(executor) == [32] and executor.micro_tokens == 64
-    assert "Out of memory. Continuing without CUDA graphs" in caplog.text
+    assert "Out of memory. Continuing without CUDA graphs or a reward model" in caplog.text and freed == [True]
 
 
 def test_graphs_that_do_not_read_their_new_inputs_are_not_used(executor, monkeypatch, caplog):
