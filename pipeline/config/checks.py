@@ -173,7 +173,7 @@ def _vllm_problems(config: Config) -> Iterator[str]:
     if not (_is_plain_url(sampling.url) if sampling.url else sampling.command):
         yield NO_SERVER
     if sampling.command:
-        yield from _command_problems(sampling.command)
+        yield from _command_problems(sampling.command, sampling.url)
     if sampling.colocate and sampling.ahead:
         yield "With sampling.colocate the server sleeps during training, and sampling.ahead needs it then. Choose one."
     if sampling.temperature and not _VLLM_MIN_TEMPERATURE <= sampling.temperature <= _VLLM_MAX_TEMPERATURE:
@@ -189,7 +189,7 @@ def _vllm_problems(config: Config) -> Iterator[str]:
             )
 
 
-def _command_problems(command: str) -> Iterator[str]:
+def _command_problems(command: str, url: str | None) -> Iterator[str]:
     """No message quotes the command, which may hold a key."""
     try:
         words = shlex.split(command)
@@ -198,6 +198,11 @@ def _command_problems(command: str) -> Iterator[str]:
         return
     if all(re.match(r"\w+=", word) for word in words):
         yield "sampling.command names no program. Write it as in sampling.command='vllm serve'."
+    elif not url and ("serve" not in words or any(word.partition("=")[0] == "--port" for word in words)):
+        yield (
+            "A sampling.command with --port, or without the word serve, chooses its own port. "
+            "Give the run that address, as in sampling.url=http://127.0.0.1:8000."
+        )
     if any(map(_SHELL_OPERATOR.fullmatch, words)):
         yield "sampling.command is run without a shell, so it takes no &&, | or >. Put those in a script, and name it."
     if any(map(_SECRET.search, words)):

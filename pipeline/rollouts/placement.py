@@ -45,7 +45,10 @@ def _share(run: Run, data: RunData, weight_bytes: int) -> float:
     # While a reward model scores, the GPU holds just that and what stays between steps.
     between = estimate_run(replace(workload, reward=max(workload.reward, 1)))
     unused = () if trains else ("optimizer", "reference", "CUDA graphs")
-    held = sum(size for name, size in between.phases["rewards"].items() if name not in unused)
+    parts = between.phases["rewards"]
+    held = sum(size for name, size in parts.items() if name not in unused)
+    if trains and workload.device.ranks > 1 and not workload.sharded and "CUDA graphs" not in parts:
+        held += workload.model.trained_bytes  # DDP's buckets
     memory = workload.device.memory
     if (room := memory - held - weight_bytes) <= 0:
         raise UserError(

@@ -40,9 +40,10 @@ def connect(run: Run, data: RunData) -> VllmSampler:
     config, ranks = run.config, run.ranks
     if not (config.sampling.url or config.sampling.command):  # a resumed run is not given its stored command
         raise UserError(NO_SERVER)
-    precision, version = compute_precision(config, ranks.device), run.summary.build_version
+    files, version = policy_files(config), run.summary.build_version
+    precision = compute_precision(config, ranks.device, files, run.summary.inputs.get("train.precision"))
     unplaced = Serving.of(
-        ModelBuilder(config, policy_files(config), data.vocabulary, config.model.lora, precision, version),
+        ModelBuilder(config, files, data.vocabulary, config.model.lora, precision, version),
         ranks.on_main(lambda: config.sampling.url or f"http://127.0.0.1:{_free_port()}"),
     )
     devices, share = ranks.on_main(lambda: ((found := placed(unplaced, run, data)).devices, found.share))

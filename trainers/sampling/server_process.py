@@ -11,8 +11,11 @@ from pathlib import Path
 
 from trainers.sampling import supervisor
 
-# With these, the server's torch.distributed would try to join the training ranks.
-_LAUNCHER_VARIABLE = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+")
+# With a launcher's variables, the server's torch.distributed would try to join the training ranks.
+# With the allocator's expandable_segments, an older vLLM refuses to start in sleep mode.
+_TRAINER_VARIABLE = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|PYTORCH_(CUDA_)?ALLOC_CONF"
+)
 _ERROR = re.compile(r"\w+(Error|Exception): .*")
 _LAST_LINES, _EARLIER_ERRORS, _LINE_LENGTH, _TAIL_BYTES = 15, 3, 400, 2**17
 
@@ -21,7 +24,9 @@ class ServerProcess:
     """Runs a command without a shell, and appends its output to `log`. `scratch` is removed when it ends."""
 
     def __init__(self, words: Sequence[str], variables: Mapping[str, str], log: Path, scratch: Path | None) -> None:
-        inherited = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
+        inherited = {name: value for name, value in os.environ.items() if not _TRAINER_VARIABLE.fullmatch(name)}
+        if os.sep in words[0]:  # vLLM builds kernels with its environment's ninja, which it looks for on the PATH
+            inherited["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(words[0]).absolute().parent)])
         with log.open("ab") as output:
             self.log, self._first_byte = log, output.tell()
             self._supervisor = subprocess.Popen(

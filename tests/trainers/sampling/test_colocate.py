@@ -93,6 +93,13 @@ def test_the_command_names_a_gpu_that_training_leaves_and_an_address_that_the_ru
         ) and "CUDA_VISIBLE_DEVICES" not in remote
 
 
+def test_a_policy_in_fp16_gets_a_server_in_fp16(serve, tmp_path):
+    """On a GPU, vLLM takes no adapter in fp32."""
+    settings = (*on(serve(lora_rank=None)), LORA, "train.precision=fp16")
+    with pytest.raises(ServerLost, match=" --dtype float16 "), opened(tmp_path, *settings):
+        pass
+
+
 def test_the_run_does_not_start_a_server_on_a_gpu_that_it_trains_on(tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "_gpus", lambda run: ["0"])
     with (
@@ -118,4 +125,8 @@ def test_a_colocated_server_gets_the_memory_that_the_trainer_leaves(serve, tmp_p
     share = float(re.search(r"--gpu-memory-utilization (\S+)", str(refusal.value))[1])
     assert 0.6 < share <= (80 - 16.1 - 8) / 80 and "CUDA_VISIBLE_DEVICES=0 " in str(refusal.value)
     with pytest.raises(ServerLost, match="takes up to 100%"), opened(tmp_path, *settings, "task=eval"):  # no optimizer
+        pass
+    # On two GPUs, DDP also keeps its buckets, of 4 bytes a weight.
+    monkeypatch.setattr(memory, "this_device", lambda *arguments: named_gpus(2, 141))
+    with pytest.raises(UserError, match=r"keeps about 13\d\.\d GB"), opened(tmp_path, *settings):
         pass

@@ -24,6 +24,7 @@ from pipeline.trackers.privacy import tracked_config
 from tests.support import FORKS, Result, command, configure, environment, launch
 from tests.trainers.sampling import relay
 from tests.trainers.sampling.served import PROMPTS, SMALL, opened
+from trainers.sampling.server_process import ServerProcess
 
 GRPO = ("mode=grpo", *SMALL, "mode.samples=2", "train.batch_size=2", "train.max_steps=1", "train.precision=fp32")
 
@@ -94,8 +95,12 @@ FAILS = "echo ValueError: the cause; seq 30; echo key $VLLM_API_KEY; exit 3"
 @pytest.mark.parametrize(
     ("words", "patience", "said"),
     [
-        (("sh", "-c", FAILS), 20, r"has ended.*ValueError: the cause\n  \.\.\.\n  18\n.*key \[key\]\n.*the code 3"),
-        (("sh", "-c", "echo Loading; exec sleep 60"), 0.1, r"not ready after 0\.5 s.*Loading"),
+        (
+            ("sh", "-c", FAILS, "serve"),
+            20,
+            r"has ended.*ValueError: the cause\n  \.\.\.\n  18\n.*key \[key\]\n.*the code 3",
+        ),
+        (("sh", "-c", "echo Loading; exec sleep 60", "serve"), 0.1, r"not ready after 0\.5 s.*Loading"),
         (("/no/vllm", "serve"), 20, "begins with /no/vllm, which is not a program"),
     ],
     ids=["ends", "hangs", "is missing"],
@@ -111,6 +116,23 @@ def test_a_server_that_does_not_start_is_reported(words, patience, said, tmp_pat
     ):
         pytest.fail("The policy has loaded.")
     assert psutil.Process().children(recursive=True) == before and not list(memory.iterdir())
+
+
+@pytest.mark.parametrize("words", [("./start.sh",), ("vllm", "serve", "--port", "81"), ("vllm", "serve", "--port=81")])
+def test_a_command_that_chooses_its_own_port_needs_the_address(words):
+    with pytest.raises(UserError, match="chooses its own port"):
+        configure(*GRPO, *starting(*words))
+    assert configure(*GRPO, *starting(*words), "sampling.url=http://127.0.0.1:81").sampling.command
+
+
+def test_a_server_finds_the_programs_of_its_environment_and_not_the_trainers_allocator(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    for name, text in {"vllm": "its-ninja", "its-ninja": 'echo "built [$PYTORCH_CUDA_ALLOC_CONF]"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o700)
+    process = ServerProcess([str(tmp_path / "vllm")], {}, tmp_path / "vllm.log", None)
+    eventually(lambda: process.has_ended)
+    assert "built []" in process.last_output()
 
 
 def test_a_server_that_is_already_at_the_address_is_not_taken_for_the_runs(serve, tmp_path):
