@@ -14,6 +14,7 @@ from omegaconf import grammar_parser
 from omegaconf.errors import GrammarParseError
 
 from data.errors import UserError, excerpt
+from pipeline.config.checks import key_problem
 from pipeline.config.conversion import escaped
 from pipeline.config.keys import find_key, is_text, presets, split_stage
 from pipeline.config.layers import merge_overrides
@@ -46,6 +47,8 @@ def for_hydra(arguments: Sequence[str]) -> list[str]:
     overrides = merge_overrides(layers, imply_local=presets_are_known)
     for item in overrides:
         _require_flat(item)
+        if split_stage(key_of(item))[1] == "sampling.command" and (problem := key_problem(item)):
+            raise UserError(problem)  # a sweep saves its overrides before any job checks them
     result = [item for item in arguments if item not in options.overrides]
     first = arguments.index(options.overrides[0]) if options.overrides else 0
     result[first:first] = overrides  # Hydra's parser needs the overrides to be contiguous

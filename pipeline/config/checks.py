@@ -205,13 +205,19 @@ def _command_problems(command: str, url: str | None) -> Iterator[str]:
         )
     if any(map(_SHELL_OPERATOR.fullmatch, words)):
         yield "sampling.command is run without a shell, so it takes no &&, | or >. Put those in a script, and name it."
-    if any(map(_SECRET.search, words)):
-        yield (
-            "sampling.command holds a key, and the config is saved. Set it in the run's environment, "
-            "as VLLM_API_KEY or HF_TOKEN, which the server inherits."
-        )
+    if problem := key_problem(command):
+        yield problem
     if sys.platform == "win32":
         yield "sampling.command does not work on Windows. Start the server in WSL, and set sampling.url."
+
+
+def key_problem(command: str) -> str | None:
+    if not _SECRET.search(command):
+        return None
+    return (
+        "sampling.command holds a key, and the config is saved. Set it in the run's environment, "
+        "as VLLM_API_KEY or HF_TOKEN, which the server inherits."
+    )
 
 
 def _is_plain_url(url: str) -> bool:

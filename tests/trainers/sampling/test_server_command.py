@@ -176,6 +176,12 @@ def test_a_stored_command_is_never_run_or_put_on_the_card(run, serve, held_out):
     assert "private-word" not in (trained.folder / "model" / "README.md").read_text()
 
 
+@pytest.mark.parametrize("key", ["sampling.command", "stage.grpo.sampling.command"])
+def test_a_key_is_refused_before_a_sweep_can_save_it(key):
+    with pytest.raises(UserError, match=r"holds a key(?!.*sesame)"):
+        for_hydra(["-m", "train.lr=0.1,0.2", f"{key}=vllm serve --api-key sesame"])
+
+
 def test_a_command_is_read_as_typed_and_goes_to_no_tracker_or_later_run():
     typed = "CUDA_VISIBLE_DEVICES=1,2 ~/vllm serve --private-word '{\"a\": 1}'"
     config = configure(*for_hydra([*GRPO, "sampling.engine=vllm", f"sampling.command={typed}"]))
