@@ -107,3 +107,17 @@ def test_a_run_resumes_and_its_adapter_loads_on_the_experts_that_it_began_with(
     assert json.loads((adapter / "base_quantization.json").read_text())["format_version"] == version - 1
     again = run("task=eval", f"model.path={adapter}", *held_out(pairs)).summary["eval"]
     assert again["logps/chosen"] == pytest.approx(result.summary["eval"]["logps/chosen"], rel=1e-5)
+
+
+@slow
+@pytest.mark.parametrize(("family", "precision", "within"), [("llama", "fp32", 1e-4), ("qwen3_moe", "bf16", 0.02)])
+def test_a_reward_models_adapter_rewards_on_its_quantized_base(family, precision, within, run, tmp_path):
+    source, usual = saved(build(family).bfloat16(), tmp_path / "source"), f"train.precision={precision}"
+    folder = run("mode=reward", f"model.path={source}", "model.quantization=nf4", LORA, *STEPS, usual).folder
+    rounds = ("mode=iterative", "mode.rounds=1", "mode.prompts=2", "train.batch_size=2", "sampling.max_new_tokens=4")
+
+    def rewards(name):
+        result = run(*rounds, usual, "reward=model", f"reward.path={folder / name}")
+        return [sample["reward"] for sample in result.lines("rounds/1/samples.jsonl")]
+
+    assert rewards("adapter") == pytest.approx(rewards("model"), abs=within)
