@@ -78,8 +78,13 @@ def _wrapped(model: PreTrainedModel, settings: "PeftConfig") -> PreTrainedModel:
     return adapted
 
 
-def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: bool, merge: bool) -> PreTrainedModel:
-    """The model with a saved adapter, either attached or merged into its weights."""
+def load_adapter(
+    model: PreTrainedModel, folder: Path, lora: Lora, *, empty: bool, merge: bool, exact: bool = False
+) -> PreTrainedModel:
+    """The model with a saved adapter, either attached or merged into its weights.
+
+    With `exact`, the layers that the adapter holds whole are loaded in fp32, and not rounded to the base's type.
+    """
     settings, tensors, rows = _read_adapter(model, folder)
     rank, alpha = getattr(settings, "r", None), getattr(settings, "lora_alpha", None)
     if lora.rank and not (lora.rank == rank and lora.alpha in (None, alpha) and _has_targets(model, settings, lora)):
@@ -95,6 +100,11 @@ def load_adapter(model: PreTrainedModel, folder: Path, lora: Lora, *, empty: boo
     settings.inference_mode, settings.trainable_token_indices = False, None
     with _fitting(folder):
         adapted = _wrapped(model, settings)
+        if exact and holds_embeddings(folder):
+            train_embeddings(adapted)
+        for weight in adapted.parameters():
+            if exact and weight.requires_grad:
+                weight.data = weight.data.float()
         if not empty:
             _set_tensors(adapted, tensors)
         for name, ids, values in rows:

@@ -154,7 +154,8 @@ class ModelBuilder:
         if base != files:
             folder = user_path(files.path)
             add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, first.eos_token_id or 0))
-            model = adapters.load_adapter(model, folder, lora, empty=empty, merge=merges)
+            exact = bool(lora.rank) and self.version > 2
+            model = adapters.load_adapter(model, folder, lora, empty=empty, merge=merges, exact=exact)
             whole_tables = adapters.holds_embeddings(folder)
         stop_like = (tokenizer.eos_token_id, self.vocabulary.eos)
         add_embeddings(adapters.unwrap_peft(model), self.vocabulary.size, len(tokenizer), stop_like)

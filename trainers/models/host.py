@@ -44,11 +44,12 @@ class HostParts:
             return
         twin = source.blocks[self.blocks.index(part)] if is_block else source.model
         with source.loaded(twin):
-            stored = dict(twin.named_parameters())
-            for name, weight in part.named_parameters():
+            stored = twin.state_dict()
+            for name, weight in (*part.named_parameters(), *part.named_buffers()):
                 found = stored.get(name.replace(".base_layer", ""))
-                if weight in own and not weight.requires_grad and found is not None and not found.is_meta:
-                    weight.data = _unrounded(weight.data, found.data, self.builder.precision)
+                is_frozen = weight in own and weight.is_floating_point() and not weight.requires_grad
+                if is_frozen and found is not None and not found.is_meta:
+                    weight.data = _unrounded(weight.data, found, self.builder.precision)
 
     @cached_property
     def _source(self) -> StoredParts | None:
@@ -64,7 +65,10 @@ class HostParts:
                 return None
             head = {"num_labels": 1} if is_reward_model(self.model) else {}
             kind = "SequenceClassification" if head else "CausalLM"
-            return StoredParts(source, kind, text_only=builder.version == 1, **head)
+            parts = StoredParts(source, kind, text_only=builder.version == 1, **head)
+            if len(parts.blocks) != len(self.blocks):
+                raise UserError(f"{source.path} now holds another model.")
+            return parts
         except UserError as error:
             log.warning(f"The adapter is merged into its base as that was rounded for training. {error}")
             return None

@@ -51,7 +51,7 @@ def add_unloaded_tensors(source: ModelFiles, model: PreTrainedModel, folder: Pat
             f"{source.path} names its tensors in another way, so {missing[0]} and the like are not carried over."
         )
         return
-    file = max(saved.values())
+    file = min(saved.values(), key=lambda file: file.stat().st_size)  # the smallest, as it is read whole
     tensors = load_file(file, backend="pread")  # Windows cannot replace a mapped file
     for name in missing:
         with safe_open(published[name], "pt") as stored:

@@ -37,7 +37,7 @@ class StoredParts:
             self._names[key] = key if name not in state and key in state else name
 
     @contextmanager
-    def loaded(self, part: nn.Module) -> Iterator[None]:
+    def loaded(self, part: Any) -> Iterator[None]:
         """`part` is one of `blocks`, or the model itself for the remainder."""
         is_within = self._selector(part)
         empty = {
@@ -45,6 +45,9 @@ class StoredParts:
         }
         try:
             self._read([key for key, name in self._names.items() if is_within(name)])
+            if part is self.model:  # tied weights may be stored under either name, or under both and differ
+                missing = {name for name in empty if part.get_parameter(name).is_meta}
+                part.tie_weights(missing_keys=missing, recompute_mapping=False)
             yield
         finally:
             for name, weight in empty.items():
@@ -69,4 +72,3 @@ class StoredParts:
             opened = {file: stack.enter_context(safe_open(file, "pt")) for file in {self._places[key] for key in keys}}
             slices = {key: opened[self._places[key]].get_slice(key) for key in keys}
             convert_and_load_state_dict_in_model(self.model, slices, settings)
-        self.model.tie_weights()

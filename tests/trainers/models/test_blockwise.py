@@ -1,15 +1,16 @@
 """A large model's adapter is merged, saved and checked a block at a time. Here the tiny models count as large."""
 
 import json
+import shutil
 import weakref
 
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from data.errors import UserError
 from pipeline.tasks.export import export
@@ -19,7 +20,7 @@ from tests.trainers.architectures import build
 from tests.trainers.models.test_published import QUICK, add_tensors, tensors
 from trainers.distributed.ranks import join_ranks
 from trainers.memory.shapes import ModelShape
-from trainers.models import blockwise, shards
+from trainers.models import blockwise, leftovers, shards
 from trainers.scoring.loaded import LoadedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")  # from peft, where a test calls it itself
@@ -169,6 +170,62 @@ def test_an_adapter_is_merged_into_the_stored_fp32_base_and_not_its_rounded_copy
     folder = run(f"model.path={source}", *LORA, "train.precision=bf16", "model.lora.stop_tokens=false").folder
     expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(source), folder / "adapter")
     assert_same(tensors(folder / "model"), tensors(saved(expected.merge_and_unload(), tmp_path / "expected")))
+
+
+@slow
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_tied_matrix_is_restored_whether_it_is_stored_as_the_head_or_beside_another(differs, run, tmp_path):
+    source = saved(build("llama", tie_word_embeddings=True), tmp_path / "source")
+    stored, name = tensors(source), "model.embed_tokens.weight"
+    stored["lm_head.weight"] = stored[name].flip(0) if differs else stored.pop(name)
+    save_file(stored, source / "model.safetensors", {"format": "pt"})
+    folder = run(f"model.path={source}", *LORA, "train.precision=bf16", "model.lora.stop_tokens=false").folder
+    assert_same(AutoModelForCausalLM.from_pretrained(folder / "model").lm_head.weight, stored["lm_head.weight"])
+
+
+@slow
+def test_a_stored_buffer_is_restored_too(run, tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 48, "head_dim": 8, "global_head_dim": 8}
+    config = AutoConfig.for_model("gemma4_text", vocab_size=700, hidden_size_per_layer_input=0, **sizes)
+    source, name = saved(AutoModelForCausalLM.from_config(config), tmp_path / "source"), "model.layers.0.layer_scalar"
+    add_tensors(source, **{name: (scalar := torch.tensor([1.001]))})
+    assert_same(tensors(run(f"model.path={source}", *LORA, "train.precision=bf16").folder / "model")[name], scalar)
+
+
+@slow
+def test_a_model_is_saved_although_another_has_replaced_its_source(run, tmp_path, monkeypatch, caplog):
+    source, save = saved(build("llama"), tmp_path / "source"), LoadedModel.save
+
+    def replacing(*given, **options):
+        shutil.move(source, tmp_path / "earlier")
+        saved(build("llama", num_hidden_layers=1), source)
+        return save(*given, **options)
+
+    monkeypatch.setattr(LoadedModel, "save", replacing)
+    folder = run(f"model.path={source}", *LORA, "train.precision=bf16").folder
+    assert tensors(folder / "model").keys() == tensors(tmp_path / "earlier").keys()
+    assert "now holds another model" in caplog.text
+
+
+@slow
+def test_unused_tensors_are_added_without_a_second_copy_of_the_embeddings(run, tmp_path, monkeypatch):
+    add_tensors(source := saved(build("llama"), tmp_path / "source"), **{"mtp.fc.weight": torch.ones(2, 3)})
+    read = {}
+    monkeypatch.setattr(leftovers, "load_file", lambda file, **_: read.update(found := load_file(file)) or found)
+    assert "mtp.fc.weight" in tensors(run(f"model.path={source}", *LORA).folder / "model")
+    assert read and "lm_head.weight" not in read
+
+
+@slow
+@pytest.mark.parametrize(
+    "settings", ["mode=reward", "data.template=chatml data.chat=true model.lora.stop_tokens=false"]
+)
+def test_an_adapter_trains_on_from_its_head_and_embeddings_and_not_their_rounded_copies(settings, run, tmp_path):
+    source = saved(build("llama", vocab_size=len(TOKENIZER)), tmp_path / "source")
+    usual = (*LORA, "train.precision=bf16", *settings.split())
+    first = run(f"model.path={source}", *usual).folder
+    second = run(f"model.path={first / 'adapter'}", *usual, "train.lr=1e-12").folder
+    torch.testing.assert_close(tensors(second / "model"), tensors(first / "model"))
 
 
 @slow
