@@ -58,7 +58,9 @@ def _completing_checkpoints(run: Run) -> Iterator[None]:
             yield
     except BaseException as error:
         try:
-            with defer_signals():
+            with defer_signals() as received:
+                if isinstance(error, Interrupted):  # so that the next Ctrl-C counts as the second
+                    received.append(error.signal_number)
                 run.writing.wait()
         except (UserError, RuntimeError) as failure:  # the latter if the first node is gone
             error.add_note(str(failure))

@@ -20,12 +20,13 @@ import torch.distributed as dist
 from data.errors import UserError, excerpt
 from trainers.distributed.store import connect
 
-_KEY = f"preftune/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+_key = "preftune/failure"
 _calls = count(1)
 _GRACE_SECONDS = 10  # for a rank to exit by itself and record the cause
 _TIMEOUT_VARIABLE, _TIMEOUT_SECONDS, _MIN_TIMEOUT_SECONDS = "PREFTUNE_NODE_TIMEOUT", 60, 5
 _cached_store = cache(connect)
 _heartbeats: list[bytes] = []  # each node's, as last read
+_store_closed = threading.Event()
 
 
 class SharedCall:
@@ -36,7 +37,7 @@ class SharedCall:
 
     def __init__(self) -> None:
         self.store, number = _cached_store(), next(_calls)
-        self._all_left, self._abort_key = number * dist.get_world_size(), f"{_KEY}/aborted/{number}"
+        self._all_left, self._abort_key = number * dist.get_world_size(), f"{_key}/aborted/{number}"
 
     def abort(self, signal_number: int) -> None:
         """Tell every rank to leave the call. `signal_number` is the signal that caused this, or 0 for an error."""
@@ -47,11 +48,11 @@ class SharedCall:
         return int(self.store.get(self._abort_key)) if self.store.check([self._abort_key]) else None
 
     def leave(self) -> None:
-        self.store.add(f"{_KEY}/left", 1)
+        self.store.add(f"{_key}/left", 1)
 
     def all_leave_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while self.store.add(f"{_KEY}/left", 0) < self._all_left:
+        while self.store.add(f"{_key}/left", 0) < self._all_left:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.05)
@@ -62,25 +63,30 @@ def post_failure(cause: str) -> None:
     """Tell the other ranks why this rank is exiting, if the store is still reachable."""
     if dist.is_initialized():
         with suppress(RuntimeError):
-            connect().set(_KEY, cause.encode(errors="replace").decode())
+            connect().set(_key, cause.encode(errors="replace").decode())
 
 
-def watch_for_failures() -> None:
-    """Start a thread that keeps up the heartbeats, and ends this process when another rank has posted a failure."""
-    store, done = connect(), threading.Event()
-    nodes = [f"{_KEY}/heartbeat/{node}" for node in range(int(os.environ.get("GROUP_WORLD_SIZE", 1)))]
+def watch_for_failures(launch_id: str) -> None:
+    """Start a thread that keeps up the heartbeats, and ends this process when another rank has posted a failure.
+
+    `launch_id` is the same on all ranks, and new after a restart, since the launcher keeps its store.
+    """
+    global _key
+    _key, store, done = f"preftune/failure/{launch_id}", connect(), threading.Event()
+    nodes = [f"{_key}/heartbeat/{node}" for node in range(int(os.environ.get("GROUP_WORLD_SIZE", 1)))]
     _heartbeats[:] = [b"%d" % store.add(node, 0) for node in nodes]
 
     def watch() -> None:
         with suppress(RuntimeError):  # the store is gone, so the heartbeats stop
-            while not store.check([_KEY]):
+            while not store.check([_key]):
                 store.add(nodes[int(os.environ.get("GROUP_RANK", 0))], 1)
                 _heartbeats[:] = store.multi_get(nodes)
                 if done.wait(1):
                     return
-            cause = store.get(_KEY).decode()
+            cause = store.get(_key).decode()
             if not done.wait(_GRACE_SECONDS):
                 _leave(f"another rank has failed: {cause}")
+        _store_closed.set()
 
     def stop() -> None:
         done.set()
@@ -106,9 +112,9 @@ def requiring_heartbeats() -> Iterator[None]:
         last, silent = list(_heartbeats), [0] * len(_heartbeats)
         while not done.wait(1):  # it counts its own ticks, so that a pause of this process is not held against others
             for node, beats in enumerate(list(_heartbeats)):
-                is_silent = beats == last[node] != b"0"  # at 0, the node is still importing its libraries
-                last[node], silent[node] = beats, silent[node] + 1 if is_silent else 0
-            if max(silent) >= timeout:
+                last[node], silent[node] = beats, silent[node] + 1 if beats == last[node] else 0
+            # Ctrl-Z suspends only the launcher, which holds the store. A lone node's ranks can go on until it is back.
+            if max(silent) >= timeout and (len(silent) > 1 or _store_closed.is_set()):
                 node = 0 if min(silent) > timeout // 2 else silent.index(max(silent))  # node 0 holds the store
                 _leave(
                     f"node {node} has not answered for {timeout} seconds. Once all nodes are up and connected, repeat "

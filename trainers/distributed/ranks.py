@@ -1,6 +1,7 @@
 """The processes of a run, and the collectives between them."""
 
 import os
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -88,6 +89,7 @@ def join_ranks() -> Ranks:
             f"{launched} processes were launched, but this one sees {accelerator.num_processes}. "
             "Launch with one of the configs in docs/scaling.md."
         )
+    ranks = Ranks(accelerator, accelerator.process_index, accelerator.num_processes, accelerator.device)
     if launched > 1:
-        watch_for_failures()
-    return Ranks(accelerator, accelerator.process_index, accelerator.num_processes, accelerator.device)
+        watch_for_failures(ranks.gather(uuid.uuid4().hex)[0])
+    return ranks

@@ -19,7 +19,9 @@ WAIT_FOR_RANKS = timedelta(hours=6)
 def connect() -> dist.Store:
     """A new connection. Threads that share one wait for each other's calls."""
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=5), wait_for_workers=False)
+    store = dist.TCPStore(address, port, timeout=timedelta(seconds=5), wait_for_workers=False)
+    store.set_timeout(WAIT_FOR_RANKS)  # it applies to each read, which a short stall of the network must not fail
+    return store
 
 
 _reducing_store: Callable[[], Any] = cache(connect)  # torch's stubs omit that a value may be bytes
@@ -36,10 +38,8 @@ def reduce_on_main(key: str, item: T, reduce: Callable[[list[T]], R]) -> R:
     store, keys = _reducing_store(), [f"{key}/{rank}" for rank in range(dist.get_world_size())]
     store.set(keys[dist.get_rank()], pickle.dumps(item))
     if dist.get_rank() == 0:
-        store.wait(keys, WAIT_FOR_RANKS)
         items = [pickle.loads(store.get(own)) for own in keys]
         for own in keys:
             store.delete_key(own)
         store.set(key, pickle.dumps(reduce(items)))
-    store.wait([key], WAIT_FOR_RANKS)
     return pickle.loads(store.get(key))

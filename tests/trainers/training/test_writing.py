@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import filesystem
 
 from data.errors import UserError
+from pipeline.fit import _completing_checkpoints
 from pipeline.process.launch import Interrupted
 from tests.hooks import CALLBACK, Crash, after_steps, crash
 from tests.support import Result, launch
@@ -89,6 +90,20 @@ def test_a_second_ctrl_c_gives_the_write_up(run, disk, tmp_path, monkeypatch):
     with after_steps(5, twice), pytest.raises(Interrupted):
         run(*SAVING, folder="run")
     assert listed(tmp_path / "run" / "checkpoints") == ["step-2"]
+
+
+def test_a_second_ctrl_c_gives_up_a_write_that_the_first_one_waits_for():
+    """The first comes outside the steps, as while a round samples."""
+    calls = []
+
+    def wait():
+        signal.raise_signal(signal.SIGINT)
+        calls.append("completed")
+
+    writing = SimpleNamespace(wait=wait, cancel=lambda: calls.append("cancelled"))
+    with pytest.raises(Interrupted), _completing_checkpoints(SimpleNamespace(writing=writing)):
+        raise Interrupted(signal.SIGINT)
+    assert calls == ["cancelled"]
 
 
 @pytest.mark.parametrize("steps", [2, 8])
