@@ -132,7 +132,7 @@ def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> I
             if lost_folder(root) or not ranks.main:
                 raise
             started = {path.name for path in stage_folders(root)}
-            if folder is None and not started:
+            if folder is None and not started and not any(root.glob("*/vllm.log")):
                 remove_folder(root)  # this command has just made it
             elif isinstance(error, UserError) and started <= set(listed):
                 _write_stages(root, listed)

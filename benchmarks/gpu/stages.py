@@ -23,7 +23,7 @@ _ROOM_FOR_BOTH_GB = 64
 _CHECKED_LR = 1e-6
 
 
-_AGREED_BY, _DONE_BY = 0.48, 0.98  # as shares of the whole time. The rest is for clearing up.
+_AGREED_BY, _DONE_BY = 0.56, 0.98  # as shares of the whole time. The rest is for clearing up.
 PROFILED = ("DPO", "large batch")
 # A race's name, and the settings with which its plan is checked.
 PLANS = {
@@ -221,9 +221,9 @@ class Stages:
             raise Failure("TRL finished no run.")
 
     def has_time_for(self, name: str, alike: Iterable[str]) -> bool:
-        """Whether twice the quickest of the stages like this one would fit, or else whether any time is left."""
+        """Whether 1.5 times the quickest of the stages like this one would fit, or else whether any time is left."""
         taken = [self.report.stages[title]["seconds"] for title in alike if title in self.report.stages]
-        if self.report.elapsed + 2 * min(taken, default=0) > _DONE_BY * self.seconds:
+        if self.report.elapsed + 1.5 * min(taken, default=0) > _DONE_BY * self.seconds:
             self.report.not_run.append(f"The {name}, for want of time.")
             return False
         return True

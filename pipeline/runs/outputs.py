@@ -72,7 +72,8 @@ def why_unmerged(config: Config, folder: Path, model: nn.Module, reserved: int =
         return "model.save_merged is false"
     if _free_bytes(folder) < reserved + sum(_result_bytes(config, model, merged=True).values()):
         return f"The disk has no room for a merged model of {_readable(size)}"
-    needed = ModelShape.of(model, torch.float32, "cpu").merge_bytes(saved_dtype(config).itemsize)
+    from_gpu = not next(model.parameters()).is_cpu
+    needed = ModelShape.of(model, torch.float32, "cpu").merge_bytes(saved_dtype(config).itemsize, from_gpu)
     if needed > _USABLE_MEMORY * min([psutil.virtual_memory().total, *cgroup_limits()]):
         return f"This machine has too little memory for merging, which takes {_readable(needed)}"
     return None

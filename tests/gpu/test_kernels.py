@@ -1,5 +1,6 @@
 """The GPU's kernels against plain passes."""
 
+from copy import deepcopy
 from importlib.util import find_spec
 
 import pytest
@@ -40,12 +41,12 @@ def compiled_anew(monkeypatch):
     return fresh_compiler(monkeypatch, runs_as_traced=REHEARSED)
 
 
-HYBRID = pytest.param("qwen3_5_text", marks=not_rehearsed)  # its error in bf16 depends much on how a device rounds
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "mistral", "gemma2", HYBRID, "lfm2", "bamba"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "qwen3", "mistral", "gemma2", "qwen3_5_text", "lfm2", "bamba"])
 def test_the_kernels_are_used_and_give_a_plain_passs_scores_and_gradients(family, caplog):
-    scorer, plain = fast(family), build(family)
+    plain = build(family)
+    for weight in plain.parameters() if family == "qwen3_5_text" else ():  # rounding them alone would move its scores
+        weight.data = weight.data.bfloat16().float()
+    scorer = fast(family, model=deepcopy(plain))
     assert scorer.attention is VarlenAttention and scorer.kernels == fused_kernels() and our_warnings(caplog) == []
     rows, count = [*examples(), *varied_batches()[1], *varied_batches()[2]], len(packed_batch(examples()).ends)
     scores, ours = scores_and_gradient(scorer.model, scorer(packed_batch(rows).to(GPU)))

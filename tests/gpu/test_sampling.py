@@ -87,8 +87,8 @@ def test_the_trainer_leaves_a_colocated_server_its_share_whenever_that_wakes(run
         server.share = float(re.search(r"--gpu-memory-utilization (\S+)", str(refusal.value))[1])
 
         def before(route, body):
-            if route == "wake_up":
-                free.append(torch.cuda.mem_get_info())
+            if route == "wake_up":  # other tests may share the GPU, so only this process and its context count
+                free.append(1 - (torch.cuda.memory_reserved() + 1e9) / torch.cuda.mem_get_info()[1])
             if route == "sleep":  # the trainer's cache grows beyond what the share leaves
                 torch.empty(torch.cuda.mem_get_info()[1] // 3, dtype=torch.uint8, device="cuda")
 
@@ -96,4 +96,4 @@ def test_the_trainer_leaves_a_colocated_server_its_share_whenever_that_wakes(run
         run(*settings, rows=PROMPTS)
     finally:
         server.stop()
-    assert len(free) == 6 and all(left / total >= server.share > 0.5 for left, total in free)
+    assert len(free) == 6 and min(free) >= server.share > 0.5

@@ -26,7 +26,11 @@ def test_a_model_on_the_gpu_is_merged_by_block_within_the_stated_host_memory(run
     plain = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     expected = PeftModel.from_pretrained(plain, result.folder / "adapter", torch_device="cpu").merge_and_unload()
     assert_same(tensors(result.folder / "model"), expected.state_dict())
-    assert peaks[0] <= ModelShape.of(model, torch.float32, "cpu").merge_bytes(4) < 2 * model.num_parameters()
+    assert (
+        peaks[0]
+        <= ModelShape.of(model, torch.float32, "cpu").merge_bytes(4, from_gpu=True)
+        < 2 * model.num_parameters()
+    )
     assert "could not be compared" not in caplog.text
 
 

@@ -231,7 +231,7 @@ class Workload:
     def _to_save(self) -> float:
         """The trained model on the host. To measure rounding, full fine-tuning also loads the starting model."""
         if self.config.model.lora.rank and self.device.kind != "cpu" and not self.sharded:  # it stays on its device
-            return self.model.merge_bytes(saved_dtype(self.config).itemsize) * bool(self.config.model.save_merged)
+            return self.model.merge_bytes(saved_dtype(self.config).itemsize, True) * bool(self.config.model.save_merged)
         compares = self.config.model.save_dtype != "fp32" and not self.config.model.lora.rank
         return self.model.weight_bytes * (1 + compares)
 

@@ -126,16 +126,16 @@ class ModelShape:
     def weight_bytes(self) -> float:
         return self.frozen_bytes + self.trained_bytes
 
-    def merge_bytes(self, itemsize: int) -> int:
+    def merge_bytes(self, itemsize: int, from_gpu: bool = False) -> int:
         """The host memory that merging LoRA takes, beside the model itself. `itemsize` is that of the saved type.
 
         By block, the host holds the remainder in fp32, and either a second copy of one of its matrices, or a block
-        three times: before, after, and the change or the stored form.
+        three times: before, after, and the change or the stored form. A copy from a GPU is a fourth.
         """
         if not merges_by_block(self.weights):
             return itemsize * self.weights
         block = max((block.weights for block in self.blocks), default=0)
-        return 4 * (self.embedding_weights + max(self.largest_table, 3 * block))
+        return 4 * (self.embedding_weights + max(self.largest_table, (3 + from_gpu) * block))
 
 
 @contextmanager

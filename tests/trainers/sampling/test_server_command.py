@@ -118,6 +118,15 @@ def test_a_server_that_does_not_start_is_reported(words, patience, said, tmp_pat
     assert psutil.Process().children(recursive=True) == before and not list(memory.iterdir())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["mode=grpo", "stages=[grpo]"])
+def test_the_log_of_a_server_that_does_not_start_is_kept_without_a_run_dir(mode, pairs, tmp_path):
+    server = starting(sys.executable, "-c", "exit('no card')", "serve")
+    done = launch(tmp_path, mode, "model=tiny", "reward=brevity", f"data.path={pairs}", *server, check=False)
+    (log,) = tmp_path.glob("outputs/**/vllm.log")
+    assert done.returncode and "no card" in log.read_text()
+
+
 @pytest.mark.parametrize("words", [("./start.sh",), ("vllm", "serve", "--port", "81"), ("vllm", "serve", "--port=81")])
 def test_a_command_that_chooses_its_own_port_needs_the_address(words):
     with pytest.raises(UserError, match="chooses its own port"):
