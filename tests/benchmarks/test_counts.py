@@ -122,5 +122,5 @@ def test_the_command_gives_the_hosts_time_and_the_operations_of_real_forests(sha
     printed = subprocess.check_output(line, cwd=ROOT, env=environment(PREFTUNE_TEST_DATA=str(shared)), text=True)
     times, operations = (row for row in printed.splitlines() if row.startswith("| qwen3"))
     assert "8 real pairs" in printed and len(re.findall(r"\d ms", times)) == 3
-    stock, *ours = map(int, re.findall(r" (\d+)", operations))
+    stock, *ours = map(int, re.findall(r" (\d+)", operations.replace(",", "")))
     assert 0 < max(ours) < stock

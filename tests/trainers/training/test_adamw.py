@@ -16,7 +16,9 @@ from data.errors import UserError
 from tests.pipeline.runs.test_restarts import ITERATIVE, assert_identical
 from tests.support import REWARDS, Result, launch, pair_rows, run_in_process, write_rows
 from tests.tiny import log_prob, saved, tiny_model
+from tests.trainers.fast_paths import fresh_compiler
 from trainers.runtime import rounding
+from trainers.training.adamw import _compiled_step_is_right
 from trainers.training.checkpoints import checkpoint_bytes
 from trainers.training.optimizer import gradient_norm, make_optimizer, require_optimizer, update
 
@@ -267,3 +269,8 @@ def test_sharded_8_bit_moments_are_refused_on_another_number_of_ranks_and_the_we
         run_in_process(folder, *two.overrides["8bit-fsdp"])
     launch(two.folder, "task=export", f"run_dir={folder}")
     assert list(folder.rglob("model.safetensors"))
+
+
+def test_a_gpus_bf16_update_is_one_compiled_function_that_equals_the_plain_update(monkeypatch):
+    graphs = fresh_compiler(monkeypatch, runs_as_traced=True)
+    assert _compiled_step_is_right.__wrapped__(torch.device("cpu")) and len(graphs) == 1
