@@ -23,7 +23,15 @@ from pipeline.runs.folders import lock_folder, new_folder, remove_folder, resume
 from pipeline.runs.metric_names import require_possible_metric
 from pipeline.runs.migrate import has_first_defaults, with_first_defaults
 from pipeline.runs.run import Run
-from pipeline.runs.stored import STAGES, STAGES_VERSION, StoredRun, stage_folders, stage_names, summary_or_blank
+from pipeline.runs.stored import (
+    SERVER_LOG,
+    STAGES,
+    STAGES_VERSION,
+    StoredRun,
+    stage_folders,
+    stage_names,
+    summary_or_blank,
+)
 from pipeline.saving.best import require_evaluations
 from pipeline.setup.auto_settings import choose_for_model
 from pipeline.setup.data import rendering_of
@@ -132,7 +140,7 @@ def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> I
             if lost_folder(root) or not ranks.main:
                 raise
             started = {path.name for path in stage_folders(root)}
-            if folder is None and not started and not any(root.glob("*/vllm.log")):
+            if folder is None and not started and not any(root.glob(f"*/{SERVER_LOG}")):
                 remove_folder(root)  # this command has just made it
             elif isinstance(error, UserError) and started <= set(listed):
                 _write_stages(root, listed)

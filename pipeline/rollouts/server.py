@@ -16,6 +16,7 @@ from pipeline.config.checks import NO_SERVER
 from pipeline.process.console import activity, say
 from pipeline.rollouts.placement import placed
 from pipeline.runs.run import Run
+from pipeline.runs.stored import SERVER_LOG
 from pipeline.setup.run_data import RunData
 from trainers.memory.devices import this_device
 from trainers.models.builder import ModelBuilder, compute_precision
@@ -25,7 +26,6 @@ from trainers.sampling.serving import ANOTHER_GPU, Serving
 from trainers.sampling.supervisor import GRACE_SECONDS
 from trainers.sampling.vllm import VllmSampler
 
-SERVER_LOG = "vllm.log"
 SHARED_MEMORY = Path("/dev/shm")
 _PROBE_ROWS = 64  # the server is compared with the policy on the longest prompt among this many
 _HOST_COPIES = 4  # shared memory is used if the host could hold the weights this many times

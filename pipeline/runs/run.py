@@ -314,7 +314,7 @@ def open_run(
             if run.started:
                 with suppress(OSError):  # a full disk must not hide the cause
                     run.end("interrupted" if stopped else "failed", first_line(error))
-            elif folder is None and ranks.main and not (chosen / "vllm.log").exists():
+            elif folder is None and ranks.main and not (chosen / stored.SERVER_LOG).exists():
                 remove_folder(chosen)  # this command has just made it, and it is still empty
             elif ranks.main and not stopped:  # a run that was refused has not begun
                 (chosen / START_DATE).unlink(missing_ok=True)

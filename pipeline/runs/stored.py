@@ -23,6 +23,7 @@ from pipeline.runs import migrate
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
 
 BEST, BEST_CHECKPOINT, FINAL = "best", "best-checkpoint", "final"
+SERVER_LOG = "vllm.log"
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo
 STAGES, STAGES_VERSION = "stages.json", 1

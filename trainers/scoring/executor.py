@@ -138,12 +138,11 @@ class Executor:
     @contextmanager
     def training(self) -> Iterator[None]:
         """A context for optimizer steps. CUDA graphs hold their memory until it ends."""
-        if not all(self.ranks.gather(self.may_capture)) or self.is_replicated:
+        has_room = all(self.ranks.gather(self.may_capture)) and not self.is_replicated
+        self._captured = captured_body(self.scorer) if has_room else None
+        if not has_room:
             self._replicate()
-        elif self.ranks.size == 1:
-            self._captured = captured_body(self.scorer)
-        else:  # a graph would not call DDP's hooks. Even without graphs, the memory may now be too little for DDP.
-            self._captured = captured_body(self.scorer)
+        elif self.ranks.size > 1:  # a graph would not call DDP's hooks, and DDP may not fit even if the graphs fail
             self._flat = self._captured.gradients if self._captured else FlatGradients(self.scorer)
             for weight in (weight for weight in self.scorer.parameters() if weight.requires_grad):
                 torch.distributed.broadcast(weight.detach(), 0)
