@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from trainers.kernels.embeddings import gradient_buffer
+from trainers.kernels.reserve import take_reserved
 from trainers.runtime.rounding import stochastic_round_into
 
 MIN_FOR_ONEDNN = 1 << 23  # multiplications. oneDNN compiles a kernel per shape, which small products cannot repay.
@@ -117,7 +118,9 @@ def weight_gradient(weight: Tensor, left: Tensor, right: Tensor, scale: float = 
     if buffer is not None and buffer.dtype != torch.bfloat16:  # an autograd hook rounds bf16 sums
         add_product(buffer, left, right, scale)
         return None
+    reserved = take_reserved(weight)
     if _suits_onednn(left, right) or _writes_16_bits(left):
-        gradient = product(left, right).to(weight.dtype)
+        gradient = product(left, right).to(weight.dtype) if reserved is None else reserved.copy_(product(left, right))
         return gradient if scale == 1 else gradient.mul_(scale)
-    return _multiply_into(weight.new_empty(weight.shape), left, right, scale, adds=False)
+    gradient = weight.new_empty(weight.shape) if reserved is None else reserved
+    return _multiply_into(gradient, left, right, scale, adds=False)

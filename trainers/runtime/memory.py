@@ -13,9 +13,9 @@ from pathlib import Path
 
 from conf.schema import Config
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-# glibc's settings cannot be read back. These are the highest values that its own dynamic adjustment reaches.
-_DEFAULT_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26}
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
+# glibc's settings cannot be read back. The thresholds are the highest that its own dynamic adjustment reaches.
+_DEFAULT_MALLOC = {_M_MMAP_MAX: 65536, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26, _M_MXFAST: 128}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_STATUS_ALLOC_FAILED")
 
 
@@ -72,7 +72,8 @@ def expand_gpu_segments(on: bool = True) -> None:
 
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large CPU tensor to the system, which causes page faults on the next one."""
-    _set_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
+    # Without fast bins, the gaps that align tensors merge with free neighbours, so the heap has fewer holes.
+    _set_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_MXFAST: 0})
 
 
 def is_low_memory(config: Config) -> bool:

@@ -18,6 +18,7 @@ from trainers.distributed.sharding import is_sharded, reduce_across_nodes, resha
 from trainers.kernels.casts import keeping_casts
 from trainers.kernels.embeddings import allocate_gradient_buffers
 from trainers.kernels.linear import row_multiple
+from trainers.kernels.reserve import reserved_gradients
 from trainers.memory.checkpointing import Checkpointing, CheckpointSwitch, checkpoint_blocks
 from trainers.memory.estimate import MemorySetting
 from trainers.models.structure import is_multimodal, is_reward_model, routers
@@ -215,7 +216,7 @@ class Executor:
             self.ranks.accelerator.backward(part * self.ranks.size)
             return policy.detach()
 
-        with self._same_weights():
+        with self._same_weights(), self._reserving(len(micro_batches)):
             for micro in micro_batches:
                 with self._reducing(micro is micro_batches[-1]):
                     scores[..., micro.places] = train_on(micro)
@@ -258,6 +259,11 @@ class Executor:
     def _same_weights(self) -> AbstractContextManager[None]:
         """A context in which the micro-batches share the casts of the weights, unless memory is being saved."""
         return nullcontext() if self.checkpointing.blocks or is_sharded(self.scorer) else keeping_casts()
+
+    def _reserving(self, passes: int) -> AbstractContextManager[None]:
+        """A lone pass needs less memory without a reserve, as each block's gradients replace its activations."""
+        is_plain = self.ranks.device.type == "cpu" and not (self.checkpointing.blocks or is_sharded(self.scorer))
+        return reserved_gradients(self.scorer.body) if is_plain and passes > 1 else nullcontext()
 
     def _reducing(self, last: bool) -> AbstractContextManager[None]:
         """A context that skips the all-reduce of DDP or HSDP, except in the step's last micro-batch."""
