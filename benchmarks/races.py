@@ -111,8 +111,8 @@ class Bench:
         say(f"Speed: {speed(*results.values())}")
         return list(results.values())
 
-    def dpo(self, later_jobs: bool = True) -> tuple[str, float]:
-        """Returns the first run's speed, and its share of TRL's memory."""
+    def dpo(self, caches: bool = True) -> tuple[str, float]:
+        """Returns the first run's speed and its share of TRL's memory. `caches` adds the runs with stored scores."""
         self.agree(*[self.workload("dpo", "dpo-check", self.pairs.rows[:6], 2)] * 2)
         workload, best = self.workload("dpo", "dpo", self.pairs.rows), self.tune("dpo", "dpo", self.pairs.rows)
         live, stored = replace(best, precomputed=False), replace(best, precomputed=True)
@@ -130,12 +130,12 @@ class Bench:
             return run_trl(workload, tuning, self.cache("trl"))
 
         runs: dict[str, Callable[[], Measured]] = {"preftune": lambda: ours(workload, self.cache("ours"))}
-        # A short trial cannot tell these two apart.
-        tunings = [live] if self.args.trl_micro_batch else [stored, live]
+        # These two do the same passes, so a short trial cannot tell them apart.
+        tunings = [stored, live] if caches and not self.args.trl_micro_batch else [live]
         runs |= {f"TRL ({tuning})": partial(theirs, tuning) for tuning in tunings}
-        if later_jobs:
+        if caches:
             runs["preftune, later job"] = lambda: ours(later, self.scratch / "ours")
-        if later_jobs and self.args.cached_trl:
+        if caches and self.args.cached_trl:
             ask_trl("fill_caches", workload, stored, warm := self.cache("trl-warm"))
             runs["TRL, later job"] = lambda: run_trl(later, stored, warm)
         results = self.race("dpo", runs)
@@ -196,7 +196,7 @@ class Bench:
     def sampling(self) -> None:
         prompts = [example.prompt for example in self.pairs.examples[: self.args.prompts]]
         samplers, rates = Samplers(self.files, self.device, self.bf16), dict[str, list[float]]()
-        for name, seconds, tokens in samplers.race(prompts, self.args.repeats):
+        for name, seconds, tokens in samplers.race(prompts, self.args.sampling_repeats):
             self.keep("sampling", name, {"seconds": seconds, "tokens": tokens})
             rates.setdefault(name, []).append(tokens / seconds)
         say("| Sampler | Completion tokens a second |\n|---|---|")

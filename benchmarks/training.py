@@ -41,7 +41,7 @@ def headline(args: argparse.Namespace) -> None:
     table = ["| Work | Speed | Share of TRL's memory |", "|---|---|---|"]
     for model, pairs in HEADLINE.items():
         with opened(args, model, pairs) as bench:
-            ratio, memory = bench.dpo(later_jobs=False)
+            ratio, memory = bench.dpo(caches=False)
         table.append(f"| DPO, {model}, {bench.args.pairs} pairs | {ratio} | {memory:.2f} |")
     with opened(args, SAMPLED, 64) as bench:
         ratio, memory = bench.grpo()
@@ -69,7 +69,8 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=8, help="rows in a step")
     parser.add_argument("--max-length", type=int, default=512, help="longer pairs are passed over")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
-    parser.add_argument("--trial-rows", type=int, default=16, help="rows on which TRL tries each setting")
+    parser.add_argument("--sampling-repeats", type=int, default=1, help="runs of each sampler")
+    parser.add_argument("--trial-rows", type=int, default=8, help="rows on which TRL tries each setting")
     parser.add_argument("--prompts", type=int, default=8, help="prompts to sample from, in sampling and grpo")
     parser.add_argument("--step-prompts", type=int, default=4, help="prompts in a step of grpo")
     parser.add_argument(
@@ -84,8 +85,8 @@ def main() -> None:
     counts = [args.pairs] if args.pairs is not None else [64] if args.model or args.work else HEADLINE.values()
     if args.batch_size < 2 or any(count % args.batch_size or count < 6 for count in counts):
         parser.error("--pairs must be 6 or more, and a multiple of a --batch-size of 2 or more")
-    if min(args.repeats, args.prompts, args.step_prompts, args.trial_rows - 1) < 1:
-        parser.error("--repeats, --prompts and --step-prompts must be 1 or more, and --trial-rows 2 or more")
+    if min(args.repeats, args.sampling_repeats, args.prompts, args.step_prompts, args.trial_rows - 1) < 1:
+        parser.error("The repeats, --prompts and --step-prompts must be 1 or more, and --trial-rows 2 or more")
     if "grpo" in (args.work or WORKS) and args.prompts % args.step_prompts:
         parser.error("for grpo, --prompts must be a multiple of --step-prompts")
     transformers.logging.disable_progress_bar()
