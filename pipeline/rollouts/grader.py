@@ -27,7 +27,8 @@ class Grader:
     def __init__(self, run: Run, rendering: Rendering) -> None:
         config, device = run.config, run.ranks.device
         dtype, trust = compute_precision(config, device), config.model.trust_remote_code
-        self.run, self.rewards = run, Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder)
+        self.run, version = run, run.summary.build_version
+        self.rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder, version)
         judges = self.rewards.judges
         for name, judge in judges.items():  # a judge that has moved keeps its cached verdicts
             server, earlier = judge.server, (run.last_attempt.judges or {}).get(name, [])

@@ -85,5 +85,6 @@ def current_fingerprint(config: Config, summary: Summary, files: ModelFiles, ran
     """The fingerprint that the run of this summary would record for a model now. It loads the weights."""
     for name, term in config.reward.terms.items():
         if files.setting == f"reward.terms.{name}.path":
-            return Classifier(files, term.label, ranks.device, compute_precision(config, ranks.device)).fingerprint()
+            dtype = compute_precision(config, ranks.device)
+            return Classifier(files, term.label, ranks.device, dtype, version=summary.build_version).fingerprint()
     return rebuild_model(config, summary, files, ranks).fingerprint()

@@ -111,6 +111,7 @@ class ModelFiles:
         text_only: bool = False,
         quantized: str = quantization.NONE,
         experts: bool = True,
+        plain_base: bool = False,
         device: torch.device | None = None,
         **changes: Any,
     ) -> PreTrainedModel:
@@ -118,13 +119,14 @@ class ModelFiles:
 
         A multimodal model loads as its published class, unless `text_only`. `changes` update its config, and if they
         include `num_labels`, the model may gain a new head. The weights load directly onto `device`. An empty model is
-        never quantized, and nor are stacked experts without `experts`. An adapter's base is quantized as in training.
+        never quantized, and nor are stacked experts without `experts`. An adapter's base is quantized as in training,
+        unless `plain_base`.
         """
         if (base := self.base()) != self:
             folder = user_path(self.path)
             own = adapters.config_changes(folder)  # the base may have no row for its padding token yet
             changes = {name: value for name, value in own.items() if name != "pad_token_id"} | changes
-            quantized, experts = adapters.base_quantization(folder)
+            quantized, experts = (quantization.NONE, False) if plain_base else adapters.base_quantization(folder)
             model = base.weights(
                 dtype, kind, empty=empty, quantized=quantized, experts=experts, device=device, **changes
             )

@@ -14,6 +14,7 @@ from data.corpus.rendering import Rendering
 from data.episodes import Episode
 from data.errors import UserError
 from data.examples import Example, Response
+from data.migrate import BUILD_VERSION
 from trainers.models import tiny
 from trainers.models.files import ModelFiles, has_score_head
 from trainers.models.structure import body, is_reward_model
@@ -30,7 +31,8 @@ _KIND = "SequenceClassification"
 class Classifier:
     """A sequence-classification model, which reads text through its own tokenizer and chat template.
 
-    It uses the template options, the date and the stop tokens of the run's `rendering`.
+    It uses the template options, the date and the stop tokens of the run's `rendering`. `version` is the run's
+    build version.
     """
 
     def __init__(
@@ -40,7 +42,9 @@ class Classifier:
         device: torch.device,
         dtype: torch.dtype,
         rendering: Rendering | None = None,
+        version: int = BUILD_VERSION,
     ) -> None:
+        self._plain_base = version < 3
         self.files, self.device, self.dtype = files, device, dtype
         self.stays_on_device = False  # after its next use
         self._warned = False
@@ -78,9 +82,9 @@ class Classifier:
     def _model(self) -> PreTrainedModel:
         """The model, on the CPU. Encoders and a causal model's head compute in fp32, since bf16 would tie scores."""
         if self._storage_dtype or not self._is_causal:
-            return self.files.weights(self._storage_dtype or torch.float32, _KIND)
+            return self.files.weights(self._storage_dtype or torch.float32, _KIND, plain_base=self._plain_base)
         is_adapter = self.files.base() != self.files  # an adapter's head may be in either of two files
-        model = self.files.weights(torch.float32 if is_adapter else self.dtype, _KIND)
+        model = self.files.weights(torch.float32 if is_adapter else self.dtype, _KIND, plain_base=self._plain_base)
         for weight in body(model).parameters():
             if weight.dtype == torch.float32:  # skips quantized weights
                 weight.data = weight.data.to(self.dtype)

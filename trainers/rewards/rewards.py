@@ -14,6 +14,7 @@ from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
 from data.episodes import Episode
 from data.errors import Drop, Halted, UserError, excerpt, first_line
+from data.migrate import BUILD_VERSION
 from trainers.models.files import ModelFiles
 from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.classifier import Classifier
@@ -42,11 +43,12 @@ class Rewards:
         dtype: torch.dtype,
         trust_remote_code: bool,
         cache: Path,
+        version: int = BUILD_VERSION,
     ) -> None:
         def make_term(name: str, term: Term) -> RewardTerm:
             if term.path:
                 files = ModelFiles(term.path, f"reward.terms.{name}.path", term.revision, trust_remote_code)
-                return Classifier(files, term.label, device, dtype, rendering)
+                return Classifier(files, term.label, device, dtype, rendering, version)
             if term.function:
                 return FunctionTerm(import_function(term.function, f"reward.terms.{name}.function"), self._hooks)
             if term.url:

@@ -121,3 +121,19 @@ def test_a_reward_models_adapter_rewards_on_its_quantized_base(family, precision
         return [sample["reward"] for sample in result.lines("rounds/1/samples.jsonl")]
 
     assert rewards("adapter") == pytest.approx(rewards("model"), abs=within)
+
+
+@slow
+def test_a_run_of_an_earlier_build_resumes_with_its_reward_on_the_unquantized_base(run, stop_at, tmp_path, monkeypatch):
+    source = run("mode=reward", *STEPS).folder / "model"
+    adapter = run("mode=reward", f"model.path={source}", "model.quantization=nf4", LORA, *STEPS).folder / "adapter"
+    online = ("mode=grpo", "train.max_steps=3", "train.batch_size=2", "mode.samples=2", "sampling.max_new_tokens=4")
+    online += ("reward=model", f"reward.path={adapter}")
+    record = adapter / "base_quantization.json"
+    hidden = record.rename(tmp_path / record.name)  # that build did not read it
+    with monkeypatch.context() as patch:
+        patch.setattr("pipeline.runs.attempts.Summary", partial(Summary, build_version=2))
+        whole = run(*online).curve("train/reward")
+        stop_at(2, *online, number=signal.SIGTERM)
+    hidden.rename(record)
+    assert run(*online, folder="stopped").curve("train/reward") == whole != run(*online).curve("train/reward")
