@@ -6,6 +6,7 @@ next micro-batch finds the heap in pieces and must grow it.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +18,10 @@ _reserved: dict[Tensor, Tensor] = {}
 @contextmanager
 def reserved_gradients(model: nn.Module) -> Iterator[None]:
     """Reserve memory for each trained linear layer's first gradient. A layer that no token reaches still gets none."""
-    for layer in model.modules():
-        weight = layer.weight if type(layer) in (nn.Linear, Conv1D) else None
-        if weight is not None and weight.requires_grad and weight.grad is None and weight.dtype == torch.float32:
-            _reserved[weight] = weight.new_empty(weight.shape)
+    layers: list[Any] = [layer for layer in model.modules() if type(layer) in (nn.Linear, Conv1D)]
+    trained = (layer.weight for layer in layers if layer.weight.requires_grad)
+    wanted = (weight for weight in trained if weight.grad is None and weight.dtype == torch.float32)
+    _reserved.update({weight: weight.new_empty(weight.shape) for weight in wanted})
     try:
         yield
     finally:

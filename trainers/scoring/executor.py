@@ -21,7 +21,7 @@ from trainers.kernels.linear import row_multiple
 from trainers.kernels.reserve import reserved_gradients
 from trainers.memory.checkpointing import Checkpointing, CheckpointSwitch, checkpoint_blocks
 from trainers.memory.estimate import MemorySetting
-from trainers.models.structure import is_multimodal, is_reward_model, routers
+from trainers.models.structure import is_multimodal, is_reward_model, language_model, routers
 from trainers.patches.fast_path import Results, proves
 from trainers.runtime.memory import free_memory, is_out_of_memory
 from trainers.scoring.captured import CapturedBody, captured_body
@@ -263,7 +263,7 @@ class Executor:
     def _reserving(self, passes: int) -> AbstractContextManager[None]:
         """A lone pass needs less memory without a reserve, as each block's gradients replace its activations."""
         is_plain = self.ranks.device.type == "cpu" and not (self.checkpointing.blocks or is_sharded(self.scorer))
-        return reserved_gradients(self.scorer.body) if is_plain and passes > 1 else nullcontext()
+        return reserved_gradients(language_model(self.scorer.model)) if is_plain and passes > 1 else nullcontext()
 
     def _reducing(self, last: bool) -> AbstractContextManager[None]:
         """A context that skips the all-reduce of DDP or HSDP, except in the step's last micro-batch."""

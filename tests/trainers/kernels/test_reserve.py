@@ -10,6 +10,8 @@ from tests.trainers.scoring.test_fast_paths import packed
 from tests.trainers.scoring.test_scoring import examples, plain_scores
 from trainers.distributed.ranks import join_ranks
 from trainers.kernels import linear, reserve
+from trainers.memory.checkpointing import Checkpointing
+from trainers.memory.estimate import MemorySetting
 from trainers.scoring.executor import Executor
 
 
@@ -38,3 +40,12 @@ def test_a_layer_that_no_token_reaches_gets_no_gradient_and_keeps_no_memory():
         scorer(packed_batch(examples())).sum().backward()
         assert list(reserve._reserved) == [unused.weight]
     assert unused.weight.grad is None and reserve.take_reserved(unused.weight) is None
+
+
+@pytest.mark.parametrize("setting", [MemorySetting(10_000), MemorySetting(1, Checkpointing(blocks=True))])
+def test_a_lone_pass_and_checkpointing_reserve_nothing(setting):
+    executor, sizes = Executor(scorer := packed(build("llama")), join_ranks(), setting.micro_tokens), []
+    executor.use(setting)
+    scorer.register_forward_pre_hook(lambda *_: sizes.append(len(reserve._reserved)))
+    executor.backward(executor.shard(examples(), training=True), lambda micro, scores: scores.sum())
+    assert set(sizes) == {0}
