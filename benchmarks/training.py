@@ -38,14 +38,14 @@ def opened(args: argparse.Namespace, model: str, pairs: int) -> Iterator[Bench]:
 
 
 def headline(args: argparse.Namespace) -> None:
-    table = ["| Work | Speed | Share of TRL's memory |", "|---|---|---|"]
+    table = ["| Work | Speed | Share of TRL's memory, with its live reference |", "|---|---|---|"]
     for model, pairs in HEADLINE.items():
         with opened(args, model, pairs) as bench:
             ratio, memory = bench.dpo(caches=False)
         table.append(f"| DPO, {model}, {bench.args.pairs} pairs | {ratio} | {memory:.2f} |")
     with opened(args, SAMPLED, 64) as bench:
         ratio, memory = bench.grpo()
-        table.append(f"| GRPO, {SAMPLED}, {args.prompts} prompts | {ratio} | {memory:.2f} |")
+        table.append(f"| GRPO, {SAMPLED}, {args.prompts} prompts, for each sampled token | {ratio} | {memory:.2f} |")
         say("\n".join(["", *table, ""]))
         bench.sampling()
     features.main([])

@@ -80,7 +80,10 @@ def test_without_a_model_or_a_kind_of_work_it_gives_a_row_for_each_headline_mode
     training.main()
     dpo, grpo, ours, *_ = [row for row in capsys.readouterr().out.splitlines() if re.match(HEADLINE_ROWS, row)]
     assert dpo.startswith("| DPO, random-tiny, 16 pairs | 3.50 times") and dpo.endswith("| 0.60 |")
-    assert grpo.startswith("| GRPO, random-tiny, 8 prompts | 3.15 times") and float(ours.split(" | ")[1].split()[0]) > 0
+    assert (
+        grpo.startswith("| GRPO, random-tiny, 8 prompts, for each sampled token | 3.15 times")
+        and float(ours.split(" | ")[1].split()[0]) > 0
+    )
 
 
 @pytest.mark.slow
