@@ -9,7 +9,6 @@ from data.storage import user_path
 
 # Version 1 took only the language model of some multimodal classes, froze no tower, and left LoRA's targets to peft.
 # Versions 1 and 2 left stacked experts unquantized, and rounded an adapter's embeddings and head to its base's type.
-# They also loaded a reward model's QLoRA adapter on an unquantized base.
 # A run resumes with the version that it started with, because its checkpoints belong to that version's weights.
 BUILD_VERSION = 3
 

@@ -10,6 +10,7 @@ from accelerate.utils import set_seed
 from data.corpus.rendering import Rendering
 from data.episodes import Episode, Prompt
 from pipeline.process.abandoning import call_on_all_ranks
+from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
 from trainers.models.builder import compute_precision
@@ -27,8 +28,8 @@ class Grader:
     def __init__(self, run: Run, rendering: Rendering) -> None:
         config, device = run.config, run.ranks.device
         dtype, trust = compute_precision(config, device), config.model.trust_remote_code
-        self.run, version = run, run.summary.build_version
-        self.rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder, version)
+        self.run, plain_base = run, rewards_on_plain_base(run.summary)
+        self.rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder, plain_base)
         judges = self.rewards.judges
         for name, judge in judges.items():  # a judge that has moved keeps its cached verdicts
             server, earlier = judge.server, (run.last_attempt.judges or {}).get(name, [])

@@ -9,6 +9,7 @@ from conf.schema import Config
 from data.storage import digest_of, file_digest, user_path
 from data.tokens.chat import install_template
 from pipeline.config.settings import settings
+from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.summary import LocalInput, Summary
 from trainers.distributed.ranks import Ranks
 from trainers.models import tiny
@@ -85,6 +86,6 @@ def current_fingerprint(config: Config, summary: Summary, files: ModelFiles, ran
     """The fingerprint that the run of this summary would record for a model now. It loads the weights."""
     for name, term in config.reward.terms.items():
         if files.setting == f"reward.terms.{name}.path":
-            dtype = compute_precision(config, ranks.device)
-            return Classifier(files, term.label, ranks.device, dtype, version=summary.build_version).fingerprint()
+            dtype, plain_base = compute_precision(config, ranks.device), rewards_on_plain_base(summary)
+            return Classifier(files, term.label, ranks.device, dtype, plain_base=plain_base).fingerprint()
     return rebuild_model(config, summary, files, ranks).fingerprint()

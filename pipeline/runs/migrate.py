@@ -98,6 +98,11 @@ def drops_partial_batch(run: Summary, size: int, least: int) -> bool:
     return run.build_version == 1 or (has_first_defaults(run) and size < least)
 
 
+def rewards_on_plain_base(run: Summary) -> bool:
+    """The first two releases loaded a reward model's QLoRA adapter on an unquantized base."""
+    return has_first_defaults(run)
+
+
 def samples_all_prompts(run: Summary) -> bool:
     """The first release had no default limit on the held-out prompts that it sampled from."""
     return run.build_version == 1

@@ -14,7 +14,6 @@ from data.corpus.rendering import Rendering
 from data.episodes import Episode
 from data.errors import UserError
 from data.examples import Example, Response
-from data.migrate import BUILD_VERSION
 from trainers.models import tiny
 from trainers.models.files import ModelFiles, has_score_head
 from trainers.models.structure import body, is_reward_model
@@ -31,8 +30,8 @@ _KIND = "SequenceClassification"
 class Classifier:
     """A sequence-classification model, which reads text through its own tokenizer and chat template.
 
-    It uses the template options, the date and the stop tokens of the run's `rendering`. `version` is the run's
-    build version.
+    It uses the template options, the date and the stop tokens of the run's `rendering`. `plain_base` is as in
+    `ModelFiles.weights`.
     """
 
     def __init__(
@@ -42,9 +41,9 @@ class Classifier:
         device: torch.device,
         dtype: torch.dtype,
         rendering: Rendering | None = None,
-        version: int = BUILD_VERSION,
+        plain_base: bool = False,
     ) -> None:
-        self._plain_base = version < 3
+        self._plain_base = plain_base
         self.files, self.device, self.dtype = files, device, dtype
         self.stays_on_device = False  # after its next use
         self._warned = False

@@ -14,7 +14,6 @@ from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
 from data.episodes import Episode
 from data.errors import Drop, Halted, UserError, excerpt, first_line
-from data.migrate import BUILD_VERSION
 from trainers.models.files import ModelFiles
 from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.classifier import Classifier
@@ -43,12 +42,12 @@ class Rewards:
         dtype: torch.dtype,
         trust_remote_code: bool,
         cache: Path,
-        version: int = BUILD_VERSION,
+        plain_base: bool = False,
     ) -> None:
         def make_term(name: str, term: Term) -> RewardTerm:
             if term.path:
                 files = ModelFiles(term.path, f"reward.terms.{name}.path", term.revision, trust_remote_code)
-                return Classifier(files, term.label, device, dtype, rendering, version)
+                return Classifier(files, term.label, device, dtype, rendering, plain_base)
             if term.function:
                 return FunctionTerm(import_function(term.function, f"reward.terms.{name}.function"), self._hooks)
             if term.url:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from pipeline.runs.run import AlreadyFinished
 from pipeline.runs.summary import Summary
 from tests.support import configure
 from tests.tiny import saved
@@ -124,16 +125,22 @@ def test_a_reward_models_adapter_rewards_on_its_quantized_base(family, precision
 
 
 @slow
-def test_a_run_of_an_earlier_build_resumes_with_its_reward_on_the_unquantized_base(run, stop_at, tmp_path, monkeypatch):
+def test_only_a_released_run_keeps_its_reward_on_the_unquantized_base(run, stop_at, tmp_path, monkeypatch):
     source = run("mode=reward", *STEPS).folder / "model"
     adapter = run("mode=reward", f"model.path={source}", "model.quantization=nf4", LORA, *STEPS).folder / "adapter"
     online = ("mode=grpo", "train.max_steps=3", "train.batch_size=2", "mode.samples=2", "sampling.max_new_tokens=4")
     online += ("reward=model", f"reward.path={adapter}")
-    record = adapter / "base_quantization.json"
-    hidden = record.rename(tmp_path / record.name)  # that build did not read it
+    record, key = adapter / "base_quantization.json", "reward.terms.model.path"
+    hidden = record.rename(tmp_path / record.name)  # the releases did not read it
     with monkeypatch.context() as patch:
         patch.setattr("pipeline.runs.attempts.Summary", partial(Summary, build_version=2))
-        whole = run(*online).curve("train/reward")
+        patch.setattr("pipeline.runs.run.DEFAULTS_VERSION", 1)
+        whole = run(*online)
         stop_at(2, *online, number=signal.SIGTERM)
     hidden.rename(record)
-    assert run(*online, folder="stopped").curve("train/reward") == whole != run(*online).curve("train/reward")
+    new, resumed = run(*online), run(*online, folder="stopped")
+    assert resumed.curve("train/reward") == whole.curve("train/reward") != new.curve("train/reward")
+    with pytest.raises(AlreadyFinished):  # and not refused, although the reward's files have changed
+        run(*online, folder=whole.folder.name)
+    fork = run(f"continue_from={whole.folder}")
+    assert fork.summary["inputs"][key] == new.summary["inputs"][key] != whole.summary["inputs"][key]
