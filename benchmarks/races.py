@@ -130,7 +130,7 @@ class Bench:
             return run_trl(workload, tuning, self.cache("trl"))
 
         runs: dict[str, Callable[[], Measured]] = {"preftune": lambda: ours(workload, self.cache("ours"))}
-        # These two do the same passes, so a short trial cannot tell them apart.
+        # A short trial does not predict which of these two is faster in a whole run.
         tunings = [stored, live] if caches and not self.args.trl_micro_batch else [live]
         runs |= {f"TRL ({tuning})": partial(theirs, tuning) for tuning in tunings}
         if caches:
