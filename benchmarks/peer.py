@@ -16,10 +16,11 @@ import trl
 from transformers import AutoTokenizer, BitsAndBytesConfig, ContinuousBatchingConfig, TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
+from benchmarks.agent import TOOLS
 from benchmarks.sides import GROUPED, WITHOUT_REFERENCE, Tuning, Workload, checksum, read_lines, sampling_figures
 from conf.schema import Config
 
-_PAGE = 32  # tokens
+_PAGE, _EPISODE_TOKENS = 32, 384  # tokens
 
 
 def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> Any:
@@ -37,6 +38,9 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     extras, name = _adapter_options(workload), "Reward" if workload.mode == "reward" else workload.mode.upper()
     if workload.mode == "grpo":
         options, extras["reward_funcs"] = _grpo_options(workload, tuning), checksum
+    if workload.turns > 1:  # its limit is for the whole episode
+        options |= {"max_tool_calling_iterations": workload.turns - 1, "max_completion_length": _EPISODE_TOKENS}
+        extras["tools"] = TOOLS
     bf16 = workload.bf16 and not tuning.fp32
     config = getattr(trl, f"{name}Config")(
         str(folder),
@@ -109,13 +113,16 @@ def replay(trainer: Any, samples: Sequence[dict[str, Any]]) -> None:
 
     Its dataset must hold their prompts in the same order. Their rewards take the place of its one reward function's.
     """
-    waiting, batch = list(samples), list[dict[str, Any]]()
+    waiting, batch, turns_left = list(samples), list[dict[str, Any]](), list[list[dict[str, Any]]]()
 
-    def generate(prompt_ids: list[list[int]], *_: Any) -> Any:
-        batch[:] = [waiting.pop(0) for _ in prompt_ids]
-        if prompt_ids != [line["prompt_ids"] for line in batch]:
+    def generate(prompt_ids: list[list[int]], *_: Any, **__: Any) -> Any:
+        if not any(turns_left):
+            batch[:] = [waiting.pop(0) for _ in prompt_ids]
+            turns_left[:] = [list(line.get("turns", [line])) for line in batch]
+        turns = [own.pop(0) for own in turns_left if own]
+        if prompt_ids != [turn["prompt_ids"] for turn in turns]:
             raise ValueError("TRL's prompts are not those that were sampled from")
-        replies = [line["reply_ids"] for line in batch]
+        replies = [turn["reply_ids"] for turn in turns]
         return replies if isinstance(trainer, trl.RLOOTrainer) else (replies, None, None)
 
     trainer._generate_single_turn = generate

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 
-from benchmarks import llama_cpp, rows, synthetic
+from benchmarks import agent, llama_cpp, rows, synthetic
 from benchmarks.flops import matmul_rate, useful_flops
 from benchmarks.sampling import Samplers
 from benchmarks.sides import AGREEMENT, GROUPED, Measured, Tuning, Workload, ask_trl, curves_gap, run_preftune, run_trl
@@ -223,13 +223,31 @@ class Bench:
 
         whole, length = workload("grpo", len(table), args.step_prompts), fmean(len(e.prompt) for e in drawn.examples)
         say(f"{len(table)} prompts of {length:.0f} tokens on average, each with {whole.samples} samples.")
-        same = str(self.folder / "grpo-check-samples.jsonl")
+        return self._online("grpo", whole, workload)
+
+    def agent(self) -> tuple[str, float]:
+        """Like `grpo`, on episodes of several turns with tools."""
+        model = agent.write_model(self.files.config(), self.files.tokenizer(), self.scratch / "agent")
+        table = agent.prompts(self.args.agent_prompts)
+
+        def workload(name: str, count: int, batch_size: int) -> Workload:
+            plain = self.workload("grpo", name.replace("grpo", "agent"), table[:count], batch_size)
+            return replace(plain, model=model, beta=0.0, lr=1e-6, max_length=1280, new_tokens=32, turns=agent.TURNS)
+
+        tokenizer = ModelFiles(model, "--model").tokenizer()
+        sizes = [len(tokenizer.apply_chat_template(table[0]["prompt"], tools=t).input_ids) for t in (None, agent.TOOLS)]
+        say(f"{len(table)} prompts, {agent.TURNS} turns. The tools take {sizes[1] - sizes[0]} tokens.")
+        return self._online("agent", workload("grpo", len(table), 2), workload)
+
+    def _online(self, work: str, whole: Workload, workload: Callable[[str, int, int], Workload]) -> tuple[str, float]:
+        """`workload` makes a smaller one from a name, its prompts and those of a step."""
+        args, same = self.args, str(self.folder / f"{work}-check-samples.jsonl")
         self.agree(*[replace(workload("grpo-check", 2, 1), samples=2, same_samples=same)] * 2)
         tuning = Tuning(args.trl_micro_batch, continuous=args.trl_continuous)
         if not args.trl_micro_batch:
             tuning = self.search(workload("grpo-trial", 2, 2))
         tuning = replace(tuning, micro_batch=fitting(tuning.micro_batch, whole.sequences))
-        sides = self.duel("grpo", whole, whole, tuning)
+        sides = self.duel(work, whole, whole, tuning)
         ours, theirs = (middle("sampled_tokens", runs) for runs in sides)
         memory = middle("peak_gb", sides[0]) / middle("peak_gb", sides[1])
         say(f"Memory: {memory:.2f} of TRL's.")

@@ -37,6 +37,7 @@ class Workload:
     stands_for: int = 0  # in a trial, the rows of the run that is to be timed
     samples: int = 8  # in GRPO, to each row
     new_tokens: int = 64  # at most, in each of them
+    turns: int = 1  # of each of them. With more, the model has the tools of benchmarks.agent.
     same_samples: str | None = None  # a file in which our side leaves its samples, for TRL's to train on
     lora_rank: int = 0  # on every linear layer of the blocks
     nf4: bool = False
@@ -127,6 +128,9 @@ def overrides(workload: Workload) -> list[str]:
 
 def _sampling_overrides(workload: Workload) -> list[str]:
     reward = ["reward=function", f"reward.function={__name__}:{checksum.__name__}"]
+    if workload.turns > 1:
+        tools = ",".join(f"benchmarks.agent:{name}" for name in ("forecast", "find_trains", "book_room"))
+        reward += [f"agent.tools=[{tools}]", f"agent.max_turns={workload.turns}"]
     return [*reward, f"mode.samples={workload.samples}", f"sampling.max_new_tokens={workload.new_tokens}"]
 
 

@@ -3,7 +3,7 @@
 For each kind of work, a short run at matched settings must first give the same losses and gradient norms.
 TRL then tries its settings on a few rows, and the sides run in turn, each run a whole process with empty
 caches, from its imports to its saved model. Without --model and --work, it races DPO on three models and GRPO on
-one, then times sampling and, as benchmarks.features does, every other feature.
+one, without and with tools, then times sampling and, as benchmarks.features does, every other feature.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from benchmarks import features, synthetic
 from benchmarks.races import Bench, say
 from data.errors import UserError
 
-WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo")
+WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo", "agent")
 DISTILGPT2 = "distilbert/distilgpt2"
 HEADLINE = {DISTILGPT2: 64, synthetic.SMOLLM2: 64, synthetic.HYBRID: 32}  # with their numbers of pairs
 SAMPLED = synthetic.SMOLLM2  # the model of the headline's GRPO and sampling
@@ -46,6 +46,10 @@ def headline(args: argparse.Namespace) -> None:
     with opened(args, SAMPLED, 64) as bench:
         ratio, memory = bench.grpo()
         table.append(f"| GRPO, {SAMPLED}, {args.prompts} prompts, for each sampled token | {ratio} | {memory:.2f} |")
+        ratio, memory = bench.agent()
+        table.append(
+            f"| GRPO with tools, {args.agent_prompts} prompts, for each sampled token | {ratio} | {memory:.2f} |"
+        )
         say("\n".join(["", *table, ""]))
         bench.sampling()
     features.main([])
@@ -73,11 +77,12 @@ def main() -> None:
     parser.add_argument("--trial-rows", type=int, default=8, help="rows on which TRL tries each setting")
     parser.add_argument("--prompts", type=int, default=8, help="prompts to sample from, in sampling and grpo")
     parser.add_argument("--step-prompts", type=int, default=4, help="prompts in a step of grpo")
+    parser.add_argument("--agent-prompts", type=int, default=4, help="prompts in agent, two to a step")
     parser.add_argument(
         "--llama-cpp", type=Path, help="llama-batched-bench, to time in sampling; needs the package gguf"
     )
     parser.add_argument("--trl-micro-batch", type=int, help="skip TRL's trials, and give it this and a live reference")
-    continuous = "with --trl-micro-batch, in grpo: TRL samples by continuous batching"
+    continuous = "with --trl-micro-batch, in grpo and agent: TRL samples by continuous batching"
     parser.add_argument("--trl-continuous", action="store_true", help=continuous)
     cached = "also time TRL as a later job of a sweep, with its reference scores on disk"
     parser.add_argument("--cached-trl", action=argparse.BooleanOptionalAction, default=True, help=cached)
@@ -89,6 +94,8 @@ def main() -> None:
         parser.error("The repeats, --prompts and --step-prompts must be 1 or more, and --trial-rows 2 or more")
     if "grpo" in (args.work or WORKS) and args.prompts % args.step_prompts:
         parser.error("for grpo, --prompts must be a multiple of --step-prompts")
+    if args.agent_prompts < 2 or args.agent_prompts % 2:
+        parser.error("--agent-prompts must be an even number")
     transformers.logging.disable_progress_bar()
     try:
         (one_model if args.model or args.work else headline)(args)

@@ -50,7 +50,7 @@ def reward_is(name: str) -> Condition:
 
 def _has_reward(config: Any) -> bool:
     """An evaluation may yet take a reward from its run. If it does not, the task refuses these keys itself."""
-    return config.mode.is_online or bool(config.reward.terms) or config.task == "eval"
+    return config.mode.is_online or config.has_reward or config.task == "eval"
 
 
 def _accepts_reward(config: Any) -> bool:
@@ -117,6 +117,12 @@ SERVER = SAMPLING & VLLM
 REWARDS = NOT_CHAT & Condition(
     _accepts_reward, "grpo, iterative, and task=eval of a policy", "in mode={config.mode.name}"
 )
+AGENTS = Condition(
+    lambda c: c.mode.is_online or c.task in ("eval", "chat"),
+    "grpo, iterative, task=eval and task=chat",
+    "in mode={config.mode.name}",
+)
+AGENT = AGENTS & Condition(lambda c: c.agent, "agents", "without tools or an agent", "set agent.tools=[file.py:name]")
 ANY_JUDGE = Condition(lambda c: any(term.url for term in c.reward.terms.values()), "a judge", "without a judge")
 
 # Reward terms. A term of no kind counts as a judge, so that only its missing url is reported.

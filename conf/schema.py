@@ -322,7 +322,7 @@ class Mode:
 
 @dataclass
 class Sampling:
-    # The most tokens in a sampled completion. auto: 512, and 4,096 with a reasoning template, within the context.
+    # The most tokens in a completion, or one turn. auto: 512, and 4,096 with a reasoning template, within the context.
     max_new_tokens: int = key(64, least=1, auto=True)
     # Logits are divided by this; 0 takes the likeliest token. auto: 1, and in a chat the model's own setting.
     temperature: float = key(1.0, least=0, auto=True, used_when=when.SAMPLING)
@@ -358,6 +358,34 @@ class Sampling:
     merge_lora: bool = key(False, may_change_on_resume=True, used_when=when.SERVER & when.LORA)
     # Sample the next batch while this one trains, from weights that are one batch older.
     ahead: bool = key(False, used_when=when.SERVER & when.GROUPS)
+
+
+@dataclass
+class Agent:
+    # Functions that the model may call, as in 'agent.tools=[file.py:name]'. Each needs type hints and a docstring.
+    tools: list[str] | None = key(None, used_when=when.AGENTS)
+    # A class, as file.py:Class. `reset` starts an episode, `get_reward` scores it, and its other methods are tools.
+    environment: str | None = key(None, used_when=when.AGENTS)
+    # An MCP server whose tools the model may call: its address, or a command, which is never taken from a stored run.
+    mcp: str | None = key(None, used_when=when.AGENTS)
+    # Your own agent, as file.py:name. `name(row, base_url)` runs one episode, and returns its reward or None.
+    function: str | None = key(None, used_when=when.AGENTS)
+    # The most calls of the model in an episode. No tool is run after the last.
+    max_turns: int = key(8, least=1, used_when=when.AGENT)
+    # Seconds for one call of a tool. A call that takes longer ends its episode as unfinished.
+    timeout: float = key(60.0, above=0, may_change_on_resume=True, used_when=when.AGENT)
+
+    def __bool__(self) -> bool:
+        return bool(self.tools or self.mcp or self.reads_rows)
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether the user's code gets each row, and so may write the prompt and give a reward."""
+        return bool(self.environment or self.function)
+
+    @property
+    def starts_server(self) -> bool:
+        return bool(self.mcp) and not str(self.mcp).startswith(("http://", "https://"))
 
 
 @dataclass
@@ -552,6 +580,8 @@ class Config:
     train: Train = field(default_factory=Train)
     # How completions are sampled, in online training and in evaluation.
     sampling: Sampling = field(default_factory=Sampling)
+    # The tools, the environment or the agent that episodes of several turns use.
+    agent: Agent = field(default_factory=Agent)
     # What scores the sampled completions.
     reward: Reward = field(default_factory=Reward)
     # The hardware to plan for.
@@ -567,6 +597,19 @@ class Config:
 
     def __post_init__(self, auto: frozenset[str], overridden: frozenset[str]) -> None:  # type: ignore[override]
         self.auto, self.overridden = auto, overridden
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.reward.terms) or self.agent.reads_rows
+
+    @property
+    def writes_samples(self) -> bool:
+        return self.mode.samples_each_step or (self.task == "eval" and bool(self.agent))
+
+    @property
+    def episode_tokens(self) -> int:
+        """The tokens that an episode is assumed to add to its prompt. Tools' results count as long as the turns."""
+        return self.sampling.max_new_tokens * (2 * self.agent.max_turns - 1 if self.agent else 1)
 
     @property
     def shards(self) -> bool:

@@ -1,12 +1,13 @@
 """What sampling produces: an episode is one attempt at one row, and a turn is one call of the model in it."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any, Literal
 
 from data.examples import Example, Response
-from data.records import Record
+from data.records import Content, Record, Turns
 
 
 @dataclass
@@ -48,17 +49,47 @@ class Turn:
 
 
 @dataclass
+class Trace:
+    """What happened in an agent's episode, beside its tokens."""
+
+    prompt: Content  # the row's, with whatever the environment has added
+    messages: Turns = field(default_factory=list)  # all of them, in the order in which they came
+    start: int = 0  # how many of them the model's first call had
+    tools: list[dict[str, Any]] | None = None  # those of the last call
+    calls: int = 0  # of tools, the malformed ones included
+    errors: int = 0  # calls that raised, timed out or were malformed
+    malformed: int = 0
+    ending: str | None = None  # why the episode was cut short
+    failure: str | None = None  # what the user's code raised outside a tool. Such an episode gets no reward.
+    rewards: dict[str, float | None] = field(default_factory=dict)  # from the environment or the agent's function
+    holder: tuple[int, int] | None = None  # the rank and the key of its environment, until it has been scored
+
+
+@dataclass
 class Episode:
     row: Prompt
     turns: list[Turn]
-    text: str = ""  # the completion as rewards read it, with its reasoning markers
+    text: str = ""  # the last completion as rewards read it, with its reasoning markers
     reward: float | None = None  # None until it is scored, and if no reward term applies
     terms: dict[str, float] = field(default_factory=dict)  # each term's value, before its weight
     extra: dict[str, Any] = field(default_factory=dict)  # what reward functions gave to `log_extra`
+    trace: Trace | None = None  # an agent's episode has one, and may have no turn at all
+
+    @property
+    def prompt(self) -> Content:
+        return self.trace.prompt if self.trace else self.row.record.prompt
+
+    @property
+    def context(self) -> Content:
+        """All that came before the last completion."""
+        if not self.trace:
+            return self.prompt
+        replies = [at for at, message in enumerate(self.trace.messages) if message["role"] == "assistant"]
+        return self.trace.messages[: max(self.trace.start, *replies, 0)]
 
     @property
     def prompt_ids(self) -> list[int]:
-        return self.turns[0].input.ids
+        return self.turns[0].input.ids if self.turns else self.row.ids
 
     @property
     def completion_ids(self) -> list[int]:
@@ -70,7 +101,8 @@ class Episode:
 
     @property
     def finished(self) -> bool:
-        return self.turns[-1].finished
+        is_cut = self.trace and (self.trace.ending or self.trace.failure)
+        return bool(self.turns) and self.turns[-1].finished and not is_cut
 
     @property
     def score(self) -> float:
@@ -83,15 +115,30 @@ class Episode:
         (turn,) = self.turns
         return replace(self, row=row, turns=[replace(turn, input=ModelInput(row.ids))])
 
-    def to_response(self) -> Response:
-        """The sampled tokens as paths in the prefix forest. Each turn follows the input that the sampler saw."""
-        branches = []
-        for turn in self.turns[1:]:
-            shared = len(commonprefix([self.prompt_ids, turn.input.ids]))
-            context = turn.input.ids[shared:]
-            mask = [False] * len(context) + [True] * len(turn.ids)
-            branches.append(Response(context + turn.ids, mask, back=len(self.prompt_ids) - shared))
-        return Response(self.turns[0].ids, branches=branches)
+    def to_response(self, prompt: list[int] | None = None) -> Response:
+        """The sampled tokens as paths after a prompt, by default its own. Each turn follows the input that it had.
+
+        A turn whose input continues the turn before it extends that turn's path.
+        """
+        paths: list[tuple[list[int], list[bool]]] = []
+        for turn in self.turns:
+            if not paths or turn.input.ids[: len(paths[-1][0])] != paths[-1][0]:
+                paths.append(([], []))
+            mask = paths[-1][1] + [False] * (len(turn.input.ids) - len(paths[-1][1])) + [True] * len(turn.ids)
+            paths[-1] = turn.input.ids + turn.ids, mask
+        prompt, responses = prompt or self.prompt_ids, []
+        for ids, mask in paths:
+            shared = len(commonprefix([prompt, ids[: mask.index(True)]]))
+            responses.append(
+                Response(ids[shared:], None if all(mask[shared:]) else mask[shared:], len(prompt) - shared)
+            )
+        return replace(responses[0], branches=responses[1:]) if responses else Response([])
 
     def to_example(self, label: bool | None = None) -> Example:
-        return Example(self.prompt_ids, [self.to_response()], label=label)
+        return replace(group_example([self]), label=label)
+
+
+def group_example(episodes: Sequence[Episode], pairs: Sequence[tuple[int, int]] = ()) -> Example:
+    """One row's episodes as an example. Their prompts may differ, as an environment may add to each."""
+    prompt = list(commonprefix([episode.prompt_ids for episode in episodes])) or episodes[0].prompt_ids
+    return Example(prompt, [episode.to_response(prompt) for episode in episodes], list(pairs))

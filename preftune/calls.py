@@ -18,7 +18,8 @@ StrPath: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = StrPath | Iterable[Any] | Table
 Function: TypeAlias = Callable[..., Any]
 Rewards: TypeAlias = Function | str | Sequence[Function | str] | Mapping[str, Function]
-Callbacks: TypeAlias = Function | str | Sequence[Function | str]
+Functions: TypeAlias = Function | str | Sequence[Function | str]
+Environment: TypeAlias = Function | str | Mapping[str, Function]
 
 
 def train(
@@ -27,19 +28,21 @@ def train(
     eval_data: Data | None = None,
     reward: Rewards | None = None,
     loss: Function | str | None = None,
-    callbacks: Callbacks | None = None,
+    callbacks: Functions | None = None,
+    tools: Functions | None = None,
+    environment: Environment | None = None,
+    agent: Function | str | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Train as the command does with these overrides, such as "mode=kto", and return the run.
 
     `data` and `eval_data` take a path, a hub id, a Dataset, a DataFrame or a list of dicts. `reward` takes a
     function or several, and `loss` one. Each of `callbacks` is called after every step, as `f(step, metrics, model)`.
+    `tools` and `environment` are as TRL's `tools` and `environment_factory`. `agent(row, base_url)` runs an episode.
     Repeating a call with its `run_dir` resumes from the last checkpoint, or returns the finished run.
     A mistake raises UserError, and an interrupt saves and raises KeyboardInterrupt.
     """
-    return _call(
-        None, overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, callbacks=callbacks, run_dir=run_dir
-    )
+    return _call(None, **locals())
 
 
 def inspect(
@@ -48,20 +51,14 @@ def inspect(
     eval_data: Data | None = None,
     reward: Rewards | None = None,
     loss: Function | str | None = None,
-    callbacks: Callbacks | None = None,
+    callbacks: Functions | None = None,
+    tools: Functions | None = None,
+    environment: Environment | None = None,
+    agent: Function | str | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Show what `train` would make of the data with the same arguments. It loads no weights."""
-    return _call(
-        "inspect",
-        overrides,
-        data=data,
-        eval_data=eval_data,
-        reward=reward,
-        loss=loss,
-        callbacks=callbacks,
-        run_dir=run_dir,
-    )
+    return _call("inspect", **locals())
 
 
 def evaluate(
@@ -70,6 +67,9 @@ def evaluate(
     eval_data: Data | None = None,
     reward: Rewards | None = None,
     loss: Function | str | None = None,
+    tools: Functions | None = None,
+    environment: Environment | None = None,
+    agent: Function | str | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Measure the model that "model.path=..." names. The metrics are in the run's `summary["eval"]`.
@@ -77,7 +77,7 @@ def evaluate(
     All rows of `data` are evaluated, unless it has a held-out split, or `eval_data` or "data.eval_fraction=..." is
     given.
     """
-    return _call("eval", overrides, data=data, eval_data=eval_data, reward=reward, loss=loss, run_dir=run_dir)
+    return _call("eval", **locals())
 
 
 def _call(task: str | None, overrides: Sequence[StrPath], **keywords: Any) -> Run:

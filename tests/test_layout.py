@@ -18,7 +18,7 @@ ORDER = [
     *(f"data/{name}" for name in ("reading", "layouts", "tokens", "batching", "corpus", "interfaces")),
     "trainers",
     *(f"trainers/{name}" for name in ("runtime", "distributed", "kernels", "models", "patches", "memory", "scoring")),
-    *(f"trainers/{name}" for name in ("losses", "training", "sampling", "rewards")),
+    *(f"trainers/{name}" for name in ("losses", "training", "sampling", "rewards", "agents")),
     *(f"pipeline/{name}" for name in ("config", "process", "trackers", "runs", "reporting", "saving", "setup")),
     *(f"pipeline/{name}" for name in ("rollouts", "evaluation", "algorithms", "tasks")),
     "pipeline",

@@ -20,7 +20,7 @@ from conf.schema import Data, Source
 from data import migrate
 from data.corpus.mixing import in_random_order
 from data.corpus.stats import SplitStats
-from data.errors import BadValue, Drop, UserError, excerpt
+from data.errors import BadValue, Drop, Filtered, UserError, excerpt
 from data.examples import SCHEMA, Example
 from data.layouts.detection import COLUMN_HELP, RowReader
 from data.layouts.turns import as_messages
@@ -61,6 +61,7 @@ class ExampleSpec:
     first_tokens: tuple[int, int] | None = None  # the least and the most tokens of a document's prompt
     style: PromptStyle | None = None  # overrides `data.chat` and `data.template_options`
     all_rows: bool = False  # evaluate on all rows of a source that has no evaluation split
+    tools: list[dict[str, Any]] | None = None  # an agent's, in place of the rows' own. Its prompts are never truncated.
 
 
 def prepare(
@@ -301,6 +302,8 @@ class _Preparation:
         notes, style = self.stats.notes, self.spec.style
         if style and style.form == TRANSCRIPT:
             record = as_messages(record)
+        if self.spec.tools is not None:
+            record = replace(record, tools=self.spec.tools or record.tools, adaptable=True, whole=False)
         try:
             viewed = apply_view(self.spec.view, record, notes, self.encoder.config.max_pairs)
         except BadValue as error:
@@ -308,6 +311,11 @@ class _Preparation:
             remedy = self.reader.advice(row) or f"Choose another mode. Or: {COLUMN_HELP}"
             raise UserError(f"{row.where}: the row, with the columns {columns}, {error}. {remedy}") from None
         encoder = self.encoder
+        if self.spec.tools is not None:  # rewards get a plain prompt as it is
+            (part,) = viewed
+            return [
+                replace(one, given=part) for one in encoder.draft(replace(as_messages(part), adaptable=False), notes)
+            ]
         draft = encoder.drafter.draft_as_chat if self.source.chat and not record.is_excerpt else encoder.draft
         return [one for part in viewed for one in draft(replace(part, is_excerpt=False), notes)]
 
@@ -315,6 +323,8 @@ class _Preparation:
         """Fit an example to the length limit. Returns each resulting example with its extra Arrow columns."""
         if self.spec.view != "prompts":
             return [(fitted, {}) for fitted in self.encoder.fit_all(draft, example, self.stats.notes)]
+        if self.spec.tools is not None and not self.encoder.fits(example):
+            raise Filtered("longer than data.max_length")
         record = draft.given or draft.record
         prompt = record.prompt
         if record.whole and isinstance(prompt, str) and self.spec.first_tokens:

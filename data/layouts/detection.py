@@ -25,6 +25,7 @@ from data.layouts.columns import (
 from data.layouts.layouts import BLANK_SCORE, LAYOUTS, lists_completions, prompt_only, score_key
 from data.layouts.prompts import PROMPT_COLUMNS, Cells, prompt_columns
 from data.layouts.schema import FileSchema, best_layout, infer_schema
+from data.layouts.tasks import TASK_LAYOUT, with_placeholder
 from data.layouts.turns import is_transcript
 from data.layouts.values import as_options, as_scores, is_blank, is_rank, score_direction, without_padding
 from data.layouts.vote_columns import VoteColumns
@@ -86,6 +87,7 @@ class RowReader:
         view: str = "pairs",
         ties: str = "drop",
     ) -> None:
+        self._holds_tasks, layout = layout == TASK_LAYOUT, None if layout == TASK_LAYOUT else layout
         if layout is not None and layout not in LAYOUTS:
             raise UserError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
         self._fixed, self._votes, self._view = layout, votes or Votes(), view
@@ -101,6 +103,10 @@ class RowReader:
     def scan(self, rows: Iterable[Row]) -> Iterator[Row]:
         """Yield the rows that are not blank, looking ahead in each file to find its layout."""
         filled = (row for row in rows if not all(map(is_blank, row.values.values())))
+        if self._holds_tasks:
+            filled = (
+                with_placeholder(row, self._columns.names(tuple(self._columns.flattened(row.values)))) for row in filled
+            )
         for _, of_file in groupby(filled, attrgetter("origin")):
             first: list[Row] = []
             deferred = None

@@ -230,3 +230,8 @@ def extend_template(tokenizer: Tokenizer, extension: Extension) -> None:
         extended = (Extension.of(source) | extension).applied_to
         source = {name: extended(one) for name, one in source.items()} if isinstance(source, dict) else extended(source)
         tokenizer.chat_template = source
+
+
+def allow_tools(tokenizer: Tokenizer) -> None:
+    """Extend the tokenizer's template if it cannot render tools."""
+    extend_template(tokenizer, Template(tokenizer, extension=Extension()).for_tools)

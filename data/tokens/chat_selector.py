@@ -46,8 +46,8 @@ class ChatSelector:
 
     def of(self, record: Record) -> Chat:
         plain, messages, extension = self._chat(record.options, Extension()), record.messages, Extension()
-        if uses_tools(record) and not self.template.renders_tools:
-            extension = Extension(tools=True, calls=not self.template.renders_calls)
+        if uses_tools(record):
+            extension = self.template.for_tools
         if self._keeps_reasoning and any(
             (len(message) > 2 and reasoning_of(message))
             or ("</think>" in message["content"] and plain.reasoning.is_stripped)

@@ -1,19 +1,18 @@
 """An interactive chat: encodes its turns as training would, and turns the model's completions into messages."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conf.schema import Data
-from data.errors import Drop, UserError
-from data.layouts.turns import REASONING_KEYS, turn
-from data.records import Message, Record, Turns
+from data.errors import Drop
+from data.layouts.turns import turn
+from data.records import Record, Turns
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from data.tokens.encoder import Encoder
-from data.tokens.reasoning import REASONING
-from data.tokens.template import ANSWER, QUESTION
+from data.tokens.replies import ReplyParser
+from data.tokens.template import QUESTION
 from data.tokens.tokenizer import Tokenizer, decode_continuation
 
 
@@ -54,17 +53,7 @@ class Conversation:
         self._encoder = Encoder(tokenizer, replace(settings, control_tokens="keep"), reserve=reserve, stops=stops)
         self.system: Turns = []
         self.turns: Turns = []
-        # What the model writes before its reasoning, between reasoning and answer, and before an answer alone.
-        self._opening = self._between = self._lead = ""
-        if self.form == TEMPLATE:
-            self._lead = self._trained_text(turn("assistant", ANSWER))
-            thinking = self._trained_text(turn("assistant", ANSWER) | {REASONING_KEYS[0]: REASONING})
-            if REASONING in thinking:
-                self._opening, self._between = (part.strip() for part in thinking.split(REASONING, 1))
-        tags = self._opening + self._between + self._lead + "<think></think>"
-        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._hidden = {number for number, token in special.items() if token not in tags}
-        self._tags = re.compile("|".join(re.escape(token) for token in special.values() if token in self._between))
+        self._parser = ReplyParser(self._encoder.drafter, is_chat=self.form == TEMPLATE)
 
     def set_system(self, text: str) -> None:
         """Set the system prompt, or remove it if `text` is empty. Raises Drop if the model cannot take it."""
@@ -87,7 +76,7 @@ class Conversation:
 
     def text(self, asked: ChatPrompt, completion: Sequence[int]) -> str:
         """Decode a completion without its special tokens, except those that delimit reasoning."""
-        shown = [token for token in completion if token not in self._hidden]
+        shown = self._parser.shown(completion)
         before = () if self.form == TEMPLATE else asked.ids
         text = decode_continuation(self.tokenizer, before, shown, clean_up_tokenization_spaces=False)
         return text.removeprefix(" ") if self.form == TRANSCRIPT else text
@@ -95,25 +84,11 @@ class Conversation:
     def add(self, asked: ChatPrompt, completion: str, *, finished: bool) -> None:
         """Add an exchange to the history."""
         if self.form != TEXT:
-            self.turns = [*asked.earlier, turn("user", asked.question), self._as_turn(completion, finished)]
+            self.turns = [
+                *asked.earlier,
+                turn("user", asked.question),
+                self._parser.message(completion, finished=finished),
+            ]
 
     def _record(self, earlier: Turns, question: str) -> Record:
         return Record(question if self.form == TEXT else [*self.system, *earlier, turn("user", question)])
-
-    def _as_turn(self, completion: str, finished: bool) -> Message:
-        """Parse a completion into a message, with the reasoning under its own key so that the template finds it."""
-        reasoning, between, answer = completion.partition(self._between) if self._between else ("", "", "")
-        is_open = completion.lstrip().startswith(self._opening) if self._opening else not finished
-        if not between and not (reasoning and is_open):
-            reasoning, answer = "", completion.removeprefix(self._lead)
-        reasoning = self._tags.sub("", reasoning.strip().removeprefix(self._opening)).strip()
-        answer = self._tags.sub("", answer.lstrip() if between else answer)
-        return turn("assistant", answer) | ({REASONING_KEYS[0]: reasoning} if reasoning else {})
-
-    def _trained_text(self, message: Message) -> str:
-        """The text that training puts before this turn's answer."""
-        try:
-            (draft,) = self._encoder.draft(Record(QUESTION, [[message]]), Counter())
-        except (Drop, UserError):  # a template that is unfit for training can still be used for chat
-            return ""
-        return "".join(text for text, _ in draft.responses[0][-1].pieces).partition(ANSWER)[0]

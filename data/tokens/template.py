@@ -206,3 +206,8 @@ class Template:
     def renders_tools(self) -> bool:
         """Whether the template also lists the tool definitions."""
         return self.renders_calls and _PURPOSE in self.probe([], TOOLS, generation=True)
+
+    @property
+    def for_tools(self) -> Extension:
+        """The extension with which the template renders tools. It is empty if none is needed."""
+        return Extension() if self.renders_tools else Extension(tools=True, calls=not self.renders_calls)

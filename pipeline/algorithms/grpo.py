@@ -18,6 +18,7 @@ from data.episodes import Episode, Prompt
 from pipeline.algorithms.base import Phase, Steps
 from pipeline.algorithms.online import Online
 from pipeline.rollouts.files import SampleLog
+from pipeline.rollouts.outcomes import EpisodeDisplay, agent_metrics
 from pipeline.rollouts.rollouts import TRAINING
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
@@ -94,7 +95,7 @@ class BatchSource:
             table, train.batch_size, self.seed, shuffle=self.config.data.shuffle, drop_last=train.drop_last
         )
         self._prompts_state = self._prompts.state_dict()  # after the present batch; the loader may be one ahead
-        self._steps = 0
+        self._steps, self._show = 0, EpisodeDisplay(algorithm.run)
         self._batch: EpisodeBatch | None = None
         self._ahead: _PendingBatch | None = None
 
@@ -135,9 +136,10 @@ class BatchSource:
         logged = algorithm.grader.score(episodes, self._steps)
         self._warn_if_wasted(episodes)
         self.log.append(self._steps + 1, episodes)
+        self._show(f"step {self._steps + 1}", episodes)
         self._prompts_state, self.epochs = pending.loader_state, pending.epochs
         groups = [episodes[first : first + mode.samples] for first in range(0, len(episodes), mode.samples)]
-        batch = EpisodeBatch(groups, logged | batch_metrics(episodes), step=self._steps)
+        batch = EpisodeBatch(groups, logged | batch_metrics(episodes) | agent_metrics(episodes), step=self._steps)
         algorithm.on_batch(batch, self.models)
         return batch
 

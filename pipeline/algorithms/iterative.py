@@ -8,6 +8,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,6 +28,7 @@ from pipeline.algorithms.tagging import Tagger
 from pipeline.evaluation.sampled import SampleEvaluator
 from pipeline.process.console import progress, say
 from pipeline.rollouts.files import read_samples, write_samples
+from pipeline.rollouts.outcomes import EpisodeDisplay, agent_metrics
 from pipeline.rollouts.rollouts import TRAINING
 from pipeline.runs import migrate
 from pipeline.runs.run import Run
@@ -89,7 +91,7 @@ class Iterative(Online):
 
     def phases(self, models: Models, state: TrainState) -> Iterator[Phase]:
         assert state.progress
-        self.models = models
+        self.models, self._show = models, EpisodeDisplay(self.run)
         self.run.require_space(models.policy.scorer.model, self.last - state.number, with_optimizer=False)
         self.run.ranks.on_main(lambda: self._discard_rounds_after(state.number + 1))
         return self._rounds(state.progress, resumed=state.round is None)
@@ -125,7 +127,7 @@ class Iterative(Online):
         summary.dropped, summary.notes = dict(made.dropped), dict(+made.notes)
         after = RoundState(number, state.steps + (steps.count if steps else 0), loader.state_dict(), tag)
         metrics = (run.summary.logged or {}) | {"round": number, "reward": reward, "examples": len(made.examples)}
-        return Phase(steps, Round(summary, after, metrics))
+        return Phase(steps, Round(summary, after, metrics | agent_metrics(episodes)))
 
     def _next_prompts(self, state: RoundState) -> tuple[GlobalLoader, list[Prompt]]:
         """The prompts of the round after `state`, and the loader that has given them."""
@@ -154,7 +156,8 @@ class Iterative(Online):
         run, number, asked = self.run, state.rounds + 1, self._as_asked(prompts, state)
         file, episodes = _samples_file(number), self._stored_samples(number, asked)
         if not episodes:
-            episodes = self.rollouts.sample(self.models.policy, asked, self.config.mode.samples, (TRAINING, number))
+            count, grade = self.config.mode.samples, partial(self.grader.grade, step=state.steps)
+            episodes = self.rollouts.sample(self.models.policy, asked, count, (TRAINING, number), grade)
             write_samples(run, file, episodes)
         if not resumed:
             kept = f"The samples are kept in {run.folder / file}."
@@ -170,7 +173,8 @@ class Iterative(Online):
                     f"Raise mode.prompts, or use a reward that applies to these rows. {kept}",
                 )
             run.summary.logged = logged or None  # a checkpoint inside the round keeps them
-        shown = [{"prompt": str(e.row.record.prompt), "reply": e.text, "reward": e.reward} for e in episodes[:100]]
+        self._show(f"round {number}", episodes)
+        shown = [{"prompt": str(e.prompt), "reply": e.text, "reward": e.reward} for e in episodes[:100]]
         run.tracker.table(state.steps, "samples", shown)
         return episodes
 

@@ -28,4 +28,4 @@ class Online(Algorithm):
     def load_rewards(self) -> None:
         self.grader.pin()
         self.grader.rewards.max_steps, self.grader.rewards.steps_per_epoch = self.max_steps, self.steps_per_epoch
-        say(f"Reward: {', '.join(self.config.reward.terms)}.")
+        say(f"Reward: {', '.join(self.grader.rewards.terms)}.")

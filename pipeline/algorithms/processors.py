@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any
 
 from conf.schema import Config
-from data.episodes import Episode
+from data.episodes import Episode, group_example
 from data.errors import Drop
 from data.examples import Example
-from data.records import Record, pairs_by_score
+from data.records import Content, Record, pairs_by_score
 from data.tokens import views
 from trainers.rewards.reasoning import Reasoning
 
@@ -27,18 +27,26 @@ class RoundExamples:
     notes: Counter[str] = field(default_factory=Counter)
 
     def add_pairs(self, group: list[Episode], pairs: Sequence[tuple[int, int]]) -> None:
-        self.examples.append(Example(group[0].prompt_ids, [episode.to_response() for episode in group], list(pairs)))
+        self.examples.append(group_example(group, pairs))
         for chosen, rejected in ((group[a], group[b]) for a, b in pairs):
-            line = {"prompt": chosen.row.record.prompt, "chosen": _completion(chosen), "chosen_reward": chosen.reward}
+            line = _prompt(chosen) | {"chosen": _completion(chosen), "chosen_reward": chosen.reward}
             self.lines.append(line | {"rejected": _completion(rejected), "rejected_reward": rejected.reward})
 
     def add_single(self, episode: Episode, label: bool | None = None) -> None:
         self.examples.append(episode.to_example(label))
-        line = {"prompt": episode.row.record.prompt, "completion": _completion(episode), "reward": episode.reward}
+        line = _prompt(episode) | {"completion": _completion(episode), "reward": episode.reward}
         self.lines.append(line if label is None else line | {"label": label})
 
 
-def _completion(episode: Episode) -> str:
+def _prompt(episode: Episode) -> dict[str, Any]:
+    if trace := episode.trace:
+        return {"prompt": trace.messages[: trace.start], "tools": trace.tools}
+    return {"prompt": episode.prompt}
+
+
+def _completion(episode: Episode) -> Content:
+    if trace := episode.trace:
+        return trace.messages[trace.start :]
     return Reasoning().continuation(episode.row.record.prompt, episode.text)
 
 
@@ -106,7 +114,7 @@ def make_examples(episodes: Sequence[Episode], config: Config) -> RoundExamples:
     made.notes["samples without a reward"] = sum(episode.reward is None for episode in episodes)
     for _, group in groupby(episodes, key=lambda episode: episode.row.index):
         try:
-            if not (scored := [episode for episode in group if episode.reward is not None]):
+            if not (scored := [episode for episode in group if episode.reward is not None and episode.turns]):
                 raise Drop("no reward")
             _PROCESSORS[config.mode.processor](scored, config, made)
         except Drop as reason:

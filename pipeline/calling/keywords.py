@@ -29,6 +29,9 @@ class Keywords:
     reward: Any = None
     loss: Any = None
     callbacks: Any = None
+    tools: Any = None
+    environment: Any = None
+    agent: Any = None
     run_dir: Any = None
 
 
@@ -48,11 +51,17 @@ class CallArguments:
                 raise UserError(f"run_dir={excerpt(keywords.run_dir)} is not a path. Give a str or a Path.")
             self._set("run_dir", os.fspath(keywords.run_dir), "run_dir")
         if keywords.loss is not None:
-            self._add_loss(keywords.loss)
+            self._add_one("mode.loss", keywords.loss, "loss")
         if keywords.reward is not None:
             self._add_rewards(keywords.reward)
         if keywords.callbacks is not None:
-            self._add_callbacks(keywords.callbacks)
+            self._add_list("callbacks", keywords.callbacks, "callbacks")
+        if keywords.tools is not None:
+            self._add_list("agent.tools", keywords.tools, "tools")
+        if keywords.environment is not None:
+            self._add_one("agent.environment", keywords.environment, "environment")
+        if keywords.agent is not None:
+            self._add_one("agent.function", keywords.agent, "agent")
         self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")
 
     def command(self) -> Command:
@@ -72,15 +81,15 @@ class CallArguments:
         if task and not given:
             self._generated.append(f"task={task}")
 
-    def _add_loss(self, loss: Any) -> None:
-        self._set("mode.loss", loss if isinstance(loss, str) else self._register(loss, "loss", _name_of(loss)), "loss")
+    def _add_one(self, key: str, item: Any, keyword: str) -> None:
+        self._set(key, item if isinstance(item, str) else self._register(item, keyword, _name_of(item)), keyword)
 
-    def _add_callbacks(self, callbacks: Any) -> None:
+    def _add_list(self, key: str, items: Any, keyword: str) -> None:
         names: list[str] = []
-        for item in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
+        for item in items if isinstance(items, list | tuple) else [items]:
             word = _unique_name(_name_of(item), [name.rpartition(":")[2] for name in names])
-            names.append(item if isinstance(item, str) else self._register(item, "callbacks", word))
-        self._set("callbacks", names, "callbacks")
+            names.append(item if isinstance(item, str) else self._register(item, keyword, word))
+        self._set(key, names, keyword)
 
     def _add_rewards(self, reward: Any) -> None:
         """Make each function a term. Like `reward=` on the command line, this replaces an experiment's choice."""
@@ -122,7 +131,10 @@ class CallArguments:
 
     def _register(self, function: Any, keyword: str, word: str) -> str:
         """Register a function for the job, and return its name in the config."""
-        if isinstance(function, type) or not callable(function):
+        if keyword == "environment":
+            if not (callable(function) or isinstance(function, Mapping)):
+                raise UserError(f"environment= takes a class, not {excerpt(function)}. Each episode needs an instance.")
+        elif isinstance(function, type) or not callable(function):
             remedy = "an instance of it" if isinstance(function, type) else "the function itself, without calling it"
             raise UserError(f"{keyword}= takes a function, not {excerpt(function)}. Give {remedy}.")
         name = given_name(keyword, word)

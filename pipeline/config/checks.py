@@ -41,6 +41,7 @@ def check_config(config: Config) -> None:
         *_reward_problems(config.reward),
         *_sampling_problems(config),
         *_vllm_problems(config),
+        *_agent_problems(config),
     ]
     if problems:
         raise UserError("\n".join(problems))
@@ -85,7 +86,10 @@ def _data_problems(data: Data) -> Iterator[str]:
 
 def length_problems(config: Config) -> Iterator[str]:
     """Check the token limits against each other. A limit that is still `auto` is checked once it is chosen."""
-    data, samples = config.data, config.mode.is_online or config.reward.terms
+    data, samples = (
+        config.data,
+        config.mode.is_online or config.reward.terms or (config.agent and config.task != "chat"),
+    )
     if "data.max_length" in config.auto:
         return
     if data.min_prompt_length >= data.max_length:
@@ -151,7 +155,7 @@ def _judge_problems(term: Term, prefix: str) -> Iterator[str]:
 
 def _sampling_problems(config: Config) -> Iterator[str]:
     mode, sampling = config.mode, config.sampling
-    if mode.is_online and not config.reward.terms and config.task != "inspect":
+    if mode.is_online and not config.has_reward and config.task != "inspect":
         yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
     if sampling.min_first_tokens > sampling.max_first_tokens:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
@@ -163,6 +167,21 @@ def _sampling_problems(config: Config) -> Iterator[str]:
         yield (
             f"With {mode.description}, a prompt's samples are compared, so they must differ. "
             "Set mode.samples to 2 or more, and sampling.temperature above 0."
+        )
+
+
+def _agent_problems(config: Config) -> Iterator[str]:
+    agent = config.agent
+    if agent.function and (agent.tools or agent.environment or agent.mcp):
+        yield "agent.function runs its own tools. Leave out agent.tools, agent.environment and agent.mcp."
+    if agent and config.data.chat is False:
+        yield "An agent's turns need the chat template. Leave data.chat out."
+    if agent and config.mode.has_rounds and config.mode.processor == "csft":
+        yield "mode.processor=csft rewrites prompts, which an episode's later turns depend on. Set mode.processor=rs."
+    if agent.mcp and (_SECRET.search(agent.mcp) if agent.starts_server else not _is_plain_url(agent.mcp)):
+        yield (
+            "agent.mcp may hold a key, and the config is saved. Give a plain address or command. "
+            "A command inherits the run's environment variables, and an address is sent MCP_API_KEY as a bearer token."
         )
 
 

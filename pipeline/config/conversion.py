@@ -53,7 +53,7 @@ def finalize(config: Config) -> Config:
         local.columns = replace(local.columns, **columns)
         if config.task == "eval":  # nothing is trained, so the held-out rows are enough
             local.path = local.path or local.eval_path
-    if config.mode.is_online and not config.reward.terms and list(config.data.sources) == ["demo"]:
+    if config.mode.is_online and not config.has_reward and list(config.data.sources) == ["demo"]:
         config.reward.terms["brevity"] = Term(function="trainers.rewards:brevity")
     check_config(config)
     return config

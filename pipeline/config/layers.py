@@ -20,6 +20,7 @@ from operator import getitem
 from typing import Any
 
 from conf.schema import Config, Source, Term
+from data.errors import UserError
 from pipeline.config.command import Command
 from pipeline.config.conversion import config_from_values, to_config
 from pipeline.config.keys import split_stage
@@ -64,6 +65,11 @@ def merge_stored_run(stored: Config, config: Config, reset: Collection[str] = ()
     The keys and sections in `reset` also come from `config`, with their defaults if they are not given.
     """
     given, groups = given_keys(config)
+    if stored.agent.starts_server and "agent.mcp" not in given:
+        raise UserError(
+            f"The run's tools come from the command {stored.agent.mcp!r}, and no program that a run's folder names "
+            "is started unasked. Set agent.mcp to it again."
+        )
     ours, merged = asdict(config), asdict(stored)
     for group in groups:  # the command decides which entries there are, but an entry keeps its other stored values
         stored_entries, entries = _get(merged, ENTRIES[group]), _get(ours, ENTRIES[group])

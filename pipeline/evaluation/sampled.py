@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 
 from torch import Tensor
@@ -19,11 +20,13 @@ from pipeline.evaluation.settings import SAMPLED_PROMPTS
 from pipeline.process.console import progress, say
 from pipeline.rollouts.files import read_samples, write_samples
 from pipeline.rollouts.grader import Grader
+from pipeline.rollouts.outcomes import agent_metrics
 from pipeline.rollouts.rollouts import HELD_OUT, Rollouts
 from pipeline.runs import migrate
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
+from pipeline.runs.stored import SAMPLES
 from pipeline.setup.data import held_out_view
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
@@ -42,8 +45,12 @@ def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: 
     takes_all = config.task == "eval" or migrate.samples_all_prompts(run.summary)
     limit = config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
     prompts = choose_prompts(data.held_out, limit)
-    sampled = SampleEvaluator(run, prompts, rollouts, grader) if prompts else ReferenceComparison(run, [])
-    if mode.loss_input == "episodes":
+    sampled = (
+        SampleEvaluator(run, prompts, rollouts, grader if grader.rewards.terms else None)
+        if prompts
+        else ReferenceComparison(run, [])
+    )
+    if mode.loss_input == "episodes" or run.agent:
         return [sampled]
     if mode.has_rounds and mode.loss_input == "targets":  # rounds that run SFT on their samples are measured on pairs
         mode = replace(mode, name=Mode.name, loss=None)
@@ -78,7 +85,7 @@ class SampleEvaluator(Evaluator):
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         run, count, tokenizer = self.run, self.run.config.sampling.eval_samples, reference.vocabulary.tokenizer
         stored = read_samples(run, _REFERENCE_FILE, self.prompts, count, tokenizer)
-        self.baseline = stored or self.rollouts.sample(reference, self.prompts, count, (HELD_OUT, 0))
+        self.baseline = stored or self._sample(reference, self.prompts, 0, 0)
         earlier = [episode.reward for episode in self.baseline]
         self._logged = self._score(self.baseline, _REFERENCE_FILE, 0)  # repeated on resume: the reward may be fixed
         if not self.grader:
@@ -97,8 +104,9 @@ class SampleEvaluator(Evaluator):
     def measure(self, models: Models, state: TrainState, metrics: Metrics) -> Metrics:
         episodes, log_ratios, logged = self.baseline, [0.0] * len(self.baseline), self._logged
         if not self.is_reference(state):
-            count, stream = self.run.config.sampling.eval_samples, (HELD_OUT, state.number + 1)
-            episodes = self.rollouts.sample(models.policy, self.rewrite_prompts(self.prompts, state), count, stream)
+            episodes = self._sample(
+                models.policy, self.rewrite_prompts(self.prompts, state), state.number + 1, state.step
+            )
             logged = self._score(episodes, completions_file(state), state.step)
             log_ratios = self._log_ratios(models, episodes)
         metrics = metrics | self._compare(episodes, log_ratios, state, models)  # this KL replaces KTO's estimate
@@ -111,13 +119,16 @@ class SampleEvaluator(Evaluator):
         verdicts = {name: grader.compare(judge, episodes, self.baseline) for name, judge in judges.items() if grader}
         field = "reward" if grader else "finished"
         rows = [
-            {"prompt": b.row.record.prompt, "reference": b.text, "policy": a.text}
+            {"prompt": a.prompt if a.trace else b.prompt, "reference": b.text, "policy": a.text}
             | {f"reference_{field}": getattr(b, field), f"policy_{field}": getattr(a, field), "log_ratio": log_ratio}
             | ({"verdicts": {name: results[at] for name, results in verdicts.items()}} if verdicts else {})
             | ({"extra": a.extra} if a.extra else {})
+            | ({"messages": a.trace.messages} if a.trace else {})
             for at, (a, b, log_ratio) in enumerate(zip(episodes, self.baseline, log_ratios, strict=True))
         ]
         run.write_lines(completions_file(state), rows)
+        if run.agent and run.config.task == "eval":
+            write_samples(run, SAMPLES, episodes)
         pairs = zip(episodes, self.baseline, strict=True)
         texts = [{"prompt": tokenizer.decode(b.prompt_ids), "reference": b.text, "policy": a.text} for a, b in pairs]
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
@@ -126,11 +137,18 @@ class SampleEvaluator(Evaluator):
         def measure(mask: list[bool]) -> Metrics:
             part, baseline = list(compress(episodes, mask)), list(compress(self.baseline, mask))
             metrics = (sample_metrics if grader else unrewarded_metrics)(part, baseline, [*compress(log_ratios, mask)])
+            metrics |= agent_metrics(part)
             for name, results in verdicts.items():
                 metrics |= prefixed(name, comparison_metrics(part, list(compress(results, mask))))
             return metrics
 
         return measure([True] * len(episodes)) | per_source([episode.row.source for episode in episodes], measure)
+
+    def _sample(self, model: LoadedModel, prompts: list[Prompt], number: int, step: int) -> list[Episode]:
+        config, grader, agent = self.run.config, self.grader, self.run.agent
+        release = agent.release if agent else None
+        grade = partial(grader.grade, step=step, counted=config.task == "eval") if grader else release
+        return self.rollouts.sample(model, prompts, config.sampling.eval_samples, (HELD_OUT, number), grade)
 
     def _score(self, episodes: list[Episode], file: str, step: int) -> Metrics:
         write_samples(self.run, file, episodes)  # so that they are kept if the reward fails
@@ -143,7 +161,7 @@ class SampleEvaluator(Evaluator):
 
     def _log_ratios(self, models: Models, episodes: list[Episode]) -> list[float]:
         """The policy's log-probabilities of its completions, minus the reference's on the unchanged prompts."""
-        plain = [a.for_prompt(b.row) for a, b in zip(episodes, self.baseline, strict=True)]
+        plain = [a if a.trace else a.for_prompt(b.row) for a, b in zip(episodes, self.baseline, strict=True)]
         ratios = (_log_probs(models.policy, episodes) - models.reference.use(lambda m: _log_probs(m, plain))).tolist()
         require_finite(ratios)
         return ratios

@@ -95,7 +95,8 @@ def with_run_settings(run: StoredRun, config: Config) -> Config:
         _inherit_reading(config, trained)
     if any(_is_python_argument(term.function) for term in merged.reward.terms.values()):
         merged.reward = config.reward
-    can_score = bool(merged.reward.terms) or not trained.mode.is_online
+    inherited.append("agent")
+    can_score = merged.has_reward or not trained.mode.is_online
     if merged.mode.name == trained.mode.name and can_score and not _is_python_argument(merged.mode.loss):
         inherited += ["mode", *(["reward", "sampling"] if trained.mode.is_online else [])]
         _inherit_derived(run, merged, config, own_rows="data" in inherited)

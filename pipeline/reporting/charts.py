@@ -1,6 +1,7 @@
-"""A report's charts, as Plotly's JSON. They hold only numbers and fixed labels, never a user's text."""
+"""A report's charts, as Plotly's JSON. Only their titles, which the page escapes, hold a user's text."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from itertools import product
 from statistics import fmean
@@ -47,6 +48,13 @@ _GRPO_CHARTS = {
     "Share of capped importance weights": ["cispo_clip_ratio"],
     "Gap to vLLM's log-probabilities": ["sampling/sampling_logp_difference/mean"],
 }
+_AGENT_CHARTS = {
+    "Turns in an episode": "turns",
+    "Tool calls in an episode": "tools/call_frequency",
+    "Share of tool calls that fail": "tools/failure_frequency",
+    "Share of malformed tool calls": "tools/malformed_frequency",
+}
+_TERM = re.compile("train/rewards/(.+)/mean|eval/reward/(.+)")
 _GRPO_HELD_OUT = {"reward": "reward", "completions/mean_length": "length"}  # the same quantity in an evaluation
 # In rounds that train on targets or labels, these held-out metrics are other quantities than in training.
 _INCOMPARABLE_IN_ROUNDS = {("targets", "loss"), ("labels", "kl")}
@@ -71,7 +79,25 @@ def charts(runs: Sequence[StoredRun]) -> list[Chart]:
                 traces += _traces(run, _metrics_to_plot(run, title, name), labels[at], colour(at))
             heading = title if group == names else f"{title}: {short[0]}"
             found.append(_chart(heading, "step", traces, legend=len(group) > 1, best=best))
+    at = 2  # after the charts of the reward
+    found[at:at] = [
+        _chart(
+            title, "step", [t for n, run in enumerate(runs) for t in _traces(run, names, jobs[n], colour(n))], best=best
+        )
+        for title, names in _episode_charts(runs).items()
+    ]
     return [chart for chart in found if chart["data"]]
+
+
+def _episode_charts(runs: Sequence[StoredRun]) -> dict[str, list[str]]:
+    """The metrics of each reward term, if there are several, and those of an agent's turns and tools."""
+    logged = dict.fromkeys(name for run in runs for line in run.lines for name in line)
+    terms = dict.fromkeys(found[1] or found[2] for name in logged if (found := _TERM.fullmatch(name)))
+    by_term = {f"Reward: {term}": [f"train/rewards/{term}/mean", f"eval/reward/{term}"] for term in terms}
+    of_agent = {
+        title: [f"{part}/{name}" for part in ("train", "round", "eval")] for title, name in _AGENT_CHARTS.items()
+    }
+    return (by_term if len(terms) > 1 else {}) | of_agent
 
 
 def _buckets(curve: Curve) -> list[Curve]:

@@ -14,6 +14,7 @@ from pipeline.reporting.charts import charts, colour
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
+from pipeline.reporting.transcripts import best_and_worst
 from pipeline.reporting.verdict import verdict
 from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
 
@@ -80,6 +81,7 @@ def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
             "held_out": results.held_out_table(run.summary),
             "data": results.data_table(run.summary),
             "completions": _completions(run),
+            "episodes": best_and_worst(run),
             "wrong": read_lines(run.folder / HELD_OUT),
             "settings": (run.folder / "config.yaml").read_text(encoding="utf-8"),
         }

@@ -4,12 +4,12 @@ import json
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import xxhash
 
-from data.episodes import Episode, ModelInput, Prompt, Turn
+from data.episodes import Episode, ModelInput, Prompt, Trace, Turn
 from data.locks import require_held
 from data.tokens.tokenizer import Tokenizer
 from pipeline.rollouts.rollouts import episode_of
@@ -20,6 +20,8 @@ from trainers.rewards.functions import as_json
 from trainers.rewards.reasoning import Reasoning
 
 log = logging.getLogger("preftune")
+
+_TRACE_FIELDS = [item.name for item in fields(Trace) if item.name != "holder"]
 
 
 class SampleLog:
@@ -74,9 +76,9 @@ def _lines(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
 
 
 def _line(episode: Episode) -> dict[str, Any]:
-    return {
+    line = {
         "index": episode.row.index,
-        "prompt": as_json(episode.row.record.prompt),
+        "prompt": as_json(episode.prompt),
         "reply": episode.text,
         "prompt_ids": episode.prompt_ids,
         "reply_ids": episode.completion_ids,
@@ -84,6 +86,10 @@ def _line(episode: Episode) -> dict[str, Any]:
         "reward": episode.reward,
         "terms": episode.terms,
     } | ({"extra": episode.extra} if episode.extra else {})
+    if not episode.trace:
+        return line
+    turns = [{"prompt_ids": t.input.ids, "reply_ids": t.ids, "finish_reason": t.finish_reason} for t in episode.turns]
+    return line | {"turns": turns} | as_json({name: getattr(episode.trace, name) for name in _TRACE_FIELDS})
 
 
 def _checksum(at: int, line: dict[str, Any]) -> str:
@@ -98,7 +104,11 @@ def _episode(at: int, line: Any, row: Prompt, tokenizer: Tokenizer) -> Episode:
     else:
         text = Reasoning().decode(turn, tokenizer, after_input=isinstance(row.record.prompt, str))
         is_intact = migrate.is_intact_sample(line, text)
-    if not is_intact or (line["index"], line["prompt_ids"]) != (row.index, row.ids):
+    if not is_intact or line["index"] != row.index or (line["prompt_ids"] != row.ids and "turns" not in line):
         raise ValueError(f"line {at + 1} is not the sample that was written")
-    episode = episode_of(row, turn, tokenizer)
+    if "turns" in line:
+        turns = [Turn(ModelInput(t["prompt_ids"]), t["reply_ids"], [], t["finish_reason"]) for t in line["turns"]]
+        episode = Episode(row, turns, line["reply"], trace=Trace(**{name: line[name] for name in _TRACE_FIELDS}))
+    else:
+        episode = episode_of(row, turn, tokenizer)
     return replace(episode, reward=line["reward"], terms=line["terms"], extra=line.get("extra", {}))

@@ -9,6 +9,7 @@ from accelerate.utils import set_seed
 
 from data.corpus.rendering import Rendering
 from data.episodes import Episode, Prompt
+from data.errors import UserError
 from pipeline.process.abandoning import call_on_all_ranks
 from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.run import Run
@@ -29,7 +30,15 @@ class Grader:
         config, device = run.config, run.ranks.device
         dtype, trust = compute_precision(config, device), config.model.trust_remote_code
         self.run, plain_base = run, rewards_on_plain_base(run.summary)
-        self.rewards = Rewards(config.reward, rendering, device, dtype, trust, config.cache_folder, plain_base)
+        agent, self._logged = run.agent, dict[str, list[float]]()
+        of_agent = (agent.reward_names, agent.environment_of if agent.environments else None) if agent else ()
+        self.rewards = Rewards(
+            config.reward, rendering, device, dtype, trust, config.cache_folder, plain_base, *of_agent
+        )
+        if not self.rewards.terms and config.mode.is_online:
+            raise UserError(
+                f"mode={config.mode.name} needs a reward. Give the environment a method `get_reward`, or set reward=..."
+            )
         judges = self.rewards.judges
         for name, judge in judges.items():  # a judge that has moved keeps its cached verdicts
             server, earlier = judge.server, (run.last_attempt.judges or {}).get(name, [])
@@ -55,34 +64,50 @@ class Grader:
     def score(
         self, episodes: Sequence[Episode], step: int, *, rows: Sequence[Prompt] = (), counted: bool = True
     ) -> Metrics:
-        """Fill in the episodes' rewards, and return the means of what the reward functions logged.
+        """`grade` the episodes, and return the means of what the reward functions have logged since the last call."""
+        self.grade(episodes, step, rows=rows, counted=counted)
+        logged, self._logged = self._logged, {}
+        return {name: fmean(values) for name, values in logged.items() if values}
+
+    def grade(
+        self, episodes: Sequence[Episode], step: int, *, rows: Sequence[Prompt] = (), counted: bool = True
+    ) -> None:
+        """Fill in the episodes' rewards. An episode that has given up its environment keeps the reward that it has.
 
         A row's episodes go to the same rank. The rewards are shown `rows` in place of those with the same index.
         If `counted`, the summary counts the episodes that each term scored and skipped.
         """
+        agent, given = self.run.agent, episodes
+        if agent:
+            episodes = [
+                e for e in episodes if e.trace and not e.trace.failure and (e.trace.holder or not agent.environments)
+            ]
         ranks, shown = self.run.ranks, {row.index: row for row in (*(episode.row for episode in episodes), *rows)}
-        owner = {index: at % ranks.size for at, index in enumerate(shown)}
-        mine = [replace(e, row=shown[e.row.index]) for e in episodes if owner[e.row.index] == ranks.rank]
+        by_row = {index: at % ranks.size for at, index in enumerate(shown)}
+        owners = [e.trace.holder[0] if e.trace and e.trace.holder else by_row[e.row.index] for e in episodes]
+        mine = [
+            replace(e, row=shown[e.row.index]) for e, owner in zip(episodes, owners, strict=True) if owner == ranks.rank
+        ]
         # A reward that uses random numbers gets the same ones after a restart.
         set_seed(hash((self.run.config.seed, *(token for e in mine for token in e.completion_ids))) % 2**32)
         by_rank = self._from_every_rank(lambda: self.rewards(mine, step, ranks.main))
         in_order = [iter(grades) for grades, _ in by_rank]
-        grades = [next(in_order[owner[episode.row.index]]) for episode in episodes]
+        grades = [next(in_order[owner]) for owner in owners]
         for episode, grade in zip(episodes, grades, strict=True):
             episode.reward, episode.terms, episode.extra = grade.reward, grade.terms, grade.extra
+        if agent:
+            agent.release(given)
         if counted and grades:
             self._count(grades)
-        logged: dict[str, list[float]] = {}
         for name, values in (item for _, metrics in by_rank for item in metrics.items()):
-            logged.setdefault(name, []).extend(value for value in values if abs(value) < 1e300)  # their sum is finite
-        return {name: fmean(values) for name, values in logged.items() if values}
+            self._logged.setdefault(name, []).extend(v for v in values if abs(v) < 1e300)  # their sum is finite
 
     def compare(
         self, judge: Judge, ours: Sequence[Episode], theirs: Sequence[Episode]
     ) -> list[tuple[float, float] | None]:
         """The judge's result for each of our completions against theirs, in both orders."""
         ranks = self.run.ranks
-        pairs = [(b.row.record.prompt, a.text, b.text) for a, b in zip(ours, theirs, strict=True)]
+        pairs = [(b.prompt, a.text, b.text) for a, b in zip(ours, theirs, strict=True)]
         by_rank = self._from_every_rank(lambda: judge.compare(pairs[ranks.rank :: ranks.size]))
         return [by_rank[at % ranks.size][at // ranks.size] for at in range(len(pairs))]
 

@@ -115,7 +115,7 @@ def _has_result(folder: Path) -> bool:
 
 def _result_files(folder: Path, config: Config) -> list[str]:
     """The folder's files that a run wrote. A samples.jsonl or a best/ is the user's, unless a run would write it."""
-    has_samples = config.mode.samples_each_step or Mode(stored.summary_or_blank(folder).mode).samples_each_step
+    has_samples = config.writes_samples or Mode(stored.summary_or_blank(folder).mode).samples_each_step
     names = [*_RESULTS, *([stored.SAMPLES] if has_samples else []), *([stored.BEST] if config.train.keeps_best else [])]
     return [name for name in names if (folder / name).exists()]
 

@@ -36,6 +36,8 @@ def local_inputs(config: Config) -> dict[str, LocalInput]:
 def code_digests(config: Config) -> dict[str, str]:
     """A digest of each imported function of the user's, by the key that names it."""
     names = {"mode.loss": config.mode.loss, "mode.algorithm": config.mode.algorithm}
+    names |= {"agent.environment": config.agent.environment, "agent.function": config.agent.function}
+    names |= {f"agent.tools[{at}]": name for at, name in enumerate(config.agent.tools or ())}
     names |= {f"reward.terms.{name}.function": term.function for name, term in config.reward.terms.items()}
     return {key: digest for key, name in names.items() if name and (digest := code_digest(name))}
 

@@ -29,6 +29,10 @@ _GROUP_METRICS = (
     *(f"sampling/sampling_logp_difference/{kind}" for kind in ("mean", "max")),
     *(f"sampling/importance_sampling_ratio/{kind}" for kind in ("min", "mean", "max")),
 )
+_AGENT_METRICS = (
+    *("turns", "tools/call_frequency", "tools/failure_frequency", "tools/malformed_frequency"),
+    *("episodes/failed", "episodes/timed_out", "episodes/too_long", "episodes/out_of_turns"),
+)
 
 
 def builtin_metrics(config: Config) -> list[str]:
@@ -42,8 +46,11 @@ def builtin_metrics(config: Config) -> list[str]:
         held_out = [*_PAIR_METRICS] if mode.is_online and mode.loss_input == "targets" else [*train]
     if mode.is_online:
         held_out += [*_SAMPLE_METRICS, *(f"{kind}/{term}" for term in terms for kind in ("reward", "unscored"))]
+    for_agents = _AGENT_METRICS if config.agent else ()
+    held_out += for_agents
     held_out += [f"{source}/{name}" for source in sources for name in held_out if len(sources) > 1]
-    rounds = ["round", "reward", "examples"] if mode.has_rounds else []
+    rounds = ["round", "reward", "examples", *for_agents] if mode.has_rounds else []
+    train += for_agents if mode.samples_each_step else ()
     parts = {"eval": held_out, "train": [*train, *_STEP_METRICS], "round": rounds}
     return list(dict.fromkeys(f"{part}/{name}" for part, names in parts.items() for name in names))
 
@@ -57,7 +64,7 @@ def require_possible_metric(config: Config) -> None:
         return  # a callback may log it at any step, but after the best model has been chosen
     functions = [term.function for term in config.reward.terms.values() if term.function]
     parts = ["eval/", "train/"] if config.mode.has_custom_loss or config.mode.algorithm else []
-    if any(not function.startswith("trainers.rewards") for function in functions):
+    if config.agent.reads_rows or any(not function.startswith("trainers.rewards") for function in functions):
         parts += ["eval/", "train/" if config.mode.samples_each_step else "round/"]
     if not name.startswith(tuple(parts)):
         raise unknown_metric(name, known)
@@ -95,7 +102,7 @@ def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, .
     keys, names = {split_stage(key)[1] for key in swept}, ["loss"]
     if len(config.reward.terms) == 1 and not keys.isdisjoint(("reward.length_penalty", "reward.unfinished_penalty")):
         return tuple(f"{part}/reward/{name}" for part in ("eval", "train") for name in config.reward.terms)
-    if config.reward.terms:
+    if config.has_reward:
         return ("eval/reward", "train/reward", "round/reward")
     if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # some jobs may be SFT
         names = ["rewards/accuracies", "logps/chosen"]

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from pipeline.runs.metrics import MetricsFile
 from pipeline.runs.state import TrainState
 from pipeline.runs.summary import DEFAULTS_VERSION, Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
+from trainers.agents.driver import Driver
 from trainers.distributed.ranks import Ranks
 from trainers.losses.custom import forget_user_code
 from trainers.training.checkpoints import Checkpoint, Checkpoints, FindMissing
@@ -97,6 +98,15 @@ class Run:
     def today(self) -> date:
         """The day on which the run began."""
         return date.fromisoformat(str(self.summary.date))
+
+    @cached_property
+    def agent(self) -> Driver | None:
+        """What runs the episodes, if the run has tools, an environment or an agent."""
+        if not self.config.agent:
+            return None
+        driver = Driver(self.config.agent, self.ranks.rank)
+        self.on_exit.callback(driver.close)
+        return driver
 
     @property
     def how_to_resume(self) -> str:

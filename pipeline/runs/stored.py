@@ -25,7 +25,7 @@ from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_s
 BEST, BEST_CHECKPOINT, FINAL = "best", "best-checkpoint", "final"
 SERVER_LOG = "vllm.log"
 HELD_OUT = "held_out.jsonl"
-SAMPLES = "samples.jsonl"  # of mode=grpo
+SAMPLES = "samples.jsonl"  # of mode=grpo, and of an agent's evaluation
 STAGES, STAGES_VERSION = "stages.json", 1
 LOCK = ".lock"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError, OmegaConfBaseException)

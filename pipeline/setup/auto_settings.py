@@ -6,11 +6,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from conf.schema import Config, Data
+from conf.schema import Config, Data, Source
 from data.corpus.corpus import Corpus
 from data.corpus.held_out import held_out_fraction
 from data.errors import UserError
 from data.examples import Example
+from data.layouts.tasks import TASK_LAYOUT
+from data.reading.sources import BUNDLED
 from data.tokens.tokenizer import Tokenizer
 from pipeline.config import rules
 from pipeline.config.checks import length_problems
@@ -25,6 +27,7 @@ from trainers.models.structure import has_experts, width_of
 from trainers.models.vocabulary import Vocabulary
 
 _MIN_LENGTH = 1024  # that a run chooses, unless its model's context is shorter
+_AGENT_LENGTH = 16384  # the same for an agent, if memory allows, since its tools' results are unknown
 _VARIETY_SAMPLE = 64  # the examples whose completions measure how repetitive the data are
 
 
@@ -53,7 +56,9 @@ def choose_for_model(run: Run) -> None:
     """Choose the keys that depend on the loss and the model."""
     config, tokenizer = run.config, None
     _choose(run, rules.for_loss(config.mode) if config.task != "inspect" else {})
-    samples = config.mode.is_online or bool(config.reward.terms)
+    samples = config.mode.is_online or bool(config.reward.terms or config.agent)
+    if config.agent.reads_rows:
+        _read_rows_as_tasks(config)
     if config.task == "plan" or (samples and "sampling.max_new_tokens" in config.auto):
         try:
             tokenizer = policy_files(config).tokenizer()
@@ -65,6 +70,14 @@ def choose_for_model(run: Run) -> None:
         choose_max_new_tokens(run, tokenizer)
     if problems := list(length_problems(config)):
         raise UserError("\n".join(problems))
+
+
+def _read_rows_as_tasks(config: Config) -> None:
+    """The user's code may write the prompts, so rows need none, and an environment needs no rows."""
+    if config.agent.environment and list(config.data.sources) == ["demo"] and "data" not in config.overridden:
+        config.data.sources = {"tasks": Source(f"{BUNDLED}tasks")}
+    for source in config.data.sources.values():
+        source.layout = source.layout or TASK_LAYOUT
 
 
 def choose_max_new_tokens(run: Run, tokenizer: Tokenizer) -> None:
@@ -103,6 +116,7 @@ def shorten_to_data(run: Run, corpora: Sequence[Corpus]) -> bool:
     if "data.max_length" not in (run.summary.chosen or {}) or any(any(part.column("truncated")) for part in filled):
         return False
     longest = max((_longest(config, corpus) for corpus in filled), default=0)
+    longest = max(longest, _AGENT_LENGTH) if config.agent else longest
     enough = [length for length in _shorter_lengths(config) if length >= longest]
     if not enough or 2 * longest > config.data.max_length:  # the parts of a split document are that long
         return False
@@ -123,14 +137,15 @@ def _shorter_lengths(config: Config) -> list[int]:
 
 
 def _sampled_tokens(config: Config) -> int:
-    samples = config.mode.is_online or config.reward.terms or "sampling.max_new_tokens" not in config.auto
+    samples = config.mode.is_online or config.has_reward or "sampling.max_new_tokens" not in config.auto
     return config.sampling.max_new_tokens if samples else 0
 
 
 def _longest(config: Config, corpus: Corpus) -> int:
     """The most tokens in a prompt and one completion, sampled or given."""
     lengths = lengths_of(corpus.table)
-    return int((lengths.prompts + np.maximum(lengths.longest, _sampled_tokens(config))).max())
+    sampled = config.episode_tokens if config.agent else _sampled_tokens(config)
+    return int((lengths.prompts + np.maximum(lengths.longest, sampled)).max())
 
 
 def _longest_that_fits(config: Config, make_workload: WorkloadBuilder, shorter: list[int]) -> int | None:

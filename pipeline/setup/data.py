@@ -9,7 +9,7 @@ from data.corpus.prepare import ExampleSpec, without_warnings
 from data.corpus.rendering import Rendering
 from data.corpus.trials import TrialAdvisor
 from data.errors import UserError
-from data.tokens.chat import extend_template
+from data.tokens.chat import allow_tools, extend_template
 from data.tokens.extensions import Extension
 from pipeline.process.console import activity, say
 from pipeline.runs import migrate
@@ -39,6 +39,7 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     config = run.config
     vocabulary = vocabulary or load_vocabulary(config)
     rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
+    spec = replace(spec, tools=run.agent.listed) if run.agent else spec
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and spec.view == "labels")
     choose_held_out(run, spec.view)
@@ -59,6 +60,8 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     run.raise_if_finished()
     if parent := run.parent:  # the model has learned that run's extensions of the template
         extend_template(vocabulary.tokenizer, Extension.of(parent.summary.added_template))
+    if run.agent:
+        allow_tools(vocabulary.tokenizer)
     template = vocabulary.tokenizer.chat_template
     run.summary.added_template = template if config.data.template or template != own_template else None
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
@@ -101,7 +104,8 @@ def _load_splits(
     """The training and the held-out examples."""
     spec = replace(spec, all_rows=config.task == "eval" and not config.data.eval_fraction)
     given = (rendering.settings, rendering.tokenizer, spec, config.seed, config.cache_folder)
-    reads, trial = config.reward.may_read, _trial_advisor(config) if training else None
+    reads = (lambda column: True) if config.agent.reads_rows else config.reward.may_read
+    trial = _trial_advisor(config) if training else None
     return load_corpora(
         *given, rendering.stops, rendering.today, training=training, trial=trial, reward_reads=reads, pinned=digests
     )

@@ -66,7 +66,8 @@ class DataProfile:
         if not mode.samples_each_step:
             batch_size, sampled = min(batch_size, round_examples(config, len(prompts))), min(mode.prompts, len(prompts))
             per_example = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
-        lengths = Lengths.of_groups(prompts, config.sampling.max_new_tokens, per_example)
+        lengths = Lengths.of_groups(prompts, config.episode_tokens, per_example)
+        lengths = lengths.cut(config.data) if config.agent else lengths
         tokens = round(steps * batch_size * lengths.tokens().mean())
         return cls(vocabulary, lengths, steps, tokens, [SamplingBatch(sampled, mode.samples, int(prompts.max()))])
 

@@ -7,29 +7,33 @@ import io
 import logging
 import os
 import re
-import signal
+import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from copy import copy
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
+from datetime import date
+from functools import partial
 
-from conf.schema import Config, Lora, Mode, Model, Sampling
+from conf.schema import FALLBACK_TEMPLATE, Agent, Config, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
 from data.storage import user_path
 from data.tokens.chat import install_template
-from data.tokens.conversation import ChatPrompt, Conversation
+from data.tokens.conversation import Conversation
+from data.tokens.dialogue import DialogueFormat
 from data.tokens.drafts import TEMPLATE, TEXT
+from pipeline.config.overrides import as_override
 from pipeline.config.rules import max_new_tokens
 from pipeline.evaluation.prompt_style import choose_style
-from pipeline.process.console import activity, messages_to_stderr, printable, say
-from pipeline.process.launch import Interrupted
+from pipeline.process.console import activity, messages_to_stderr, say
+from pipeline.runs.ref import run_that_saved
 from pipeline.runs.stored import StoredRun, is_run, stage_folders
 from pipeline.setup.named_runs import resolve_run_paths
+from pipeline.tasks.chat_models import AgentChatModel, ChatModel, until_ctrl_c
+from trainers.agents.driver import Driver
 from trainers.distributed.ranks import Ranks
 from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, run_context
 from trainers.models.vocabulary import load_vocabulary
-from trainers.sampling.engine import SamplingEngine
 from trainers.sampling.generation import model_sampling_defaults
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.loaded import LoadedModel
@@ -49,10 +53,13 @@ _HELP = (
 def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
-    with activity("Loading the model"):
-        chat_models = _load(_settings(config), ranks)
     try:
-        _chat_loop(chat_models, config.seed, interactive=sys.stdin.isatty())
+        with ExitStack() as stack:
+            with activity("Loading the model"):
+                config = _settings(config)
+                driver = stack.enter_context(closing(Driver(config.agent))) if config.agent else None
+                chat_models = _load(config, ranks, driver)
+            _chat_loop(chat_models, config.seed, interactive=sys.stdin.isatty())
     except BrokenPipeError:  # the reader has closed the pipe, and the flush at exit must not fail too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -95,67 +102,16 @@ def _files(config: Config) -> dict[str, ModelFiles]:
     return {"policy": policy_files(config), "reference": reference_files(config)}
 
 
-@dataclass
-class _ChatModel:
-    label: str
-    model: LoadedModel
-    conversation: Conversation
-    sampling: Sampling
-    repetition_penalty: float
-    cache: PromptCache | None
-
-    def ask(self, question: str) -> ChatPrompt:
-        """The prompt for a question. If the history is too long, the older half of the turns that fit is dropped too.
-
-        Dropping turns invalidates the prompt cache, so dropping just enough would cost a full prefill in every turn.
-        """
-        prompt, turns = self.conversation.ask(question), self.conversation.turns
-        if len(prompt.earlier) == len(turns):
-            return prompt
-        shorter = copy(self.conversation)
-        shorter.turns = prompt.earlier[len(prompt.earlier) // 4 * 2 :]
-        return shorter.ask(question)
-
-    def reply(self, prompt: ChatPrompt, seed: list[int], *, interactive: bool) -> None:
-        """Write the reply as it is sampled, and add it to the history. At a terminal, Ctrl-C stops the reply."""
-        limit, conversation, stops = self.sampling.max_new_tokens, self.conversation, self.model.stop_ids()
-        self._warn_of_truncation(prompt)
-        room = min(limit, conversation.context - len(prompt.ids))
-        settings = replace(self.sampling, max_new_tokens=room)
-        sampler = SamplingEngine(self.model.scorer, settings, stops, len(conversation.tokenizer))
-        ids: list[int] = []
-        shown, finished = "", False
-
-        def show(token: int) -> None:
-            nonlocal shown, finished
-            finished = token in stops
-            if not finished:
-                ids.append(token)
-                whole = conversation.text(prompt, ids).rstrip("\ufffd")  # a character's last bytes may follow
-                new, shown = whole[len(shown) :], max(shown, whole, key=len)
-                _write(new)
-
-        ending = f"truncated at sampling.max_new_tokens={room}" if room == limit else "truncated at the context's end"
-        _write(f"{self.label}: " if self.label else "")
-        with _until_ctrl_c(interactive) as stopped:
-            sampler.stream(prompt.ids, seed, show, self.cache, self.repetition_penalty)
-        text = conversation.text(prompt, ids)
-        _write(text[len(shown) :] + "\n")
-        if not finished:
-            say(f"[{'stopped' if stopped else ending}]", "dim")
-        conversation.add(prompt, text, finished=finished)
-
-    def _warn_of_truncation(self, prompt: ChatPrompt) -> None:
-        who, room = f"the {self.label or 'model'}", f"A prompt has room for {self.conversation.room:,} tokens"
-        if lost := (len(self.conversation.turns) - len(prompt.earlier)) // 2:
-            say(f"[{room}, so {who} no longer sees the oldest {lost} of its exchanges.]", "yellow")
-        if prompt.is_cut:
-            say(f"[{room}, so {who} sees only the end of this question.]", "yellow")
-
-
-def _load(config: Config, ranks: Ranks) -> list[_ChatModel]:
+def _load(config: Config, ranks: Ranks, driver: Driver | None) -> list[ChatModel]:
     vocabulary, data = load_vocabulary(config), config.data
     tokenizer = vocabulary.tokenizer
+    if driver:
+        data = replace(
+            data, chat=True, template=data.template or (None if tokenizer.chat_template else FALLBACK_TEMPLATE)
+        )
+        config = replace(config, data=data)
+    elif (run := run_that_saved(config.model.path)) and run.config.agent:
+        _suggest_agent(run.config.agent)
     style = choose_style(config, tokenizer)
     if style.form == TEXT:
         say("Plain text has no turns, so each question stands alone.")
@@ -174,12 +130,23 @@ def _load(config: Config, ranks: Ranks) -> list[_ChatModel]:
     reserve = min(sampling.max_new_tokens, data.max_length // 2)
     sides = {label: Conversation(tokenizer, data, style, reserve, vocabulary.stops) for label in _files(config)}
     # Loading plans for scoring at this length, which a chat never does.
-    config = replace(config, data=replace(data, max_length=min(data.max_length, _SCORING_LENGTH)))
-    models = {label: LoadedModel(config, files, vocabulary, ranks) for label, files in _files(config).items()}
+    loading = replace(config, data=replace(data, max_length=min(data.max_length, _SCORING_LENGTH)))
+    make: Callable[..., ChatModel] = ChatModel
+    if driver:
+        form = DialogueFormat(tokenizer, style.applied_to(data), vocabulary.stops, date.today())
+        make = partial(AgentChatModel, driver=driver, form=form, config=replace(config, sampling=sampling))
+    models = {label: LoadedModel(loading, files, vocabulary, ranks) for label, files in _files(config).items()}
     return [
-        _ChatModel(label, model, sides[label], sampling, penalty, PromptCache.of(model.scorer))
+        make(label, model, sides[label], sampling, penalty, PromptCache.of(model.scorer))
         for label, model in models.items()
     ]
+
+
+def _suggest_agent(trained: Agent) -> None:
+    """A tool may act on the world, so a chat takes none from a run."""
+    keys = {name: value for name in ("tools", "environment", "mcp", "function") if (value := getattr(trained, name))}
+    given = shlex.join(as_override(f"agent.{name}", value).lstrip("+") for name, value in keys.items())
+    say(f"The model was trained as an agent. To let it use its tools here, add: {given}")
 
 
 def _show_sampling(sampling: Sampling, penalty: float) -> None:
@@ -189,7 +156,7 @@ def _show_sampling(sampling: Sampling, penalty: float) -> None:
     say(f"Sampling with {shown}{f' and a repetition penalty of {penalty:g}' if penalty != 1 else ''}.", "dim")
 
 
-def _chat_loop(chat_models: list[_ChatModel], seed: int, *, interactive: bool) -> None:
+def _chat_loop(chat_models: list[ChatModel], seed: int, *, interactive: bool) -> None:
     if interactive:
         say(_HELP, "dim")
     number = 0
@@ -243,7 +210,7 @@ def _lines(interactive: bool) -> Iterator[str]:
     pending = ""
     while True:
         line = None
-        with suppress(EOFError), _until_ctrl_c(interactive):
+        with suppress(EOFError), until_ctrl_c(interactive):
             line = input(("... " if pending else "\n> ") if prompts else "").removeprefix("\ufeff").removesuffix("\r")
         if line is None:
             break
@@ -257,19 +224,3 @@ def _lines(interactive: bool) -> Iterator[str]:
         say("")
     elif pending.strip():
         yield pending
-
-
-@contextmanager
-def _until_ctrl_c(interactive: bool) -> Iterator[list[int]]:
-    """At a terminal, Ctrl-C ends only the block, and is recorded in the yielded list. Otherwise it ends the job."""
-    pressed: list[int] = []
-    try:
-        yield pressed
-    except Interrupted as stop:
-        if not interactive or stop.exit_code != 128 + signal.SIGINT:
-            raise
-        pressed.append(signal.SIGINT)
-
-
-def _write(text: str) -> None:
-    print(printable(text), end="", flush=True)

@@ -49,8 +49,8 @@ def inherit_run_settings(run: Run) -> None:
 
 
 def evaluate(run: Run) -> None:
-    config, grader = run.config, None
-    if config.reward.terms:
+    config = run.config
+    if config.reward.terms or config.agent:
         data, rollouts, grader = prepare_rollouts(run)
         grader.pin()
         evaluators = evaluators_with_reward(run, data, rollouts, grader)
@@ -74,7 +74,7 @@ def evaluate(run: Run) -> None:
         metrics = evaluator.measure(models, TrainState(), metrics)
     run.log(0, prefixed("eval", metrics))
     run.summary.steps, run.summary.eval = 0, metrics
-    if sampled and not grader:
+    if sampled and not sampled.grader:
         say(f"The completions of {len(sampled.prompts):,} prompts are in {run.folder / completions_file(TrainState())}")
         if metrics["finished"] < 0.5:
             run.warn(

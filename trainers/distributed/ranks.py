@@ -60,6 +60,11 @@ class Ranks:
             dist.all_gather_object(items, item)
         return items
 
+    def interleaved(self, own: list[T]) -> list[T]:
+        """The whole list of which each rank has the items [rank::size], on every rank."""
+        by_rank = self.gather(own)
+        return [by_rank[at % self.size][at // self.size] for at in range(sum(map(len, by_rank)))]
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the other ranks wait. Every rank gets its result or raises its UserError."""
         outcome: list[Any] = [None]

@@ -17,6 +17,7 @@ from trainers.memory.estimate import (
 from trainers.runtime.memory import is_low_memory
 
 CPU_TOKENS = (768, 384, 192)  # matrix products are hardly faster with more
+_CPU_AGENT_TOKENS = (3072, 1536, *CPU_TOKENS)  # each part of a divided group computes the list of tools again
 GPU_TOKENS = (8192, 4096, 2048, 1024)
 _LAST_RESORT = (512, 256, 128)  # so few tokens leave a GPU idle, which costs more than checkpointing does
 _SPARE = 0.1  # of the memory, for the estimate's error
@@ -100,7 +101,8 @@ def checkpointings(config: Config, device: str) -> list[Checkpointing]:
 
 def memory_settings(config: Config, device: str) -> Iterator[MemorySetting]:
     """The memory settings that the config allows, the fastest first."""
-    given, usual = config.train.micro_tokens, CPU_TOKENS if device == "cpu" else GPU_TOKENS
+    given, on_cpu = config.train.micro_tokens, _CPU_AGENT_TOKENS if config.agent else CPU_TOKENS
+    usual = on_cpu if device == "cpu" else GPU_TOKENS
     allowed = checkpointings(config, device)
     yield from (
         MemorySetting(tokens, checkpointing) for checkpointing in allowed for tokens in ([given] if given else usual)

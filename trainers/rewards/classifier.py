@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -126,7 +127,9 @@ class Classifier:
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         model = self._model
         is_causal = is_reward_model(model)
-        rows = [self._inputs.encode(episode.row.record, episode.text, is_causal=is_causal) for episode in episodes]
+        rows = [
+            self._inputs.encode(replace(e.row.record, prompt=e.prompt), e.text, is_causal=is_causal) for e in episodes
+        ]
         if not self._warned and (count := sum(row.is_truncated for row in rows)):
             limit = f"the {self._inputs.context} tokens that {self.files.path} reads"
             log.warning(f"{count:,} samples are truncated to {limit}, and later ones may be too.")

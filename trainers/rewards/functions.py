@@ -8,7 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from data.episodes import Episode
+from data.episodes import Episode, Trace
 from data.errors import UserError, excerpt
 from data.layouts.turns import turn
 from data.records import Content
@@ -38,7 +38,13 @@ class Hooks:
 
     def __init__(self) -> None:
         self.columns: list[str] = []  # every column that any row of the run has
+        self.environment_of: Callable[[Trace | None], Any] | None = None  # if the run has an environment
         self.begin(TrainerState())
+
+    @property
+    def keywords(self) -> tuple[str, ...]:
+        """The arguments that a function gets by TRL's names."""
+        return (*_TRL_KEYWORDS, "environments") if self.environment_of else _TRL_KEYWORDS
 
     def begin(self, state: TrainerState) -> None:
         self.trainer_state = state
@@ -75,7 +81,7 @@ class FunctionTerm:
         self.has_var_keyword = inspect.Parameter.VAR_KEYWORD in kinds
         self.named = {p.name: p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.positional = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-        by_name = self.named.keys() & {"replies", "completions"} or set(self.positional[:2]) & set(_TRL_KEYWORDS[1:])
+        by_name = self.named.keys() & {"replies", "completions"} or set(self.positional[:2]) & set(hooks.keywords[1:])
         takes_two = len(self.positional) > 1 or (inspect.Parameter.VAR_POSITIONAL in kinds and not self.has_var_keyword)
         self.by_position = takes_two and not by_name
 
@@ -88,7 +94,7 @@ class FunctionTerm:
                     "Name the parameter for the completions' texts `replies`; the others then get what they name."
                 )
         for name, source in self._sources(columns).items():
-            if source == name and name not in (*columns, "replies", *_TRL_KEYWORDS):
+            if source == name and name not in (*columns, "replies", *self.hooks.keywords):
                 raise UserError(
                     f"it takes {name!r}, and the data has no {name!r}, only {excerpt(list(columns), 200)}. "
                     "Add that column, give the parameter a default, or name it `prompts`, `replies` or `completions`."
@@ -101,7 +107,7 @@ class FunctionTerm:
         if self.has_var_keyword:
             keywords = {name: _column(name, episodes) for name in columns}
             if not self.by_position and "replies" not in self.named:
-                keywords |= {name: self._value(name, episodes) for name in _TRL_KEYWORDS}
+                keywords |= {name: self._value(name, episodes) for name in self.hooks.keywords}
             arguments = keywords | arguments
         if self.by_position:
             others = {name: value for name, value in arguments.items() if name not in self.positional[:2]}
@@ -113,7 +119,7 @@ class FunctionTerm:
 
     def _sources(self, columns: Sequence[str]) -> dict[str, str]:
         """For each parameter that gets a value, the keyword or the column that provides the value."""
-        known = {*columns, "replies", *_TRL_KEYWORDS}
+        known = {*columns, "replies", *self.hooks.keywords}
         sources = {name: name for name, p in self.named.items() if name in known or p.default is p.empty}
         if self.by_position:
             return sources | dict(zip(self.positional, ("prompts", "replies"), strict=False))
@@ -124,16 +130,22 @@ class FunctionTerm:
     def _value(self, name: str, episodes: Sequence[Episode]) -> Any:
         match name:
             case "prompts":
-                return [deepcopy(episode.row.record.prompt) for episode in episodes]
+                return [deepcopy(episode.prompt) for episode in episodes]
             case "replies":
                 return [episode.text for episode in episodes]
             case "completions":
-                return [
-                    e.text if isinstance(e.row.record.prompt, str) else [turn("assistant", e.text)] for e in episodes
-                ]
+                return list(map(_completion, episodes))
+            case "environments" if self.hooks.environment_of:
+                return [self.hooks.environment_of(episode.trace) for episode in episodes]
             case "completion_ids":
                 return [list(episode.completion_ids) for episode in episodes]
         return getattr(self.hooks, name) if name in _RUN_KEYWORDS else _column(name, episodes)
+
+
+def _completion(episode: Episode) -> Content:
+    if trace := episode.trace:
+        return deepcopy(trace.messages[trace.start :])
+    return episode.text if isinstance(episode.prompt, str) else [turn("assistant", episode.text)]
 
 
 def _column(name: str, episodes: Sequence[Episode]) -> list[Any]:

@@ -66,7 +66,7 @@ class Judge:
         wait_for(self.server.check(self._trial))
 
     async def __call__(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        cases = [as_case(episode.row.record.prompt, reply=episode.text) for episode in episodes]
+        cases = [as_case(episode.context, reply=episode.text) for episode in episodes]
         return await self.server.verdicts([Question(self._grading, case, read_score) for case in cases], self._trial)
 
     def compare(self, pairs: Sequence[tuple[Content, str, str]]) -> list[tuple[float, float] | None]:

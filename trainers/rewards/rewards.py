@@ -3,8 +3,9 @@
 import inspect
 import math
 import traceback
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
-from data.episodes import Episode
+from data.episodes import Episode, Trace
 from data.errors import Drop, Halted, UserError, excerpt, first_line
 from trainers.models.files import ModelFiles
 from trainers.rewards.answers import KnownAnswer
@@ -32,7 +33,10 @@ _MAX_REWARD = 1e15  # for a weighted term. Above this, the square of a gradient 
 
 
 class Rewards:
-    """Scores episodes. The constructor validates the terms, without loading weights or contacting a server."""
+    """Scores episodes. The constructor validates the terms, without loading weights or contacting a server.
+
+    `own_terms` are those that an agent's episodes bring with them. `environment_of` gives an episode's environment.
+    """
 
     def __init__(
         self,
@@ -43,6 +47,8 @@ class Rewards:
         trust_remote_code: bool,
         cache: Path,
         plain_base: bool = False,
+        own_terms: Sequence[str] = (),
+        environment_of: Callable[[Trace | None], Any] | None = None,
     ) -> None:
         def make_term(name: str, term: Term) -> RewardTerm:
             if term.path:
@@ -56,7 +62,12 @@ class Rewards:
             return KnownAnswer(str(term.column), is_equal, reasoning_of(rendering.tokenizer))
 
         self.config, self._hooks = config, Hooks()
+        self._hooks.environment_of = environment_of
+        if taken := config.terms.keys() & set(own_terms):
+            raise UserError(f"The agent gives a reward named {min(taken)}, and so does reward.terms. Rename that term.")
         self.terms = {name: make_term(name, term) for name, term in config.terms.items()}
+        self.terms |= {name: partial(_own_rewards, name) for name in own_terms}
+        self._weights = dict.fromkeys(own_terms, 1.0) | {name: term.weight for name, term in config.terms.items()}
         self.judges = {name: term for name, term in self.terms.items() if isinstance(term, Judge)}
         # For the `trainer_state` that reward functions get. The algorithm sets those that it knows.
         self.max_steps: int | None = None
@@ -108,7 +119,7 @@ class Rewards:
             raise failure(f"{shown}. Return a list with one number for each completion, or None in its place.")
         if len(values) != len(episodes):
             raise failure(f"{len(values)} values for {len(episodes)} completions. Return one for each.")
-        limit = _MAX_REWARD / max(1, abs(self.config.terms[name].weight))
+        limit = _MAX_REWARD / max(1, abs(self._weights[name]))
         for value, episode in zip(values, episodes, strict=True):
             if isinstance(value, float) and abs(value) > limit:
                 raise failure(f"{value:g} for {excerpt(episode.text)}. Return numbers within ±{limit:g}.")
@@ -118,12 +129,12 @@ class Rewards:
         config = self.config
         # If a judge or a classifier has failed, the sum of the other terms would punish the completion for that.
         failed = [name for name in grade.skipped if isinstance(self.terms[name], Judge | Classifier)]
-        if not grade.terms or any(config.terms[name].weight for name in failed):
+        if not grade.terms or any(self._weights[name] for name in failed):
             return None
         penalty = config.length_penalty * len(episode.completion_ids)
         if not episode.finished:
             penalty += config.unfinished_penalty
-        return sum(config.terms[name].weight * value for name, value in grade.terms.items()) - penalty
+        return sum(self._weights[name] * value for name, value in grade.terms.items()) - penalty
 
     def _call_terms(self, episodes: Sequence[Episode]) -> dict[str, Any]:
         """What each term returns. Synchronous terms run one by one, and then all `async` terms run concurrently."""
@@ -151,6 +162,10 @@ class Rewards:
                 )
             for grade, value in zip(grades, values[-len(grades) :], strict=True):
                 grade.extra[column] = value
+
+
+def _own_rewards(name: str, episodes: Sequence[Episode]) -> list[float | None]:
+    return [episode.trace.rewards.get(name) if episode.trace else None for episode in episodes]
 
 
 def _materialized(returned: Any) -> Any:

@@ -1,17 +1,12 @@
 """Runs coroutines from synchronous code, whether or not the calling thread has a running event loop."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Iterable
-from functools import cache
 from typing import Any, TypeVar
 
-from trainers.runtime.event_loop import start_portal
+from trainers.runtime.event_loop import user_loop
 
 T = TypeVar("T")
-
-# One loop for the life of each process, because a reward's clients and locks are bound to their first loop.
-_portal = cache(lambda pid: start_portal("rewards"))
 
 
 async def gather_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -23,7 +18,7 @@ def wait_for(*awaitables: Awaitable[T]) -> list[T]:
     """Run the awaitables concurrently and return their results. A signal that interrupts the wait cancels them."""
     if not awaitables:
         return []
-    future = _portal(os.getpid()).start_task_soon(_outcomes, awaitables)
+    future = user_loop().portal.start_task_soon(_outcomes, awaitables)
     try:
         return _results(future.result())  # raised here, since a SystemExit in the portal would close it
     finally:

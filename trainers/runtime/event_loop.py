@@ -1,10 +1,13 @@
 """An event loop in a background thread, which synchronous code reaches through an anyio portal."""
 
 import asyncio
+import os
 import threading
-from concurrent.futures import Future
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.from_thread import BlockingPortal
@@ -34,3 +37,44 @@ def start_portal(name: str) -> BlockingPortal:
     options = {"backend_options": {"loop_factory": _Loop}}
     threading.Thread(target=anyio.run, args=(serve,), kwargs=options, name=name, daemon=True).start()
     return started.result()
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. The process would wait for the usual executor's threads before it exits."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future = Future[Any]()
+
+        def work() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+        return future
+
+
+class UserLoop(NamedTuple):
+    portal: BlockingPortal
+    loop: asyncio.AbstractEventLoop
+    thread: int
+
+
+def user_loop() -> UserLoop:
+    """The loop of rewards and tools. A process has one, because their clients and locks are bound to their first."""
+    return _user_loop(os.getpid())
+
+
+def replace_user_loop(stuck: UserLoop) -> None:
+    if stuck is user_loop():
+        _user_loop.cache_clear()
+
+
+@cache
+def _user_loop(process: int) -> UserLoop:
+    portal = start_portal("user code")
+    loop = portal.call(asyncio.get_running_loop)
+    loop.set_default_executor(_DaemonThreads())
+    return UserLoop(portal, loop, portal.call(threading.get_ident))

@@ -14,7 +14,7 @@ from trainers.runtime.digests import function_digest, module_digest
 from trainers.runtime.process_state import preserve_process_state
 from trainers.runtime.user_files import load_file
 
-_GIVEN = re.compile(r"<(reward|loss|callbacks)>:(\w+)")
+_GIVEN = re.compile(r"<(reward|loss|callbacks|tools|environment|agent)>:(\w+)")
 _given: dict[str, Callable[..., Any]] = {}  # the functions of the Python call that is running
 _digests: dict[str, str] = {}
 _original_digests: dict[str, str] = {}  # maps a function's digest after a run to its digest before that run
@@ -38,8 +38,11 @@ def functions_given(functions: Mapping[str, Callable[..., Any]]) -> Iterator[Non
         _given.clear()
 
 
-def import_function(name: str, setting: str) -> Callable[..., Any]:
-    """The function or class that is named as package.module:function, package.module.function or file.py:function."""
+def import_function(name: str, setting: str, *other_kinds: type) -> Callable[..., Any]:
+    """The function or class that is named as package.module:function, package.module.function or file.py:function.
+
+    An instance of `other_kinds` will do too.
+    """
     if given := _GIVEN.fullmatch(name):
         return _given_function(name, setting, *given.groups())
     source, _, attribute = name.rpartition(":" if ":" in name else ".")
@@ -63,8 +66,8 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
             f"{setting}={name} cannot be imported: {type(error).__name__}: {first_line(error)}. "
             "Check the name, and that the module runs."
         ) from error
-    function = getattr(module, attribute, None)
-    if not callable(function):
+    function: Any = getattr(module, attribute, None)
+    if not (callable(function) or isinstance(function, other_kinds)):
         raise UserError(f"{setting}={name}: {source} has no function {attribute}. Check the name.")
     _digests[name] = module_digest(module) if hasattr(module, "__file__") else function_digest(function)
     return function
@@ -73,8 +76,8 @@ def import_function(name: str, setting: str) -> Callable[..., Any]:
 def _given_function(name: str, setting: str, keyword: str, word: str) -> Callable[..., Any]:
     if name not in _given:
         argument, override = f"{keyword}={word}", f"{setting}=FILE.py:NAME"
-        if keyword == "callbacks":  # a list
-            argument, override = f"callbacks=[{word}]", "'callbacks=[FILE.py:NAME]'"
+        if keyword in ("callbacks", "tools"):  # a list
+            argument, override = f"{keyword}=[{word}]", f"'{setting}=[FILE.py:NAME]'"
         raise UserError(
             f"{setting}={name} is a function that was given in Python, and a run does not store functions. "
             f"Give it again, as in preftune.train(..., {argument}), or set {override}."

@@ -5,7 +5,8 @@ numbers, so it depends neither on that choice nor on the rest of the batch. The 
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,14 @@ from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, T
 
 from conf.schema import Sampling
 from data.batching.batches import pad, pad_mask, to_device
-from data.episodes import ModelInput, Turn
+from data.episodes import Turn
+from trainers.kernels.graphs import Capture
 from trainers.kernels.mixers import owns_convolution
 from trainers.memory.estimate import MAX_ROWS, STATE_TOKENS, SamplingBudget
 from trainers.models.structure import language_model
-from trainers.sampling.decoding import Decoder, Group, OpenTurn, batches_continuously, continues_turns, decoding_graphs
-from trainers.sampling.prefixes import Prefixes
+from trainers.sampling.decoding import Decoder, Group, OpenTurn, batches_continuously, decoding_graphs
 from trainers.sampling.prompt_cache import PromptCache
+from trainers.sampling.turn_decoding import TurnBatch, TurnDecoder, WholeTurns, continues_turns
 from trainers.sampling.weights import sampling_weights
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.scorer import Scorer
@@ -46,7 +48,6 @@ class SamplingEngine:
         self.scorer, self.settings, self.stop_ids = scorer, settings, stop_ids
         self.vocabulary = vocabulary  # the tokenizer's size. The head may have padding rows beyond it.
         self._batch_tokens, self._copies_weights = settings.batch_tokens or budget.tokens, budget.copies_weights
-        self._prefixes = Prefixes(self._batch_tokens // 2)
         # In the order of transformers' `generate`.
         self._warpers = [TopKLogitsWarper(settings.top_k)] if settings.top_k else []
         self._warpers += [TopPLogitsWarper(settings.top_p)] if settings.top_p < 1 else []
@@ -60,42 +61,48 @@ class SamplingEngine:
         count: int,
         seeds: Sequence[Sequence[int]],
         on_progress: OnProgress | None = None,
-        *,
-        keep: bool = False,
     ) -> list[list[Turn]]:
-        """`count` turns for each prompt, from that prompt's seed.
-
-        Calls with `keep` share a cache, so that a prompt that continues an earlier turn costs only its new tokens. The
-        weights must not change between them.
-        """
+        """`count` turns for each prompt, from that prompt's seed."""
         if not prompts:
             return []
-        turns = [self._open_turns(prompt, count, seed) for prompt, seed in zip(prompts, seeds, strict=True)]
+        limit = self.settings.max_new_tokens
+        turns = [OpenTurn.seeded(prompt, count, seed, limit) for prompt, seed in zip(prompts, seeds, strict=True)]
         groups = [
             Group(prompt, own[start : start + _MAX_GROUP_SIZE])
             for prompt, own in zip(prompts, turns, strict=True)
             for start in range(0, count, _MAX_GROUP_SIZE)
         ]
-        groups.sort(key=lambda group: -group.max_tokens)  # batching similar lengths wastes the least
-        is_continuous = batches_continuously(self.scorer)
-        prefixes = self._prefixes if keep and is_continuous and continues_turns(self.scorer) else None
-        copies = self._copies_weights and self.settings.max_new_tokens >= _MIN_PASSES
-        with sampling_weights(self.scorer) if copies else nullcontext(), self.scorer.autocast(keep_casts=True):
-            for group in self._decode(groups, prefixes) if is_continuous else self._generate(groups):
+        sample = self._decode if batches_continuously(self.scorer) else self._generate
+        with self._sampling():
+            for group in sample(groups):
                 if on_progress:
                     on_progress(len(group.turns) / count)
-        return [[Turn(t.input, t.ids, t.logprobs, t.finish_reason) for t in own] for own in turns]
+        return [[turn.closed() for turn in own] for own in turns]
+
+    @contextmanager
+    def turn_batch(self, episodes: int) -> Iterator[TurnBatch]:
+        """What samples the turns of so many episodes, as they come. The weights must not change within the block."""
+        is_continuous = batches_continuously(self.scorer)
+        continues = is_continuous and continues_turns(self.scorer, self._state_tokens)
+
+        def sample_whole(turns: list[OpenTurn]) -> None:
+            for _, alike in groupby(sorted(turns, key=lambda turn: len(turn.noise)), lambda turn: len(turn.noise)):
+                groups = [Group(turn.input.ids, [turn]) for turn in alike]
+                list(self._decode(groups) if is_continuous else self._generate(groups))
+
+        with torch.no_grad(), self._sampling():
+            given = (self._batch_tokens, self._sample_tokens, self.stop_ids, self._state_tokens)
+            yield TurnDecoder(self.scorer, episodes, *given, self._capture()) if continues else WholeTurns(sample_whole)
 
     @torch.no_grad()
     def stream(
         self,
-        prompt: list[int],
-        seed: Sequence[int],
+        turn: OpenTurn,
         on_token: Callable[[int], None],
         cache: PromptCache | None = None,
         repetition_penalty: float = 1.0,
     ) -> None:
-        """Sample the same completion as `sample` would, and pass each token to `on_token`, including the stop token."""
+        """Fill in a turn as `sample` would, and pass each token to `on_token`, including the stop token."""
         sampled: list[int] = []
 
         def on_sample(tokens: Tensor) -> None:
@@ -103,19 +110,24 @@ class SamplingEngine:
                 sampled.append(int(tokens))
                 on_token(sampled[-1])
 
-        turns = self._open_turns(prompt, 1, seed)
+        prompt = turn.input.ids
         prefill: AbstractContextManager[dict[str, Any]] = cache.prefilled(prompt, sampled) if cache else nullcontext({})
         with self.scorer.autocast(keep_casts=True), prefill as past:
-            self._generate_rows(turns, on_sample, repetition_penalty=repetition_penalty, **past)
+            self._generate_rows([turn], on_sample, repetition_penalty=repetition_penalty, **past)
 
-    def _open_turns(self, prompt: list[int], count: int, seed: Sequence[int]) -> list[OpenTurn]:
-        noise = np.random.default_rng(seed).random((count, self.settings.max_new_tokens), "f")
-        return [OpenTurn(ModelInput(prompt), noise=own) for own in noise]
+    @contextmanager
+    def _sampling(self) -> Iterator[None]:
+        copies = self._copies_weights and self.settings.max_new_tokens >= _MIN_PASSES
+        with sampling_weights(self.scorer) if copies else nullcontext(), self.scorer.autocast(keep_casts=True):
+            yield
+
+    def _capture(self) -> Capture | None:
+        return decoding_graphs(self.scorer) if self.settings.max_new_tokens >= _MIN_PASSES else None
 
     def _concurrent_groups(self, group: Group, tokens: int) -> int:
         """How many groups like this one, of `tokens` tokens each, can be sampled at once."""
         tokens += self._state_tokens * len(group.turns)
-        return max(1, min((self._batch_tokens - self._prefixes.tokens) // tokens, MAX_ROWS // len(group.turns)))
+        return max(1, min(self._batch_tokens // tokens, MAX_ROWS // len(group.turns)))
 
     def _sample_tokens(self, logits: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Sample a token for each row by inverting the CDF at `noise`, and return it with its log-probability.
@@ -135,18 +147,17 @@ class SamplingEngine:
             sampled.clamp_(max=logits.shape[1] - 1)
         return sampled[:, 0], probabilities.gather(1, sampled)[:, 0].log()
 
-    def _decode(self, groups: list[Group], prefixes: Prefixes | None) -> Iterator[Group]:
-        capture = decoding_graphs(self.scorer) if self.settings.max_new_tokens >= _MIN_PASSES else None
+    def _decode(self, groups: list[Group]) -> Iterator[Group]:
+        groups, capture = _longest_first(groups), self._capture()
         while groups:  # when the groups get half as long, a new cache with twice the slots takes over
             slots = self._concurrent_groups(groups[0], longest := groups[0].max_tokens)
             size = max(slots, sum(2 * group.max_tokens > longest for group in groups))
-            yield from Decoder(self.scorer, groups[:size], slots, prefixes, capture).run(
-                self._sample_tokens, self.stop_ids
-            )
+            yield from Decoder(self.scorer, groups[:size], slots, capture).run(self._sample_tokens, self.stop_ids)
             groups = groups[size:]
 
     def _generate(self, groups: list[Group]) -> Iterator[Group]:
         """Sample with `generate`, which supports every model, but repeats prompts and waits for the longest row."""
+        groups = _longest_first(groups)
         while groups:
             padded = len(groups[0].turns) * (len(groups[0].prompt) + self.settings.max_new_tokens)
             size = self._concurrent_groups(groups[0], padded)
@@ -180,3 +191,8 @@ class SamplingEngine:
         for turn, tokens in zip(turns, torch.stack(sampled, 1).tolist(), strict=True):
             for token, log_prob in tokens:
                 turn.append(int(token), log_prob, self.stop_ids)
+
+
+def _longest_first(groups: list[Group]) -> list[Group]:
+    """Batching similar lengths wastes the least."""
+    return sorted(groups, key=lambda group: -group.max_tokens)

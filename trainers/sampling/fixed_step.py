@@ -30,7 +30,7 @@ class FixedStep:
     ) -> None:
         slots, device = tables[0].rows, scorer.model.device
         shape = CacheShape(slots, states.rows // slots, tables[0].tokens, tables[1].tokens)
-        self.shape = (rows, tables[1].allocations)
+        self.shape = (rows, sum(table.allocations for table in tables))
         self._cells, self._outputs = range(states.rows), list[Tensor]()
         self._inputs = torch.zeros(4, rows, dtype=torch.long, device=device)
         (ids, cells, prompts, own), outputs = self._inputs, self._outputs

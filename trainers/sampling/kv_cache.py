@@ -23,6 +23,11 @@ def _aligned(tokens: int) -> int:
     return tokens + -tokens % _ALIGNMENT
 
 
+def cache_dtype(value: Tensor) -> torch.dtype:
+    """Other devices than CUDA would round the logits of a bf16 product, and a CPU compiles one for each new length."""
+    return value.dtype if value.is_cuda else torch.float32
+
+
 class Table:
     """Keys and values, each [rows, key heads, tokens, head size]. A layer's are allocated when it first runs."""
 
@@ -32,10 +37,8 @@ class Table:
 
     def layer(self, number: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if number == len(self.layers):
-            # Other devices would round the logits of a bf16 product, and a CPU compiles one for each new length.
-            dtype = value.dtype if value.is_cuda else torch.float32
             shapes = ((self.rows, part.shape[1], self.tokens, part.shape[3]) for part in (key, value))
-            self.layers.append([value.new_zeros(shape, dtype=dtype) for shape in shapes])
+            self.layers.append([value.new_zeros(shape, dtype=cache_dtype(value)) for shape in shapes])
         return self.layers[number]
 
     def grow(self, rows: int, tokens: int, most_rows: int, most_tokens: int) -> None:

@@ -1,4 +1,4 @@
-"""The keys, values and recurrent states of finished turns, kept so that a next turn computes only its new tokens."""
+"""The keys, values and recurrent states of earlier turns, kept so that a next turn computes only its new tokens."""
 
 from bisect import bisect, insort
 from collections import Counter, deque
@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from data.tokens.tokenizer import shared_length
-from trainers.memory.estimate import STATE_TOKENS
 from trainers.sampling.kv_cache import Layers
 
 _IDS = attrgetter("ids")
@@ -22,46 +21,51 @@ class Piece:
 
     start: int
     stop: int
-    layers: Layers
+    layers: Layers = field(default_factory=list)
+    states: dict[Any, Any] = field(default_factory=dict)  # of the recurrent layers, after the last token
 
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
     ids: list[int] = field(default_factory=list)
-    pieces: tuple[Piece, ...] = ()  # where two overlap, the later one holds
-    states: dict[Any, Any] = field(default_factory=dict)  # of the recurrent layers, after the last token
+    pieces: tuple[Piece, ...] = ()
 
-    def extended(self, ids: list[int], layers: Layers, states: dict[Any, Any] | None = None) -> "Prefix":
-        piece = Piece(len(self.ids), len(self.ids) + len(ids), layers)
-        return Prefix(self.ids + ids, (*self.pieces, piece) if ids else self.pieces, states or {})
+    def extended(self, ids: list[int], *contents: Any) -> "Prefix":
+        """With one more piece. Without `contents`, a forward pass has yet to fill it."""
+        return Prefix(self.ids + ids, (*self.pieces, Piece(len(self.ids), len(self.ids) + len(ids), *contents)))
 
-    def cropped(self, length: int) -> "Prefix":
-        if length == len(self.ids):
-            return self
-        if self.states:  # a recurrent state cannot go back
-            return Prefix()
-        return Prefix(self.ids[:length], tuple(piece for piece in self.pieces if piece.start < length))
+    def cropped(self, length: int, *, whole_pieces: bool = False) -> "Prefix":
+        pieces = tuple(piece for piece in self.pieces if (piece.stop - 1 if whole_pieces else piece.start) < length)
+        return Prefix(self.ids[: min(length, pieces[-1].stop)], pieces) if pieces else Prefix()
 
-    def parts(self, layer: int) -> Iterator[tuple[slice, list[Tensor]]]:
-        """A layer's keys and values, with the positions that they hold."""
-        for piece in self.pieces:
-            stop = min(piece.stop, len(self.ids))
-            yield slice(piece.start, stop), [part[:, : stop - piece.start] for part in piece.layers[layer]]
+    def parts(self, layer: int, start: int = 0) -> Iterator[tuple[slice, list[Tensor]]]:
+        """A layer's keys and values from `start` on, in order, with their positions counted from there."""
+        stops = [*(piece.start for piece in self.pieces[1:]), len(self.ids)]  # a cropped piece ends at the next
+        for piece, stop in zip(self.pieces, stops, strict=False):
+            if (first := max(start, piece.start)) < stop:
+                own = slice(first - piece.start, stop - piece.start)
+                yield slice(first - start, stop - start), [part[:, own] for part in piece.layers[layer]]
 
 
 class Prefixes:
-    """Holds at most `limit` tokens, and forgets the oldest prefix first. It is valid for one set of weights."""
+    """Holds at most `limit` tokens, and forgets the oldest prefix first. It is valid for one set of weights.
 
-    def __init__(self, limit: int) -> None:
-        self.limit, self.tokens = limit, 0
+    `state_tokens` is what a piece's recurrent states count as, or 0 for a model that has none.
+    """
+
+    def __init__(self, limit: int, state_tokens: int = 0) -> None:
+        self.limit, self.state_tokens, self.tokens = limit, state_tokens, 0
         self._sorted, self._by_age, self._users = list[Prefix](), deque[Prefix](), Counter[Piece]()
 
-    def longest(self, prompt: list[int]) -> Prefix:
-        """The longest known prefix of a prompt. It never has the last token, whose logits are needed."""
-        ids = prompt[:-1]
+    def longest(self, ids: list[int]) -> tuple[Prefix, int]:
+        """The longest usable prefix of these tokens, and how many of them have been seen.
+
+        The two differ for a recurrent model, whose state is known only at the end of a piece.
+        """
         at = bisect(self._sorted, ids, key=_IDS)
-        found = (near.cropped(shared_length(near.ids, ids)) for near in self._sorted[max(at - 1, 0) : at + 1])
-        return max(found, key=lambda prefix: len(prefix.ids), default=Prefix())
+        shared = {near: shared_length(near.ids, ids) for near in self._sorted[max(at - 1, 0) : at + 1]}
+        found = (near.cropped(length, whole_pieces=self.state_tokens > 0) for near, length in shared.items())
+        return max(found, key=lambda prefix: len(prefix.ids), default=Prefix()), max(shared.values(), default=0)
 
     def add(self, prefix: Prefix) -> None:
         insort(self._sorted, prefix, key=_IDS)
@@ -74,5 +78,4 @@ class Prefixes:
             self.tokens -= self._unshared_tokens(oldest)
 
     def _unshared_tokens(self, prefix: Prefix) -> int:
-        own = sum(piece.stop - piece.start for piece in prefix.pieces if piece not in self._users)
-        return own + STATE_TOKENS * bool(prefix.states)
+        return sum(piece.stop - piece.start + self.state_tokens for piece in prefix.pieces if piece not in self._users)

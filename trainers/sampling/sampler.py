@@ -2,18 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from conf.schema import Sampling
 from data.episodes import ModelInput, Turn
 from trainers.distributed.ranks import Ranks
 from trainers.sampling.engine import SamplingEngine
+from trainers.sampling.turn_queue import QueuedTurns, TurnService
 from trainers.scoring.budget import sampling_budget
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 
 # Waits for submitted requests, and returns each one's turns on every rank.
 Pending = Callable[[], list[list[Turn]]]
+T = TypeVar("T")
+# Starts the episodes of these rows, numbered in that order, on the service that it makes for their number.
+# Returns a function that serves them to their end, and gives each row's result.
+Play = Callable[[Sequence[int], Callable[[int], TurnService]], Callable[[], list[T]]]
 
 
 @dataclass(frozen=True)
@@ -22,10 +27,10 @@ class SampleRequest:
     count: int
     seed: Sequence[int]
     greedy: bool = False
-    keep: bool = False  # whether this turn may continue an earlier one since the last `sync`, or be continued
 
-    def settings(self, usual: Sampling) -> Sampling:
-        return replace(usual, temperature=0) if self.greedy else usual
+
+def settings_for(usual: Sampling, greedy: bool) -> Sampling:
+    return replace(usual, temperature=0) if greedy else usual
 
 
 class Sampler(Protocol):
@@ -38,6 +43,9 @@ class Sampler(Protocol):
         """Use this model's current weights for later requests."""
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending: ...
+
+    def play(self, rows: int, play: Play[T], *, greedy: bool = False) -> Callable[[], list[T]]:
+        """Like `submit`, for episodes that ask for one turn at a time. All of a row's episodes run on one rank."""
 
     def close(self) -> None: ...
 
@@ -63,15 +71,20 @@ class BuiltinSampler:
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         assert self._engine
-        size, own = self.ranks.size, requests[self.ranks.rank :: self.ranks.size]
+        own = requests[self.ranks.rank :: self.ranks.size]
         on_own_progress = on_progress and (lambda done: on_progress(done * len(requests) / len(own)))
-        ((count, _),) = {(request.count, request.greedy) for request in requests}  # the engine takes one of each
-        self._engine.settings = requests[0].settings(self.settings)
+        ((count, greedy),) = {(request.count, request.greedy) for request in requests}  # the engine takes one of each
+        self._engine.settings = settings_for(self.settings, greedy)
         prompts, seeds = [request.input.ids for request in own], [request.seed for request in own]
-        keep = any(request.keep for request in own)
-        by_rank = self.ranks.gather(self._engine.sample(prompts, count, seeds, on_own_progress, keep=keep))
-        turns = [by_rank[at % size][at // size] for at in range(len(requests))]
+        turns = self.ranks.interleaved(self._engine.sample(prompts, count, seeds, on_own_progress))
         return lambda: turns
+
+    def play(self, rows: int, play: Play[T], *, greedy: bool = False) -> Callable[[], list[T]]:
+        engine, own = self._engine, range(self.ranks.rank, rows, self.ranks.size)
+        assert engine
+        engine.settings = settings_for(self.settings, greedy)
+        results = self.ranks.interleaved(play(own, lambda count: QueuedTurns(count, engine.turn_batch(count)))())
+        return lambda: results
 
     def close(self) -> None:
         self._engine = None  # under FSDP, the engine holds an unsharded copy of the model

@@ -1,8 +1,7 @@
 """The states of convolutional and recurrent layers in continuous batching, with one row for each completion.
 
-The layers run their own code on transformers' cache. A new prompt fills an empty cache, or a copy of an earlier turn's,
-whose state then goes to the rows of the prompt's completions. Before each later token, the rows of the unfinished
-completions are gathered into a cache.
+The layers run their own code on transformers' cache. A new prompt fills an empty cache, whose state then goes to the
+rows of the prompt's completions. Before each later token, the unfinished completions' rows are gathered into a cache.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,17 +25,17 @@ class MixerStates:
         self._tables: dict[tuple[nn.Module, str, int], Tensor] = {}
         self._caches: Caches = {}  # the cache that each layer last filled
 
-    def for_pass(self, prompts: list[tuple[np.ndarray, slice, Caches]], decoding: Tensor) -> Callable[..., Tensor]:
+    def for_pass(self, prompts: list[tuple[np.ndarray, slice]], decoding: Tensor) -> Callable[..., Tensor]:
         """The `Packing.mix` of a pass over the `decoding` rows and over new prompts.
 
-        Each prompt has the places of its new tokens, its completions' rows, and the states before those tokens, if any.
+        Each prompt has the places of its tokens, and its completions' rows.
         """
 
         def mix(mixer: Any, run: RunMixer, hidden: Tensor) -> Tensor:
             tokens, outputs = hidden[0], []
-            for path, rows, earlier in prompts:
+            for path, rows in prompts:
                 places = to_device(torch.from_numpy(path), hidden.device)
-                self._caches[mixer] = deepcopy(earlier[mixer]) if earlier else DynamicCache(config=self.config)
+                self._caches[mixer] = DynamicCache(config=self.config)
                 outputs.append((places, run(tokens[places][None], self._caches[mixer])[0]))
                 self._store(mixer, rows)
             if len(decoding):
@@ -51,6 +50,11 @@ class MixerStates:
             return mixed[None]
 
         return mix
+
+    def write(self, row: int, caches: Caches) -> None:
+        for mixer, cache in caches.items():
+            self._caches[mixer] = deepcopy(cache)
+            self._store(mixer, slice(row, row + 1))
 
     def copy_of(self, row: int) -> Caches:
         """For each layer, a cache with the states of one row."""

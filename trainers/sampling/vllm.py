@@ -12,7 +12,8 @@ import shutil
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,10 +28,11 @@ from trainers.models.quantization import NONE
 from trainers.runtime.memory import free_memory
 from trainers.sampling.agreement import Agreement, Probe
 from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable
-from trainers.sampling.sampler import Pending, SampleRequest
+from trainers.sampling.sampler import Pending, Play, SampleRequest, settings_for
 from trainers.sampling.server_process import ServerProcess
 from trainers.sampling.serving import Serving, version_fault
 from trainers.sampling.transfer import write_adapter, write_weights
+from trainers.sampling.turn_queue import TurnService
 from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 
@@ -53,6 +55,15 @@ _NEUTRAL = {
 }
 
 
+class _ServedTurns(TurnService):
+    def __init__(self, episodes: int, send: Callable[[list[int], Sequence[int], int], Future[Turn]]) -> None:
+        super().__init__(episodes)
+        self.send = send
+
+    def request(self, episode: int, prompt: list[int], seed: Sequence[int], max_tokens: int) -> Future[Turn]:
+        return self.send(prompt, seed, max_tokens)
+
+
 class VllmSampler:
     """Samples on the server that `serving` describes. It owns `folder`, and checks weights with the prompt `probe`."""
 
@@ -63,7 +74,9 @@ class VllmSampler:
         self._probe, self._stop_ids = probe, list[int]()
         self._token_ids = range(serving.model.get_text_config().vocab_size)
         self._agreement = Agreement(self.settings.temperature if serving.needs_log_probs else 1.0)
-        self._in_flight: Future[list[list[Turn]]] | None = None
+        self._in_flight: Callable[[], object] | None = None  # waits for the batch that is being sampled
+        self._repairing, self._repairs = asyncio.Lock(), 0  # of a server that failed in the middle of episodes
+        self._has_versions = True  # whether every completion so far has named the weights that sampled it
         # What the server should hold. If `_weights` is None, that is the weights that it started with.
         self._weights: Path | None = None
         self._adapter: Path | None = None
@@ -98,16 +111,39 @@ class VllmSampler:
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         """The server samples in the background, so the model may train meanwhile. A colocated one finishes first."""
+        attempt = partial(self._sample_batch, list(requests), on_progress)
+        return self._in_background(lambda: self._client.submit(self._client.retry(attempt)).result)
+
+    def play(self, rows: int, play: Play[T], *, greedy: bool = False) -> Callable[[], list[T]]:
+        """Rank 0 runs all the episodes. The server's prefix cache holds their earlier turns."""
+
+        def start() -> Callable[[], list[T]]:
+            self._client.submit(self._client.retry(self._make_ready)).result()
+            send = partial(self._request_turn, settings_for(self.settings, greedy))
+            finish = play(range(rows), lambda count: _ServedTurns(count, send))
+
+            def finish_and_check() -> list[T]:
+                results = finish()
+                self._client.submit(self._client.retry(lambda is_retry: self._check_unversioned(), 0)).result()
+                return results
+
+            return finish_and_check
+
+        return self._in_background(start)
+
+    def _in_background(self, start: Callable[[], Callable[[], list[T]]]) -> Callable[[], list[T]]:
+        """Call `start` on rank 0. It returns a function that waits for its results, which all ranks then get."""
         if self.settings.colocate and self.ranks.gather(self._is_put_to_sleep)[0]:
             self._make_room()
-        attempt = partial(self._sample_batch, list(requests), on_progress)
-        self._in_flight = in_flight = self._client.submit(self._client.retry(attempt)) if self.ranks.main else None
-        wait: Pending = partial(self.ranks.on_main, lambda: in_flight.result() if in_flight else [])
+        started: list[Callable[[], list[T]]] = []
+        self.ranks.on_main(lambda: started.append(cache(start())))
+        self._in_flight = started[0] if started else None
+        wait: Callable[[], list[T]] = partial(self.ranks.on_main, lambda: started[0]())
         if not self.settings.colocate:
             return wait
-        turns = wait()
+        results = wait()
         self._retry_on_main(self._sleep)
-        return lambda: turns
+        return lambda: results
 
     def close(self) -> None:
         """Cancel any batch in flight, and remove the folder. This does not wait for other ranks."""
@@ -134,8 +170,8 @@ class VllmSampler:
     def _wait_for_batch(self) -> None:
         """Wait for any batch in flight, so that all of it is sampled from the same weights."""
         in_flight, self._in_flight = self._in_flight, None
-        if in_flight and not in_flight.done():
-            in_flight.result()
+        if in_flight:
+            in_flight()
 
     def _write(self, model: LoadedModel) -> None:
         """Write the weights or the adapter that the server needs. Folder names are unique, to defeat stale caches."""
@@ -216,19 +252,44 @@ class VllmSampler:
         self, submitted: list[SampleRequest], on_progress: OnProgress | None, is_retry: bool
     ) -> list[list[Turn]]:
         """One attempt at a whole batch. A failed one is discarded, since other weights may have sampled part of it."""
-        needs_update = is_retry or self._is_put_to_sleep
-        if needs_update and (mismatch := self._agreement.mismatch_on_repeat(await self._update(is_retry))):
-            raise self._client.lost(mismatch)
+        await self._make_ready(is_retry)
         requests = [
-            self._body(each, each.settings(self.settings), self._stop_ids, self.serving.needs_log_probs)
+            self._body(each, settings_for(self.settings, each.greedy), self._stop_ids, self.serving.needs_log_probs)
             for each in submitted
         ]
         answers = await self._complete_all(requests, on_progress)
-        has_versions = all(choice.weight_versions for choices in answers for choice in choices)
-        if not has_versions and (mismatch := self._agreement.mismatch_on_repeat(await self._sample_probe())):
-            raise ServerUnavailable(mismatch)
+        await self._check_unversioned()
         pairs = zip(answers, requests, strict=True)
         return [[self._turn_of(choice, request) for choice in choices] for choices, request in pairs]
+
+    def _request_turn(
+        self, settings: Sampling, prompt: list[int], seed: Sequence[int], max_tokens: int
+    ) -> Future[Turn]:
+        """A failed turn is sampled again by itself, since the tools of the earlier ones cannot be run twice."""
+        request, settings = SampleRequest(ModelInput(prompt), 1, seed), replace(settings, max_new_tokens=max_tokens)
+        body, repairs = self._body(request, settings, self._stop_ids, self.serving.needs_log_probs), self._repairs
+
+        async def attempt(is_retry: bool) -> Turn:
+            nonlocal repairs
+            async with self._repairing:
+                if is_retry and repairs == self._repairs:  # else another turn has repaired the server since
+                    await self._make_ready(is_retry)
+                    self._repairs += 1
+                repairs = self._repairs
+            ((choice,),) = await self._complete_all([body])
+            return self._turn_of(choice, body)
+
+        return self._client.submit(self._client.retry(attempt))
+
+    async def _make_ready(self, is_retry: bool) -> None:
+        needs_update = is_retry or self._is_put_to_sleep
+        if needs_update and (mismatch := self._agreement.mismatch_on_repeat(await self._update(is_retry))):
+            raise self._client.lost(mismatch)
+
+    async def _check_unversioned(self) -> None:
+        """A server that does not name its weights is probed again, in case it has restarted."""
+        if not self._has_versions and (mismatch := self._agreement.mismatch_on_repeat(await self._sample_probe())):
+            raise ServerUnavailable(mismatch)
 
     def _body(self, request: SampleRequest, settings: Sampling, stop_ids: list[int], log_probs: bool) -> Body:
         return _NEUTRAL | {
@@ -282,6 +343,7 @@ class VllmSampler:
         """Require that no completion was aborted, and that all were sampled from the weights that this run sent."""
         if len(choices) != request["n"] or any(choice.finish_reason not in ("stop", "length") for choice in choices):
             raise ServerUnavailable("aborted a completion")
+        self._has_versions &= all(choice.weight_versions for choice in choices)
         versions = {span.version for choice in choices for span in choice.weight_versions or ()}
         unexpected = versions - {self._weights.name if self._weights else INITIAL_VERSION}
         if unexpected - {INITIAL_VERSION}:

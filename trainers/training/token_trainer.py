@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from conf.schema import Config
-from data.episodes import Episode
+from data.episodes import Episode, group_example
 from data.examples import Example
 from trainers.losses.objectives import Metrics
 from trainers.losses.policy_gradient import PolicyLoss, TokenBatch
@@ -49,7 +49,7 @@ class EpisodeBatch:
         """The episodes at these indices of `episodes`, as one example for each group."""
         episodes, size = self.episodes, len(self.groups[0])
         groups = ([episodes[at] for at in run] for _, run in groupby(indices, key=lambda at: at // size))
-        return [Example(group[0].prompt_ids, [episode.to_response() for episode in group]) for group in groups]
+        return list(map(group_example, groups))
 
 
 @dataclass
@@ -88,6 +88,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         temperature, router_weight = self.sampling.temperature, self.mode.router_weight
         lengths = torch.tensor([len(episode.completion_ids) for episode in episodes])
         kept = torch.tensor([episode.finished for episode in episodes]) | (self.mode.unfinished == "train")
+        kept &= lengths > 0  # an agent may fail before its first call of the model
         advantages, metrics = self._advantages(step, kept, lengths)
         # An advantage of 0 gives no gradient, so its episode needs no pass unless the loss has other terms.
         forwarded = kept if self.mode.beta or router_weight or loss.custom else kept & (advantages != 0)

@@ -14,6 +14,7 @@ from tests.episodes import turn_of
 from tests.trainers.architectures import VOCABULARY, build
 from trainers.rewards.reasoning import Reasoning
 from trainers.sampling import decoding, kv_cache
+from trainers.sampling.decoding import OpenTurn
 from trainers.sampling.engine import SamplingEngine
 from trainers.sampling.prompt_cache import PromptCache
 from trainers.scoring.probe import choose_packing
@@ -146,9 +147,9 @@ def test_a_kept_cache_gives_the_same_completions_and_a_turn_costs_no_more_as_a_c
     model.get_input_embeddings().register_forward_pre_hook(lambda module, ids: tokens.append(ids[0].numel()))
     for turn in range(7):
         expected, completion = [], []
-        engine.stream(prompt, [turn], expected.append)
+        engine.stream(*OpenTurn.seeded(prompt, 1, [turn], engine.settings.max_new_tokens), expected.append)
         tokens.clear()
-        engine.stream(prompt, [turn], completion.append, cache)
+        engine.stream(*OpenTurn.seeded(prompt, 1, [turn], engine.settings.max_new_tokens), completion.append, cache)
         assert completion == expected
         costs.append(sum(tokens))
         # After the first turn, the template rewrites the end of each prompt and its completion.
