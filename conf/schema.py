@@ -366,7 +366,7 @@ class Agent:
     tools: list[str] | None = key(None, used_when=when.AGENTS)
     # A class, as file.py:Class. `reset` starts an episode, `get_reward` scores it, and its other methods are tools.
     environment: str | None = key(None, used_when=when.AGENTS)
-    # An MCP server whose tools the model may call: its address, or a command, which is never taken from a stored run.
+    # An MCP server whose tools the model may call: its address, or a command. It is never taken from a stored run.
     mcp: str | None = key(None, used_when=when.AGENTS)
     # Your own agent, as file.py:name. `name(row, base_url)` runs one episode, and returns its reward or None.
     function: str | None = key(None, used_when=when.AGENTS)

@@ -64,6 +64,10 @@ class Trace:
     rewards: dict[str, float | None] = field(default_factory=dict)  # from the environment or the agent's function
     holder: tuple[int, int] | None = None  # the rank and the key of its environment, until it has been scored
 
+    @property
+    def completion(self) -> Turns:
+        return self.messages[self.start :]
+
 
 @dataclass
 class Episode:

@@ -14,7 +14,7 @@ model:
     rank: 16  # quicker than all weights
 stage:
   sft:
-    data: calculator_traces  # bare arithmetic, with no word problem
+    data: calculator_traces  # they share no wording with the problems
     train:
       lr: 1.0e-3  # for adapters
       batch_size: 4  # conversations in a step

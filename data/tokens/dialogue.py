@@ -42,15 +42,18 @@ class DialogueFormat:
         special = {token.content for token in added if token.special} | {self.tokenizer.eos_token}
         source = str(self.tokenizer.chat_template) + self.parser.calls.sample
         tags = {token.content for token in added if token.content[0] in "<[" and token.content in source}
-        self._in_replies, self._in_others = _first_letters(special), _first_letters(special | tags)
+        self._in_others, self._in_results = _first_letters(special), _first_letters(special | tags)
         # Some templates refuse or drop a tool's result that follows no call.
         chat = drafter.chats.of(Record(QUESTION, tools=TOOLS))
         shown = chat.template.probe([turn("assistant", ANSWER), turn("tool", RESULT)], TOOLS, generation=True)
         self.error_role = "tool" if RESULT in shown else "user"
 
     def escaped(self, message: Message) -> Message:
-        """The message with a break in each control token that it spells, so that it stays text."""
-        return _broken(message, self._in_replies if message["role"] == "assistant" else self._in_others)
+        """The message with a break in each control token that it spells, so that it stays text.
+
+        In a tool's result, the template's tags count too. A prompt may name those, as in "Reason in <think>".
+        """
+        return _broken(message, self._in_results if message["role"] == "tool" else self._in_others)
 
     def record(self, messages: Turns, tools: Tools, options: dict[str, Any] | None) -> Record:
         return Record(list(map(self.escaped, messages)), tools=_broken(tools, self._in_others), options=options)
@@ -78,8 +81,8 @@ class Dialogue:
                 return RenderedPrompt(record, text, earlier.ids + self.form.encode(text[end:], continues=True))
         return RenderedPrompt(record, text, self.form.encode(text, continues=False))
 
-    def add(self, prompt: RenderedPrompt, completion: Sequence[int], message: Message) -> None:
-        """Note a completion, without its stop token, and the message that it was parsed as."""
+    def add(self, prompt: RenderedPrompt, completion: Sequence[int], message: Message | None) -> None:
+        """Note a completion, without its stop token, and its message, unless that lacks some of its text."""
         self._turns.append(_SampledTurn(self.form, prompt, list(completion), message))
 
 
@@ -88,7 +91,7 @@ class _SampledTurn:
     form: DialogueFormat
     prompt: RenderedPrompt
     completion: list[int]
-    message: Message
+    message: Message | None
 
     @property
     def ids(self) -> list[int]:
@@ -101,6 +104,8 @@ class _SampledTurn:
         written = decode_continuation(drafter.tokenizer, self.prompt.ids, self.completion, **options)
         if written and text.startswith(written, start):
             return start + len(written)
+        if self.message is None:
+            return None
         with suppress(Drop, UserError):
             record = replace(self.prompt.record, completions=[[self.form.escaped(self.message)]])
             draft, endings = drafter.draft(record, Counter())[0], drafter.chats.endings

@@ -46,7 +46,7 @@ def _prompt(episode: Episode) -> dict[str, Any]:
 
 def _completion(episode: Episode) -> Content:
     if trace := episode.trace:
-        return trace.messages[trace.start :]
+        return trace.completion
     return Reasoning().continuation(episode.row.record.prompt, episode.text)
 
 

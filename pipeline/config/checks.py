@@ -22,6 +22,7 @@ _BOUNDS = {
 _TRACKERS = ("tensorboard", "mlflow")
 _VLLM_MIN_TEMPERATURE, _VLLM_MAX_TEMPERATURE = 0.01, 2  # vLLM also accepts 0
 _SECRET = re.compile(r"--(api[-_]key|hf[-_]token)\b|\b\w*(KEY|TOKEN|SECRET|PASSWORD)=")
+_LOGIN = re.compile(r"://\S*:\S*@|Bearer\s|[-?&][\w-]*(token|key|secret|password)[= ]", re.IGNORECASE)
 _SHELL_OPERATOR = re.compile(r"[&|;]+|\d?[<>].*|&>.*")
 NO_SERVER = (
     "sampling.engine=vllm needs the server's address, as in sampling.url=http://127.0.0.1:8000, or a command that "
@@ -178,7 +179,9 @@ def _agent_problems(config: Config) -> Iterator[str]:
         yield "An agent's turns need the chat template. Leave data.chat out."
     if agent and config.mode.has_rounds and config.mode.processor == "csft":
         yield "mode.processor=csft rewrites prompts, which an episode's later turns depend on. Set mode.processor=rs."
-    if agent.mcp and (_SECRET.search(agent.mcp) if agent.starts_server else not _is_plain_url(agent.mcp)):
+    if agent.mcp and (
+        _SECRET.search(agent.mcp) or _LOGIN.search(agent.mcp) if agent.starts_server else not _is_plain_url(agent.mcp)
+    ):
         yield (
             "agent.mcp may hold a key, and the config is saved. Give a plain address or command. "
             "A command inherits the run's environment variables, and an address is sent MCP_API_KEY as a bearer token."

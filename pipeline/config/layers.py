@@ -65,10 +65,10 @@ def merge_stored_run(stored: Config, config: Config, reset: Collection[str] = ()
     The keys and sections in `reset` also come from `config`, with their defaults if they are not given.
     """
     given, groups = given_keys(config)
-    if stored.agent.starts_server and "agent.mcp" not in given:
+    if stored.agent.mcp and "agent.mcp" not in given:
         raise UserError(
-            f"The run's tools come from the command {stored.agent.mcp!r}, and no program that a run's folder names "
-            "is started unasked. Set agent.mcp to it again."
+            f"The run's tools come from the MCP server {stored.agent.mcp!r}. A run's folder is not trusted to name a "
+            "program to start, or an address to send a key to. Set agent.mcp to it again."
         )
     ours, merged = asdict(config), asdict(stored)
     for group in groups:  # the command decides which entries there are, but an entry keeps its other stored values

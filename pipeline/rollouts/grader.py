@@ -106,10 +106,13 @@ class Grader:
         self, judge: Judge, ours: Sequence[Episode], theirs: Sequence[Episode]
     ) -> list[tuple[float, float] | None]:
         """The judge's result for each of our completions against theirs, in both orders."""
-        ranks = self.run.ranks
-        pairs = [(b.prompt, a.text, b.text) for a, b in zip(ours, theirs, strict=True)]
-        by_rank = self._from_every_rank(lambda: judge.compare(pairs[ranks.rank :: ranks.size]))
-        return [by_rank[at % ranks.size][at // ranks.size] for at in range(len(pairs))]
+        ranks, pairs = self.run.ranks, {}
+        for at, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+            if not a.trace or (a.turns and b.turns and a.prompt == b.prompt):  # an environment may set another task
+                pairs[at] = b.prompt, a.text, b.text
+        by_rank = self._from_every_rank(lambda: judge.compare(list(pairs.values())[ranks.rank :: ranks.size]))
+        results = {at: by_rank[number % ranks.size][number // ranks.size] for number, at in enumerate(pairs)}
+        return list(map(results.get, range(len(ours))))
 
     def why_unscored(self) -> str:
         """The reasons for which the terms have skipped episodes so far, for a message."""

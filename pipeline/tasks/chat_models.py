@@ -116,7 +116,8 @@ class AgentChatModel(ChatModel):
                 self._stream(turn, prompt, [])
 
         batch = Batch(self.config, self.form, QueuedTurns(1, nullcontext(WholeTurns(sample))))
-        session = Session(batch, 0, Prompt(0, [], Record([*conversation.system, *prompt.earlier, asked])), seed)
+        record = Record([*conversation.system, *prompt.earlier, asked])
+        session = Session(batch, 0, Prompt(0, [], record, {"task_number": seed[-1]}), seed)
         episode, trace = session.episode, session.trace
         if self._last and self._last.trace and prompt.earlier and not self._last.trace.failure:
             trace.holder = self._last.trace.holder

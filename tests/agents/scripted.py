@@ -21,7 +21,9 @@ def call(name, **arguments):
     return "Tool call: " + to_json({"name": name, "arguments": arguments})
 
 
-def play(*scripts, tools=(), environment=None, function=None, columns=None, max_length=4000, **settings):
+def play(
+    *scripts, tools=(), environment=None, function=None, columns=None, max_length=4000, as_group=False, **settings
+):
     """An episode for each script, whose turns it writes in order. Its prompt is its number."""
     given = {given_name("tools", tool.__name__): tool for tool in tools}
     agent = Agent(list(given), **settings)
@@ -43,14 +45,12 @@ def play(*scripts, tools=(), environment=None, function=None, columns=None, max_
 
     service = QueuedTurns(len(scripts), nullcontext(Scripted(lambda turns: None)))
     batch = Batch(config, DialogueFormat(TOKENIZER, config.data, [], date.today()), service)
-    rows = [Prompt(at, [], Record(str(at)), columns[at] if columns else {}) for at in range(len(scripts))]
-    sessions = [Session(batch, row.index, row, [0]) for row in rows]
+    rows = [Prompt(at, [], Record(str(at)), own) for at, own in enumerate(columns or [{}] * len(scripts))]
+    sessions = [Session(batch, at, rows[0 if as_group else at], [0]) for at in range(len(scripts))]
     with functions_given(given), closing(Driver(agent)) as driver:
         driver.start(sessions)(None)
     return [session.episode for session in sessions]
 
 
 def results(episode):
-    return [
-        message["content"] for message in episode.trace.messages[episode.trace.start :] if message["role"] == "tool"
-    ]
+    return [message["content"] for message in episode.trace.completion if message["role"] == "tool"]

@@ -1,6 +1,7 @@
 """Parsing calls and continuing episodes, for every template that TRL ships."""
 
 from collections import Counter
+from copy import deepcopy
 
 import pytest
 
@@ -146,6 +147,14 @@ def test_a_result_that_spells_control_tokens_stays_text():
 
     assert controls(prompt(text)) == controls(prompt("plain"))
     assert form.tokenizer.decode(prompt(text)) == form.tokenizer.decode(prompt("plain")).replace("plain", text)
+
+
+def test_a_prompt_that_names_a_tag_has_the_tokens_that_a_server_would_give_it():
+    tokenizer = deepcopy(shipped_tokenizer("qwen3"))
+    tokenizer.add_tokens(["<think>", "</think>"])
+    turns = [user("Reason in <think></think>.")]
+    prompt = Dialogue(DialogueFormat(tokenizer, Data(), [], TODAY)).prompt(turns, TOOLS)
+    assert prompt.ids == tokenizer.apply_chat_template(turns, tools=TOOLS, add_generation_prompt=True).input_ids
 
 
 def test_the_models_own_parser_reads_what_its_template_never_writes(monkeypatch):

@@ -36,13 +36,17 @@ def test_errors_go_back_to_the_model_and_are_counted():
     def leave():
         sys.exit("Gone.")
 
-    script = [call("add", a=1), call("other"), call("leave"), 'Tool call: {"name": ', "Done."]
-    (episode,) = play(script, tools=[add, leave])
-    causes = ["missing 1 required", "no tool named 'other'", "Gone.", "malformed"]
+    @tool
+    def huge():
+        raise KeyError(10**5000)
+
+    script = [call("huge"), call("add", a=1), call("other"), call("leave"), 'Tool call: {"name": ', "Done."]
+    (episode,) = play(script, tools=[add, leave, huge])
+    causes = ["KeyError", "missing 1 required", "no tool named 'other'", "Gone.", "malformed"]
     assert all(
         text.startswith("{'error': ") and cause in text for text, cause in zip(results(episode), causes, strict=True)
     )
-    assert (episode.trace.calls, episode.trace.errors, episode.trace.malformed, episode.finished) == (4, 4, 1, True)
+    assert (episode.trace.calls, episode.trace.errors, episode.trace.malformed, episode.finished) == (5, 5, 1, True)
 
 
 def test_no_tool_is_run_after_the_last_turn():
@@ -122,6 +126,38 @@ def test_a_tool_that_hangs_costs_one_episode(kind):
     assert (hung.finished, hung.trace.ending, hung.trace.errors) == (False, "agent.timeout", 1)
     assert other.finished and results(other) == ["True", "fine"]
     assert "spin" not in kind or ended.wait(20)
+
+
+@pytest.mark.slow
+def test_a_coroutine_that_never_yields_does_not_cost_the_others_their_time():
+    began = threading.Event()
+
+    @tool
+    async def spin():
+        while not began.is_set():
+            await asyncio.sleep(0)
+        while True:
+            time.sleep(0)
+
+    @tool
+    async def nap():
+        began.set()
+        return await asyncio.sleep(0.2, "awake")
+
+    hung, other = play([call("spin")], [call("nap"), "Done."], tools=[spin, nap], timeout=0.7)
+    assert (hung.trace.ending, other.finished, results(other)) == ("agent.timeout", True, ["awake"])
+
+
+def test_an_environment_that_hangs_gets_no_more_than_its_groups_lowest_reward():
+    class Stuck(Counter):
+        def add(self, a: int, b: int):
+            while True:
+                time.sleep(0.01)
+
+        add.__doc__ = Counter.add.__doc__
+
+    hung, _ = play([SUM], ["Done."], environment=Stuck, columns=[{"answer": -3}], timeout=0.3, as_group=True)
+    assert (hung.finished, hung.trace.rewards) == (False, {"Stuck": -3})
 
 
 def test_tools_that_need_the_main_thread_get_it():

@@ -108,6 +108,18 @@ def test_an_address_honours_limits_refuses_bad_requests_and_is_its_episodes_alon
     assert seen["url"].startswith("http://127.0.0.1:") and len(seen["url"].split("/")[3]) >= 32
 
 
+def test_neither_a_stop_text_nor_a_refused_request_reaches_later_turns():
+    def agent(row, url):
+        assert post(url, messages=[{"role": "user", "content": "x" * 5000}]).status_code == 400
+        message = post(url, stop=["\nSeen:"]).json()["choices"][0]["message"]
+        post(url, messages=[*QUESTION, message, {"role": "user", "content": "Seen: 42"}])
+
+    (episode,) = play(["Act\nSeen: 7", "Done."], function=agent)
+    assert TOKENIZER.decode(episode.turns[1].input.ids).endswith("Act<|end|><|user|>Seen: 42<|end|><|assistant|>")
+    assert [message["content"] for message in episode.trace.completion] == ["Act", "Seen: 42", "Done."]
+    assert episode.finished
+
+
 def test_an_agent_that_raises_hangs_or_returns_text_costs_its_episode():
     release = threading.Event()
 
@@ -118,7 +130,7 @@ def test_an_agent_that_raises_hangs_or_returns_text_costs_its_episode():
     raised, hung, worded, fine = (episode.trace for episode in play(*[["Hi."]] * 4, function=agent, timeout=1.5))
     release.set()
     assert "ZeroDivisionError" in raised.failure and "a number or None" in worded.failure
-    assert (hung.ending, hung.rewards, fine.rewards) == ("agent.timeout", {}, {"agent": 2})
+    assert (hung.ending, hung.rewards, fine.rewards) == ("agent.timeout", {"agent": 0}, {"agent": 2})
 
 
 @pytest.mark.slow

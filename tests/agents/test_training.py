@@ -112,13 +112,14 @@ def test_an_environment_gives_a_reward_and_goes_to_the_reward_functions(grpo, ca
     assert_follows(result, plain_loop(result, caller))
 
 
-def test_an_mcp_server_is_started_only_by_a_command_that_names_it(run, tmp_path):
+def test_an_mcp_server_is_started_only_by_a_command_that_names_it():
     stored = Config(agent=Agent(mcp="python server.py"))
     with pytest.raises(UserError, match=r"Set agent\.mcp to it again"):
         merge_stored_run(stored, configure("mode=grpo"))
-    with pytest.raises(UserError, match=r"agent\.mcp may hold a key") as error:
-        run("mode=grpo", "agent.mcp='http://me:secret@127.0.0.1:1/mcp'", *VARIED)
-    assert "secret" not in str(error.value)
+    for server in ("http://me:abc@host/mcp", "x postgres://me:abc@db", "x --access-token=abc", "x -H Bearer abc"):
+        with pytest.raises(UserError, match=r"agent\.mcp may hold a key") as error:
+            configure("mode=grpo", f"agent.mcp='{server}'")
+        assert "abc" not in str(error.value)
 
 
 def test_a_call_that_outlasts_the_timeout_ends_its_episode(grpo, monkeypatch):

@@ -83,6 +83,7 @@ class Driver:
             except BaseException:
                 self._portal.call(self._cancel)
                 raise
+            _fill_forfeited(sessions)
 
         return finish
 
@@ -161,10 +162,13 @@ class Driver:
             except Raised:
                 if not trace.ending:  # else it has only passed on the refusal of a call
                     raise
+        session.forfeited = None if FUNCTION_REWARD in trace.rewards else FUNCTION_REWARD
 
     async def _run_tools(self, session: Session) -> None:
         trace, environment = session.trace, None
         if self.environments:
+            if trace.holder and not self.environments.held[trace.holder[1]].is_sound:
+                self.release([session.episode])
             if not trace.holder:  # a chat keeps its environment from one question to the next
                 trace.holder = self.rank, await self.environments.acquire(row := _row_of(session))
                 observation = await self.environments.held[trace.holder[1]].reset(row)
@@ -182,6 +186,8 @@ class Driver:
             pass
         if environment and environment.reward_name and environment.is_sound:
             trace.rewards[environment.reward_name] = _as_reward(await environment.call("get_reward"))
+        elif environment:
+            session.forfeited = environment.reward_name
 
     async def _take_turn(
         self, session: Session, messages: Turns, own: list[Tool], environment: Environment | None
@@ -223,13 +229,21 @@ class Driver:
             result = await call_tool(name, arguments)
             text = result if type(result) is str else await self._runner.call("", partial(result_text, result))
         except Raised as raised:
-            text, trace.errors = error_text(raised.error), trace.errors + 1
+            text, trace.errors = error_text(raised.text), trace.errors + 1
         except TimedOut:
             text = error_text(f"The tool did not answer within {self.settings.timeout:g} seconds.")
             trace.ending, trace.errors = TIMED_OUT, trace.errors + 1
         if len(text) > _CHARACTERS_PER_TOKEN * session.batch.config.data.max_length:
             trace.ending = trace.ending or TOO_LONG
         return {"role": "tool", "name": name, "content": text}
+
+
+def _fill_forfeited(sessions: Sequence[Session]) -> None:
+    """An episode that ended before it gave its reward gets 0, or its group's lowest. Without one it would escape."""
+    for session in sessions:
+        if name := session.forfeited:
+            group = (other.trace.rewards.get(name) for other in sessions if other.episode.row is session.episode.row)
+            session.trace.rewards[name] = min(0.0, *(reward or 0.0 for reward in group))
 
 
 def _names(tools: Sequence[Tool]) -> list[str]:

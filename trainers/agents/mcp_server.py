@@ -39,7 +39,7 @@ class McpServer:
     async def tools(self) -> list[Tool]:
         try:
             async with asyncio.timeout(max(_START_SECONDS, self.settings.timeout)):
-                client = await self._connected()
+                client = await asyncio.shield(self._connection())
                 pages = [await client.list_tools()]
                 while pages[-1].next_cursor:
                     pages.append(await client.list_tools(cursor=pages[-1].next_cursor))
@@ -54,10 +54,10 @@ class McpServer:
 
     async def call(self, name: str, arguments: dict[str, Any]) -> str:
         """The result's text. Raises Raised or TimedOut."""
-        connection = None
+        connection = self._connection()
         try:
             async with asyncio.timeout(max(_START_SECONDS, self.settings.timeout)):
-                client, connection = await self._connected(), self._client
+                client = await asyncio.shield(connection)
             async with asyncio.timeout(self.settings.timeout):
                 result = await client.call_tool(name, arguments)
         except TimeoutError:
@@ -68,7 +68,7 @@ class McpServer:
                 await self._drop_if_stuck(connection)
             raise Raised(RuntimeError(self._describe(error))) from None
         parts = [getattr(part, "resource", part) for part in result.content]
-        text = "\n".join(getattr(part, "text", None) or f"[{getattr(part, 'type', 'file')}]" for part in parts)
+        text = "\n".join(getattr(part, "text", f"[{getattr(part, 'type', 'file')}]") for part in parts)
         if result.is_error:
             raise Raised(RuntimeError(text))
         return text if parts or result.structured_content is None else str(result.structured_content)
@@ -77,12 +77,12 @@ class McpServer:
         self._scope.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _connected(self) -> Client:
+    def _connection(self) -> "asyncio.Future[Client]":
         if not self._client or self._tasks[-1].done():
             self._client = asyncio.get_running_loop().create_future()
             self._scope = anyio.CancelScope()
             self._tasks.append(asyncio.create_task(self._stay_connected(self._client, self._scope)))
-        return await asyncio.shield(self._client)
+        return self._client
 
     async def _stay_connected(self, client: "asyncio.Future[Client]", scope: anyio.CancelScope) -> None:
         """A connection must be opened and closed by one task."""
@@ -103,8 +103,8 @@ class McpServer:
             if not client.done():
                 client.set_exception(error)
 
-    async def _drop_if_stuck(self, connection: "asyncio.Future[Client] | None") -> None:
-        if connection and connection is self._client:
+    async def _drop_if_stuck(self, connection: "asyncio.Future[Client]") -> None:
+        if connection is self._client:
             try:
                 await asyncio.wait_for(connection.result().list_tools(cache_mode="bypass"), _PING_SECONDS)
             except Exception:

@@ -13,6 +13,7 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,13 +28,15 @@ _QUEUE_FACTOR = 10  # a coroutine may wait this many timeouts for others that bl
 
 
 class Raised(Exception):
-    """The user's code has raised `error`, which may even be SystemExit."""
+    """The user's code has raised an error, which may even be SystemExit. `text` is its message."""
 
     def __init__(self, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else ""
-        super().__init__(f"{type(error).__name__}{place}: {first_line(error)}")
-        self.error = error
+        self.text = type(error).__name__
+        with suppress(Exception):  # as for a number with too many digits
+            self.text = str(error)
+        super().__init__(f"{type(error).__name__}{place}: {first_line(Exception(self.text or 'no message'))}")
 
 
 class TimedOut(Exception):
@@ -66,6 +69,7 @@ class Runner:
         self.timeout = timeout
         self.on_main_thread: Callable[[Job], None] | None = None
         self._need_main_thread: set[str] = set()
+        self._unblocked = 0  # how often a coroutine has had to be interrupted
 
     async def call(self, name: str, job: Job, worker: Worker | None = None, left: SecondsLeft | None = None) -> Any:
         """The job's result, awaited if need be. Raises Raised or TimedOut. `left` replaces the usual timeout.
@@ -100,12 +104,12 @@ class Runner:
     async def _on_user_loop(self, pending: Awaitable[Any], left: SecondsLeft | None) -> Any:
         """The timeout counts from the coroutine's start. If another has blocked the loop for good, this one moves."""
         outcome, in_queue = Future[Any](), seconds_left(_QUEUE_FACTOR * self.timeout)
-        claim, started = threading.Lock(), Future[None]()
+        claim, started = threading.Lock(), Future[object]()
         started.set_running_or_notify_cancel()
 
         async def run() -> None:
             if claim.acquire(blocking=False) and outcome.set_running_or_notify_cancel():
-                started.set_result(None)
+                started.set_result(asyncio.current_task())
                 try:
                     outcome.set_result(await pending)
                 except BaseException as error:
@@ -115,17 +119,36 @@ class Runner:
         task = asyncio.run_coroutine_threadsafe(run(), loop.loop)
         try:
             while not (await asyncio.wait([has_started], timeout=_PING_SECONDS))[0]:
-                if in_queue() < 0:
-                    raise TimedOut
                 if loop is not user_loop():
                     task = asyncio.run_coroutine_threadsafe(run(), (loop := user_loop()).loop)
-            return await _within(outcome, left or seconds_left(self.timeout))
-        except TimedOut:
-            task.cancel()
-            await _unblock(loop)
-            raise
+                elif in_queue() < -_QUEUE_FACTOR * _PING_SECONDS:
+                    await self._unblock(loop)
+                    raise TimedOut
+            return await self._unless_blocked(outcome, left or seconds_left(self.timeout), loop, started.result())
         finally:
             task.cancel()
+
+    async def _unless_blocked(self, outcome: Future[Any], left: SecondsLeft, loop: UserLoop, own: object) -> Any:
+        """Time does not run out for a task while another blocks the loop. That one is ended by its own timeout."""
+        blamed, unblocked, extension = {own}, self._unblocked, seconds_left(0)
+        while True:
+            with suppress(TimedOut):
+                return await _within(outcome, lambda: max(left(), extension()))  # noqa: B023
+            blocker = None if await _responds(loop) else asyncio.current_task(loop.loop)
+            if loop is not user_loop() or (blocker is None and unblocked == self._unblocked):
+                raise TimedOut
+            if blocker in blamed:  # it may also be a task that this one has started
+                await self._unblock(loop)
+                raise TimedOut
+            blamed |= {blocker} - {None}
+            unblocked, extension = self._unblocked, seconds_left(self.timeout + 2 * _PING_SECONDS)
+
+    async def _unblock(self, loop: UserLoop) -> None:
+        """Interrupt the coroutine that never yields, or else leave its loop behind."""
+        self._unblocked += 1
+        _interrupt(loop.thread)
+        if not await _responds(loop):
+            replace_user_loop(loop)
 
 
 def seconds_left(seconds: float) -> SecondsLeft:
@@ -158,10 +181,6 @@ def _interrupt(thread: int | None) -> None:
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread or 0), ctypes.py_object(SystemExit))
 
 
-async def _unblock(loop: UserLoop) -> None:
-    """If a coroutine that has timed out never yields, interrupt it, or else leave its loop behind."""
-    for remedy in (partial(_interrupt, loop.thread), partial(replace_user_loop, loop)):
-        ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop.loop))
-        if (await asyncio.wait([ping], timeout=_PING_SECONDS))[0]:
-            return
-        remedy()
+async def _responds(loop: UserLoop) -> bool:
+    ping = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop.loop))
+    return bool((await asyncio.wait([ping], timeout=_PING_SECONDS))[0])

@@ -52,6 +52,8 @@ class Session:
         self.trace = Trace(completed(row.record.prompt))
         self.episode = Episode(row, [], trace=self.trace)
         self.dialogue, self._calls = Dialogue(batch.form, row.record.options), count()
+        self.forfeited: str | None = None  # the reward term that the user's code did not get to give
+        self._seen = 0  # how many of the trace's messages the model has seen or written
 
     @property
     def has_turns_left(self) -> bool:
@@ -81,9 +83,11 @@ class Session:
         message, problem = form.parser.parse(ids, tools, finished=turn.finished)
         for text in stop if stopped else ():
             message["content"] = message["content"].partition(text)[0]
-        self.dialogue.add(prompt, ids, message)
+        self.dialogue.add(prompt, ids, None if stopped else message)
         trace.messages.append(message)
-        trace.tools, trace.ending = tools, TOO_LONG if limit == room and not turn.finished else None
+        trace.tools, self._seen = tools, len(trace.messages)
+        if trace.ending != TOO_MANY_TURNS:  # an agent may recover from the other refusals
+            trace.ending = TOO_LONG if limit == room and not turn.finished else None
         trace.calls += len(message.get("tool_calls", ())) + bool(problem)
         trace.errors += bool(problem)
         trace.malformed += bool(problem)
@@ -94,10 +98,12 @@ class Session:
     def note(self, messages: Turns, *, is_seen: bool = True) -> None:
         """Add to the trace the messages that follow the last reply among these."""
         trace = self.trace
+        del trace.messages[self._seen :]
         replies = [at + 1 for at, message in enumerate(messages) if message["role"] == "assistant"]
         new = messages[max(replies, default=0) :] if trace.messages else messages
         trace.messages += new if is_seen else [each | {"content": each["content"][:_KEPT_CHARACTERS]} for each in new]
-        trace.start = trace.start or len(trace.messages)
+        trace.start = trace.start if self._seen else len(trace.messages)
+        self._seen = len(trace.messages) if is_seen else self._seen
 
     async def _sample(self, prompt: list[int], seed: Sequence[int], limit: int) -> Turn:
         service = self.batch.service

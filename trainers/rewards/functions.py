@@ -144,7 +144,7 @@ class FunctionTerm:
 
 def _completion(episode: Episode) -> Content:
     if trace := episode.trace:
-        return deepcopy(trace.messages[trace.start :])
+        return deepcopy(trace.completion)
     return episode.text if isinstance(episode.prompt, str) else [turn("assistant", episode.text)]
 
 

@@ -19,6 +19,7 @@ from tests.trainers.sampling.served import (
     opinionated_model,
     plain_model,
     saved,
+    token_log_probs,
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("vllm")]
@@ -202,3 +203,20 @@ def test_grpo_learns_with_full_weights_on_a_colocated_vllm_that_it_starts(shared
 
 def test_grpo_learns_through_vllm_with_full_weights_ahead(for_lora, run, held_out):
     assert learns(run, held_out, for_lora, "train.lr=0.01", "sampling.ahead=true") > 0.1
+
+
+def test_an_agents_turns_on_vllm_have_the_policys_log_probabilities(for_lora, tmp_path):
+    with opened(tmp_path, *on(for_lora), "data.chat=auto", f"agent.function={__name__}:twice") as session:
+        session.update()
+        turns = [turn for episode in session.sample() for turn in episode.turns]
+        assert len(turns) == 2 * 2 * len(PROMPTS)
+        with session.policy.scorer.plain() as model:
+            for turn in turns:
+                assert turn.logprobs == pytest.approx(token_log_probs(model, turn.input.ids, turn.ids), abs=1e-4)
+
+
+def twice(row, base_url):
+    messages = [{"role": "user", "content": row["prompt"]}]
+    for _ in range(2):
+        answer = httpx.post(f"{base_url}/chat/completions", json={"messages": messages}, trust_env=False, timeout=120)
+        messages += [answer.json()["choices"][0]["message"], {"role": "user", "content": "Again."}]
