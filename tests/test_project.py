@@ -10,7 +10,10 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from docs import make_config
+from pipeline.config.command import Command
+from pipeline.config.stage_configs import stages_of
 from pipeline.runs.stored import read_lines
+from tests.harness.configs import compose_quickly
 from tests.support import PIP, ROOT, Result, build_wheel, configure, environment, pair_rows, run_in_process, write_rows
 
 PRESETS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
@@ -25,15 +28,34 @@ NEEDS = {
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_shipped_preset_composes_and_takes_effect(preset):
     group, name = preset.split("=")
-    config = configure(preset, *NEEDS.get(preset, []), *(["mode=iterative"] if group == "reward" else []))
+    config = last_config(preset, *NEEDS.get(preset, []), *(["mode=iterative"] if group == "reward" else []))
     named = {"data": config.data.sources, "reward": config.reward.terms, "mode": [config.mode.name]}
     assert list(named[group]) == [name] if group in named else config != configure() or name == "smollm2"
 
 
+def last_config(*overrides):
+    """Of the last stage, if there are stages."""
+    raw = compose_quickly(overrides)
+    return stages_of(raw, Command.of(overrides))[-1].config if raw.stages else configure(*overrides)
+
+
 @pytest.mark.parametrize("recipe", [preset for preset in PRESETS if preset.startswith("experiment=")])
 def test_a_recipes_model_gives_way_to_one_that_is_asked_for(recipe):
-    assert (configure(recipe).model.path == configure().model.path) == (recipe == "experiment=sums")
-    assert configure(recipe, "model=tiny").model.path == "tiny"
+    is_usual = recipe in ("experiment=sums", "experiment=calculator")
+    assert (last_config(recipe).model.path == configure().model.path) == is_usual
+    assert last_config(recipe, "model=tiny").model.path == "tiny"
+
+
+def test_the_calculators_data_have_right_answers_and_hold_out_other_numbers():
+    def numbers(name, split):
+        for row in read_lines(ROOT / "data" / name / f"{split}.jsonl"):
+            turns = row.get("prompt") or row["messages"]
+            low, high = sorted(map(int, re.findall(r"\d+", turns[0]["content"])))
+            assert int(row.get("answer") or turns[2]["content"]) in (high + low, high - low, high * low, high / low)
+            yield low, high
+
+    trained = {*numbers("large_sums", "train"), *numbers("calculator_traces", "train")}
+    assert trained.isdisjoint(numbers("large_sums", "test"))
 
 
 def test_the_bundled_word_problems_have_right_answers_and_hold_out_other_sums():

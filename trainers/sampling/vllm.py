@@ -138,7 +138,11 @@ class VllmSampler:
         started: list[Callable[[], list[T]]] = []
         self.ranks.on_main(lambda: started.append(cache(start())))
         self._in_flight = started[0] if started else None
-        wait: Callable[[], list[T]] = partial(self.ranks.on_main, lambda: started[0]())
+
+        def wait() -> list[T]:
+            self._in_flight = None if self._in_flight in started else self._in_flight
+            return self.ranks.on_main(lambda: started[0]())
+
         if not self.settings.colocate:
             return wait
         results = wait()

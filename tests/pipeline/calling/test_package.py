@@ -39,9 +39,10 @@ def test_the_public_names_and_signatures_stay():
 
     assert preftune.__all__ == ["Run", "StopTraining", "UserError", "evaluate", "inspect", "load", "train"]
     shared = "*overrides, data=None, eval_data=None, reward=None, loss=None"
+    last = "tools=None, environment=None, agent=None, run_dir=None"
     for function in (preftune.train, preftune.inspect):
-        assert signature(function) == f"({shared}, callbacks=None, run_dir=None)"
-    assert signature(preftune.evaluate) == f"({shared}, run_dir=None)"
+        assert signature(function) == f"({shared}, callbacks=None, {last})"
+    assert signature(preftune.evaluate) == f"({shared}, {last})"
     assert signature(preftune.load) == "(run_dir)"
     names = [
         "folder",

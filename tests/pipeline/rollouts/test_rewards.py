@@ -110,7 +110,7 @@ def test_gsm8k_is_sampled_as_chat_and_rewarded_by_its_final_number(run, tmp_path
     monkeypatch.setattr(
         SamplingEngine,
         "sample",
-        lambda self, prompts, *_, keep: [[turn_of(said, prompt_ids=prompt)] for prompt in prompts],
+        lambda self, prompts, *_: [[turn_of(said, prompt_ids=prompt)] for prompt in prompts],
     )
     result = run("task=eval", "mode=grpo", "data=gsm8k", "reward=math", "sampling.max_new_tokens=2")
     asked = [(line["prompt"], line["policy_reward"]) for line in result.lines("replies.jsonl")]

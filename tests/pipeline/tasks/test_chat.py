@@ -54,9 +54,9 @@ def prompts(monkeypatch):
     """The text of each prompt that a model with the tiny tokenizer is given."""
     seen, stream = [], SamplingEngine.stream
 
-    def watched(self, prompt, *rest):
-        seen.append(tiny_tokenizer().decode(prompt))
-        stream(self, prompt, *rest)
+    def watched(self, turn, *rest):
+        seen.append(tiny_tokenizer().decode(turn.input.ids))
+        stream(self, turn, *rest)
 
     monkeypatch.setattr(SamplingEngine, "stream", watched)
     return seen
@@ -199,7 +199,7 @@ def test_a_model_that_does_not_ask_to_sample_replies_as_generate_does_with_its_p
 
 def test_a_reasoning_template_gets_room_to_think(talk, monkeypatch, tmp_path):
     limits = []
-    monkeypatch.setattr(SamplingEngine, "stream", lambda self, *_: limits.append(self.settings.max_new_tokens))
+    monkeypatch.setattr(SamplingEngine, "stream", lambda self, turn, *_: limits.append(len(turn.noise)))
     (file := tmp_path / "t.jinja").write_text(
         tiny_tokenizer().chat_template + "{{ '<think>' * add_generation_prompt }}"
     )
