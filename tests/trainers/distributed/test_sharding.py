@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import launch
 
-pytestmark = pytest.mark.xdist_group("sharding")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sharding")]
 
 
 @pytest.fixture(scope="module")

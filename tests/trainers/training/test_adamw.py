@@ -241,6 +241,7 @@ def more(tmp_path_factory):
 
 @on_two_ranks
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_two_ranks_follow_one_and_resume_bit_for_bit(two, name):
     two.check(name)
 
@@ -253,9 +254,8 @@ def test_they_do_so_with_adapters_and_in_bf16_arithmetic(more, name):
 
 
 @on_two_ranks
-@pytest.mark.parametrize(
-    ("jobs", "name"), [("two", "bf16-fsdp"), pytest.param("more", "8bit-ddp", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("jobs", "name"), [("two", "bf16-fsdp"), ("more", "8bit-ddp")])
+@pytest.mark.slow
 def test_a_run_on_two_ranks_resumes_in_one_process(jobs, name, request):
     jobs = request.getfixturevalue(jobs)
     continued = run_in_process(jobs.interrupted(name, "on-one"), *jobs.overrides[name])
@@ -263,6 +263,7 @@ def test_a_run_on_two_ranks_resumes_in_one_process(jobs, name, request):
 
 
 @on_two_ranks
+@pytest.mark.slow
 def test_sharded_8_bit_moments_are_refused_on_another_number_of_ranks_and_the_weights_export(two):
     folder = two.interrupted("8bit-fsdp", "refused")
     with pytest.raises(UserError, match=r"Resume with parallel=fsdp on 2 ranks .*, or export its weights with task="):
