@@ -40,16 +40,19 @@ def find_trains(origin: str, destination: str, day: str, changes: int = 1) -> st
     return f"No train runs from {origin} to {destination} on {day} with {changes} changes."
 
 
-def book_room(city: str, day: str, nights: int, guests: int = 1) -> str:
-    """Books a room in a hotel, and gives the number of the booking.
+def book_room(city: str, day: str, nights: int, guests: int = 1, budget: int = 200) -> str:
+    """Books a room in a hotel, and gives the number of the booking. Ask the traveller before you use it, as a
+    booking cannot be cancelled.
 
     Args:
         city: The city in which the hotel is.
         day: The day of arrival, as year, month and day.
         nights: How many nights the guests stay.
         guests: How many people share the room.
+        budget: The highest price for one night that the guests accept, in the currency of that city, with breakfast
+            and all taxes included.
     """
-    return f"No room for {guests} is free in {city} for {nights} nights from {day}."
+    return f"No room for {guests} at {budget} is free in {city} for {nights} nights from {day}."
 
 
 TOOLS = [forecast, find_trains, book_room]

@@ -15,6 +15,7 @@ from conf import conditions as when
 from conf.modes import MODES, PROCESSORS, Traits
 
 FALLBACK_TEMPLATE = "chatml"  # for conversations, where the tokenizer has no chat template
+TASK_LAYOUT = "task"  # of rows whose prompt an environment or an agent may write
 
 if TYPE_CHECKING:
     Keys = frozenset[str]

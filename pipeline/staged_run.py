@@ -88,12 +88,15 @@ class StagedRun:
         config = resolve_run_paths(config)
         run = Run(Attempt(config), Checkpoints(self.root / stage.name / "checkpoints", self.ranks, keep=1))
         run.is_dry_run = True
-        choose_for_model(run)
-        if any(is_unwritten(source.path) or is_unwritten(source.eval_path) for source in config.data.sources.values()):
-            Grader(run, rendering_of(run, load_vocabulary(config)))  # the rewards can still be checked
-            return config
-        algorithm = make_algorithm(config)
-        data = algorithm.prepare(run)
+        with run.on_exit:  # such as an agent's MCP server
+            choose_for_model(run)
+            if any(
+                is_unwritten(source.path) or is_unwritten(source.eval_path) for source in config.data.sources.values()
+            ):
+                Grader(run, rendering_of(run, load_vocabulary(config)))  # the rewards can still be checked
+                return config
+            algorithm = make_algorithm(config)
+            data = algorithm.prepare(run)
         require_evaluations(config, len(data.held_out))
         algorithm.check_size(len(data.train))
         config.data.template = StoredRun(run.folder, config, run.summary).template

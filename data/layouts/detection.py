@@ -9,7 +9,7 @@ from itertools import chain, groupby, islice
 from operator import attrgetter
 from pathlib import Path
 
-from conf.schema import Columns, Votes
+from conf.schema import TASK_LAYOUT, Columns, Votes
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt, located
 from data.layouts import unread
 from data.layouts.advice import guess_map
@@ -25,7 +25,7 @@ from data.layouts.columns import (
 from data.layouts.layouts import BLANK_SCORE, LAYOUTS, lists_completions, prompt_only, score_key
 from data.layouts.prompts import PROMPT_COLUMNS, Cells, prompt_columns
 from data.layouts.schema import FileSchema, best_layout, infer_schema
-from data.layouts.tasks import TASK_LAYOUT, with_placeholder
+from data.layouts.tasks import with_placeholder
 from data.layouts.turns import is_transcript
 from data.layouts.values import as_options, as_scores, is_blank, is_rank, score_direction, without_padding
 from data.layouts.vote_columns import VoteColumns

@@ -13,7 +13,6 @@ from data.layouts.values import is_blank
 from data.reading.rows import Row
 from data.records import Content, to_json
 
-TASK_LAYOUT = "task"
 _PLACEHOLDER = re.compile(r"\A\(the prompt of task [0-9a-f]{8}\)\Z")
 
 

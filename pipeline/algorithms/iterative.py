@@ -27,7 +27,7 @@ from pipeline.algorithms.processors import RoundExamples, make_examples
 from pipeline.algorithms.tagging import Tagger
 from pipeline.evaluation.sampled import SampleEvaluator
 from pipeline.process.console import progress, say
-from pipeline.rollouts.files import read_samples, write_samples
+from pipeline.rollouts.files import read_samples, unless_outdated, write_samples
 from pipeline.rollouts.outcomes import EpisodeDisplay, agent_metrics
 from pipeline.rollouts.rollouts import TRAINING
 from pipeline.runs import migrate
@@ -155,7 +155,7 @@ class Iterative(Online):
         """Stored samples are scored again, since the reward may have been fixed, unless training on them has begun."""
         run, number, asked = self.run, state.rounds + 1, self._as_asked(prompts, state)
         file, episodes = _samples_file(number), self._stored_samples(number, asked)
-        if not episodes:
+        if not (episodes if resumed else unless_outdated(run, episodes)):
             count, grade = self.config.mode.samples, partial(self.grader.grade, step=state.steps)
             episodes = self.rollouts.sample(self.models.policy, asked, count, (TRAINING, number), grade)
             write_samples(run, file, episodes)

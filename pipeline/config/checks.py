@@ -22,7 +22,9 @@ _BOUNDS = {
 _TRACKERS = ("tensorboard", "mlflow")
 _VLLM_MIN_TEMPERATURE, _VLLM_MAX_TEMPERATURE = 0.01, 2  # vLLM also accepts 0
 _SECRET = re.compile(r"--(api[-_]key|hf[-_]token)\b|\b\w*(KEY|TOKEN|SECRET|PASSWORD)=")
-_LOGIN = re.compile(r"://\S*:\S*@|Bearer\s|[-?&][\w-]*(token|key|secret|password)[= ]", re.IGNORECASE)
+_LOGIN = re.compile(
+    r"://\S*:\S*@|Bearer\s|(\s--?|[?&])((api|access|auth|client)[-_]?)?(token|key|secret|password)[= ]", re.IGNORECASE
+)
 _SHELL_OPERATOR = re.compile(r"[&|;]+|\d?[<>].*|&>.*")
 NO_SERVER = (
     "sampling.engine=vllm needs the server's address, as in sampling.url=http://127.0.0.1:8000, or a command that "

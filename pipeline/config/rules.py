@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from conf.schema import Config, Data, Mode
+from conf.schema import TASK_LAYOUT, Config, Data, Mode, Source
 
 
 class Choice(NamedTuple):
@@ -40,6 +41,16 @@ def for_loss(mode: Mode) -> Choices:
     is_weighted = mode.desirable_weight != 1 or mode.undesirable_weight != 1
     balance = Choice(False, "class weights are given") if is_weighted else Choice(True, "both labels weigh the same")
     return {"mode.beta": beta} | ({"mode.balance": balance} if mode.loss_input == "labels" else {})
+
+
+def sources(config: Config) -> dict[str, Source]:
+    """Where the user's code may write the prompts, rows need none, and an environment needs no rows."""
+    given = config.data.sources
+    if not config.agent.reads_rows:
+        return given
+    if config.agent.environment and list(given) == ["demo"] and "data" not in config.overridden:
+        given = {"tasks": Source("bundled:tasks")}
+    return {name: replace(source, layout=source.layout or TASK_LAYOUT) for name, source in given.items()}
 
 
 def max_length(context: int | None) -> Choice:

@@ -18,7 +18,7 @@ from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
 from pipeline.evaluation.settings import SAMPLED_PROMPTS
 from pipeline.process.console import progress, say
-from pipeline.rollouts.files import read_samples, write_samples
+from pipeline.rollouts.files import read_samples, unless_outdated, write_samples
 from pipeline.rollouts.grader import Grader
 from pipeline.rollouts.outcomes import agent_metrics
 from pipeline.rollouts.rollouts import HELD_OUT, Rollouts
@@ -84,7 +84,7 @@ class SampleEvaluator(Evaluator):
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
         run, count, tokenizer = self.run, self.run.config.sampling.eval_samples, reference.vocabulary.tokenizer
-        stored = read_samples(run, _REFERENCE_FILE, self.prompts, count, tokenizer)
+        stored = unless_outdated(run, read_samples(run, _REFERENCE_FILE, self.prompts, count, tokenizer))
         self.baseline = stored or self._sample(reference, self.prompts, 0, 0)
         earlier = [episode.reward for episode in self.baseline]
         self._logged = self._score(self.baseline, _REFERENCE_FILE, 0)  # repeated on resume: the reward may be fixed

@@ -71,6 +71,12 @@ def read_samples(run: Run, file: str, prompts: Sequence[Prompt], count: int, tok
     return run.ranks.on_main(read)
 
 
+def unless_outdated(run: Run, stored: list[Episode]) -> list[Episode]:
+    """An environment's or an agent's rewards come with its episodes, so only new episodes can show a fix."""
+    needs_fix = run.has_edited_code or all(episode.reward is None for episode in stored)
+    return [] if run.config.agent.reads_rows and needs_fix else stored
+
+
 def _lines(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
     return [line | {"checksum": _checksum(at, line)} for at, line in enumerate(map(_line, episodes))]
 

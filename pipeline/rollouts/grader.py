@@ -14,6 +14,7 @@ from pipeline.process.abandoning import call_on_all_ranks
 from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
+from trainers.agents.driver import FUNCTION_REWARD
 from trainers.models.builder import compute_precision
 from trainers.rewards.classifier import Classifier
 from trainers.rewards.judge import Judge
@@ -141,7 +142,7 @@ class Grader:
                 else:
                     counts.scored += 1
             opening = f"The reward {name} has applied to no sample"
-            if counts.scored:
+            if counts.scored or (name == FUNCTION_REWARD and self.run.config.reward.terms):  # it may leave it to those
                 summary.warnings = [text for text in summary.warnings or [] if not text.startswith(opening)] or None
             else:
                 self.run.warn_once(opening, f" so far ({', '.join(counts.skipped)}). Check that it suits these rows.")

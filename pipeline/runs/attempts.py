@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from itertools import count
 from pathlib import Path
@@ -12,6 +12,7 @@ from data.errors import UserError
 from data.storage import checkpoint_folders
 from pipeline.config.conversion import config_from_values
 from pipeline.config.layers import merge_stored_run
+from pipeline.config.rules import sources
 from pipeline.config.settings import differences
 from pipeline.runs import migrate, stored
 from pipeline.runs.state import TrainState
@@ -138,6 +139,7 @@ def _previous_summary(folder: Path, results: list[str], state: TrainState | None
 
 def _changes(was: Config, now: Config) -> list[str]:
     """The differences that could alter the result. They include the keys that select the best model, if it is kept."""
+    was, now = (replace(each, data=replace(each.data, sources=sources(each))) for each in (was, now))
     keys = ("metric ", "metric_best ", "train.eval_every ") if now.train.keeps_best else ()
     return differences(was, now) + [text for text in differences(was, now, all_keys=True) if text.startswith(keys)]
 

@@ -109,6 +109,11 @@ class Run:
         return driver
 
     @property
+    def has_edited_code(self) -> bool:
+        """Whether any of the user's code that has been imported differs from the last attempt's."""
+        return bool(self._edited_since(self.last_attempt))
+
+    @property
     def how_to_resume(self) -> str:
         return resume_hint(self.config.run_dir or self.sweep or self.folder)
 

@@ -6,13 +6,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from conf.schema import Config, Data, Source
+from conf.schema import Config, Data
 from data.corpus.corpus import Corpus
 from data.corpus.held_out import held_out_fraction
 from data.errors import UserError
 from data.examples import Example
-from data.layouts.tasks import TASK_LAYOUT
-from data.reading.sources import BUNDLED
 from data.tokens.tokenizer import Tokenizer
 from pipeline.config import rules
 from pipeline.config.checks import length_problems
@@ -57,8 +55,7 @@ def choose_for_model(run: Run) -> None:
     config, tokenizer = run.config, None
     _choose(run, rules.for_loss(config.mode) if config.task != "inspect" else {})
     samples = config.mode.is_online or bool(config.reward.terms or config.agent)
-    if config.agent.reads_rows:
-        _read_rows_as_tasks(config)
+    config.data.sources = rules.sources(config)
     if config.task == "plan" or (samples and "sampling.max_new_tokens" in config.auto):
         try:
             tokenizer = policy_files(config).tokenizer()
@@ -70,14 +67,6 @@ def choose_for_model(run: Run) -> None:
         choose_max_new_tokens(run, tokenizer)
     if problems := list(length_problems(config)):
         raise UserError("\n".join(problems))
-
-
-def _read_rows_as_tasks(config: Config) -> None:
-    """The user's code may write the prompts, so rows need none, and an environment needs no rows."""
-    if config.agent.environment and list(config.data.sources) == ["demo"] and "data" not in config.overridden:
-        config.data.sources = {"tasks": Source(f"{BUNDLED}tasks")}
-    for source in config.data.sources.values():
-        source.layout = source.layout or TASK_LAYOUT
 
 
 def choose_max_new_tokens(run: Run, tokenizer: Tokenizer) -> None:

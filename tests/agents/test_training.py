@@ -5,10 +5,12 @@ import json
 import shlex
 import signal
 import sys
+import threading
 import time
 from functools import wraps
 from itertools import groupby
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from conf.schema import Agent, Config
 from data.errors import UserError
 from pipeline.config.layers import merge_stored_run
 from pipeline.reporting.report import report_page
+from pipeline.rollouts.rollouts import Rollouts
 from pipeline.tasks.chat import chat
 from tests.agents.given import HERE, ROWS, Counter, add, totals, varied
 from tests.pipeline.algorithms.test_grpo import EPS, SAMPLES, advantages, assert_follows, distributions
@@ -120,6 +123,7 @@ def test_an_mcp_server_is_started_only_by_a_command_that_names_it():
         with pytest.raises(UserError, match=r"agent\.mcp may hold a key") as error:
             configure("mode=grpo", f"agent.mcp='{server}'")
         assert "abc" not in str(error.value)
+    assert configure("mode=grpo", "agent.mcp='server-valkey localhost --primary-key id'").agent.starts_server
 
 
 def test_a_call_that_outlasts_the_timeout_ends_its_episode(grpo, monkeypatch):
@@ -266,3 +270,44 @@ def test_the_loss_and_the_gradient_are_trls_on_the_same_episodes(tmp_path):
     workload = Workload("grpo", model, rows, 2, 4096, False, **settings)
     ours, theirs = run_preftune(workload, tmp_path / "ours"), run_trl(workload, Tuning(2), tmp_path / "trl")
     assert len(ours.norms) == 2 and curves_gap("grpo", vars(ours), vars(theirs)) < 1e-4
+
+
+@slow
+def test_a_round_that_had_no_checkpoint_keeps_its_episodes_until_the_environment_is_edited(
+    run, stop_at, caller, tmp_path
+):
+    source = Path(sys.modules[HERE].__file__).read_text()
+    (file := tmp_path / "own.py").write_text(source)
+    given = ("mode=iterative", *SMALL, f"model.path={caller}", f"agent.environment={file}:Counter", *VARIED)
+    given += ("mode.rounds=1", "data=local", f"data.path={write_rows(tmp_path / 'rows.jsonl', ROWS)}")
+
+    def first_round():
+        stopped = stop_at(1, *given)
+        assert not (stopped.folder / "attempts").exists()
+        return stopped.lines("rounds/1/samples.jsonl")
+
+    before = first_round()
+    with patch.object(Rollouts, "sample", side_effect=AssertionError):
+        assert first_round() == before
+    file.write_text(
+        source.replace("def get_reward(self):\n        return self.total", "def get_reward(self):\n        return -1")
+    )
+    assert {line["terms"]["Counter"] for line in first_round()} == {-1}
+
+
+@slow
+def test_stages_leave_no_thread_of_an_agent_behind_and_a_table_needs_no_prompt(caller, tmp_path):
+    (tmp_path / "tasks.csv").write_text("answer,level\n" + "".join(f"{at},easy\n" for at in range(4)))
+    before, given = (
+        set(threading.enumerate()),
+        (*GRPO[1:], f"model.path={caller}", ENVIRONMENT, f"cache_dir={tmp_path}"),
+    )
+    given += (f"data.path={tmp_path / 'tasks.csv'}",)
+    trained = preftune.train("stages=[grpo,grpo2]", *given, "train.max_steps=1", run_dir=tmp_path / "run")
+    assert Result(trained.stages["grpo2"].folder).lines("samples.jsonl")[0]["prompt"].startswith(" Start at ")
+    for task in ("plan", "inspect"):
+        assert preftune.train("mode=grpo", f"task={task}", *given, run_dir=tmp_path / task).summary[task]
+    for thread in set(threading.enumerate()) - before:
+        if thread.name in ("tool", "episodes"):
+            thread.join(10)
+            assert not thread.is_alive()

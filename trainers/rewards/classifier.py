@@ -127,8 +127,10 @@ class Classifier:
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:
         model = self._model
         is_causal = is_reward_model(model)
+        records = (replace(e.row.record, prompt=e.prompt, tools=None) if e.trace else e.row.record for e in episodes)
         rows = [
-            self._inputs.encode(replace(e.row.record, prompt=e.prompt), e.text, is_causal=is_causal) for e in episodes
+            self._inputs.encode(record, e.text, is_causal=is_causal)
+            for record, e in zip(records, episodes, strict=True)
         ]
         if not self._warned and (count := sum(row.is_truncated for row in rows)):
             limit = f"the {self._inputs.context} tokens that {self.files.path} reads"
