@@ -109,6 +109,11 @@ class Episode:
         return bool(self.turns) and self.turns[-1].finished and not is_cut
 
     @property
+    def is_clipped(self) -> bool:
+        """Whether its last turn ran out of tokens, which is not the only way for an agent's to be unfinished."""
+        return bool(self.turns) and not self.turns[-1].finished and not (self.trace and self.trace.ending)
+
+    @property
     def score(self) -> float:
         """The reward of an episode that is known to have one."""
         assert self.reward is not None

@@ -169,7 +169,7 @@ class BatchSource:
 
 def batch_metrics(episodes: Sequence[Episode]) -> Metrics:
     """The rewards and lengths of a batch, under TRL's names. A figure that has no samples is left out."""
-    metrics: Metrics = {"completions/clipped_ratio": fmean(not episode.finished for episode in episodes)}
+    metrics: Metrics = {"completions/clipped_ratio": fmean(episode.is_clipped for episode in episodes)}
     metrics["unscored"] = fmean(episode.reward is None for episode in episodes)
     rewards = {("reward", "reward_std"): [episode.reward for episode in episodes if episode.reward is not None]}
     for name, value in (term for episode in episodes for term in episode.terms.items()):

@@ -6,11 +6,14 @@ An online run trains on its own samples, so the rules that read the dataset's he
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from statistics import fmean
 
 from pipeline.reporting.evaluations import evaluations
 from pipeline.runs.stored import BEST, StoredRun
 from pipeline.runs.summary import Labels, ReferenceCounts, SplitSummary
+
+_EPISODE_LIMITS = {"out_of_turns": "agent.max_turns", "too_long": "data.max_length", "timed_out": "agent.timeout"}
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,7 @@ def mostly_truncated(run: StoredRun) -> Iterator[Diagnosis]:
         )
     samples, truncated = "recent", _recent(run, "train/completions/clipped_ratio") or 0
     if run.rounds:
-        samples, truncated = "held-out", 1 - run.rounds[-1].eval["finished"]
+        samples, truncated = "held-out", truncated_share(run.rounds[-1].eval)
     if truncated > 0.5 and not _continues_text(run) and not any(completions_growing(run)):
         yield Diagnosis(
             "Most sampled completions are truncated",
@@ -187,6 +190,18 @@ def mostly_truncated(run: StoredRun) -> Iterator[Diagnosis]:
             "judges unfinished text.",
             f"Try {_longer_completions(run)}.",
         )
+    for name, key in _EPISODE_LIMITS.items():
+        if (share := _recent(run, f"{'round' if run.rounds else 'train'}/episodes/{name}") or 0) > 0.5:
+            yield Diagnosis(
+                "Most episodes are cut short",
+                f"{share:.0%} of the recent episodes reach {key}, so the reward judges unfinished work.",
+                f"If the task needs it, try {key}={2 * attrgetter(key)(config):g}.",
+            )
+
+
+def truncated_share(held_out: dict[str, float]) -> float:
+    """Of an evaluation's episodes, those that reach sampling.max_new_tokens."""
+    return 1 - held_out["finished"] - sum(value for name, value in held_out.items() if name.startswith("episodes/"))
 
 
 def unbalanced(run: StoredRun) -> Iterator[Diagnosis]:

@@ -16,6 +16,7 @@ from pipeline.evaluation.prompt_style import choose_style
 from pipeline.evaluation.sampled import SampleEvaluator, choose_prompts, evaluators_with_reward
 from pipeline.evaluation.settings import with_run_settings
 from pipeline.process.console import say
+from pipeline.reporting.diagnoses import truncated_share
 from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.ref import run_that_saved
@@ -76,9 +77,9 @@ def evaluate(run: Run) -> None:
     run.summary.steps, run.summary.eval = 0, metrics
     if sampled and not sampled.grader:
         say(f"The completions of {len(sampled.prompts):,} prompts are in {run.folder / completions_file(TrainState())}")
-        if metrics["finished"] < 0.5:
+        if (truncated := truncated_share(metrics)) > 0.5:
             run.warn(
-                f"{1 - metrics['finished']:.0%} of the policy's completions are truncated at "
+                f"{truncated:.0%} of the policy's completions are truncated at "
                 f"sampling.max_new_tokens={config.sampling.max_new_tokens}. Raise it, in another run_dir."
             )
 

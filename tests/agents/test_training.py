@@ -84,6 +84,8 @@ def test_a_step_with_tools_equals_a_plain_pass_over_each_turn(grpo, caller, caps
     assert result.curve("train/completions/mean_length")[0] == sum(len(line["reply_ids"]) for line in first) / len(
         first
     )
+    cut = [line["turns"][-1]["finish_reason"] == "length" for line in first]
+    assert result.curve("train/completions/clipped_ratio")[0] == sum(cut) / len(first)
     assert "An episode of step 1" in capsys.readouterr().out
     page = report_page(result.folder)
     for title in ("Reward: other", "Turns in an episode", "tool calls that fail", "Worst of the latest", "calls add("):

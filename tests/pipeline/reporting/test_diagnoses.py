@@ -70,6 +70,7 @@ FIRES = {
     "rewards never differ": (grpo({"frac_reward_zero_std": (1, 0.95)}), "In 95% of", "mode.samples=32"),
     "rewards cease to differ": (grpo({"frac_reward_zero_std": (0, 1)}), "At first it was 0%", "add harder ones."),
     "replies grow": (grpo({"completions/clipped_ratio": (0.1, 0.9)}), "now 90% do", "unfinished_penalty=1.5."),
+    "episodes run out of turns": (grpo({"episodes/out_of_turns": (0.8, 0.9)}), "90% of the recent", "max_turns=16"),
     "replies were always cut": (grpo({"completions/clipped_ratio": (0.8, 0.9)}), "90% of the recent", "tokens=128"),
     "KL without reward in GRPO": (evaluated([0, 8, 20], [0, 0.7, 0.7]), "Since step 10", "Try train.lr"),
     "both fall": (held_out([-50, -70], [-50, -90]), "from -50.0 to -70.0", "mode.sft_weight=0.2"),
