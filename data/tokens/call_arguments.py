@@ -31,9 +31,10 @@ def read_json(text: str, at: int, schemas: Mapping[str, Any]) -> tuple[Any, int]
 
 def read_python(text: str, at: int, schemas: Mapping[str, Any]) -> tuple[Any, int]:
     """(a="x", b=[1, true]). Only literals are read, and nothing is evaluated."""
-    for repair, closing in product((str, _with_escapes), re.compile(r"\)").finditer(text, at)):
+    for is_raw, closing in product((False, True), re.compile(r"\)").finditer(text, at)):
+        written = text[at : closing.end()]
         with suppress(SyntaxError):
-            call = ast.parse("f" + repair(text[at : closing.end()]), mode="eval").body
+            call = ast.parse("f" + (_with_escapes(written) if is_raw else written), mode="eval").body
             if not isinstance(call, ast.Call) or call.args or not all(keyword.arg for keyword in call.keywords):
                 raise ValueError("every argument needs a name")
             return {keyword.arg: _literal(keyword.value) for keyword in call.keywords}, closing.end()

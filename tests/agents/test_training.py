@@ -299,7 +299,7 @@ def test_a_round_that_had_no_checkpoint_keeps_its_episodes_until_the_environment
 
 @slow
 def test_stages_leave_no_thread_of_an_agent_behind_and_a_table_needs_no_prompt(caller, tmp_path):
-    (tmp_path / "tasks.csv").write_text("answer,level\n" + "".join(f"{at},easy\n" for at in range(4)))
+    (tmp_path / "tasks.csv").write_text("seed,level\n" + "".join(f"{at},easy\n" for at in range(4)))
     before, given = (
         set(threading.enumerate()),
         (*GRPO[1:], f"model.path={caller}", ENVIRONMENT, f"cache_dir={tmp_path}"),
