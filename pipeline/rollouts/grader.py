@@ -36,7 +36,8 @@ class Grader:
         self.rewards = Rewards(
             config.reward, rendering, device, dtype, trust, config.cache_folder, plain_base, *of_agent
         )
-        if not self.rewards.terms and config.mode.is_online:
+        has_reward = self.rewards.terms or config.reward.path  # an earlier stage may have yet to train that model
+        if config.agent.environment and config.mode.is_online and not has_reward:
             raise UserError(
                 f"mode={config.mode.name} needs a reward. Give the environment a method `get_reward`, or set reward=..."
             )

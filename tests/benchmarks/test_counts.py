@@ -48,7 +48,7 @@ def seen(tmp_path_factory):
 
 def needed_waits(case):
     if "sampling" in case:  # for the tokens of each of its three passes
-        reads = {"a read in run of decoding.py": 3}
+        reads = {"a read in advance of decoding.py": 3}
         # transformers moves a counter to the GPU as it makes a recurrent layer's cache, here for each of two prompts.
         return reads | ({"a blocking copy in lazy_initialization of cache_utils.py": 2} if "hybrid" in case else {})
     if "adamw" in case:  # their kernels cannot skip a step that is not finite

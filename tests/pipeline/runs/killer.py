@@ -26,11 +26,11 @@ def start(folder, overrides, sample_log):
     os.dup2(2, 1)
     sample = Rollouts.sample
 
-    def recorded(self, model, prompts, count, stream):
+    def recorded(self, model, prompts, count, stream, *rest):
         if stream[0] == TRAINING:
             with sample_log.open("a") as log:
                 log.write(f"{(folder / 'rounds' / str(stream[1]) / 'samples.jsonl').exists()}\n")
-        return sample(self, model, prompts, count, stream)
+        return sample(self, model, prompts, count, stream, *rest)
 
     Rollouts.sample = recorded
     sys.argv = ["train.py", f"run_dir={folder}", *overrides]
