@@ -21,7 +21,7 @@ _LAST_LINES, _EARLIER_ERRORS, _LINE_LENGTH, _TAIL_BYTES = 15, 3, 400, 2**17
 
 
 class ServerProcess:
-    """Runs a command without a shell, and appends its output to `log`. `scratch` is removed when it ends."""
+    """Runs a command without a shell, and appends its output to `log`. `scratch` is removed if it is stopped."""
 
     def __init__(self, words: Sequence[str], variables: Mapping[str, str], log: Path, scratch: Path | None) -> None:
         inherited = {name: value for name, value in os.environ.items() if not _TRAINER_VARIABLE.fullmatch(name)}

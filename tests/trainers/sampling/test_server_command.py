@@ -80,13 +80,19 @@ def test_the_run_starts_its_server_with_the_options_it_needs_and_stops_it(serve,
     assert not list(memory.iterdir())
 
 
-def test_a_server_that_dies_is_not_waited_for(serve, tmp_path):
+def test_a_server_that_dies_is_not_waited_for_and_leaves_its_weights_folder_to_the_run(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(connecting, "SHARED_MEMORY", memory := tmp_path / "memory")
+    memory.mkdir()
     with opened(tmp_path, *relayed(serve()), "sampling.patience=1000") as session:
-        (start,) = starts(session.run.folder)
+        (start,), (private,) = starts(session.run.folder), memory.iterdir()
+        supervisor = psutil.Process(start["pids"][0]).ppid()
         os.kill(start["pids"][0], signal.SIGKILL)
+        eventually(lambda: has_ended(supervisor))
+        assert private.is_dir()
         with pytest.raises(ServerLost, match=r"(?s)has ended.*vllm\.log ends.*with the code -9"):
             session.sample()
         require_ended(start)
+    assert not list(memory.iterdir())
 
 
 FAILS = "echo ValueError: the cause; seq 30; echo key $VLLM_API_KEY; exit 3"
