@@ -17,15 +17,25 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, ContinuousBatchingCo
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.agent import TOOLS
-from benchmarks.sides import GROUPED, WITHOUT_REFERENCE, Tuning, Workload, checksum, read_lines, sampling_figures
+from benchmarks.sides import (
+    GROUPED,
+    SAMPLING,
+    WITHOUT_REFERENCE,
+    Tuning,
+    Workload,
+    checksum,
+    read_lines,
+    sampling_figures,
+)
 from conf.schema import Config
 
 _PAGE, _EPISODE_TOKENS = 32, 384  # tokens
+_NAMES = {"reward": "Reward", "distill": "Distillation"}
 
 
 def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> Any:
     torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side, where the reason is given
-    tokenizer = AutoTokenizer.from_pretrained(workload.model)
+    tokenizer = AutoTokenizer.from_pretrained(workload.teacher or workload.model)  # for the teacher's template
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     options: dict[str, Any] = {"packing": tuning.packed} if workload.mode == "sft" else {}
     if workload.mode not in WITHOUT_REFERENCE:
@@ -35,13 +45,17 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
         options["seed"] = Config.seed
     if not workload.shuffle:
         options["train_sampling_strategy"] = "sequential"
-    extras, name = _adapter_options(workload), "Reward" if workload.mode == "reward" else workload.mode.upper()
+    extras, name = _adapter_options(workload), _NAMES.get(workload.mode, workload.mode.upper())
     if workload.mode == "grpo":
         options, extras["reward_funcs"] = _grpo_options(workload, tuning), checksum
     if workload.turns > 1:  # its limit is for the whole episode
         options |= {"max_tool_calling_iterations": workload.turns - 1, "max_completion_length": _EPISODE_TOKENS}
         extras["tools"] = TOOLS
     bf16 = workload.bf16 and not tuning.fp32
+    if workload.teacher:
+        options = {"max_completion_length": workload.new_tokens, "shuffle_dataset": workload.shuffle}
+        options["teacher_model_init_kwargs"] = {"dtype": torch.bfloat16 if bf16 else torch.float32}
+        extras["teacher_model"] = workload.teacher
     config = getattr(trl, f"{name}Config")(
         str(folder),
         model_init_kwargs={"dtype": torch.bfloat16 if bf16 and workload.lora_rank else torch.float32},  # as on our side
@@ -109,7 +123,7 @@ def _grpo_options(workload: Workload, tuning: Tuning) -> dict[str, Any]:
 
 
 def replay(trainer: Any, samples: Sequence[dict[str, Any]]) -> None:
-    """Give a GRPOTrainer or an RLOOTrainer the lines of a samples.jsonl, in order, in place of its own samples.
+    """Give one of TRL's online trainers the lines of a samples.jsonl, in order, in place of its own samples.
 
     Its dataset must hold their prompts in the same order. Their rewards take the place of its one reward function's.
     """
@@ -123,7 +137,7 @@ def replay(trainer: Any, samples: Sequence[dict[str, Any]]) -> None:
         if prompt_ids != [turn["prompt_ids"] for turn in turns]:
             raise ValueError("TRL's prompts are not those that were sampled from")
         replies = [turn["reply_ids"] for turn in turns]
-        return replies if isinstance(trainer, trl.RLOOTrainer) else (replies, None, None)
+        return (replies, None, None) if isinstance(trainer, trl.GRPOTrainer) else replies
 
     trainer._generate_single_turn = generate
     trainer.reward_funcs = [lambda **_: [line["reward"] for line in batch]]
@@ -146,7 +160,7 @@ def take_steps(trainer: Any, workload: Workload) -> dict[str, Any]:
     seconds = trainer.train().metrics["train_runtime"]
     steps = [line for line in trainer.state.log_history if "loss" in line]
     curves = {"losses": [line["loss"] for line in steps], "norms": [line["grad_norm"] for line in steps]}
-    return curves | {"step_seconds": seconds} | (sampling_figures(workload, steps) if workload.mode == "grpo" else {})
+    return curves | {"step_seconds": seconds} | (sampling_figures(workload, steps) if workload.mode in SAMPLING else {})
 
 
 def load_rows(workload: Workload, cache: str) -> Any:
@@ -192,7 +206,7 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
             return math.inf
         return time.perf_counter() - started
 
-    fewest = workload.batch_size if workload.mode == "grpo" else start.micro_batch  # GRPO takes only whole steps
+    fewest = workload.batch_size if workload.mode in SAMPLING else start.micro_batch  # they take only whole steps
     seconds(start, rows.select(range(fewest)))  # the first pays for imports and fresh memory
     best, trials = start, {start: seconds(start)}
     for size in range(start.micro_batch + 1, workload.sequences + 1):
@@ -203,7 +217,7 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
                 break
             best = min(trials, key=trials.__getitem__)
     others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True), "grpo": replace(best, continuous=True)}
-    others["reward"] = best
+    others["reward"] = others["distill"] = best
     other = others.get(workload.mode, replace(best, precomputed=True))
     trials[other] = trials.get(other) or seconds(other)
     if workload.bf16 and not torch.cuda.is_available():

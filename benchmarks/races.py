@@ -18,7 +18,19 @@ from datasets import Dataset
 from benchmarks import agent, llama_cpp, rows, synthetic
 from benchmarks.flops import matmul_rate, useful_flops
 from benchmarks.sampling import Samplers
-from benchmarks.sides import AGREEMENT, GROUPED, Measured, Tuning, Workload, ask_trl, curves_gap, run_preftune, run_trl
+from benchmarks.sides import (
+    AGREEMENT,
+    GROUPED,
+    ROOT,
+    Measured,
+    Tuning,
+    Workload,
+    ask_trl,
+    curves_gap,
+    read_lines,
+    run_preftune,
+    run_trl,
+)
 from conf.schema import Config
 from pipeline.runs.folders import new_folder
 from trainers.models.builder import compute_precision
@@ -239,13 +251,27 @@ class Bench:
         say(f"{len(table)} prompts, {agent.TURNS} turns. The tools take {sizes[1] - sizes[0]} tokens.")
         return self._online("agent", workload("grpo", len(table), 2), workload)
 
+    def distill(self) -> tuple[str, float]:
+        """Like `grpo`, with one sample for each of the demo's questions, from --student and with --teacher."""
+        args, lines = self.args, read_lines(ROOT / "data" / "demo" / "train.jsonl")
+        table = [{"prompt": [{"role": "user", "content": line["question"]}]} for line in lines[: args.distill_prompts]]
+        models = {"model": args.student, "teacher": args.teacher}
+
+        def workload(name: str, count: int, batch_size: int) -> Workload:
+            plain = self.workload("distill", name.replace("grpo", "distill"), table[:count], batch_size)
+            return replace(plain, **models, lr=1e-6, samples=1, new_tokens=args.distill_tokens)
+
+        say(f"{len(table)} prompts, each with one sample of up to {args.distill_tokens} tokens.")
+        return self._online("distill", workload("grpo", len(table), args.batch_size), workload)
+
     def _online(self, work: str, whole: Workload, workload: Callable[[str, int, int], Workload]) -> tuple[str, float]:
         """`workload` makes a smaller one from a name, its prompts and those of a step."""
         args, same = self.args, str(self.folder / f"{work}-check-samples.jsonl")
-        self.agree(*[replace(workload("grpo-check", 2, 1), samples=2, same_samples=same)] * 2)
+        check = workload("grpo-check", 2, 1)
+        self.agree(*[replace(check, samples=min(2, check.samples), same_samples=same)] * 2)
         tuning = Tuning(args.trl_micro_batch, continuous=args.trl_continuous)
         if not args.trl_micro_batch:
-            tuning = self.search(workload("grpo-trial", 2, 2))
+            tuning = self.search(workload("grpo-trial", *[2 if whole.samples > 1 else whole.batch_size] * 2))
         tuning = replace(tuning, micro_batch=fitting(tuning.micro_batch, whole.sequences))
         sides = self.duel(work, whole, whole, tuning)
         ours, theirs = (middle("sampled_tokens", runs) for runs in sides)

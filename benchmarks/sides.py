@@ -18,7 +18,8 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 AGREEMENT = {"fp32": 2e-3, "bf16": 5e-2}  # the largest relative gap between the sides' losses and gradient norms
 GROUPED = ("dpo", "sft")  # by length. TRL refuses that for KTO, and sorts GRPO's samples itself.
-WITHOUT_REFERENCE = ("sft", "reward")
+WITHOUT_REFERENCE = ("sft", "reward", "distill")
+SAMPLING = ("grpo", "distill")
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Workload:
     same_samples: str | None = None  # a file in which our side leaves its samples, for TRL's to train on
     lora_rank: int = 0  # on every linear layer of the blocks
     nf4: bool = False
+    teacher: str | None = None  # in distillation
 
     @property
     def sequences(self) -> int:
@@ -122,12 +124,14 @@ def overrides(workload: Workload) -> list[str]:
         *([] if workload.mode in WITHOUT_REFERENCE else [f"mode.beta={workload.beta}"]),
         *([f"model.lora.rank={workload.lora_rank}", "model.save_merged=false"] if workload.lora_rank else []),
         *(["model.quantization=nf4"] if workload.nf4 else []),
-        *(_sampling_overrides(workload) if workload.mode == "grpo" else []),
+        *(_sampling_overrides(workload) if workload.mode in SAMPLING else []),
     ]
 
 
 def _sampling_overrides(workload: Workload) -> list[str]:
     reward = ["reward=function", f"reward.function={__name__}:{checksum.__name__}"]
+    if workload.teacher:
+        reward = [f"teacher.path='{workload.teacher}'"]
     if workload.turns > 1:
         tools = ",".join(f"benchmarks.agent:{name}" for name in ("forecast", "find_trains", "book_room"))
         reward += [f"agent.tools=[{tools}]", f"agent.max_turns={workload.turns}"]
@@ -156,9 +160,9 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def sampling_figures(workload: Workload, steps: Sequence[dict[str, Any]], prefix: str = "") -> dict[str, Any]:
-    """The `sampled_tokens` and the `equal_groups` of either side's logged steps of GRPO."""
+    """The `sampled_tokens` and the `equal_groups` of either side's logged steps."""
     lengths = sum(step[f"{prefix}completions/mean_length"] for step in steps)
-    equal = sum(step[f"{prefix}frac_reward_zero_std"] for step in steps) / len(steps)
+    equal = sum(step.get(f"{prefix}frac_reward_zero_std", 0) for step in steps) / len(steps)
     return {"sampled_tokens": round(lengths * workload.batch_size * workload.samples), "equal_groups": equal}
 
 
@@ -168,7 +172,7 @@ def read_run(workload: Workload, folder: Path) -> dict[str, Any]:
     if workload.same_samples:
         shutil.copy(folder / "samples.jsonl", workload.same_samples)
     curves = {"losses": [line["train/loss"] for line in lines], "norms": [line["train/grad_norm"] for line in lines]}
-    return curves | (sampling_figures(workload, lines, "train/") if workload.mode == "grpo" else {})
+    return curves | (sampling_figures(workload, lines, "train/") if workload.mode in SAMPLING else {})
 
 
 def ask_trl(action: str, workload: Workload, tuning: Tuning, cache: Path) -> tuple[Any, float, float]:

@@ -3,7 +3,8 @@
 For each kind of work, a short run at matched settings must first give the same losses and gradient norms.
 TRL then tries its settings on a few rows, and the sides run in turn, each run a whole process with empty
 caches, from its imports to its saved model. Without --model and --work, it races DPO on three models and GRPO on
-one, without and with tools, then times sampling and, as benchmarks.features does, every other feature.
+one, without and with tools, and distillation, then times sampling and, as benchmarks.features does,
+every other feature.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from benchmarks import features, synthetic
 from benchmarks.races import Bench, say
 from data.errors import UserError
 
-WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo", "agent")
+WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo", "agent", "distill")
 DISTILGPT2 = "distilbert/distilgpt2"
 HEADLINE = {DISTILGPT2: 64, synthetic.SMOLLM2: 64, synthetic.HYBRID: 32}  # with their numbers of pairs
 SAMPLED = synthetic.SMOLLM2  # the model of the headline's GRPO and sampling
@@ -50,6 +51,10 @@ def headline(args: argparse.Namespace) -> None:
         table.append(
             f"| GRPO with tools, {args.agent_prompts} prompts, for each sampled token | {ratio} | {memory:.2f} |"
         )
+        ratio, memory = bench.distill()
+        table.append(
+            f"| Distillation, {args.distill_prompts} prompts, for each sampled token | {ratio} | {memory:.2f} |"
+        )
         say("\n".join(["", *table, ""]))
         bench.sampling()
     features.main([])
@@ -78,6 +83,10 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=8, help="prompts to sample from, in sampling and grpo")
     parser.add_argument("--step-prompts", type=int, default=4, help="prompts in a step of grpo")
     parser.add_argument("--agent-prompts", type=int, default=4, help="prompts in agent, two to a step")
+    parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M", help="in distill, in place of --model")
+    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="in distill")
+    parser.add_argument("--distill-prompts", type=int, default=16, help="a multiple of the batch size, up to 96")
+    parser.add_argument("--distill-tokens", type=int, default=128, help="the most tokens of a sample in distill")
     parser.add_argument(
         "--llama-cpp", type=Path, help="llama-batched-bench, to time in sampling; needs the package gguf"
     )

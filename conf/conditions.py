@@ -32,7 +32,12 @@ class Condition:
 def loss_is(*names: str) -> Condition:
     """A custom loss may read the keys of any other loss."""
     purpose, situation = f"mode.loss={'/'.join(names)}", "with mode.loss={config.mode.loss_name}"
-    return Condition(lambda c: c.mode.has_custom_loss or c.mode.loss_name in names, purpose, situation)
+
+    def holds(config: Any) -> bool:
+        mode = config.mode  # a student's reward has the loss of GRPO
+        return mode.has_custom_loss or mode.loss_name in names or (mode.has_teacher and "grpo" in names)
+
+    return Condition(holds, purpose, situation)
 
 
 def pair_loss_is(*names: str) -> Condition:
@@ -68,11 +73,11 @@ UPLOAD = EXPORT & Condition(lambda c: c.hub.id, "an upload", "without hub.id", "
 NOT_CHAT = Condition(lambda c: c.task != "chat", "tasks other than chat", _WITH_TASK)
 
 # Modes. Under `mode=iterative`, the processor decides whether the loss is that of DPO, KTO or SFT.
-BETA = Condition(lambda c: c.mode.has_implicit_reward or c.mode.is_online, "dpo, kto, iterative and grpo")
+BETA = Condition(lambda c: c.mode.has_implicit_reward or c.mode.is_online, "dpo, kto, iterative, grpo and distill")
 PREFERENCES = Condition(lambda c: c.mode.has_implicit_reward, "dpo and kto")
 PAIRS = Condition(lambda c: c.mode.has_implicit_reward and c.mode.loss_input == "pairs", "dpo")
 LABELS = Condition(lambda c: c.mode.loss_input == "labels", "kto")
-ONLINE = Condition(lambda c: c.mode.is_online, "iterative and grpo")
+ONLINE = Condition(lambda c: c.mode.is_online, "iterative, grpo and distill")
 ROUNDS = Condition(lambda c: c.mode.has_rounds, "iterative")
 ROUND_REFERENCE = processor_is("iter_dpo", "ranked", "labels")
 NO_ROUNDS = Condition(
@@ -80,11 +85,17 @@ NO_ROUNDS = Condition(
     "modes without rounds",
     "with mode={config.mode.name}, which evaluates after each round",
 )
-GROUPS = Condition(lambda c: c.mode.samples_each_step, "grpo")
-CLIPPING = GROUPS & Condition(
+GROUPS = Condition(lambda c: c.mode.samples_each_step, "grpo and distill")
+ADVANTAGES = GROUPS & Condition(lambda c: c.learns_from_reward, "runs with a reward", "without a reward")
+CLIPPING = ADVANTAGES & Condition(
     lambda c: c.mode.updates > 1, "mode.updates above 1", "with mode.updates=1, where every ratio is 1"
 )
-KL_TERM = GROUPS & Condition(lambda c: c.mode.beta, "mode.beta above 0", "with mode.beta=0")
+KL_TERM = Condition(lambda c: c.mode.samples_each_step and not c.mode.has_teacher, "grpo") & Condition(
+    lambda c: c.mode.beta, "mode.beta above 0", "with mode.beta=0"
+)
+TEACHER = Condition(lambda c: c.mode.has_teacher, "distill", remedy="set mode=distill")
+TEACHER_MODEL = TEACHER & Condition(lambda c: c.teacher.path, "a teacher in this process", "without teacher.path")
+TEACHER_SERVER = TEACHER & Condition(lambda c: c.teacher.url, "a teacher on a server", "without teacher.url")
 CUSTOM_CODE = Condition(
     lambda c: c.mode.has_custom_loss or c.mode.algorithm,
     "a custom loss or algorithm",
@@ -114,6 +125,7 @@ VLLM = Condition(
     lambda c: c.sampling.engine == "vllm", "sampling.engine=vllm", "with the built-in sampler", "set that too"
 )
 SERVER = SAMPLING & VLLM
+ANY_SERVER = SAMPLING & replace(VLLM, holds=lambda c: VLLM.holds(c) or c.teacher.url)
 REWARDS = NOT_CHAT & Condition(
     _accepts_reward, "grpo, iterative, and task=eval of a policy", "in mode={config.mode.name}"
 )

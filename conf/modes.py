@@ -12,6 +12,7 @@ class Traits:
     default_loss: str
     sampling: Literal["never", "each round", "each step"] = "never"  # when it samples its own training data
     is_reward_model: bool = False  # whether the model gives a score, and not text
+    has_teacher: bool = False
 
 
 _OFFLINE = "pipeline.algorithms.offline:Offline"
@@ -23,6 +24,9 @@ MODES = {
     "iterative": Traits("iterative DPO", "pipeline.algorithms.iterative:Iterative", "pairs", "sigmoid", "each round"),
     "grpo": Traits(
         "group relative policy optimization", "pipeline.algorithms.grpo:Grpo", "episodes", "grpo", "each step"
+    ),
+    "distill": Traits(
+        "distillation", "pipeline.algorithms.distill:Distill", "episodes", "reverse_kl", "each step", has_teacher=True
     ),
 }
 # For each `mode.processor`, the mode whose loss trains on the examples that the processor builds.

@@ -237,7 +237,7 @@ class Mode:
     rounds: int = key(3, least=1, used_when=when.ROUNDS)
     # The number of prompts in each round.
     prompts: int = key(16, least=1, used_when=when.ROUNDS)
-    # Completions sampled for each prompt. `mode=grpo` sets 8.
+    # Completions sampled for each prompt. `mode=grpo` sets 8, and `mode=distill` 1, or 8 with a reward.
     samples: int = key(4, least=1, used_when=when.ONLINE)
     # What a prompt's samples become: the best and worst as a pair, all pairs, labels, the best, or tagged targets.
     processor: str = key("iter_dpo", choices=tuple(PROCESSORS), used_when=when.ROUNDS)
@@ -253,6 +253,10 @@ class Mode:
     reward_template: str | None = key(None, used_when=when.processor_is("csft"))
     # Standardise a round's rewards before tagging prompts with them.
     normalize_reward: bool = key(False, used_when=when.processor_is("csft"))
+    # The teacher's share of the mixture in the Jensen-Shannon divergence. 0 gives the forward KL, and 1 the reverse.
+    mix: float = key(0.5, least=0, most=1, used_when=when.TEACHER & when.loss_is("jsd"))
+    # The share of rows for which the student samples. The others are trained on their own completion.
+    on_policy: float = key(1.0, least=0, most=1, used_when=when.TEACHER)
     # Optimizer steps on each batch of samples.
     updates: int = key(1, least=1, used_when=when.GROUPS)
     # The lower clipping range: the importance ratio is clipped at 1 - `clip`.
@@ -260,13 +264,13 @@ class Mode:
     # The ratio is also clipped at 1 + `clip_high`. Null: `clip`, or 4 for cispo, where it bounds the weight.
     clip_high: float | None = key(None, least=0, used_when=when.CLIPPING)
     # Divide advantages by their group's standard deviation. Null: yes, except for dr_grpo and rloo.
-    scale_advantages: bool | None = key(None, used_when=when.GROUPS)
+    scale_advantages: bool | None = key(None, used_when=when.ADVANTAGES)
     # What happens to a completion cut at `sampling.max_new_tokens`. A dropped one still counts in its group's mean.
     unfinished: str = key("train", choices=("train", "drop"), used_when=when.GROUPS)
     # The KL term: estimated from the sampled token, or summed over the vocabulary at each token, without noise.
     kl: str = key("sampled", choices=("sampled", "exact"), used_when=when.KL_TERM)
     # The cap on a token's importance weight, which corrects for the mismatch between vLLM and the trainer.
-    importance_cap: float = key(3.0, least=1, used_when=when.GROUPS & when.VLLM)
+    importance_cap: float = key(3.0, least=1, used_when=when.ADVANTAGES & when.VLLM)
 
     @property
     def traits(self) -> Traits:
@@ -288,6 +292,10 @@ class Mode:
     @property
     def trains_reward_model(self) -> bool:
         return self.traits.is_reward_model
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.traits.has_teacher
 
     @property
     def trains_as(self) -> str:
@@ -319,6 +327,24 @@ class Mode:
     @property
     def has_custom_loss(self) -> bool:
         return any(mark in (self.loss or "") for mark in ":.")
+
+
+@dataclass
+class Teacher:
+    # The teacher: a hub id or a folder. It must have the student's tokenizer.
+    path: str | None = key(None, used_when=when.TEACHER)
+    # The commit or tag of `path` on the hub.
+    revision: str | None = key(None, used_when=when.TEACHER_MODEL)
+    # Hold the teacher's weights in 4 or 8 bits.
+    quantization: str = key("none", choices=("none", "nf4", "int8"), used_when=when.TEACHER_MODEL)
+    # In place of `path`: the address of a vLLM server that runs the teacher.
+    url: str | None = key(None, may_change_on_resume=True, used_when=when.TEACHER)
+    # How many of the likeliest tokens that server gives. All other tokens count as one.
+    top_tokens: int = key(20, least=1, used_when=when.TEACHER_SERVER)
+    # A column that only the teacher reads, before the question. Without `path` or `url`, the starting model teaches.
+    context: str | None = key(None, used_when=when.TEACHER)
+    # The weight of the teacher's term, beside that of a reward.
+    weight: float = key(1.0, least=0, used_when=when.TEACHER & when.ADVANTAGES)
 
 
 @dataclass
@@ -354,7 +380,7 @@ class Sampling:
     # Where weights are written for the server, which must see the same path. Null: `run_dir`, or shared memory.
     folder: str | None = key(None, may_change_on_resume=True, used_when=when.SERVER)
     # Seconds for which requests to a busy, sleeping or restarting server are retried.
-    patience: float = key(180.0, above=0, may_change_on_resume=True, used_when=when.SERVER)
+    patience: float = key(180.0, above=0, may_change_on_resume=True, used_when=when.ANY_SERVER)
     # Send the server full weights with the adapter merged in, for a model whose adapters vLLM cannot load.
     merge_lora: bool = key(False, may_change_on_resume=True, used_when=when.SERVER & when.LORA)
     # Sample the next batch while this one trains, from weights that are one batch older.
@@ -577,6 +603,8 @@ class Config:
     data: Data = field(default_factory=Data)
     # The policy and its reference.
     model: Model = field(default_factory=Model)
+    # The model that `mode=distill` learns from.
+    teacher: Teacher = field(default_factory=Teacher)
     # The optimizer and the loop.
     train: Train = field(default_factory=Train)
     # How completions are sampled, in online training and in evaluation.
@@ -602,6 +630,24 @@ class Config:
     @property
     def has_reward(self) -> bool:
         return bool(self.reward.terms) or self.agent.reads_rows
+
+    @property
+    def learns_from_reward(self) -> bool:
+        """A student does so only if it is given a reward, or if its agent's episodes are compared."""
+        if not self.mode.has_teacher:
+            return self.mode.is_online
+        return bool(self.reward.terms) or (self.agent.reads_rows and self.mode.samples > 1)
+
+    @property
+    def weighs_samples(self) -> bool:
+        """Whether each step has a policy gradient, which must know how its tokens were sampled."""
+        return self.mode.samples_each_step and self.learns_from_reward
+
+    @property
+    def keeps_reference(self) -> bool:
+        """Whether every step needs the reference: for a KL term, or as the teacher."""
+        teaches = self.mode.has_teacher and not (self.teacher.path or self.teacher.url)
+        return self.mode.samples_each_step and (teaches or self.mode.beta > 0)
 
     @property
     def writes_samples(self) -> bool:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from operator import itemgetter
 from os.path import commonprefix
 from typing import Any, Literal
 
@@ -19,6 +21,7 @@ class Prompt:
     record: Record  # the prompt as text or messages
     columns: dict[str, Any] = field(default_factory=dict)  # the rest of the row, for rewards
     source: str = ""  # the dataset's name
+    teacher_context: list[int] = field(default_factory=list)  # what only a teacher reads
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Prompt":
@@ -150,4 +153,23 @@ class Episode:
 def group_example(episodes: Sequence[Episode], pairs: Sequence[tuple[int, int]] = ()) -> Example:
     """One row's episodes as an example. Their prompts may differ, as an environment may add to each."""
     prompt = list(commonprefix([episode.prompt_ids for episode in episodes])) or episodes[0].prompt_ids
-    return Example(prompt, [episode.to_response(prompt) for episode in episodes], list(pairs))
+    responses = [episode.to_response(prompt) for episode in episodes]
+    return Example(prompt, responses, list(pairs), teacher_context=episodes[0].row.teacher_context)
+
+
+def in_groups(episodes: list[Episode], size: int) -> list[list[Episode]]:
+    return [episodes[first : first + size] for first in range(0, len(episodes), size)]
+
+
+def turns_of(prompt: list[int], response: Response, *, is_cut: bool = False) -> list[Turn]:
+    """A response's runs of trained tokens, as if they had been sampled. `to_response` makes it again from these."""
+    turns = []
+    for path in (*response.branches, response):
+        ids = path.context(prompt)
+        for is_trained, run in groupby(zip(path.mask or [True] * len(path.ids), path.ids, strict=True), itemgetter(0)):
+            tokens = [token for _, token in run]
+            turns += [Turn(ModelInput(ids), tokens, finish_reason="stop")] * is_trained
+            ids = ids + tokens
+    if is_cut:
+        turns[-1].finish_reason = "length"
+    return turns

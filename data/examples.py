@@ -71,6 +71,7 @@ class Example:
     label: bool | None = None
     truncated: bool = False
     response_truncated: bool = field(default=False, compare=False)  # counted in the statistics, but not stored
+    teacher_context: list[int] = field(default_factory=list)  # what only a teacher reads; not stored
 
     @property
     def longest_response(self) -> int:

@@ -209,6 +209,8 @@ class Loop:
         if "reward" in metrics:
             when = f"{'Round' if state.round else 'Step'} {state.number}"
             say(f"{when}: held-out reward {metrics['reward']:.4f} at a KL of {metrics['kl']:.2f} nats.")
+        if "teacher_kl" in metrics:
+            say(f"Step {state.step}: held-out KL to the teacher {metrics['teacher_kl']:.4f} nats per token.")
         self._record(metrics)
         return metrics
 

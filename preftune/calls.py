@@ -32,6 +32,7 @@ def train(
     tools: Functions | None = None,
     environment: Environment | None = None,
     agent: Function | str | None = None,
+    teacher: StrPath | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Train as the command does with these overrides, such as "mode=kto", and return the run.
@@ -39,6 +40,7 @@ def train(
     `data` and `eval_data` take a path, a hub id, a Dataset, a DataFrame or a list of dicts. `reward` takes a
     function or several, and `loss` one. Each of `callbacks` is called after every step, as `f(step, metrics, model)`.
     `tools` and `environment` are as TRL's `tools` and `environment_factory`. `agent(row, base_url)` runs an episode.
+    `teacher` is the model of "mode=distill", or the address of its vLLM server.
     Repeating a call with its `run_dir` resumes from the last checkpoint, or returns the finished run.
     A mistake raises UserError, and an interrupt saves and raises KeyboardInterrupt.
     """
@@ -55,6 +57,7 @@ def inspect(
     tools: Functions | None = None,
     environment: Environment | None = None,
     agent: Function | str | None = None,
+    teacher: StrPath | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Show what `train` would make of the data with the same arguments. It loads no weights."""
@@ -70,6 +73,7 @@ def evaluate(
     tools: Functions | None = None,
     environment: Environment | None = None,
     agent: Function | str | None = None,
+    teacher: StrPath | None = None,
     run_dir: StrPath | None = None,
 ) -> Run:
     """Measure the model that "model.path=..." names. The metrics are in the run's `summary["eval"]`.

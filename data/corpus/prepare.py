@@ -62,6 +62,8 @@ class ExampleSpec:
     style: PromptStyle | None = None  # overrides `data.chat` and `data.template_options`
     all_rows: bool = False  # evaluate on all rows of a source that has no evaluation split
     tools: list[dict[str, Any]] | None = None  # an agent's, in place of the rows' own. Its prompts are never truncated.
+    keeps_rows: bool = False  # store each row's prompt and other columns, as the view of prompts always does
+    hidden: str | None = None  # a column that is kept with the row, and never read as part of it
 
 
 def prepare(
@@ -149,8 +151,8 @@ def _write(preparation: "_Preparation", table: Path) -> SplitStats:
     return stats
 
 
-def row_reader(source: Source, config: Data, view: str) -> RowReader:
-    return RowReader(source.layout, source.columns, config.votes, view, config.ties)
+def row_reader(source: Source, config: Data, view: str, hidden: str | None = None) -> RowReader:
+    return RowReader(source.layout, source.columns, config.votes, view, config.ties, hidden)
 
 
 @contextmanager
@@ -194,7 +196,7 @@ class _Preparation:
 
     def __init__(self, split: DatasetSplit, source: Source, spec: ExampleSpec, encoder: Encoder) -> None:
         self.split, self.source, self.spec, self.encoder = split, source, spec, encoder
-        self.reader = row_reader(source, encoder.config, spec.view)
+        self.reader = row_reader(source, encoder.config, spec.view, spec.hidden)
         self.stats = SplitStats(seed=spec.seed)
         self.offers: set[str] | None = None
 
@@ -321,11 +323,12 @@ class _Preparation:
 
     def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, str]]]:
         """Fit an example to the length limit. Returns each resulting example with its extra Arrow columns."""
+        record = draft.given or draft.record
         if self.spec.view != "prompts":
-            return [(fitted, {}) for fitted in self.encoder.fit_all(draft, example, self.stats.notes)]
+            stored = self._stored(row, replace(record, completions=[])) if self.spec.keeps_rows else {}
+            return [(fitted, stored) for fitted in self.encoder.fit_all(draft, example, self.stats.notes)]
         if self.spec.tools is not None and not self.encoder.fits(example):
             raise Filtered("longer than data.max_length")
-        record = draft.given or draft.record
         prompt = record.prompt
         if record.whole and isinstance(prompt, str) and self.spec.first_tokens:
             least, most = self.spec.first_tokens
@@ -333,5 +336,8 @@ class _Preparation:
             length = least + prompt_hash(record) % (most - least + 1)
             example.prompt = example.prompt[: bos + length]
             prompt = self.encoder.tokenizer.decode(example.prompt[bos:])
-        context = {"record": record.to_stored() | {"prompt": prompt}, "columns": self.reader.other_columns(row)}
-        return [(self.encoder.fit(draft, example), {"context": json.dumps(context, default=str)})]
+        return [(self.encoder.fit(draft, example), self._stored(row, replace(record, prompt=prompt)))]
+
+    def _stored(self, row: Row, record: Record) -> dict[str, str]:
+        context = {"record": record.to_stored(), "columns": self.reader.other_columns(row)}
+        return {"context": json.dumps(context, default=str)}

@@ -82,11 +82,11 @@ def _at(value: object, path: str) -> object:
 class ColumnMap:
     """Finds the standard columns of a source's rows."""
 
-    def __init__(self, columns: Columns, needs_label: bool) -> None:
+    def __init__(self, columns: Columns, needs_label: bool, hidden: str | None = None) -> None:
         given = asdict(columns)
         self.absent = {standard for standard, actual in given.items() if actual == ABSENT}
         self.mapped = {standard: actual for standard, actual in given.items() if actual and actual != ABSENT}
-        self._needs_label = needs_label
+        self._needs_label, self._hidden = needs_label, hidden and column_name(hidden)
         self._paths = [actual for actual in self.mapped.values() if "." in actual]
         self._names: dict[tuple[str, ...], dict[str, str]] = {}
 
@@ -95,6 +95,8 @@ class ColumnMap:
 
         A key after a list is taken from each of the list's dicts, as in `replies.text`.
         """
+        if self._hidden:
+            values = {name: value for name, value in values.items() if column_name(name) != self._hidden}
         for path in self._paths:
             for step in accumulate(path.split(".")[:-1], lambda outer, key: f"{outer}.{key}"):
                 names = {column_name(name): name for name in values}

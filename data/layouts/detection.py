@@ -77,7 +77,10 @@ class _File:
 
 
 class RowReader:
-    """Turns a source's rows into records. `view` names what the mode takes from each record."""
+    """Turns a source's rows into records. `view` names what the mode takes from each record.
+
+    The column `hidden` is in no record, whatever its name, and only among the `other_columns`.
+    """
 
     def __init__(
         self,
@@ -86,6 +89,7 @@ class RowReader:
         votes: Votes | None = None,
         view: str = "pairs",
         ties: str = "drop",
+        hidden: str | None = None,
     ) -> None:
         self._holds_tasks, layout = layout == TASK_LAYOUT, None if layout == TASK_LAYOUT else layout
         if layout is not None and layout not in LAYOUTS:
@@ -93,7 +97,7 @@ class RowReader:
         self._fixed, self._votes, self._view = layout, votes or Votes(), view
         self._drops_ties = ties == "drop" and view in ("pairs", "labels")
         self._given = columns or Columns()
-        self._columns = ColumnMap(self._given, needs_label=view == "labels")
+        self._columns = ColumnMap(self._given, needs_label=view == "labels", hidden=hidden)
         self._files: dict[str, _File] = {}
         self.found: dict[str, list[str]] = {}  # each layout seen, with the columns that it read
         self.unread: set[str] = set()

@@ -213,6 +213,11 @@ def install_template(tokenizer: Tokenizer, name: str) -> None:
             raise UserError(
                 f"data.template={name} cannot be read: {first_line(error)}. Give chatml or a UTF-8 Jinja file."
             ) from error
+    use_template(tokenizer, source)
+
+
+def use_template(tokenizer: Tokenizer, source: str) -> None:
+    """Like `install_template`, from the template's text."""
     if without_extension(source) != without_extension(str(tokenizer.chat_template)):
         tokenizer.chat_template = source
     elif extension := Extension.of(source):

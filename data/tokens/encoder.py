@@ -140,7 +140,9 @@ class Encoder:
             # The question may come before or after a long context, so both ends are kept.
             keep = "both" if is_auto and self.keep == "end" else self.keep
             example = replace(example, prompt=cut_prompt(prompt, length, keep, head, tail))
-        example = cut_responses(example, self.config.max_length - max(0, self.reserve - 1))
+        if len(example.prompt) + self.reserve > self.config.max_length:
+            raise Drop("the prompt fills data.max_length")
+        example = cut_responses(example, self.config.max_length)
         if not all(response.trained for response in example.responses):
             raise Drop("no trained token is left once cut")
         return replace(example, truncated=True)

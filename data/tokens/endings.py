@@ -62,6 +62,11 @@ class Endings:
         return self.answer.of(self._after_answer[0])
 
     @property
+    def user_header(self) -> str:
+        """The text that opens a user's turn."""
+        return self.answer.surplus + self._after_answer[1]
+
+    @property
     def tokens(self) -> list[str]:
         """The tokens at which sampling must stop. If turns have no closing marker, opening markers count too."""
         found = [self.answer.stop, self.call.stop]

@@ -1,6 +1,7 @@
 """GRPO and its relatives: each batch samples a group of episodes for each prompt, scores them, and trains on them.
 
-A new online algorithm subclasses `Grpo` and overrides some of `make_loss`, `on_batch`, `make_trainer` and `step_data`.
+A new online algorithm subclasses `Grpo` and overrides some of `make_loss`, `submit`, `on_batch`, `make_trainer` and
+`step_data`.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,8 +14,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from conf.schema import Config
+from data.batching.batches import flatten
 from data.batching.loader import GlobalLoader
-from data.episodes import Episode, Prompt
+from data.episodes import Episode, Prompt, in_groups
 from pipeline.algorithms.base import Phase, Steps
 from pipeline.algorithms.online import Online
 from pipeline.rollouts.files import SampleLog
@@ -39,12 +41,38 @@ class Grpo(Online):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.loss = self.make_loss()
-        self.keeps_reference = config.mode.beta > 0
+        self.keeps_reference = config.keeps_reference
         self.state: dict[str, Any] = {}  # JSON values that a subclass keeps between batches. Checkpoints store them.
 
     def make_loss(self) -> Any:
         """The loss for `make_trainer`. It is made before any weights load, so that a wrong one is refused early."""
         return PolicyLoss.of(self.config)
+
+    def submit(self, rows: Sequence[dict[str, Any]], number: int, models: Models) -> Callable[[], list[list[Episode]]]:
+        """Begin the batch of this number, and return a function that waits for its groups, one for each row."""
+        return self.submit_prompts(list(map(Prompt.from_row, rows)), number, models)
+
+    def submit_prompts(self, prompts: list[Prompt], number: int, models: Models) -> Callable[[], list[list[Episode]]]:
+        given = (models.policy, prompts, size := self.config.mode.samples, (TRAINING, number))
+        wait = self.rollouts.submit(*given) if self.config.sampling.ahead else partial(self.rollouts.sample, *given)
+        return lambda: in_groups(wait(), size)
+
+    def warn_if_wasted(self, episodes: Sequence[Episode]) -> None:
+        """Say once why a batch teaches nothing. Equal rewards are normal now and then, and get no warning."""
+        if all(episode.reward is None for episode in episodes):
+            self.run.warn_once(
+                f"No completion in a batch had a reward ({self.grader.why_unscored()}), so its step learned nothing. "
+                "train/unscored shows how often. Check that the reward suits these rows."
+            )
+        else:
+            self.warn_if_all_dropped(episodes)
+
+    def warn_if_all_dropped(self, episodes: Sequence[Episode]) -> None:
+        if self.config.mode.unfinished == "drop" and not any(episode.finished for episode in episodes):
+            self.run.warn_once(
+                "mode.unfinished=drop left out every completion in a batch, so its step learned nothing. "
+                "train/completions/clipped_ratio shows how often. Raise sampling.max_new_tokens, or leave that out."
+            )
 
     def on_batch(self, batch: EpisodeBatch, models: Models) -> None:
         """Called once for each scored batch, before its first step. It may set `batch.advantages`, or add metrics."""
@@ -79,7 +107,7 @@ class Grpo(Online):
 
 @dataclass
 class _PendingBatch:
-    wait: Callable[[], list[Episode]]
+    wait: Callable[[], list[list[Episode]]]
     loader_state: dict[str, Any]  # after its prompts
     epochs: float
 
@@ -130,41 +158,21 @@ class BatchSource:
         algorithm, mode = self.algorithm, self.config.mode
         number = self._steps // mode.updates
         pending = self._ahead or self._submit(number)
-        episodes = pending.wait()
+        episodes = flatten(groups := pending.wait())
         if self.config.sampling.ahead:
             self._ahead = self._submit(number + 1) if self._steps + mode.updates < algorithm.last else None
         logged = algorithm.grader.score(episodes, self._steps)
-        self._warn_if_wasted(episodes)
+        algorithm.warn_if_wasted(episodes)
         self.log.append(self._steps + 1, episodes)
         self._show(f"step {self._steps + 1}", episodes)
         self._prompts_state, self.epochs = pending.loader_state, pending.epochs
-        groups = [episodes[first : first + mode.samples] for first in range(0, len(episodes), mode.samples)]
         batch = EpisodeBatch(groups, logged | batch_metrics(episodes) | agent_metrics(episodes), step=self._steps)
         algorithm.on_batch(batch, self.models)
         return batch
 
     def _submit(self, number: int) -> _PendingBatch:
-        prompts = [Prompt.from_row(row) for row in next(self._prompts)["examples"]]
-        rollouts, arguments = self.algorithm.rollouts, (self.config.mode.samples, (TRAINING, number))
-        if self.config.sampling.ahead:
-            wait = rollouts.submit(self.models.policy, prompts, *arguments)
-        else:
-            wait = partial(rollouts.sample, self.models.policy, prompts, *arguments)
+        wait = self.algorithm.submit(next(self._prompts)["examples"], number, self.models)
         return _PendingBatch(wait, self._prompts.state_dict(), self._prompts.epochs)
-
-    def _warn_if_wasted(self, episodes: Sequence[Episode]) -> None:
-        """Say once why a batch teaches nothing. Equal rewards are normal now and then, and get no warning."""
-        if all(episode.reward is None for episode in episodes):
-            cause = f"No completion in a batch had a reward ({self.algorithm.grader.why_unscored()})"
-            remedy = "train/unscored shows how often. Check that the reward suits these rows."
-        elif self.config.mode.unfinished == "drop" and not any(episode.finished for episode in episodes):
-            cause = "mode.unfinished=drop left out every completion in a batch"
-            remedy = (
-                "train/completions/clipped_ratio shows how often. Raise sampling.max_new_tokens, or leave that out."
-            )
-        else:
-            return
-        self.algorithm.run.warn_once(f"{cause}, so its step learned nothing. {remedy}")
 
 
 def batch_metrics(episodes: Sequence[Episode]) -> Metrics:

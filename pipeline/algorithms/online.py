@@ -2,6 +2,7 @@
 
 from conf.schema import Config
 from pipeline.algorithms.base import Algorithm
+from pipeline.evaluation.evaluator import Evaluator
 from pipeline.evaluation.sampled import evaluators_with_reward
 from pipeline.process.console import say
 from pipeline.rollouts.rollouts import prepare_rollouts
@@ -22,10 +23,14 @@ class Online(Algorithm):
     def prepare(self, run: Run) -> RunData:
         self.run = run
         self.data, self.rollouts, self.grader = prepare_rollouts(run)
-        self.evaluators = evaluators_with_reward(run, self.data, self.rollouts, self.grader)
+        self.evaluators = self.make_evaluators()
         return self.data
+
+    def make_evaluators(self) -> list[Evaluator]:
+        return evaluators_with_reward(self.run, self.data, self.rollouts, self.grader)
 
     def load_rewards(self) -> None:
         self.grader.pin()
         self.grader.rewards.max_steps, self.grader.rewards.steps_per_epoch = self.max_steps, self.steps_per_epoch
-        say(f"Reward: {', '.join(self.grader.rewards.terms)}.")
+        if self.grader.rewards.terms:
+            say(f"Reward: {', '.join(self.grader.rewards.terms)}.")

@@ -32,6 +32,7 @@ class Keywords:
     tools: Any = None
     environment: Any = None
     agent: Any = None
+    teacher: Any = None
     run_dir: Any = None
 
 
@@ -62,6 +63,8 @@ class CallArguments:
             self._add_one("agent.environment", keywords.environment, "environment")
         if keywords.agent is not None:
             self._add_one("agent.function", keywords.agent, "agent")
+        if keywords.teacher is not None:
+            self._add_teacher(keywords.teacher)
         self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")
 
     def command(self) -> Command:
@@ -80,6 +83,15 @@ class CallArguments:
             raise UserError(f'This call is task={task}. Leave out "task={given}", or give it to preftune.train.')
         if task and not given:
             self._generated.append(f"task={task}")
+
+    def _add_teacher(self, teacher: Any) -> None:
+        if not isinstance(teacher, str | os.PathLike):
+            raise UserError(
+                f"teacher= takes a hub id, a folder or a server's address, not {type(teacher).__name__}. "
+                "Save a model with its tokenizer, and give that folder."
+            )
+        name = os.fspath(teacher)
+        self._set("teacher.url" if name.startswith(("http://", "https://")) else "teacher.path", name, "teacher")
 
     def _add_one(self, key: str, item: Any, keyword: str) -> None:
         self._set(key, item if isinstance(item, str) else self._register(item, keyword, _name_of(item)), keyword)

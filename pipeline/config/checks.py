@@ -45,6 +45,7 @@ def check_config(config: Config) -> None:
         *_sampling_problems(config),
         *_vllm_problems(config),
         *_agent_problems(config),
+        *_teacher_problems(config),
     ]
     if problems:
         raise UserError("\n".join(problems))
@@ -158,14 +159,14 @@ def _judge_problems(term: Term, prefix: str) -> Iterator[str]:
 
 def _sampling_problems(config: Config) -> Iterator[str]:
     mode, sampling = config.mode, config.sampling
-    if mode.is_online and not config.has_reward and config.task != "inspect":
+    if config.learns_from_reward and not config.has_reward and config.task != "inspect":
         yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
     if sampling.min_first_tokens > sampling.max_first_tokens:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
     if mode.has_rounds:
         compares = mode.processor != "csft" and mode.threshold is None and config.task != "chat"
     else:
-        compares = mode.samples_each_step and config.task in ("train", "plan")
+        compares = config.weighs_samples and config.task in ("train", "plan")
     if compares and ((mode.samples < 2 and not mode.algorithm) or sampling.temperature == 0):
         yield (
             f"With {mode.description}, a prompt's samples are compared, so they must differ. "
@@ -190,6 +191,33 @@ def _agent_problems(config: Config) -> Iterator[str]:
         )
 
 
+def _teacher_problems(config: Config) -> Iterator[str]:
+    mode, teacher, temperature = config.mode, config.teacher, config.sampling.temperature
+    if not mode.has_teacher or config.task in ("chat", "export", "report"):
+        return
+    if not (teacher.path or teacher.url or teacher.context or config.task == "inspect"):
+        yield f"mode={mode.name} needs a teacher. Set teacher.path=MODEL, teacher.url=URL or teacher.context=COLUMN."
+    if teacher.path and teacher.url:
+        yield "teacher.path and teacher.url each name a teacher. Leave one of them out."
+    if teacher.quantization != "none" and config.shards:
+        yield f"parallel={config.parallel} cannot shard a teacher in {teacher.quantization}. Set parallel=ddp."
+    if teacher.url and not _is_plain_url(teacher.url):
+        yield "teacher.url is not a plain address. Write it as http://HOST:PORT, and put any key in VLLM_API_KEY."
+    elif teacher.url and _server_of(teacher.url) == _server_of(config.sampling.url or ""):
+        yield "The server at sampling.url is given the student's weights. Set teacher.url to another server."
+    if teacher.url and temperature != 1:
+        yield "A server gives the teacher's distribution at a temperature of 1 only. Leave sampling.temperature out."
+    elif temperature == 0:
+        yield f"mode={mode.name} compares distributions at sampling.temperature, so it must be above 0. Leave it out."
+    needing = {"A reward": config.reward.terms, "An agent": config.agent, "mode.beta": mode.beta}
+    for name in (name for name, is_given in needing.items() if is_given and mode.on_policy < 1):
+        yield f"{name} needs the student to sample for every row. Leave it out, or leave mode.on_policy out."
+
+
+def _server_of(url: str) -> str:
+    return url.rstrip("/").removesuffix("/v1").replace("//localhost", "//127.0.0.1")
+
+
 def _vllm_problems(config: Config) -> Iterator[str]:
     sampling = config.sampling
     if sampling.engine != "vllm" or not is_used("sampling.engine", config):
@@ -206,7 +234,7 @@ def _vllm_problems(config: Config) -> Iterator[str]:
             "Change it, or set sampling.engine=builtin."
         )
     for key in ("sampling.top_p", "sampling.top_k", "sampling.min_p"):
-        if config.mode.samples_each_step and config.task in ("train", "plan") and is_set(key, config):
+        if config.weighs_samples and config.task in ("train", "plan") and is_set(key, config):
             yield (
                 f"With {key}, vLLM's log-probabilities are over the nucleus, which would bias mode={config.mode.name}. "
                 f"Leave {key} out, or set sampling.engine=builtin."

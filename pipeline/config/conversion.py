@@ -16,6 +16,7 @@ from pipeline.config.overrides import key_of
 from pipeline.config.settings import settings
 
 AUTO_KEYS = [name for name, _, item in settings(Config()) if item.metadata.get("auto")]
+_GROUP_SIZE = 8  # of a student with a reward, as for GRPO
 
 
 def schema_tree() -> DictConfig:
@@ -26,11 +27,6 @@ def schema_tree() -> DictConfig:
             del tree[section][name]  # this drops the type too, so `resolved` checks it later
             tree[section][name] = "auto"
     return tree
-
-
-def to_config(raw: DictConfig) -> Config:
-    """Hydra's tree as a checked Config, with the defaults that depend on other keys filled in."""
-    return finalize(resolved(raw))
 
 
 def resolved(raw: DictConfig, overrides: Sequence[str] = ()) -> Config:
@@ -47,15 +43,21 @@ def resolved(raw: DictConfig, overrides: Sequence[str] = ()) -> Config:
 
 
 def finalize(config: Config) -> Config:
-    """Fill in the defaults that depend on other keys, and check the result."""
+    check_config(config := with_derived(config))
+    return config
+
+
+def with_derived(config: Config) -> Config:
+    """Fill in the defaults that depend on other keys."""
     if local := config.data.sources.get("local"):
         columns = {standard: name for standard, name in asdict(config.data.columns).items() if name}
         local.columns = replace(local.columns, **columns)
         if config.task == "eval":  # nothing is trained, so the held-out rows are enough
             local.path = local.path or local.eval_path
-    if config.mode.is_online and not config.has_reward and list(config.data.sources) == ["demo"]:
+    if config.learns_from_reward and not config.has_reward and list(config.data.sources) == ["demo"]:
         config.reward.terms["brevity"] = Term(function="trainers.rewards:brevity")
-    check_config(config)
+    if config.mode.has_teacher and config.reward.terms and "mode.samples" not in config.overridden:
+        config.mode.samples = _GROUP_SIZE if config.mode.samples == 1 else config.mode.samples
     return config
 
 

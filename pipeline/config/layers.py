@@ -22,7 +22,7 @@ from typing import Any
 from conf.schema import Config, Source, Term
 from data.errors import UserError
 from pipeline.config.command import Command
-from pipeline.config.conversion import config_from_values, to_config
+from pipeline.config.conversion import config_from_values, resolved, with_derived
 from pipeline.config.keys import split_stage
 from pipeline.config.overrides import as_override, is_within, key_of, leaves
 from pipeline.config.usage import CONDITIONS
@@ -34,6 +34,7 @@ _PER_COMMAND = ("task", "run_dir", "cache_dir", "checkpoint", "stages", "stage",
 DISCARDS = {
     "model": ("model.path", "model.revision"),
     "model.path": ("model.revision",),
+    "teacher.path": ("teacher.revision",),
     "mode": ("mode.name",),
     "metric": ("metric_best",),
     "train.epochs": ("train.max_steps",),
@@ -92,7 +93,7 @@ def given_keys(config: Config) -> tuple[dict[str, Any], set[str]]:
 
     A key is given if an override names it, or if its value differs from what `mode=NAME` alone would give.
     """
-    baseline = to_config(Command.of([f"mode={config.mode.name}"]).compose())
+    baseline = with_derived(resolved(Command.of([f"mode={config.mode.name}"]).compose()))
     ours, usual = asdict(config), asdict(baseline)
     defaults = dict(leaves("", usual)) | {"mode.name": Config().mode.name}
     for group, mapping in ENTRIES.items():

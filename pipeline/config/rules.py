@@ -86,7 +86,7 @@ def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) 
     """
     mode, lora = config.mode, config.model.lora
     imitates = not mode.has_implicit_reward or mode.loss == "orpo"
-    rates = np.log(_RATES["online" if mode.samples_each_step else "imitation" if imitates else "preferences"])
+    rates = np.log(_RATES["online" if config.weighs_samples else "imitation" if imitates else "preferences"])
     rates[0, 0] += np.log(variety)
     by_width = [np.interp(np.log(steps), np.log([_FEW_STEPS, _MANY_STEPS]), row) for row in rates]
     rate = np.exp(np.interp(np.log(width), np.log([_NARROW, _WIDE]), by_width))

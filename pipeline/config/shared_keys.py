@@ -62,7 +62,7 @@ def _tracks_metric(config: Config, last: Config) -> bool:
     if "/rewards/" in name or "/logps/" in name:
         always_logs = mode.has_implicit_reward and not mode.is_online
     else:
-        always_logs = mode.is_online and name in ("eval/reward", "eval/win_rate", "eval/kl")
+        always_logs = config.learns_from_reward and name in ("eval/reward", "eval/win_rate", "eval/kl")
     return config is last or (config.train.keeps_best and (mode.name == last.mode.name or always_logs))
 
 
@@ -70,13 +70,14 @@ def _has_loss(config: Config) -> bool:
     """Whether `mode.loss` names a loss of this stage's mode."""
     mode = config.mode
     if mode.loss is None or mode.has_custom_loss:
-        return mode.has_custom_loss
+        return mode.has_custom_loss and not mode.has_teacher
     # Imported here, so that other mistakes in the config do not wait for torch.
+    from trainers.losses.distillation import DIVERGENCES
     from trainers.losses.objectives import make_objective
     from trainers.losses.policy_gradient import LOSSES
 
     if mode.samples_each_step:
-        return mode.loss in LOSSES
+        return mode.loss in (DIVERGENCES if mode.has_teacher else LOSSES)
     try:
         make_objective(mode)
     except UserError:

@@ -199,7 +199,7 @@ def _link_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]
 def _link_reward_model(earlier: Sequence[Stage], stage: Stage) -> None:
     """Add the last reward model that was trained before an online stage to its rewards."""
     previous = next((other for other in reversed(earlier) if not other.trains_policy), None)
-    if previous is None or not stage.config.mode.is_online:
+    if previous is None or not stage.config.mode.is_online or stage.config.mode.on_policy < 1:
         return
     reward = stage.config.reward
     term = reward.terms.setdefault("model", Term())

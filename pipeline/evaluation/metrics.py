@@ -21,7 +21,7 @@ def sample_metrics(policy: Sequence[Episode], reference: Sequence[Episode], log_
     metrics |= _win_rate(policy, [_win_score(a.reward, b.reward) for a, b in zip(policy, reference, strict=True)])
     if means := _by_prompt(reference, [episode.reward for episode in reference]):
         metrics["reference_reward"] = fmean(means)
-    metrics |= _lengths(policy)
+    metrics |= length_metrics(policy)
     if unscored := fmean(episode.reward is None for episode in policy):
         metrics["unscored"] = unscored
     for name in dict.fromkeys(name for episode in policy for name in episode.terms):
@@ -33,7 +33,7 @@ def sample_metrics(policy: Sequence[Episode], reference: Sequence[Episode], log_
 
 def unrewarded_metrics(policy: Sequence[Episode], reference: Sequence[Episode], log_ratios: Sequence[float]) -> Metrics:
     """The metrics that need no reward: the KL, and each model's mean length and share of finished completions."""
-    return _mean("kl", policy, log_ratios) | _lengths(policy) | _lengths(reference, "reference_")
+    return _mean("kl", policy, log_ratios) | length_metrics(policy) | length_metrics(reference, "reference_")
 
 
 def comparison_metrics(policy: Sequence[Episode], results: Sequence[tuple[float, float] | None]) -> Metrics:
@@ -44,6 +44,16 @@ def comparison_metrics(policy: Sequence[Episode], results: Sequence[tuple[float,
     return metrics | {"unreadable": fmean(result is None for result in results)}
 
 
+def per_token(name: str, episodes: Sequence[Episode], sums: Sequence[float]) -> Metrics:
+    """The mean over all tokens, from each episode's sum, and the standard error of that ratio."""
+    totals, counts = _by_prompt(episodes, sums), _by_prompt(episodes, [len(e.completion_ids) for e in episodes])
+    mean = sum(sums) / sum(len(episode.completion_ids) for episode in episodes)
+    if len(totals) < 2:
+        return {name: mean}
+    spread = stdev(total - mean * count for total, count in zip(totals, counts, strict=True))
+    return {name: mean, f"{name}_stderr": spread / fmean(counts) / math.sqrt(len(totals))}
+
+
 def _mean(name: str, episodes: Sequence[Episode], values: Sequence[float | None]) -> Metrics:
     """The mean over prompts and its standard error, each if there are enough values for it."""
     means = _by_prompt(episodes, values)
@@ -51,7 +61,7 @@ def _mean(name: str, episodes: Sequence[Episode], values: Sequence[float | None]
     return ({name: fmean(means)} if means else {}) | error
 
 
-def _lengths(episodes: Sequence[Episode], prefix: str = "") -> Metrics:
+def length_metrics(episodes: Sequence[Episode], prefix: str = "") -> Metrics:
     return {
         f"{prefix}length": fmean(len(episode.completion_ids) for episode in episodes),
         f"{prefix}finished": fmean(episode.finished for episode in episodes),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import compress
+from typing import Any
 
 from torch import Tensor
 
@@ -42,9 +43,7 @@ _REFERENCE_FILE = "reference_replies.jsonl"
 def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: Grader) -> list[Evaluator]:
     """Samples are always compared. A loss is measured too, if the held-out rows have completions that suit it."""
     config, mode = run.config, run.config.mode
-    takes_all = config.task == "eval" or migrate.samples_all_prompts(run.summary)
-    limit = config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
-    prompts = choose_prompts(data.held_out, limit)
+    prompts = choose_prompts(data.held_out, limit := prompt_limit(run))
     sampled = (
         SampleEvaluator(run, prompts, rollouts, grader if grader.rewards.terms else None)
         if prompts
@@ -61,14 +60,24 @@ def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: 
     return [LossEvaluator(run, objective, corpus), sampled]
 
 
+def prompt_limit(run: Run) -> int | None:
+    config = run.config
+    takes_all = config.task == "eval" or migrate.samples_all_prompts(run.summary)
+    return config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
+
+
 def choose_prompts(corpus: Corpus, limit: int | None) -> list[Prompt]:
+    return list(map(Prompt.from_row, choose_rows(corpus, limit)))
+
+
+def choose_rows(corpus: Corpus, limit: int | None) -> list[dict[str, Any]]:
     sampled = corpus.sample(limit)
     if len(sampled) < len(corpus):
         say(
             f"Evaluation samples {len(sampled):,} of the {len(corpus):,} held-out prompts. "
             f"For all, set sampling.eval_prompts={len(corpus)}."
         )
-    return [Prompt.from_row(row) for row in sampled.table]
+    return list(sampled.table)
 
 
 class SampleEvaluator(Evaluator):
@@ -80,6 +89,7 @@ class SampleEvaluator(Evaluator):
         # An algorithm may rewrite the prompts that the policy sees.
         self.rewrite_prompts: Callable[[list[Prompt], TrainState], list[Prompt]] = lambda prompts, state: prompts
         self.baseline: list[Episode] = []  # the reference's episodes, sampled once per run
+        self.latest: list[Episode] = []  # the policy's, of the last evaluation
         self._logged: Metrics = {}  # what the reward functions logged as they scored the baseline
 
     def use_reference(self, reference: LoadedModel, fingerprint: str) -> None:
@@ -109,6 +119,7 @@ class SampleEvaluator(Evaluator):
             )
             logged = self._score(episodes, completions_file(state), state.step)
             log_ratios = self._log_ratios(models, episodes)
+        self.latest = episodes
         metrics = metrics | self._compare(episodes, log_ratios, state, models)  # this KL replaces KTO's estimate
         return metrics | {name: value for name, value in logged.items() if name not in metrics}
 

@@ -96,9 +96,11 @@ def with_run_settings(run: StoredRun, config: Config) -> Config:
     if any(_is_python_argument(term.function) for term in merged.reward.terms.values()):
         merged.reward = config.reward
     inherited.append("agent")
-    can_score = merged.has_reward or not trained.mode.is_online
+    can_score = merged.has_reward or trained.mode.has_teacher or not trained.mode.is_online
     if merged.mode.name == trained.mode.name and can_score and not _is_python_argument(merged.mode.loss):
-        inherited += ["mode", *(["reward", "sampling"] if trained.mode.is_online else [])]
+        inherited += ["mode", *(["reward", "sampling", "teacher"] if trained.mode.is_online else [])]
+        if merged.teacher.path and "teacher.path" not in config.overridden:
+            merged.teacher.path = _resolve_path(run, "teacher.path", merged.teacher.path)
         _inherit_derived(run, merged, config, own_rows="data" in inherited)
     for key in inherited:
         section, _, name = key.partition(".")

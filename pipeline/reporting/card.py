@@ -44,7 +44,7 @@ def model_card(config: Config, summary: Summary) -> str:
     }
     sections: tuple[str, ...] = ("seed", "mode.", "train.", *_DATA)
     if mode.is_online:
-        sections += ("sampling.", "reward.")
+        sections += ("sampling.", "reward.", "teacher.")
     if model.lora.rank:
         sections += ("model.lora.",)
     hub_keys = {*commits, *(f"data.sources.{name}.{key}" for name in paths for key in ("path", "subset", "split"))}

@@ -21,6 +21,7 @@ _MAX_BUCKETS, _MAX_TICKS = 400, 6
 _LABEL_SIZE = (0.16, 0.12)  # the size of a point's label, as fractions of the chart's width and height
 _STEP_CHARTS = {
     "Loss": ["loss"],
+    "KL to the teacher (nats per token)": ["teacher_kl"],
     "Rewards": ["rewards/chosen", "rewards/rejected"],
     "Margin": ["rewards/margins"],
     "Accuracy": ["rewards/accuracies"],

@@ -25,7 +25,7 @@ class Diagnosis:
 
 def diagnose(run: StoredRun) -> list[Diagnosis]:
     general = (both_falling, length_bias, held_out_rising, mostly_truncated, unbalanced, kl_running_away)
-    grpo_only = (entropy_collapsing, rewards_alike, completions_growing) if run.config.mode.samples_each_step else ()
+    grpo_only = (entropy_collapsing, rewards_alike, completions_growing) if run.config.weighs_samples else ()
     checks = (*grpo_only, *general) if run.config.task == "train" else ()
     return [diagnosis for check in checks for diagnosis in check(run)]
 
@@ -183,7 +183,7 @@ def mostly_truncated(run: StoredRun) -> Iterator[Diagnosis]:
     samples, truncated = "recent", _recent(run, "train/completions/clipped_ratio") or 0
     if run.rounds:
         samples, truncated = "held-out", truncated_share(run.rounds[-1].eval)
-    if truncated > 0.5 and not _continues_text(run) and not any(completions_growing(run)):
+    if truncated > 0.5 and config.learns_from_reward and not _continues_text(run) and not any(completions_growing(run)):
         yield Diagnosis(
             "Most sampled completions are truncated",
             f"{truncated:.0%} of the {samples} samples reach sampling.max_new_tokens without ending, so the reward "
@@ -191,7 +191,9 @@ def mostly_truncated(run: StoredRun) -> Iterator[Diagnosis]:
             f"Try {_longer_completions(run)}.",
         )
     for name, key in _EPISODE_LIMITS.items():
-        if (share := _recent(run, f"{'round' if run.rounds else 'train'}/episodes/{name}") or 0) > 0.5:
+        if (
+            share := _recent(run, f"{'round' if run.rounds else 'train'}/episodes/{name}") or 0
+        ) > 0.5 and config.has_reward:
             yield Diagnosis(
                 "Most episodes are cut short",
                 f"{share:.0%} of the recent episodes reach {key}, so the reward judges unfinished work.",

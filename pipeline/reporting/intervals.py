@@ -1,17 +1,24 @@
-"""95% confidence intervals of rates, such as a held-out accuracy."""
+"""95% confidence intervals of held-out metrics."""
 
 import math
+from collections.abc import Sequence
 
 from pipeline.runs.summary import Summary
 
 ACCURACY = "rewards/accuracies"
+Z_95 = 1.96
 
 
-def wilson_interval(rate: float, count: float, z: float = 1.96) -> tuple[float, float]:
+def wilson_interval(rate: float, count: float, z: float = Z_95) -> tuple[float, float]:
     """The 95% score interval of a proportion (Wilson, 1927)."""
     centre = rate + z * z / (2 * count)
     margin = z * math.sqrt(rate * (1 - rate) / count + z * z / (4 * count * count))
     return (centre - margin) / (1 + z * z / count), (centre + margin) / (1 + z * z / count)
+
+
+def margin_of(errors: Sequence[float | None]) -> float:
+    """Half the width of the 95% interval of a sum or a difference of independent values with these standard errors."""
+    return math.inf if None in errors else Z_95 * math.hypot(*(error or 0 for error in errors))
 
 
 def accuracy_interval(summary: Summary, name: str, value: float) -> tuple[float, float] | None:

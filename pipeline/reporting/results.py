@@ -40,7 +40,9 @@ class Table:
 
 def _main_metrics(run: StoredRun) -> tuple[str, ...]:
     """The run's main metrics. GRPO's loss is not one, as it stays near 0 however well the model learns."""
-    return "eval/reward", *(("train/reward",) if run.config.mode.samples_each_step else ("eval/loss", "train/loss"))
+    if run.config.weighs_samples:
+        return "eval/reward", "train/reward", "eval/teacher_kl"
+    return "eval/reward", "eval/teacher_kl", "eval/loss", "train/loss"
 
 
 def _results(run: StoredRun) -> Metrics:

@@ -1,7 +1,7 @@
 """A run's verdict: whether the model improved, how sure that is, and what to try if not."""
 
 from pipeline.reporting.diagnoses import lower_lr, rewards_alike
-from pipeline.reporting.intervals import ACCURACY, accuracy_interval, wilson_interval
+from pipeline.reporting.intervals import ACCURACY, accuracy_interval, margin_of, wilson_interval
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Metrics
 
@@ -24,8 +24,10 @@ def verdict(run: StoredRun) -> str | None:
             "Nothing was held out, so it is unknown whether the model improved. "
             "To find out, measure it on other rows with task=eval."
         )
-    if run.config.mode.is_online:
+    if run.config.learns_from_reward:
         return _reward_verdict(run, before, after)
+    if run.config.mode.has_teacher:
+        return _teacher_verdict(run, before, after)
     return _preference_verdict(run, before, after) if ACCURACY in after else _sft_verdict(run, before, after)
 
 
@@ -107,15 +109,31 @@ def _sft_verdict(run: StoredRun, before: Metrics, after: Metrics) -> str:
     return f"The model improved: {finding}, which is more than chance." if low > 0.5 else _unclear(finding)
 
 
+def _change(name: str, subject: str, before: Metrics, after: Metrics) -> tuple[float, float, str]:
+    """A metric's change, half the width of that change's 95% interval, and both in words."""
+    change, errors = after[name] - before[name], [side.get(f"{name}_stderr") for side in (before, after)]
+    margin, finding = margin_of(errors), f"{subject} went from {before[name]:.3g} to {after[name]:.3g}"
+    return (
+        change,
+        margin,
+        finding + (f" (a change of {change:+.2g} ± {margin:.2g} at 95%)" if None not in errors else ""),
+    )
+
+
+def _teacher_verdict(run: StoredRun, before: Metrics, after: Metrics) -> str:
+    name, subject = (
+        ("teacher_kl", "KL to") if run.config.mode.loss_name == "reverse_kl" else ("loss", "divergence from")
+    )
+    change, margin, finding = _change(name, f"its held-out {subject} the teacher, in nats per token,", before, after)
+    if abs(change) > margin:
+        return f"The model improved: {finding}." if change < 0 else _failed(run, "got worse", finding)
+    return _unclear(finding, "Try more steps, and more held-out prompts.")
+
+
 def _reward_verdict(run: StoredRun, before: Metrics, after: Metrics) -> str | None:
     if "reward" not in before or "reward" not in after:
         return None
-    gain, errors = after["reward"] - before["reward"], [side.get("reward_stderr") for side in (before, after)]
-    finding = f"its held-out reward went from {before['reward']:.3g} to {after['reward']:.3g}"
-    margin = float("inf")
-    if None not in errors:
-        margin = 1.96 * sum(error**2 for error in errors if error) ** 0.5
-        finding += f" (a change of {gain:+.2g} ± {margin:.2g} at 95%)"
+    gain, margin, finding = _change("reward", "its held-out reward", before, after)
     if gain > margin:
         return f"The model improved: {finding}, at a KL of {after['kl']:.2g} nats."
     if gain < -margin:

@@ -37,7 +37,7 @@ class Grader:
             config.reward, rendering, device, dtype, trust, config.cache_folder, plain_base, *of_agent
         )
         has_reward = self.rewards.terms or config.reward.path  # an earlier stage may have yet to train that model
-        if config.agent.environment and config.mode.is_online and not has_reward:
+        if config.agent.environment and config.learns_from_reward and not has_reward:
             raise UserError(
                 f"mode={config.mode.name} needs a reward. Give the environment a method `get_reward`, or set reward=..."
             )

@@ -60,13 +60,14 @@ class EpisodeDisplay:
 
     def __init__(self, run: Run) -> None:
         self.is_on, self._shown = run.config.train.show_replies > 0, -float("inf")
+        self._has_reward = run.config.has_reward
 
     def __call__(self, when: str, episodes: Sequence[Episode]) -> None:
         if not self.is_on or time.monotonic() - self._shown < _SHOW_SECONDS:
             return
         self._shown, episode = time.monotonic(), episodes[0]
         reward = "no reward" if episode.reward is None else f"a reward of {episode.reward:g}"
-        say(f"An episode of {when}, with {reward}:", "bold")
+        say(f"An episode of {when}{f', with {reward}' * self._has_reward}:", "bold")
         messages = episode.trace.messages if episode.trace else None
         for role, text in transcript(episode.prompt, episode.text, messages):
             shown = text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} [...]"

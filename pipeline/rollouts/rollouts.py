@@ -16,13 +16,12 @@ from pipeline.rollouts.grader import Grader
 from pipeline.rollouts.outcomes import check_episodes
 from pipeline.rollouts.server import connect
 from pipeline.runs.run import Run
-from pipeline.setup.data import prepare_data, prompt_spec, rendering_of
+from pipeline.setup.data import prepare_data, prompt_spec, rendering_of, vocabulary_of
 from pipeline.setup.memory import reward_bytes
 from pipeline.setup.run_data import RunData
 from trainers.agents.session import Batch, Session
 from trainers.models.builder import compute_precision
 from trainers.models.files import policy_files
-from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.reasoning import completion_text
 from trainers.sampling.sampler import BuiltinSampler, Sampler, SampleRequest
 from trainers.sampling.turn_queue import TurnService
@@ -166,7 +165,7 @@ def _complete(
 
 def prepare_rollouts(run: Run) -> tuple[RunData, Rollouts, Grader]:
     """The prompts, the sampler and the rewards. The rewards come first, so that a wrong one is refused at once."""
-    vocabulary = load_vocabulary(run.config)
+    vocabulary = vocabulary_of(run)
     grader = Grader(run, rendering_of(run, vocabulary))
     data = prepare_data(run, prompt_spec(run.config), vocabulary)
     grader.rewards.expect_columns(chain(data.train.other_columns(), data.held_out.other_columns()))

@@ -2,19 +2,17 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from conf.schema import Config
+from conf.schema import Config, Teacher
 from data.storage import digest_of, file_digest, user_path
-from data.tokens.chat import install_template
+from data.tokens.chat import use_template
 from pipeline.config.settings import settings
 from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.summary import LocalInput, Summary
 from trainers.distributed.ranks import Ranks
 from trainers.models import tiny
 from trainers.models.builder import compute_precision
-from trainers.models.files import ModelFiles, policy_files, reference_files
+from trainers.models.files import ModelFiles, policy_files, reference_files, teacher_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.classifier import Classifier
 from trainers.runtime.plugins import code_digest
@@ -29,7 +27,7 @@ def local_input(path: str) -> LocalInput | None:
 
 def local_inputs(config: Config) -> dict[str, LocalInput]:
     """The local data and models, by key, so that a later job can find and recognise them from any working folder."""
-    is_input = re.compile(r"model\.(path|reference)|data\.sources\..+\.(eval_)?path").fullmatch
+    is_input = re.compile(r"model\.(path|reference)|teacher\.path|data\.sources\..+\.(eval_)?path").fullmatch
     return {key: found for key, path, _ in settings(config) if is_input(key) and path and (found := local_input(path))}
 
 
@@ -45,6 +43,7 @@ def code_digests(config: Config) -> dict[str, str]:
 def model_files(config: Config) -> dict[str, ModelFiles]:
     """Every model that the config names, by its key."""
     found, trust = [policy_files(config), reference_files(config)], config.model.trust_remote_code
+    found += filter(None, [teacher_files(config)])
     for name, term in config.reward.terms.items():
         if term.path:
             found.append(ModelFiles(term.path, f"reward.terms.{name}.path", term.revision, trust))
@@ -72,15 +71,21 @@ def metadata_digest(files: ModelFiles) -> str:
     return digest_of(facts)
 
 
+def precision_key(config: Config, files: ModelFiles) -> str:
+    """Where a summary's inputs hold a model's precision. A teacher may need fp32 although its student does not."""
+    return "teacher.precision" if files == teacher_files(config) else "train.precision"
+
+
 def rebuild_model(config: Config, summary: Summary, files: ModelFiles, ranks: Ranks) -> LoadedModel:
-    """The policy or the reference as the run of this summary loaded it, before any training."""
-    config = replace(config, train=replace(config.train, precision=summary.inputs["train.precision"], layout="padded"))
+    """One of the run's models as the run of this summary loaded it, before any training."""
+    precision = summary.inputs[precision_key(config, files)]
+    config = replace(config, train=replace(config.train, precision=precision, layout="padded"))
+    if files != teacher_files(config):
+        config = replace(config, teacher=Teacher())  # its files may be gone
     vocabulary = load_vocabulary(config)
+    vocabulary.stops += tuple(summary.added_stops or ())
     if template := summary.added_template:
-        with TemporaryDirectory() as scratch:
-            file = Path(scratch) / "template.jinja"
-            file.write_text(template, encoding="utf-8")
-            install_template(vocabulary.tokenizer, str(file))
+        use_template(vocabulary.tokenizer, template)
     return LoadedModel(config, files, vocabulary, ranks, summary.build_version)
 
 

@@ -8,7 +8,7 @@ from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.keys import split_stage
 
-_LOWEST = re.compile(r"/(loss|router_loss|kl|grad_norm|memory_gb)$")
+_LOWEST = re.compile(r"/(loss|router_loss|teacher_loss|kl|teacher_kl|grad_norm|memory_gb)$")
 _HIGHEST = re.compile(
     r"/(reward(/[^/]+)?|rewards/[^/]+/mean|win_rate(_low|_high)?|accuracy|accuracies|margins|logps/chosen"
     r"|tokens_per_second)$"
@@ -44,7 +44,10 @@ def builtin_metrics(config: Config) -> list[str]:
     else:
         train = [*(_REWARD_METRICS if mode.trains_reward_model else _LOSS_METRICS[mode.loss_input])]
         held_out = [*_PAIR_METRICS] if mode.is_online and mode.loss_input == "targets" else [*train]
-    if mode.is_online:
+    if mode.has_teacher:
+        train.append("teacher_loss")
+        held_out += ["loss", "loss_stderr", "teacher_kl", "teacher_kl_stderr", "length", "finished"]
+    if config.learns_from_reward:
         held_out += [*_SAMPLE_METRICS, *(f"{kind}/{term}" for term in terms for kind in ("reward", "unscored"))]
     for_agents = _AGENT_METRICS if config.agent else ()
     held_out += for_agents
@@ -102,6 +105,8 @@ def ranking_metrics(config: Config, swept: Collection[str] = ()) -> tuple[str, .
     keys, names = {split_stage(key)[1] for key in swept}, ["loss"]
     if len(config.reward.terms) == 1 and not keys.isdisjoint(("reward.length_penalty", "reward.unfinished_penalty")):
         return tuple(f"{part}/reward/{name}" for part in ("eval", "train") for name in config.reward.terms)
+    if config.mode.has_teacher and not config.learns_from_reward:
+        return ("eval/teacher_kl", "train/loss")
     if config.has_reward:
         return ("eval/reward", "train/reward", "round/reward")
     if not keys.isdisjoint(("mode", "mode.name", "stages", "experiment")):  # some jobs may be SFT

@@ -37,6 +37,7 @@ from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.agents.driver import Driver
 from trainers.distributed.ranks import Ranks
 from trainers.losses.custom import forget_user_code
+from trainers.sampling.server_teacher import ServerTeacher
 from trainers.training.checkpoints import Checkpoint, Checkpoints, FindMissing
 from trainers.training.writing import BackgroundWrite
 
@@ -107,6 +108,15 @@ class Run:
         driver = Driver(self.config.agent, self.ranks.rank)
         self.on_exit.callback(driver.close)
         return driver
+
+    @cached_property
+    def teacher_server(self) -> ServerTeacher | None:
+        """The teacher, if it is on a server and the task asks it."""
+        if not self.config.teacher.url or self.config.task not in ("train", "eval"):
+            return None
+        server = ServerTeacher(self.config, self.ranks)
+        self.on_exit.callback(server.close)
+        return server
 
     @property
     def has_edited_code(self) -> bool:

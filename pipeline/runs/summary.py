@@ -190,6 +190,7 @@ class Summary:
     wandb_id: str | None = None
     mlflow_id: str | None = None
     added_template: str | None = None  # the chat template, if the run gave the tokenizer one
+    added_stops: list[int] | None = None  # the teacher's stop tokens that the student did not have
     build_version: int = BUILD_VERSION  # how `ModelBuilder` builds the run's models
     defaults_version: int = DEFAULTS_VERSION  # of the defaults and the row readers
     date: str | None = None  # the day on which the run began, which a chat template may print

@@ -26,7 +26,7 @@ from trainers.models.files import policy_files
 
 def selection_metric(config: Config) -> tuple[str, int]:
     """The metric that selects the best model, and 1 if its highest value is the best or -1 if its lowest is."""
-    name = config.metric or ("eval/reward" if config.mode.is_online else "eval/loss")
+    name = config.metric or ("eval/reward" if config.learns_from_reward else "eval/loss")
     return name, required_sign(config, name)
 
 

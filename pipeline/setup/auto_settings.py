@@ -91,7 +91,7 @@ def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
         return False
     profile = DataProfile.of_steps(config, vocabulary, lengths, 1, 0)
     if config.mode.is_online:
-        profile = DataProfile.of_samples(config, vocabulary, lengths.prompts)
+        profile = DataProfile.of_samples(config, vocabulary, lengths.prompts, int(lengths.longest.max()))
     fitting = run.ranks.on_main(lambda: _longest_that_fits(config, workload_builder(run, profile), shorter))
     if fitting in (None, config.data.max_length):
         return False

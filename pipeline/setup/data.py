@@ -24,7 +24,16 @@ from pipeline.setup.auto_settings import (
     show_choices,
 )
 from pipeline.setup.run_data import RunData
+from pipeline.setup.teacher import follow_teacher
 from trainers.models.vocabulary import Vocabulary, load_vocabulary
+
+
+def vocabulary_of(run: Run) -> Vocabulary:
+    """The policy's tokenizer, with what it takes from a teacher."""
+    vocabulary = load_vocabulary(run.config)
+    if run.config.mode.has_teacher:
+        follow_teacher(run, vocabulary)
+    return vocabulary
 
 
 def rendering_of(run: Run, vocabulary: Vocabulary) -> Rendering:
@@ -37,7 +46,7 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     All ranks call this: one on each file system prepares, and the rest wait.
     """
     config = run.config
-    vocabulary = vocabulary or load_vocabulary(config)
+    vocabulary = vocabulary or vocabulary_of(run)
     rendering, own_template = rendering_of(run, vocabulary), vocabulary.tokenizer.chat_template
     spec = replace(spec, tools=run.agent.listed) if run.agent else spec
     # An evaluation takes nothing from the training rows but the ratio of their labels.
@@ -63,7 +72,8 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     if run.agent:
         allow_tools(vocabulary.tokenizer)
     template = vocabulary.tokenizer.chat_template
-    run.summary.added_template = template if config.data.template or template != own_template else None
+    is_added = config.data.template or template != own_template or not vocabulary.has_own_template
+    run.summary.added_template = template if is_added else None
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
     say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
@@ -87,9 +97,12 @@ def held_out_view(config: Config, data: RunData, view: str) -> Corpus | None:
 
 
 def prompt_spec(config: Config) -> ExampleSpec:
-    sampling = config.sampling
-    first_tokens = (sampling.min_first_tokens, sampling.max_first_tokens)
-    return ExampleSpec("prompts", reserve=sampling.max_new_tokens, first_tokens=first_tokens)
+    """Prompts to sample from. Where some rows are trained on their own completion, each has that too."""
+    sampling, share = config.sampling, config.mode.on_policy
+    spec = ExampleSpec("prompts", reserve=sampling.max_new_tokens * (share > 0), hidden=config.teacher.context)
+    if share < 1:
+        return replace(spec, view="targets", keeps_rows=True)
+    return replace(spec, first_tokens=(sampling.min_first_tokens, sampling.max_first_tokens))
 
 
 @activity("Preparing the data")

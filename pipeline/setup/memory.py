@@ -22,6 +22,7 @@ from trainers.memory.estimate import SamplingBatch, Workload
 from trainers.memory.gpus import named_gpu
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
+from trainers.memory.teacher import teacher_shape
 from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, trained_dtype
 from trainers.models.files import ModelFiles, policy_files, reference_files
 from trainers.models.structure import is_reward_model
@@ -59,21 +60,25 @@ class DataProfile:
         return replace(profile, examples=len(schedule.table))
 
     @classmethod
-    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray) -> Self:
-        """From the lengths of all prompts. Every completion is assumed to reach `sampling.max_new_tokens`."""
+    def of_samples(cls, config: Config, vocabulary: Vocabulary, prompts: np.ndarray, given: int = 0) -> Self:
+        """From the lengths of all prompts. Every sample is assumed to reach `sampling.max_new_tokens`.
+
+        `given` is the length of the longest completion that the rows bring themselves.
+        """
         mode, steps = config.mode, total_steps(config, len(prompts))
         batch_size, sampled, per_example = config.train.batch_size, config.train.batch_size, mode.samples
         if not mode.samples_each_step:
             batch_size, sampled = min(batch_size, round_examples(config, len(prompts))), min(mode.prompts, len(prompts))
             per_example = {"iter_dpo": 2, "ranked": mode.samples}.get(mode.processor, 1)
-        lengths = Lengths.of_groups(prompts, config.episode_tokens, per_example)
-        lengths = lengths.cut(config.data) if config.agent else lengths
+        lengths = Lengths.of_groups(prompts, max(config.episode_tokens * (mode.on_policy > 0), given), per_example)
+        lengths = lengths.cut(config.data) if config.agent or given else lengths
         tokens = round(steps * batch_size * lengths.tokens().mean())
         return cls(vocabulary, lengths, steps, tokens, [SamplingBatch(sampled, mode.samples, int(prompts.max()))])
 
     @classmethod
     def of_prompts(cls, config: Config, data: RunData) -> Self:
-        profile = cls.of_samples(config, data.vocabulary, lengths_of(data.train.table).prompts)
+        lengths = lengths_of(data.train.table)
+        profile = cls.of_samples(config, data.vocabulary, lengths.prompts, int(lengths.longest.max()))
         if count := min(len(data.held_out), config.sampling.eval_prompts or len(data.held_out)):
             longest = int(lengths_of(data.held_out.table).prompts.max())
             profile.sampling.append(SamplingBatch(count, config.sampling.eval_samples, longest))
@@ -99,9 +104,11 @@ class WorkloadBuilder:
         reward = reward_bytes(config, self.precision(config))
         # A sharded run on a fixed dataset generates no example completions.
         samples_here = config.sampling.engine == "builtin" if config.mode.is_online else not config.shards
-        sampling = profile.sampling if samples_here else []
+        sampling = profile.sampling if samples_here and config.mode.on_policy else []
         workload = Workload(config, policy, self.device, profile.lengths, profile.steps, sampling, reference, reward)
-        return replace(workload, in_fp16=self.precision(config, policy_files(config)) == torch.float16)
+        precision = self.precision(config, policy_files(config))
+        teacher = teacher_shape(config, precision, self.device.kind)
+        return replace(workload, in_fp16=precision == torch.float16, teacher=teacher)
 
     def precision(self, config: Config, files: ModelFiles | None = None) -> torch.dtype:
         if self.torch_device is not None:

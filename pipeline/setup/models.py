@@ -6,10 +6,11 @@ from typing import TypeVar
 
 from data.errors import UserError
 from pipeline.process.console import activity, say
+from pipeline.runs.inputs import precision_key
 from pipeline.runs.run import Run
 from pipeline.runs.summary import ReferenceCounts
 from trainers.models.builder import precision_name
-from trainers.models.files import policy_files, reference_files
+from trainers.models.files import ModelFiles, policy_files, reference_files, teacher_files
 from trainers.models.targets import adapted_counts
 from trainers.models.vocabulary import Vocabulary
 from trainers.runtime.memory import free_memory
@@ -20,11 +21,11 @@ from trainers.training.snapshot import TrainedWeights
 T = TypeVar("T")
 
 
-def load_model(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> tuple[LoadedModel, str]:
-    """The policy or the reference, with its fingerprint. A resumed or continued run must find the same model."""
-    files = (reference_files if reference else policy_files)(run.config)
-    inherited = run.parent.summary.inputs if run.parent else {}
-    version, precision = run.summary.build_version, (inherited | run.summary.inputs).get("train.precision")
+def load_model(run: Run, vocabulary: Vocabulary, files: ModelFiles) -> tuple[LoadedModel, str]:
+    """One of the run's models, with its fingerprint. A resumed or continued run must find the same model."""
+    is_own = files != teacher_files(run.config)  # a continued run may have another teacher
+    inherited, key = run.parent.summary.inputs if run.parent and is_own else {}, precision_key(run.config, files)
+    version, precision = run.summary.build_version, (inherited | run.summary.inputs).get(key)
     with activity(f"Loading {files.path}"):
         model = LoadedModel(run.config, files, vocabulary, run.ranks, version, pinned=precision)
         fingerprint = model.fingerprint()
@@ -34,7 +35,7 @@ def load_model(run: Run, vocabulary: Vocabulary, *, reference: bool = False) -> 
             f"or not in its precision ({precision}), or a chat template has given it other tokens. Restore that, or "
             "start a new run from that run's model/, with model.path in place of continue_from."
         )
-    run.record_input("train.precision", precision_name(model.scorer.precision), "The precision in use")
+    run.record_input(key, precision_name(model.scorer.precision), "The precision in use")
     run.record_input(files.setting, fingerprint, f"The model at {files.setting}={files.path}")
     return model, fingerprint
 
@@ -63,7 +64,7 @@ class Reference:
         return result
 
     def _load(self) -> LoadedModel:
-        return load_model(self.run, self.policy.vocabulary, reference=True)[0]
+        return load_model(self.run, self.policy.vocabulary, reference_files(self.run.config))[0]
 
 
 @dataclass
@@ -76,12 +77,12 @@ def load_models(
     run: Run, vocabulary: Vocabulary, use_reference: Callable[[LoadedModel, str], None], *, keep_reference: bool = False
 ) -> Models:
     """Load the reference for `use_reference`, and then the policy. A separate reference is freed in between."""
-    model, fingerprint = load_model(run, vocabulary, reference=True)
+    model, fingerprint = load_model(run, vocabulary, reference_files(run.config))
     use_reference(model, fingerprint)
     if run.config.model.reference is not None:
         del model
         free_memory()
-        model, _ = load_model(run, vocabulary)
+        model, _ = load_model(run, vocabulary, policy_files(run.config))
     run.summary.layout = "packed" if model.scorer.packed else "padded"
     if adapted := adapted_counts(model.scorer.model):
         run.summary.adapted = adapted

@@ -26,6 +26,8 @@ def resolve_run_paths(config: Config) -> Config:
         config.data.template_options = trained.config.data.template_options | config.data.template_options
     if model.reference:
         model.reference = model_of(model.reference, "model.reference", reward=scores, as_trained=uses)
+    if config.teacher.path:
+        config.teacher.path = model_of(config.teacher.path, "teacher.path", as_trained=True)
     for name, term in config.reward.terms.items():
         if term.path:
             key = "reward.path" if name == "model" else f"reward.terms.{name}.path"

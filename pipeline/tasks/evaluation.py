@@ -9,6 +9,7 @@ from data.corpus.prompt_only import has_only_prompts
 from data.errors import UserError
 from pipeline.config.rules import Choice
 from pipeline.config.usage import refuse_keys_that_need
+from pipeline.evaluation.divergence import evaluators_with_teacher
 from pipeline.evaluation.evaluator import Evaluator, completions_file
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
@@ -18,6 +19,7 @@ from pipeline.evaluation.settings import with_run_settings
 from pipeline.process.console import say
 from pipeline.reporting.diagnoses import truncated_share
 from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
+from pipeline.rollouts.teaching import Teaching
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.ref import run_that_saved
 from pipeline.runs.run import Run
@@ -51,10 +53,15 @@ def inherit_run_settings(run: Run) -> None:
 
 def evaluate(run: Run) -> None:
     config = run.config
-    if config.reward.terms or config.agent:
+    objective = None
+    if config.reward.terms or config.agent or config.mode.has_teacher:
         data, rollouts, grader = prepare_rollouts(run)
         grader.pin()
-        evaluators = evaluators_with_reward(run, data, rollouts, grader)
+        given = (run, data, rollouts, grader)
+        has_teacher = config.mode.has_teacher
+        evaluators = (
+            evaluators_with_teacher(*given, Teaching(run, data)) if has_teacher else evaluators_with_reward(*given)
+        )
     else:
         objective = make_objective(config.mode)
         prompt_only = not config.mode.trains_reward_model and has_only_prompts(config.data, objective.view)
@@ -62,7 +69,7 @@ def evaluate(run: Run) -> None:
     if not len(data.held_out):
         raise UserError("There are no held-out examples. Name the rows to measure, as in data.eval_path=FILE.")
     sampled = next((each for each in evaluators if isinstance(each, SampleEvaluator)), None)
-    if config.model.reference is None and (sampled or objective.uses_reference):
+    if config.model.reference is None and (sampled or (objective and objective.uses_reference)):
         log.warning("model.reference is not set, so the model is compared with itself. Set it to the starting model.")
     run.start()
 

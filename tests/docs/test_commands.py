@@ -14,7 +14,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from data.errors import UserError
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
-from pipeline.config.conversion import resolved, to_config
+from pipeline.config.conversion import finalize, resolved
 from pipeline.config.stage_configs import stages_of
 from tests.docs.pages import PAGES, blocks
 from tests.docs.rules import OF_A_CHECKOUT, PYTHON_NOT_RUN, REPLACED
@@ -69,7 +69,7 @@ def check(call):
             elif raw.continue_from:  # its other settings are in a run that only the slow test makes
                 resolved(raw)
             else:
-                to_config(raw)
+                finalize(resolved(raw))
     except UserError as error:
         pytest.fail(f"{call}\n{error}", pytrace=False)
     return ""

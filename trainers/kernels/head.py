@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from trainers.kernels.casts import cast_weight, compute_dtype
 from trainers.kernels.compiling import compiled, without_autocast
+from trainers.kernels.divergence import REVERSE_KL, slopes, terms
 from trainers.kernels.embeddings import gradient_buffer
 from trainers.kernels.linear import add_product, product_in_fp32, row_multiple
 
@@ -52,12 +53,16 @@ class LogitTransform:
 
 @dataclass(frozen=True)
 class OtherHead:
-    """Another model's hidden states and head, which give its logits for the same tokens. It gets no gradient."""
+    """Another model's hidden states and head, which give its logits for the same tokens. It gets no gradient.
+
+    Both distributions are over the rows of this `weight`. `mix` selects the divergence, as in divergence.py.
+    """
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
     transform: LogitTransform
+    mix: float = REVERSE_KL
 
     def logits(self, tile: slice) -> Tensor:
         return self.transform.of(_raw(self.hidden, self.weight, self.bias, tile))
@@ -123,6 +128,21 @@ def _to_raw_with_kl(
     return transform.back(_add_at(slope, columns, to_log_prob), logits).to(dtype)
 
 
+def _to_raw_with_mix(
+    raw: Tensor, transform: LogitTransform, columns: Tensor, other: Tensor, known: Tensor, mix: float
+) -> Tensor:
+    """`_to_raw`, and d divergence / d logits = slopes - softmax * the sum of the slopes.
+
+    `known`'s columns are the normalizer, that sum, the two upstream gradients, and the normalizer of `other`.
+    """
+    normalizer, total, to_log_prob, to_divergence, other_normalizer = known.split(1, 1)
+    to_log_prob, to_divergence = to_log_prob * transform.scale, to_divergence * transform.scale
+    log_probs = (logits := transform.of(raw)) - normalizer
+    slope = slopes(log_probs, other - other_normalizer, mix).mul_(to_divergence)
+    slope.addcmul_(log_probs.exp_(), to_log_prob + to_divergence * total, value=-1)
+    return transform.back(_add_at(slope, columns, to_log_prob), logits)
+
+
 @dataclass(frozen=True)
 class Kernels:
     """The operations on a tile, apart from its matrix products."""
@@ -151,8 +171,17 @@ def token_log_probs(hidden: Tensor, head: Any, targets: Tensor, transform: Logit
 def token_log_probs_entropy_kl(
     hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, kernels: Kernels, other: OtherHead | None
 ) -> Tensor:
-    """[3, rows]: the log-probability, the entropy (without gradient), and the KL from `other`, or 0 without it."""
+    """[3, rows]: the log-probability, the entropy (without gradient), and the divergence from `other`, or else 0."""
     return _tiled(hidden, head, targets, transform, kernels, True, other)
+
+
+def token_log_probs_at(
+    hidden: Tensor, head: Any, targets: Tensor, transform: LogitTransform, kernels: Kernels, tokens: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`token_log_probs_entropy_kl` without another head, and the log-probabilities of [rows, K] other tokens."""
+    scores = _tiled(hidden, head, targets, transform, kernels, True, None, torch.cat([targets[:, None], tokens], 1))
+    logits = transform.of(scores[3:])
+    return scores[:3], (scores[0] + (logits[1:] - logits[0])).T
 
 
 def _tiled(
@@ -163,15 +192,22 @@ def _tiled(
     kernels: Kernels,
     with_entropy: bool,
     other: OtherHead | None,
+    also: Tensor | None = None,
 ) -> Tensor:
+    """The head's outputs at the [rows, K] tokens of `also` become K further rows of the result."""
     delta, ids = getattr(head, "rows_lora_delta", None), getattr(head, "rows_lora_ids", None)  # see token_rows.py
     padding = -len(targets) % row_multiple(hidden.device, hidden.dtype)
     if padding:
-        hidden, targets = nn.functional.pad(hidden, (0, 0, 0, padding)), nn.functional.pad(targets, (0, padding))
-        other = other and replace(other, hidden=nn.functional.pad(other.hidden, (0, 0, 0, padding)))
+        pad = partial(nn.functional.pad, pad=(0, 0, 0, padding))
+        hidden, targets, also = (
+            pad(hidden),
+            nn.functional.pad(targets, (0, padding)),
+            also if also is None else pad(also),
+        )
+        other = other and replace(other, hidden=pad(other.hidden))
     with without_autocast(hidden):
         added = None if delta is None else hidden.float() @ delta.float().T
-        options = (transform, kernels, with_entropy, other, torch.is_grad_enabled())
+        options = (transform, kernels, with_entropy, other, also, torch.is_grad_enabled())
         scores = _TiledLogProbs.apply(hidden, head.weight, head.bias, added, ids, targets, *options)
     return scores[..., :-padding] if padding else scores
 
@@ -228,54 +264,70 @@ class _TiledLogProbs(torch.autograd.Function):
         kernels: Kernels,
         with_entropy: bool,
         other: OtherHead | None,
+        also: Tensor | None,
         training: bool,
     ) -> Tensor:
-        kind, rows, vocabulary = "cpu" if hidden.is_cpu else "gpu", len(hidden), len(weight)
-        width = tile_width(rows, kind)
+        kind, rows, vocabulary = "cpu" if hidden.is_cpu else "gpu", len(hidden), len(other.weight if other else weight)
+        width, reads_twice = tile_width(rows, kind), other is not None and other.mix != REVERSE_KL
         ctx.tiles = [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
-        ctx.kept, ctx.transform, ctx.kernels, ctx.other = {}, transform, kernels, other
+        ctx.kept, ctx.transform, ctx.kernels, ctx.other, ctx.also = {}, transform, kernels, other, also
         ctx.weight = weight  # not saved: a saved-tensor hook would return an alias without the gradient buffer
         columns, candidates, parts = (targets % width)[:, None], [], []
+        outputs = hidden.new_zeros((rows, 0) if also is None else also.shape, dtype=torch.float32)
         for tile in ctx.tiles:
-            raw = _tile_output(hidden, weight, bias, added, ids, tile)
-            other_logits = other.logits(tile) if other else None
+            raw, other_logits = _tile_pair(ctx, hidden, bias, added, ids, tile)
             candidates.append(raw.gather(1, columns if raw.shape[1] == width else columns % raw.shape[1]))
+            if also is not None:
+                places, inside = _within(also, tile)
+                outputs += raw.gather(1, places) * inside
             parts.append(
                 kernels.entropy_and_kl(raw, transform, other_logits)
                 if with_entropy
                 else kernels.logsumexp(raw, transform)
             )
-            if training and rows * tile.stop * raw.element_size() * (2 if other else 1) <= KEPT[kind]:
+            if (training or reads_twice) and rows * tile.stop * raw.element_size() * (2 if other else 1) <= KEPT[kind]:
                 ctx.kept[tile.start] = raw, other_logits
         picked = torch.cat(candidates, 1).gather(1, (targets // width)[:, None])[:, 0]
         if not with_entropy:
             normalizer = torch.stack(parts).logsumexp(0)
-            ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, None)
+            ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, None, None)
             return transform.of(picked) - normalizer
-        normalizer, entropy, other_normalizer, kl = _joined(parts)
-        ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, normalizer - other_normalizer + kl)
-        return torch.stack([transform.of(picked) - normalizer, entropy, kl])
+        normalizer, entropy, other_normalizer, divergence = _joined(parts)
+        offset = normalizer - other_normalizer + divergence
+        if other and reads_twice:  # any other divergence than the reverse KL needs both normalizers first
+            divergence, offset = torch.zeros(2, rows, device=hidden.device).unbind()
+            for tile in ctx.tiles:
+                raw, other_logits = _tile_pair(ctx, hidden, bias, added, ids, tile)
+                both = (transform.of(raw) - normalizer[:, None], other_logits - other_normalizer[:, None], other.mix)
+                divergence, offset = divergence + terms(*both).sum(1), offset + slopes(*both).sum(1)
+        ctx.save_for_backward(hidden, bias, added, ids, targets, normalizer, offset, other_normalizer)
+        return torch.vstack([transform.of(picked) - normalizer, entropy, divergence, outputs.T])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, bias, added, ids, targets, normalizer, offset = ctx.saved_tensors
+        hidden, bias, added, ids, targets, normalizer, offset, other_normalizer = ctx.saved_tensors
         weight, other = ctx.weight, ctx.other
         to_added = torch.zeros_like(added) if ctx.needs_input_grad[3] else None
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = buffer = gradient_buffer(weight)
         if buffer is None and ctx.needs_input_grad[1]:
             to_weight = torch.zeros_like(weight)
-        to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         targets, to_log_prob = targets.int(), (upstream if offset is None else upstream[0]).contiguous()
-        known = torch.stack([normalizer, offset, to_log_prob, upstream[2]], 1) if other else None
+        known = torch.stack([normalizer, offset, to_log_prob, upstream[2]], 1) if other else hidden
         for tile in ctx.tiles:
-            raw, other_logits = ctx.kept.pop(tile.start, None) or (
-                _tile_output(hidden, weight, bias, added, ids, tile),
-                other.logits(tile) if other else None,
-            )
+            raw, other_logits = _tile_pair(ctx, hidden, bias, added, ids, tile)
+            ctx.kept.pop(tile.start, None)
             given = (raw, ctx.transform, targets - tile.start)
-            if other:
+            if other and other.mix != REVERSE_KL:
+                with_other = torch.column_stack([known, other_normalizer])
+                to_raw = _to_raw_with_mix(*given, other_logits, with_other, other.mix).to(hidden.dtype)
+            elif other:
                 to_raw = ctx.kernels.to_raw_with_kl(*given, other_logits, known, hidden.dtype)
+            elif ctx.also is not None:
+                places, inside = _within(ctx.also, tile)
+                to_raw = _to_raw(*given, normalizer, to_log_prob, torch.float32)
+                to_raw = to_raw.scatter_add_(1, places, upstream[3:].T * inside).to(hidden.dtype)
             else:
                 to_raw = ctx.kernels.to_raw(*given, normalizer, to_log_prob, hidden.dtype)
             add_product(to_hidden, to_raw, cast_weight(weight, hidden.dtype, tile), cancels=True)
@@ -286,4 +338,13 @@ class _TiledLogProbs(torch.autograd.Function):
             if to_added is not None:
                 columns, inside = _within(ids, tile)
                 to_added += to_raw[:, columns] * inside
-        return to_hidden.to(hidden.dtype), to_weight if buffer is None else None, to_bias, to_added, *[None] * 7
+        return to_hidden.to(hidden.dtype), to_weight if buffer is None else None, to_bias, to_added, *[None] * 8
+
+
+def _tile_pair(
+    ctx: Any, hidden: Tensor, bias: Tensor | None, added: Any, ids: Tensor, tile: slice
+) -> tuple[Tensor, Any]:
+    """A tile of the head's output, and of the other head's logits if there is one. They may have been kept."""
+    if tile.start in ctx.kept:
+        return ctx.kept[tile.start]
+    return _tile_output(hidden, ctx.weight, bias, added, ids, tile), ctx.other.logits(tile) if ctx.other else None

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from conf.schema import Config, Mode
 from data.batching.batches import to_device
+from trainers.kernels.divergence import REVERSE_KL
 from trainers.losses.custom import CustomLoss, TokenScores, import_loss, loss_metrics
 from trainers.losses.objectives import Metrics, loss_name
 
@@ -51,6 +52,7 @@ class PolicyLoss:
     custom: CustomLoss | None  # replaces the clipped objective, but keeps the advantages and weights of grpo
     batch_episodes: int  # how many episodes the batch has
     max_new_tokens: int
+    mix: float = REVERSE_KL  # the divergence in the third row of the scores
 
     @classmethod
     def of(cls, config: Config) -> "PolicyLoss":
@@ -63,6 +65,11 @@ class PolicyLoss:
         """The lowest and the highest ratio that is not clipped."""
         default_high = _CISPO_CLIP_HIGH if self.name == "cispo" else self.mode.clip
         return 1 - self.mode.clip, 1 + (default_high if self.mode.clip_high is None else self.mode.clip_high)
+
+    @property
+    def needs_every_token(self) -> bool:
+        """An advantage of 0 gives no gradient, so its episode needs no pass unless the loss has other terms."""
+        return bool(self.mode.beta or self.mode.router_weight or self.custom)
 
     @property
     def needs_reference_scores(self) -> bool:

@@ -22,7 +22,7 @@ _PROCESS = {"cpu": 0.6e9, "cuda": 0.8e9, "mps": 0.6e9}  # the libraries, or on a
 _NCCL = 1e9  # its kernels and buffers on each GPU, for one set of groups; assumed, not measured
 # Fragmentation, as a fraction of the temporary tensors. It is high only if the heap keeps all freed blocks.
 _SLACK, _HEAP_SLACK, _HEAP_SLACK_WITH_ADAPTERS = 0.1, 0.3, 0.8
-_PERSISTENT = ("weights", "gradients", "optimizer", "reference", "reward model", "files")
+_PERSISTENT = ("weights", "gradients", "optimizer", "reference", "teacher", "reward model", "files")
 _FP32 = 4
 _PIECE_BYTES = 24  # the lean optimizers' temporaries, per element of the piece that is being updated
 _GRAPHS_PADDING = 1.1
@@ -109,6 +109,7 @@ class Workload:
     reward: float = 0  # the bytes of the reward models
     capturable: bool | None = None  # whether a loaded model's passes can be CUDA graphs; None guesses from the shape
     in_fp16: bool = False
+    teacher: ModelShape | None = None
 
     @property
     def sharded(self) -> bool:
@@ -131,6 +132,8 @@ class Workload:
         }
         # An online run holds the reference beside the policy. Any other run frees it before the policy loads.
         beside = self._reference if self.config.mode.is_online else max(0, self.reference - self.model.weight_bytes)
+        if self.config.mode.has_teacher and not self.config.learns_from_reward:  # its evaluation needs no reference
+            beside *= self.config.keeps_reference
         phases["scoring"]["reference"] = self._per_rank(beside)
         if self.sampling_batches:
             each = (self._sampling(batch, decisions.sampling) for batch in self.sampling_batches)
@@ -157,7 +160,7 @@ class Workload:
     @property
     def free_in_steps(self) -> float:
         """What is left for gradients and activations, with room for the reward models."""
-        held = self._weights + self._optimizer + self._kept_reference + self.reward
+        held = self._weights + self._optimizer + self._kept_reference + self._teacher + self.reward
         return self.device.memory - self._process - held
 
     def with_graphs(self, setting: MemorySetting) -> float:
@@ -183,6 +186,7 @@ class Workload:
         tokens = min((lengths.prompts + lengths.longest).max(), self.config.data.max_length) / 2
         longest = PassSize(0 if self.config.mode.is_online else tokens, 0, 0, 0, 0)
         kept = self._pass(MemorySetting(1, checkpointing), longest).least()
+        weights += self._teacher * (self.device.kind != "cpu")
         return weights + max(self._per_rank(model.trained_bytes) + self._optimizer, kept)
 
     def _per_rank(self, whole: float) -> float:
@@ -210,15 +214,17 @@ class Workload:
 
     @property
     def _kept_reference(self) -> float:
-        """The reference that a KL term needs at every step."""
-        mode = self.config.mode
-        return self._per_rank(self._reference) if mode.samples_each_step and mode.beta else 0
+        return self._per_rank(self._reference) if self.config.keeps_reference else 0
+
+    @property
+    def _teacher(self) -> float:
+        return self._per_rank(self.teacher.weight_bytes) if self.teacher else 0
 
     @property
     def _between_steps(self) -> Parts:
         """What stays in memory besides the weights during sampling and evaluation. A round's optimizer is freed."""
-        is_one_loop = self.config.mode.samples_each_step
-        return {"optimizer": self._optimizer, "reference": self._kept_reference} if is_one_loop else {}
+        parts = {"optimizer": self._optimizer, "reference": self._kept_reference, "teacher": self._teacher}
+        return parts if self.config.mode.samples_each_step else {}
 
     @property
     def _saved(self) -> float:
@@ -298,7 +304,7 @@ class Workload:
         piece = _PIECE_BYTES * PIECE["cpu" if self.device.kind == "cpu" else "gpu"]
         piece *= self.config.train.optimizer != "adamw"
         update = {"weights": self._weights, "gradients": gradients + buckets, "optimizer": self._optimizer}
-        update["reference"] = self._kept_reference
+        update |= {"reference": self._kept_reference, "teacher": self._teacher}
         backward = update | {"copies": self._gathered(training=True)} | temporary
         if self.steps == 1:  # the first update creates the moments
             backward["optimizer"] = 0

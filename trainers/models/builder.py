@@ -13,8 +13,8 @@ from data.errors import UserError
 from data.migrate import BUILD_VERSION
 from data.storage import user_path
 from trainers.kernels.linear import has_bf16, is_ampere
-from trainers.models import adapters
-from trainers.models.files import ModelFiles, policy_files, trains_policy
+from trainers.models import adapters, tiny
+from trainers.models.files import ModelFiles, policy_files, teacher_files, trains_policy
 from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party, published_kind
 from trainers.models.quantized_linear import is_quantized, make_plain
 from trainers.models.structure import has_experts, is_multimodal, is_reward_model, language_model, width_of
@@ -88,16 +88,23 @@ class ModelBuilder:
         base = self.files.base()
         return replace(base, revision=base.commit())
 
+    @property
+    def is_teacher(self) -> bool:
+        return self.files == teacher_files(self.config)
+
     @cached_property
     def _quantization(self) -> tuple[str, bool]:
         """An adapter needs the base that it was trained on, and a resumed run the one that it began with."""
-        wanted, experts = self.config.model.quantization, self.version > 2
-        for files in (policy_files(self.config), self.files):  # a reference follows the policy
+        section = "teacher" if self.is_teacher else "model"
+        wanted, experts = getattr(self.config, section).quantization, self.version > 2
+        for files in (
+            [self.files] if self.is_teacher else [policy_files(self.config), self.files]
+        ):  # a reference follows
             if files.base() == files or (own := adapters.base_quantization(user_path(files.path)))[0] == NONE:
                 continue
             if wanted not in (NONE, own[0]):
                 raise UserError(
-                    f"{files.path} was trained on a base in {own[0]}. Set model.quantization={own[0]}, or name its "
+                    f"{files.path} was trained on a base in {own[0]}. Set {section}.quantization={own[0]}, or name its "
                     "merged model/."
                 )
             wanted, experts = own
@@ -117,15 +124,28 @@ class ModelBuilder:
     def weight_format(self) -> str:
         """The format of the built model's matrices. If all weights are trained, they are dequantized."""
         loaded = self.files.base().loaded_kind(self.quantized)
-        trains_all = trains_policy(self.config) and not self.config.model.lora.rank
+        trains_all = trains_policy(self.config) and not (self.config.model.lora.rank or self.is_teacher)
         return NONE if trains_all and loaded in BITSANDBYTES else loaded
 
     @property
     def _dtype(self) -> torch.dtype:
         """The type that weights load in. A frozen base needs no more than the compute precision."""
+        if self.is_teacher and self.weight_format == NONE:
+            return self._teacher_dtype
         if self.config.model.lora.rank or self.weight_format in BITSANDBYTES:
             return self.precision
         return torch.float32 if is_third_party(self.weight_format) else trained_dtype(self.config)
+
+    @property
+    def _teacher_dtype(self) -> torch.dtype:
+        """Weights that are stored in 16 bits stay so, even in fp32. An adapter is merged in fp32."""
+        files = self.files
+        if files.base() != files:
+            return torch.float32
+        if self.precision != torch.float32 or self.config.shards or files.path == tiny.NAME:
+            return self.precision
+        is_measured = torch.get_default_device().type == "meta"  # for which nothing should be downloaded
+        return (files.config().dtype if is_measured else files.stored_dtype()) or torch.float32
 
     def build(self, *, empty: bool = False, device: torch.device | None = None) -> PreTrainedModel:
         files, lora, tokenizer = self.files, self.lora, self.vocabulary.tokenizer
@@ -184,7 +204,7 @@ class ModelBuilder:
                     weight.data = weight.data.to(trained)
         if self.version > 1:
             _freeze_unused_parts(adapters.unwrap_peft(model))
-        return model
+        return model.requires_grad_(False) if self.is_teacher else model
 
     def _untrained_markers(self, model: PreTrainedModel) -> list[int]:
         """The tokens that LoRA cannot teach the model to write unless their embedding rows are trained."""

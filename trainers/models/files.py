@@ -361,9 +361,14 @@ def reference_files(config: Config) -> ModelFiles:
     return ModelFiles(model.reference, "model.reference", model.reference_revision, model.trust_remote_code)
 
 
+def teacher_files(config: Config) -> ModelFiles | None:
+    teacher, trust = config.teacher, config.model.trust_remote_code
+    return ModelFiles(teacher.path, "teacher.path", teacher.revision, trust) if teacher.path else None
+
+
 def run_context(config: Config) -> int | None:
-    """The maximum sequence length of both the policy and the reference, if either has one. No weights are loaded."""
-    models = dict.fromkeys([policy_files(config), reference_files(config)])
+    """The maximum sequence length of the policy, the reference and a teacher, if any has one. No weights are loaded."""
+    models = dict.fromkeys(filter(None, [policy_files(config), reference_files(config), teacher_files(config)]))
     return min(filter(None, (usable_context(files.config()) for files in models)), default=None)
 
 

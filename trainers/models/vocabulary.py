@@ -25,7 +25,8 @@ class Vocabulary:
     tokenizer: Tokenizer
     size: int
     eos: int
-    stops: tuple[int, ...] = ()  # those of the model's generation config
+    stops: tuple[int, ...] = ()  # those of the model's generation config, and of its teacher
+    has_own_template: bool = True  # false once it has taken its teacher's
 
 
 def load_vocabulary(config: Config) -> Vocabulary:
@@ -42,10 +43,7 @@ def load_vocabulary(config: Config) -> Vocabulary:
         raise UserError(f"The tokenizer of {policy.path} has no end token. Name a causal language model.")
     if reference != policy:
         check_context(reference, reference.config(), max_length)
-        theirs = reference.tokenizer().get_vocab()
-        # A base model may lack the markers that a chat template added later. It gains them as the policy did.
-        added = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special and n >= len(theirs)}
-        if theirs != {token: number for token, number in tokenizer.get_vocab().items() if number not in added}:
+        if not has_tokens_of(tokenizer, theirs := reference.tokenizer()):
             raise UserError(
                 f"model.reference={reference.path} has another vocabulary ({len(theirs):,} tokens) than "
                 f"{policy.path} ({len(tokenizer):,}), so its scores would be of other text. "
@@ -58,6 +56,13 @@ def load_vocabulary(config: Config) -> Vocabulary:
         # transformers reads a classifier at its last token that is not padding, which must be the end token.
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})
     return vocabulary
+
+
+def has_tokens_of(tokenizer: Tokenizer, other: Tokenizer) -> bool:
+    """A base model may lack the markers that a chat template added later. It gains them as the policy did."""
+    theirs = other.get_vocab()
+    added = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special and n >= len(theirs)}
+    return theirs == {token: number for token, number in tokenizer.get_vocab().items() if number not in added}
 
 
 @torch.no_grad()

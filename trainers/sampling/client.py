@@ -75,6 +75,14 @@ class Choice(BaseModel):
     weight_versions: list[_WeightVersion] | None = None  # the versions of the weights that sampled it
 
 
+class _Candidate(BaseModel):
+    logprob: float
+
+
+class _Scored(BaseModel):
+    prompt_logprobs: list[dict[int, _Candidate] | None]  # None for the first token
+
+
 class Client:
     """Calls one server. `remedy` is appended to every error message. Routes that older servers lack are optional."""
 
@@ -224,6 +232,26 @@ class Client:
                 raise ServerUnavailable(f"no longer knows the model {body['model']}") from error
             raise
         return sorted(self._parse(list[Choice], answer, "choices"), key=lambda choice: choice.index)
+
+    async def tokenize(self, model: str, **content: Any) -> list[int]:
+        """The tokens of a `prompt`, or of `messages`. A server without a chat template gives none for messages."""
+        try:
+            answer = await self._call("POST", "/tokenize", {"model": model, "add_special_tokens": False} | content)
+        except ErrorResponse as error:
+            if "messages" in content and error.status == 400:
+                return []
+            raise
+        return self._parse(list[int], answer, "tokens")
+
+    async def prompt_log_probs(self, model: str, ids: list[int], count: int) -> list[dict[int, float]]:
+        """For each of these tokens, the log-probabilities of itself and of the `count` likeliest in its place."""
+        body = {"model": model, "prompt": ids, "max_tokens": 1, "prompt_logprobs": count}
+        answer = await self._call("POST", "/v1/completions", body, factor=_LOAD_FACTOR)
+        places = self._parse(list[_Scored], answer, "choices")[0].prompt_logprobs
+        found = [{token: own.logprob for token, own in (place or {}).items()} for place in places]
+        if len(found) != len(ids) or any(token not in place for token, place in zip(ids[1:], found[1:], strict=True)):
+            raise self.lost("scored other tokens than it was sent")
+        return found
 
     def _load_error(self, error: ErrorResponse, folder: Path | None, *hints: str) -> ServerLost:
         seen = f"It must be able to read {folder}: set sampling.folder to one that both machines have at the same path"

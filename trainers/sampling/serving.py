@@ -70,7 +70,7 @@ class Serving:
     @property
     def needs_log_probs(self) -> bool:
         """Whether the run reads the log-probabilities of its samples."""
-        return self.config.mode.samples_each_step and self.config.task == "train"
+        return self.config.weighs_samples and self.config.task == "train"
 
     @property
     def host(self) -> str:

@@ -11,6 +11,7 @@ from trainers.memory.devices import this_device
 from trainers.memory.estimate import Estimate, MemorySetting, SamplingBudget, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
+from trainers.memory.teacher import teacher_shape
 from trainers.scoring.captured import can_capture
 from trainers.scoring.executor import Executor
 from trainers.scoring.scorer import Scorer
@@ -54,7 +55,8 @@ def _workload(scorer: Scorer, config: Config, ranks: Ranks, lengths: Lengths, st
     device = this_device(ranks.device, ranks.size)
     shape = ModelShape.of(scorer.model, scorer.precision, device.kind)
     probed = replace(shape, packed=scorer.packed, tiled_head=bool(scorer.logits))
-    return Workload(config, probed, device, lengths, steps, in_fp16=scorer.precision == torch.float16)
+    in_fp16, teacher = scorer.precision == torch.float16, teacher_shape(config, scorer.precision, device.kind)
+    return Workload(config, probed, device, lengths, steps, in_fp16=in_fp16, teacher=teacher)
 
 
 def _agreed(workload: Workload, setting: MemorySetting, ranks: Ranks) -> MemorySetting:

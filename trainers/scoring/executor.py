@@ -189,13 +189,23 @@ class Executor:
         return self.ranks.sum(scores)
 
     @torch.no_grad()
-    def read_each(self, micro_batches: Iterable[MicroBatch], scorer: Scorer, read: Reading) -> list[Tensor]:
-        """The output of another scorer, or of this one with other weights, for each of this rank's micro-batches."""
+    def read_each(
+        self,
+        micro_batches: Iterable[MicroBatch],
+        scorer: Scorer,
+        read: Reading,
+        rewrite: Callable[[Example], Example] | None = None,
+    ) -> list[Tensor]:
+        """The output of another scorer, or of this one with other weights, for each of this rank's micro-batches.
+
+        That scorer gets the examples as `rewrite` gives them.
+        """
         results = []
         for micro in micro_batches:
             self._started.append(micro.examples)
-            is_alike = scorer.packed == self.scorer.packed
-            results.append(scorer(micro.batch if is_alike else self._batch(micro.examples, scorer.packed), read=read))
+            examples = list(map(rewrite, micro.examples)) if rewrite else micro.examples
+            is_alike = scorer.packed == self.scorer.packed and not rewrite
+            results.append(scorer(micro.batch if is_alike else self._batch(examples, scorer.packed), read=read))
         reshard(scorer)
         return results
 

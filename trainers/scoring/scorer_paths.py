@@ -235,7 +235,9 @@ def compare_entropy(setup: ScorerSetup) -> Results:
 
     def results(kernels: Kernels) -> Iterator[Tensor]:
         for raw, columns, upstream in _trial_tiles(scorer):
-            other = transform.of(raw + raw.flip(1) / 4) if config.mode.kl == "exact" else None
+            other = (
+                transform.of(raw + raw.flip(1) / 4) if config.mode.kl == "exact" or config.mode.has_teacher else None
+            )
             normalizer, entropy, other_normalizer, kl = kernels.entropy_and_kl(raw, transform, other)
             yield from (normalizer, entropy)
             if other is None:

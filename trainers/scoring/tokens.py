@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from data.batching.batches import Batch, batch_tokens
-from data.errors import UserError
 from data.examples import Example, Response
-from trainers.distributed.sharding import full_tensor
 from trainers.kernels.head import OtherHead, token_log_probs_entropy_kl
 from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.scorer import Scorer
@@ -20,7 +18,7 @@ def token_shard(
     executor: Executor, groups: Sequence[Example], temperature: float, *, training: bool, with_balance: bool = False
 ) -> Shard:
     """This rank's shard of some groups. Its scores are [3, tokens]: log-probability, entropy and KL."""
-    packed, read = executor.scorer.packed, partial(_token_scores, temperature=temperature)
+    packed, read = executor.scorer.packed, partial(token_scores, temperature=temperature)
     for_each_rank = sum(batch_tokens([group], packed) for group in groups) // executor.ranks.size + 1
     parts = [part for group in groups for part in _divided(group, min(executor.micro_tokens, for_each_rank), packed)]
     sizes = [sum(completion.trained for completion in part.responses) for part in parts]
@@ -37,53 +35,26 @@ def completion_log_probs(executor: Executor, groups: Sequence[Example], temperat
     return executor.within_memory(score)
 
 
-def require_exact_kl(policy: Scorer, reference: Scorer) -> None:
-    sizes = [scorer.logits and len(scorer.model.get_output_embeddings().weight) for scorer in (policy, reference)]
-    if not sizes[0] or sizes[0] != sizes[1]:
-        raise UserError(
-            "mode.kl=exact needs a policy and a reference whose heads are plain linear layers of one size, without "
-            "adapters. Leave mode.kl out."
-        )
-
-
-def with_exact_kl(shard: Shard, executor: Executor, reference: Scorer, temperature: float) -> Shard:
-    """Make a shard's scores include the exact KL from a reference. The shard holds the reference's final states."""
-    assert reference.logits
-    policy, head = executor.scorer, reference.model.get_output_embeddings()
-
-    def fixed(weight: Tensor) -> Tensor:
-        is_swapped = reference is policy and weight.requires_grad
-        return full_tensor(weight.detach().clone() if is_swapped else weight.detach())
-
-    weight = fixed(head.weight)
-    if (delta := getattr(head, "rows_lora_delta", None)) is not None:
-        weight = weight.index_add(0, head.rows_lora_ids, fixed(delta).to(weight.dtype))
-    rest = (weight, None if head.bias is None else fixed(head.bias), reference.logits.at(temperature))
-    states = executor.read_each(shard.micro_batches, reference, _predicting_states)
-    reads = [partial(_token_scores, temperature=temperature, other=OtherHead(own, *rest)) for own in states]
-    return replace(shard, micro_batches=[replace(m, read=r) for m, r in zip(shard.micro_batches, reads, strict=True)])
-
-
 def _divided(group: Example, budget: int, packed: bool) -> Iterator[Example]:
     """Divide a group into parts within the budget. A packed part may always hold twice its prompt's tokens."""
     limit, part = max(budget, 2 * len(group.prompt)) if packed else budget, list[Response]()
     for completion in group.responses:
         if part and batch_tokens([Example(group.prompt, [*part, completion])], packed) > limit:
-            yield Example(group.prompt, part)
+            yield replace(group, responses=part)
             part = []
         part.append(completion)
-    yield Example(group.prompt, part)
+    yield replace(group, responses=part)
 
 
-def _predicting_states(scorer: Scorer, batch: Batch) -> Tensor:
+def predicting_states(scorer: Scorer, batch: Batch) -> Tensor:
     return scorer.final_states(batch, batch.predictors).to(scorer.precision)
 
 
-def _token_scores(scorer: Scorer, batch: Batch, temperature: float, other: OtherHead | None = None) -> Tensor:
+def token_scores(scorer: Scorer, batch: Batch, temperature: float, other: OtherHead | None = None) -> Tensor:
     if scorer.logits:
         head, transform = scorer.model.get_output_embeddings(), scorer.logits.at(temperature)
         return token_log_probs_entropy_kl(
-            _predicting_states(scorer, batch), head, batch.targets, transform, scorer.kernels, other
+            predicting_states(scorer, batch), head, batch.targets, transform, scorer.kernels, other
         )
     log_probs = (scorer.all_logits(batch) / temperature).log_softmax(1)
     entropy = torch.special.entr(log_probs.detach().exp()).sum(1)

@@ -1,7 +1,7 @@
 """The time of a run on a kind of GPU, estimated from counts. docs/memory.md gives the terms, and how near they come."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -56,6 +56,9 @@ def estimate_time(workload: Workload, decisions: Decisions, gpu: Gpu, examples: 
     if mode.samples_each_step:
         step["sampling"] = clock.sampling() / mode.updates
         step["reference"] = clock.scoring(decisions.steps.micro_tokens, 1) / mode.updates if mode.beta else 0
+        if mode.has_teacher and not config.teacher.url:
+            teacher = _Clock(replace(workload, model=workload.teacher or workload.model), decisions, gpu)
+            step["teacher"] = teacher.scoring(decisions.steps.micro_tokens, 1)
     else:
         if mode.has_rounds:
             once = {"capturing": mode.rounds * clock.capturing(), "sampling": mode.rounds * clock.sampling()}

@@ -1,11 +1,10 @@
-"""The trainer for losses on sampled tokens: GRPO and its relatives."""
+"""The trainer for losses on sampled tokens: GRPO, its relatives, and distillation."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby
-from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,17 +15,9 @@ from data.examples import Example
 from trainers.losses.objectives import Metrics
 from trainers.losses.policy_gradient import PolicyLoss, TokenBatch
 from trainers.scoring.executor import Executor, Shard
-from trainers.scoring.loaded import LoadedModel
-from trainers.scoring.tokens import completion_log_probs, require_exact_kl, token_shard, with_exact_kl
+from trainers.scoring.teacher import ModelTeacher, Reference, Teacher, require_exact_kl
+from trainers.scoring.tokens import completion_log_probs, token_shard
 from trainers.training.loop import Trainer
-
-T = TypeVar("T")
-
-
-class Reference(Protocol):
-    """Lends the reference model to a function. The model may be in memory only during that call."""
-
-    def use(self, work: Callable[[LoadedModel], T]) -> T: ...
 
 
 @dataclass
@@ -47,8 +38,8 @@ class EpisodeBatch:
 
     def examples(self, indices: Sequence[int]) -> list[Example]:
         """The episodes at these indices of `episodes`, as one example for each group."""
-        episodes, size = self.episodes, len(self.groups[0])
-        groups = ([episodes[at] for at in run] for _, run in groupby(indices, key=lambda at: at // size))
+        episodes, owners = self.episodes, [number for number, group in enumerate(self.groups) for _ in group]
+        groups = ([episodes[at] for at in run] for _, run in groupby(indices, key=owners.__getitem__))
         return list(map(group_example, groups))
 
 
@@ -73,11 +64,15 @@ class QueuedBatch:
 
 
 class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
-    def __init__(self, executor: Executor, loss: PolicyLoss, reference: Reference, config: Config) -> None:
+    def __init__(
+        self, executor: Executor, loss: PolicyLoss, reference: Reference, config: Config, teacher: Teacher | None = None
+    ) -> None:
         super().__init__(executor, config.train)
         self.loss, self.reference, self.mode, self.sampling = loss, reference, config.mode, config.sampling
+        self.teacher, self._is_served = teacher, config.weighs_samples and self.sampling.engine != "builtin"
         if self.mode.kl == "exact":
             reference.use(lambda model: require_exact_kl(executor.scorer, model.scorer))
+            self.teacher = ModelTeacher(reference, self.sampling.temperature)
 
     def examples(self, step: EpisodeBatch) -> Sequence[Example]:
         return step.examples(range(len(step.episodes)))
@@ -90,32 +85,30 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         kept = torch.tensor([episode.finished for episode in episodes]) | (self.mode.unfinished == "train")
         kept &= lengths > 0  # an agent may fail before its first call of the model
         advantages, metrics = self._advantages(step, kept, lengths)
-        # An advantage of 0 gives no gradient, so its episode needs no pass unless the loss has other terms.
-        forwarded = kept if self.mode.beta or router_weight or loss.custom else kept & (advantages != 0)
+        forwarded = kept if loss.needs_every_token else kept & (advantages != 0)
         indices, kept_tokens = _indices(forwarded), int(lengths[kept].sum())
         if loss.needs_reference_scores:
             self._score_reference(step, indices)
         owner = torch.tensor(indices, dtype=torch.long).repeat_interleave(lengths[forwarded])  # each token's episode
-        is_served = self.sampling.engine != "builtin"
-        sampler = [value for at in indices for value in episodes[at].logprobs] if is_served else None
+        sampler = [value for at in indices for value in episodes[at].logprobs] if self._is_served else None
         log_probs = (None if values is None else torch.tensor(values) for values in (step.old, step.reference, sampler))
         weights = loss.weights(lengths, kept_tokens)
         tokens = TokenBatch(owner, lengths[owner], advantages[owner], weights[owner], *log_probs)
         examples = step.examples(indices)
         shard = token_shard(self.executor, examples, temperature, training=True, with_balance=router_weight > 0)
-        if self.mode.kl == "exact":
-            shard = self.reference.use(lambda model: with_exact_kl(shard, self.executor, model.scorer, temperature))
+        if self.teacher:
+            shard = self.teacher.attach(shard, self.executor, examples, loss.mix)
         # The mean of -log p over sampled tokens estimates the entropy that a forward pass would have computed.
         skipped_entropy = -math.fsum(value for at in _indices(kept & ~forwarded) for value in episodes[at].logprobs)
         dropped_loss = loss.dropped_loss(advantages[~kept])
         return PreparedBatch(step, loss, shard, tokens, kept_tokens, skipped_entropy, dropped_loss, metrics)
 
     def _advantages(self, step: EpisodeBatch, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Metrics]:
-        rewards = torch.tensor([math.nan if e.reward is None else e.reward for e in step.episodes], dtype=torch.float64)
-        advantages, zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
         if step.advantages is not None:
             given = torch.tensor(step.advantages, dtype=torch.float64)
             return (self._less_kl(given, step, kept, lengths) if self.loss.has_kl_in_reward else given).float(), {}
+        rewards = torch.tensor([math.nan if e.reward is None else e.reward for e in step.episodes], dtype=torch.float64)
+        advantages, zero_std = self.loss.advantages(rewards.view(len(step.groups), -1))
         if not self.loss.has_kl_in_reward:
             return advantages.flatten(), {"frac_reward_zero_std": zero_std}
         rewards = self._less_kl(rewards, step, kept, lengths)
@@ -139,7 +132,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
     def queue(self, prepared: PreparedBatch, lr: float) -> QueuedBatch:
         tokens, loss_of = prepared.tokens.to(self.executor.ranks.device), partial(self._loss_of, prepared.loss)
         scores, norm = self._backward(prepared.shard, lambda micro, part: loss_of(part, tokens[micro.places]))
-        prepared.shard.micro_batches = []  # frees the reference's hidden states, which an exact KL holds
+        prepared.shard.micro_batches = []  # frees a teacher's hidden states
         queued = QueuedBatch(prepared, scores, loss_of(scores, tokens), norm)
         self._update(lr, queued.loss, queued.norm)
         return queued

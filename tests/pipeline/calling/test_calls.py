@@ -14,12 +14,12 @@ import preftune
 from data.errors import UserError
 from pipeline.calling.isolation import isolated_job
 from pipeline.calling.keywords import CallArguments, Keywords
-from pipeline.config.conversion import to_config
+from pipeline.config.conversion import finalize, resolved
 from tests.support import Result, launch, pair_rows, snapshot
 
 
 def config_of(*overrides, task=None, **keywords):
-    return to_config(CallArguments(task, overrides, Keywords(**keywords)).command().compose())
+    return finalize(resolved(CallArguments(task, overrides, Keywords(**keywords)).command().compose()))
 
 
 def test_a_frame_and_a_loss_function_train_what_a_file_and_the_named_loss_do(call, run):

@@ -19,6 +19,7 @@ from pipeline.setup.models import load_model
 from tests.support import configure, free_port, write_rows
 from trainers.distributed.ranks import join_ranks
 from trainers.models import tiny
+from trainers.models.files import policy_files
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.token_trainer import TokenTrainer
 
@@ -112,7 +113,10 @@ def opened(folder, *overrides):
     with open_run(grpo_config(folder, *overrides), folder / "run", join_ranks()) as run:
         data, rollouts, _ = prepare_rollouts(run)
         yield Opened(
-            run, rollouts, load_model(run, data.vocabulary)[0], [Prompt.from_row(row) for row in data.train.table]
+            run,
+            rollouts,
+            load_model(run, data.vocabulary, policy_files(run.config))[0],
+            [Prompt.from_row(row) for row in data.train.table],
         )
 
 

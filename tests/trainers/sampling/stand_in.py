@@ -16,6 +16,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoTokenizer,
     RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
     TopPLogitsWarper,
@@ -152,8 +153,29 @@ class StandIn:
     def on_is_sleeping(self, body):
         return {"is_sleeping": not self.awake.is_set()}
 
+    def on_tokenize(self, body):
+        tokenizer = AutoTokenizer.from_pretrained(self.path)
+        if "messages" in body and not tokenizer.chat_template:
+            raise Refusal(400, "You must provide a chat template.")
+        opens = body.get("add_generation_prompt", True)
+        text = body.get("prompt") or tokenizer.apply_chat_template(
+            body["messages"], tokenize=False, add_generation_prompt=opens
+        )
+        return {"tokens": tokenizer.encode(text, add_special_tokens=body["add_special_tokens"])}
+
+    def _scored(self, prompt, count):
+        """Each token comes first in its place, whether or not it is among the likeliest."""
+        log_probs = self.model(torch.tensor([prompt])).logits[0].float().log_softmax(1)
+        places = zip(prompt[1:], log_probs, strict=False)
+        shown = [
+            {n: {"logprob": row[n].item()} for n in (own, *row.topk(count).indices.tolist())} for own, row in places
+        ]
+        return {"choices": [{"index": 0, "prompt_logprobs": [None, *shown]}]}
+
     def on_completions(self, body):
         name, prompt = body["model"], body["prompt"]
+        if body.get("prompt_logprobs"):
+            return self._scored(prompt, body["prompt_logprobs"])
         if name != self.path and name not in self.adapters:
             raise Refusal(404, f"The model `{name}` does not exist.")
         body = body | {"max_tokens": min(body["max_tokens"], self.length - len(prompt))}  # without a word
