@@ -117,7 +117,7 @@ def overrides(workload: Workload) -> list[str]:
         *(f"mode={workload.mode}", f"model.path='{workload.model}'", "data=local", f"data.path='{workload.file}'"),
         *("data.eval_fraction=0", f"data.max_length={workload.max_length}", f"data.shuffle={workload.shuffle}"),
         *(f"train.batch_size={workload.batch_size}", f"train.lr={workload.lr}", "train.schedule=constant"),
-        "train.final_state=false",  # as TRL saves no optimizer
+        *("train.final_state=false", "train.measure_drift=false"),  # as TRL saves no optimizer, and measures nothing
         *("train.epochs=1", "data.sources.local.chat=false", "data.overlong=truncate"),  # and as it reads the rows
         *(["mode.balance=false"] if workload.mode == "kto" else []),
         f"train.precision={'bf16' if workload.bf16 else 'fp32'}",

@@ -21,7 +21,7 @@ class Condition:
     prerequisite: "Condition | None" = field(default=None, compare=False)
 
     def __and__(self, other: "Condition") -> "Condition":
-        return replace(other, prerequisite=self)
+        return replace(other, prerequisite=self & other.prerequisite if other.prerequisite else self)
 
     @property
     def parts(self) -> list["Condition"]:
@@ -55,12 +55,12 @@ def reward_is(name: str) -> Condition:
 
 def _has_reward(config: Any) -> bool:
     """An evaluation may yet take a reward from its run. If it does not, the task refuses these keys itself."""
-    return config.mode.is_online or config.has_reward or config.task == "eval"
+    return config.mode.is_online or config.has_reward or config.task in ("eval", "generate")
 
 
 def _accepts_reward(config: Any) -> bool:
     """Outside training, any policy may be scored. An offline stage is only ever trained."""
-    is_offline_training = config.task == "train" or config.stages
+    is_offline_training = config.task == "train" or (config.stages and config.task != "generate")
     return config.mode.is_online or not (is_offline_training or config.mode.trains_reward_model)
 
 
@@ -70,6 +70,12 @@ TRAINING = Condition(lambda c: c.task in ("train", "plan", "inspect"), "training
 CONTINUING = replace(TRAINING, remedy="set model.path=RUN/model to use that run's result")
 EXPORT = Condition(lambda c: c.task == "export", "task=export", _WITH_TASK)
 UPLOAD = EXPORT & Condition(lambda c: c.hub.id, "an upload", "without hub.id", "set hub.id=YOU/NAME")
+GENERATING = Condition(lambda c: c.task == "generate", "task=generate", _WITH_TASK)
+COMPARING = Condition(lambda c: c.task == "compare", "task=compare", _WITH_TASK)
+BENCHMARKS = Condition(
+    lambda c: TRAINING.holds(c) or c.task == "eval", "training and task=eval", _WITH_TASK
+) & Condition(lambda c: not c.mode.trains_reward_model, "models that write text")
+ANY_BENCHMARK = Condition(lambda c: c.benchmarks, "benchmarks", "without benchmarks", "set 'benchmarks=[hellaswag]'")
 NOT_CHAT = Condition(lambda c: c.task != "chat", "tasks other than chat", _WITH_TASK)
 
 # Modes. Under `mode=iterative`, the processor decides whether the loss is that of DPO, KTO or SFT.
@@ -118,8 +124,12 @@ MERGING = replace(LORA, holds=lambda c: c.model.lora.rank or c.model.save_merged
 
 # Sampling and rewards
 _NO_REWARD = ("without a reward", "set reward=...")
-SAMPLING = Condition(lambda c: _has_reward(c) or c.task == "chat", "runs that sample", *_NO_REWARD)
+_NOT_SCORE = Condition(lambda c: c.task != "score", "tasks that sample", _WITH_TASK)
+SAMPLING = _NOT_SCORE & Condition(lambda c: _has_reward(c) or c.task == "chat", "runs that sample", *_NO_REWARD)
 BATCH_SAMPLING = SAMPLING & NOT_CHAT
+HELD_OUT_SAMPLING = BATCH_SAMPLING & Condition(
+    lambda c: c.task != "generate", "held-out prompts", _WITH_TASK, "set generate.samples or data.max_examples"
+)
 SCORING = NOT_CHAT & Condition(_has_reward, "runs with a reward", *_NO_REWARD)
 VLLM = Condition(
     lambda c: c.sampling.engine == "vllm", "sampling.engine=vllm", "with the built-in sampler", "set that too"
@@ -127,11 +137,11 @@ VLLM = Condition(
 SERVER = SAMPLING & VLLM
 ANY_SERVER = SAMPLING & replace(VLLM, holds=lambda c: VLLM.holds(c) or c.teacher.url)
 REWARDS = NOT_CHAT & Condition(
-    _accepts_reward, "grpo, iterative, and task=eval of a policy", "in mode={config.mode.name}"
+    _accepts_reward, "online modes, task=generate, task=score, and task=eval of a policy", "in mode={config.mode.name}"
 )
 AGENTS = Condition(
-    lambda c: c.mode.is_online or c.task in ("eval", "chat"),
-    "grpo, iterative, task=eval and task=chat",
+    lambda c: c.mode.is_online or c.task in ("eval", "generate", "chat"),
+    "online modes, task=eval, task=generate and task=chat",
     "in mode={config.mode.name}",
 )
 AGENT = AGENTS & Condition(lambda c: c.agent, "agents", "without tools or an agent", "set agent.tools=[file.py:name]")

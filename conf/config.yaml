@@ -38,6 +38,10 @@ hydra:
         preftune task=plan data=hh model=llama plan.gpu_gb=24
         preftune task=chat model.path=outputs/dpo
         preftune task=eval model.path=outputs/dpo data.path=test.jsonl
+        preftune mode=distill teacher.path=HuggingFaceTB/SmolLM2-360M-Instruct data.path=prompts.jsonl
+        preftune task=generate model.path=outputs/dpo data.path=prompts.jsonl
+        preftune task=score reward=brevity data.path=answers.jsonl
+        preftune task=compare 'runs=[outputs/a,outputs/b]'
         preftune task=report run_dir=outputs/dpo    report.html, for a run, its stages or a sweep
         preftune task=export run_dir=outputs/dpo hub.id=you/my-model
         accelerate launch --multi_gpu "$$(which preftune)" mode=dpo data=hh parallel=fsdp

@@ -5,6 +5,7 @@ values according to the rules that `key` attaches to a field.
 """
 
 # ruff: noqa: RUF009  (`key` returns a dataclass field, not a shared mutable default)
+import math
 import os
 from abc import ABCMeta
 from dataclasses import InitVar, dataclass, field
@@ -177,6 +178,14 @@ class Lora:
     alpha: float | None = key(None, above=0, used_when=when.LORA)
     # The names of the layers to adapt, such as [q_proj,v_proj]. Null: the language model's projections and experts.
     targets: list[str] | None = key(None, used_when=when.LORA)
+    # Dropout on the adapters' inputs in training. Above 0, the result depends on the micro-batch size and the ranks.
+    dropout: float = key(0.0, least=0, below=1, used_when=when.LORA)
+    # Scale by alpha / sqrt(rank), as in rank-stabilized LoRA.
+    rslora: bool = key(False, used_when=when.LORA)
+    # Also train the length of each row of an adapted matrix, as in DoRA.
+    dora: bool = key(False, used_when=when.LORA)
+    # Layers to train whole and to save with the adapter, such as [embed_tokens,lm_head] or [norm].
+    modules_to_save: list[str] | None = key(None, used_when=when.LORA)
     # Also train the embedding and head rows of a stop token that the model has never learned.
     stop_tokens: bool = key(True, used_when=when.LORA)
 
@@ -364,9 +373,9 @@ class Sampling:
     # The most tokens that are taken from plain text as a prompt.
     max_first_tokens: int = key(8, least=1, used_when=when.SCORING)
     # The most held-out prompts to sample for. Null: `data.max_eval_examples`, or else 256; in `task=eval`, all.
-    eval_prompts: int | None = key(None, least=1, used_when=when.BATCH_SAMPLING)
+    eval_prompts: int | None = key(None, least=1, used_when=when.HELD_OUT_SAMPLING)
     # Completions sampled for each held-out prompt.
-    eval_samples: int = key(1, least=1, used_when=when.BATCH_SAMPLING)
+    eval_samples: int = key(1, least=1, used_when=when.HELD_OUT_SAMPLING)
     # The size of the KV cache, in tokens. It sets memory and speed. Null: what fits half of the free memory.
     batch_tokens: int | None = key(None, least=1, may_change_on_resume=True, used_when=when.NOT_CHAT)
     # What samples the completions: this process, or a vLLM server.
@@ -385,6 +394,14 @@ class Sampling:
     merge_lora: bool = key(False, may_change_on_resume=True, used_when=when.SERVER & when.LORA)
     # Sample the next batch while this one trains, from weights that are one batch older.
     ahead: bool = key(False, used_when=when.SERVER & when.GROUPS)
+
+
+@dataclass
+class Generate:
+    # Completions sampled for each row.
+    samples: int = key(1, least=1, used_when=when.GENERATING)
+    # Write every completion, each row's best by the reward, or its best and worst as a pair.
+    keep: str = key("all", choices=("all", "best", "pairs"), used_when=when.GENERATING)
 
 
 @dataclass
@@ -489,8 +506,8 @@ class Train:
     batch_size: int = key(8, least=1)
     # Tokens in one forward pass. It sets memory and speed, never the result. Null: chosen for the device.
     micro_tokens: int | None = key(None, least=1, may_change_on_resume=True)
-    # Passes over the data. auto: 1, and more for a small file.
-    epochs: int = key(1, least=1, auto=True)
+    # Passes over the data, such as 3 or 0.5. auto: 1, and more for a small file.
+    epochs: int | float = key(1, above=0, auto=True)
     # Drop an epoch's last batch if it is incomplete.
     drop_last: bool = False
     # Train for exactly this many steps, in place of `epochs`.
@@ -501,6 +518,8 @@ class Train:
     schedule: str = key("linear", choices=("constant", "linear", "cosine"))
     # Steps over which the learning rate rises to its peak.
     warmup_steps: int = key(0, least=0)
+    # In place of `warmup_steps`: that share of all steps, rounded up.
+    warmup_ratio: float = key(0.0, least=0, below=1)
     # adamw_8bit holds its moments in 8 bits. adamw_bf16 holds weights and moments in bf16, and rounds stochastically.
     optimizer: str = key("adamw", choices=("adamw", "adamw_8bit", "adamw_bf16"))
     # AdamW's decay rates for its two moments.
@@ -533,10 +552,20 @@ class Train:
     final_state: bool = key(True, may_change_on_resume=True, auto=True)
     # How many held-out prompts the model answers before and after training, for you to read.
     show_replies: int = key(1, least=0, may_change_on_resume=True)
+    # Measure how far training moves the model on a few bundled general prompts. It costs two short forward passes.
+    measure_drift: bool = key(True, may_change_on_resume=True)
 
     @property
     def keeps_best(self) -> bool:
         return self.keep_best or self.patience is not None
+
+    def steps(self, per_epoch: int) -> int:
+        """The optimizer steps of a run or a round, if one pass over its data has this many."""
+        return self.max_steps or math.ceil(round(self.epochs * per_epoch, 9))
+
+    def warmup(self, steps: int) -> int:
+        """How many of these steps are the warm-up."""
+        return self.warmup_steps or math.ceil(round(self.warmup_ratio * steps, 9))
 
 
 @dataclass
@@ -570,7 +599,10 @@ class Hub:
 @dataclass
 class Config:
     # What to do.
-    task: str = key("train", choices=("train", "plan", "inspect", "eval", "chat", "export", "report"))
+    task: str = key(
+        "train",
+        choices=("train", "plan", "inspect", "eval", "generate", "score", "chat", "export", "report", "compare"),
+    )
     # The seed of the data order, of mixing and of new weights.
     seed: int = key(0, least=0, below=2**32)
     # Where results go; in a sweep, the root of the jobs' folders. Null: a new folder under outputs/.
@@ -597,6 +629,12 @@ class Config:
     log_samples: bool = key(False, may_change_on_resume=True)
     # The checkpoint folder to export. Null: the run's best model, else its final one, else its last checkpoint.
     checkpoint: str | None = key(None, used_when=when.EXPORT)
+    # The runs that `task=compare` shows, as in 'runs=[outputs/a,outputs/b]'. A sweep's root stands for its jobs.
+    runs: list[str] | None = key(None, used_when=when.COMPARING)
+    # lm-eval's tasks or tasks' YAML files, as in 'benchmarks=[hellaswag]'. They run before and after training.
+    benchmarks: list[str] | None = key(None, may_change_on_resume=True, used_when=when.BENCHMARKS)
+    # The most questions of each benchmark's task. Null: all.
+    benchmark_limit: int | None = key(None, least=1, used_when=when.BENCHMARKS & when.ANY_BENCHMARK)
     # The objective.
     mode: Mode = field(default_factory=Mode)
     # The datasets, and how they become tokens.
@@ -609,6 +647,8 @@ class Config:
     train: Train = field(default_factory=Train)
     # How completions are sampled, in online training and in evaluation.
     sampling: Sampling = field(default_factory=Sampling)
+    # What `task=generate` writes.
+    generate: Generate = field(default_factory=Generate)
     # The tools, the environment or the agent that episodes of several turns use.
     agent: Agent = field(default_factory=Agent)
     # What scores the sampled completions.
@@ -630,6 +670,12 @@ class Config:
     @property
     def has_reward(self) -> bool:
         return bool(self.reward.terms) or self.agent.reads_rows
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run is sure to sample completions of its rows."""
+        wanted = self.mode.is_online or self.reward.terms or self.agent or self.task == "generate"
+        return bool(wanted) and self.task != "score"
 
     @property
     def learns_from_reward(self) -> bool:

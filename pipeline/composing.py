@@ -18,7 +18,7 @@ def config_or_stages(raw: DictConfig, command: Command) -> Config | list[Stage]:
     try:
         if raw.get("stages") is not None:
             stages = stages_of(raw, command)
-            return stages[-1].config if stages[0].config.task in ("export", "report") else stages
+            return stages[-1].config if stages[0].config.task in ("export", "report", "compare") else stages
     except OmegaConfBaseException as error:
         raise explain(error) from None
     config = resolved(raw, command.overrides)

@@ -13,6 +13,9 @@ from torch.optim import Optimizer
 from data.errors import Halted, StopTraining, UserError
 from pipeline.algorithms.base import Algorithm, Phase, Round, Steps
 from pipeline.callbacks import Callbacks
+from pipeline.evaluation.benchmarks import BenchmarkEvaluator
+from pipeline.evaluation.drift import DriftEvaluator
+from pipeline.evaluation.evaluator import Evaluator
 from pipeline.process.abandoning import save_if_stuck
 from pipeline.process.console import progress, say
 from pipeline.process.launch import Abandoned, Interrupted, defer_signals
@@ -26,7 +29,9 @@ from pipeline.saving.results import save_final_state, save_results
 from pipeline.setup.fork import Fork
 from pipeline.setup.memory import choose_micro_batching, record_micro_batching, require_memory
 from pipeline.setup.models import Models, load_models
+from pipeline.setup.run_data import RunData
 from trainers.runtime.memory import free_memory
+from trainers.scoring.loaded import LoadedModel
 
 
 def fit(run: Run, algorithm: Algorithm) -> None:
@@ -36,18 +41,33 @@ def fit(run: Run, algorithm: Algorithm) -> None:
     require_evaluations(run.config, len(data.held_out))
     fork = Fork.of(run)
     require_memory(run, algorithm.plan(run, data, fork))
+    checks = _general_evaluators(run, data, algorithm.last)
+
+    def use_reference(reference: LoadedModel, fingerprint: str) -> None:
+        algorithm.use_reference(reference, fingerprint)
+        for evaluator in checks:
+            evaluator.use_reference(reference, fingerprint)
 
     # Policy and reference. A run starts as late as it can, so that a refused one leaves its folder as it was.
     algorithm.load_rewards()
     if run.config.mode.is_online:  # the reference's samples are written to the folder
         run.start(algorithm.missing_for)
-    models = load_models(run, data.vocabulary, algorithm.use_reference, keep_reference=algorithm.keeps_reference)
+    models = load_models(run, data.vocabulary, use_reference, keep_reference=algorithm.keeps_reference)
     run.start(algorithm.missing_for)
     restore_best(run)
+    algorithm.evaluators += checks
 
     # Loop.
     with _completing_checkpoints(run):
         Loop(run, algorithm, models, fork, callbacks).train()
+
+
+def _general_evaluators(run: Run, data: RunData, last: int) -> list[Evaluator]:
+    """What shows whether the model got worse at other things, in any mode."""
+    config = run.config
+    found: list[Evaluator] = [BenchmarkEvaluator(run, last)] if config.benchmarks else []
+    measures_drift = config.train.measure_drift and not config.mode.trains_reward_model
+    return [*found, DriftEvaluator(run, data.rendering)] if measures_drift else found
 
 
 @contextmanager

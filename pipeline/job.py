@@ -29,6 +29,7 @@ from pipeline.reporting.report import try_write_report, write_report
 from pipeline.reporting.results import result_metric, show_summary
 from pipeline.runs.stored import StoredRun, stage_names
 from pipeline.setup.named_runs import resolve_run_paths
+from pipeline.tasks.comparison import compare
 from trainers.runtime.memory import (
     expand_gpu_segments,
     free_memory,
@@ -94,6 +95,8 @@ def perform(raw: DictConfig, command: Command) -> Outcome:
     with activity("Working"):
         if not isinstance(config, Config):
             return _run_stages(config)
+        if config.task == "compare":
+            return Outcome(compare(config) if is_main_rank() else None)
         if config.task != "report":
             return _run(config)
         if is_main_rank():
@@ -139,7 +142,7 @@ def _run_stages(stages: list[Stage]) -> Outcome:
         launch.apply_launch_settings(stage.config)
     configs, last = [stage.config for stage in stages], stages[-1]
     with _joined(configs) as ranks, open_stages(stages, _job_folder(last.config), ranks) as staged:
-        root, trains = staged.root, last.config.task == "train"
+        root, trains = staged.root, last.config.task == "train" or last.generates
         if trains:
             staged.check_all()
         for number, stage in enumerate(stages, 1):
@@ -232,7 +235,7 @@ def run_task(run: "Run") -> None:
     from pipeline.algorithms.base import make_algorithm
     from pipeline.fit import fit
     from pipeline.setup.auto_settings import choose_for_model
-    from pipeline.tasks import evaluation, inspection, planning
+    from pipeline.tasks import evaluation, generation, inspection, planning, scoring
     from trainers.training.optimizer import require_optimizer
 
     if run.config.task == "eval":
@@ -242,7 +245,8 @@ def run_task(run: "Run") -> None:
         require_optimizer(run.config.train, run.ranks.device)
         fit(run, make_algorithm(run.config))
     else:
-        {"eval": evaluation.evaluate, "inspect": inspection.inspect, "plan": planning.plan}[run.config.task](run)
+        tasks = {"eval": evaluation.evaluate, "inspect": inspection.inspect, "plan": planning.plan}
+        (tasks | {"generate": generation.generate, "score": scoring.score})[run.config.task](run)
 
 
 def _lacks_report(folder: Path, last_run: Path) -> bool:

@@ -15,6 +15,7 @@ from data.reading.in_memory import rows_of
 from data.storage import remove_scratch, user_path, write_text
 from pipeline.algorithms.base import make_algorithm
 from pipeline.callbacks import Callbacks
+from pipeline.config.keys import GENERATE
 from pipeline.config.stage_configs import Stage
 from pipeline.process.console import say
 from pipeline.rollouts.grader import Grader
@@ -36,12 +37,15 @@ from pipeline.saving.best import require_evaluations
 from pipeline.setup.auto_settings import choose_for_model
 from pipeline.setup.data import rendering_of
 from pipeline.setup.named_runs import resolve_run_paths
+from pipeline.tasks.generation import prepare_generation
 from trainers.distributed.ranks import Ranks
 from trainers.models.vocabulary import load_vocabulary
 from trainers.training.checkpoints import Checkpoints
 from trainers.training.optimizer import require_optimizer
 
 log = logging.getLogger("preftune")
+
+_DO_WORK = ("train", GENERATE)  # the tasks of stages whose results later stages use
 
 
 @dataclass
@@ -78,7 +82,8 @@ class StagedRun:
         def is_unwritten(path: str | None) -> bool:
             return any(map(user_path(path or "").resolve().is_relative_to, unwritten))
 
-        make_algorithm(config)  # this checks the settings while they still name the reference
+        if not stage.generates:
+            make_algorithm(config)  # this checks the settings while they still name the reference
         Callbacks(config.callbacks or [], self.ranks)
         require_optimizer(config.train, self.ranks.device)
         if is_unwritten(config.model.reference):
@@ -95,6 +100,9 @@ class StagedRun:
             ):
                 Grader(run, rendering_of(run, load_vocabulary(config)))  # the rewards can still be checked
                 return config
+            if stage.generates:
+                prepare_generation(run)
+                return config
             algorithm = make_algorithm(config)
             data = algorithm.prepare(run)
         require_evaluations(config, len(data.held_out))
@@ -106,7 +114,7 @@ class StagedRun:
     def config_of(self, stage: Stage) -> Iterator[Config]:
         """The config to run a stage with, once the earlier ones have run. An error in the block names the stage."""
         with _naming_stage(stage):
-            if stage.config.task == "train":
+            if stage.config.task in _DO_WORK:
                 is_unconfigured = self._has_first_defaults and not self._has_trained(stage)
                 yield with_first_defaults(stage.under(self.root)) if is_unconfigured else stage.under(self.root)
             else:  # nothing has trained, so the first model is used, with the template that the last stage gave it
@@ -130,7 +138,7 @@ class StagedRun:
 def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> Iterator[StagedRun]:
     """Lock the root folder, and list the stages in it. If none of them starts, the root is left as it was."""
     names, config = [stage.name for stage in stages], stages[0].config
-    root = ranks.on_main(lambda: folder or new_folder("stages" if config.task == "train" else config.task))
+    root = ranks.on_main(lambda: folder or new_folder("stages" if config.task in _DO_WORK else config.task))
     with ExitStack() as held:
         ranks.on_main(lambda: lock_folder(root, held))
         listed = ranks.on_main(lambda: _compatible_stages(root, names))
@@ -155,7 +163,7 @@ def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> I
 
 def _is_done(folder: Path) -> bool:
     summary = summary_or_blank(folder)
-    return summary.task == "train" and summary.is_finished
+    return summary.task in _DO_WORK and summary.is_finished
 
 
 def _write_stages(root: Path, names: list[str]) -> None:
@@ -172,7 +180,7 @@ def _compatible_stages(root: Path, names: list[str]) -> list[str]:
     listed = stage_names(root)
     for folder in stage_folders(root):
         count = listed.index(folder.name) + 1
-        if summary_or_blank(folder).task == "train" and names[:count] != listed[:count]:
+        if summary_or_blank(folder).task in _DO_WORK and names[:count] != listed[:count]:
             raise UserError(
                 f"{root} holds a run with stages=[{','.join(listed)}], not [{','.join(names)}]. Stages can only be "
                 f"added at the end. Restore them, move {folder} away, or choose another run_dir."

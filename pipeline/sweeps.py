@@ -25,8 +25,8 @@ from pipeline.config.overrides import key_of
 from pipeline.config.settings import keys_that_may_change
 from pipeline.process.console import is_main_rank, say
 from pipeline.process.launch import is_distributed, report
+from pipeline.reporting.comparison import keys_with_changed_models, sorted_jobs, sweep_table
 from pipeline.reporting.report import try_write_report
-from pipeline.reporting.results import keys_with_changed_models, sorted_jobs, sweep_table
 from pipeline.runs.folders import job_path, new_folder
 from pipeline.runs.metric_names import ranking_metrics, required_sign
 from pipeline.runs.stored import StoredRun, as_jobs, job_folders

@@ -11,7 +11,19 @@ from preftune.hiding import import_own_packages
 import_own_packages()
 
 from data.errors import StopTraining, UserError  # noqa: E402
-from preftune.calls import evaluate, inspect, train  # noqa: E402
-from preftune.results import Run, load  # noqa: E402
+from preftune.calls import compare, evaluate, generate, inspect, score, train  # noqa: E402
+from preftune.results import Comparison, Run, load  # noqa: E402
 
-__all__ = ["Run", "StopTraining", "UserError", "evaluate", "inspect", "load", "train"]
+__all__ = [
+    "Comparison",
+    "Run",
+    "StopTraining",
+    "UserError",
+    "compare",
+    "evaluate",
+    "generate",
+    "inspect",
+    "load",
+    "score",
+    "train",
+]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from preftune.results import Run, load
+from preftune.results import Comparison, Run, load
 
 
 class Table(Protocol):
@@ -82,6 +82,40 @@ def evaluate(
     given.
     """
     return _call("eval", **locals())
+
+
+def generate(
+    *overrides: StrPath,
+    data: Data | None = None,
+    reward: Rewards | None = None,
+    tools: Functions | None = None,
+    environment: Environment | None = None,
+    agent: Function | str | None = None,
+    run_dir: StrPath | None = None,
+) -> Run:
+    """Sample completions of every row from the model that "model.path=..." names, and score them if there is a reward.
+
+    The run's `rows_path` is the file of results, which `train` takes as `data`.
+    """
+    return _call("generate", **locals())
+
+
+def score(
+    *overrides: StrPath, data: Data | None = None, reward: Rewards | None = None, run_dir: StrPath | None = None
+) -> Run:
+    """Score the rows' own completions. The run's `rows_path` is the file of the rows with their rewards."""
+    return _call("score", **locals())
+
+
+def compare(*runs: StrPath | Run, metric: str | None = None, run_dir: StrPath | None = None) -> Comparison:
+    """Compare runs, or the jobs of a sweep, by `metric` or else by their main held-out metric."""
+    from pipeline.calling.call import call
+    from pipeline.calling.keywords import Keywords
+
+    folders = [run.folder if isinstance(run, Run) else run for run in runs]
+    return Comparison.read(
+        call("compare", [f"metric={metric}"] if metric else [], Keywords(runs=folders, run_dir=run_dir))
+    )
 
 
 def _call(task: str | None, overrides: Sequence[StrPath], **keywords: Any) -> Run:

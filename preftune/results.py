@@ -23,6 +23,7 @@ class Run:
     best_path: Path | None
     stages: dict[str, "Run"]  # by name and in order; empty for a run without stages
     weights_path: Path | None = None  # the run's best model, else its final one, else a checkpoint
+    rows_path: Path | None = None  # the file that task=generate or task=score writes
 
     def __repr__(self) -> str:
         facts = [self.summary[name] for name in ("task", "mode", "status") if name in self.summary]
@@ -35,10 +36,30 @@ class Run:
         return report_frame(self.folder)
 
 
+@dataclass(frozen=True)
+class Comparison:
+    folder: Path  # absolute; it holds report.html
+    rows: list[dict[str, Any]]  # the table: for each run, the settings that differ and its metrics
+    best: Path | None  # the run that is clearly ahead, if one is
+    note: str  # the outcome in words
+
+    @classmethod
+    def read(cls, folder: Path) -> "Comparison":
+        from pipeline.runs.stored import COMPARISON
+
+        stored = json.loads((folder / COMPARISON).read_bytes())
+        return cls(folder.resolve(), stored["rows"], stored["best"] and Path(stored["best"]), stored["note"])
+
+    def _repr_html_(self) -> str:
+        from pipeline.calling.cell import page_frame
+
+        return page_frame((self.folder / "report.html").read_text(encoding="utf-8"))
+
+
 def load(run_dir: str | os.PathLike[str]) -> Run:
     """Read a run's folder, finished or not. It writes nothing, and imports no torch."""
     from pipeline.runs.ref import RunRef
-    from pipeline.runs.stored import StoredRun, stage_folders, stage_names
+    from pipeline.runs.stored import ROW_FILES, StoredRun, stage_folders, stage_names
 
     folder = user_path(run_dir).resolve()
     if stages := {stage.name: load(stage) for stage in stage_folders(folder)}:
@@ -56,7 +77,8 @@ def load(run_dir: str | os.PathLike[str]) -> Run:
     model, adapter, best = (path if (path := folder / name).is_dir() else None for name in ("model", "adapter", "best"))
     best = best if stored.config.train.keeps_best else None  # any other best/ is the user's
     weights = found.path if (found := RunRef(folder).weights(verify=False)) else None
-    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {}, weights)
+    rows = folder / ROW_FILES[stored.config.task] if stored.summary.written else None
+    return Run(folder, summary, stored.lines, asdict(stored.config), model, adapter, best, {}, weights, rows)
 
 
 def _why_no_run(folder: Path) -> str:

@@ -78,7 +78,7 @@ def run(tmp_path, pairs):
         data = ["data=local", f"data.path={path}", "data.eval_fraction=0"] if local else []
         usual = ["model=tiny", *data, "train.lr=1e-3", "train.precision=fp32", "train.show_replies=0"]
         usual += ["train.epochs=1"] if not any(item.startswith("continue_from") for item in overrides) else []
-        usual += ["sampling.max_new_tokens=64"]
+        usual += ["sampling.max_new_tokens=64"] * ("task=score" not in overrides) + ["train.measure_drift=false"]
         folder = tmp_path / (folder or f"run-{number}")
         return run_in_process(folder, *usual, f"cache_dir={tmp_path / 'cache'}", *overrides)
 

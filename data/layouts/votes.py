@@ -13,6 +13,7 @@ from data.layouts.values import LABELS, as_label, as_number, as_score, is_blank,
 from data.layouts.vote_columns import Kind, Vote
 from data.reading.rows import column_name
 
+CARRIED = "original_"  # starts the name of a column that describes an earlier version of its row
 VOTE_COLUMNS = ("winner", "preference", "winner_model_a")
 _TIES = {"tie", "tie(bothbad)", "draw", "equal", "same", "=", "both", "bothbad", "bothgood", "neither", "none"}
 _SIDES = (("a", "left", "first"), ("b", "right", "second"))
@@ -170,7 +171,7 @@ def score_columns(columns: Collection[str], names: dict[str, str]) -> list[tuple
     twins = {
         (column, by_name[twin]): None
         for name, column in by_name.items()
-        if not _SCORE_WORDS.isdisjoint(name.split("_"))
+        if not _SCORE_WORDS.isdisjoint(name.split("_")) and not name.startswith(CARRIED)
         for good, bad in sides
         if (twin := name.replace(good, bad)) != name and twin in by_name
     }

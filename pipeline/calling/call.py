@@ -43,6 +43,8 @@ def _perform(arguments: CallArguments) -> Path:
         raise explain(error) from None
     if task == "chat":
         raise UserError("task=chat talks in a terminal. Run there: preftune task=chat model.path=RUN")
+    if task == "compare" and not arguments.compares:
+        raise UserError("task=compare gives no run. Call preftune.compare(RUN, RUN).")
     existing = _target_run(named, task) if task in ("export", "report") and named else None
     with isolated_libraries(), functions_given(arguments.functions):
         folder = perform(raw, command).folder or existing

@@ -19,11 +19,15 @@ _UNPACK = """addEventListener('DOMContentLoaded', async () => {
 
 
 def report_frame(folder: Path) -> str:
+    return page_frame(report_page(folder))
+
+
+def page_frame(report: str) -> str:
     """The report in a sandboxed frame, where it can reach neither the notebook nor the network.
 
     A notebook stores each output, so plotly.js goes in compressed.
     """
-    before, plotly, after = report_page(folder).partition(plotly_script())
+    before, plotly, after = report.partition(plotly_script())
     page = before + (_unpacker() if plotly else "") + after.replace("<script>", "<script type=later>")
     return f'<iframe title="Report" sandbox="allow-scripts" style="{_STYLE}" srcdoc="{html.escape(page)}"></iframe>'
 

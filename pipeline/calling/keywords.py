@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from data.errors import UserError, excerpt
 from data.reading.in_memory import held_out_of, splits_of, store_rows
+from data.storage import user_path
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.conversion import escaped
@@ -33,6 +34,7 @@ class Keywords:
     environment: Any = None
     agent: Any = None
     teacher: Any = None
+    runs: Any = None
     run_dir: Any = None
 
 
@@ -46,6 +48,7 @@ class CallArguments:
         self.functions: dict[str, Callable[..., Any]] = {}  # by the name that the config gives each
         self._values = {key_of(item): item.partition("=")[2] for item in self.overrides}
         self._generated: list[str] = []
+        self.compares = task == "compare"
         self._add_task(task)
         if keywords.run_dir is not None:
             if not isinstance(keywords.run_dir, str | os.PathLike):
@@ -63,6 +66,8 @@ class CallArguments:
             self._add_one("agent.environment", keywords.environment, "environment")
         if keywords.agent is not None:
             self._add_one("agent.function", keywords.agent, "agent")
+        if keywords.runs is not None:
+            self._set("runs", [os.fspath(user_path(run)) for run in keywords.runs], "runs")
         if keywords.teacher is not None:
             self._add_teacher(keywords.teacher)
         self._add_data(keywords.data, keywords.eval_data, evaluates=(task or self._values.get("task")) == "eval")

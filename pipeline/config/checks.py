@@ -72,8 +72,29 @@ def _task_problems(config: Config) -> Iterator[str]:
         yield "task=export needs a checkpoint. Set run_dir=RUN for its last, or checkpoint=RUN/checkpoints/step-N."
     if config.task == "report" and not config.run_dir:
         yield "task=report needs a folder. Set run_dir to a run's folder or a sweep's root."
+    if config.task == "compare" and not config.runs:
+        yield "task=compare needs runs. Name their folders or a sweep's root, as in 'runs=[outputs/a,outputs/b]'."
+    if config.task == "score" and not config.reward.terms:
+        yield "task=score needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
+    if config.task in ("generate", "score"):
+        yield from _row_task_problems(config)
     if unknown := set(config.trackers or ()) - set(_TRACKERS):
         yield f"trackers takes {' and '.join(_TRACKERS)}, not {min(unknown)}. For wandb, set wandb.mode=online."
+
+
+def _row_task_problems(config: Config) -> Iterator[str]:
+    task, wanted = f"task={config.task}", config.generate
+    if config.mode.has_teacher or config.mode.trains_reward_model:
+        yield f"{task} does not go with mode={config.mode.name}. Leave the mode out, and name the model in model.path."
+    if config.data.eval_path and not config.data.path:
+        yield f"{task} reads data.path, and no held-out rows. Name the file there."
+    if wanted.keep != "all" and not config.has_reward:
+        yield f"generate.keep={wanted.keep} compares rewards. Set reward=..., or leave it out."
+    if wanted.keep != "all" and (wanted.samples < 2 or config.sampling.temperature == 0):
+        yield (
+            f"generate.keep={wanted.keep} compares a row's samples, so they must differ. "
+            "Set generate.samples to 2 or more, and sampling.temperature above 0."
+        )
 
 
 def _data_problems(data: Data) -> Iterator[str]:
@@ -90,10 +111,7 @@ def _data_problems(data: Data) -> Iterator[str]:
 
 def length_problems(config: Config) -> Iterator[str]:
     """Check the token limits against each other. A limit that is still `auto` is checked once it is chosen."""
-    data, samples = (
-        config.data,
-        config.mode.is_online or config.reward.terms or (config.agent and config.task != "chat"),
-    )
+    data, samples = config.data, config.samples and (config.task != "chat" or config.mode.is_online)
     if "data.max_length" in config.auto:
         return
     if data.min_prompt_length >= data.max_length:
@@ -122,6 +140,10 @@ def _training_problems(config: Config) -> Iterator[str]:
             )
     if (train.precision, train.optimizer) == ("fp16", "adamw_bf16"):
         yield "train.optimizer=adamw_bf16 does not go with train.precision=fp16. Set train.optimizer=adamw_8bit."
+    if train.warmup_ratio and train.warmup_steps:
+        yield "train.warmup_ratio and train.warmup_steps both set the warm-up. Leave one of them out."
+    if config.model.lora.dora and kind != "none":
+        yield f"model.lora.dora rescales the base's matrices, which it cannot do in {kind}. Leave one of the two out."
     betas = train.betas
     if len(betas) != 2 or not all(isinstance(beta, float) and 0 <= beta < 1 for beta in betas):
         yield f"train.betas={betas} is impossible. Give two numbers from 0 to below 1, as in 'train.betas=[0.9,0.95]'."
@@ -193,7 +215,7 @@ def _agent_problems(config: Config) -> Iterator[str]:
 
 def _teacher_problems(config: Config) -> Iterator[str]:
     mode, teacher, temperature = config.mode, config.teacher, config.sampling.temperature
-    if not mode.has_teacher or config.task in ("chat", "export", "report"):
+    if not mode.has_teacher or config.task in ("chat", "export", "report", "compare", "generate", "score"):
         return
     if not (teacher.path or teacher.url or teacher.context or config.task == "inspect"):
         yield f"mode={mode.name} needs a teacher. Set teacher.path=MODEL, teacher.url=URL or teacher.context=COLUMN."

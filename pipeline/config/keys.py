@@ -12,6 +12,7 @@ from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.settings import settings
 
+GENERATE, GENERATIONS = "generate", "generations.jsonl"  # a task that can be a stage, and the file that it writes
 # The names that TRL and transformers' Trainer give to our settings. docs/from-trl.md says where their meanings differ.
 _TRL_NAMES = {
     "train.lr": ["learning_rate"],
@@ -22,7 +23,6 @@ _TRL_NAMES = {
     "train.optimizer": ["optim"],
     "train.betas": ["adam_beta1", "adam_beta2"],
     "train.eps": ["adam_epsilon"],
-    "train.warmup_steps": ["warmup_ratio"],
     "train.precision": ["bf16", "fp16", "dtype", "torch_dtype", "mixed_precision"],
     "train.layout": ["packing", "padding_free"],
     "train.log_every": ["logging_steps", "logging_strategy"],
@@ -44,6 +44,10 @@ _TRL_NAMES = {
     "model.quantization": ["load_in_4bit", "load_in_8bit", "quantization_config"],
     "model.lora.rank": ["lora_r", "r", "use_peft", "peft_config"],
     "model.lora.alpha": ["lora_alpha"],
+    "model.lora.dropout": ["lora_dropout"],
+    "model.lora.rslora": ["use_rslora"],
+    "model.lora.dora": ["use_dora"],
+    "model.lora.modules_to_save": ["lora_modules_to_save"],
     "model.lora.targets": ["lora_target_modules", "target_modules"],
     "data.path": ["dataset_name", "dataset", "data_files", "train_dataset"],
     "data.eval_path": ["eval_dataset"],
@@ -109,8 +113,8 @@ def split_stage(key: str) -> tuple[str | None, str]:
 
 
 def mode_of_stage(name: str) -> str:
-    """The mode that a stage's name begins with. A number, or a word after _ or -, may follow it."""
-    modes = find_key("mode.name")[1].metadata["choices"]
+    """The mode that a stage's name begins with, or GENERATE. A number, or a word after _ or -, may follow it."""
+    modes = (*find_key("mode.name")[1].metadata["choices"], GENERATE)
     if found := re.fullmatch(rf"({'|'.join(modes)})(\d+|[_-]\w+)?", name, re.ASCII):
         return found[1]
     raise UserError(

@@ -29,7 +29,18 @@ from pipeline.config.usage import CONDITIONS
 
 # These keys describe one invocation and not the training, so they are never taken from a stored run.
 # So no program that a run's folder names in `sampling.command` is ever started.
-_PER_COMMAND = ("task", "run_dir", "cache_dir", "checkpoint", "stages", "stage", "plan", "hub", "sampling.command")
+_PER_COMMAND = (
+    "task",
+    "run_dir",
+    "cache_dir",
+    "checkpoint",
+    "runs",
+    "stages",
+    "stage",
+    "plan",
+    "hub",
+    "sampling.command",
+)
 # Setting a key discards a weaker layer's values of these other keys, which describe the old value or would overrule it.
 DISCARDS = {
     "model": ("model.path", "model.revision"),
@@ -38,6 +49,8 @@ DISCARDS = {
     "mode": ("mode.name",),
     "metric": ("metric_best",),
     "train.epochs": ("train.max_steps",),
+    "train.warmup_steps": ("train.warmup_ratio",),
+    "train.warmup_ratio": ("train.warmup_steps",),
 }
 # Each preset of these groups adds a named entry to a mapping.
 ENTRIES = {"data": "data.sources", "reward": "reward.terms"}

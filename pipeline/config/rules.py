@@ -91,7 +91,8 @@ def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) 
     by_width = [np.interp(np.log(steps), np.log([_FEW_STEPS, _MANY_STEPS]), row) for row in rates]
     rate = np.exp(np.interp(np.log(width), np.log([_NARROW, _WIDE]), by_width))
     if lora.rank:  # with the scale alpha / rank, an adapter's first updates grow with alpha and not with the rank
-        rate *= _LORA_FACTOR * math.sqrt(_LORA_ALPHA / (lora.alpha or 2 * lora.rank))
+        alpha = (lora.alpha or 2 * lora.rank) * (math.sqrt(lora.rank) if lora.rslora else 1)
+        rate *= _LORA_FACTOR * math.sqrt(_LORA_ALPHA / alpha)
     loss = (mode.loss or mode.trains_as) + (" on repetitive completions" if variety < 0.7 else "")
     weights = "LoRA" if lora.rank else "all weights"
     return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a width of {width:,} and {steps:,} steps")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from operator import attrgetter
 
+from conf.conditions import TRAINING
 from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.overrides import is_within
@@ -69,6 +70,8 @@ def _tracks_metric(config: Config, last: Config) -> bool:
 def _has_loss(config: Config) -> bool:
     """Whether `mode.loss` names a loss of this stage's mode."""
     mode = config.mode
+    if not TRAINING.holds(config):
+        return False
     if mode.loss is None or mode.has_custom_loss:
         return mode.has_custom_loss and not mode.has_teacher
     # Imported here, so that other mistakes in the config do not wait for torch.
@@ -88,4 +91,4 @@ def _has_loss(config: Config) -> bool:
 def _uses_reference(config: Config) -> bool:
     from trainers.losses.objectives import make_objective
 
-    return config.mode.is_online or make_objective(config.mode).uses_reference
+    return bool(TRAINING.holds(config)) and (config.mode.is_online or make_objective(config.mode).uses_reference)

@@ -10,11 +10,11 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
-from conf.schema import Config, Term
+from conf.schema import Config, Data, Source, Term
 from data.errors import UserError
 from pipeline.config.command import Command
 from pipeline.config.conversion import finalize, resolved
-from pipeline.config.keys import find_key, mode_of_stage, nearest, split_stage
+from pipeline.config.keys import GENERATE, GENERATIONS, find_key, mode_of_stage, nearest, split_stage
 from pipeline.config.layers import surviving
 from pipeline.config.overrides import GROUPS, as_override, is_within, key_of, leaves, overrides_between
 from pipeline.config.shared_keys import reset_unused_keys
@@ -33,10 +33,15 @@ class Stage:
     config: Config
     start: str | None = None  # the model that it takes from an earlier stage, such as sft/model
     reward: str | None = None  # the reward model that it takes from an earlier stage
+    rows: str | None = None  # the data that it takes from the stage before it
+
+    @property
+    def generates(self) -> bool:
+        return self.config.task == GENERATE
 
     @property
     def trains_policy(self) -> bool:
-        return not self.config.mode.trains_reward_model
+        return not (self.config.mode.trains_reward_model or self.generates)
 
     @property
     def source(self) -> str | None:
@@ -50,6 +55,8 @@ class Stage:
             config.model.path, config.model.revision = str(root / self.start), None
         if self.reward:
             config.reward.path = config.reward.terms["model"].path = str(root / self.reward)
+        if self.rows:
+            config.data.path = config.data.sources["local"].path = str(root / self.rows)
         return config
 
 
@@ -76,7 +83,8 @@ def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
         # From weakest to strongest: an experiment's settings for the stage, the shared overrides, the stage's own.
         mode, own = mode_of_stage(name), given.get(name, [])
         own = [*surviving(from_preset.get(name, []), [*shared, *own]), *own]
-        overrides = (*surviving(shared, own), *own, f"mode={mode}", f"mode.name={mode}")
+        chosen = [f"task={mode}"] if mode == GENERATE else [f"mode={mode}", f"mode.name={mode}"]
+        overrides = (*surviving(shared, own), *own, *chosen)
         try:
             stage = Stage(name, resolved(replace(command, overrides=overrides).compose(), overrides))
         except UserError as error:
@@ -84,6 +92,7 @@ def stages_of(raw: DictConfig, command: Command) -> list[Stage]:
         own_keys.append([key_of(item) for item in own])
         _link_policy(stages, stage, own_keys[-1])
         _link_reward_model(stages, stage)
+        _link_rows(stages, stage, own_keys[-1])
         stages.append(stage)
     reset_unused_keys([stage.config for stage in stages], own_keys)
     _finalize_all(stages)
@@ -136,7 +145,12 @@ def _checked_names(whole: Config) -> list[str]:
             "To train one longer, leave out stages and any experiment or recipe that sets them, and name its folder, "
             f"as in continue_from=RUN/{names[-1]}."
         )
-    if whole.task in ("eval", "chat"):
+    if whole.task != "train" and GENERATE in map(mode_of_stage, names) and whole.task in ("plan", "inspect"):
+        raise UserError(
+            f"task={whole.task} needs every stage's data, which a generate stage has yet to write. "
+            "Set stages=null and the mode, for one stage at a time."
+        )
+    if whole.task in ("eval", "chat", "generate", "score"):
         raise UserError(
             f"task={whole.task} takes one model, and no stages. Leave them out, or set stages=null, and name a "
             f"stage's model, as in model.path={Path(whole.run_dir or 'RUN', names[-1], 'model')}."
@@ -185,7 +199,7 @@ def _link_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]
     before, model = previous.config.model, stage.config.model
     model.path, model.revision = before.path, before.revision
     stage.start = f"{previous.name}/{_result_folder(previous.config)}"
-    if "none" in (before.quantization, model.quantization) or not stage.trains_policy:
+    if "none" in (before.quantization, model.quantization) or stage.config.mode.trains_reward_model:
         return
     # Quantizing the merged model would round most of what was learned away, so the same adapters keep training.
     if (before.quantization, before.lora) != (model.quantization, model.lora):
@@ -198,8 +212,9 @@ def _link_policy(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]
 
 def _link_reward_model(earlier: Sequence[Stage], stage: Stage) -> None:
     """Add the last reward model that was trained before an online stage to its rewards."""
-    previous = next((other for other in reversed(earlier) if not other.trains_policy), None)
-    if previous is None or not stage.config.mode.is_online or stage.config.mode.on_policy < 1:
+    previous = next((other for other in reversed(earlier) if other.config.mode.trains_reward_model), None)
+    mode = stage.config.mode
+    if previous is None or not (stage.generates or (mode.is_online and mode.on_policy == 1)):
         return
     reward = stage.config.reward
     term = reward.terms.setdefault("model", Term())
@@ -210,6 +225,21 @@ def _link_reward_model(earlier: Sequence[Stage], stage: Stage) -> None:
         )
     term.path = reward.path = previous.config.model.path
     stage.reward = f"{previous.name}/{_result_folder(previous.config)}"
+
+
+def _link_rows(earlier: Sequence[Stage], stage: Stage, own_keys: Sequence[str]) -> None:
+    """Make a stage read what the stage before it generates, unless it has data of its own.
+
+    The shared keys that describe a file are then those of the prompts. Only the stage's own apply to the new rows.
+    """
+    if not earlier or not earlier[-1].generates or {"data", "data.path"} & set(own_keys):
+        return
+    data, blank, stage.rows = stage.config.data, Data(), f"{earlier[-1].name}/{GENERATIONS}"
+    for name in ("eval_path", "columns", "votes", "max_examples"):
+        if not any(is_within(key, f"data.{name}") for key in own_keys):
+            setattr(data, name, getattr(blank, name))
+    is_chat = any(source.chat for source in data.sources.values())
+    data.path, data.sources = stage.rows, {"local": Source(stage.rows, data.eval_path, chat=is_chat)}
 
 
 def _result_folder(config: Config) -> str:

@@ -47,7 +47,8 @@ def unused_key_problems(config: Config) -> Iterator[str]:
 def refuse_keys_that_need(config: Config, *failed: Condition) -> None:
     """Refuse the keys that depend on these conditions, once the task's data have shown that the conditions fail."""
     parts = ((key, part) for key, condition in CONDITIONS.items() for part in condition.parts)
-    if problems := [_message(key, part, config) for key, part in parts if part in failed and is_set(key, config)]:
+    tests = {condition.holds for condition in failed}
+    if problems := [_message(key, part, config) for key, part in parts if part.holds in tests and is_set(key, config)]:
         raise UserError("\n".join(problems))
 
 

@@ -30,6 +30,7 @@ from trainers.training.sequence_trainer import StepScores
 
 _WORST_CASES = 10
 _SIGN_TEST_SIZE = 64
+_JACKKNIFE_GROUPS = 32
 
 
 class LossEvaluator(Evaluator):
@@ -77,6 +78,7 @@ class LossEvaluator(Evaluator):
         outcome = StepScores.of(self.step, scores, objective, self.reference)
         metrics = outcome.metrics(objective)
         require_finite(metrics.values())
+        run.summary.loss_stderr = loss_stderr(outcome, objective)
         metrics |= per_source(sources, lambda mask: outcome.select(mask).metrics(objective))
         if objective.margins:
             margins = objective.margins(outcome.scores, outcome.examples, outcome.totals)
@@ -91,6 +93,19 @@ class LossEvaluator(Evaluator):
         elif run.config.task == "train":
             run.summary.likelier = count_likelier(outcome.scores.policy, run.summary)
         return metrics
+
+
+def loss_stderr(outcome: StepScores, objective: Objective) -> float | None:
+    """By the jackknife over groups of prompts, which suits a loss of any normalization."""
+    numbers: dict[tuple[int, ...], int] = {}
+    groups = [numbers.setdefault(tuple(e.prompt), len(numbers)) % _JACKKNIFE_GROUPS for e in outcome.examples]
+    if len(numbers) == 1:  # such as documents, which have no prompt
+        groups = [at % _JACKKNIFE_GROUPS for at in range(len(groups))]
+    if (count := len(set(groups))) < 2:
+        return None
+    rests = (outcome.select([own != group for own in groups]) for group in range(count))
+    losses = torch.tensor([objective.loss(rest.scores, rest.examples, rest.totals).item() for rest in rests])
+    return math.sqrt(count - 1) * losses.double().std(correction=0).item()
 
 
 def accuracy_count(examples: list[Example]) -> dict[str, AccuracyCount]:

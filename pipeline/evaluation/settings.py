@@ -25,7 +25,7 @@ _LENGTH_KEYS = ("max_length", "max_prompt_length", "overlong")
 _TOKENIZATION_KEYS = (*_LENGTH_KEYS, "chat", "template_options", "reasoning", "control_tokens", "votes")
 
 
-def _names_no_data(config: Config) -> bool:
+def names_no_data(config: Config) -> bool:
     return "data" not in config.overridden and list(config.data.sources) == ["demo"]
 
 
@@ -78,12 +78,12 @@ def with_run_settings(run: StoredRun, config: Config) -> Config:
     trained, merged, config = run.config, merge_stored_run(run.config, config), deepcopy(config)
     inherited = [f"data.{name}" for name in _TOKENIZATION_KEYS]
     named = [source for source in config.data.sources.values() if not source.eval_path]
-    if _names_no_data(config) or any(_was_trained_on(source, run) for source in named):
+    if names_no_data(config) or any(_was_trained_on(source, run) for source in named):
         if "data.eval_fraction" in config.auto and run.summary.data and not run.summary.data.eval.examples:
             raise UserError(f"The run in {run.folder} held no rows out. Name the rows to measure: data.eval_path=FILE.")
         config.seed, inherited = merged.seed, ["data"]
         for name, source in merged.data.sources.items():
-            if _names_no_data(config):
+            if names_no_data(config):
                 source.path = source.path and _resolve_path(run, f"data.sources.{name}.path", source.path)
             source.eval_path = source.eval_path and _resolve_path(
                 run, f"data.sources.{name}.eval_path", source.eval_path

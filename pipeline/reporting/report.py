@@ -11,6 +11,7 @@ from data.storage import write_text
 from pipeline.process.console import say
 from pipeline.reporting import results
 from pipeline.reporting.charts import charts, colour
+from pipeline.reporting.comparison import sorted_jobs, sweep_table, swept_settings
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
@@ -27,19 +28,19 @@ _SHOWN_COMPLETIONS = 5
 def report_page(folder: Path) -> str:
     """The report of a run, a staged run or a sweep, as HTML. It writes nothing."""
     if stages := stage_folders(folder):
-        return _render(folder, "stages", [StoredRun.read(stage) for stage in stages])
+        return render(folder, "stages", [StoredRun.read(stage) for stage in stages])
     if (folder / "summary.json").exists():
-        return _render(folder, "run", [StoredRun.read(folder)])
+        return render(folder, "run", [StoredRun.read(folder)])
     if runs := read_sweep(folder):
-        return _render(folder, "sweep", results.sorted_jobs(runs))
+        return render(folder, "sweep", sorted_jobs(runs))
     if (folder / LOCK).exists() or any(folder.glob(f"*/{LOCK}")):
         raise UserError(f"The run in {folder} has not reached training. Try again once its reference is scored.")
     raise UserError(f"{folder} holds no run and no sweep. Set run_dir to a run's folder or a sweep's root.")
 
 
-def write_report(folder: Path) -> None:
-    """Write the folder's report.html. An existing file is replaced only if preftune wrote it."""
-    page, path = report_page(folder), folder / "report.html"
+def write_report(folder: Path, page: str | None = None) -> None:
+    """Write the folder's report.html, or this page. An existing file is replaced only if preftune wrote it."""
+    page, path = page or report_page(folder), folder / "report.html"
     try:
         if path.exists() and _GENERATOR_TAG not in path.read_bytes():
             raise UserError(f"{path} was not written by preftune. Move it, and run task=report run_dir={folder}.")
@@ -65,20 +66,26 @@ def plotly_script() -> str:
     return files("plotly").joinpath("package_data/plotly.min.js").read_text(encoding="utf-8")
 
 
-def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
-    """A sweep's jobs share their charts. Each stage gets its own, since stages differ in their steps and losses."""
+def render(folder: Path, kind: str, runs: Sequence[StoredRun], labels: Sequence[str] = ()) -> str:
+    """A sweep's jobs share their charts. Each stage gets its own, since stages differ in their steps and losses.
+
+    A comparison is drawn as a sweep, with `labels` for its runs.
+    """
     is_sweep = kind == "sweep"
-    swept = results.swept_settings(runs) if is_sweep else [{} for _ in runs]
+    swept = swept_settings(runs) if is_sweep else [{} for _ in runs]
     jobs = [
         {
             "config": run.config,
             "summary": run.summary,
-            "label": ", ".join(f"{name}={value}" for name, value in swept[at].items()) or run.folder.name,
+            "label": labels[at]
+            if labels
+            else ", ".join(f"{name}={value}" for name, value in swept[at].items()) or run.folder.name,
             "colour": colour(at),
             "notes": results.progress_notes(run),
             "verdict": verdict(run),
             "diagnoses": diagnose(run),
             "held_out": results.held_out_table(run.summary),
+            "benchmarks": results.benchmarks_table(run.summary),
             "data": results.data_table(run.summary),
             "completions": _completions(run),
             "episodes": best_and_worst(run),
@@ -90,8 +97,9 @@ def _render(folder: Path, kind: str, runs: Sequence[StoredRun]) -> str:
     return template("report.html").render(
         name=folder.resolve().name,
         kind=kind,
+        is_comparison=bool(labels),
         jobs=jobs,
-        sweep=results.sweep_table("Jobs", runs) if is_sweep else None,
+        sweep=sweep_table("Jobs", runs, labels) if is_sweep else None,
         stages=results.stages_table(runs) if kind == "stages" else None,
         charts=[charts(runs)] if is_sweep else [charts([run]) for run in runs],
         plotly=plotly_script(),

@@ -1,19 +1,17 @@
-"""A run's or a sweep's results as tables, for the terminal, the report and the model card."""
+"""A run's results as tables, for the terminal, the report and the model card."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from data.errors import UserError
-from pipeline.config.settings import settings
 from pipeline.process.console import cell_text, say, show_table
 from pipeline.reporting.diagnoses import diagnose
-from pipeline.reporting.intervals import accuracy_interval, describe_intervals
+from pipeline.reporting.intervals import Z_95, accuracy_interval, describe_intervals
 from pipeline.reporting.verdict import verdict
-from pipeline.runs.metric_names import best_sign, ranking_metrics
+from pipeline.runs.metric_names import ranking_metrics
 from pipeline.runs.stored import BEST, StoredRun
-from pipeline.runs.summary import Metrics, Summary
+from pipeline.runs.summary import Benchmark, Metrics, Summary
 
 Columns = dict[str, list[Any]]
 
@@ -38,20 +36,20 @@ class Table:
             say(self.note)
 
 
-def _main_metrics(run: StoredRun) -> tuple[str, ...]:
+def main_metrics(run: StoredRun) -> tuple[str, ...]:
     """The run's main metrics. GRPO's loss is not one, as it stays near 0 however well the model learns."""
     if run.config.weighs_samples:
         return "eval/reward", "train/reward", "eval/teacher_kl"
     return "eval/reward", "eval/teacher_kl", "eval/loss", "train/loss"
 
 
-def _results(run: StoredRun) -> Metrics:
+def results_of(run: StoredRun) -> Metrics:
     """Each metric's last value. If the run kept its best weights, the held-out values are those of these weights."""
     kept = run.summary.best.eval if run.summary.best else {}
     return run.last_metrics | {f"eval/{name}": value for name, value in kept.items()}
 
 
-def _ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | None:
+def ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | None:
     """The most suitable metric that all these runs have logged."""
     names = ranking_metrics(runs[0].config, swept)
     return next((name for name in names if all(run.curve(name) for run in runs)), None)
@@ -59,9 +57,9 @@ def _ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | 
 
 def result_metric(run: StoredRun, name: str | None, swept: Collection[str] = ()) -> float | None:
     """The run's value of the metric `name`, or by default, of a metric that can rank a sweep over `swept`."""
-    metrics = _results(run)
+    metrics = results_of(run)
     if name is None:
-        return metrics.get(_ranking_metric([run], swept) or "")
+        return metrics.get(ranking_metric([run], swept) or "")
     if name not in metrics:
         raise UserError(
             f"The run in {run.folder} is saved, but has no metric={name}. Choose from: {', '.join(metrics)}."
@@ -69,81 +67,7 @@ def result_metric(run: StoredRun, name: str | None, swept: Collection[str] = ())
     return metrics[name]
 
 
-def keys_with_changed_models(runs: Sequence[StoredRun]) -> list[str]:
-    """The keys whose path held different models in two jobs.
-
-    Both the files and the fingerprints must differ, since a fingerprint also depends on settings such as the precision.
-    """
-    seen = defaultdict(set)
-    for run in runs:
-        stamps, pins = run.summary.stamps or {}, run.summary.inputs
-        for key, path, _ in settings(run.config):
-            if key in stamps and key in pins:
-                seen[key, path, run.config.model.revision].add((stamps[key], pins[key]))
-    mixed = [key for (key, *_), found in seen.items() if all(len(set(part)) > 1 for part in zip(*found, strict=True))]
-    return list(dict.fromkeys(mixed))
-
-
-def swept_settings(runs: Sequence[StoredRun]) -> list[dict[str, str]]:
-    """For each job, the settings that differ between jobs. A source that some jobs lack shows by its name alone."""
-    values = [
-        {"data": ", ".join(run.config.data.sources)} | {name: value for name, value, _ in settings(run.config)}
-        for run in runs
-    ]
-    for key in keys_with_changed_models(runs):
-        for run, job in zip(runs, values, strict=True):
-            if key in run.summary.inputs:
-                job[key] = f"{job[key]} (weights {run.summary.inputs[key][:6]})"
-    names = dict.fromkeys(name for job in values for name in job)
-    shared = [name for name in names if not name.startswith("data.sources.") or all(name in job for job in values)]
-    swept = [name for name in shared if len({repr(job.get(name)) for job in values}) > 1]
-    return [{name: str(job.get(name)) for name in swept} for job in values]
-
-
-def sorted_jobs(runs: Sequence[StoredRun]) -> list[StoredRun]:
-    """The runs sorted by the settings that differ, numbers by their value."""
-
-    def by_value(text: str) -> tuple[float, str]:
-        try:
-            return float(text), ""
-        except ValueError:
-            return 0.0, text
-
-    jobs = zip(runs, swept_settings(runs), strict=True)
-    return [run for run, _ in sorted(jobs, key=lambda job: list(map(by_value, job[1].values())))]
-
-
-def sweep_table(title: str, runs: Sequence[StoredRun]) -> Table:
-    """A row for each job: the settings that differ between jobs, its status and its main metrics."""
-    swept, metrics = swept_settings(runs), [run.last_metrics for run in runs]
-    finished = [run for run in runs if run.summary.status == "finished"]
-    ranking = _ranking_metric(finished, swept[0]) if len(finished) > 1 else None
-    names = [run.config.metric or "" for run in runs] + [ranking or ""]
-    names += [name for run in runs for name in _main_metrics(run)] + ["eval/rewards/accuracies", "eval/kl"]
-    columns: Columns = {key: [job[key] for job in swept] for key in (swept[0] if swept else ())}
-    columns["status"] = [run.summary.status for run in runs]
-    columns |= {name: [job.get(name) for job in metrics] for name in names if any(name in job for job in metrics)}
-    if runs and all(run.summary.plan for run in runs):
-        plans = [run.summary.plan or {} for run in runs]
-        times = ("step_seconds", "run_seconds") if any(plan.get("step_seconds") for plan in plans) else ()
-        columns |= {name: [plan.get(name) for plan in plans] for name in ("peak_gb", "fits", *times)}
-    marks, note = _winners(runs, ranking) if ranking else ({}, "")
-    return Table.of_columns(title, columns | _best_columns(runs) | marks, note)
-
-
-def _winners(runs: Sequence[StoredRun], name: str) -> tuple[Columns, str]:
-    """A column that marks the finished jobs with the best value of a metric, and a sentence about them."""
-    values = [_results(run).get(name) if run.summary.status == "finished" else None for run in runs]
-    known, signs = [value for value in values if value is not None], {best_sign(run.config, name) for run in runs}
-    if not known or signs not in ({1}, {-1}):
-        return {}, ""
-    top, word = (max(known), "highest") if signs == {1} else (min(known), "lowest")
-    count = values.count(top)
-    subject = f"The best job is {runs[values.index(top)].folder}, with" if count == 1 else f"{count} jobs share"
-    return {"": ["best" if value == top else "" for value in values]}, f"{subject} the {word} {name}: {cell_text(top)}."
-
-
-def _best_columns(runs: Sequence[StoredRun]) -> Columns:
+def best_columns(runs: Sequence[StoredRun]) -> Columns:
     """The step and the value of each run's best evaluation, if any run kept one."""
     kept = [run.summary.best for run in runs]
     names = [best.metric for best in kept if best]
@@ -153,7 +77,7 @@ def _best_columns(runs: Sequence[StoredRun]) -> Columns:
 
 def stages_table(runs: Sequence[StoredRun]) -> Table:
     """A row for each stage of a staged run, with its main metric."""
-    names = [next(filter(run.curve, (run.config.metric or "", *_main_metrics(run))), "") for run in runs]
+    names = [next(filter(run.curve, (run.config.metric or "", *main_metrics(run))), "") for run in runs]
     columns: Columns = {
         "stage": [run.folder.name for run in runs],
         "status": [run.summary.status for run in runs],
@@ -162,7 +86,7 @@ def stages_table(runs: Sequence[StoredRun]) -> Table:
         "first": [run.curve(name)[0][1] if name else None for run, name in zip(runs, names, strict=True)],
         "last": [run.last_metrics.get(name) for run, name in zip(runs, names, strict=True)],
     }
-    return Table.of_columns("Stages", columns | _best_columns(runs))
+    return Table.of_columns("Stages", columns | best_columns(runs))
 
 
 def held_out_table(summary: Summary) -> Table | None:
@@ -172,13 +96,33 @@ def held_out_table(summary: Summary) -> Table | None:
         rows = [[entry.round, entry.examples, entry.reward, *map(entry.eval.get, columns)] for entry in rounds]
         return Table("Rounds", ["round", "examples", "sampled reward", *(f"held-out {name}" for name in columns)], rows)
     evaluations = _evaluations_to_show(summary)
-    for name in dict.fromkeys(name for metrics in evaluations.values() for name in metrics):
+    names = dict.fromkeys(name for metrics in evaluations.values() for name in metrics)
+    for name in (name for name in names if name.removesuffix("_stderr") not in (summary.benchmarks or {})):
         values = [metrics.get(name) for metrics in evaluations.values()]
         rows.append([name, *values])
         intervals = [None if value is None else accuracy_interval(summary, name, value) for value in values]
         if any(intervals):
             rows.append(["95% interval", *(found and f"{found[0]:.2f} to {found[1]:.2f}" for found in intervals)])
-    return Table("Held out", ["", *evaluations], rows, describe_intervals(summary)) if rows else None
+    title = "Completions" if summary.written else "Held out"
+    return Table(title, ["", *evaluations], rows, describe_intervals(summary)) if rows else None
+
+
+def benchmarks_table(summary: Summary) -> Table | None:
+    sides = {"before": summary.benchmarks_before, "after" if summary.task == "train" else "value": summary.benchmarks}
+    if summary.benchmarks_before == summary.benchmarks and not summary.is_finished:
+        sides.pop("after", None)
+    shown = {heading: results for heading, results in sides.items() if results}
+
+    def cells(result: Benchmark | None) -> list[Any]:
+        if not result or result.stderr is None:
+            return [result and result.value, None]
+        return [result.value, " to ".join(cell_text(result.value + side * Z_95 * result.stderr) for side in (-1, 1))]
+
+    names = dict.fromkeys(name for results in shown.values() for name in results)
+    rows = [[name, *(cell for results in shown.values() for cell in cells(results.get(name)))] for name in names]
+    return (
+        Table("Benchmarks", ["", *(h for heading in shown for h in (heading, "95% interval"))], rows) if rows else None
+    )
 
 
 def _evaluations_to_show(summary: Summary) -> dict[str, Metrics]:
@@ -222,7 +166,7 @@ def data_table(summary: Summary) -> Table | None:
 
 def show_summary(run: StoredRun) -> None:
     summary = run.summary
-    if table := held_out_table(summary):
+    for table in filter(None, (held_out_table(summary), benchmarks_table(summary))):
         table.show()
     for entry in summary.replies or []:
         for name, text in entry.items():

@@ -3,23 +3,57 @@
 from pipeline.reporting.diagnoses import lower_lr, rewards_alike
 from pipeline.reporting.intervals import ACCURACY, accuracy_interval, margin_of, wilson_interval
 from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import Best, Metrics
+from pipeline.runs.summary import Best, Metrics, Summary
 
 # Below these thresholds, a model has barely moved.
 _MIN_LOGP_CHANGE = 1.0  # nats of change in a held-out completion's log-probability
 _MIN_LOSS_CHANGE = 0.01  # relative change in the SFT loss
 _MIN_KL = 0.1  # nats per sampled completion
+_HIGH_DRIFT = 0.5  # nats per token
 _HIGH_NLL = 1.6  # nats per token. A model's own samples, and text in a style that it has learned, cost less.
 
 
 def verdict(run: StoredRun) -> str | None:
-    """One or two sentences on a finished training run."""
+    """A few sentences on a finished training run."""
     summary = run.summary
     if summary.task != "train" or summary.status != "finished":
         return None
+    return " ".join(filter(None, (_held_out_verdict(run), _benchmarks_verdict(summary), _drift_verdict(run)))) or None
+
+
+def _benchmarks_verdict(summary: Summary) -> str | None:
+    before, after = summary.benchmarks_before or {}, summary.benchmarks or {}
+    pairs = {name: (before[name], now) for name, now in after.items() if name in before}
+    judged = {name: (was, now) for name, (was, now) in pairs.items() if None not in (now.stderr, now.higher_is_better)}
+    worse = [
+        f"{name} went from {was.value:.3g} to {now.value:.3g}"
+        for name, (was, now) in judged.items()
+        if (was.value - now.value) * (1 if now.higher_is_better else -1) > margin_of([was.stderr, now.stderr])
+    ]
+    if worse:
+        return f"It got worse on benchmarks: {'; '.join(worse[:3])}{f', and {len(worse) - 3} more' * (len(worse) > 3)}."
+    return "No benchmark got clearly worse." if judged else None
+
+
+def _drift_verdict(run: StoredRun) -> str | None:
+    if (drift := run.summary.drift) is None:
+        return None
+    best = run.summary.best
+    subject = "its last step has" if best and best.step != run.summary.steps else "it has"
+    start = "its reference" if run.config.model.reference else "where it began"
+    advice = " That is a lot: 'benchmarks=[...]' shows what else changed." * (
+        drift > _HIGH_DRIFT and not run.config.benchmarks
+    )
+    return f"On a few general prompts {subject} drifted {drift:.2g} nats per token from {start}.{advice}"
+
+
+def _held_out_verdict(run: StoredRun) -> str | None:
+    summary = run.summary
     evaluations = [entry.eval for entry in summary.rounds or []] or [summary.eval_before or {}, summary.eval or {}]
     before, after = evaluations[0], best.eval if (best := _best_after_start(run)) else evaluations[-1]
-    if not before or not after:
+    if not (before and after) or after.keys() <= {
+        f"{n}{end}" for n in summary.benchmarks or () for end in ("", "_stderr")
+    }:
         return (
             "Nothing was held out, so it is unknown whether the model improved. "
             "To find out, measure it on other rows with task=eval."

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import chain, product
 
 from data.batching.batches import flatten
+from data.corpus.prepare import ExampleSpec
 from data.episodes import Episode, ModelInput, Prompt, Turn
 from data.tokens.dialogue import DialogueFormat
 from data.tokens.tokenizer import Tokenizer
@@ -52,6 +53,7 @@ class Rollouts:
 
     def __init__(self, run: Run, data: RunData) -> None:
         self.run, self._has_played = run, False
+        self._held: Sampler | None = None
         self._form = (
             DialogueFormat(data.rendering.tokenizer, data.rendering.settings, data.rendering.stops, run.today)
             if run.agent
@@ -68,13 +70,14 @@ class Rollouts:
         grade: Callable[[list[Episode]], None] | None = None,
         *,
         greedy: bool = False,
+        first: int = 0,
     ) -> list[Episode]:
-        """`count` episodes for each prompt, in order. `stream` selects the random numbers.
+        """`count` episodes for each prompt, in order. `stream` and a prompt's number, from `first`, seed its episodes.
 
         An environment is kept until its episode is scored, and a run makes no more of them than a training batch needs.
         So episodes with environments go to `grade` a batch at a time. Any others are left unscored.
         """
-        config, agent, order = self.run.config, self.run.agent, self._order(prompts, count, stream, greedy)
+        config, agent, order = self.run.config, self.run.agent, self._order(prompts, count, stream, greedy, first)
         with progress("Sampling", len(prompts)) as bar, self._sampler_for(model) as sampler:
             if not agent:
                 return _complete(sampler, order, model.vocabulary.tokenizer, bar)()
@@ -82,8 +85,8 @@ class Rollouts:
                 config.train.batch_size * config.mode.samples if agent.environments else _AT_ONCE * self.run.ranks.size
             )
             episodes, size = list[Episode](), max(1, most // count)
-            for first in range(0, len(prompts), size):
-                episodes += (part := self._play(sampler, order[first : first + size], bar)())
+            for start in range(0, len(prompts), size):
+                episodes += (part := self._play(sampler, order[start : start + size], bar)())
                 if grade and agent.environments:
                     grade(part)
         return episodes
@@ -96,8 +99,20 @@ class Rollouts:
         with self._sampler_for(model) as sampler:
             return self._play(sampler, order) if self.run.agent else _complete(sampler, order, tokenizer)
 
-    def _order(self, prompts: Sequence[Prompt], count: int, stream: Sequence[int], greedy: bool) -> _Order:
-        return _Order(prompts, count, [[self.run.config.seed, *stream, at] for at in range(len(prompts))], greedy)
+    @contextmanager
+    def holding(self, model: LoadedModel) -> Iterator[None]:
+        """Give the sampler this model's weights once for all the calls in the block, which must not change them."""
+        with self._sampler_for(model) as self._held:
+            try:
+                yield
+            finally:
+                self._held = None
+
+    def _order(
+        self, prompts: Sequence[Prompt], count: int, stream: Sequence[int], greedy: bool, first: int = 0
+    ) -> _Order:
+        seeds = [[self.run.config.seed, *stream, first + at] for at in range(len(prompts))]
+        return _Order(prompts, count, seeds, greedy)
 
     def _play(
         self, sampler: Sampler, order: _Order, on_progress: OnProgress | None = None
@@ -136,6 +151,9 @@ class Rollouts:
 
     @contextmanager
     def _sampler_for(self, model: LoadedModel) -> Iterator[Sampler]:
+        if self._held:
+            yield self._held
+            return
         server, files = self.server, model.builder.files
         if server and (files == policy_files(self.run.config) or server.serving.can_hold(model.scorer.model.config)):
             server.sync(model)
@@ -163,11 +181,11 @@ def _complete(
     ]
 
 
-def prepare_rollouts(run: Run) -> tuple[RunData, Rollouts, Grader]:
+def prepare_rollouts(run: Run, spec: ExampleSpec | None = None) -> tuple[RunData, Rollouts, Grader]:
     """The prompts, the sampler and the rewards. The rewards come first, so that a wrong one is refused at once."""
     vocabulary = vocabulary_of(run)
     grader = Grader(run, rendering_of(run, vocabulary))
-    data = prepare_data(run, prompt_spec(run.config), vocabulary)
+    data = prepare_data(run, spec or prompt_spec(run.config), vocabulary)
     grader.rewards.expect_columns(chain(data.train.other_columns(), data.held_out.other_columns()))
     return data, Rollouts(run, data), grader
 

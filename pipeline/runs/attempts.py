@@ -83,8 +83,9 @@ def next_attempt(config: Config, checkpoints: Checkpoints) -> Attempt:
 
 
 def has_saved_work(folder: Path) -> bool:
-    """Whether the run has finished or has saved weights."""
-    return _has_result(folder) or bool(checkpoint_folders(folder / "checkpoints"))
+    """Whether the run has finished, or has saved weights or rows."""
+    written = stored.summary_or_blank(folder).written
+    return _has_result(folder) or bool(checkpoint_folders(folder / "checkpoints") or (written and written.rows))
 
 
 def stored_configs(folder: Path, state: TrainState | None, given: Config | None = None) -> list[Config]:
@@ -118,6 +119,8 @@ def _result_files(folder: Path, config: Config) -> list[str]:
     """The folder's files that a run wrote. A samples.jsonl or a best/ is the user's, unless a run would write it."""
     has_samples = config.writes_samples or Mode(stored.summary_or_blank(folder).mode).samples_each_step
     names = [*_RESULTS, *([stored.SAMPLES] if has_samples else []), *([stored.BEST] if config.train.keeps_best else [])]
+    tasks = {config.task, stored.summary_or_blank(folder).task}
+    names += [name for task, name in stored.ROW_FILES.items() if task in tasks]
     return [name for name in names if (folder / name).exists()]
 
 

@@ -16,12 +16,15 @@ from filelock import Timeout
 
 from data.errors import UserError
 from data.locks import hold_lock, stop_watching
-from data.storage import make_folder
+from data.storage import make_folder, write_text
+from pipeline.process.console import is_main_rank
+from pipeline.runs import migrate
 from pipeline.runs.stored import LOCK
 
 if TYPE_CHECKING:
     from trainers.distributed.ranks import Ranks
 
+_JOB, _MAX_NAME = ".job", 120
 _NETWORK_DELAY_SECONDS = 65  # NFS may cache a failed lookup for a minute
 
 
@@ -61,22 +64,29 @@ def require_shared(folder: Path, ranks: "Ranks") -> None:
 
 
 def job_path(root: Path, overrides: Sequence[str], swept: Sequence[str]) -> Path:
-    """A job's folder. If its name ends in a hash, it is found by the hash alone, whichever keys were swept."""
-    name = job_name(overrides, swept)
-    if name == ",".join(sorted(overrides)) or not overrides:
-        return root / name
-    return next(root.glob(f"*-{name.rpartition('-')[2]}"), root / name)
+    """A job's folder, named by its swept overrides. It holds a hash of all of them, by which a later sweep finds it.
 
-
-def job_name(overrides: Sequence[str], swept: Sequence[str] = ()) -> str:
-    """A job's overrides, in any order, as one safe folder name. A truncated name begins with the swept ones."""
+    If another job has that name, as after a change of a key that is not swept, the name gains the hash.
+    """
     text = ",".join(sorted(overrides))
-    safe = _safe(text)
-    if safe == text and len(text) <= 120:
-        return text or "default"
-    # Short overrides come first, because they are more likely than paths to tell jobs apart.
-    ordered = ",".join(sorted(sorted(overrides), key=lambda item: (item not in swept, len(item))))
-    return f"{_safe(ordered)[:110]}-{xxhash.xxh32_hexdigest(text.encode(errors='replace'))}"
+    digest = xxhash.xxh32_hexdigest(text.encode(errors="replace"))
+    marked = (path.parent for path in root.glob(f"*/{_JOB}") if path.read_text() == digest)
+    if found := next(marked, None) or migrate.job_folder(root, text, digest):
+        return found
+    safe = _safe(name := ",".join(sorted(swept)) or "default")
+    folder = root / name
+    if safe != name or len(name) > _MAX_NAME or _is_taken(folder, digest):
+        folder = root / f"{safe[: _MAX_NAME - 10]}-{digest}"
+    if is_main_rank():
+        write_text(make_folder(folder, "run_dir") / _JOB, digest)
+    return folder
+
+
+def _is_taken(folder: Path, digest: str) -> bool:
+    """Rank 0 may be marking the folder for this job right now."""
+    if (folder / _JOB).exists():
+        return (folder / _JOB).read_text() != digest
+    return any(not path.name.startswith(".") for path in folder.glob("*"))
 
 
 def _safe(text: str) -> str:

@@ -8,10 +8,10 @@ from conf.schema import Config
 from data.errors import UserError
 from pipeline.config.keys import split_stage
 
-_LOWEST = re.compile(r"/(loss|router_loss|teacher_loss|kl|teacher_kl|grad_norm|memory_gb)$")
+_LOWEST = re.compile(r"/(loss|router_loss|teacher_loss|kl|teacher_kl|grad_norm|memory_gb|\w*perplexity)$")
 _HIGHEST = re.compile(
     r"/(reward(/[^/]+)?|rewards/[^/]+/mean|win_rate(_low|_high)?|accuracy|accuracies|margins|logps/chosen"
-    r"|tokens_per_second)$"
+    r"|tokens_per_second|acc|acc_norm|exact_match[\w-]*|f1)$"
 )
 _REWARD_METRICS = ("loss", "rewards/chosen", "rewards/rejected", "rewards/margins", "rewards/accuracies")
 _PAIR_METRICS = (*_REWARD_METRICS, "logps/chosen", "logps/rejected")
@@ -69,7 +69,7 @@ def require_possible_metric(config: Config) -> None:
     parts = ["eval/", "train/"] if config.mode.has_custom_loss or config.mode.algorithm else []
     if config.agent.reads_rows or any(not function.startswith("trainers.rewards") for function in functions):
         parts += ["eval/", "train/" if config.mode.samples_each_step else "round/"]
-    if not name.startswith(tuple(parts)):
+    if not name.startswith(tuple(parts)) and not (config.benchmarks and re.fullmatch("eval/.+/.+", name)):
         raise unknown_metric(name, known)
 
 

@@ -117,6 +117,14 @@ def start_date(folder: Path, names: tuple[str, ...]) -> str:
     return date.fromtimestamp(min(file.stat().st_mtime for file in files)).isoformat()
 
 
+def job_folder(root: Path, overrides: str, digest: str) -> Path | None:
+    """A sweep's job folder without a .job file. Its name was all its sorted overrides, or ended in their hash."""
+    named = (
+        path for path in root.glob("*") if path.name == (overrides or "default") or path.name.endswith(f"-{digest}")
+    )
+    return next((path for path in named if not (path / ".job").exists()), None)
+
+
 def usual_outputs(run: Config, found: dict[str, int]) -> list[str]:
     """For a summary that lists no outputs: the files that any such run has written."""
     if run.task != "train":

@@ -13,7 +13,7 @@ from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.runs import migrate
 from pipeline.runs.ref import RunRef
-from pipeline.runs.stored import BEST, FINAL
+from pipeline.runs.stored import BEST, FINAL, ROW_FILES
 from pipeline.runs.summary import Summary
 from trainers.memory.devices import cgroup_limits
 from trainers.memory.shapes import ModelShape
@@ -111,6 +111,7 @@ def _readable(count: float) -> str:
 def output_sizes(folder: Path, config: Config) -> dict[str, int]:
     """The size of each output file, by its path in the folder."""
     patterns = (*_OUTPUTS, *([f"{BEST}/*", f"{BEST}/adapter/*"] if config.train.keeps_best else []))
+    patterns += (ROW_FILES[config.task],) if config.task in ROW_FILES else ()
     files = [path for pattern in patterns for path in sorted(folder.glob(pattern)) if path.name != "README.md"]
     return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files if path.is_file()}
 

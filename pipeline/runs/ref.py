@@ -56,7 +56,8 @@ class RunRef:
         A staged run resolves to its last stage that trains a policy or, with `reward`, a reward model.
         """
         last, started = stored.last_stage(folder, key), stored.stage_folders(folder)
-        stages = [stage for stage in started if stored.read_summary(stage).is_reward_model == reward]
+        summaries = {stage: stored.read_summary(stage) for stage in started}
+        stages = [stage for stage, own in summaries.items() if own.is_reward_model == reward and not own.written]
         return cls(stages[-1] if stages else last)
 
     def weights(self, *, verify: bool = True) -> Weights | None:

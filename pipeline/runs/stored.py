@@ -18,6 +18,7 @@ from data.storage import user_path
 from data.tokens.chat import CHATML
 from data.tokens.extensions import without_extension
 from pipeline.config.conversion import config_from_values
+from pipeline.config.keys import GENERATIONS
 from pipeline.config.settings import settings
 from pipeline.runs import migrate
 from pipeline.runs.summary import FORMAT_VERSION, RoundSummary, Summary, parse_summary
@@ -26,6 +27,8 @@ BEST, BEST_CHECKPOINT, FINAL = "best", "best-checkpoint", "final"
 SERVER_LOG = "vllm.log"
 HELD_OUT = "held_out.jsonl"
 SAMPLES = "samples.jsonl"  # of mode=grpo, and of an agent's evaluation
+COMPARISON = "comparison.json"
+ROW_FILES = {"generate": GENERATIONS, "score": "scores.jsonl"}  # by task
 STAGES, STAGES_VERSION = "stages.json", 1
 LOCK = ".lock"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError, OmegaConfBaseException)
@@ -214,14 +217,17 @@ def _root_of(stage: Path) -> Path:
 
 
 def _models_of_earlier_stages(config: Config, stage: Path) -> Iterator[tuple[str, Any, str]]:
-    """For each path that names an earlier stage's model: its key, its config section, and the path within the root."""
+    """For each path to an earlier stage's model or rows: its key, its config section, and the path within the root."""
     earlier = []
     with suppress(ValueError):  # the run is not a stage, or the root's list is damaged
         names = stage_names(_root_of(stage))
         earlier = names[: names.index(stage.resolve().name)]
     sections = {"model": config.model, "reward": config.reward, "reward.terms.model": config.reward.terms.get("model")}
+    sections |= {"data": config.data, "data.sources.local": config.data.sources.get("local")}
     for name, section in sections.items():
-        found = re.search(r"([^/]+)/(model|adapter|best|best/adapter)$", getattr(section, "path", None) or "")
+        found = re.search(
+            rf"([^/]+)/(model|adapter|best|best/adapter|{GENERATIONS})$", getattr(section, "path", None) or ""
+        )
         if found and found[1] in earlier:
             yield f"{name}.path", section, found[0]
 

@@ -175,6 +175,24 @@ class RoundSummary:
 
 
 @dataclass
+class Benchmark:
+    value: float
+    stderr: float | None = None
+    higher_is_better: bool | None = None
+
+
+@dataclass
+class Written:
+    """How far `task=generate` or `task=score` has come."""
+
+    rows: int = 0  # that were read
+    lines: int = 0
+    size: int = 0  # of those lines, in bytes
+    digest: str = ""  # of those bytes
+    totals: dict[str, float] = field(default_factory=dict)  # from which the means are computed
+
+
+@dataclass
 class Summary:
     format_version: int = FORMAT_VERSION
     status: str = "running"  # or finished, interrupted, failed
@@ -212,6 +230,11 @@ class Summary:
     eval_before: Metrics | None = None
     eval: Metrics | None = None
     eval_step: int | None = None
+    loss_stderr: float | None = None  # of the held-out loss on a fixed dataset
+    benchmarks_before: dict[str, Benchmark] | None = None  # by TASK/METRIC
+    benchmarks: dict[str, Benchmark] | None = None
+    drift: float | None = None  # the KL from the reference on general prompts, per token
+    written: Written | None = None
     best: Best | None = None
     continued: Continued | None = None
     accuracy_counts: dict[str, AccuracyCount] | None = None  # by the metric's name

@@ -14,7 +14,7 @@ from data.errors import UserError
 from data.storage import atomic_write, finite
 from pipeline.reporting.card import model_card
 from pipeline.runs.inputs import rebuild_model
-from pipeline.runs.metric_names import required_sign, unknown_metric
+from pipeline.runs.metric_names import builtin_metrics, required_sign, unknown_metric
 from pipeline.runs.metrics import prefixed
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
@@ -35,7 +35,10 @@ def require_evaluations(config: Config, held_out: int) -> None:
     keeps_best = config.train.keeps_best
     if keeps_best:
         selection_metric(config)
-    if not held_out and (keeps_best or (config.metric or "").startswith("eval/")):
+    is_benchmark = (
+        config.benchmarks and (config.metric or "").startswith("eval/") and config.metric not in builtin_metrics(config)
+    )
+    if not (held_out or is_benchmark) and (keeps_best or (config.metric or "").startswith("eval/")):
         needs = "train.keep_best and train.patience need" if keeps_best else f"metric={config.metric} needs"
         raise UserError(
             f"{needs} held-out examples, and there are none. "

@@ -54,7 +54,7 @@ def choose_for_model(run: Run) -> None:
     """Choose the keys that depend on the loss and the model."""
     config, tokenizer = run.config, None
     _choose(run, rules.for_loss(config.mode) if config.task != "inspect" else {})
-    samples = config.mode.is_online or bool(config.reward.terms or config.agent)
+    samples = config.samples
     config.data.sources = rules.sources(config)
     if config.task == "plan" or (samples and "sampling.max_new_tokens" in config.auto):
         try:
@@ -73,6 +73,12 @@ def choose_max_new_tokens(run: Run, tokenizer: Tokenizer) -> None:
     _choose(run, {"sampling.max_new_tokens": rules.max_new_tokens(run.config.data, tokenizer.chat_template)})
 
 
+def hold_nothing_out(config: Config) -> None:
+    """For a task that reads every row of `data.path`, and no other."""
+    config.data.max_eval_examples = 0
+    apply_choices(config, {"data.eval_fraction": Choice(0.0, "every row is used")})
+
+
 def choose_held_out(run: Run, view: str) -> None:
     if "data.eval_fraction" in run.config.auto:
         share = held_out_fraction(run.config.data, view)
@@ -84,7 +90,7 @@ def choose_held_out(run: Run, view: str) -> None:
 def shorten_to_fit(run: Run, vocabulary: Vocabulary, train: Corpus) -> bool:
     """Lower a `data.max_length` that the run chose, if the longest examples would otherwise not fit in memory."""
     config = run.config
-    if "data.max_length" not in (run.summary.chosen or {}) or not len(train):
+    if "data.max_length" not in (run.summary.chosen or {}) or not len(train) or config.task == "generate":
         return False
     longest, lengths = _longest(config, train), lengths_of(train.table)
     if not (shorter := [length for length in reversed(_shorter_lengths(config)) if length < longest]):
@@ -126,7 +132,7 @@ def _shorter_lengths(config: Config) -> list[int]:
 
 
 def _sampled_tokens(config: Config) -> int:
-    samples = config.mode.is_online or config.has_reward or "sampling.max_new_tokens" not in config.auto
+    samples = config.samples or "sampling.max_new_tokens" not in config.auto
     return config.sampling.max_new_tokens if samples else 0
 
 

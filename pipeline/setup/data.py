@@ -76,8 +76,9 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     run.summary.added_template = template if is_added else None
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
-    say(f"Data: {trained}{len(held_out):,} held-out examples from {', '.join(config.data.sources)}.")
-    if config.task == "train":
+    counts = f"{len(train):,} prompts" if config.task == "generate" else f"{trained}{len(held_out):,} held-out examples"
+    say(f"Data: {counts} from {', '.join(config.data.sources)}.")
+    if config.task in ("train", "eval"):
         run.summary.places = run.ranks.on_main(lambda: local_inputs(config))
     if config.task in ("train", "plan"):
         choose_for_steps(run, train)

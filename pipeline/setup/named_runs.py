@@ -18,7 +18,7 @@ def resolve_run_paths(config: Config) -> Config:
     A task that uses a run's model also takes the options that the run gave its template.
     """
     config = deepcopy(config)
-    model, scores, uses = config.model, config.mode.trains_reward_model, config.task in ("chat", "eval")
+    model, scores, uses = config.model, config.mode.trains_reward_model, config.task in ("chat", "eval", "generate")
     if config.task == "eval" and "mode" not in config.overridden and is_run(folder := user_path(model.path)):
         scores |= read_summary(RunRef.named(folder, "model.path").folder).is_reward_model  # it takes the run's mode
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)

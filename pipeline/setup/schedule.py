@@ -70,7 +70,7 @@ def total_steps(config: Config, examples: int) -> int:
     train, rounds = config.train, 1
     if config.mode.has_rounds:
         rounds, examples = config.mode.rounds, round_examples(config, examples)
-    return rounds * (train.max_steps or train.epochs * max(1, steps_per_epoch(config, examples)))
+    return rounds * train.steps(max(1, steps_per_epoch(config, examples)))
 
 
 @dataclass
@@ -95,7 +95,7 @@ class Schedule:
     @property
     def steps(self) -> int:
         train = self.config.train
-        return train.max_steps or train.epochs * math.ceil((len(self.table) - self.left_over) / train.batch_size)
+        return train.steps(math.ceil((len(self.table) - self.left_over) / train.batch_size))
 
     def loader(self) -> GlobalLoader:
         """A loader of steps for a world of one rank, so that every rank gets the same global batch."""

@@ -1,6 +1,7 @@
 """`task=eval`: a policy measured against its reference on held-out data."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 from conf.conditions import SAMPLING, SCORING
@@ -9,13 +10,14 @@ from data.corpus.prompt_only import has_only_prompts
 from data.errors import UserError
 from pipeline.config.rules import Choice
 from pipeline.config.usage import refuse_keys_that_need
+from pipeline.evaluation.benchmarks import BenchmarkEvaluator
 from pipeline.evaluation.divergence import evaluators_with_teacher
 from pipeline.evaluation.evaluator import Evaluator, completions_file
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.prompt_style import choose_style
 from pipeline.evaluation.sampled import SampleEvaluator, choose_prompts, evaluators_with_reward
-from pipeline.evaluation.settings import with_run_settings
+from pipeline.evaluation.settings import names_no_data, with_run_settings
 from pipeline.process.console import say
 from pipeline.reporting.diagnoses import truncated_share
 from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
@@ -27,7 +29,7 @@ from pipeline.runs.state import TrainState
 from pipeline.runs.summary import Metrics
 from pipeline.setup.auto_settings import apply_choices, choose_max_new_tokens
 from pipeline.setup.data import prepare_data, prompt_spec
-from pipeline.setup.models import load_models
+from pipeline.setup.models import Models, Reference, load_model, load_models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import weigh_classes
 from trainers.losses.objectives import Objective, make_objective
@@ -42,6 +44,8 @@ def inherit_run_settings(run: Run) -> None:
     """Measure a run's model as the run did. Of any other data, all rows are measured by default."""
     config = run.config
     trained = run_that_saved(config.model.path)
+    if config.benchmarks and names_no_data(config):  # then the benchmarks are all that is measured
+        trained = None
     if trained and run.last_attempt.status != "finished":  # a finished evaluation has stored the inherited settings
         run.config = config = with_run_settings(trained, config)
         run.summary.mode = config.mode.name
@@ -52,8 +56,13 @@ def inherit_run_settings(run: Run) -> None:
 
 
 def evaluate(run: Run) -> None:
-    config = run.config
-    objective = None
+    config, objective = run.config, None
+    benchmarks = [BenchmarkEvaluator(run)] if config.benchmarks else []
+    if benchmarks and names_no_data(config) and not config.has_reward:
+        run.start()
+        policy, _ = load_model(run, load_vocabulary(config), policy_files(config))
+        _measure(run, benchmarks, Models(policy, Reference(run, policy)))
+        return
     if config.reward.terms or config.agent or config.mode.has_teacher:
         data, rollouts, grader = prepare_rollouts(run)
         grader.pin()
@@ -77,11 +86,7 @@ def evaluate(run: Run) -> None:
         for evaluator in evaluators:
             evaluator.use_reference(reference, fingerprint)
 
-    models, metrics = load_models(run, data.vocabulary, use_reference), Metrics()
-    for evaluator in evaluators:
-        metrics = evaluator.measure(models, TrainState(), metrics)
-    run.log(0, prefixed("eval", metrics))
-    run.summary.steps, run.summary.eval = 0, metrics
+    metrics = _measure(run, [*evaluators, *benchmarks], load_models(run, data.vocabulary, use_reference))
     if sampled and not sampled.grader:
         say(f"The completions of {len(sampled.prompts):,} prompts are in {run.folder / completions_file(TrainState())}")
         if (truncated := truncated_share(metrics)) > 0.5:
@@ -89,6 +94,15 @@ def evaluate(run: Run) -> None:
                 f"{truncated:.0%} of the policy's completions are truncated at "
                 f"sampling.max_new_tokens={config.sampling.max_new_tokens}. Raise it, in another run_dir."
             )
+
+
+def _measure(run: Run, evaluators: Sequence[Evaluator], models: Models) -> Metrics:
+    metrics = Metrics()
+    for evaluator in evaluators:
+        metrics = evaluator.measure(models, TrainState(), metrics)
+    run.log(0, prefixed("eval", metrics))
+    run.summary.steps, run.summary.eval = 0, metrics
+    return metrics
 
 
 def _on_completions(run: Run, objective: Objective) -> tuple[RunData, list[Evaluator]]:

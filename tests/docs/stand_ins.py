@@ -10,7 +10,8 @@ from tests.support import ROOT, pair_rows
 from trainers.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 PRESETS = [yaml.safe_load(path.read_text())["path"] for path in (ROOT / "conf" / "model").glob("*.yaml")]
-MODELS = {*(name for name in PRESETS if name.count("/") == 1), "Qwen/Qwen3-0.6B"}
+SMOLLM2 = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"]
+MODELS = {*(name for name in PRESETS if name.count("/") == 1), "Qwen/Qwen3-0.6B", *SMOLLM2}
 CLASSIFIERS = {"distilbert/distilbert-base-uncased-finetuned-sst-2-english": {0: "NEGATIVE", 1: "POSITIVE"}}
 
 PAIRS = pair_rows(40)
@@ -29,6 +30,10 @@ FILES = {
     "instructions.jsonl": [{"instruction": prompt, "chosen": good, "rejected": bad} for prompt, good, bad in TRIPLES],
     "may.jsonl": [{"input": row["prompt"], "output": row["completion"], "label": row["label"]} for row in VOTES[:20]],
     "june.csv": [{"input": row["prompt"], "output": row["completion"], "label": row["label"]} for row in VOTES[20:]],
+    "my_task.yaml": yaml.safe_dump(
+        {"task": "mine", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "test.jsonl"}}}
+        | {"test_split": "test", "output_type": "loglikelihood", "doc_to_text": "prompt", "doc_to_target": "chosen"}
+    ),
     "pairs.csv": PAIRS,
     "pairs.jsonl": PAIRS,
     "prompts.jsonl": [{"prompt": row["prompt"]} for row in PAIRS[:4]],

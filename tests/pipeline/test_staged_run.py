@@ -13,8 +13,8 @@ import train
 from data.errors import UserError
 from pipeline import job, sweeps
 from pipeline.process.launch import Interrupted
-from pipeline.reporting.results import sweep_table
-from pipeline.runs.folders import job_path, lock_folder
+from pipeline.reporting.comparison import sweep_table
+from pipeline.runs.folders import lock_folder
 from pipeline.runs.stored import StoredRun, read_config, read_finished_run, read_sweep, stage_folders
 from tests.harness.configs import compose_afresh
 from tests.staged import perform_quickly
@@ -193,14 +193,6 @@ def test_a_damaged_list_of_stages_is_refused(text, said, tmp_path):
     (tmp_path / "stages.json").write_text(text)
     with pytest.raises(UserError, match=said):
         stage_folders(tmp_path)
-
-
-def test_a_long_job_name_begins_with_the_swept_and_is_found_again(tmp_path):
-    overrides = [*(f"key{at}=1" for at in range(30)), "stage.sft.train.lr=0.1"]
-    folder = job_path(tmp_path, overrides, overrides[-1:])
-    assert folder.name.startswith("stage.sft.train.lr=0.1,")
-    folder.mkdir()
-    assert job_path(tmp_path, overrides, []) == folder
 
 
 @pytest.mark.slow

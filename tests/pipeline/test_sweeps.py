@@ -4,8 +4,9 @@ import pytest
 import yaml
 
 from data.errors import UserError
-from pipeline.reporting.results import result_metric, sweep_table
-from pipeline.runs.folders import job_name, new_folder
+from pipeline.reporting.comparison import sweep_table
+from pipeline.reporting.results import result_metric
+from pipeline.runs.folders import job_path, new_folder
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Best, Summary
 from tests.support import Result, configure, launch
@@ -74,15 +75,15 @@ def test_optuna_goes_the_way_of_a_metric_that_compares_its_jobs(given, name, pic
     values = [job.summary["eval"][name] for job in found]
     assert len(found) == 2 and f"will {pick.__name__}imize eval/{name}." in done.stdout
     assert yaml.safe_load((tmp_path / "sweep" / "optimization_results.yaml").read_text())["best_value"] == pick(values)
-    assert len(set(values)) == 1 or found[values.index(pick(values))].folder.name in done.stdout.split("best job")[1]
     assert not any((job.folder / "final").exists() for job in found)
 
 
-def swept(key, *losses_and_accuracies, more=()):
+def swept(key, *losses_and_accuracies, more=(), stderr=0.01):
     """Finished jobs that differ in one key."""
     runs = []
     for at, (loss, accuracy) in enumerate(losses_and_accuracies, 1):
         line = {"step": 1, "eval/loss": loss, "eval/rewards/accuracies": accuracy}
+        line |= {f"{name}_stderr": stderr for name in line if name != "step" and stderr}
         runs.append(StoredRun(Path(f"job-{at}"), configure(f"{key}={at}", *more), Summary(status="finished"), [line]))
     return runs
 
@@ -101,6 +102,14 @@ def test_the_best_job_is_marked_by_a_metric_that_the_swept_key_does_not_scale(ke
     assert f"job-{winner + 1}" in sweep_table("", runs).note
 
 
+@pytest.mark.parametrize(("stderr", "is_clear"), [(0.036, True), (0.037, False), (None, False)])
+def test_the_best_is_marked_only_if_it_leads_by_more_than_chance(stderr, is_clear):
+    """A gap of 0.1 is 1.96 standard errors of the difference where each run's is 0.0361."""
+    runs = swept("train.lr", (0.2, 0.5), (0.3, 0.5), (0.9, 0.5), stderr=stderr)
+    assert marks(runs) == [is_clear, False, False]
+    assert ("not clearly the best" in sweep_table("", runs).note) != is_clear
+
+
 def test_a_job_counts_by_the_weights_that_it_kept_and_only_if_it_finished():
     runs = swept("mode.beta", (0.2, 0.6), (0.5, 0.7), (0.7, 0.9))
     runs[0].summary.best = Best(0, "eval/loss", 0.1, {"loss": 0.1, "rewards/accuracies": 0.8})
@@ -116,9 +125,22 @@ def test_an_unknown_metric_lists_the_known_ones(run):
         result_metric(StoredRun.read(run().folder), "eval/los")
 
 
-def test_folder_names_are_safe_distinct_and_repeatable():
+def test_folder_names_are_safe_and_distinct(tmp_path):
     assert new_folder("dpo") != new_folder("dpo")
-    assert job_name(["mode.beta=0.1", "data=hh"]) == "data=hh,mode.beta=0.1"
-    names = {job_name([f"data.path={path}"]) for path in ("../a/b", "../a_b", "x" * 500, "x" * 501)}
-    assert len(names) == 4
-    assert all("/" not in name and len(name) < 130 for name in names)
+    given = [[f"data.path={path}"] for path in ("../a/b", "../a_b", "x" * 500, "x" * 501)]
+    folders = {job_path(tmp_path, overrides, overrides) for overrides in given}
+    assert len(folders) == 4
+    assert all(folder.parent == tmp_path and len(folder.name) < 130 for folder in folders)
+
+
+def test_a_job_is_named_by_its_swept_keys_and_found_again_by_all(tmp_path):
+    folder = job_path(tmp_path, ["train.lr=1", "mode.beta=0.1", "data=hh"], ["train.lr=1", "mode.beta=0.1"])
+    assert folder.name == "mode.beta=0.1,train.lr=1"
+    assert job_path(tmp_path, ["data=hh", "mode.beta=0.1", "train.lr=1"], ["mode.beta=0.1"]) == folder
+    other = job_path(tmp_path, ["train.lr=1", "mode.beta=0.1", "data=shp"], ["train.lr=1", "mode.beta=0.1"])
+    assert other != folder and other.name.startswith(folder.name)
+
+
+def test_a_job_that_an_earlier_release_named_by_all_its_overrides_is_found(tmp_path):
+    (stored := tmp_path / "data=hh,mode.beta=0.1").mkdir()
+    assert job_path(tmp_path, ["mode.beta=0.1", "data=hh"], ["mode.beta=0.1"]) == stored

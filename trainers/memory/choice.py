@@ -54,6 +54,8 @@ def captures(workload: Workload, setting: MemorySetting) -> bool:
     capturable = _seems_capturable(workload) if workload.capturable is None else workload.capturable
     if not capturable or workload.sharded or setting.checkpointing.blocks or mode.router_weight:
         return False
+    if workload.config.model.lora.dropout:  # a graph would not draw the masks that a resumed run draws
+        return False
     # DDP reduces gradients during the backward pass, and graphs after it. That pays only if the host is the limit.
     if workload.device.ranks > 1 and sum(workload.model.trained) * workload.step_load(setting).tokens > _HOST_BOUND:
         return False

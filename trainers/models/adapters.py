@@ -21,13 +21,14 @@ from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.quantized_experts import dequantize_in_calls, stacks_of, with_placeholders
 from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
-from trainers.models.targets import choose_targets
+from trainers.models.targets import choose_targets, whole_layers
 from trainers.models.token_rows import layers_with_rows, rows_for_peft, set_rows, take_stored_rows, train_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _WEIGHTS = "adapter_model.safetensors"
+_END_LAYER = re.compile(r"(embed\w*|\w*embeddings?|wte|lm_head|output)$")
 _BASE = "base_quantization.json"
 _WITHOUT_EXPERTS, _WITH_EXPERTS = 1, 2  # its format versions, by whether the base has quantized stacks of experts
 REWARD_CONFIG = "reward_config.json"  # the config changes that turn the base into the adapter's reward model
@@ -41,16 +42,26 @@ def unwrap_peft(model: PreTrainedModel) -> PreTrainedModel:
 def add_adapter(model: PreTrainedModel, lora: Lora, *, targets_by_peft: bool = False) -> PreTrainedModel:
     import peft
 
+    ends = plain_embeddings(model)  # these are trained in place, so that they stay tied and the head stays plain
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         target_modules=lora.targets or "all-linear",
         task_type="SEQ_CLS" if is_reward_model(model) else "CAUSAL_LM",
+        lora_dropout=lora.dropout,
+        use_rslora=lora.rslora,
+        use_dora=lora.dora,
+        modules_to_save=[name_of(layer, model) for layer in whole_layers(model, lora) if layer not in ends] or None,
     )
     if targets_by_peft:
         return _wrapped(model, settings)
     modules, settings.target_parameters = _for_peft(model, lora)
     settings.target_modules = set(modules)
+    if settings.target_parameters and (lora.dropout or lora.dora):
+        raise UserError(
+            "peft adapts stacked experts with neither model.lora.dropout nor model.lora.dora. Leave those out, or "
+            "adapt only plain layers, as in 'model.lora.targets=[q_proj,k_proj,v_proj,o_proj]'."
+        )
     adapted = _wrapped(model, settings)
     adapted.peft_config["default"].target_modules = modules  # peft shortens them, and misreads that on loading
     return adapted
@@ -58,7 +69,10 @@ def add_adapter(model: PreTrainedModel, lora: Lora, *, targets_by_peft: bool = F
 
 def _for_peft(model: PreTrainedModel, lora: Lora) -> tuple[set[str], list[str] | None]:
     """The layers and the parameters to adapt. Layers are given by their last name if that is unambiguous."""
-    targets = choose_targets(model, lora.targets)
+    whole = tuple(f"{name_of(layer, model)}." for layer in whole_layers(model, lora))
+    targets = [target for target in choose_targets(model, lora.targets) if not f"{target.name}.".startswith(whole)]
+    if not targets:
+        raise UserError("model.lora.modules_to_save leaves no layer to adapt. Name fewer, or train without LoRA.")
     modules = {target.name for target in targets if not target.parameter}
     leaves = {name.rpartition(".")[2] for name in modules}
     named_so = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in leaves}
@@ -92,6 +106,19 @@ def load_adapter(
             f"{folder} is an adapter of rank {rank}, whose rank, alpha and targets cannot "
             "change. Set model.lora.rank to that, or start new adapters from its merged model (see task=export)."
         )
+    for name in (
+        name for name in ("rslora", "dora") if getattr(lora, name) and not getattr(settings, f"use_{name}", False)
+    ):
+        raise UserError(
+            f"{folder} is an adapter without {name}. Leave model.lora.{name} out, or name its merged model."
+        )
+    wrapped = tuple(f".{name}" for name in getattr(settings, "modules_to_save", None) or ())
+    for layer in (layer for layer in whole_layers(model, lora) if layer not in plain_embeddings(model)):
+        if not f".{name_of(layer, model)}".endswith(wrapped):
+            raise UserError(
+                f"{folder} has no whole {name_of(layer, model)}. Leave it out of model.lora.modules_to_save."
+            )
+    settings.lora_dropout = lora.dropout
     if (settings.task_type == "SEQ_CLS") != is_reward_model(model) and lora.rank:
         raise UserError(f"{folder} adapts a model with another head. Start from its merged model/.")
     _resize_embeddings(model, tensors, max((max(ids) + 1 for _, ids, _ in rows), default=0))
@@ -187,8 +214,10 @@ def _fit_to_whole_model(
 
 def holds_embeddings(folder: Path) -> bool:
     """Whether an adapter was saved with whole embeddings."""
+    saved = json.loads((folder / SETTINGS).read_text()).get("modules_to_save") or ()
+    others = ["lora_|score|trainable_tokens", *(rf"\.{re.escape(n)}\." for n in saved if not _END_LAYER.search(n))]
     with safe_open(folder / _WEIGHTS, "pt") as weights:
-        return any(not re.search("lora_|score|trainable_tokens", name) for name in weights.keys())  # noqa: SIM118
+        return any(not re.search("|".join(others), name) for name in weights.keys())  # noqa: SIM118
 
 
 def plain_embeddings(model: PreTrainedModel) -> list[nn.Module]:

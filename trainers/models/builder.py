@@ -18,6 +18,7 @@ from trainers.models.files import ModelFiles, policy_files, teacher_files, train
 from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party, published_kind
 from trainers.models.quantized_linear import is_quantized, make_plain
 from trainers.models.structure import has_experts, is_multimodal, is_reward_model, language_model, width_of
+from trainers.models.targets import whole_layers
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_markers
 
@@ -171,6 +172,8 @@ class ModelBuilder:
                 "Save the model together with its own tokenizer."
             )
         markers, whole_tables = self._untrained_markers(model), False
+        ends = adapters.plain_embeddings(model)
+        named_ends = [layer for layer in whole_layers(model, lora) if layer in ends] if lora.rank else []
         if base != files:
             folder = user_path(files.path)
             add_embeddings(model, known, self.vocabulary.size, (self.vocabulary.eos, first.eos_token_id or 0))
@@ -193,6 +196,7 @@ class ModelBuilder:
         if lora.rank:
             new_tokens = list(range(self.vocabulary.size, len(tokenizer)))
             whole_tables |= bool(new_tokens) and not (lora.stop_tokens and _can_train_rows(adapters.unwrap_peft(model)))
+            whole_tables |= bool(named_ends)
             if whole_tables:
                 adapters.train_embeddings(model)
             else:

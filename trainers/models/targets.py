@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from conf.schema import Lora
 from data.errors import UserError
 from trainers.models.quantized_experts import stacks_of
 from trainers.models.quantized_linear import QuantizedLinear
@@ -92,6 +93,22 @@ def choose_targets(model: PreTrainedModel, given: list[str] | None) -> list[Targ
             raise UserError(f"model.lora.targets: the model has no layer {name}. Choose from {leaves}.")
         log.warning(f"model.lora.targets: the model has nothing like {name}. The other targets are adapted.")
     return chosen
+
+
+def whole_layers(model: PreTrainedModel, lora: Lora) -> list[nn.Module]:
+    """The layers that `model.lora.modules_to_save` names, by the ends of their names."""
+    if not lora.modules_to_save:
+        return []
+    text = {*language_model(model).modules(), model.get_output_embeddings()}
+    layers = {
+        f".{name}": layer
+        for name, layer in model.named_modules()
+        if layer in text and any(True for _ in layer.parameters())
+    }
+    for name in (name for name in lora.modules_to_save if not any(own.endswith(f".{name}") for own in layers)):
+        leaves = sorted({leaf for own in layers if not (leaf := own.rpartition(".")[2]).isdigit()})
+        raise UserError(f"model.lora.modules_to_save: the model has no layer {name}. Choose from {leaves}.")
+    return [layer for own, layer in layers.items() if own.endswith(tuple(f".{name}" for name in lora.modules_to_save))]
 
 
 def adapted_counts(model: PreTrainedModel) -> dict[str, int]:

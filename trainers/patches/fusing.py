@@ -122,15 +122,16 @@ def fused_linear(layer: Any, hidden: Tensor) -> Tensor:
     return fused.linear(hidden, layer.weight, layer.bias)
 
 
-def is_plain_lora(layer: Any) -> bool:
+def is_plain_lora(layer: Any, *, or_dora: bool = False) -> bool:
     """Whether this is peft's LoRA layer with a single adapter that is no variant, such as DoRA."""
     if not isinstance(getattr(layer, "base_layer", None), nn.Linear | Conv1D) or len(getattr(layer, "lora_B", ())) != 1:
         return False
-    return not layer.lora_variant and all(up.bias is None for up in layer.lora_B.values())
+    is_known = not layer.lora_variant or (or_dora and bool(layer.lora_magnitude_vector))
+    return is_known and all(up.bias is None for up in layer.lora_B.values())
 
 
 def fused_adapter(layer: Any, hidden: Tensor) -> Tensor:
-    if layer.merged or layer.disable_adapters:
+    if layer.merged or layer.disable_adapters or any(each.training for each in layer.lora_dropout.values()):
         return type(layer).forward(layer, hidden)
     ((name, up),) = layer.lora_B.items()
     return fused.adapted(hidden, layer.base_layer, layer.lora_A[name].weight, up.weight, layer.scaling[name])

@@ -34,7 +34,7 @@ def sampling_weights(scorer: Scorer) -> Iterator[None]:
         layers.append(head)
     with ExitStack() as patches:
         for layer in layers:
-            if prepacks or is_plain_lora(layer):
+            if prepacks or is_plain_lora(layer, or_dora=True):
                 multiply = _product(layer, scorer.precision, rng, prepacks)
                 forward = partial(_forward, multiply, scorer.precision, layer.forward)
                 patches.callback(set_attribute(layer, "forward", forward))
@@ -42,9 +42,11 @@ def sampling_weights(scorer: Scorer) -> Iterator[None]:
 
 
 def _linear_layers(part: Any) -> Iterator[nn.Module]:
-    """The plain linear layers, alone or under plain LoRA. Quantized layers and other adapters run as they are."""
+    """The plain linear layers, alone or under LoRA or DoRA. Quantized layers and other adapters run as they are."""
     if type(getattr(part, "base_layer", part)) in (nn.Linear, Conv1D):
-        if not hasattr(part, "base_layer") or (is_plain_lora(part) and not (part.merged or part.disable_adapters)):
+        if not hasattr(part, "base_layer") or (
+            is_plain_lora(part, or_dora=True) and not (part.merged or part.disable_adapters)
+        ):
             yield part
     elif not hasattr(part, "base_layer"):
         for child in part.children():
@@ -59,6 +61,8 @@ def _product(layer: Any, dtype: torch.dtype, rng: np.random.Generator, prepacks:
         ((name, up),) = layer.lora_B.items()
         down = layer.lora_A[name].weight
         weight = merged = torch.addmm(weight.float(), up.weight.float(), down.float(), alpha=layer.scaling[name])
+        if layer.lora_variant:
+            merged *= (layer.lora_magnitude_vector[name].weight.float() / merged.norm(dim=1))[:, None]
         if dtype == torch.bfloat16:  # rounding to nearest would drop every small change to a bf16 base
             stochastic_round_into(weight := merged.new_empty(merged.shape, dtype=dtype), merged.contiguous(), rng)
     weight, bias = weight.to(dtype).contiguous(), None if bias is None else bias.to(dtype)

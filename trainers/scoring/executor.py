@@ -226,7 +226,7 @@ class Executor:
             self.ranks.accelerator.backward(part * self.ranks.size)
             return policy.detach()
 
-        with self._same_weights(), self._reserving(len(micro_batches)):
+        with self._same_weights(), self._reserving(len(micro_batches)), self.scorer.dropping():
             for micro in micro_batches:
                 with self._reducing(micro is micro_batches[-1]):
                     scores[..., micro.places] = train_on(micro)

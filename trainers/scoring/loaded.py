@@ -79,6 +79,8 @@ class LoadedModel:
                 f"train.optimizer=adamw_bf16 rounds the fp32 weights of {files.path}, which loses any small change "
                 "that they have learned. train.optimizer=adamw_8bit keeps them."
             )
+        if trains and lora.dropout:
+            self.scorer.dropouts = [layer for name, layer in self.scorer.named_modules() if ".lora_dropout." in name]
         self._install("kernels")
         self.executor = fitted_executor(self.scorer, config, ranks, trains=trains)
 

@@ -29,7 +29,7 @@ class Scorer(nn.Module):
     """Scores each response of a batch: by its trained tokens' log-probability, or by a reward model's head at its end.
 
     This is the root that DDP and FSDP wrap, head included. The model stays in eval mode, which turns
-    every kind of dropout off.
+    every kind of dropout off, except that of `dropping`.
     """
 
     def __init__(self, model: PreTrainedModel, precision: torch.dtype = torch.float32) -> None:
@@ -48,6 +48,7 @@ class Scorer(nn.Module):
         self.captures: bool | None = None  # the same for CUDA graphs of training passes
         self.captures_decoding: bool | None = None
         self.decoding_graphs: GraphPool | None = None
+        self.dropouts: list[nn.Module] = []  # those of `model.lora.dropout`
         self._own_attention = model.config._attn_implementation
         self._body = name_of(body(model), model)
         if precision != torch.float32 and not is_reward_model(model):
@@ -80,6 +81,17 @@ class Scorer(nn.Module):
             yield self.model
         finally:
             self.set_packed(packed)
+
+    @contextmanager
+    def dropping(self) -> Iterator[None]:
+        """A context for training passes, in which the adapters' dropout is on."""
+        try:
+            for layer in self.dropouts:
+                layer.train()
+            yield
+        finally:
+            for layer in self.dropouts:
+                layer.eval()
 
     @property
     def body(self) -> PreTrainedModel:

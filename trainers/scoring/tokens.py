@@ -1,6 +1,6 @@
 """Per-token scores for groups of completions, at the temperature at which they were sampled."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +11,9 @@ from data.batching.batches import Batch, batch_tokens
 from data.examples import Example, Response
 from trainers.kernels.head import OtherHead, token_log_probs_entropy_kl
 from trainers.scoring.executor import Executor, Shard
-from trainers.scoring.scorer import Scorer
+from trainers.scoring.scorer import Reading, Scorer
+
+_WHOLE_ROWS = 128  # of logits at once
 
 
 def token_shard(
@@ -33,6 +35,29 @@ def completion_log_probs(executor: Executor, groups: Sequence[Example], temperat
         return executor.forward(token_shard(executor, groups, temperature, training=False))[0].cpu()
 
     return executor.within_memory(score)
+
+
+def read_tokens(
+    executor: Executor, examples: Sequence[Example], rows: int, read_at: Callable[[Tensor], Reading]
+) -> Tensor:
+    """[rows, tokens] without gradient, on every rank's CPU. `read_at` makes the reading of some tokens' places."""
+
+    def read() -> Tensor:
+        shard = token_shard(executor, examples, 1.0, training=False)
+        micro_batches = [replace(m, read=read_at(m.places) if m.examples else None) for m in shard.micro_batches]
+        return executor.forward(Shard(micro_batches, (rows, shard.shape[1]))).cpu()
+
+    return executor.within_memory(read)
+
+
+def next_token_log_probs(scorer: Scorer, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
+    """Without gradient: a few of the scored tokens at a time, with [those, vocabulary] log-probabilities."""
+    if not scorer.logits:
+        yield slice(None), scorer.all_logits(batch).log_softmax(1)
+        return
+    states, head = predicting_states(scorer, batch), scorer.model.get_output_embeddings()
+    for part in (slice(first, first + _WHOLE_ROWS) for first in range(0, len(states), _WHOLE_ROWS)):
+        yield part, scorer.logits.of(head(states[part]).float()).log_softmax(1)
 
 
 def _divided(group: Example, budget: int, packed: bool) -> Iterator[Example]:

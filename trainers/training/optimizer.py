@@ -46,9 +46,10 @@ def learning_rate(config: Train, steps_done: int, total: int, inherited_steps: i
 
     Steps that are inherited from an earlier run count towards the warm-up, but not towards the decay.
     """
-    if inherited_steps + steps_done < config.warmup_steps:
-        return config.lr * (inherited_steps + steps_done) / config.warmup_steps
-    warmup_left = max(0, config.warmup_steps - inherited_steps)
+    warmup = config.warmup(total)
+    if inherited_steps + steps_done < warmup:
+        return config.lr * (inherited_steps + steps_done) / warmup
+    warmup_left = max(0, warmup - inherited_steps)
     progress = (steps_done - warmup_left) / max(1, total - warmup_left)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * factors[config.schedule]

@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pipeline.reporting.results import result_metric, sweep_table
+from pipeline.reporting.comparison import sweep_table
+from pipeline.reporting.results import result_metric
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Summary
 from pipeline.tasks.export import export

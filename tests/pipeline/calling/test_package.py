@@ -37,9 +37,10 @@ def test_the_public_names_and_signatures_stay():
         assert get_type_hints(function).keys() == {*parameters, "return"}
         return str(inspect.Signature([item.replace(annotation=item.empty) for item in parameters.values()]))
 
-    assert preftune.__all__ == ["Run", "StopTraining", "UserError", "evaluate", "inspect", "load", "train"]
+    calls = ["compare", "evaluate", "generate", "inspect", "load", "score", "train"]
+    assert preftune.__all__ == ["Comparison", "Run", "StopTraining", "UserError", *calls]
     shared = "*overrides, data=None, eval_data=None, reward=None, loss=None"
-    last = "tools=None, environment=None, agent=None, run_dir=None"
+    last = "tools=None, environment=None, agent=None, teacher=None, run_dir=None"
     for function in (preftune.train, preftune.inspect):
         assert signature(function) == f"({shared}, callbacks=None, {last})"
     assert signature(preftune.evaluate) == f"({shared}, {last})"
@@ -54,6 +55,7 @@ def test_the_public_names_and_signatures_stay():
         "best_path",
         "stages",
         "weights_path",
+        "rows_path",
     ]
     assert [item.name for item in fields(preftune.Run)] == names
 

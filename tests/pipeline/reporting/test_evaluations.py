@@ -10,9 +10,10 @@ from data.errors import UserError
 from docs import plot_rounds
 from pipeline.reporting.card import model_card
 from pipeline.reporting.charts import charts
+from pipeline.reporting.comparison import sweep_table
 from pipeline.reporting.diagnoses import diagnose
 from pipeline.reporting.report import write_report
-from pipeline.reporting.results import held_out_table, result_metric, sweep_table
+from pipeline.reporting.results import held_out_table, result_metric
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import FORMAT_VERSION
 from tests.support import configure, write_rows

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from data.errors import UserError
 from pipeline.reporting.charts import charts, downsample
+from pipeline.reporting.comparison import swept_settings
 from pipeline.reporting.report import report_page, write_report
-from pipeline.reporting.results import swept_settings
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import Summary
 from tests.support import configure, launch, pair_rows, plain_log_prob, run_in_process, snapshot, write_rows

@@ -107,6 +107,8 @@ def test_each_hub_model_is_taken_at_its_revision(cached):
     config = configure("task=eval", *models, "reward=model", "reward.path=me/base", "reward.revision=scorer")
     keys = ("model.path", "model.reference", "reward.terms.model.path")
     assert revisions(model_files(config)) == {key: commit * 40 for key, commit in zip(keys, "abc", strict=True)}
+    student = configure("mode=distill", "model.path=me/base", "teacher.path=me/base", "teacher.revision=old")
+    assert revisions(model_files(student))["teacher.path"] == "b" * 40
 
 
 @pytest.mark.parametrize("kind", ["CausalLM", "SequenceClassification"])
