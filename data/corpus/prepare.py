@@ -33,7 +33,7 @@ from data.storage import atomic_write, digest_of, file_digest, make_folder, writ
 from data.tokens.conversation import PromptStyle
 from data.tokens.drafts import TRANSCRIPT, Draft
 from data.tokens.encoder import Encoder
-from data.tokens.views import VIEWS, apply_view, supported_views
+from data.tokens.views import EMPTY, VIEWS, apply_view, supported_views
 
 log = logging.getLogger("preftune")
 
@@ -275,8 +275,9 @@ class _Preparation:
             try:
                 before = clipper.removed
                 drafted.append((row, count, self._draft(row, record), clipper.removed - before))
-            except Drop as reason:
-                stats.drop(reason, row.where, count)
+            except Drop as reason:  # a model may well sample nothing, so that is no fault of task=generate's file
+                is_sample = str(reason) == EMPTY and isinstance(row.values.get("finished"), bool)
+                stats.drop(Filtered("empty sample") if is_sample else reason, row.where, count)
         examples = iter(self.encoder.encode([draft for _, _, drafts, _ in drafted for draft in drafts]))
         rows = []
         for row, count, drafts, clipped in drafted:

@@ -11,7 +11,7 @@ from data.layouts.turns import is_trained
 from data.records import Content, Record, renumbered
 
 View = Callable[[Record, Counter[str], int], list[Record]]
-NOTHING_TRAINED = "no turn is marked to be trained"
+EMPTY, NOTHING_TRAINED = "empty reply", "no turn is marked to be trained"
 
 
 def _blank(content: Content) -> bool:
@@ -39,14 +39,14 @@ def _usable_pairs(record: Record, notes: Counter[str]) -> np.ndarray:
     filled = np.minimum(chosen, rejected) >= 0
     usable = pairs[filled & (chosen != rejected)]
     if not len(usable):
-        raise Drop("identical replies" if filled.any() else "empty reply")
+        raise Drop("identical replies" if filled.any() else EMPTY)
     notes["pairs left out of a list for an empty or repeated reply"] += len(pairs) - len(usable)
     return usable
 
 
 def _single(record: Record, at: int, label: bool | None = None) -> Record:
     if not record.completions or _blank(record.completions[at]):
-        raise Drop("empty reply")
+        raise Drop(EMPTY)
     return replace(record, completions=[record.completions[at]], pairs=[], scores=None, label=label, whole=False)
 
 
@@ -93,7 +93,7 @@ def targets(record: Record, notes: Counter[str], max_pairs: int) -> list[Record]
     if not trained:
         raise Filtered(NOTHING_TRAINED)
     if any(_blank([turns[at]]) for at in trained):
-        raise Drop("empty reply")
+        raise Drop(EMPTY)
     notes["turns left out after the last reply"] += len(turns) - trained[-1] - 1
     return [replace(record, prompt=turns[: trained[0]], completions=[turns[trained[0] : trained[-1] + 1]], label=None)]
 

@@ -75,8 +75,9 @@ def _lines(run: Run, group: Sequence[Episode], tokenizer: Tokenizer) -> list[Lin
     group = [episode for episode in group if episode.turns and not (episode.trace and episode.trace.failure)]
     ranked = sorted((e for e in group if e.reward is not None), key=lambda e: (e.score, e.finished), reverse=True)
     if keep == "pairs":
+        ranked = [e for e in ranked if e.text.strip()]  # a pair with an empty side cannot be trained on
         worse = [e for e in ranked if e.score < ranked[0].score and _prompt(e) == _prompt(ranked[0])]
-        if not (worse := [e for e in worse if e.text.strip() and completion(e) != completion(ranked[0])]):
+        if not (worse := [e for e in worse if completion(e) != completion(ranked[0])]):
             return []
         sides = {"chosen": ranked[0], "rejected": worse[-1]}
         own: Line = {side: completion(episode) for side, episode in sides.items()}

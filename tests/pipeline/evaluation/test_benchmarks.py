@@ -88,11 +88,11 @@ def test_training_is_unchanged_and_is_measured_before_and_after(run, model, file
 
     stored = StoredRun.read(result.folder)
     for after, said in (
-        (0.5, "worse on benchmarks: a/acc went from 0.8 to 0.5"),
+        (0.5, "worse on benchmarks: choice/acc went from 0.8 to 0.5"),
         (0.6, "No benchmark got clearly worse"),
     ):
-        stored.summary.benchmarks_before = {"a/acc": Benchmark(0.8, 0.1, True)}
-        stored.summary.benchmarks = {"a/acc": Benchmark(after, 0.1, True)}
+        stored.summary.benchmarks_before["choice/acc"] = Benchmark(0.8, 0.1, True)
+        stored.summary.benchmarks["choice/acc"] = Benchmark(after, 0.1, True)
         assert said in verdict(stored)
 
 

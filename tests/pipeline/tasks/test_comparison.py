@@ -66,10 +66,10 @@ def test_losses_on_different_rows_name_no_best(sft, tmp_path):
 @pytest.mark.slow
 def test_a_sweeps_root_stands_for_its_jobs_whose_folders_name_only_the_swept_keys(tmp_path):
     given = ("model=tiny", "train.max_steps=2", "data.max_eval_examples=8", "train.show_replies=0")
-    launch(tmp_path, "-m", *given, "run_dir=sweep", "train.lr=1e-3,1e-4")
-    assert {path.parent.name for path in tmp_path.glob("sweep/*/summary.json")} == {"train.lr=1e-3", "train.lr=1e-4"}
+    launch(tmp_path, "-m", *given, "run_dir=sweep", "train.lr=0.01,0.001")
+    assert {path.parent.name for path in tmp_path.glob("sweep/*/summary.json")} == {"train.lr=0.01", "train.lr=0.001"}
     shown = launch(tmp_path, "task=compare", "runs=[sweep]").stdout
-    assert shown.index("train.lr=1e-4") < shown.index("train.lr=1e-3") and "train.max_steps" not in shown
+    assert shown.index("train.lr=0.001") < shown.index("train.lr=0.01") and "train.max_steps" not in shown
     assert len(list(tmp_path.glob("outputs/*/report.html"))) == 1
 
 

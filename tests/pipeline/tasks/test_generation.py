@@ -66,7 +66,8 @@ def test_the_best_and_the_pairs_are_chosen_among_the_same_samples(generate):
     rewards = [line["reward"] for line in lines]
     assert len(lines) == 21 and rewards == letters(None, [text(line["completion"]) for line in lines])
     groups = [lines[at : at + 3] for at in range(0, 21, 3)]
-    tops, bottoms = ([pick(line["reward"] for line in group) for group in groups] for pick in (max, min))
+    tops = [max(line["reward"] for line in group) for group in groups]
+    bottoms = [min(line["reward"] for line in group if text(line["completion"])) for group in groups]
     assert [line["reward"] for line in best.lines(FILE)] == tops
     assert [letters(None, [text(line["chosen"]), text(line["rejected"])]) for line in pairs.lines(FILE)] == [
         [top, bottom] for top, bottom in zip(tops, bottoms, strict=True) if top > bottom
@@ -87,6 +88,13 @@ def test_what_is_written_trains_as_it_is_whatever_else_the_rows_held(generate, r
     ]
     whole, bare = (run(f"mode={mode}", rows=rows) for rows in (lines, plain))
     assert whole.summary["data"]["train"]["examples"] > 3 and whole.lines() == bare.lines()
+
+
+def test_empty_samples_do_not_stop_the_training(generate, run):
+    lines = generate("generate.samples=2").lines(FILE)
+    empty = sum(not text(line["completion"]).strip() for line in lines)
+    assert empty > 0.05 * len(lines)
+    assert run("mode=sft", rows=lines).summary["data"]["train"]["dropped"] == {"empty sample": empty}
 
 
 @pytest.fixture

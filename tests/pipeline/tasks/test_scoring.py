@@ -24,7 +24,7 @@ def scored(rows):
 
 
 def test_each_row_is_written_in_order_with_its_reward_even_if_it_repeats_or_has_no_completion(run):
-    empty = {"prompt": "Well?", "completion": None, "id": 9}
+    empty = {"prompt": "Well?", "id": 9}
     result = run(*SCORE, rows=[*ROWS, empty, ROWS[0]])
     assert result.lines(FILE) == [*scored(ROWS), empty | {"reward": None}, *scored(ROWS[:1])]
     assert "1 of 11 rows get a reward of null" in result.summary["warnings"][0]
