@@ -690,10 +690,13 @@ class Config:
         return self.mode.samples_each_step and self.learns_from_reward
 
     @property
+    def teaches_itself(self) -> bool:
+        return self.mode.has_teacher and not (self.teacher.path or self.teacher.url)
+
+    @property
     def keeps_reference(self) -> bool:
         """Whether every step needs the reference: for a KL term, or as the teacher."""
-        teaches = self.mode.has_teacher and not (self.teacher.path or self.teacher.url)
-        return self.mode.samples_each_step and (teaches or self.mode.beta > 0)
+        return self.mode.samples_each_step and (self.teaches_itself or self.mode.beta > 0)
 
     @property
     def writes_samples(self) -> bool:

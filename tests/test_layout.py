@@ -82,7 +82,7 @@ def test_only_the_pipeline_knows_hydra():
     assert users == {"pipeline", "train"}
 
 
-@pytest.mark.parametrize(("argument", "said"), [("--help", "Presets"), ("train.epochs=0", "at least 1")])
+@pytest.mark.parametrize(("argument", "said"), [("--help", "Presets"), ("train.epochs=0", "above 0")])
 def test_help_and_a_mistake_in_the_config_do_not_import_torch(argument, said, tmp_path):
     command = [sys.executable, "-X", "importtime", ROOT / "train.py", argument]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

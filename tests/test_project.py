@@ -18,6 +18,7 @@ from tests.support import PIP, ROOT, Result, build_wheel, configure, environment
 
 PRESETS = sorted(f"{path.parent.name}={path.stem}" for path in (ROOT / "conf").glob("*/*.yaml"))
 NEEDS = {
+    "mode=distill": ["teacher.path=a/b"],
     "data=local": ["data.path=rows.jsonl"],
     "reward=model": ["reward.path=a/b"],
     "reward=function": ["reward.function=a:b"],

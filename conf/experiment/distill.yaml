@@ -3,9 +3,8 @@
 defaults:
   - override /mode: distill
   - override /data: demo
+  - override /model: smollm2_base  # it takes the teacher's chat template
 
-model:
-  path: HuggingFaceTB/SmolLM2-135M  # it has no chat template, and takes the teacher's
 teacher:
   path: HuggingFaceTB/SmolLM2-360M-Instruct  # with the same tokenizer
 sampling:

@@ -6,8 +6,9 @@ from conf.schema import Columns
 from data.layouts.detection import OPTIONS, known_columns
 from data.layouts.prompts import Cells
 from data.layouts.unread import prompt_parts
+from data.layouts.values import CARRIED
 from data.layouts.vote_columns import VoteColumns
-from data.layouts.votes import CARRIED, score_columns
+from data.layouts.votes import score_columns
 from data.reading.rows import column_name
 
 # A column `completion`, or a pair, takes precedence over these. A reward often needs one of them.

@@ -14,6 +14,7 @@ from data.reading.tables import parse_structure
 
 _BAD = "0 -1 false no 👎 down thumbsdown thumbdown downvote bad dislike disliked negative undesirable"
 LABELS = dict.fromkeys(GOOD_VOTES.split(), 1) | dict.fromkeys(_BAD.split(), 0)
+CARRIED = "original_"  # starts the name of a column that describes an earlier version of its row
 _NEVER_CALL = ("system", "user", "human")
 # Word separators, the colons of :thumbsup:, and an emoji's variation selector and skin tone.
 _NOISE = re.compile("[\\s_:\ufe0f\U0001f3fb-\U0001f3ff]|(?<=[a-z])-")

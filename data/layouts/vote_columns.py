@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from data.layouts.prompts import Cells
-from data.layouts.values import LABELS, as_structure, is_blank, vote_word
+from data.layouts.values import CARRIED, LABELS, as_structure, is_blank, vote_word
 
 _WHOSE = r"((user|human|customer|annotator|reviewer|response|reply|answer|overall|quality|is|was|this|it)_?)*"
 _AGAINST = re.compile(_WHOSE + r"(thumbs?_?down|downvoted?|disliked?)")
@@ -67,7 +67,7 @@ class VoteColumns:
         if path not in self._meanings:
             names, words = _names(path), self._words.get(path, set())
             kind = next(filter(None, (_kind(name, words) for name in names)), None)
-            kind = kind or (None if words.isdisjoint(_THUMB_WORDS) else Kind.REMARKS)
+            kind = kind or (None if words.isdisjoint(_THUMB_WORDS) or path.startswith(CARRIED) else Kind.REMARKS)
             self._meanings[path] = kind and (kind, any(map(_AGAINST.fullmatch, names)))
         return self._meanings[path]
 

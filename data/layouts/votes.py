@@ -9,11 +9,10 @@ from conf.schema import Votes
 from data.errors import BadValue, Filtered, UserError, excerpt
 from data.layouts.columns import ALIASES, column_override
 from data.layouts.prompts import Cells
-from data.layouts.values import LABELS, as_label, as_number, as_score, is_blank, vote_word
+from data.layouts.values import CARRIED, LABELS, as_label, as_number, as_score, is_blank, vote_word
 from data.layouts.vote_columns import Kind, Vote
 from data.reading.rows import column_name
 
-CARRIED = "original_"  # starts the name of a column that describes an earlier version of its row
 VOTE_COLUMNS = ("winner", "preference", "winner_model_a")
 _TIES = {"tie", "tie(bothbad)", "draw", "equal", "same", "=", "both", "bothbad", "bothgood", "neither", "none"}
 _SIDES = (("a", "left", "first"), ("b", "right", "second"))

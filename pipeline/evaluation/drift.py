@@ -11,7 +11,7 @@ from torch import Tensor
 
 from data.batching.batches import Batch
 from data.corpus.rendering import Rendering
-from data.errors import Drop
+from data.errors import Drop, UserError
 from data.examples import Example
 from data.records import Record
 from pipeline.evaluation.evaluator import Evaluator
@@ -53,7 +53,7 @@ def _general_examples(rendering: Rendering) -> list[Example]:
     encoder, examples = rendering.encoder(), []
     for line in files("data").joinpath("general/train.jsonl").read_text(encoding="utf-8").splitlines():
         row = json.loads(line)
-        with suppress(Drop):
+        with suppress(Drop, UserError):
             draft = encoder.drafter.draft_as_chat(Record(row["prompt"], [f" {row['completion']}"]), Counter())[0]
             examples.append(encoder.fit(draft, encoder.encode([draft])[0]))
     return examples

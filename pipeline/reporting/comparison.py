@@ -13,6 +13,9 @@ from pipeline.runs.stored import StoredRun
 
 BEST_MARK = "best"
 _PLACES = ("run_dir", "cache_dir")
+_OF_A_LOSS = {"mode.name", "mode.loss", "mode.beta", "mode.mix", "mode.sft_weight"}
+_OF_A_DIVERGENCE = {f"teacher.{name}" for name in ("path", "revision", "quantization", "url", "top_tokens", "context")}
+_OF_A_DIVERGENCE |= {"sampling.temperature", "mode.on_policy"}
 
 
 def keys_with_changed_models(runs: Sequence[StoredRun]) -> list[str]:
@@ -132,8 +135,10 @@ def _why_incomparable(runs: Sequence[StoredRun], name: str, swept: Collection[st
         terms = [{key: asdict(term) | {"url": None} for key, term in run.config.reward.terms.items()} for run in runs]
         if any(own != terms[0] for own in terms) and "stages" not in swept and not runs[0].config.stages:
             return "the runs have different rewards"
-    if "teacher" in name and not {"teacher.path", "teacher.context", "sampling.temperature"}.isdisjoint(swept):
-        return "the runs have different teachers or temperatures"
+    keys = _OF_A_DIVERGENCE | (_OF_A_LOSS if name == "eval/loss" else set())
+    is_divergence = "teacher" in name or (name == "eval/loss" and runs[0].config.mode.has_teacher)
+    if differing := sorted(set(swept) & (keys if is_divergence else keys - _OF_A_DIVERGENCE)):
+        return f"{differing[0]} changes what it measures"
     tokens = {tuple(value for key, value in run.summary.inputs.items() if key.endswith(".eval")) for run in runs}
     if len(tokens) > 1 and (name.endswith("/loss") or len(set(map(_held_out_rows, runs))) > 1):
         return "the runs were measured on different examples"

@@ -191,9 +191,8 @@ def mostly_truncated(run: StoredRun) -> Iterator[Diagnosis]:
             f"Try {_longer_completions(run)}.",
         )
     for name, key in _EPISODE_LIMITS.items():
-        if (
-            share := _recent(run, f"{'round' if run.rounds else 'train'}/episodes/{name}") or 0
-        ) > 0.5 and config.has_reward:
+        share = _recent(run, f"{'round' if run.rounds else 'train'}/episodes/{name}") or 0
+        if share > 0.5 and config.learns_from_reward:
             yield Diagnosis(
                 "Most episodes are cut short",
                 f"{share:.0%} of the recent episodes reach {key}, so the reward judges unfinished work.",

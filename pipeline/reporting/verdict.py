@@ -40,7 +40,7 @@ def _drift_verdict(run: StoredRun) -> str | None:
         return None
     best = run.summary.best
     subject = "its last step has" if best and best.step != run.summary.steps else "it has"
-    start = "its reference" if run.config.model.reference else "where it began"
+    start = "its reference" if run.config.model.reference or run.summary.continued else "where it began"
     advice = " That is a lot: 'benchmarks=[...]' shows what else changed." * (
         drift > _HIGH_DRIFT and not run.config.benchmarks
     )

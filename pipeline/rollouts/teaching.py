@@ -17,7 +17,7 @@ from pipeline.runs.run import Run
 from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import lengths_of
-from pipeline.setup.teacher import load_teacher
+from pipeline.setup.teacher import load_teacher, release_teacher
 from trainers.models.files import policy_files, teacher_files, usable_context
 from trainers.rewards.reasoning import completion_text
 from trainers.scoring.teacher import Teacher
@@ -41,6 +41,7 @@ class Teaching:
         return self._teacher
 
     def release(self) -> None:
+        release_teacher(self._teacher)
         self._teacher = None
 
     def prompt_of(self, row: Row) -> Prompt:

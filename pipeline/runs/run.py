@@ -175,7 +175,7 @@ class Run:
             self.summary = state.summary.updated_by(self.summary)
             for key in self._edited_since(state.summary):
                 self.warn(f"The code of {key} changed after step {state.step}, so the result mixes its two versions.")
-            self.require_metric("eval", state.summary.eval or {})
+            self.require_metric("eval", [*(state.summary.eval or ()), *(state.summary.benchmarks or ())])
         self.summary.code = inputs.code_digests(self.config) or None
         self.started = True
         self._write_records()

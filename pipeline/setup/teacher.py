@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from data.errors import UserError
-from data.tokens.chat import use_template
+from data.tokens.chat import install_template, use_template
 from data.tokens.endings import stop_token_ids
 from data.tokens.teacher_context import ContextFormat
 from data.tokens.tokenizer import Tokenizer
@@ -33,18 +33,27 @@ class _Kept:
 def follow_teacher(run: Run, vocabulary: Vocabulary) -> None:
     """Refuse a teacher with other tokens. The student learns to end as the teacher does, so it must stop there too."""
     config, tokenizer, stops = run.config, vocabulary.tokenizer, run.last_attempt.added_stops or []
+    if config.data.template:  # a teacher may have its markers
+        install_template(tokenizer, config.data.template)
+    needs_template = not (tokenizer.chat_template or config.data.chat is False)
     if files := teacher_files(config):
         theirs = files.tokenizer()
-        if not has_tokens_of(tokenizer, theirs):
-            raise other_tokenizer(f"teacher.path={files.path}")
-        stops = stop_token_ids(theirs, files.stop_ids())
-        if theirs.chat_template and not (tokenizer.chat_template or config.data.template or config.data.chat is False):
+        if theirs.chat_template and needs_template:
             use_template(tokenizer, _template_for(tokenizer, theirs))
             vocabulary.has_own_template = False
+        if not has_tokens_of(tokenizer, theirs):
+            raise other_tokenizer(f"teacher.path={files.path}")
+        if not vocabulary.has_own_template:
             say("The student has no chat template, so it takes the teacher's.")
-    elif run.teacher_server and not run.last_attempt.is_finished:
-        stops, served = run.teacher_server.connect(tokenizer), run.teacher_server.served
-        run.record_input("teacher.url", served.id, "The model at teacher.url")
+        stops = stop_token_ids(theirs, files.stop_ids())
+    elif (server := run.teacher_server) and not run.last_attempt.is_finished:
+        stops = server.connect(tokenizer)
+        run.record_input("teacher.url", server.served.id, "The model at teacher.url")
+        if server.has_template and needs_template:
+            raise UserError(
+                f"{server.served.id} reads its prompts through a chat template, and the student has none. Set "
+                "data.template to the teacher's chat_template.jinja, or data.chat=false to distil on plain text."
+            )
     added = [stop for stop in stops if stop is not None and stop not in (*vocabulary.stops, vocabulary.eos)]
     vocabulary.stops, run.summary.added_stops = (*vocabulary.stops, *added), added or None
 
@@ -66,6 +75,12 @@ def load_teacher(run: Run, models: Models, context: ContextFormat | None) -> Tea
     model: Reference = _Kept(load_model(run, vocabulary, files)[0]) if files else models.reference
     model.use(_require_plain_head)
     return ModelTeacher(model, config.sampling.temperature, len(vocabulary.tokenizer), context)
+
+
+def release_teacher(teacher: Teacher | None) -> None:
+    """Free the weights of a teacher that is a model of its own."""
+    if isinstance(teacher, ModelTeacher) and isinstance(teacher.model, _Kept):
+        teacher.model.use(LoadedModel.release)
 
 
 def _require_plain_head(model: LoadedModel) -> None:

@@ -86,7 +86,8 @@ def evaluate(run: Run) -> None:
         for evaluator in evaluators:
             evaluator.use_reference(reference, fingerprint)
 
-    metrics = _measure(run, [*evaluators, *benchmarks], load_models(run, data.vocabulary, use_reference))
+    models = load_models(run, data.vocabulary, use_reference, keep_reference=config.teaches_itself)
+    metrics = _measure(run, [*evaluators, *benchmarks], models)
     if sampled and not sampled.grader:
         say(f"The completions of {len(sampled.prompts):,} prompts are in {run.folder / completions_file(TrainState())}")
         if (truncated := truncated_share(metrics)) > 0.5:

@@ -9,7 +9,8 @@ from data.corpus.prepare import ExampleSpec
 from data.episodes import Episode, Prompt, in_groups
 from data.layouts.carried import carried
 from data.layouts.detection import OPTIONS
-from data.layouts.turns import turn
+from data.layouts.tools import uses_tools
+from data.layouts.turns import ASSISTANT, transcript, turn
 from data.records import Content
 from data.tokens.drafts import TEMPLATE
 from data.tokens.tokenizer import Tokenizer
@@ -81,21 +82,28 @@ def _lines(run: Run, group: Sequence[Episode], tokenizer: Tokenizer) -> list[Lin
             return []
         sides = {"chosen": ranked[0], "rejected": worse[-1]}
         own: Line = {side: completion(episode) for side, episode in sides.items()}
-        return [_line(ranked[0], own | {f"{side}_reward": episode.reward for side, episode in sides.items()})]
-    has_reward = run.config.has_reward
-    return [
-        _line(
-            e, {"completion": completion(e)} | ({"reward": e.reward} if has_reward else {}) | {"finished": e.finished}
-        )
-        for e in (ranked[:1] if keep == "best" else group)
-    ]
+        own |= {f"{side}_reward": episode.reward for side, episode in sides.items()}
+        return [_line(ranked[0], own | {"finished": ranked[0].finished}, tokenizer)]
+
+    def single(episode: Episode) -> Line:
+        reward = {"reward": episode.reward} if run.config.has_reward else {}
+        return _line(episode, {"completion": completion(episode), **reward, "finished": episode.finished}, tokenizer)
+
+    return list(map(single, ranked[:1] if keep == "best" else group))
 
 
-def _line(episode: Episode, own: Line) -> Line:
+def _line(episode: Episode, own: Line, tokenizer: Tokenizer) -> Line:
     record = episode.row.record
     context = {"tools": episode.trace.tools if episode.trace else record.tools, OPTIONS: record.options}
-    line = {"prompt": _prompt(episode)} | own | {name: value for name, value in context.items() if value}
+    prompt = transcript(record.turns) + ASSISTANT if _is_transcript(episode, tokenizer) else _prompt(episode)
+    line = {"prompt": prompt} | own | {name: value for name, value in context.items() if value}
     return as_json(line | carried(episode.row.columns, _OWN_COLUMNS))
+
+
+def _is_transcript(episode: Episode, tokenizer: Tokenizer) -> bool:
+    """Whether a model without a template read these turns as text. As messages, they would train through ChatML."""
+    record = episode.row.record
+    return not (tokenizer.chat_template or isinstance(record.prompt, str) or uses_tools(record))
 
 
 def _prompt(episode: Episode) -> Content:
@@ -108,6 +116,8 @@ def _completion(episode: Episode, tokenizer: Tokenizer) -> Content:
         turns = [at for at, message in enumerate(trace.completion) if message["role"] == "assistant"]
         return trace.completion[: max(turns, default=-1) + 1]
     text = reasoning_of(tokenizer).continuation(episode.prompt, episode.text)
+    if _is_transcript(episode, tokenizer):
+        return " " + text.removeprefix(" ")
     return text if isinstance(episode.prompt, str) else [turn("assistant", text)]
 
 

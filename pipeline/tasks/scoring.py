@@ -12,9 +12,12 @@ from data.corpus.prepare import row_reader, without_warnings
 from data.episodes import Episode, ModelInput, Prompt, Trace, Turn
 from data.errors import Drop, UserError
 from data.layouts.detection import COLUMN_HELP, known_columns
+from data.layouts.tools import calls_as_text
+from data.layouts.turns import reasoning_of
 from data.reading.rows import Row, UnreadableCell
 from data.reading.sources import DatasetSplit, open_source
-from data.records import Content, Record
+from data.records import Content, Record, Turns
+from data.tokens.reasoning import THINK
 from data.tokens.tokenizer import Tokenizer, tokenize
 from pipeline.process.console import activity
 from pipeline.rollouts.grader import Grader
@@ -101,11 +104,7 @@ def _episodes(item: _Scored, tokenizer: Tokenizer) -> list[Episode]:
     prompt, is_finished = item.prompt, item.row.values.get("finished") is not False
 
     def episode(completion: Content) -> Episode:
-        texts = (
-            [completion]
-            if isinstance(completion, str)
-            else [m["content"] for m in completion if m["role"] == "assistant"]
-        )
+        texts = [completion] if isinstance(completion, str) else _texts(completion)
         writable = [text.encode(errors="replace").decode() for text in texts or [""]]
         ids = flatten(tokenize(tokenizer, writable)) + [tokenizer.eos_token_id] * is_finished
         sampled = Turn(ModelInput([]), ids, finish_reason="stop" if is_finished else "length")
@@ -117,6 +116,12 @@ def _episodes(item: _Scored, tokenizer: Tokenizer) -> list[Episode]:
         )
 
     return list(map(episode, item.record.completions))
+
+
+def _texts(completion: Turns) -> list[str]:
+    """What the model wrote in each of its turns: its reasoning, its answer and its calls."""
+    turns = (message for message in calls_as_text(Record(completion)).turns if message["role"] == "assistant")
+    return [(THINK.around(reasoning_of(m)) if reasoning_of(m) else "") + m["content"] for m in turns]
 
 
 def _line(item: _Scored, episodes: list[Episode]) -> dict[str, Any]:

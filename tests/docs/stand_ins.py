@@ -10,8 +10,7 @@ from tests.support import ROOT, pair_rows
 from trainers.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 PRESETS = [yaml.safe_load(path.read_text())["path"] for path in (ROOT / "conf" / "model").glob("*.yaml")]
-SMOLLM2 = ["HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M-Instruct"]
-MODELS = {*(name for name in PRESETS if name.count("/") == 1), "Qwen/Qwen3-0.6B", *SMOLLM2}
+MODELS = {*(name for name in PRESETS if name.count("/") == 1), "Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-360M-Instruct"}
 CLASSIFIERS = {"distilbert/distilbert-base-uncased-finetuned-sst-2-english": {0: "NEGATIVE", 1: "POSITIVE"}}
 
 PAIRS = pair_rows(40)

@@ -148,7 +148,7 @@ def test_every_command_passes_the_config_checks(page, tmp_path, monkeypatch):
     [
         ("preftune train.rate=1", "no setting train.rate"),
         ("X='mode=sft mode.beta=1'; sbatch slurm.sbatch $X", "no effect"),
-        ('accelerate launch --machine_rank 1 "$(which preftune)" -m train.epochs=1,0', "at least 1"),
+        ('accelerate launch --machine_rank 1 "$(which preftune)" -m train.epochs=1,0', "above 0"),
         ("accelerate launch --multi_gpu train.py", "a wheel has no such script"),
         ("preftune 'stages=[sft,dpo]' +stage.sft.mode.beta=1", "no effect"),
         ("preftune seed=1,2", "needs -m"),

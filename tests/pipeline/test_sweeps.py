@@ -110,6 +110,12 @@ def test_the_best_is_marked_only_if_it_leads_by_more_than_chance(stderr, is_clea
     assert ("not clearly the best" in sweep_table("", runs).note) != is_clear
 
 
+@pytest.mark.parametrize("key", ["mode.beta", "mode.sft_weight"])
+def test_a_loss_names_no_best_among_runs_that_define_it_differently(key):
+    table = sweep_table("", swept(key, (0.2, 0.5), (0.9, 0.5), more=["metric=eval/loss"]))
+    assert "" not in table.header and f"{key} changes what it measures" in table.note
+
+
 def test_a_job_counts_by_the_weights_that_it_kept_and_only_if_it_finished():
     runs = swept("mode.beta", (0.2, 0.6), (0.5, 0.7), (0.7, 0.9))
     runs[0].summary.best = Best(0, "eval/loss", 0.1, {"loss": 0.1, "rewards/accuracies": 0.8})

@@ -41,6 +41,7 @@ class ServerTeacher:
         remedy = f"Start it as `vllm serve TEACHER --max-logprobs {self.count}`, and repeat the command."
         self._client = Client(str(config.teacher.url), config.sampling.patience, remedy)
         self.served, self._tokens = Served(id=""), 0  # the second counts the student's tokenizer
+        self.has_template = False
 
     def connect(self, tokenizer: Tokenizer) -> list[int]:
         """Refuse a server with another tokenizer. Returns the token that ends its chat turns, if it has one."""
@@ -52,6 +53,7 @@ class ServerTeacher:
             raise other_tokenizer(f"The model at teacher.url, {self.served.id},")
         exchange = [turn("user", "A"), turn("assistant", "B")]
         chat = self._ask(partial(client.tokenize, self.served.id, messages=exchange, add_generation_prompt=False))
+        self.has_template = bool(chat)
         ending = [token for token in chat[-3:] if token in tokenizer.added_tokens_decoder]
         return [token for token in ending if tokenizer.added_tokens_decoder[token].special][-1:]
 

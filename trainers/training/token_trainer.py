@@ -69,7 +69,7 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
     ) -> None:
         super().__init__(executor, config.train)
         self.loss, self.reference, self.mode, self.sampling = loss, reference, config.mode, config.sampling
-        self.teacher, self._is_served = teacher, config.weighs_samples and self.sampling.engine != "builtin"
+        self.teacher, self._weighs_samples = teacher, config.weighs_samples
         if self.mode.kl == "exact":
             reference.use(lambda model: require_exact_kl(executor.scorer, model.scorer))
             self.teacher = ModelTeacher(reference, self.sampling.temperature)
@@ -90,7 +90,8 @@ class TokenTrainer(Trainer[EpisodeBatch, PreparedBatch, QueuedBatch]):
         if loss.needs_reference_scores:
             self._score_reference(step, indices)
         owner = torch.tensor(indices, dtype=torch.long).repeat_interleave(lengths[forwarded])  # each token's episode
-        sampler = [value for at in indices for value in episodes[at].logprobs] if self._is_served else None
+        is_served = self._weighs_samples and self.sampling.engine != "builtin"
+        sampler = [value for at in indices for value in episodes[at].logprobs] if is_served else None
         log_probs = (None if values is None else torch.tensor(values) for values in (step.old, step.reference, sampler))
         weights = loss.weights(lengths, kept_tokens)
         tokens = TokenBatch(owner, lengths[owner], advantages[owner], weights[owner], *log_probs)

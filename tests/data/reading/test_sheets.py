@@ -1,6 +1,7 @@
 """A workbook as people save it reads as a clean CSV would, or gets a message that names the cell."""
 
 import json
+import re
 import zipfile
 from datetime import date, datetime, time, timedelta
 
@@ -22,6 +23,8 @@ def edit(path, old, new):
     """Changes the workbook's XML, to store what only other programs write."""
     with zipfile.ZipFile(path) as archive:
         parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    # openpyxl writes empty elements in another way where lxml is installed.
+    parts = {name: re.sub(r"(?<! )/>", " />", text.replace("<v></v>", "<v />")) for name, text in parts.items()}
     assert any(old in text for text in parts.values())
     with zipfile.ZipFile(path, "w") as archive:
         for name, text in parts.items():

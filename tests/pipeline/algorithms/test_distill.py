@@ -144,6 +144,17 @@ def test_a_base_student_takes_a_chat_teachers_template_and_stops_where_it_does(d
         )
 
 
+@slow
+def test_a_student_gains_the_markers_that_its_teacher_gained_with_a_template(distill, run, tmp_path):
+    plain = tiny.tiny_tokenizer()
+    plain.chat_template = None
+    base = f"model.path={write_model(tmp_path / 'base', 1, plain)}"
+    teacher = run("mode=sft", base, rows=ANSWERED).folder / "model"
+    student = distill(base, f"teacher.path={teacher}").folder / "model"
+    vocabularies = [AutoTokenizer.from_pretrained(path).get_vocab() for path in (student, teacher)]
+    assert vocabularies[0] == vocabularies[1] and len(vocabularies[0]) > TOKENS
+
+
 def with_hint(line, prompt, rows=ROWS):
     hint, at = rows[line["index"]].get("hint"), prompt.index(TOKENIZER.convert_tokens_to_ids("<|user|>")) + 1
     return prompt[:at] + TOKENIZER.encode(f"{hint}\n\n" if hint else "", add_special_tokens=False) + prompt[at:]
@@ -234,7 +245,9 @@ def test_a_base_student_stops_where_a_served_teacher_does_and_survives_its_loss(
         f"data.path={write_rows(tmp_path / 'rows.jsonl', [{'prompt': f'{n}?'} for n in range(6)])}",
         "data.eval_fraction=0",
     )
-    whole = distill(*given)
+    with pytest.raises(UserError, match=r"the student has none.*data.chat=false"):
+        distill(*given)
+    whole = distill(*(given := (*given, "data.chat=false")))
     assert whole.summary["added_stops"] == [2]
     server.requests.clear()
     server.before = lambda route, body: 500 if len(server.bodies("completions")) > 3 else None

@@ -190,7 +190,7 @@ def test_keywords_take_presets_and_replace_an_experiments_choice():
         (["train.learning_rate=1"], {}, "Did you mean train.lr"),
         (["mode=dpo model=tiny"], {}, "argument of its own"),
         (["mode=dop"], {}, "dop"),
-        (["train.epochs=0"], {}, "at least 1"),
+        (["train.epochs=0"], {}, "above 0"),
         (["rows.csv"], {}, "data=PATH"),
         ([["mode=dpo"]], {}, r"\*overrides"),
         (["task=chat"], {}, "terminal"),

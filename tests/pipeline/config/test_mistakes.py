@@ -107,7 +107,7 @@ def test_a_model_folder_with_parts_missing_is_refused(run, tmp_path):
         ("train.lrr=1", "train.lr"),
         ("train.lr=fast", "fast"),
         ("mode=dop", "dpo"),
-        ("train.epochs=0", "at least 1"),
+        ("train.epochs=0", "above 0"),
         ("model.path=nobody/nothing", "nobody/nothing"),
     ],
 )

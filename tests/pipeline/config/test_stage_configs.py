@@ -109,7 +109,7 @@ MISTAKES = {
     "stages=[sft,dpo] +stages.dpo.train.lr=1": "Did you mean stage.dpo.train.lr",
     "stages=[sft,dpo] +stage.dpo=1": "stage.dpo names no setting",
     "stages=[sft,dpo] +stage.dpo.train.epochs=0": "^Stage dpo: train.epochs=0 is impossible",
-    "stages=[sft,dpo] train.epochs=0": "^train.epochs=0 is impossible: it must be at least 1.$",
+    "stages=[sft,dpo] train.epochs=0": "^train.epochs=0 is impossible: it must be above 0.$",
     "stages=[sft,dpo] +stage.sft.mode.beta=0.2": "^Stage sft: mode.beta has no effect",
     "stages=[sft,dpo] +stage.sft.reward=exact": "^Stage sft: A reward has no effect",
     "stages=[sft,dpo] mode.rounds=2": "mode.rounds has no effect",

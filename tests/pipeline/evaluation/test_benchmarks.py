@@ -97,9 +97,10 @@ def test_training_is_unchanged_and_is_measured_before_and_after(run, model, file
 
 
 @slow
-def test_a_resumed_run_keeps_the_results_from_before_its_first_step(run, stop_at, model, files):
-    given = ("mode=sft", f"model.path={model}", f"benchmarks=[{files['text']}]")
-    stop_at(1, *given, number=signal.SIGTERM)
+def test_a_resumed_run_keeps_the_results_from_before_its_first_step(run, stop_at, model, files, pairs):
+    given = ("mode=sft", f"model.path={model}", f"benchmarks=[{files['text']}]", "metric=eval/text/bits_per_byte")
+    given += ("train.eval_every=1", "train.max_steps=3", f"data.eval_path={pairs}")
+    stop_at(2, *given, number=signal.SIGTERM)
     resumed, whole = run(*given, folder="stopped").summary, run(*given).summary
     assert resumed["benchmarks_before"] == whole["benchmarks_before"] != whole["benchmarks"] == resumed["benchmarks"]
 

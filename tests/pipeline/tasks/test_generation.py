@@ -79,7 +79,7 @@ def test_the_best_and_the_pairs_are_chosen_among_the_same_samples(generate):
 
 @pytest.mark.parametrize(("keep", "mode"), [("pairs", "dpo"), pytest.param("best", "sft", marks=slow)])
 def test_what_is_written_trains_as_it_is_whatever_else_the_rows_held(generate, run, keep, mode):
-    old = {"score_chosen": 1, "score_rejected": 1, "answer": "An old answer", "reward": 5}
+    old = {"score_chosen": 1, "score_rejected": 1, "answer": "An old answer", "reward": 5, "feedback": "👎"}
     result = generate(*REWARD, "generate.samples=4", f"generate.keep={keep}", rows=[row | old for row in ROWS])
     lines = result.lines(FILE)
     assert {name: lines[0].get(f"original_{name}", lines[0].get(name)) for name in old} == old
@@ -88,6 +88,16 @@ def test_what_is_written_trains_as_it_is_whatever_else_the_rows_held(generate, r
     ]
     whole, bare = (run(f"mode={mode}", rows=rows) for rows in (lines, plain))
     assert whole.summary["data"]["train"]["examples"] > 3 and whole.lines() == bare.lines()
+
+
+@slow
+def test_questions_that_a_model_without_a_template_read_as_a_transcript_train_as_one(generate, run, tmp_path):
+    plain = tiny.tiny_tokenizer()
+    plain.chat_template = None
+    base = f"model.path={write_model(tmp_path / 'base', 1, plain)}"
+    lines = generate(base, rows=[{"instruction": f"Count to {at}."} for at in range(6)]).lines(FILE)
+    assert lines[1]["prompt"] == "\n\nHuman: Count to 1.\n\nAssistant:"
+    assert not run("mode=sft", base, rows=lines).summary.get("added_template")
 
 
 def test_empty_samples_do_not_stop_the_training(generate, run):

@@ -49,6 +49,15 @@ def test_a_reward_gets_the_last_answer_of_a_conversation_and_the_rows_columns(tm
     assert result.summary["eval"]["reward"] == pytest.approx(2 / 3)
 
 
+def test_completions_that_differ_only_in_their_calls_get_different_rewards(run):
+    def calling(name):
+        return [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": name, "arguments": {}}}]}]
+
+    row = {"prompt": [{"role": "user", "content": "Go."}], "chosen": calling("walk"), "rejected": calling("sit")}
+    (line,) = run(*SCORE, rows=[row]).lines(FILE)
+    assert 0 != line["chosen_reward"] != line["rejected_reward"] != 0
+
+
 def test_a_killed_scoring_resumes_with_no_row_lost_or_repeated(run, monkeypatch, tmp_path):
     monkeypatch.setattr(scoring, "_AT_ONCE", 4)
     given, append = (*SCORE, "data=local", f"data.path={write_rows(tmp_path / 'rows.jsonl', ROWS)}"), RowFile.append

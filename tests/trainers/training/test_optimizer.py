@@ -29,7 +29,9 @@ def test_schedules_are_those_of_transformers(schedule, warmup):
 
 def test_a_fraction_of_the_epochs_and_of_the_steps_is_rounded_up_as_in_transformers(run):
     result = run("train.batch_size=2", "train.epochs=1.3", "train.warmup_ratio=0.2", "train.schedule=constant")
-    assert result.curve("train/lr") == pytest.approx([0, 1e-3 / 3, 2e-3 / 3, *[1e-3] * 8])  # 10.4 steps, 2.2 of 11
+    assert result.curve("train/learning_rate") == pytest.approx(
+        [0, 1e-3 / 3, 2e-3 / 3, *[1e-3] * 8]
+    )  # 10.4 steps, 2.2 of 11
 
 
 class Counting(torch.optim.Optimizer):
