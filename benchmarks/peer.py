@@ -54,7 +54,7 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     bf16 = workload.bf16 and not tuning.fp32
     if workload.teacher:
         options = {"max_completion_length": workload.new_tokens, "shuffle_dataset": workload.shuffle}
-        options["teacher_model_init_kwargs"] = {"dtype": torch.bfloat16 if bf16 else torch.float32}
+        options["teacher_model_init_kwargs"] = {"dtype": "bfloat16" if bf16 else "float32"}
         extras["teacher_model"] = workload.teacher
     config = getattr(trl, f"{name}Config")(
         str(folder),
