@@ -93,11 +93,14 @@ def _try_out(path: FastPath, part: Any, name: str, precision: torch.dtype) -> bo
     return passed
 
 
+def errors_of(results: Results) -> list[float]:
+    return [((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in results]
+
+
 def proves(name: str, precision: torch.dtype, compare: Callable[[], Results], *, quiet: bool = False) -> bool:
     """Whether a fast path's results match the plain ones. If they do not, warn that the path is not used."""
     try:
-        errors = [((a.float() - b.float()).norm() / b.float().norm()).item() for a, b in compare()]
-        if not (wrong := [error for error in errors if not error <= TOLERANCE[precision]]):
+        if not (wrong := [error for error in errors_of(compare()) if not error <= TOLERANCE[precision]]):
             return True
         problem = f"it differs from the plain path by {wrong[0]:.2%}"
     except Exception as error:  # kernels and compilers raise errors of many types

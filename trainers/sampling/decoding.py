@@ -29,6 +29,7 @@ from trainers.patches.fast_path import Results, proves
 from trainers.sampling.fixed_step import FixedStep, padded_rows
 from trainers.sampling.kv_cache import CachedAttention, Table
 from trainers.sampling.states import MixerStates
+from trainers.scoring.probe import proves_scores
 from trainers.scoring.scorer import Scorer
 
 
@@ -209,7 +210,7 @@ def batches_continuously(scorer: Scorer) -> bool:
     if not scorer.packed:
         return False
     if scorer.continuous is None:
-        scorer.continuous = proves("Continuous batching", scorer.precision, partial(_compare_decoding, scorer))
+        scorer.continuous = proves_scores("Continuous batching", scorer, partial(_compare_decoding, scorer))
     return scorer.continuous
 
 

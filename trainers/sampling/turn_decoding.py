@@ -17,11 +17,12 @@ from data.tokens.tokenizer import shared_length
 from trainers.kernels.graphs import Capture
 from trainers.kernels.mixers import continues_one_token_at_a_time
 from trainers.memory.estimate import MAX_ROWS
-from trainers.patches.fast_path import Results, proves
+from trainers.patches.fast_path import Results
 from trainers.sampling.decoding import OpenTurn, Row, RunningBatch, SampleTokens, decoded_and_scored, force
 from trainers.sampling.kv_cache import Table
 from trainers.sampling.prefill import prefill
 from trainers.sampling.prefixes import Prefix, Prefixes
+from trainers.scoring.probe import proves_scores
 from trainers.scoring.scorer import Scorer
 
 _WIDTH = 8  # episodes that share a slot
@@ -177,7 +178,7 @@ def continues_turns(scorer: Scorer, state_tokens: int) -> bool:
     if scorer.continues is None:
         compare = partial(_compare_continuing, scorer, state_tokens)
         is_possible = not continues_one_token_at_a_time(scorer.body)
-        scorer.continues = is_possible and proves("The cache of earlier turns", scorer.precision, compare)
+        scorer.continues = is_possible and proves_scores("The cache of earlier turns", scorer, compare)
     return scorer.continues
 
 

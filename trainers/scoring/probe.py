@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from trainers.distributed.sharding import is_sharded, reshard
 from trainers.kernels.head import LogitTransform
 from trainers.kernels.packing import CannotPack, Packing
 from trainers.models.structure import is_reward_model, language_model, routers
-from trainers.patches.fast_path import TOLERANCE
+from trainers.patches.fast_path import TOLERANCE, Results, errors_of, proves
 from trainers.patches.upcasting import upcast_layers
 from trainers.scoring.scorer import Scorer
 
@@ -138,6 +138,24 @@ def _computing_in(precision: torch.dtype, scorer: Scorer) -> Iterator[None]:
     finally:
         scorer.precision = before
         reshard(scorer)
+
+
+def proves_scores(name: str, scorer: Scorer, compare: Callable[[], Results]) -> bool:
+    """Like `proves`, for whole passes. Rounding adds up over many layers, so fp32 decides a near miss in 16 bits."""
+
+    def within(results: Results, tolerance: float) -> bool:
+        return all(error <= tolerance for error in errors_of(results))
+
+    def decisive() -> Results:
+        results, tolerance = compare(), TOLERANCE[scorer.precision]
+        if scorer.precision == torch.float32 or within(results, tolerance) or not within(results, 5 * tolerance):
+            return results
+        upcast_layers(scorer.model)
+        with _computing_in(torch.float32, scorer):
+            exact = compare()
+        return exact if within(exact, TOLERANCE[torch.float32]) else results
+
+    return proves(name, scorer.precision, decisive)
 
 
 def score_error(scores: Tensor, expected: Tensor) -> float:

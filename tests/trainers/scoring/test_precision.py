@@ -8,13 +8,13 @@ from conf.schema import Sampling
 from data.batching.batches import make_batch
 from data.examples import Example, Response
 from tests.support import plain_log_prob
-from tests.tiny import saved
+from tests.tiny import saved, tiny_model
 from tests.trainers.architectures import VOCABULARY, build
 from tests.trainers.models.test_published import held_out
 from trainers.models import builder
 from trainers.sampling.engine import SamplingEngine
 from trainers.scoring import loaded
-from trainers.scoring.probe import choose_packing
+from trainers.scoring.probe import choose_packing, proves_scores
 from trainers.scoring.scorer import Scorer
 
 PROMPT, COMPLETION = [5, 6, 7], list(range(20, 40))
@@ -100,3 +100,15 @@ def test_pythia_is_warned_of_in_bf16_and_its_logits_are_not_rounded(run, pairs, 
     exact, rounded = (run(*usual, f"train.precision={name}").summary["eval"] for name in ("fp32", "bf16"))
     assert "train.precision=fp32" in caplog.text
     assert rounded["logps/chosen"] == pytest.approx(exact["logps/chosen"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("in_bf16", "in_fp32", "passes"), [(0.01, 1, True), (0.04, 0, True), (0.04, 0.001, False), (0.2, 0, False)]
+)
+def test_fp32_decides_only_a_near_miss_in_bf16(in_bf16, in_fp32, passes):
+    scorer = Scorer(tiny_model(), torch.bfloat16)
+
+    def compare():
+        return [(torch.tensor(1.0 + (in_fp32 if scorer.precision == torch.float32 else in_bf16)), torch.tensor(1.0))]
+
+    assert proves_scores("It", scorer, compare) == passes and scorer.precision == torch.bfloat16
