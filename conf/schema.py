@@ -68,7 +68,7 @@ class Columns:
     preference: str | None = None
     # The column that lists the tools which the model may call.
     tools: str | None = None
-    # The column that holds images. A row with images is refused; set `none` to train on its text alone.
+    # The column that holds an image or a list of them. `none` trains on the text alone.
     images: str | None = None
 
 
@@ -158,6 +158,10 @@ class Data:
     template: str | None = None
     # Variables for the chat template, set as `+data.template_options.enable_thinking=false`.
     template_options: dict[str, Any] = field(default_factory=dict)
+    # Settings of the model's image processor, as `+data.processor_options.do_image_splitting=false`. They are saved.
+    processor_options: dict[str, Any] = field(default_factory=dict)
+    # Download the images whose http or https addresses the data give.
+    fetch_images: bool = False
     # What happens to reasoning that the chat template cannot render. keep extends the template, which is saved.
     reasoning: str = key("keep", choices=("keep", "drop"))
     # What happens to a row whose text contains one of the tokenizer's control tokens.
@@ -210,6 +214,10 @@ class Model:
     save_merged: bool | str = key(
         "auto", choices=("auto", True, False), may_change_on_resume=True, used_when=when.MERGING
     )
+    # What is trained besides the language model: nothing, the projector, or the vision tower too.
+    vision: str = key("frozen", choices=("frozen", "projector", "all"), used_when=when.TRAINING)
+    # The host memory in which a process keeps a frozen tower's encodings of the latest images.
+    image_cache_gb: float = key(2.0, least=0, may_change_on_resume=True)
     # Low-rank adaptation.
     lora: Lora = field(default_factory=Lora)
 

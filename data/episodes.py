@@ -26,9 +26,8 @@ class Prompt:
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Prompt":
         context = json.loads(row["context"])
-        return cls(
-            row["index"], row["prompt_ids"], Record.from_stored(context["record"]), context["columns"], row["source"]
-        )
+        ids, record = Example.from_row(row).prompt, Record.from_stored(context["record"])
+        return cls(row["index"], ids, record, context["columns"], row["source"])
 
 
 @dataclass(frozen=True)

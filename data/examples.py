@@ -1,10 +1,15 @@
 """The unit of training: one prompt with its responses, as tokens."""
 
+import json
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
+
+from data.images import cut_point, images_in, with_images
+
+_IMAGES = "image_tokens"  # the first key of a row's context, if it has images
 
 
 @dataclass
@@ -36,11 +41,11 @@ class Response:
 
     def context(self, prompt: list[int]) -> list[int]:
         """The prompt tokens that precede the main path."""
-        return prompt[: max(0, len(prompt) - self.back)] if self.back else prompt
+        return prompt[: cut_point(prompt, max(0, len(prompt) - self.back))] if self.back else prompt
 
     def cut(self, length: int) -> "Response":
         """Truncate every path to at most `length` tokens beyond the prompt."""
-        end, branches = length + self.back, [branch.cut(length) for branch in self.branches]
+        end, branches = cut_point(self.ids, length + self.back), [branch.cut(length) for branch in self.branches]
         return Response(self.ids[:end], self.mask and self.mask[:end], self.back, branches)
 
     def flat(self) -> "Response":
@@ -85,8 +90,10 @@ class Example:
     def packed_tokens(self) -> int:
         return len(self.prompt) + sum(len(path.ids) for path in self.paths)
 
-    def to_row(self) -> dict[str, Any]:
+    def to_row(self, context: dict[str, Any] | None = None) -> dict[str, Any]:
         responses = [response.flat() for response in self.responses]
+        if any(images := list(map(images_in, [self.prompt, *(response.ids for response in responses)]))):
+            context = {_IMAGES: images} | (context or {})
         return {
             "prompt_ids": self.prompt,
             "response_ids": [response.ids for response in responses],
@@ -94,13 +101,16 @@ class Example:
             "pairs": self.pairs,
             "label": self.label,
             "truncated": self.truncated,
-        }
+        } | ({"context": json.dumps(context, default=str)} if context else {})
 
     @classmethod
     def from_row(cls, row: dict[str, Any]) -> "Example":
-        responses = list(map(Response.from_flat, row["response_ids"], row["response_masks"]))
+        sequences = [row["prompt_ids"], *row["response_ids"]]
+        if (row.get("context") or "").startswith(f'{{"{_IMAGES}"'):
+            sequences = list(map(with_images, sequences, json.loads(row["context"])[_IMAGES]))
+        responses = list(map(Response.from_flat, sequences[1:], row["response_masks"]))
         pairs = [(chosen, rejected) for chosen, rejected in row["pairs"]]
-        return cls(row["prompt_ids"], responses, pairs, row["label"], row["truncated"])
+        return cls(sequences[0], responses, pairs, row["label"], row["truncated"])
 
 
 SCHEMA = pa.schema(
@@ -111,6 +121,6 @@ SCHEMA = pa.schema(
         "pairs": pa.list_(pa.list_(pa.int32())),
         "label": pa.bool_(),
         "truncated": pa.bool_(),
-        "context": pa.string(),  # for sampling only: JSON with the original prompt and the other columns
+        "context": pa.string(),  # JSON with the places of any images and, for sampling, the prompt and other columns
     }
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from conf.schema import Config
 from data.errors import UserError
+from data.image_store import images_of
 from data.locks import lost_folder
 from data.reading.in_memory import rows_of
 from data.storage import remove_scratch, user_path, write_text
@@ -143,6 +144,7 @@ def open_stages(stages: Sequence[Stage], folder: Path | None, ranks: Ranks) -> I
         ranks.on_main(lambda: lock_folder(root, held))
         listed = ranks.on_main(lambda: _compatible_stages(root, names))
         held.enter_context(rows_of(root / name for name in names))
+        held.enter_context(images_of(config.cache_folder))
         try:
             ranks.on_main(lambda: remove_scratch(root))
             ranks.on_main(lambda: _write_stages(root, names))

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from data.batching.forest import Forest, build_forest
 from data.examples import Example, Response
+from data.images import has_images
 
 T = TypeVar("T")
 _OPEN_BINS = 64  # only the latest micro-batches are tried, so that planning takes linear time
@@ -50,6 +51,8 @@ class Batch(HoldsTensors):
     owners: Tensor  # [scored] the response that each scored token belongs to
     ends: Tensor  # [responses] the index of the last input token on each response's main path
     paths: list[np.ndarray]  # for each response, the input indices of its prompt and its main path
+    # Only with images: the tokens of each row, or of each segment's whole path.
+    sequences: list[list[int]] | None = field(default=None, kw_only=True)
 
 
 @dataclass
@@ -130,14 +133,16 @@ def packed_batch(examples: Sequence[Example], whole: bool = False, multiple: int
     is_needed = torch.zeros(forest.size, dtype=torch.bool).index_fill_(0, torch.cat([predictors, ends]), True)
     is_needed[(~is_needed).nonzero()[: -int(is_needed.sum()) % multiple]] = True
     ids, positions = pad([row], 0, forest.size), torch.from_numpy(forest.positions)[None]
-    return PackedBatch(ids, predictors, targets, owners, ends, paths, forest, positions, is_needed.nonzero()[:, 0])
+    batch = PackedBatch(ids, predictors, targets, owners, ends, paths, forest, positions, is_needed.nonzero()[:, 0])
+    return replace(batch, sequences=forest.sequences(row + [0] * multiple)) if has_images(row) else batch
 
 
 def padded_batch(examples: Sequence[Example], whole: bool = False) -> PaddedBatch:
     sequences = _inputs(examples, whole)
     ids = pad(sequences, 0)  # padding is masked and follows the text, so any id will do
     indices = [number * ids.shape[1] + np.arange(len(sequence)) for number, sequence in enumerate(sequences)]
-    return PaddedBatch(ids, *_scored(examples, indices), pad_mask(sequences))
+    with_images = sequences if any(map(has_images, sequences)) else None
+    return PaddedBatch(ids, *_scored(examples, indices), pad_mask(sequences), sequences=with_images)
 
 
 def make_batch(examples: Sequence[Example], packed: bool, whole: bool = False, multiple: int = 1) -> Batch:

@@ -49,6 +49,10 @@ class Forest:
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(segment.depth, len(segment.path)) for segment in self.segments])
 
+    def sequences(self, row: list[int]) -> list[list[int]]:
+        """The tokens on each segment's path."""
+        return [[row[at] for at in segment.path.tolist()] for segment in self.segments]
+
     def padded_to(self, size: int) -> "Forest":
         """The padding is a root that nothing reads."""
         return Forest([*self.segments, Segment(np.arange(self.size, size), 0)]) if size > self.size else self

@@ -23,9 +23,11 @@ from data.corpus.splits import SIDES, Entry, SplitLoader, memory_mapped
 from data.corpus.stats import SplitStats
 from data.corpus.trials import TrialAdvisor
 from data.examples import Example
+from data.image_store import images_of
 from data.tokens.chat import extend_template, install_template
-from data.tokens.drafts import NeedsTemplate
+from data.tokens.drafts import NeedsProcessorTemplate, NeedsTemplate
 from data.tokens.extensions import Extension
+from data.tokens.images import image_format
 from data.tokens.tokenizer import Tokenizer
 
 log = logging.getLogger("preftune")
@@ -64,6 +66,11 @@ class Corpus:
         )
         return replace(self, table=self.table.select(np.sort(chosen), keep_in_memory=True, new_fingerprint="sampled"))
 
+    @property
+    def images(self) -> int:
+        """How many images its sources' examples have, before any mixing."""
+        return sum(stats.images for stats in self.source_stats.values())
+
     def fingerprint(self) -> str:
         """A hash of the examples and their order."""
         digests = [stats.digest for stats in self.source_stats.values()]
@@ -82,6 +89,8 @@ class Corpus:
             "repeated": len(self) - distinct,
             "unused": sum(stats.examples for stats in source_stats) - distinct,
             "lost_tokens": sum(a.lost_tokens for a in source_stats) / max(1, sum(a.tokens for a in source_stats)),
+            "images": self.images or None,
+            "image_tokens": sum(stats.image_tokens for stats in source_stats) or None,
             "sources": {
                 name: {"rows": stats.rows, "examples": used[name]}
                 | {"dropped": dict(stats.dropped), "notes": dict(stats.notes)}
@@ -120,14 +129,19 @@ def load_corpora(
 
     def prepared() -> dict[str, dict[str, Entry]]:
         fresh = replace(loader)  # a copy, because a loader caches the tokenizer's fingerprint
-        return {name: fresh.splits(name, source) for name, source in config.sources.items()}
+        try:
+            with images_of(cache_dir):
+                return {name: fresh.splits(name, source) for name, source in config.sources.items()}
+        except NeedsProcessorTemplate:
+            images = image_format(tokenizer)
+            assert images
+            tokenizer.chat_template = images.processor.chat_template
+        except NeedsTemplate:
+            log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
+            install_template(tokenizer, FALLBACK_TEMPLATE)
+        return prepared()
 
-    try:
-        splits = prepared()
-    except NeedsTemplate:
-        log.warning("The tokenizer has no chat template, so it gets ChatML. Set data.template to choose another.")
-        install_template(tokenizer, FALLBACK_TEMPLATE)
-        splits = prepared()
+    splits = prepared()
     train, held_out = (
         {name: of_source[side] for name, of_source in splits.items() if side in of_source} for side in SIDES
     )

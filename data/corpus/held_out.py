@@ -54,10 +54,9 @@ def _prompt_hashes(split: DatasetSplit, source: Source, config: Data, view: str)
     for tried in dict.fromkeys(("pairs", view)):
         reader, hashes = row_reader(source, config, tried), []
         with suppress(UserError):  # the error is reported when the rows are prepared
-            rows = list(islice(reader.scan(split.rows()), _MOST_ROWS))
-            if len(rows) == _MOST_ROWS:
+            if sum(1 for _ in islice(reader.scan(split.rows()), _MOST_ROWS)) == _MOST_ROWS:  # rows may hold images
                 return None
-            for row in rows:
+            for row in reader.scan(split.rows()):
                 with suppress(Drop):
                     hashes.append(prompt_hash(reader.read(row)))
             if hashes:

@@ -18,14 +18,17 @@ import xxhash
 
 from conf.schema import Data, Source
 from data import migrate
+from data.corpus.images import are_current, check_model, record_images
 from data.corpus.mixing import in_random_order
 from data.corpus.stats import SplitStats
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt
 from data.examples import SCHEMA, Example
+from data.images import digests_in
 from data.layouts.detection import COLUMN_HELP, RowReader
 from data.layouts.turns import as_messages
 from data.locks import exclusive
 from data.reading.files import TABLES, file_format
+from data.reading.images import ImageSources
 from data.reading.rows import Row
 from data.reading.sources import DatasetSplit
 from data.records import Record, group_by_prompt, pairs_by_score
@@ -71,14 +74,17 @@ def prepare(
 ) -> tuple[Path, SplitStats]:
     """The Arrow file of a split's examples. It comes from the cache unless an input or a setting has changed."""
     reading = [split.origin, split.fingerprint, source.layout, source.encoding, source.sheets, source.columns]
-    reading.append(encoder.config.ties)
     encoding = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, spec]
-    key = [_code_fingerprint(), reading, encoding]
+    key = [_code_fingerprint(), reading, encoder.config.ties, encoder.config.fetch_images, encoding]
     folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
     table = folder / f"{digest_of(key)}.arrow"
-    if (stats := _cached(table)) is None:
+
+    def current() -> SplitStats | None:
+        return stats if (stats := _cached(table)) and are_current(table, stats, encoder) else None
+
+    if (stats := current()) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
-            stats = _cached(table) or _write(_Preparation(split, source, spec, encoder), table)
+            stats = current() or _write(_Preparation(split, source, spec, encoder), table)
     stats.files, stats.revision = list(map(str, split.files)), split.revision
     return table, stats
 
@@ -134,7 +140,7 @@ def _infrequent_gc() -> Iterator[None]:
 
 @_infrequent_gc()
 def _write(preparation: "_Preparation", table: Path) -> SplitStats:
-    if table.with_suffix(".json").exists():
+    if table.with_suffix(".json").exists() and not _cached(table):
         log.warning(f"The cached tokens of {preparation.split.origin} are damaged, and are prepared again: {table}")
     stats, digest = preparation.stats, xxhash.xxh3_128()
     with atomic_write(table) as scratch, pa.OSFile(str(scratch), "wb") as file:
@@ -145,6 +151,7 @@ def _write(preparation: "_Preparation", table: Path) -> SplitStats:
                 digest.update(batch.serialize())
         file.flush()
         preparation.split.check_unchanged()
+    record_images(table, stats, preparation.reader.images, preparation.encoder)
     stats.digest = digest.hexdigest()
     stats.notes = +stats.notes  # drops the notes whose count is 0
     write_text(table.with_suffix(".json"), json.dumps(vars(stats) | {"checksum": _checksum(table, vars(stats))}))
@@ -152,7 +159,8 @@ def _write(preparation: "_Preparation", table: Path) -> SplitStats:
 
 
 def row_reader(source: Source, config: Data, view: str, hidden: str | None = None) -> RowReader:
-    return RowReader(source.layout, source.columns, config.votes, view, config.ties, hidden)
+    images = ImageSources(config.fetch_images)
+    return RowReader(source.layout, source.columns, config.votes, view, config.ties, hidden, images)
 
 
 @contextmanager
@@ -258,7 +266,7 @@ class _Preparation:
             if self.reader.grouped:
                 grouped.append((row._replace(values={}), record))
             else:
-                yield row, 1, record
+                yield self.reader.with_marks(row) if digests_in(record.prompt) else row, 1, record
         first_rows = {repr(record.prompt): row for row, record in reversed(grouped)}
         counts = Counter(repr(record.prompt) for _, record in grouped)
         groups = group_by_prompt(record for _, record in grouped)
@@ -288,8 +296,10 @@ class _Preparation:
                 finished = []
                 stats.drop(reason, row.where, count)
             total, kept = sum(starmap(_new_tokens, encoded)), 0
-            for draft, example, others in finished:
-                rows.append(example.to_row() | others)
+            for draft, example, context in finished:
+                rows.append(row_of := example.to_row(context))
+                if "context" in row_of:
+                    stats.count_images(example)
                 stats.forms[draft.form] = stats.forms.get(draft.form, 0) + 1
                 stats.cut_replies += example.response_truncated
                 kept += _new_tokens(draft, example)
@@ -303,6 +313,8 @@ class _Preparation:
 
     def _draft(self, row: Row, record: Record) -> list[Draft]:
         notes, style = self.stats.notes, self.spec.style
+        if self.reader.has_images and any(map(digests_in, (record.prompt, *record.completions))):
+            check_model(row, self.encoder)
         if style and style.form == TRANSCRIPT:
             record = as_messages(record)
         if self.spec.tools is not None:
@@ -322,8 +334,8 @@ class _Preparation:
         draft = encoder.drafter.draft_as_chat if self.source.chat and not record.is_excerpt else encoder.draft
         return [one for part in viewed for one in draft(replace(part, is_excerpt=False), notes)]
 
-    def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, str]]]:
-        """Fit an example to the length limit. Returns each resulting example with its extra Arrow columns."""
+    def _finish(self, row: Row, draft: Draft, example: Example) -> list[tuple[Example, dict[str, Any]]]:
+        """Fit an example to the length limit. Returns each resulting example with the context to store for it."""
         record = draft.given or draft.record
         if self.spec.view != "prompts":
             stored = self._stored(row, replace(record, completions=[])) if self.spec.keeps_rows else {}
@@ -339,6 +351,5 @@ class _Preparation:
             prompt = self.encoder.tokenizer.decode(example.prompt[bos:])
         return [(self.encoder.fit(draft, example), self._stored(row, replace(record, prompt=prompt)))]
 
-    def _stored(self, row: Row, record: Record) -> dict[str, str]:
-        context = {"record": record.to_stored(), "columns": self.reader.other_columns(row)}
-        return {"context": json.dumps(context, default=str)}
+    def _stored(self, row: Row, record: Record) -> dict[str, Any]:
+        return {"record": record.to_stored(), "columns": self.reader.other_columns(row)}

@@ -7,6 +7,12 @@ from typing import Any
 
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError, excerpt, first_line
+from data.examples import Example
+from data.image_store import MISSING
+from data.images import images_in
+from data.layouts.images import UNEVEN
+from data.pictures import BROKEN, MAX_PIXELS, OVERSIZED
+from data.reading.images import NOT_FETCHED, UNREACHABLE
 from data.reading.sources import DatasetSplit
 
 # The rows needed to judge a whole source, if they are its first rows and if they are a random sample.
@@ -14,7 +20,7 @@ _FIRST_ROWS, _SAMPLE = 1000, 100
 _NAME_THE_PROMPT = "If a column holds the prompt, name it: data.columns.prompt=NAME."
 _REMEDIES = {
     "control token in the text": "If they are meant, set data.control_tokens=keep.",
-    "the prompt fills data.max_length": "Raise data.max_length.",
+    "the prompt fills data.max_length": "Raise data.max_length, or shrink any images with data.processor_options.",
     "identical replies once cut": "Raise data.max_length.",
     "rejected by the chat template": "Try data.template=chatml.",
     "identical replies in tokens": "The template may leave out what tells them apart, such as their reasoning.",
@@ -25,6 +31,15 @@ _REMEDIES = {
     ),
     "no shared prompt": _NAME_THE_PROMPT,
     "no prompt column": _NAME_THE_PROMPT,
+    MISSING: (
+        "A path is relative to the data file, or else to the working folder. If another column holds the images, or "
+        "the text needs none, set data.columns.images to its name or to none."
+    ),
+    BROKEN: "Save those images again, as PNG or JPEG.",
+    OVERSIZED: f"Shrink those images to under {MAX_PIXELS:,} pixels.",
+    NOT_FETCHED: "To download the images at those addresses, set data.fetch_images=true.",
+    UNREACHABLE: "Check the addresses and the network.",
+    UNEVEN: "Give a row one <image> or one part of the type `image` for each of its images, or none at all.",
 }
 
 
@@ -52,6 +67,9 @@ class SplitStats:
     lost_tokens: int = 0  # the tokens that truncation removed
     seed: int | None = None  # the seed of the sample under a limit; None if the first rows are taken
     extension: str = ""  # the chat template extension that the examples need, from `Extension.dumps`
+    images: int = 0  # in the examples, counting one that a pair shares once
+    image_tokens: int = 0
+    reads_images: bool = False  # whether the cache entry has a list of its images' sources
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "SplitStats":
@@ -64,6 +82,13 @@ class SplitStats:
             self.filtered = sorted({*self.filtered, str(reason)})
         detail = f": {excerpt(first_line(reason.__cause__), 160)}" if reason.__cause__ else ""
         self.first_dropped.setdefault(str(reason), where + detail)
+
+    def count_images(self, example: Example) -> None:
+        found = {
+            image for ids in (example.prompt, *(path.ids for path in example.paths)) for _, image in images_in(ids)
+        }
+        self.images += len(found)
+        self.image_tokens += sum(image.length for image in found)
 
     def describe_dropped(self) -> str:
         """Each drop reason with its count and its first location, for a message."""

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from conf.schema import Columns
 from data.layouts.detection import OPTIONS, known_columns
+from data.layouts.images import holds_images
 from data.layouts.prompts import Cells
 from data.layouts.unread import prompt_parts
 from data.layouts.values import CARRIED
@@ -22,7 +23,8 @@ def carried(columns: Cells, own: Collection[str]) -> Cells:
     read = {*prompt_parts(columns, ()), *(name for both in score_columns(list(columns), pair) for name in both)}
     result = {}
     for name, value in columns.items():
-        if column_name(name) in _READ or column_name(name) in own or name in read or votes.is_read(name):
+        is_read = column_name(name) in _READ or name in read or votes.is_read(name) or holds_images(name, value)
+        if is_read or column_name(name) in own:
             name = CARRIED + name
             while name in columns:
                 name = CARRIED + name

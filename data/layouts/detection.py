@@ -2,15 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain, groupby, islice
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 from conf.schema import TASK_LAYOUT, Columns, Votes
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt, located
+from data.image_store import exported
+from data.images import mark_of
 from data.layouts import unread
 from data.layouts.advice import guess_map
 from data.layouts.columns import (
@@ -22,6 +26,7 @@ from data.layouts.columns import (
     column_override,
     column_paths,
 )
+from data.layouts.images import ImageColumns, RowImages
 from data.layouts.layouts import BLANK_SCORE, LAYOUTS, lists_completions, prompt_only, score_key
 from data.layouts.prompts import PROMPT_COLUMNS, Cells, prompt_columns
 from data.layouts.schema import FileSchema, best_layout, infer_schema
@@ -31,6 +36,7 @@ from data.layouts.values import as_options, as_scores, is_blank, is_rank, score_
 from data.layouts.vote_columns import VoteColumns
 from data.layouts.votes import VoteReader, is_tie, score_columns
 from data.reading.files import WORKBOOK, file_format
+from data.reading.images import ImageSources, is_inline
 from data.reading.rows import Row, UnreadableCell, column_name
 from data.records import Record, pairs_by_score
 
@@ -79,7 +85,8 @@ class _File:
 class RowReader:
     """Turns a source's rows into records. `view` names what the mode takes from each record.
 
-    The column `hidden` is in no record, whatever its name, and only among the `other_columns`.
+    The column `hidden` is in no record, whatever its name, and only among the `other_columns`. Without `images`, a row
+    that has any is refused.
     """
 
     def __init__(
@@ -90,6 +97,7 @@ class RowReader:
         view: str = "pairs",
         ties: str = "drop",
         hidden: str | None = None,
+        images: ImageSources | None = None,
     ) -> None:
         self._holds_tasks, layout = layout == TASK_LAYOUT, None if layout == TASK_LAYOUT else layout
         if layout is not None and layout not in LAYOUTS:
@@ -98,10 +106,12 @@ class RowReader:
         self._drops_ties = ties == "drop" and view in ("pairs", "labels")
         self._given = columns or Columns()
         self._columns = ColumnMap(self._given, needs_label=view == "labels", hidden=hidden)
+        self.images, self._image_columns = images, ImageColumns(self._given.images)
         self._files: dict[str, _File] = {}
         self.found: dict[str, list[str]] = {}  # each layout seen, with the columns that it read
         self.unread: set[str] = set()
         self.notes: Counter[str] = Counter()
+        self.has_images = False  # whether any row so far has had one
         self.grouped = False  # whether any file so far has a layout that groups rows by prompt
 
     def scan(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -129,7 +139,12 @@ class RowReader:
         """The row as a record. Raises Drop for an unusable row, and UserError with the location for a malformed row."""
         file = self._files.get(row.origin) or self._detect([row])
         with located(row.where):
-            record = self._record(file, self._columns.flattened(row.values))
+            images = self._without_images(row, reads=True)
+            record = self._record(file, images.values)
+        if images:
+            self.has_images = True
+            record, read = images.placed(record), self.found.setdefault(file.schema.layout, [])
+            read += [column for column in images.columns if column not in read]
         if not isinstance(record.prompt, str):
             turns = len(record.prompt) + max(map(len, record.completions), default=0)
             if turns > MAX_TURNS:
@@ -137,13 +152,40 @@ class RowReader:
         return record
 
     def other_columns(self, row: Row) -> Cells:
-        """The row's columns other than its prompt, with their original names and values."""
-        values = self._columns.flattened(row.values)
+        """The row's columns other than its prompt, with their original names and values. Inline images are marks."""
+        values = self._without_images(row).values
         names = self._columns.names(tuple(values))
         read = prompt_columns({standard: values[actual] for standard, actual in names.items()})[0]
         prompt = names.get(read[0] if read else "text")
+        row = self.with_marks(row)
         others = {name: row.with_nulls.get(name, value) for name, value in row.values.items() if name != prompt}
         return others | {name: None for name, value in others.items() if isinstance(value, UnreadableCell)}
+
+    def with_marks(self, row: Row) -> Row:
+        """The row with a mark for each image that it holds itself, so that it takes little memory."""
+        if not (self.has_images and (marked := self._rewritten(row, mark_of, only=is_inline))):
+            return row
+        with_nulls = {name: cell for name, cell in row.with_nulls.items() if name not in marked}
+        return row._replace(values=row.values | marked, with_nulls=with_nulls)
+
+    def exported_images(self, row: Row, run: Path) -> Cells:
+        """The row's cells that hold images, as they are in a file of this run folder, which gets a copy of each."""
+        return self._rewritten(row, partial(exported, run=run))
+
+    def _rewritten(self, row: Row, name: Callable[[str], str], only: Callable[[Any], bool] = bool) -> Cells:
+        def convert(source: Any) -> str:
+            with suppress(Drop):
+                if self.images and only(source):
+                    return name(self.images.digest(source, row.origin))
+            return source if isinstance(source, str) else ""
+
+        return self._image_columns.rewritten(row.values, convert)
+
+    def _without_images(self, row: Row, *, reads: bool = False) -> RowImages:
+        values = self._columns.flattened(row.values)
+        if not self.images:
+            return RowImages(values)
+        return self._image_columns.taken_from(values, partial(self.images.digest, origin=row.origin) if reads else None)
 
     def advice(self, row: Row) -> str | None:
         """Suggest a column map under which the row would support the view, if one can be guessed."""
@@ -152,7 +194,8 @@ class RowReader:
             return None
         try:
             with suppress(Filtered):
-                record = RowReader(None, replace(self._given, **guess), self._votes, self._view).read(row)
+                columns = replace(self._given, **guess)
+                record = RowReader(None, columns, self._votes, self._view, images=self.images).read(row)
                 is_judged = record.pairs or record.scores is not None or record.label is not None
                 if self._view in ("pairs", "labels") and not is_judged:
                     return None
@@ -168,8 +211,8 @@ class RowReader:
         if plan.missing and not (plan.prompted and to_sample):
             raise Drop(f"no {' or '.join(plan.missing)} column")
         others = {column: values[column] for column in plan.unread}
-        if others and "images" not in self._columns.absent:
-            unread.check_no_media(others, plan.names.get("images"))
+        if others and not self._given.images:
+            unread.check_no_media(others)
         try:
             record = prompt_only(without_padding(cells)) if plan.missing else self._by_layout(file, plan, cells, others)
         except BadValue:
@@ -239,7 +282,7 @@ class RowReader:
 
     def _detect(self, rows: list[Row]) -> _File:
         """Choose the layout that most of a file's first rows have, and remember it."""
-        flattened = [self._columns.flattened(row.values) for row in rows]
+        flattened = [self._without_images(row).values for row in rows]
         found: dict[str, list[tuple[dict[str, str], Cells]]] = {}
         for row, values in zip(rows, flattened, strict=True):
             with located(row.where):
@@ -249,7 +292,7 @@ class RowReader:
                 if name and not LAYOUTS[name].missing_columns(cells):
                     found.setdefault(name, []).append((names, cells))
         with located(rows[0].where):
-            self._columns.check_mapped(flattened)
+            self._columns.check_mapped([self._columns.flattened(row.values) for row in rows])
             if not found:
                 wanted = f"the layout {self._fixed}" if self._fixed else "a known layout"
                 columns = excerpt(column_paths(flattened[0]), 200)

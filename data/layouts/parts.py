@@ -27,7 +27,7 @@ def read_parts(parts: list[Any]) -> tuple[str, str, list[Any], Turns]:
         kind = part.get("type")
         if kind not in (*_TEXT_TYPES, *_REASONING_TYPES, *TOOL_PARTS):
             found = f"a part of type {excerpt(kind)}" if kind else excerpt(given)
-            raise BadValue(f"only text can be trained on, found {found}. Remove such parts.")
+            raise BadValue(f"only text and images can be trained on, found {found}. Remove such parts.")
         value = next((part[key] for key in (*TEXT_KEYS, kind) if part.get(key) is not None), None)
         if kind == "tool_call":
             calls += listed(part if value is None else value)
@@ -52,7 +52,10 @@ def check_no_media(item: dict[str, Any]) -> None:
     """Raise BadValue if a message or a content part has an image, a video or audio."""
     for key, value in item.items():
         if is_media(key) and not is_empty(value):
-            raise BadValue(f"only text can be trained on, found {excerpt(key)} in a message. Remove such parts.")
+            raise BadValue(
+                f"a message has {excerpt(key)}, which cannot be trained on. Give an image as a content part of the "
+                "type `image`, and remove other media."
+            )
 
 
 def typed(part: dict[str, Any]) -> dict[str, Any]:

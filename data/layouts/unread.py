@@ -10,7 +10,16 @@ from data.layouts.layouts import TEXT_KEYS, dicts_in, score_key, unread_list_key
 from data.layouts.messages import exchanges_as_messages, unread_keys
 from data.layouts.prompts import CONTEXT_COLUMNS, Cells, contains_all
 from data.layouts.turns import is_transcript
-from data.layouts.values import as_structure, as_text, is_blank, is_empty, is_media, may_name_media, score_direction
+from data.layouts.values import (
+    CARRIED,
+    as_structure,
+    as_text,
+    is_blank,
+    is_empty,
+    is_media,
+    may_name_media,
+    score_direction,
+)
 from data.reading.rows import column_name, is_message
 from data.records import Content
 
@@ -95,17 +104,17 @@ def check_completions(column: str, completions: object, unread: Cells, needs_sco
         )
 
 
-def check_no_media(unread: Cells, mapped: str | None) -> None:
-    """Raise BadValue if a row has images, video or audio, because its text would be trained without them."""
+def check_no_media(unread: Cells) -> None:
+    """Raise BadValue if a row has video, audio or unread images, because its text would be trained without them."""
     for column, value in unread.items():
         first = value[0] if isinstance(value, list) and value else value
         is_stored = isinstance(first, dict) and isinstance(first.get("bytes"), bytes)  # how `datasets` stores media
         is_file = isinstance(first, str) and may_name_media(column) and _MEDIA_FILE.search(first)
-        is_named = column == mapped or is_media(column) or is_file
+        is_named = is_media(column) or (is_file and not column.startswith(CARRIED))
         if is_stored or (is_named and not is_empty(value) and not isinstance(value, int | float)):
             raise BadValue(
-                f"{excerpt(column)} holds images or other media, and only text can be trained on. Remove such rows. "
-                "If the text makes sense without them, set data.columns.images=none."
+                f"{excerpt(column)} holds media that cannot be trained on. Remove such rows. If the rest makes sense "
+                "without them, set data.columns.images to the column of images, or to none."
             )
 
 

@@ -22,7 +22,8 @@ def read_columnar(stream: IO[bytes], origin: str, kind: str) -> Iterator[Row]:
     from pyarrow import parquet
 
     if kind == ".parquet":
-        batches = parquet.ParquetFile(stream).iter_batches(batch_size=1000)
+        file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        batches = file.iter_batches(batch_size=_rows_at_once(file.schema_arrow))
     else:
         indexed = stream.read(6) == b"ARROW1"
         stream.seek(0)
@@ -31,9 +32,21 @@ def read_columnar(stream: IO[bytes], origin: str, kind: str) -> Iterator[Row]:
     return read_batches(batches, origin)
 
 
+def _rows_at_once(schema: object) -> int:
+    """Few, if they may hold images."""
+    return 16 if re.search(r"binary|Image\(", str(schema)) else 1000
+
+
+def _text_of(value: object) -> str:
+    """A row's size leaves out its images."""
+    if isinstance(value, dict | list):
+        return "".join(map(_text_of, value.values() if isinstance(value, dict) else value))
+    return "" if isinstance(value, bytes) else repr(value)
+
+
 def batches_of(dataset: Any) -> Iterator[pa.RecordBatch]:
     """The Arrow batches of a Dataset or an IterableDataset."""
-    for table in dataset.with_format("arrow").iter(batch_size=500):
+    for table in dataset.with_format("arrow").iter(batch_size=min(500, _rows_at_once(dataset.features))):
         yield from table.to_batches()
 
 
@@ -62,7 +75,7 @@ def read_batches(batches: Iterable[pa.RecordBatch], origin: str) -> Iterator[Row
             whole = {name: column[at] for name, column in with_nulls.items()}
             row = Row(dict(zip(names, cells, strict=True)), origin, f"row {number}", whole)
             if is_large:
-                check_text(repr(row.values), row.where)
+                check_text(_text_of(row.values), row.where)
             yield row
 
 

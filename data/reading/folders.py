@@ -16,6 +16,7 @@ _SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
 _EVAL_WORD = re.compile(rf"(?<![a-z])({'|'.join(word for word in _SPLIT_WORDS if word != 'train')})(?![a-z])")
 _SHARD = r"([-_.]?\d+(-of-\d+(-[0-9a-f]+)?)?)?"
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json"}
+_IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 
 
 def is_lock_file(file: Path) -> bool:
@@ -24,13 +25,13 @@ def is_lock_file(file: Path) -> bool:
 
 
 def _contents(folder: Path) -> list[Path]:
-    """All files under a folder, except hidden files and dataset metadata."""
+    """All files under a folder, except hidden files, images and dataset metadata."""
     return [
         file
         for file in sorted(folder.rglob("*"))
         if file.is_file()
         and file.name not in _NOT_DATA
-        and file.suffix.lower() not in ("", ".md")
+        and file.suffix.lower() not in ("", ".md", *_IMAGES)
         and not is_lock_file(file)
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     ]

@@ -22,10 +22,12 @@ import pyarrow as pa
 import xxhash
 
 from conf.schema import Data
+from data import pictures
 from data.errors import UserError, excerpt
 from data.migrate import shared_rows_folder
 from data.reading.columnar import batches_of, read_batches
-from data.reading.rows import MAX_DEPTH, FormattedNumber, Row, check_text, is_message
+from data.reading.images import DATA_URL
+from data.reading.rows import MAX_DEPTH, MAX_ROW_CHARS, FormattedNumber, Row, check_text, is_message
 from data.storage import atomic_write, file_digest, is_disk_full, make_folder
 
 log = logging.getLogger("preftune")
@@ -210,18 +212,27 @@ def _line(row: Any, where: str) -> str:
     if not isinstance(row, Mapping):
         raise UserError(f'{where} is {excerpt(row)}. Make each row a dict of its columns, such as {{"prompt": ...}}.')
     line = json.dumps({str(name): _jsonable(cell, f"{where}, column {name!r}", 2) for name, cell in row.items()})
-    check_text(line, where)
+    check_text(DATA_URL.sub("", line) if len(line) > MAX_ROW_CHARS else line, where)
     return line + "\n"
 
 
 def _jsonable(value: Any, where: str, depth: int) -> Any:
-    """Convert a cell to JSON types. pandas' missing values become None."""
+    """Convert a cell to JSON types. pandas' missing values become None, and images data URLs."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return None if value != value else value
     if isinstance(value, Mapping | list | tuple) and depth > MAX_DEPTH:
         raise UserError(f"{where} is nested more than {MAX_DEPTH} levels deep. Flatten or remove it.")
+    if isinstance(value, pictures.Picture):
+        try:
+            return pictures.data_url(pictures.encode(value))
+        except OSError:  # its file is damaged, so its row will be counted as such
+            return pictures.data_url(b"damaged")
+    if isinstance(value, bytes) and pictures.format_of(value):
+        return pictures.data_url(value)
+    if isinstance(value, Mapping) and isinstance(value.get("bytes"), bytes):  # as `datasets` stores media
+        return {"bytes": pictures.data_url(value["bytes"])}
     if isinstance(value, Mapping):
         return {str(key): _jsonable(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -236,5 +247,5 @@ def _jsonable(value: Any, where: str, depth: int) -> Any:
         return _jsonable(value.tolist(), where, depth)
     raise UserError(
         f"{where} holds a value of the type {type(value).__name__}. Drop the column, or make it text, numbers, "
-        "lists and dicts."
+        "images, lists and dicts."
     )

@@ -1,5 +1,6 @@
 """Removes text that truncation is certain to cut, so that it need not be tokenized."""
 
+from data.images import MARK
 from data.tokens.chat import Piece
 from data.tokens.tokenizer import Tokenizer, tokenize
 
@@ -17,7 +18,7 @@ class Clipper:
 
     def middle(self, text: str) -> tuple[int, int]:
         """The start and the end of the character range that no truncation can keep."""
-        if len(text) <= self.long:
+        if len(text) <= self.long or MARK.search(text):
             return 0, 0
         start, end = self._reach(text), len(text) - self._reach(text, from_end=True)
         self.removed += max(0, end - start)
@@ -31,7 +32,7 @@ class Clipper:
         return "".join(kept for kept, _ in self.first_pieces([(text, True)]))
 
     def first_pieces(self, pieces: list[Piece]) -> list[Piece]:
-        if sum(len(text) for text, _ in pieces) <= self.long:
+        if sum(len(text) for text, _ in pieces) <= self.long or any(MARK.search(text) for text, _ in pieces):
             return pieces
         room, kept = self._reach("".join(text for text, _ in pieces)), []
         for text, trained in pieces:

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
+from data.images import OWN_IMAGES, mark_of, replace_marks
 from data.layouts.prompts import contains_all
 from data.layouts.tools import calls_as_text, tools_as_text, uses_tools, without_unknown_null_arguments
 from data.layouts.turns import ASSISTANT, as_messages, is_trained, merge_record, reasoning_of, transcript, turn
@@ -16,6 +17,7 @@ from data.records import Message, Record, Turns, to_json
 from data.tokens.chat import LOST_REASONING, Chain, Piece, masked_pieces
 from data.tokens.chat_selector import ChatSelector
 from data.tokens.clipping import Clipper
+from data.tokens.images import image_format
 from data.tokens.reasoning import THINK
 from data.tokens.rendered import RenderedPrompts
 from data.tokens.template import ANSWER, RESERVED
@@ -29,6 +31,10 @@ _JOINING_SPACE = re.compile(r"\A (?=\S)")  # separates a completion from a plain
 
 class NeedsTemplate(UserError):
     """The data are messages, and the tokenizer has no chat template."""
+
+
+class NeedsProcessorTemplate(NeedsTemplate):
+    """The data have images, and only the processor has a template that places them."""
 
 
 @dataclass
@@ -127,6 +133,8 @@ class Drafter:
             raise Drop("the reply is not an assistant turn")
         if not all(any(map(is_trained, completion)) for completion in record.completions):
             raise Filtered(NOTHING_TRAINED)
+        for digest in (digest for turns in record.completions for digest in turns[0].get(OWN_IMAGES, ())):
+            self._check_text([mark_of(digest)])
         drafts = self.render(record, bool(chat), notes)
         if len(drafts) > 1:
             notes["conversations split by turn, as the template rewrites earlier turns"] += 1
@@ -134,6 +142,13 @@ class Drafter:
 
     def render(self, record: Record, chat: bool, notes: Counter[str]) -> list[Draft]:
         """The drafts of a record of messages that has passed the checks of `draft`."""
+        drafts = self._render(record, chat, notes)
+        for completion, paths in zip(record.completions, drafts[0].responses, strict=False):
+            for path in paths if OWN_IMAGES in completion[0] else ():
+                path.context = replace_marks(path.context or drafts[0].prompt, map(mark_of, completion[0][OWN_IMAGES]))
+        return drafts
+
+    def _render(self, record: Record, chat: bool, notes: Counter[str]) -> list[Draft]:
         turns, tools = record.turns, record.tools
         if not chat:
             responses = [[PathText(self._transcript(completion, notes))] for completion in record.completions]
@@ -244,10 +259,12 @@ class Drafter:
         return re.compile("|".join(map(re.escape, sorted(tokens | {self._eos}))))
 
     def _check_text(self, texts: list[str]) -> None:
-        """Drop a record whose text contains a control token, or cannot be encoded."""
+        """Drop a record whose text contains a control token or an unusable image, or cannot be encoded."""
         text = "\n".join(texts)
         if self.config.control_tokens == "drop" and self._control.search(text):
             raise Drop("control token in the text")
+        if images := image_format(self.tokenizer):
+            images.check(text)
         try:
             text.encode()
         except UnicodeEncodeError:

@@ -9,6 +9,7 @@ from datetime import date
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
 from data.examples import Example, Response
+from data.images import digests_in
 from data.layouts.turns import is_question, is_trained
 from data.records import Record
 from data.tokens.drafts import Draft, Drafter, PathText
@@ -45,7 +46,7 @@ class Encoder:
         """Every setting besides the tokenizer that affects the tokens, for a cache key."""
         config, template = self.config, self.drafter.template
         lengths = [config.max_length, config.min_prompt_length, config.overlong, self.keep]
-        text = [config.chat, config.control_tokens, config.reasoning, config.template_options]
+        text = [config.chat, config.control_tokens, config.reasoning, config.template_options, config.processor_options]
         return [*lengths, *text, list(self.stops), template and template.today]
 
     def draft(self, record: Record, notes: Counter[str]) -> list[Draft]:
@@ -108,7 +109,7 @@ class Encoder:
         if not draft.chat:
             parts[-1] = [*parts[-1][0], self.eos], parts[-1][1]
         if path.context:
-            context = next(contexts)
+            context = next(contexts) if draft.chat else self.bos + next(contexts)
             shared = shared_length(prompt, context)
             parts, back = [(context[shared:], False), *parts], len(prompt) - shared
         if len(parts) == 1 and parts[0][1]:
@@ -153,11 +154,12 @@ class Encoder:
         return min(self.config.min_prompt_length, self.config.max_length - self.reserve)
 
     def _drop_oldest_turns(self, draft: Draft, example: Example) -> tuple[Draft, Example]:
-        """Drop as few of the oldest exchanges as necessary. The system turn and the last question always stay."""
+        """Drop as few of the oldest exchanges as necessary. The system turn, the last question and images stay."""
         record = draft.record
         turns = record.turns + (record.completions[0] if record.whole and record.completions else [])
         system = turns[:1] if turns[0]["role"] == "system" else []
         starts = [at for at, message in enumerate(turns) if is_question(message) and at > len(system)]
+        starts = [at for at in starts if at <= next((n for n, m in enumerate(turns) if digests_in([m])), at)]
         tried = {0: (draft, example)}
 
         def without(count: int) -> tuple[Draft, Example]:

@@ -1,12 +1,24 @@
 """Message formats that some templates require. A format is used only if the template fails without it."""
 
+from data.images import MARK
+from data.layouts.images import text_part
 from data.layouts.tools import map_calls
 from data.records import Message, Turns, to_json
 
 
 def as_content_parts(turns: Turns) -> Turns:
     """Each turn's text as a list of parts, which is all that some vision models' templates show."""
-    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in turns]
+    return [
+        message if isinstance(text := message["content"], list) else message | {"content": [text_part(text)]}
+        for message in turns
+    ]
+
+
+def marks_as_parts(message: Message) -> Message:
+    """A turn with a part for each of its marks, as a processor's template takes it."""
+    texts = MARK.split(message["content"])
+    parts = [{"type": "image"} if at % 2 else text_part(text) for at, text in enumerate(texts) if text]
+    return message | {"content": parts}
 
 
 def with_ids(turns: Turns) -> Turns:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import date
 from functools import cache, cached_property
 from typing import Any
@@ -9,10 +10,12 @@ from typing import Any
 import jinja2
 
 from data.errors import Drop, UserError, excerpt, first_line
+from data.images import MARK, digests_in, mark_of, replace_marks
 from data.layouts.turns import turn
 from data.records import Message, Turns
 from data.tokens.extensions import Extension
-from data.tokens.message_formats import as_content_parts, with_ids, with_text_arguments
+from data.tokens.images import image_format
+from data.tokens.message_formats import as_content_parts, marks_as_parts, with_ids, with_text_arguments
 from data.tokens.tokenizer import Tokenizer
 
 Tools = list[dict[str, Any]] | None
@@ -93,11 +96,34 @@ class Template:
         self.tokenizer, self.source = tokenizer, source
         self._extension = None if extension is None or extension == Extension.of(tokenizer.chat_template) else extension
         self.today = today if today and self.mentions("strftime_now") else None
+        self._images, self._roles_with_images = image_format(tokenizer), dict[str, bool]()
 
     def render(
         self, turns: Turns, tools: Tools = None, options: Options | None = None, *, generation: bool = False
     ) -> str:
-        """The turns as text, with the generation prompt if asked. Raises Drop if the template rejects them."""
+        """The turns as text, with the generation prompt if asked. Raises Drop if the template rejects them.
+
+        The template places an image if it can. Otherwise the image's mark stays where it is in its turn's text.
+        """
+        if self._images and (shown := [m for m in turns if MARK.search(m["content"]) and self.shows_images(m["role"])]):
+            marks, placeholder = list(map(mark_of, digests_in(shown))), self._images.placeholder
+            with suppress(Drop):
+                text = self._render([marks_as_parts(m) if m in shown else m for m in turns], tools, options, generation)
+                if text.count(placeholder) == len(marks):
+                    return replace_marks(text, marks, re.compile(re.escape(placeholder)))
+        return self._render(turns, tools, options, generation)
+
+    def shows_images(self, role: str) -> bool:
+        """Whether the template writes the placeholder for an image among the content parts of such a turn."""
+        if self._images and role not in self._roles_with_images:
+            shown, self._roles_with_images[role] = marks_as_parts(turn(role, mark_of("0" * 32) + ANSWER)), False
+            turns = {"system": [shown, *QUESTION], "tool": [*QUESTION, CALL, shown]}.get(role, [shown])
+            with suppress(Drop):
+                text = self._render(turns, TOOLS if role == "tool" else None, None, generation=True)
+                self._roles_with_images[role] = text.count(self._images.placeholder) == 1 and ANSWER in text
+        return self._roles_with_images.get(role, False)
+
+    def _render(self, turns: Turns, tools: Tools, options: Options | None, generation: bool) -> str:
         variables = options or {}
         try:
             is_plain = all(len(message) == 2 for message in turns)

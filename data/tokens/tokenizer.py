@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 import xxhash
 
+from data.images import MARK, images_in, mark_of
+from data.tokens.images import image_format
+
 
 class Tokenizer(Protocol):
     """The part of transformers' tokenizers that is used. A special token that one lacks is None."""
@@ -44,7 +47,15 @@ def adds_bos(tokenizer: Tokenizer) -> bool:
 
 
 def tokenize(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    """Tokenize texts in one batch, without adding special tokens."""
+    """Tokenize texts in one batch, without adding special tokens. A vision model's marks become their images."""
+    found = _tokenize_text(tokenizer, texts)
+    if images := image_format(tokenizer):
+        for at in (at for at, text in enumerate(texts) if MARK.search(text)):
+            found[at] = images.tokenize(texts[at], lambda text: _tokenize_text(tokenizer, [text])[0])
+    return found
+
+
+def _tokenize_text(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     if not texts:
         return []
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -63,6 +74,15 @@ def tokenize_continuations(tokenizer: Tokenizer, texts: list[str]) -> list[list[
         ids[len(anchor) :] if ids[: len(anchor)] == anchor else tokenize(tokenizer, [text])[0]
         for ids, text in zip(anchored, texts, strict=True)
     ]
+
+
+def decode_with_marks(tokenizer: Tokenizer, ids: Sequence[int]) -> str:
+    """Text to show, with a mark in place of each image's tokens."""
+    texts, done = [], 0
+    for start, image in images_in(ids):
+        texts += [tokenizer.decode(ids[done:start]), mark_of(image.digest)]
+        done = start + image.length
+    return "".join([*texts, tokenizer.decode(ids[done:])])
 
 
 def decode_continuation(tokenizer: Tokenizer, before: Sequence[int], ids: Sequence[int], **options: Any) -> str:

@@ -5,13 +5,19 @@ from itertools import pairwise
 
 from data.errors import Drop
 from data.examples import Example, Response
+from data.images import has_images, images_in
 from data.records import renumbered
 
-_FEWEST = 32  # the fewest tokens kept of a system turn and its markers, so that no marker is cut
+_FEWEST = 32  # the fewest tokens kept of a system turn and its markers, and of the text beside images
 
 
 def keep_tokens(ids: list[int], length: int, keep: str) -> list[int]:
-    """At most `length` tokens, from the "start", the "end" or "both"."""
+    """At most `length` tokens, from the "start", the "end" or "both". Images stay whole, with a marker at each end."""
+    if has_images(ids):
+        fixed = {at for start, image in images_in(ids) for at in range(start - 1, start + image.length + 1)}
+        text = [at for at in range(len(ids)) if at not in fixed]
+        kept = fixed.union(keep_tokens(text, max(length - len(ids) + len(text), _FEWEST), keep))
+        return [token for at, token in enumerate(ids) if at in kept]
     if keep == "both" and len(ids) > length:
         return ids[: length // 2] + ids[len(ids) - (length + 1) // 2 :]
     return ids[:length] if keep == "start" else ids[max(0, len(ids) - length) :]
@@ -35,7 +41,8 @@ def cut_head(ids: list[int], length: int, head: int, tail: int) -> tuple[list[in
     spared = length - tail - min(len(ids) - head - tail, length // 2)
     if not _FEWEST <= spared < head:
         return ids, head
-    return keep_tokens(ids[:head], spared, "both") + ids[head:], spared
+    kept = keep_tokens(ids[:head], spared, "both")
+    return kept + ids[head:], len(kept)
 
 
 def cut_responses(example: Example, max_length: int) -> Example:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from conf.schema import Config
 from data.corpus.rendering import Rendering
 from data.episodes import Episode, Prompt
+from data.images import MARK
 from data.records import Record
 from data.reward_tags import standardized, with_reward
 
@@ -39,7 +40,8 @@ class Tagger:
             return _saying(prompt.record, self._tagged(rest, reward))
 
         record = without(0)
-        if (keep == "start" or not self._follows_the_text) and not self._stays_whole(record):
+        may_lose_tag = (keep == "start" or not self._follows_the_text) and not MARK.search(said)
+        if may_lose_tag and not self._stays_whole(record):
             record = without(bisect_left(range(len(said)), True, key=lambda count: self._stays_whole(without(count))))
         return replace(prompt, ids=self._ids(record, keep), record=record)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from data.batching.batches import flatten
 from data.episodes import Episode, Prompt, group_example, in_groups
+from data.tokens.tokenizer import decode_with_marks
 from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source
 from pipeline.evaluation.metrics import length_metrics, per_token
 from pipeline.evaluation.sampled import SampleEvaluator, choose_rows, prompt_limit
@@ -74,8 +75,10 @@ class TeacherEvaluator(Evaluator):
         episodes = flatten(self.teaching.groups(self.rows, 0, sample)())
         run.write_lines(completions_file(state), [{"prompt": e.prompt, "policy": e.text} for e in sampled])
         side = "policy" if run.config.task == "eval" else "before" if state.step == run.summary.first_step else "after"
-        shown, decode = sampled[::count][: run.config.train.show_replies], self.teaching.tokenizer.decode
-        earlier = run.summary.replies or [{"prompt": decode(episode.prompt_ids)} for episode in shown]
+        shown, tokenizer = sampled[::count][: run.config.train.show_replies], self.teaching.tokenizer
+        earlier = run.summary.replies or [
+            {"prompt": decode_with_marks(tokenizer, episode.prompt_ids)} for episode in shown
+        ]
         run.summary.replies = [entry | {side: episode.text} for entry, episode in zip(earlier, shown, strict=False)]
         run.tracker.table(state.step, "replies", run.summary.replies)
         return episodes

@@ -13,7 +13,7 @@ from torch import Tensor
 from data.batching.collators import Step
 from data.corpus.corpus import Corpus
 from data.examples import Example
-from data.tokens.tokenizer import Tokenizer
+from data.tokens.tokenizer import Tokenizer, decode_with_marks
 from pipeline.evaluation.evaluator import Evaluator, per_source
 from pipeline.process.console import progress
 from pipeline.reporting.intervals import ACCURACY
@@ -135,8 +135,11 @@ def worst_cases(examples: list[Example], margins: Tensor, tokenizer: Tokenizer) 
         pairs = [{"chosen": chosen, "rejected": rejected} for chosen, rejected in example.pairs]
         cases += [(example, sides) for sides in pairs or [{"desirable" if example.label else "undesirable": 0}]]
     return [
-        {"margin": margins[at].item(), "prompt": tokenizer.decode(cases[at][0].prompt)}
-        | {name: tokenizer.decode(cases[at][0].responses[place].ids) for name, place in cases[at][1].items()}
+        {"margin": margins[at].item(), "prompt": decode_with_marks(tokenizer, cases[at][0].prompt)}
+        | {
+            name: decode_with_marks(tokenizer, cases[at][0].responses[place].ids)
+            for name, place in cases[at][1].items()
+        }
         for at in torch.argsort(margins, stable=True)[:_WORST_CASES].tolist()
         if margins[at] < 0
     ]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from data.examples import Example
+from data.tokens.tokenizer import decode_with_marks
 from pipeline.evaluation.evaluator import Evaluator, completions_file
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
@@ -27,7 +28,10 @@ def greedy_completions(run: Run, model: LoadedModel, examples: list[Example]) ->
         limit = min(limit, _SHOWN_TOKENS)
     settings = replace(config.sampling, temperature=0, max_new_tokens=limit)
     turns = engine_for(model, settings).sample(prompts, 1, [[0]] * len(prompts))
-    return [(tokenizer.decode(turn.input.ids), reasoning_of(tokenizer).decode(turn, tokenizer)) for (turn,) in turns]
+    return [
+        (decode_with_marks(tokenizer, turn.input.ids), reasoning_of(tokenizer).decode(turn, tokenizer))
+        for (turn,) in turns
+    ]
 
 
 @dataclass

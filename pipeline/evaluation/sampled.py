@@ -13,6 +13,7 @@ from conf.schema import Mode
 from data.corpus.corpus import Corpus
 from data.episodes import Episode, Prompt
 from data.errors import UserError
+from data.tokens.tokenizer import decode_with_marks
 from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
@@ -141,7 +142,10 @@ class SampleEvaluator(Evaluator):
         if run.agent and run.config.task == "eval":
             write_samples(run, SAMPLES, episodes)
         pairs = zip(episodes, self.baseline, strict=True)
-        texts = [{"prompt": tokenizer.decode(b.prompt_ids), "reference": b.text, "policy": a.text} for a, b in pairs]
+        texts = [
+            {"prompt": decode_with_marks(tokenizer, b.prompt_ids), "reference": b.text, "policy": a.text}
+            for a, b in pairs
+        ]
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]
         run.tracker.table(state.step, "replies", texts[:100])
 

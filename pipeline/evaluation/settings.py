@@ -22,7 +22,15 @@ from trainers.models import tiny
 SAMPLED_PROMPTS = 256  # the default limit on the held-out prompts that training samples from
 # These keys of `data` control how a row becomes tokens. Its other keys select the rows.
 _LENGTH_KEYS = ("max_length", "max_prompt_length", "overlong")
-_TOKENIZATION_KEYS = (*_LENGTH_KEYS, "chat", "template_options", "reasoning", "control_tokens", "votes")
+_TOKENIZATION_KEYS = (
+    *_LENGTH_KEYS,
+    "chat",
+    "template_options",
+    "processor_options",
+    "reasoning",
+    "control_tokens",
+    "votes",
+)
 
 
 def names_no_data(config: Config) -> bool:

@@ -1,11 +1,15 @@
 """report.html: one self-contained page for a run, finished or not, for a staged run, or for a sweep."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 
-from data.errors import UserError, first_line
+from data import image_store, pictures
+from data.errors import Drop, UserError, first_line
+from data.images import MARK
 from data.records import Content
 from data.storage import write_text
 from pipeline.process.console import say
@@ -23,6 +27,7 @@ log = logging.getLogger("preftune")
 
 _GENERATOR_TAG = b'<meta name="generator" content="preftune">'
 _SHOWN_COMPLETIONS = 5
+_THUMBNAIL = 256  # pixels
 
 
 def report_page(folder: Path) -> str:
@@ -103,7 +108,21 @@ def render(folder: Path, kind: str, runs: Sequence[StoredRun], labels: Sequence[
         stages=results.stages_table(runs) if kind == "stages" else None,
         charts=[charts(runs)] if is_sweep else [charts([run]) for run in runs],
         plotly=plotly_script(),
+        thumbnails=_thumbnails(runs),
     )
+
+
+def _thumbnails(runs: Sequence[StoredRun]) -> Callable[[object], list[str]]:
+    """A function from a text to its images, as data URLs. An image that is gone is left out."""
+
+    @cache
+    def url(digest: str) -> str | None:
+        for run in runs:
+            with image_store.images_of(run.config.cache_folder, run.folder), suppress(Drop):
+                return pictures.thumbnail_url(pictures.decode(image_store.find(digest)[1]), _THUMBNAIL)
+        return None
+
+    return lambda text: list(filter(None, map(url, MARK.findall(str(text)))))
 
 
 def _completions(run: StoredRun) -> list[dict[str, str]]:

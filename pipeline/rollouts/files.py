@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from data.episodes import Episode, ModelInput, Prompt, Trace, Turn
+from data.images import has_images, images_in, with_images
 from data.locks import require_held
 from data.tokens.tokenizer import Tokenizer
 from pipeline.rollouts.rollouts import episode_of
@@ -94,8 +95,18 @@ def _line(episode: Episode) -> dict[str, Any]:
     } | ({"extra": episode.extra} if episode.extra else {})
     if not episode.trace:
         return line
-    turns = [{"prompt_ids": t.input.ids, "reply_ids": t.ids, "finish_reason": t.finish_reason} for t in episode.turns]
-    return line | {"turns": turns} | as_json({name: getattr(episode.trace, name) for name in _TRACE_FIELDS})
+    trace = as_json({name: getattr(episode.trace, name) for name in _TRACE_FIELDS})
+    return line | {"turns": list(map(_turn_line, episode.turns))} | trace
+
+
+def _turn_line(turn: Turn) -> dict[str, Any]:
+    line = {"prompt_ids": turn.input.ids, "reply_ids": turn.ids, "finish_reason": turn.finish_reason}
+    return line | ({"images": images_in(turn.input.ids)} if has_images(turn.input.ids) else {})
+
+
+def _turn(line: dict[str, Any]) -> Turn:
+    prompt = with_images(line["prompt_ids"], line.get("images", ()))
+    return Turn(ModelInput(prompt), line["reply_ids"], [], line["finish_reason"])
 
 
 def _checksum(at: int, line: dict[str, Any]) -> str:
@@ -110,10 +121,11 @@ def _episode(at: int, line: Any, row: Prompt, tokenizer: Tokenizer) -> Episode:
     else:
         text = Reasoning().decode(turn, tokenizer, after_input=isinstance(row.record.prompt, str))
         is_intact = migrate.is_intact_sample(line, text)
-    if not is_intact or line["index"] != row.index or (line["prompt_ids"] != row.ids and "turns" not in line):
+    has_prompt = "turns" in line or line["prompt_ids"] == list(map(int, row.ids))
+    if not (is_intact and has_prompt) or line["index"] != row.index:
         raise ValueError(f"line {at + 1} is not the sample that was written")
     if "turns" in line:
-        turns = [Turn(ModelInput(t["prompt_ids"]), t["reply_ids"], [], t["finish_reason"]) for t in line["turns"]]
+        turns = list(map(_turn, line["turns"]))
         episode = Episode(row, turns, line["reply"], trace=Trace(**{name: line[name] for name in _TRACE_FIELDS}))
     else:
         episode = episode_of(row, turn, tokenizer)

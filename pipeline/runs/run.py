@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from conf.schema import Config
 from data.errors import UserError, first_line
+from data.image_store import images_of
 from data.locks import lost_folder
 from data.reading.in_memory import ROWS, keep_rows, rows_of
 from data.storage import finite, make_folder, remove_scratch, user_path, write_text
@@ -322,6 +323,7 @@ def open_run(
         run = Run(attempt, checkpoints, sweep)
         held.enter_context(copied_to(run.log_file.write))
         held.enter_context(rows_of(_runs_in_use(run)))
+        held.enter_context(images_of(config.cache_folder, chosen))
         try:
             require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():

@@ -41,6 +41,8 @@ class SplitSummary:
     repeated: int = 0  # by a weighted mix
     unused: int = 0  # over a limit
     lost_tokens: float = 0.0  # the share of tokens that the length limit has truncated or dropped
+    images: int | None = None  # before any mixing
+    image_tokens: int | None = None
     sources: dict[str, SourceSummary] = field(default_factory=dict)
 
 

@@ -67,6 +67,11 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
             key, path = f"data.sources.{name}", config.data.sources[name].path
             run.record_input(f"{key}.{side}", stats.digest, f"The {words} data of {key} ({path})")
     run.raise_if_finished()
+    vocabulary.has_images = bool(train.images or held_out.images)
+    if vocabulary.has_images and config.samples and config.sampling.engine == "vllm":
+        raise UserError("The data have images, which cannot be sent to a vLLM server. Set sampling.engine=builtin.")
+    if vocabulary.has_images and config.teacher.url:
+        raise UserError("The data have images, which cannot be sent to teacher.url. Set teacher.path instead.")
     if parent := run.parent:  # the model has learned that run's extensions of the template
         extend_template(vocabulary.tokenizer, Extension.of(parent.summary.added_template))
     if run.agent:
@@ -77,6 +82,7 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
     counts = f"{len(train):,} prompts" if config.task == "generate" else f"{trained}{len(held_out):,} held-out examples"
+    counts += f" with {train.images + held_out.images:,} images" * vocabulary.has_images
     say(f"Data: {counts} from {', '.join(config.data.sources)}.")
     if config.task in ("train", "eval"):
         run.summary.places = run.ranks.on_main(lambda: local_inputs(config))

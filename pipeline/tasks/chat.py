@@ -17,11 +17,15 @@ from functools import partial
 
 from conf.schema import FALLBACK_TEMPLATE, Agent, Config, Lora, Mode, Model, Sampling
 from data.errors import Drop, UserError, excerpt, first_line
+from data.image_store import images_of
+from data.images import mark_of
+from data.reading.images import ImageSources
 from data.storage import user_path
 from data.tokens.chat import install_template
 from data.tokens.conversation import Conversation
 from data.tokens.dialogue import DialogueFormat
 from data.tokens.drafts import TEMPLATE, TEXT
+from data.tokens.images import image_format
 from pipeline.config.overrides import as_override
 from pipeline.config.rules import max_new_tokens
 from pipeline.evaluation.prompt_style import choose_style
@@ -45,6 +49,7 @@ _UNLIMITED_CONTEXT = 2**20  # for a model that names no limit
 _COMMAND = re.compile(r"/([a-z]+)(?:\s+(.*))?", re.DOTALL)
 _HELP = (
     "/system TEXT sets a system prompt, /reset starts over, and /exit or Ctrl-D quits. Ctrl-C stops a reply.\n"
+    "/image FILE adds a picture to your next message. "
     "End a line with \\ to continue it, and write // for a / at the start."
 )
 
@@ -54,7 +59,7 @@ def chat(config: Config, ranks: Ranks) -> None:
     if ranks.size > 1:
         raise UserError("task=chat runs in one process. Start it without accelerate launch or torchrun.")
     try:
-        with ExitStack() as stack:
+        with ExitStack() as stack, images_of(config.cache_folder):
             with activity("Loading the model"):
                 config = _settings(config)
                 driver = stack.enter_context(closing(Driver(config.agent))) if config.agent else None
@@ -159,15 +164,19 @@ def _show_sampling(sampling: Sampling, penalty: float) -> None:
 def _chat_loop(chat_models: list[ChatModel], seed: int, *, interactive: bool) -> None:
     if interactive:
         say(_HELP, "dim")
-    number = 0
+    number, marks = 0, ""
     for line in _lines(interactive):
         try:
             if command := _COMMAND.fullmatch(line.strip()):
                 if command[1] in ("exit", "quit"):
                     return
-                _run_command(command[1], command[2] or "", [model.conversation for model in chat_models])
+                if command[1] == "image" and command[2]:
+                    marks += _attached(command[2], chat_models[0].conversation)
+                else:
+                    _run_command(command[1], command[2] or "", [model.conversation for model in chat_models])
+                    marks = "" if command[1] == "reset" else marks
                 continue
-            question = line[1:] if line.startswith("//") else line
+            question, marks = marks + (line[1:] if line.startswith("//") else line), ""
             prompts = [model.ask(question) for model in chat_models]
         except Drop as reason:
             log.warning(f"{excerpt(line)} is left out: {_explain(reason)}")
@@ -176,6 +185,15 @@ def _chat_loop(chat_models: list[ChatModel], seed: int, *, interactive: bool) ->
             # Both models use the same seed, so that their replies differ only where the models differ.
             model.reply(prompt, [seed, number], interactive=interactive)
         number += 1
+
+
+def _attached(source: str, conversation: Conversation) -> str:
+    """The mark of a picture that the user names. A terminal quotes the path of a file that is dropped on it."""
+    if not (images := image_format(conversation.tokenizer)):
+        raise Drop("the model takes only text")
+    digest = ImageSources(fetches=True).digest(source.strip("'\""), "")
+    say(f"[The picture takes {len(images.expansion(digest).ids):,} tokens of your next message.]", "dim")
+    return mark_of(digest)
 
 
 def _run_command(name: str, text: str, conversations: list[Conversation]) -> None:

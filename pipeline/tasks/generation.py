@@ -7,8 +7,11 @@ from typing import Any
 
 from data.corpus.prepare import ExampleSpec
 from data.episodes import Episode, Prompt, in_groups
+from data.image_store import exported
+from data.images import MARK, SLOT, digests_in
 from data.layouts.carried import carried
 from data.layouts.detection import OPTIONS
+from data.layouts.images import text_part
 from data.layouts.tools import uses_tools
 from data.layouts.turns import ASSISTANT, transcript, turn
 from data.records import Content
@@ -56,7 +59,8 @@ def generate(run: Run) -> None:
             episodes = rollouts.sample(model, prompts, count, [TRAINING], partial(grader.grade, step=0), first=first)
             grader.score(episodes, 0)
             groups = in_groups(episodes, count)
-            output.append([line for group in groups for line in _lines(run, group, data.vocabulary.tokenizer)], groups)
+            lines = [line for group in groups for line in _lines(run, group, data.vocabulary.tokenizer)]
+            output.append([_with_image_files(line, run) for line in lines], groups)
             bar(len(prompts))
     _warn_of_losses(run, output, sum(data.train.column("truncated")))
 
@@ -98,6 +102,33 @@ def _line(episode: Episode, own: Line, tokenizer: Tokenizer) -> Line:
     prompt = transcript(record.turns) + ASSISTANT if _is_transcript(episode, tokenizer) else _prompt(episode)
     line = {"prompt": prompt} | own | {name: value for name, value in context.items() if value}
     return as_json(line | carried(episode.row.columns, _OWN_COLUMNS))
+
+
+def _with_image_files(line: Line, run: Run) -> Line:
+    """The line with the paths of its images' copies in the run folder, in place of their marks."""
+
+    def path_of(digest: str) -> str:
+        return exported(digest, run.folder) if run.ranks.main else ""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(cell, value))
+        return path_of(mark[1]) if isinstance(value, str) and (mark := MARK.fullmatch(value)) else value
+
+    def parts(content: Content) -> Any:
+        if isinstance(content, str):
+            texts = enumerate(MARK.split(content))
+            return [{"type": "image", "image": path_of(t)} if at % 2 else text_part(t) for at, t in texts if t]
+        return [m | {"content": parts(m["content"])} if digests_in([m]) else m for m in content]
+
+    own: Line = {name: line[name] for name in ("prompt", "completion", "chosen", "rejected") if name in line}
+    if not any(map(digests_in, own.values())):
+        return line
+    if isinstance(prompt := own["prompt"], str):
+        own |= {"prompt": MARK.sub(SLOT, prompt), "images": list(map(path_of, digests_in(prompt)))}
+    else:
+        own = {name: parts(content) for name, content in own.items()}
+    return {name: cell(value) for name, value in line.items()} | own
 
 
 def _is_transcript(episode: Episode, tokenizer: Tokenizer) -> bool:

@@ -12,8 +12,10 @@ from data.batching.batches import batch_tokens
 from data.corpus.corpus import Corpus
 from data.corpus.prepare import ExampleSpec
 from data.examples import Example
+from data.image_store import find, picture_of
+from data.images import images_in
 from data.reading.folders import abbreviated_list
-from data.tokens.tokenizer import Tokenizer
+from data.tokens.tokenizer import Tokenizer, decode_with_marks
 from pipeline.process.console import console, printable, say, show_table
 from pipeline.runs.run import Run
 from pipeline.runs.summary import DataSummary
@@ -21,6 +23,7 @@ from pipeline.setup.data import prepare_data, prompt_spec
 from trainers.losses.objectives import make_objective
 
 _WRITTEN, _SHOWN, _BINS = 100, 3, 8
+_THUMBNAIL = 48  # characters wide, at most
 
 
 def inspect(run: Run) -> None:
@@ -36,6 +39,7 @@ def inspect(run: Run) -> None:
     say("\nExamples, with the trained tokens in green between ⟦ and ⟧", "bold")
     for example in first[:_SHOWN]:
         _show_example(example, tokenizer)
+        _show_images(example)
 
 
 def _line(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -56,8 +60,8 @@ def _line(example: Example, tokenizer: Tokenizer) -> dict[str, Any]:
         "response_ids": ids,
         "response_masks": masks,
         "owners": [at for at, _ in owned],
-        "prompt": tokenizer.decode(prompt),
-        "responses": list(map(tokenizer.decode, ids)),
+        "prompt": decode_with_marks(tokenizer, prompt),
+        "responses": [decode_with_marks(tokenizer, own) for own in ids],
     }
 
 
@@ -116,6 +120,9 @@ def _show_sources(data: DataSummary) -> None:
         ["examples kept", train.examples, held_out.examples],
         ["examples truncated", train.truncated, held_out.truncated],
     ]
+    if train.images or held_out.images:
+        rows.append(["images", train.images or 0, held_out.images or 0])
+        rows.append(["tokens of images", train.image_tokens or 0, held_out.image_tokens or 0])
     if train.lost_tokens or held_out.lost_tokens:
         rows.append(["tokens lost to the length limit", f"{train.lost_tokens:.1%}", f"{held_out.lost_tokens:.1%}"])
     if train.repeated or held_out.repeated:
@@ -153,7 +160,7 @@ def _show_stats(stats: dict[str, Any]) -> None:
 
 def _show_example(example: Example, tokenizer: Tokenizer) -> None:
     def text(ids: list[int]) -> str:
-        decoded = tokenizer.decode(ids)
+        decoded = decode_with_marks(tokenizer, ids)
         return printable(decoded if len(decoded) <= 900 else f"{decoded[:400]} [...] {decoded[-400:]}")
 
     console.print(Text.assemble(("\nprompt: ", "bold"), (text(example.prompt), "dim")), soft_wrap=True)
@@ -172,3 +179,16 @@ def _show_example(example: Example, tokenizer: Tokenizer) -> None:
                 piece = text([token for token, _ in span])
                 line.append(f"⟦{piece}⟧" if trained else piece, "green" if trained else "dim")
             console.print(line, soft_wrap=True)
+
+
+def _show_images(example: Example) -> None:
+    """Each image's file and, where the terminal has colours, its picture in half blocks."""
+    sequences = (example.prompt, *(path.ids for path in example.paths))
+    for image in dict.fromkeys(image for ids in sequences for _, image in images_in(ids)):
+        picture = picture_of(image.digest)
+        size = f"{picture.width} x {picture.height} pixels, {image.length:,} tokens"
+        say(f"image {image.digest[:8]}: {find(image.digest)[0]} ({size})", "bold")
+        picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+        colours = [[f"rgb({red},{green},{blue})" for red, green, blue in line] for line in np.asarray(picture).tolist()]
+        for upper, lower in zip(colours[::2], colours[1::2], strict=False) if console.color_system else ():
+            console.print(Text.assemble(*(("▀", f"{a} on {b}") for a, b in zip(upper, lower, strict=True))))

@@ -75,6 +75,11 @@ def plan(run: Run) -> None:
     if assumed:
         say(assumed)
     _show(workload, profile, decisions, estimate, precision)
+    if (data := run.summary.data) and data.train.images:
+        say(
+            f"The training examples have {data.train.images:,} images, which take {data.train.image_tokens:,} of their "
+            "tokens. The estimate counts the vision tower's weights, but not its activations or its time."
+        )
     if gpu and timing:
         _show_time(workload, gpu, timing)
     _show_verdict(workload, estimate, fits, advice)

@@ -1,9 +1,11 @@
 """`task=score`: the rewards of a file's own completions. It loads no policy, only its tokenizer."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
@@ -35,6 +37,7 @@ class _Scored:
     row: Row
     prompt: Prompt
     record: Record  # with its completions, of which it may have none
+    images: Callable[[Path], dict[str, Any]]  # copies the row's images into a run folder, and gives their cells
     why_none: str = "no completion"
 
 
@@ -56,7 +59,7 @@ def score(run: Run) -> None:
             grader.score(flatten(groups), 0)
             for split in splits.values():
                 split.check_unchanged()
-            output.append(list(map(_line, part, groups)), groups)
+            output.append(list(map(partial(_line, run.folder), part, groups)), groups)
             bar(len(part))
 
 
@@ -93,7 +96,7 @@ def _rows(config: Config, splits: dict[str, DatasetSplit]) -> Iterator[_Scored]:
                 if record.whole and isinstance(record.prompt, str):  # a document
                     record = Record("", [record.prompt])
                 prompt = Prompt(index, [], replace(record, completions=[], pairs=[]), reader.other_columns(row), name)
-                yield _Scored(row, prompt, record, why_none)
+                yield _Scored(row, prompt, record, partial(reader.exported_images, row), why_none)
                 index += 1
 
     return islice(read(), config.data.max_examples)
@@ -124,7 +127,7 @@ def _texts(completion: Turns) -> list[str]:
     return [(THINK.around(reasoning_of(m)) if reasoning_of(m) else "") + m["content"] for m in turns]
 
 
-def _line(item: _Scored, episodes: list[Episode]) -> dict[str, Any]:
+def _line(folder: Path, item: _Scored, episodes: list[Episode]) -> dict[str, Any]:
     """The row as it is. Of several completions, `reward` is that of the one that SFT would train on."""
     row, rewards = item.row, [episode.reward for episode in episodes]
     cells = {name: None if isinstance(value, UnreadableCell) else value for name, value in row.values.items()}
@@ -135,4 +138,4 @@ def _line(item: _Scored, episodes: list[Episode]) -> dict[str, Any]:
         )
     elif len(rewards) > 1:
         added["rewards"] = rewards
-    return as_json({**cells, **row.with_nulls, **added})
+    return as_json({**cells, **row.with_nulls, **item.images(folder), **added})

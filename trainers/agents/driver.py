@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any
 from conf.schema import Agent
 from data.episodes import Episode, Trace
 from data.errors import UserError, excerpt
+from data.image_store import opened
 from data.layouts.tasks import completed
 from data.layouts.tools import Tool
 from data.layouts.turns import as_messages, turn
 from data.records import Message, Record, Turns
+from data.tokens.images import image_format
 from trainers.agents.environments import Environment, Environments
 from trainers.agents.running import Raised, Runner, TimedOut
 from trainers.agents.session import TOO_LONG, TOO_MANY_TURNS, Refused, Session
@@ -172,7 +174,8 @@ class Driver:
             if not trace.holder:  # a chat keeps its environment from one question to the next
                 trace.holder = self.rank, await self.environments.acquire(row := _row_of(session))
                 observation = await self.environments.held[trace.holder[1]].reset(row)
-                trace.prompt = completed(trace.prompt, "" if observation is None else result_text(observation))
+                seen = "" if observation is None else await self._text_of(observation, session)
+                trace.prompt = completed(trace.prompt, seen)
             environment = self.environments.held[trace.holder[1]]
         own = self.environments.tools[environment.kind] if self.environments and environment else []
         messages = list(as_messages(Record(trace.prompt)).turns)
@@ -216,7 +219,7 @@ class Driver:
             if name in self._functions:
                 return self._runner.call(name, partial(self._functions[name], **arguments))
             if self._mcp and name in _names(self._tools):
-                return self._mcp.call(name, arguments)
+                return self._mcp.call(name, arguments, with_images=bool(image_format(session.batch.form.tokenizer)))
             raise Raised(LookupError(f"There is no tool named {excerpt(name)}."))
 
         return list(await asyncio.gather(*(self._result(session, call_tool, **deepcopy(call)) for call in calls)))
@@ -226,8 +229,7 @@ class Driver:
     ) -> Message:
         trace = session.trace
         try:
-            result = await call_tool(name, arguments)
-            text = result if type(result) is str else await self._runner.call("", partial(result_text, result))
+            text = await self._text_of(await call_tool(name, arguments), session)
         except Raised as raised:
             text, trace.errors = error_text(raised.text), trace.errors + 1
         except TimedOut:
@@ -236,6 +238,11 @@ class Driver:
         if len(text) > _CHARACTERS_PER_TOKEN * session.batch.config.data.max_length:
             trace.ending = trace.ending or TOO_LONG
         return {"role": "tool", "name": name, "content": text}
+
+    async def _text_of(self, result: Any, session: Session) -> str:
+        if type(result) is str:
+            return result
+        return await self._runner.call("", partial(result_text, result, session.batch.form.tokenizer))
 
 
 def _fill_forfeited(sessions: Sequence[Session]) -> None:
@@ -251,7 +258,8 @@ def _names(tools: Sequence[Tool]) -> list[str]:
 
 
 def _row_of(session: Session) -> dict[str, Any]:
-    return deepcopy(session.episode.row.columns | {"prompt": session.trace.prompt})
+    columns = {name: opened(cell) for name, cell in session.episode.row.columns.items()}
+    return deepcopy(columns | {"prompt": session.trace.prompt})
 
 
 def _as_reward(value: Any) -> float | None:

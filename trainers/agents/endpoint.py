@@ -22,6 +22,7 @@ from data.layouts.messages import as_turns
 from data.layouts.tools import as_tools
 from data.records import Message, to_json
 from trainers.agents.session import TOO_LONG, Refused, Reply, Session
+from trainers.agents.tools import with_image_marks
 
 Json = dict[str, Any]
 _MODEL = "policy"
@@ -100,7 +101,8 @@ class Endpoint:
             return await _unknown(request)
         try:
             asked = ChatRequest.model_validate(json.loads(body))
-            messages, tools = as_turns(asked.messages), None if asked.tool_choice == "none" else as_tools(asked.tools)
+            messages = as_turns(with_image_marks(asked.messages, address.session.batch.form.tokenizer))
+            tools = None if asked.tool_choice == "none" else as_tools(asked.tools)
         except ValidationError as error:
             return _error(400, "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()))
         except (ValueError, UserError, Drop) as error:

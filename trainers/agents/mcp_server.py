@@ -11,6 +11,7 @@ import anyio
 
 from conf.schema import Agent
 from data.errors import UserError, first_line
+from data.layouts.images import text_part
 from data.layouts.tools import Tool
 from trainers.agents.running import Raised, TimedOut
 from trainers.runtime.api_keys import read_key, redact_key
@@ -52,8 +53,8 @@ class McpServer:
         functions = ({"name": t.name, "description": t.description or "", "parameters": t.input_schema} for t in listed)
         return [{"type": "function", "function": function} for function in functions]
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """The result's text. Raises Raised or TimedOut."""
+    async def call(self, name: str, arguments: dict[str, Any], *, with_images: bool = False) -> str | list[Any]:
+        """The result's text, or with images its content parts. Raises Raised or TimedOut."""
         connection = self._connection()
         try:
             async with asyncio.timeout(max(_START_SECONDS, self.settings.timeout)):
@@ -68,9 +69,17 @@ class McpServer:
                 await self._drop_if_stuck(connection)
             raise Raised(RuntimeError(self._describe(error))) from None
         parts = [getattr(part, "resource", part) for part in result.content]
-        text = "\n".join(getattr(part, "text", f"[{getattr(part, 'type', 'file')}]") for part in parts)
+        texts = [getattr(part, "text", f"[{getattr(part, 'type', 'file')}]") for part in parts]
+        text, images = "\n".join(texts), [part for part in parts if getattr(part, "type", None) == "image"]
         if result.is_error:
             raise Raised(RuntimeError(text))
+        if with_images and images:
+            return [
+                {"type": "image", "data": f"data:image/*;base64,{getattr(part, 'data', '')}"}
+                if part in images
+                else text_part(own)
+                for part, own in zip(parts, texts, strict=True)
+            ]
         return text if parts or result.structured_content is None else str(result.structured_content)
 
     async def close(self) -> None:

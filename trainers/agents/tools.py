@@ -5,8 +5,15 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from data.errors import UserError, first_line
+from data import image_store
+from data.errors import Drop, UserError, first_line
+from data.images import mark_of
+from data.layouts.images import text_part, with_image_parts
 from data.layouts.tools import Tool
+from data.pictures import Picture
+from data.reading.images import content_of, is_inline, source_in
+from data.tokens.images import image_format
+from data.tokens.tokenizer import Tokenizer
 
 
 def schema_of(function: Callable[..., Any], name: str) -> Tool:
@@ -20,14 +27,34 @@ def schema_of(function: Callable[..., Any], name: str) -> Tool:
         ) from None
 
 
-def result_text(result: Any) -> str:
-    """A result as text. A list of content parts gives their texts."""
-    if isinstance(result, list) and result and all(isinstance(part, dict) and "type" in part for part in result):
-        if all(part["type"] == "text" for part in result):
-            return "".join(str(part.get("text", "")) for part in result)
-        if any(part["type"] == "image" for part in result):
-            raise TypeError("The tool returned an image, which the model cannot be shown.")
+def result_text(result: Any, tokenizer: Tokenizer) -> str:
+    """A result as text, with a mark for each image. It may be an image, or a list of content parts or of images."""
+    parts = result if isinstance(result, list | tuple) else [result]
+    if any(isinstance(part, Picture) for part in parts):
+        return "".join(image_mark(part, tokenizer) if isinstance(part, Picture) else str(part) for part in parts)
+    if isinstance(result, list) and result:
+        parts = with_image_marks(result, tokenizer)
+        if all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
+            return "".join(str(part.get("text", "")) for part in parts)
     return str(result)
+
+
+def with_image_marks(content: Any, tokenizer: Tokenizer) -> Any:
+    """Content parts or messages, with text for each part that is an image."""
+    return with_image_parts(content, lambda part: text_part(image_mark(source_in(part), tokenizer)))
+
+
+def image_mark(source: Any, tokenizer: Tokenizer) -> str:
+    """A model may have chosen a path or an address, so neither is followed."""
+    if not (images := image_format(tokenizer)):
+        raise ValueError("The model takes only text, so it cannot be shown an image.")
+    if not is_inline(source):
+        raise ValueError("An image must be given as a PIL image, as bytes or as a data URL.")
+    try:
+        images.expansion(digest := image_store.add_bytes(content_of(source), to_run=True))
+    except Drop as reason:
+        raise ValueError(f"The image cannot be shown: {reason}.") from None
+    return mark_of(digest)
 
 
 def error_text(message: object) -> str:

@@ -4,7 +4,8 @@ Each segment's queries meet the keys of its own path, so the cost follows the se
 the packed row. This form goes a segment at a time, which suits a CPU and any precision.
 """
 
-from collections.abc import Callable
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -70,6 +71,31 @@ def out_of_reach(queries: Tensor, keys: Tensor, spec: AttentionSpec) -> Tensor:
     if spec.chunk:
         hidden |= queries // spec.chunk != keys // spec.chunk
     return hidden
+
+
+def within_runs(queries: Tensor, keys: Tensor, runs: Sequence[range]) -> Tensor:
+    """Whether a key comes after a query, in the same run of positions."""
+    inside = torch.zeros(len(queries), len(keys), dtype=torch.bool, device=keys.device)
+    for run in runs:
+        inside |= (queries >= run.start) & (keys > queries) & (keys < run.stop)
+    return inside
+
+
+def both_ways(
+    output: Tensor, inputs: Sequence[Tensor], forest: Forest, runs: Sequence[range], spec: AttentionSpec
+) -> Tensor:
+    """Causal attention's output, redone at these runs of places so that each token also sees the rest of its run."""
+    query, key, value = (part.to(output.dtype) for part in inputs)
+    redone, starts = [], [segment.start for segment in forest.segments]
+    for run in runs:
+        segment = forest.segments[bisect(starts, run.start) - 1]
+        seen = to_device(torch.from_numpy(segment.path[: segment.depth + run.stop - segment.start]), query.device)
+        keys, own = torch.arange(len(seen), device=query.device), range(len(seen) - len(run), len(seen))
+        hidden = out_of_reach(queries := keys[own.start :, None], keys, spec) & ~within_runs(queries, keys, [own])
+        k, v = (part.index_select(2, seen) for part in (key, value))
+        redone.append(attend(query[:, :, run.start : run.stop], k, v, additive(hidden, query), spec))
+    places = to_device(torch.tensor([place for run in runs for place in run]), query.device)
+    return output.index_copy(1, places, torch.cat(redone, 2).transpose(1, 2).to(output.dtype))
 
 
 def prefer_flash_attention() -> None:

@@ -10,15 +10,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from data.batching.forest import Forest
-from trainers.kernels.attention import AttentionSpec
+from trainers.kernels.attention import AttentionSpec, both_ways
 
 NAME = "preftune_packed"
 T = TypeVar("T")
@@ -47,6 +48,21 @@ class MixerCall:
     signature: tuple[Any, ...]
 
 
+@dataclass(frozen=True)
+class RowImages:
+    """What a packed row's images put into it."""
+
+    places: Tensor  # [features] in ascending order, on the CPU
+    features: Tensor | None  # [layers, features, width], as in `Encoding`
+    offsets: Tensor | None  # [3, tokens] with multimodal RoPE, each token's rotary positions less its position
+    two_way_layers: frozenset[int]  # in which a run of features also attends to its later ones
+
+    @cached_property
+    def runs(self) -> list[range]:
+        parts = np.split(places := self.places.numpy(), np.flatnonzero(np.diff(places) > 1) + 1)
+        return [range(part[0], part[-1] + 1) for part in parts if len(part)]
+
+
 @dataclass
 class Packing:
     """One forward pass over a packed row."""
@@ -58,11 +74,21 @@ class Packing:
     # In sampling, the function that runs a layer that keeps a state between passes.
     mix: Callable[[nn.Module, RunMixer, Tensor], Tensor] | None = None
     fuses_mixers: bool = False
+    images: RowImages | None = None
     plans: dict[Any, Any] = field(default_factory=dict)
     attention_calls: list[AttentionCall] = field(default_factory=list)
     rotation_calls: set[Any] = field(default_factory=set)  # the rotary calls that could be fused
     mixer_calls: int = 0
     batched_calls: set[MixerCall] = field(default_factory=set)
+
+    @property
+    def position_ids(self) -> Tensor:
+        """[1, tokens], or with images under multimodal RoPE [3, 1, tokens]."""
+        offsets = self.images.offsets if self.images else None
+        return self.positions[None] if offsets is None else (self.positions + offsets)[:, None]
+
+    def two_way_runs(self, layer: int | None) -> list[range]:
+        return self.images.runs if self.images and layer in self.images.two_way_layers else []
 
     def plan(self, make: Callable[..., T], *settings: Any) -> T:
         """`make(forest, device, *settings)`, computed once for all layers."""
@@ -124,8 +150,11 @@ def packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     spec = AttentionSpec(scale, sliding_window, _chunk_size(module), softcap, s_aux)
     sizes = tuple((part.shape[1], part.shape[3]) for part in (query, key, value))
-    packing.attention_calls.append(AttentionCall(getattr(module, "layer_idx", None), spec, sizes))
-    return packing.attention(query, key, value, spec), None
+    packing.attention_calls.append(AttentionCall(layer := getattr(module, "layer_idx", None), spec, sizes))
+    output = packing.attention(query, key, value, spec)
+    if packing.forest.segments and (runs := packing.two_way_runs(layer)):
+        output = both_ways(output, (query, key, value), packing.forest, runs, spec)
+    return output, None
 
 
 def _chunk_size(module: Any) -> int | None:

@@ -20,15 +20,15 @@ from trainers.models.adapter_base import SETTINGS
 from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.quantized_experts import dequantize_in_calls, stacks_of, with_placeholders
-from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, routers
-from trainers.models.targets import choose_targets, whole_layers
+from trainers.models.structure import is_multimodal, is_reward_model, language_model, name_of, projectors, routers
+from trainers.models.targets import choose_targets, tower_targets, whole_layers
 from trainers.models.token_rows import layers_with_rows, rows_for_peft, set_rows, take_stored_rows, train_rows
 
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
 _WEIGHTS = "adapter_model.safetensors"
-_END_LAYER = re.compile(r"(embed\w*|\w*embeddings?|wte|lm_head|output)$")
+_END_LAYER = re.compile(r"(embed(?!_vision)\w*|\w*embeddings?|wte|lm_head|output)$")
 _BASE = "base_quantization.json"
 _WITHOUT_EXPERTS, _WITH_EXPERTS = 1, 2  # its format versions, by whether the base has quantized stacks of experts
 REWARD_CONFIG = "reward_config.json"  # the config changes that turn the base into the adapter's reward model
@@ -39,10 +39,15 @@ def unwrap_peft(model: PreTrainedModel) -> PreTrainedModel:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def add_adapter(model: PreTrainedModel, lora: Lora, *, targets_by_peft: bool = False) -> PreTrainedModel:
+def add_adapter(
+    model: PreTrainedModel, lora: Lora, vision: str = "frozen", *, targets_by_peft: bool = False
+) -> PreTrainedModel:
+    """`vision` is as in `model.vision`: the projector is trained whole, and the tower gets adapters."""
     import peft
 
     ends = plain_embeddings(model)  # these are trained in place, so that they stay tied and the head stays plain
+    whole = [layer for layer in whole_layers(model, lora) if layer not in ends]
+    whole += projectors(model) if vision != "frozen" else []
     settings = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
@@ -51,11 +56,12 @@ def add_adapter(model: PreTrainedModel, lora: Lora, *, targets_by_peft: bool = F
         lora_dropout=lora.dropout,
         use_rslora=lora.rslora,
         use_dora=lora.dora,
-        modules_to_save=[name_of(layer, model) for layer in whole_layers(model, lora) if layer not in ends] or None,
+        modules_to_save=[name_of(layer, model) for layer in whole] or None,
     )
     if targets_by_peft:
         return _wrapped(model, settings)
     modules, settings.target_parameters = _for_peft(model, lora)
+    modules |= tower_targets(model) if vision == "all" else set()
     settings.target_modules = set(modules)
     if settings.target_parameters and (lora.dropout or lora.dora):
         raise UserError(
@@ -191,7 +197,7 @@ def _resize_embeddings(model: PreTrainedModel, tensors: dict[str, Tensor], least
 
 def _has_targets(model: PreTrainedModel, settings: "PeftConfig", lora: Lora) -> bool:
     """Whether a saved adapter targets the layers that `lora.targets` names, if it names any."""
-    saved = set(settings.target_modules or ())
+    saved = set(settings.target_modules or ()) - tower_targets(model)
     if not lora.targets or set(lora.targets) == saved:
         return True
     if modules := _for_peft(model, lora)[0]:
@@ -204,7 +210,7 @@ def _fit_to_whole_model(
 ) -> dict[str, Tensor]:
     """Rename the tensors and the targets of an adapter that was made on a multimodal model's language model alone."""
     inner = name_of(language_model(model), model)
-    if not is_multimodal(model.config) or any("language_model." in name for name in tensors):
+    if not is_multimodal(model.config) or any("language_model." in name or inner in name for name in tensors):
         return tensors
     for kind in ("target_modules", "target_parameters"):
         if isinstance(names := getattr(settings, kind, None), list | set):

@@ -17,7 +17,15 @@ from trainers.models import adapters, tiny
 from trainers.models.files import ModelFiles, policy_files, teacher_files, trains_policy
 from trainers.models.quantization import BITSANDBYTES, NONE, is_third_party, published_kind
 from trainers.models.quantized_linear import is_quantized, make_plain
-from trainers.models.structure import has_experts, is_multimodal, is_reward_model, language_model, width_of
+from trainers.models.structure import (
+    has_experts,
+    is_multimodal,
+    is_reward_model,
+    language_model,
+    projectors,
+    vision_parts,
+    width_of,
+)
 from trainers.models.targets import whole_layers
 from trainers.models.token_rows import delta_of, train_rows
 from trainers.models.vocabulary import Vocabulary, add_embeddings, untrained_markers
@@ -92,6 +100,11 @@ class ModelBuilder:
     @property
     def is_teacher(self) -> bool:
         return self.files == teacher_files(self.config)
+
+    @property
+    def _vision(self) -> str:
+        """`model.vision`, which is only for the model that is trained."""
+        return self.config.model.vision if self.files == policy_files(self.config) else "frozen"
 
     @cached_property
     def _quantization(self) -> tuple[str, bool]:
@@ -192,7 +205,7 @@ class ModelBuilder:
         if (
             lora.rank and base == files and not is_third_party(self.weight_format)
         ):  # a third-party format can only score
-            model = adapters.add_adapter(model, lora, targets_by_peft=self.version == 1)
+            model = adapters.add_adapter(model, lora, self._vision, targets_by_peft=self.version == 1)
         if lora.rank:
             new_tokens = list(range(self.vocabulary.size, len(tokenizer)))
             whole_tables |= bool(new_tokens) and not (lora.stop_tokens and _can_train_rows(adapters.unwrap_peft(model)))
@@ -207,7 +220,7 @@ class ModelBuilder:
                 if weight.requires_grad or (whole_tables and weight.ndim == 1 and trained == torch.float32):
                     weight.data = weight.data.to(trained)
         if self.version > 1:
-            _freeze_unused_parts(adapters.unwrap_peft(model))
+            _freeze_unused_parts(adapters.unwrap_peft(model), self._vision, files.path)
         return model.requires_grad_(False) if self.is_teacher else model
 
     def _untrained_markers(self, model: PreTrainedModel) -> list[int]:
@@ -236,10 +249,16 @@ def _train_tokens(model: PreTrainedModel, tokens: list[int]) -> None:
                 train_rows(model, layer, tokens)
 
 
-def _freeze_unused_parts(model: PreTrainedModel) -> None:
-    """Freeze the vision and audio towers, and a reward model's LM head."""
+def _freeze_unused_parts(model: PreTrainedModel, vision: str, path: str) -> None:
+    """Freeze a reward model's LM head, an audio tower, and the parts for images that `model.vision` does not name."""
     if is_multimodal(model.config) or is_reward_model(model):
         head = model.score if is_reward_model(model) else model.get_output_embeddings()
-        used = {*language_model(model).parameters(), *head.parameters()}
-        for weight in set(model.parameters()) - used:
+        parts = {"projector": projectors, "all": vision_parts}[vision](model) if vision != "frozen" else []
+        of_vision = {weight for part in parts for weight in part.parameters()}
+        if vision != "frozen" and not any(weight.requires_grad for weight in of_vision):
+            raise UserError(
+                f"model.vision={vision} finds nothing to train in {path}. Leave it out or, if that is an adapter, "
+                "start from its merged model."
+            )
+        for weight in set(model.parameters()) - {*language_model(model).parameters(), *head.parameters()} - of_vision:
             weight.requires_grad_(False)

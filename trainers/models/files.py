@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,7 +26,8 @@ from data.storage import user_path
 from data.tokens.tokenizer import Tokenizer
 from trainers.models import adapters, quantization, tiny
 from trainers.models.adapter_base import SETTINGS, find_base
-from trainers.models.structure import is_multimodal
+from trainers.models.processors import image_format_of
+from trainers.models.structure import is_multimodal, takes_images
 from trainers.runtime.memory import is_out_of_memory
 
 _SCORE_HEAD = "preftune_score_head"
@@ -46,7 +47,7 @@ class ModelFiles:
         settings = user_path(self.path) / SETTINGS
         if not settings.exists():
             return self
-        with self._as_user_error():
+        with self.as_user_error():
             stored = json.loads(settings.read_text())
             named = stored["base_model_name_or_path"]
         path = find_base(settings.parent, named)
@@ -76,7 +77,7 @@ class ModelFiles:
             return config
         if self.path == tiny.NAME:
             return tiny.tiny_config()
-        with self._as_user_error() as (path, options):
+        with self.as_user_error() as (path, options):
             return transformers.AutoConfig.from_pretrained(path, **options)
 
     def tokenizer(self) -> Tokenizer:
@@ -84,17 +85,20 @@ class ModelFiles:
             return tiny.tiny_tokenizer()
         if self.base() != self and not (user_path(self.path) / "tokenizer_config.json").exists():
             return self.base().tokenizer()
-        with self._as_user_error() as (path, options):
+        with self.as_user_error() as (path, options):
             tokenizer = transformers.AutoTokenizer.from_pretrained(path, **options)
         # Without its files, transformers makes a tokenizer that knows only special tokens.
         if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise UserError(f"{self.setting}={self.path} has no tokenizer files. Save the tokenizer into it.")
+        with suppress(UserError):  # a folder may have a tokenizer and no usable config
+            if takes_images(config := self.config()):
+                tokenizer.image_format = image_format_of(self, config, tokenizer)
         return tokenizer
 
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens at which the model's own generation config stops."""
         if self.path != tiny.NAME and (file := self.file(GENERATION_CONFIG_NAME)):
-            with self._as_user_error():
+            with self.as_user_error():
                 found = json.loads(file.read_text(encoding="utf-8")).get("eos_token_id")
         elif self.base() != self:
             return self.base().stop_ids()
@@ -166,7 +170,7 @@ class ModelFiles:
         if self.path == tiny.NAME:
             return tiny.tiny_model(loader, config).to(dtype)
         quantization.prepare_config(config, empty=True)
-        with self._as_user_error(), init_empty_weights(include_buffers=False):
+        with self.as_user_error(), init_empty_weights(include_buffers=False):
             if issubclass(loader, PreTrainedModel):
                 model = loader._from_config(config, **_shape(config, dtype))
             else:
@@ -186,7 +190,7 @@ class ModelFiles:
         # transformers would post the id of a model without safetensors to a service, and load from its pull request.
         os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
         self._require_safetensors(getattr(config, "transformers_weights", None))
-        with self._as_user_error() as (path, source):
+        with self.as_user_error() as (path, source):
             options = options | source | _shape(config, dtype)
             model, found = loader.from_pretrained(
                 path, config=config, use_safetensors=True, output_loading_info=True, **options
@@ -222,21 +226,21 @@ class ModelFiles:
     def tensor(self, name: str) -> torch.Tensor:
         """One tensor, as it is stored."""
         file = self.tensor_files()[name]
-        with self._as_user_error(), safe_open(self.file(file.name) or file, "pt") as stored:
+        with self.as_user_error(), safe_open(self.file(file.name) or file, "pt") as stored:
             return stored.get_tensor(name)
 
     def stored_dtype(self) -> torch.dtype | None:
         """The one floating type of the stored weights, if they have one. A hub model's are downloaded."""
         found = set()
         for file in set(self.tensor_files().values()):
-            with self._as_user_error(), safe_open(self.file(file.name) or file, "pt") as stored:
+            with self.as_user_error(), safe_open(self.file(file.name) or file, "pt") as stored:
                 found |= {stored.get_slice(name).get_dtype() for name in stored.keys()}  # noqa: SIM118
         found.discard("I64")  # of positions
         return _FLOATS.get(found.pop()) if len(found) == 1 else None
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, if it has it. A hub model's is downloaded."""
-        with self._as_user_error() as (path, _):
+        with self.as_user_error() as (path, _):
             found = cached_file(path, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
@@ -251,7 +255,7 @@ class ModelFiles:
         """The file of each tensor, by the name that it is stored under."""
         single = self.file(SAFE_WEIGHTS_NAME)
         index = None if single else self.file(SAFE_WEIGHTS_INDEX_NAME)
-        with self._as_user_error():
+        with self.as_user_error():
             if index:
                 files = json.loads(index.read_text())["weight_map"]
                 return {name: index.with_name(file) for name, file in files.items()}
@@ -261,7 +265,7 @@ class ModelFiles:
                 return dict.fromkeys(stored.keys(), single)
 
     @contextmanager
-    def _as_user_error(self) -> Iterator[tuple[str, dict[str, Any]]]:
+    def as_user_error(self) -> Iterator[tuple[str, dict[str, Any]]]:
         name, folder = f"{self.setting}={self.path}", user_path(self.path)
         if folder.is_dir() and not is_model_folder(folder):
             hint = f"Did you mean {folder / 'model'}?" if (folder / "model").is_dir() else "Name a model's folder."

@@ -14,12 +14,14 @@ from transformers import PreTrainedModel
 
 from data.errors import UserError, first_line
 from data.storage import atomic_write, is_write_failure
+from data.tokens.images import image_format
 from trainers.models import adapters, tiny
 from trainers.models.blockwise import release
 from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING, ModelBuilder, saved_dtype
 from trainers.models.host import HostParts
 from trainers.models.leftovers import add_unloaded_tensors, copy_processor
 from trainers.models.merging import Rounding, merged, merged_parts, round_weights
+from trainers.models.processors import IMAGE_SETTINGS, SETTINGS, save_options
 from trainers.models.shards import save_shards
 from trainers.models.source_files import copy_notices, keep_config, keep_tokenizer, remove_local_paths
 from trainers.models.structure import is_multimodal, is_reward_model
@@ -60,6 +62,9 @@ def save_model(
                 base_id = source.path if source.revision or source.path == tiny.NAME else None
                 adapters.save_adapter(model, scratch, base_id, source.revision, builder.quantized)
                 _save_reward_config(adapters.unwrap_peft(model), scratch)
+                if builder.vocabulary.has_images or builder.config.data.processor_options:
+                    with _if_source_exists("its processor"):
+                        _add_processor(builder, scratch)
                 _finish(scratch, common)
         if not parts:
             return None
@@ -105,10 +110,19 @@ def _add_source_files(model: PreTrainedModel, builder: ModelBuilder, folder: Pat
     source = builder.source
     keep_config(source, folder)
     if is_multimodal(model.config):
-        is_its_own = source.tokenizer().chat_template == builder.vocabulary.tokenizer.chat_template
-        copy_processor(source, folder, with_template=is_its_own)
+        _add_processor(builder, folder)
     if not is_reward_model(model) and builder.version > 1:
         add_unloaded_tensors(source, model, folder)
+
+
+def _add_processor(builder: ModelBuilder, folder: Path) -> None:
+    """An adapter that the run started from may have a processor with its own options."""
+    source, tokenizer = builder.source, builder.vocabulary.tokenizer
+    copy_processor(source, folder, with_template=source.tokenizer().chat_template == tokenizer.chat_template)
+    if builder.files.base() != builder.files:
+        builder.files.copy_files((IMAGE_SETTINGS, SETTINGS), folder)
+    if images := image_format(tokenizer):
+        save_options(folder, images.options)
 
 
 def _finish(folder: Path, common: Path) -> None:

@@ -1,4 +1,4 @@
-"""Finding the parts of a transformers model: its language model, its repeated layers, its routers and its head."""
+"""Finding the parts of a transformers model: its language model, vision tower, blocks, routers and head."""
 
 import re
 from collections.abc import Sequence
@@ -28,6 +28,10 @@ def is_multimodal(config: PreTrainedConfig) -> bool:
     return config.get_text_config() is not config
 
 
+def takes_images(config: PreTrainedConfig) -> bool:
+    return is_multimodal(config) and getattr(config, "vision_config", None) is not None
+
+
 def _below_the_head(model: PreTrainedModel) -> list[PreTrainedModel]:
     """The models within this one that hold its token embeddings and not its head, the outermost first."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
@@ -43,6 +47,21 @@ def body(model: PreTrainedModel) -> PreTrainedModel:
 def language_model(model: PreTrainedModel) -> PreTrainedModel:
     """The body without any vision or audio tower."""
     return _below_the_head(model)[-1]
+
+
+def vision_parts(model: PreTrainedModel) -> list[nn.Module]:
+    """All that turns an image into embeddings: the vision tower and the projector."""
+    outer, text = body(model), language_model(model)
+    parts = [] if outer is text else [part for name, part in outer.named_children() if "audio" not in name]
+    return [part for part in parts if text not in part.modules() and any(True for _ in part.parameters())]
+
+
+def projectors(model: PreTrainedModel) -> list[nn.Module]:
+    """The layers between the vision tower and the language model. The Qwens keep them inside the tower."""
+    parts = vision_parts(model)
+    inner = [child for part in parts for name, child in part.named_children() if "merger" in name]
+    layers = [part for part in parts if not isinstance(part, PreTrainedModel)] or inner
+    return [each for layer in layers for each in (layer if isinstance(layer, nn.ModuleList) else [layer])]
 
 
 def name_of(part: nn.Module, model: nn.Module) -> str:

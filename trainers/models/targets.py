@@ -13,7 +13,7 @@ from conf.schema import Lora
 from data.errors import UserError
 from trainers.models.quantized_experts import stacks_of
 from trainers.models.quantized_linear import QuantizedLinear
-from trainers.models.structure import language_model, name_of, routers
+from trainers.models.structure import language_model, name_of, projectors, routers, vision_parts
 from trainers.models.token_rows import layers_with_rows
 
 log = logging.getLogger("preftune")
@@ -86,13 +86,20 @@ def choose_targets(model: PreTrainedModel, given: list[str] | None) -> list[Targ
     towers = [f".{name}" for name, layer in model.named_modules() if layer not in text and type(layer) is nn.Linear]
     for name in (name for name in given if not any(target.is_named(name) for target in found)):
         if chosen and any(other.endswith(f".{name}") for other in towers):
-            log.warning(f"model.lora.targets: text never reaches {name}. The other targets are adapted.")
+            log.warning(f"model.lora.targets: text never reaches {name}. Only model.vision=all adapts a vision tower.")
             continue
         if name not in _ALIASES or not chosen:
             leaves = sorted({target.name.rpartition(".")[2] for target in found})
             raise UserError(f"model.lora.targets: the model has no layer {name}. Choose from {leaves}.")
         log.warning(f"model.lora.targets: the model has nothing like {name}. The other targets are adapted.")
     return chosen
+
+
+def tower_targets(model: PreTrainedModel) -> set[str]:
+    """The vision tower's linear layers."""
+    inside = {layer for part in vision_parts(model) for layer in part.modules()}
+    inside -= {layer for part in projectors(model) for layer in part.modules()}
+    return {name for name, layer in model.named_modules() if layer in inside and type(layer) is nn.Linear}
 
 
 def whole_layers(model: PreTrainedModel, lora: Lora) -> list[nn.Module]:

@@ -1,7 +1,8 @@
 """A run's tokenizer, and the embeddings of the tokens that the run adds to it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, field
 
 import torch
 import transformers
@@ -10,10 +11,12 @@ from transformers import PreTrainedModel
 from conf.schema import Config
 from data.errors import UserError
 from data.tokens.endings import stop_token_ids
+from data.tokens.images import image_format
 from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer
 from trainers.models import tiny
 from trainers.models.files import ModelFiles, check_context, policy_files, reference_files, trains_policy
+from trainers.models.image_cache import ImageCache
 from trainers.models.structure import name_of
 from trainers.models.token_rows import untrained
 
@@ -27,6 +30,8 @@ class Vocabulary:
     eos: int
     stops: tuple[int, ...] = ()  # those of the model's generation config, and of its teacher
     has_own_template: bool = True  # false once it has taken its teacher's
+    has_images: bool = False  # whether the run's data have any
+    image_cache: ImageCache = field(default_factory=ImageCache)
 
 
 def load_vocabulary(config: Config) -> Vocabulary:
@@ -41,6 +46,13 @@ def load_vocabulary(config: Config) -> Vocabulary:
     tokenizer = policy.tokenizer()
     if tokenizer.eos_token_id is None:
         raise UserError(f"The tokenizer of {policy.path} has no end token. Name a causal language model.")
+    if images := image_format(tokenizer):
+        images.options = deepcopy(config.data.processor_options)
+        if images.options:
+            _ = images.processor  # it checks them, and the saved model gets them even if no row has an image
+    elif config.data.processor_options or config.model.vision != "frozen":
+        key = "data.processor_options" if config.data.processor_options else "model.vision"
+        raise UserError(f"{key} is for vision models, and {policy.path} takes only text. Leave it out.")
     if reference != policy:
         check_context(reference, reference.config(), max_length)
         if not has_tokens_of(tokenizer, theirs := reference.tokenizer()):
@@ -52,6 +64,7 @@ def load_vocabulary(config: Config) -> Vocabulary:
     # A reward model is saved without a generation config, so only the tokenizer decides how its completions end.
     stops = () if config.mode.trains_reward_model else policy.stop_ids()
     vocabulary = Vocabulary(tokenizer, len(tokenizer), tokenizer.eos_token_id, stops)
+    vocabulary.image_cache.limit = config.model.image_cache_gb * 1e9
     if config.mode.trains_reward_model and config.task != "eval" and tokenizer.pad_token in (None, tokenizer.eos_token):
         # transformers reads a classifier at its last token that is not padding, which must be the end token.
         tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})

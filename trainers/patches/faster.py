@@ -14,7 +14,7 @@ from trainers.kernels import eager, rotary
 from trainers.kernels.casts import cast_input, cast_weight, compute_dtype
 from trainers.kernels.compiling import without_autocast
 from trainers.kernels.packing import when_packed
-from trainers.models.structure import language_model
+from trainers.models.structure import language_model, vision_parts
 from trainers.models.swapping import swapped_parameters
 from trainers.patches.fast_path import (
     LayerPatch,
@@ -109,7 +109,8 @@ def _swiglu(layer: Any, hidden: Tensor) -> Tensor:
 
 def install_linear(setup: ModelSetup) -> None:
     """Patch the plain linear layers, and GPT-2's transposed ones, to use the layer of trainers/kernels/eager.py."""
-    for layer in language_model(setup.model).modules():
+    parts = [language_model(setup.model), *vision_parts(setup.model)]
+    for layer in (layer for part in parts for layer in part.modules()):
         if type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_linear, layer)
 

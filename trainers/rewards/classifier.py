@@ -15,12 +15,16 @@ from data.corpus.rendering import Rendering
 from data.episodes import Episode
 from data.errors import UserError
 from data.examples import Example, Response
+from data.images import digests_in, has_images
+from data.tokens.images import image_format
 from trainers.models import tiny
 from trainers.models.files import ModelFiles, has_score_head
-from trainers.models.structure import body, is_reward_model
+from trainers.models.image_cache import ImageCache
+from trainers.models.structure import body, is_reward_model, vision_parts
 from trainers.rewards.classifier_inputs import ClassifierInputs, Encoded
-from trainers.scoring.reference import digest_weights
+from trainers.runtime.weights import digest_weights
 from trainers.scoring.scorer import Scorer
+from trainers.scoring.vision import Vision
 
 log = logging.getLogger("preftune")
 
@@ -47,7 +51,7 @@ class Classifier:
         self._plain_base = plain_base
         self.files, self.device, self.dtype = files, device, dtype
         self.stays_on_device = False  # after its next use
-        self._warned = False
+        self._warned = self._warned_of_images = False
         config = files.config()
         labels = {str(name).casefold(): int(number) for number, name in config.id2label.items()}
         choices = ", ".join(config.id2label.values())
@@ -136,6 +140,9 @@ class Classifier:
             limit = f"the {self._inputs.context} tokens that {self.files.path} reads"
             log.warning(f"{count:,} samples are truncated to {limit}, and later ones may be too.")
             self._warned = True
+        if not (self._inputs.reads_images or self._warned_of_images) and any(digests_in(e.prompt) for e in episodes):
+            log.warning(f"{self.files.path} scores the text without its images. mode=reward trains one that sees them.")
+            self._warned_of_images = True
         padding = model.config.get_text_config().pad_token_id
         scores = torch.zeros(len(rows))
         examples = [Example([], [Response(row.ids)]) for row in rows]
@@ -151,9 +158,14 @@ class Classifier:
     def _logits(self, inputs: list[Encoded], padding: int) -> Tensor:
         """[rows, labels]"""
         rows = [tokens.ids for tokens in inputs]
-        if has_score_head(self._model.config):
-            batch = padded_batch([Example(row, [Response([])]) for row in rows], whole=True)
-            return Scorer(self._model)(batch.to(self.device))[:, None]
+        if has_score_head(self._model.config) or any(map(has_images, rows)):
+            batch, scorer = (
+                padded_batch([Example(row, [Response([])]) for row in rows], whole=True),
+                Scorer(self._model),
+            )
+            if (images := image_format(self._inputs.tokenizer)) and vision_parts(self._model):
+                scorer.vision = Vision(self._model, images, ImageCache())
+            return scorer(batch.to(self.device))[:, None]
         given = {"input_ids": pad(rows, padding), "attention_mask": pad_mask(rows)}
         if types := [tokens.types for tokens in inputs if tokens.types]:
             given["token_type_ids"] = pad(types, 0)

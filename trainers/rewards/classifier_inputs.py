@@ -6,6 +6,7 @@ A model from `mode=reward` uses the training encoder. Any other model gets the f
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -13,10 +14,12 @@ from transformers import PreTrainedConfig
 from conf.schema import Data
 from data import migrate
 from data.corpus.rendering import Rendering
+from data.images import replace_marks
 from data.layouts.turns import ASSISTANT, transcript, turn
 from data.records import Record
 from data.storage import user_path
 from data.tokens.encoder import Encoder
+from data.tokens.images import image_format
 from data.tokens.template import MARKER, Template
 from trainers.models import tiny
 from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING
@@ -40,6 +43,7 @@ class ClassifierInputs:
         self.config, self.tokenizer = config, files.tokenizer()
         self.context = min(context_length(config) or 4096, self.tokenizer.model_max_length)
         self._is_ours = _is_ours(files, config)
+        self.reads_images = self._is_ours and image_format(self.tokenizer) is not None
         # Models from earlier releases do not have this setting, and were trained on plain prompts without a template.
         self._questions_as_chat = getattr(config, QUESTIONS_SETTING, not self._is_ours)
         chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
@@ -52,6 +56,8 @@ class ClassifierInputs:
 
     def encode(self, record: Record, completion: str, *, is_causal: bool) -> Encoded:
         prompt, completion = record.prompt, self._reasoning.continuation(record.prompt, completion)
+        if not self.reads_images:
+            record = replace(record, prompt=(prompt := replace_marks(prompt, repeat(""))))
         if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":
             prompt, completion = prompt[:-1], prompt[-1]["content"] + completion  # joins the prefill
         if self._is_ours:

@@ -10,6 +10,7 @@ from typing import Any
 
 from data.episodes import Episode, Trace
 from data.errors import UserError, excerpt
+from data.image_store import opened
 from data.layouts.turns import turn
 from data.records import Content
 
@@ -149,4 +150,4 @@ def _completion(episode: Episode) -> Content:
 
 
 def _column(name: str, episodes: Sequence[Episode]) -> list[Any]:
-    return [deepcopy(episode.row.columns.get(name)) for episode in episodes]
+    return [opened(deepcopy(episode.row.columns.get(name))) for episode in episodes]

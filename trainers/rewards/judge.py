@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import xxhash
 
 from data.episodes import Episode
 from data.errors import UserError, first_line
+from data.images import digests_in
 from data.records import Content
 from trainers.rewards.judge_server import JudgeServer, Question, Verdict
 from trainers.rewards.reasoning import Reasoning
@@ -66,8 +67,8 @@ class Judge:
         wait_for(self.server.check(self._trial))
 
     async def __call__(self, episodes: Sequence[Episode]) -> list[Verdict]:
-        cases = [as_case(episode.context, reply=episode.text) for episode in episodes]
-        return await self.server.verdicts([Question(self._grading, case, read_score) for case in cases], self._trial)
+        questions = [_question(self._grading, read_score, e.context, reply=e.text) for e in episodes]
+        return await self.server.verdicts(questions, self._trial)
 
     def compare(self, pairs: Sequence[tuple[Content, str, str]]) -> list[tuple[float, float] | None]:
         """For each (prompt, ours, theirs), our result when shown first and when shown second: 1, 0, or 0.5 for a tie.
@@ -75,13 +76,17 @@ class Judge:
         The entry is None if either verdict is missing. Identical completions tie without a request.
         """
         ordered = [(prompt, *order) for prompt, a, b in pairs if a != b for order in ((a, b), (b, a))]
-        questions = [Question(self._comparing, as_case(prompt, A=a, B=b), read_winner) for prompt, a, b in ordered]
+        questions = [_question(self._comparing, read_winner, prompt, A=a, B=b) for prompt, a, b in ordered]
         verdicts = iter(*wait_for(self.server.verdicts(questions, self._trial)))
         results: list[tuple[float, float] | None] = []
         for _, ours, theirs in pairs:
             first, second = (0.5, 0.5) if ours == theirs else (next(verdicts), next(verdicts))
             results.append(None if isinstance(first, Skipped) or isinstance(second, Skipped) else (first, 1 - second))
         return results
+
+
+def _question(instructions: str, read: Callable[[str], float | None], prompt: Content, **completions: str) -> Question:
+    return Question(instructions, as_case(prompt, **completions), read, tuple(digests_in(prompt)))
 
 
 def as_case(prompt: Content, **completions: str) -> str:

@@ -7,6 +7,7 @@ any address.
 import asyncio
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ from typing import Any
 import httpx
 
 from conf.schema import Term
+from data import image_store, pictures
 from data.errors import UserError, excerpt, first_line
+from data.images import mark_of
 from trainers.runtime.api_keys import read_key, redact_key
 
 _OPENAI = ("https", b"api.openai.com")
@@ -23,6 +26,7 @@ _OPENAI_IDS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI
 _COMPLETE = ("stop", "end_turn", "stop_sequence", "eos", "eos_token", "end", "complete", "completed", "finished")
 _TRUNCATED = ("length", "max_tokens", "model_length", "content_filter")
 _TRANSIENT = (408, 409, 425, 429)  # statuses that are worth a retry, besides 5xx
+_IMAGE_SIDE = 2048  # pixels, at most
 _ROLE_ERROR = re.compile(
     r"(?:system|developer|assistant)\W+(?:role|message|prompt|turn|instruction)|(?:unknown|invalid|unsupported) role"
     r"|\broles?\b.{0,40}\b(?:system|user|alternate)|(?:support|allow)\w*\W+system\b",
@@ -94,21 +98,26 @@ class JudgeClient:
             return failure.status not in (None, 401)  # not every server has the list
         return True
 
-    async def ask(self, instructions: str, case: str, timeout: float) -> Answer:
+    async def ask(self, instructions: str, case: str, timeout: float, images: Sequence[str] = ()) -> Answer:
         """The answer, or Failure. If the server rejects system turns, the user turn gets the instructions."""
         if self._supports_system is not False:
             try:
-                return await self._complete(instructions, case, timeout, system=True)
+                return await self._complete(instructions, case, images, timeout, system=True)
             except Failure as failure:
                 # Servers word this refusal in many ways, and some report a chat template's error as a server error.
                 if self._supports_system or not (failure.status in (400, 422) or _ROLE_ERROR.search(failure.quoted)):
                     raise
-        return await self._complete(instructions, case, timeout, system=False)
+        return await self._complete(instructions, case, images, timeout, system=False)
 
-    async def _complete(self, instructions: str, case: str, timeout: float, *, system: bool) -> Answer:
+    async def _complete(
+        self, instructions: str, case: str, images: Sequence[str], timeout: float, *, system: bool
+    ) -> Answer:
         turns = {"system": instructions, "user": case} if system else {"user": f"{instructions}\n\n{case}"}
         body: dict[str, Any] = {"model": self.model}
         body["messages"] = [{"role": role, "content": content} for role, content in turns.items()]
+        if urls := _image_urls(images):
+            parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+            body["messages"][-1]["content"] = [*parts, {"type": "text", "text": turns["user"]}]
         if self._supports_temperature:
             body["temperature"] = 0
         if self.reasoning_effort:
@@ -119,7 +128,7 @@ class JudgeClient:
             if not (failure.is_refusal and "temperature" in body and "temperature" in failure.quoted):
                 raise
             self._supports_temperature = False  # some reasoning models reject it
-            return await self._complete(instructions, case, timeout, system=system)
+            return await self._complete(instructions, case, images, timeout, system=system)
         self._supports_system = system or bool(self._supports_system)
         return answer
 
@@ -195,3 +204,9 @@ def _retry_after(headers: httpx.Headers) -> float | None:
             if (seconds := float(headers[name]) * unit) > 0:
                 return seconds
     return None
+
+
+def _image_urls(digests: Sequence[str]) -> list[str]:
+    """Text may spell the mark of an image that there is not."""
+    found = (image_store.opened(mark_of(digest)) for digest in digests)
+    return [pictures.thumbnail_url(picture, _IMAGE_SIDE) for picture in found if not isinstance(picture, str)]

@@ -39,6 +39,7 @@ class Question:
     instructions: str
     case: str
     read: Callable[[str], float | None]  # parses the verdict from the judge's answer
+    images: tuple[str, ...] = ()  # the hashes of those that the case marks
 
 
 class JudgeServer:
@@ -135,7 +136,7 @@ class JudgeServer:
         async def attempt() -> Answer:
             timeout = self._timeout * 2 ** sum(failure.timed_out for failure in failures)
             try:
-                return await self._client.ask(question.instructions, question.case, timeout)
+                return await self._client.ask(question.instructions, question.case, timeout, question.images)
             except Failure as failure:
                 failures.append(failure)
                 raise

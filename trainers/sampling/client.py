@@ -14,7 +14,8 @@ import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, retry_if_result, wait_exponential
 
-from data.errors import ServerLost, excerpt, first_line
+from data.errors import ServerLost, UserError, excerpt, first_line
+from data.images import has_images
 from trainers.runtime.api_keys import read_key, redact_key
 from trainers.runtime.event_loop import start_portal
 from trainers.sampling.server_process import ServerProcess
@@ -291,3 +292,10 @@ class Client:
         with suppress(ValueError):
             return answer if isinstance(answer := response.json(), dict) else None
         return None
+
+
+def text_only(ids: list[int], remedy: str) -> list[int]:
+    """A server would get an image's placeholders without the image."""
+    if has_images(ids):
+        raise UserError(f"Images cannot be sent to a vLLM server. {remedy}")
+    return ids

@@ -19,6 +19,7 @@ from data.batching.batches import packed_batch, to_device
 from data.batching.forest import build_forest
 from data.episodes import ModelInput, Turn
 from data.examples import Example, Response
+from data.images import has_images
 from data.tokens.tokenizer import shared_length
 from trainers.kernels.attention import AttentionSpec, by_token
 from trainers.kernels.compiling import without_autocast
@@ -76,6 +77,7 @@ class Row(NamedTuple):
     slot: int
     state: int  # its row among the recurrent states
     shared: int  # how many of its first tokens are in the slot
+    shift: int = 0  # what its images add to its rotary positions
 
     @property
     def token(self) -> int:
@@ -105,11 +107,14 @@ class RunningBatch:
         logits = self._fixed_logits(self.capture) if self.capture and not new else DecodeStep(self, new).logits()
         for slot, group in new.items():
             cells = enumerate(group.turns, slot * self.width)
-            self.rows += [Row(turn, slot, cell, len(group.prompt)) for cell, turn in cells]
+            self.rows += [Row(turn, slot, cell, len(group.prompt), self.shift_of(group.prompt)) for cell, turn in cells]
         noise = torch.from_numpy(np.array([row.turn.noise[len(row.turn.ids)] for row in self.rows]))
         sampled = torch.stack(sample(logits, to_device(noise, self.device)), 1)  # fp32 holds any id
         for row, (token, log_prob) in zip(self.rows, sampled.tolist(), strict=True):
             row.turn.append(int(token), log_prob, stop_ids)
+
+    def shift_of(self, prompt: list[int]) -> int:
+        return self.scorer.require_vision().shift_of(prompt) if has_images(prompt) else 0
 
     def retire(self) -> None:
         """Fill each finished turn's row with the last row, so that attention reads no gaps."""
@@ -124,7 +129,7 @@ class RunningBatch:
         if not self._fixed or self._fixed.shape != (count, sum(table.allocations for table in tables)):
             self._fixed = None  # its memory goes to the next
             self._fixed = FixedStep(self.scorer, tables, self.states, count, capture)
-        return self._fixed.logits([(row.token, row.state, row.shared, row.own) for row in self.rows])
+        return self._fixed.logits([(row.token, row.state, row.shared, row.own, row.shift) for row in self.rows])
 
 
 class Decoder(RunningBatch):
@@ -167,7 +172,11 @@ class DecodeStep:
         self.decoder, device, rows = decoder, decoder.device, decoder.rows
         forest, ids, in_forest = build_forest([group.prompt for group in new.values()])
         paths, positions = dict(zip(new, in_forest, strict=True)), forest.positions.tolist() if new else []
-        self.prefill = len(ids)
+        self.prefill, images = len(ids), None
+        if has_images(ids) or any(row.shift for row in rows):
+            pieces = list(zip(forest.sequences(ids), (segment.depth for segment in forest.segments), strict=True))
+            with decoder.scorer.autocast(keep_casts=True):
+                images = decoder.scorer.require_vision().in_row(pieces, [row.shift for row in rows])
         if new:  # for each token to cache: its index in the packed row, its slot and its position
             stored = [(at, slot, positions[at]) for slot, path in paths.items() for at in path.tolist()]
             self.sources, self.slots, self.places = to_device(torch.tensor(stored).T.contiguous(), device)
@@ -181,7 +190,7 @@ class DecodeStep:
         self._within_prompts = decoder.scorer.attention(forest)
         starts = [(paths[slot], slice(slot * decoder.width, (slot + 1) * decoder.width)) for slot in new]
         mix = decoder.states.for_pass(starts, to_device(torch.tensor([row.state for row in rows]).long(), device))
-        self.packing = Packing(forest, depths, self._attend, mix=mix)
+        self.packing = Packing(forest, depths, self._attend, mix=mix, images=images)
 
     def logits(self) -> Tensor:
         """Run the forward pass. This can be called only once."""

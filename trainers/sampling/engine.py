@@ -17,6 +17,7 @@ from transformers import GenerationConfig, MinPLogitsWarper, TopKLogitsWarper, T
 from conf.schema import Sampling
 from data.batching.batches import pad, pad_mask, to_device
 from data.episodes import Turn
+from data.images import has_images
 from trainers.kernels.graphs import Capture
 from trainers.kernels.mixers import owns_convolution
 from trainers.memory.estimate import MAX_ROWS, STATE_TOKENS, SamplingBudget
@@ -111,6 +112,7 @@ class SamplingEngine:
                 on_token(sampled[-1])
 
         prompt = turn.input.ids
+        cache = None if has_images(prompt) else cache
         prefill: AbstractContextManager[dict[str, Any]] = cache.prefilled(prompt, sampled) if cache else nullcontext({})
         with self.scorer.autocast(keep_casts=True), prefill as past:
             self._generate_rows([turn], on_sample, repetition_penalty=repetition_penalty, **past)
@@ -179,13 +181,16 @@ class SamplingEngine:
                 on_sample(tokens)
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0.0)
 
-        with self.scorer.plain() as model:
+        given: AbstractContextManager[dict[str, Any]] = nullcontext({"input_ids": ids})
+        if any(map(has_images, prompts)):
+            given = self.scorer.require_vision().plain_inputs(prompts, ids, side="left")
+        with self.scorer.plain() as model, given as inputs:
             original = model.generation_config
             model.generation_config = GenerationConfig(
                 max_new_tokens=noise.shape[1], eos_token_id=self.stop_ids, pad_token_id=self.stop_ids[0]
             )
             try:
-                model.generate(ids, attention_mask=mask, logits_processor=[force_sampled], **options)
+                model.generate(**inputs, attention_mask=mask, logits_processor=[force_sampled], **options)
             finally:
                 model.generation_config = original
         for turn, tokens in zip(turns, torch.stack(sampled, 1).tolist(), strict=True):

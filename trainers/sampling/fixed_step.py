@@ -32,8 +32,8 @@ class FixedStep:
         shape = CacheShape(slots, states.rows // slots, tables[0].tokens, tables[1].tokens)
         self.shape = (rows, sum(table.allocations for table in tables))
         self._cells, self._outputs = range(states.rows), list[Tensor]()
-        self._inputs = torch.zeros(4, rows, dtype=torch.long, device=device)
-        (ids, cells, prompts, own), outputs = self._inputs, self._outputs
+        self._inputs = torch.zeros(5, rows, dtype=torch.long, device=device)
+        (ids, cells, prompts, own, shifts), outputs = self._inputs, self._outputs
 
         def work() -> None:
             from_cache = CachedAttention(cells // shape.width, cells % shape.width, prompts, own, shape)
@@ -44,18 +44,18 @@ class FixedStep:
                 with without_autocast(query):
                     return from_cache(fresh, of_prompts, of_rows, spec).to(value.dtype)
 
-            packing = Packing(Forest([]), prompts + own, attend, mix=states.for_pass([], cells))
+            packing = Packing(Forest([]), prompts + own + shifts, attend, mix=states.for_pass([], cells))
             outputs[:] = [scorer.next_logits(ids, packing, from_cache.rows)]
 
         self._run = capture(work)
 
-    def logits(self, rows: Sequence[tuple[int, int, int, int]]) -> Tensor:
-        """Each row is its last token, its cell among slots x width, its prompt's length and its count of cached tokens.
+    def logits(self, rows: Sequence[tuple[int, ...]]) -> Tensor:
+        """Each row is its last token, its cell among slots x width, and its `shared`, `own` and `shift`.
 
         A spare row takes a free cell, and writes only what the next turn to use that cell or row will overwrite.
         """
         free = sorted(set(self._cells).difference(row[1] for row in rows))[: self._inputs.shape[1] - len(rows)]
-        inputs = torch.tensor([*rows, *((0, cell, 0, 0) for cell in free)]).T.contiguous()
+        inputs = torch.tensor([*rows, *((0, cell, 0, 0, 0) for cell in free)]).T.contiguous()
         self._inputs.copy_(to_device(inputs, self._inputs.device))
         self._run()
         return self._outputs[0][: len(rows)]

@@ -21,7 +21,7 @@ from data.tokens.tokenizer import Tokenizer, tokenize
 from trainers.distributed.ranks import Ranks
 from trainers.kernels.divergence import REVERSE_KL, over_top_tokens
 from trainers.kernels.head import token_log_probs_at
-from trainers.sampling.client import Client, Served
+from trainers.sampling.client import Client, Served, text_only
 from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.scorer import Scorer
 from trainers.scoring.tokens import predicting_states
@@ -76,7 +76,8 @@ class ServerTeacher:
         async def of_path(prompt: list[int], path: Response) -> list[list[tuple[int, float]]]:
             before = path.context(prompt)
             async with semaphore:
-                places = await self._client.prompt_log_probs(self.served.id, before + path.ids, self.count)
+                ids = text_only(before + path.ids, "Set teacher.path in place of teacher.url.")
+                places = await self._client.prompt_log_probs(self.served.id, ids, self.count)
             trained = zip(places[len(before) :], path.mask or [True] * len(path.ids), strict=True)
             return [self._padded(top) for top, is_trained in trained if is_trained]
 

@@ -130,7 +130,7 @@ class TurnDecoder(RunningBatch):
         known = prefill(self.scorer, self._prefixes, [asked.turn.input.ids[:-1] for asked in admitted])
         self._make_room()
         for at, (asked, prefix) in enumerate(zip(admitted, known, strict=True), first):
-            row = self.rows[at]
+            row = self.rows[at] = self.rows[at]._replace(shift=self.shift_of(asked.turn.input.ids))
             self._cells[row.state] = asked, prefix
             if (start := changed.pop(row.slot, None)) is not None:
                 _copy(prefix.cropped(row.shared), start, self.prompts, row.slot, start)

@@ -27,7 +27,7 @@ from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
 from trainers.runtime.memory import free_memory
 from trainers.sampling.agreement import Agreement, Probe
-from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable
+from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable, text_only
 from trainers.sampling.sampler import Pending, Play, SampleRequest, settings_for
 from trainers.sampling.server_process import ServerProcess
 from trainers.sampling.serving import Serving, version_fault
@@ -298,7 +298,7 @@ class VllmSampler:
     def _body(self, request: SampleRequest, settings: Sampling, stop_ids: list[int], log_probs: bool) -> Body:
         return _NEUTRAL | {
             "model": self._adapter.name if self._adapter else self._served.id,
-            "prompt": request.input.ids,
+            "prompt": text_only(request.input.ids, "Set sampling.engine=builtin."),
             "n": request.count,
             # A prompt's completions get this seed and the following ones, so the prompts' seeds must be far apart.
             "seed": int(np.random.default_rng(request.seed).integers(2**62)),

@@ -159,7 +159,7 @@ class Executor:
                 self.scorer,
                 device_ids=None if device.type == "cpu" else [device.index],
                 broadcast_buffers=False,
-                # Text never reaches an unfrozen vision tower, and may not reach every expert.
+                # A batch may not reach every tower, or every expert.
                 find_unused_parameters=is_multimodal(model.config) or bool(routers(model)),
             )
 
@@ -237,7 +237,7 @@ class Executor:
     def _pass(self, scorer: Callable[..., Tensor], micro: MicroBatch, with_balance: bool = False) -> Tensor:
         self._started.append(micro.examples)
         batch = micro.batch
-        if self._captured and isinstance(batch, PackedBatch):
+        if self._captured and isinstance(batch, PackedBatch) and not batch.sequences:  # a graph takes no images
             batch = self._captured.with_states(batch)
         return scorer(batch, with_balance=with_balance, read=micro.read)[..., : len(micro.places)]
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from conf.schema import Config, Lora
 from data.storage import user_path
 from data.tokens.endings import stop_token_ids
+from data.tokens.images import image_format
 from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.models import adapters
@@ -31,17 +32,19 @@ from trainers.models.leftovers import copy_stored_names
 from trainers.models.quantization import is_third_party
 from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
-from trainers.models.structure import blocks, is_reward_model
+from trainers.models.structure import blocks, is_reward_model, vision_parts
 from trainers.models.vocabulary import Vocabulary
 from trainers.patches.fast_path import install_fast_paths
 from trainers.runtime.memory import free_memory
 from trainers.scoring.budget import fitted_executor
 from trainers.scoring.fast_paths import FAST_PATHS, speed_up_layers
+from trainers.scoring.image_probe import prove_images
 from trainers.scoring.probe import MAX_ROUNDING_ERROR, require_balance, rounding_error
 from trainers.scoring.reference import model_fingerprint
 from trainers.scoring.saved import checked_when_saved
 from trainers.scoring.scorer import Scorer
 from trainers.scoring.scorer_paths import ScorerSetup
+from trainers.scoring.vision import Vision
 
 log = logging.getLogger("preftune")
 
@@ -70,6 +73,7 @@ class LoadedModel:
         self.source = self.builder.source  # resolved now, as the hub may have a newer commit when the model is saved
         self._load()
         self._check_precision(may_change=config.train.precision == "auto" and not pinned)
+        self._add_vision()
         trains = config.task == "train" and is_policy
         if trains and config.mode.router_weight:
             require_balance(self.scorer, files.path)
@@ -97,6 +101,16 @@ class LoadedModel:
         else:
             model.to(ranks.device)
         self._install("layout")
+
+    def _add_vision(self) -> None:
+        """An agent's tools may return images, although its rows have none."""
+        scorer, vocabulary, config = self.scorer, self.vocabulary, self.builder.config
+        if (images := image_format(vocabulary.tokenizer)) and vision_parts(scorer.model):
+            scorer.vision = Vision(scorer.model, images, vocabulary.image_cache)
+        if vocabulary.has_images:
+            scorer.require_vision()
+        if scorer.vision and scorer.packed and (vocabulary.has_images or config.agent):
+            prove_images(scorer, vocabulary.tokenizer, config.train.layout, is_needed=vocabulary.has_images)
 
     def _install(self, stage: str) -> None:
         setup = ScorerSetup(self.scorer, self.builder.config, on_gpu=self.ranks.device.type == "cuda")
@@ -221,4 +235,4 @@ class LoadedModel:
 def _vocabulary_of(files: ModelFiles, policy: Vocabulary) -> Vocabulary:
     """The policy's tokenizer, with another model's vocabulary size and stop tokens."""
     own = files.tokenizer()
-    return Vocabulary(policy.tokenizer, len(own), own.eos_token_id, files.stop_ids())
+    return replace(policy, size=len(own), eos=own.eos_token_id, stops=files.stop_ids(), has_own_template=True)

@@ -23,9 +23,11 @@ from transformers import PreTrainedModel
 
 from data.errors import UserError
 from data.examples import Example, Response
+from data.images import images_in
 from data.locks import exclusive
 from data.storage import atomic_write, make_folder
 from trainers.models.builder import QUESTIONS_SETTING
+from trainers.runtime.weights import digest_weights
 from trainers.scoring.executor import Executor, OnProgress
 
 log = logging.getLogger("preftune")
@@ -33,7 +35,6 @@ log = logging.getLogger("preftune")
 FORMAT_VERSION = 1
 _ENTRY = np.dtype([("key", "V16"), ("score", "<f4")])
 _EXAMPLES_PER_FILE = 2048
-_COPIED_BYTES = 1 << 24
 # Config entries that cannot change a score.
 _IRRELEVANT_KEYS = {"_name_or_path", "transformers_version", "use_cache", "dtype", "architectures"}
 _IRRELEVANT_KEYS |= {"bos_token_id", "eos_token_id", QUESTIONS_SETTING}
@@ -43,7 +44,8 @@ def sequence_key(prompt: list[int], response: Response) -> bytes:
     response = response.flat()
     scored = b"" if response.mask is None or all(response.mask) else bytes(response.mask)
     ids = array("i", [len(prompt), len(response.ids), *prompt, *response.ids])
-    return xxhash.xxh3_128_digest(ids.tobytes() + scored)
+    images = images_in(prompt) + images_in(response.ids)
+    return xxhash.xxh3_128_digest(ids.tobytes() + scored + (json.dumps(images).encode() if images else b""))
 
 
 def model_fingerprint(model: PreTrainedModel, precision: torch.dtype, *, new_adapters: bool) -> str:
@@ -55,15 +57,6 @@ def model_fingerprint(model: PreTrainedModel, precision: torch.dtype, *, new_ada
         # New adapters add nothing yet, so runs with any rank share their base model's scores.
         weights, scales = {name: weight for name, weight in weights.items() if "lora_" not in name}, []
     return digest_weights(weights.values(), [config, precision, scales])
-
-
-def digest_weights(weights: Iterable[Tensor], settings: object = None) -> str:
-    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True, default=str).encode())
-    buffer = torch.empty(_COPIED_BYTES, dtype=torch.uint8)  # fresh memory for each weight would cost page faults
-    for weight in weights:
-        for part in weight.contiguous().view(-1).view(torch.uint8).split(len(buffer)):
-            digest.update((part if part.is_cpu else buffer[: len(part)].copy_(part)).numpy().data)
-    return digest.hexdigest()
 
 
 @dataclass

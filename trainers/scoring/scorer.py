@@ -1,7 +1,7 @@
 """The scorer takes a batch and returns one fp32 score for each response."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from data.batching.batches import Batch, PackedBatch, PaddedBatch, make_batch
+from data.errors import UserError
 from data.examples import Example
 from trainers.kernels.attention import SegmentAttention
 from trainers.kernels.casts import autocast_to, keeping_casts
@@ -16,10 +17,11 @@ from trainers.kernels.compiling import without_autocast
 from trainers.kernels.graphs import GraphPool
 from trainers.kernels.head import Kernels, LogitTransform, keep_output_in_fp32, token_log_probs
 from trainers.kernels.mixers import Mixer, owns_convolution
-from trainers.kernels.packing import NAME, AttentionCall, MixerCall, Packing, packed_as
-from trainers.models.structure import body, is_reward_model, language_model, name_of
+from trainers.kernels.packing import NAME, AttentionCall, MixerCall, Packing, current_packing, packed_as
+from trainers.models.structure import body, is_multimodal, is_reward_model, language_model, name_of
 from trainers.patches.upcasting import NARROW, saving_narrow_weights, upcast_layers, upcast_weights
 from trainers.scoring.balance import Routing, balance_losses, recorded_routing
+from trainers.scoring.vision import Vision
 
 # Computes a custom output from a forward pass, in place of the scores. Its last dimension is the scored tokens.
 Reading = Callable[["Scorer", Batch], Tensor]
@@ -49,6 +51,7 @@ class Scorer(nn.Module):
         self.captures_decoding: bool | None = None
         self.decoding_graphs: GraphPool | None = None
         self.dropouts: list[nn.Module] = []  # those of `model.lora.dropout`
+        self.vision: Vision | None = None  # if the model takes images
         self._own_attention = model.config._attn_implementation
         self._body = name_of(body(model), model)
         if precision != torch.float32 and not is_reward_model(model):
@@ -62,11 +65,17 @@ class Scorer(nn.Module):
         twin = Scorer(model, self.precision)
         twin.set_packed(self.packed)
         twin.logits, twin.attention = self.logits, self.attention
+        twin.vision = self.vision and self.vision.for_copy(model)
         return twin
 
     def set_packed(self, packed: bool) -> None:
         """Switch the model's attention. The change persists, as checkpointed layers rerun after `forward` returns."""
-        self.model.config._attn_implementation = NAME if packed else self._own_attention
+        config = self.model.config
+        parts = (getattr(config, name, None) for name in config.sub_configs)
+        towers = [(part, part._attn_implementation) for part in parts if part and part is not config.get_text_config()]
+        config._attn_implementation = NAME if packed else self._own_attention
+        for part, own in towers if is_multimodal(config) else ():
+            part._attn_implementation = own
         self.packed = packed
         for module in filter(owns_convolution, language_model(self.model).modules()) if packed else ():
             if not isinstance(module.forward, Mixer):
@@ -114,8 +123,15 @@ class Scorer(nn.Module):
             packing = packing or self.packing_of(batch, trim=not with_balance)
         saving = saving_narrow_weights(self.model) if self.precision == torch.float32 else nullcontext()
         recording = recorded_routing(self.model) if with_balance else nullcontext(list[Routing]())
-        with self.autocast(), saving, packed_as(packing), recording as records:
-            scores = read(self, batch) if read else self._scores(batch)
+        with self.autocast(), saving:
+            if isinstance(batch, PackedBatch) and packing and batch.sequences:
+                depths = (segment.depth for segment in batch.forest.segments)
+                packing.images = self.require_vision().in_row(list(zip(batch.sequences, depths, strict=True)))
+            with packed_as(packing), recording as records:
+                scores = read(self, batch) if read else self._scores(batch)
+        if self.vision and torch.is_grad_enabled() and (trained := self.vision.trained_weights):
+            # Every rank must have a gradient for the same weights, with or without an image.
+            scores = scores + 0 * sum(weight.flatten()[0] for weight in trained)
         if not with_balance:
             return scores
         balances = balance_losses(records, batch.paths, self.model.config.get_text_config())
@@ -124,12 +140,41 @@ class Scorer(nn.Module):
     def final_states(self, batch: Batch, places: Tensor) -> Tensor:
         """The final hidden states at some places of a batch. Like `all_logits`, it must be called inside `forward`."""
         states = batch.states if isinstance(batch, PackedBatch) else None
-        states = self.body(**_inputs(batch)).last_hidden_state if states is None else states
+        if states is None:
+            with self._inputs(batch) as inputs:
+                states = self.body(**inputs).last_hidden_state
         return states.flatten(0, 1).index_select(0, places)
 
     def all_logits(self, batch: Batch) -> Tensor:
         """[scored, vocabulary] from the model's own head."""
-        return self.model(**_inputs(batch)).logits.flatten(0, 1).index_select(0, batch.predictors).float()
+        with self._inputs(batch) as inputs:
+            return self.model(**inputs).logits.flatten(0, 1).index_select(0, batch.predictors).float()
+
+    def require_vision(self) -> Vision:
+        if not self.vision:
+            raise UserError(
+                f"The data have images, and {self.model.name_or_path} as a {type(self.model).__name__} takes only "
+                "text. Name a vision model, or set data.columns.images=none."
+            )
+        return self.vision
+
+    @contextmanager
+    def _inputs(self, batch: Batch) -> Iterator[dict[str, Any]]:
+        """The model's arguments, in the context that any images need."""
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if not isinstance(batch, PaddedBatch):
+            packing = current_packing()
+            assert packing
+            with self._showing(packing):
+                yield inputs | {"position_ids": packing.position_ids}
+        elif batch.sequences:
+            with self.require_vision().plain_inputs(batch.sequences, batch.input_ids) as images:
+                yield inputs | {"attention_mask": batch.attention_mask} | images
+        else:
+            yield inputs | {"attention_mask": batch.attention_mask}
+
+    def _showing(self, packing: Packing) -> AbstractContextManager[None]:
+        return self.require_vision().showing(packing.images) if packing.images else nullcontext()
 
     def _scores(self, batch: Batch) -> Tensor:
         if is_reward_model(self.model):
@@ -147,8 +192,8 @@ class Scorer(nn.Module):
     def next_logits(self, ids: Tensor, packing: Packing, predictors: Tensor) -> Tensor:
         """The logits at some places of one packed row, for sampling."""
         assert self.logits
-        inputs = {"input_ids": ids[None], "position_ids": packing.positions[None], "use_cache": False}
-        with self.autocast(keep_casts=True), packed_as(packing):
+        inputs = {"input_ids": ids[None], "position_ids": packing.position_ids, "use_cache": False}
+        with self.autocast(keep_casts=True), packed_as(packing), self._showing(packing):
             hidden = self.body(**inputs).last_hidden_state[0].index_select(0, predictors)
             return self.logits.of(self.model.get_output_embeddings()(hidden))
 
@@ -161,12 +206,3 @@ class Scorer(nn.Module):
         keeping = keeping_casts() if keep_casts else nullcontext()
         with autocast_to(self.precision, self.model.device, keep_casts), keeping:
             yield
-
-
-def _inputs(batch: Batch) -> dict[str, Any]:
-    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
-    if isinstance(batch, PackedBatch):
-        inputs["position_ids"] = batch.position_ids
-    elif isinstance(batch, PaddedBatch):
-        inputs["attention_mask"] = batch.attention_mask
-    return inputs

@@ -216,29 +216,18 @@ def test_ties_can_be_kept_and_the_cache_tells_the_two_apart(load, tmp_path):
 
 
 @pytest.mark.parametrize("view", ["pairs", "prompts"])
-@pytest.mark.parametrize(
-    "media",
-    [
-        {"images": ["a.png"]},
-        {"Image URL": "a.png"},
-        {"videos": ["a.mp4"]},
-        {"image_name": "a.png"},
-        {"file_name": "a.JPG"},
-    ],
-    ids=str,
-)
-def test_a_column_of_images_is_refused_unless_it_is_empty(media, view, load):
+@pytest.mark.parametrize("media", [{"videos": ["a.mp4"]}, {"Audio URL": "a"}, {"file_name": "a.WAV"}], ids=str)
+def test_a_column_of_other_media_is_refused_unless_it_is_empty(media, view, load):
     (column,) = media
-    with pytest.raises(UserError, match=f"line 2: '{column}' holds images"):
+    with pytest.raises(UserError, match=f"line 2: '{column}' holds media"):
         load([pair() | {column: []}, pair() | media], view)
     assert len(load([pair() | {column: None, "docker_image": "python", "path": "a.py", "avatar": "a.png"}], view)) == 1
 
 
-def test_stored_images_are_refused_under_any_name(load, tmp_path):
-    parquet.write_table(
-        pa.Table.from_pylist([pair() | {"scan": {"bytes": b"1", "path": None}}]), tmp_path / "a.parquet"
-    )
-    with pytest.raises(UserError, match="'scan' holds images"):
+def test_stored_sound_is_refused(load, tmp_path):
+    rows = [pair() | {"speech": {"bytes": b"1", "path": None}}]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    with pytest.raises(UserError, match="'speech' holds media"):
         load(tmp_path / "a.parquet")
 
 
@@ -246,8 +235,8 @@ def test_stored_images_are_refused_under_any_name(load, tmp_path):
     "message",
     [user("Q") | {"images": ["a.png"]}, user([{"text": "Q", "image": "a.png"}]), user([{"image": {"format": "png"}}])],
 )
-def test_an_image_in_a_message_is_refused(message, load):
-    with pytest.raises(UserError, match=r"only text can be trained on, found 'images?'"):
+def test_an_image_that_is_no_content_part_is_refused(message, load):
+    with pytest.raises(UserError, match=r"a message has 'images?', which cannot be trained on"):
         load([pair([message])])
 
 

@@ -107,8 +107,8 @@ def test_other_trainers_spellings_give_the_same_turns(name):
 
 
 def test_a_part_that_is_not_text_is_refused():
-    with pytest.raises(BadValue, match="only text can be trained on"):
-        as_turns([parts("user", 0, ("image_url", "a.png"))])
+    with pytest.raises(BadValue, match="only text and images can be trained on"):
+        as_turns([parts("user", 0, ("input_file", "a.pdf"))])
 
 
 def test_keys_that_are_not_followed_are_unread():

@@ -29,7 +29,7 @@ FAULTS = {
         "UTF-8",
     ),
     "role.jsonl": (third(pair([{"role": "robot", "content": "Q"}])), "line 3", "robot", "Use system"),
-    "image.jsonl": (third(pair([user([{"type": "image"}])])), "line 3", "image", "Remove"),
+    "video.jsonl": (third(pair([user([{"type": "video"}])])), "line 3", "video", "Remove"),
     "columns.jsonl": ('{"ask": "Q", "won": "A"}', "line 1", "'ask', 'won'", "data.columns"),
     "unpaired.jsonl": ('{"prompt": "Q", "completion": "A"}', "line 1", "no pair", "another mode"),
     "label.csv": ("prompt,completion,label\n\nQ,B,maybe\n", "line 3", "maybe", "yes/no"),

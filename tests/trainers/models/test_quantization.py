@@ -24,7 +24,7 @@ from trainers.models.adapters import base_quantization
 from trainers.models.files import ModelFiles
 from trainers.models.quantized_linear import QuantizedLinear, weight_count
 from trainers.rewards.classifier import Classifier
-from trainers.scoring.reference import digest_weights
+from trainers.runtime.weights import digest_weights
 
 LORA = "model.lora.rank=2"
 STEPS = ("train.max_steps=3", "train.batch_size=4", "train.lr=1e-2")
