@@ -13,7 +13,7 @@ from typing import Any
 import datasets
 import torch
 import trl
-from transformers import AutoTokenizer, BitsAndBytesConfig, ContinuousBatchingConfig, TrainerCallback
+from transformers import AutoProcessor, AutoTokenizer, BitsAndBytesConfig, ContinuousBatchingConfig, TrainerCallback
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
 from benchmarks.agent import TOOLS
@@ -28,6 +28,7 @@ from benchmarks.sides import (
     sampling_figures,
 )
 from conf.schema import Config
+from trainers.models.structure import vision_parts
 
 _PAGE, _EPISODE_TOKENS = 32, 384  # tokens
 _NAMES = {"reward": "Reward", "distill": "Distillation"}
@@ -37,6 +38,9 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side, where the reason is given
     tokenizer = AutoTokenizer.from_pretrained(workload.teacher or workload.model)  # for the teacher's template
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if workload.images:
+        tokenizer = AutoProcessor.from_pretrained(workload.model)
+        tokenizer.image_processor.do_image_splitting = False
     options: dict[str, Any] = {"packing": tuning.packed} if workload.mode == "sft" else {}
     if workload.mode not in WITHOUT_REFERENCE:
         options = {"beta": workload.beta, "precompute_ref_log_probs": tuning.precomputed}
@@ -79,6 +83,8 @@ def make_trainer(workload: Workload, tuning: Tuning, rows: Any, folder: Path) ->
     trainer = getattr(trl, f"{name}Trainer")(
         workload.model, args=config, train_dataset=rows, processing_class=tokenizer, **extras
     )
+    for part in vision_parts(trainer.model) if workload.images else ():
+        part.requires_grad_(False)
     if workload.same_samples:
         replay(trainer, read_lines(Path(workload.same_samples)))
     for layer in trainer.model.modules():  # its SFT trainer leaves dropout on
@@ -164,7 +170,8 @@ def take_steps(trainer: Any, workload: Workload) -> dict[str, Any]:
 
 
 def load_rows(workload: Workload, cache: str) -> Any:
-    return datasets.load_dataset("json", data_files=workload.file, split="train", cache_dir=cache)
+    rows = datasets.load_dataset("json", data_files=workload.file, split="train", cache_dir=cache)
+    return rows.cast_column("image", datasets.Image()) if workload.images else rows
 
 
 def fill_caches(workload: Workload, tuning: Tuning, rows: Any, folder: Path) -> None:
@@ -211,14 +218,14 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
     best, trials = start, {start: seconds(start)}
     for size in range(start.micro_batch + 1, workload.sequences + 1):
         if workload.sequences % size == 0 and size >= 2 * max(tuning.micro_batch for tuning in trials):
-            larger = Tuning(size, grouped=workload.mode in GROUPED)
+            larger = Tuning(size, grouped=workload.mode in GROUPED and not workload.images)
             trials[larger] = seconds(larger)
             if trials[larger] > 1.1 * trials[best]:  # more than noise
                 break
             best = min(trials, key=trials.__getitem__)
     others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True), "grpo": replace(best, continuous=True)}
     others["reward"] = others["distill"] = best
-    other = others.get(workload.mode, replace(best, precomputed=True))
+    other = best if workload.images else others.get(workload.mode, replace(best, precomputed=True))  # it refuses those
     trials[other] = trials.get(other) or seconds(other)
     if workload.bf16 and not torch.cuda.is_available():
         in_fp32 = replace(min(trials, key=trials.__getitem__), fp32=True)

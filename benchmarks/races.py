@@ -264,6 +264,37 @@ class Bench:
         say(f"{len(table)} prompts, each with one sample of up to {args.distill_tokens} tokens.")
         return self._online("distill", workload("grpo", len(table), args.batch_size), workload)
 
+    def images(self) -> dict[str, tuple[str, float]]:
+        """DPO of --vision-model, with an image for each pair and with one for four. Returns as `grpo` does, by name."""
+        count, found = self.args.image_pairs, {}
+
+        def workload(name: str, table: list[rows.Row], batch_size: int | None = None) -> Workload:
+            return replace(self.workload("dpo", name, table, batch_size), model=self.args.vision_model, images=True)
+
+        own, shared = (rows.with_images(self.pairs.rows[:count], self.folder, each) for each in (1, 4))
+        self.agree(*[workload("images-check", own[:4], 2)] * 2)
+        tuning = Tuning(self.args.trl_micro_batch or 1)
+        if not self.args.trl_micro_batch:
+            tuning = self.search(workload("images-trial", own[: self.args.trial_rows]))
+        for name, table in (("an image each", own), ("an image for four", shared)):
+            say(f"{count} pairs, with {name}.")
+            ours, theirs = self.duel(name, *[workload(name.replace(" ", "-"), table)] * 2, tuning)
+            found[name] = speed(ours, theirs), middle("peak_gb", ours) / middle("peak_gb", theirs)
+        return found
+
+    def image_grpo(self) -> tuple[str, float]:
+        """Like `grpo`, with --vision-model describing an image for each prompt."""
+        drawn = rows.with_images(self.pairs.rows[: self.args.prompts], self.folder, 1)
+        table = [
+            {"prompt": [{"role": "user", "content": "Describe this picture."}], "image": r["image"]} for r in drawn
+        ]
+
+        def workload(name: str, count: int, batch_size: int) -> Workload:
+            plain = self.workload("grpo", f"image-{name}", table[:count], batch_size)
+            return replace(plain, model=self.args.vision_model, images=True, beta=0.0, lr=1e-6)
+
+        return self._online("image-grpo", workload("grpo", len(table), self.args.step_prompts), workload)
+
     def _online(self, work: str, whole: Workload, workload: Callable[[str, int, int], Workload]) -> tuple[str, float]:
         """`workload` makes a smaller one from a name, its prompts and those of a step."""
         args, same = self.args, str(self.folder / f"{work}-check-samples.jsonl")

@@ -19,6 +19,7 @@ from data.records import Record
 from data.tokens import views
 from data.tokens.encoder import Encoder
 from data.tokens.tokenizer import Tokenizer
+from examples.draw_shapes import draw
 
 Row = dict[str, Any]
 RANKED_REPLIES = 4
@@ -105,6 +106,17 @@ def all_pairs(lists: Sequence[Row]) -> list[Row]:
         for row in lists
         for chosen, rejected in combinations(row["responses"], 2)
     ]
+
+
+def with_images(pairs: Sequence[Row], folder: Path, sharing: int) -> list[Row]:
+    """The pairs' last questions and their replies, with a drawn JPEG for every so many."""
+    table = []
+    for at, pair in enumerate(pairs):
+        draw(at // sharing)[0].resize((640, 480)).save(file := folder / f"{at // sharing}.jpg")
+        record = as_messages(Record(pair["prompt"], [pair["chosen"], pair["rejected"]]))
+        sides = dict(zip(("chosen", "rejected"), record.completions, strict=True))
+        table.append({"prompt": record.turns[-1:], **sides, "image": str(file)})
+    return table
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> Path:

@@ -43,6 +43,7 @@ class Workload:
     lora_rank: int = 0  # on every linear layer of the blocks
     nf4: bool = False
     teacher: str | None = None  # in distillation
+    images: bool = False  # whether each row has one. It is one tile, and the tower and the projector are frozen.
 
     @property
     def sequences(self) -> int:
@@ -123,6 +124,7 @@ def overrides(workload: Workload) -> list[str]:
         f"train.precision={'bf16' if workload.bf16 else 'fp32'}",
         *([] if workload.mode in WITHOUT_REFERENCE else [f"mode.beta={workload.beta}"]),
         *([f"model.lora.rank={workload.lora_rank}", "model.save_merged=false"] if workload.lora_rank else []),
+        *(["+data.processor_options.do_image_splitting=false"] if workload.images else []),
         *(["model.quantization=nf4"] if workload.nf4 else []),
         *(_sampling_overrides(workload) if workload.mode in SAMPLING else []),
     ]

@@ -3,8 +3,8 @@
 For each kind of work, a short run at matched settings must first give the same losses and gradient norms.
 TRL then tries its settings on a few rows, and the sides run in turn, each run a whole process with empty
 caches, from its imports to its saved model. Without --model and --work, it races DPO on three models and GRPO on
-one, without and with tools, and distillation, then times sampling and, as benchmarks.features does,
-every other feature.
+one, without and with tools, distillation, and DPO and GRPO on images. Then it times sampling and, as
+benchmarks.features does, every other feature.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from benchmarks import features, synthetic
 from benchmarks.races import Bench, say
 from data.errors import UserError
 
-WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo", "agent", "distill")
+WORKS = ("dpo", "ranked", "kto", "sft", "scale", "sampling", "grpo", "agent", "distill", "images", "image_grpo")
 DISTILGPT2 = "distilbert/distilgpt2"
 HEADLINE = {DISTILGPT2: 64, synthetic.SMOLLM2: 64, synthetic.HYBRID: 32}  # with their numbers of pairs
 SAMPLED = synthetic.SMOLLM2  # the model of the headline's GRPO and sampling
@@ -55,6 +55,10 @@ def headline(args: argparse.Namespace) -> None:
         table.append(
             f"| Distillation, {args.distill_prompts} prompts, for each sampled token | {ratio} | {memory:.2f} |"
         )
+        for name, (ratio, memory) in bench.images().items():
+            table.append(f"| DPO, {args.image_pairs} pairs with {name} | {ratio} | {memory:.2f} |")
+        ratio, memory = bench.image_grpo()
+        table.append(f"| GRPO, {args.prompts} prompts with images, for each sampled token | {ratio} | {memory:.2f} |")
         say("\n".join(["", *table, ""]))
         bench.sampling()
     features.main([])
@@ -87,6 +91,8 @@ def main() -> None:
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="in distill")
     parser.add_argument("--distill-prompts", type=int, default=16, help="a multiple of the batch size, up to 96")
     parser.add_argument("--distill-tokens", type=int, default=128, help="the most tokens of a sample in distill")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="in the races on images")
+    parser.add_argument("--image-pairs", type=int, default=32, help="a multiple of the batch size, up to --pairs")
     parser.add_argument(
         "--llama-cpp", type=Path, help="llama-batched-bench, to time in sampling; needs the package gguf"
     )

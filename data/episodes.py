@@ -9,6 +9,7 @@ from os.path import commonprefix
 from typing import Any, Literal
 
 from data.examples import Example, Response
+from data.images import images_in, with_images
 from data.records import Content, Record, Turns
 
 
@@ -172,3 +173,18 @@ def turns_of(prompt: list[int], response: Response, *, is_cut: bool = False) -> 
     if is_cut:
         turns[-1].finish_reason = "length"
     return turns
+
+
+def images_of_episodes(episodes: Sequence[Episode]) -> list[Any] | None:
+    """What storing the episodes as JSON loses, if anything: which of their prompts' tokens are which image."""
+    images = [images_in(ids) for ids in _prompts(episodes)]
+    return images if any(images) else None
+
+
+def restore_images(episodes: Sequence[Episode], images: list[Any] | None) -> None:
+    for ids, own in zip(_prompts(episodes), images or (), strict=False):
+        ids[:] = with_images(ids, own)
+
+
+def _prompts(episodes: Sequence[Episode]) -> list[list[int]]:
+    return [ids for episode in episodes for ids in (episode.row.ids, *(turn.input.ids for turn in episode.turns))]

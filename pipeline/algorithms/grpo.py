@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from conf.schema import Config
 from data.batching.batches import flatten
 from data.batching.loader import GlobalLoader
-from data.episodes import Episode, Prompt, in_groups
+from data.episodes import Episode, Prompt, images_of_episodes, in_groups, restore_images
 from pipeline.algorithms.base import Phase, Steps
 from pipeline.algorithms.online import Online
 from pipeline.rollouts.files import SampleLog
@@ -95,7 +95,7 @@ class Grpo(Online):
     def first_state(self, fork: Fork) -> TrainState:
         """A fork keeps the earlier run's position in the prompts, and its last batch if that has updates left."""
         earlier = fork.state.loader if fork.state and fork.has_same_task else {}
-        kept = {name: earlier.get(name) for name in ("batch", "algorithm")}
+        kept = {name: earlier.get(name) for name in ("batch", "images", "algorithm")}
         return TrainState(fork.step, kept | {"prompts": fork.position, "steps": fork.step, "samples_bytes": 0})
 
     def phases(self, models: Models, state: TrainState) -> list[Phase]:
@@ -140,6 +140,7 @@ class BatchSource:
     def state_dict(self) -> dict[str, Any]:
         batch = replace(self._batch) if self._batch and self._has_updates_left else None  # saving makes it JSON
         state = {"prompts": self._prompts_state, "steps": self._steps, "samples_bytes": self.log.size}
+        state |= {"images": images} if batch and (images := images_of_episodes(batch.episodes)) else {}
         return state | {"batch": batch, "algorithm": deepcopy(self.algorithm.state)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -147,6 +148,7 @@ class BatchSource:
         self._prompts.load_state_dict(self._prompts_state)
         self.epochs = self._prompts.epochs
         self._batch = _parse_batch(batch) if (batch := state_dict.get("batch")) else None
+        restore_images(self._batch.episodes if self._batch else [], state_dict.get("images"))
         self.algorithm.state |= state_dict.get("algorithm") or {}
         self.log.truncate(state_dict["samples_bytes"])
 

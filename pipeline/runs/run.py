@@ -323,7 +323,8 @@ def open_run(
         run = Run(attempt, checkpoints, sweep)
         held.enter_context(copied_to(run.log_file.write))
         held.enter_context(rows_of(_runs_in_use(run)))
-        held.enter_context(images_of(config.cache_folder, chosen))
+        for each in (*([run.parent.folder] if run.parent else []), chosen):
+            held.enter_context(images_of(config.cache_folder, each))
         try:
             require_shared(chosen, ranks)
             if ranks.main and not (chosen / "summary.json").exists():

@@ -22,7 +22,15 @@ def call(name, **arguments):
 
 
 def play(
-    *scripts, tools=(), environment=None, function=None, columns=None, max_length=4000, as_group=False, **settings
+    *scripts,
+    tools=(),
+    environment=None,
+    function=None,
+    columns=None,
+    max_length=4000,
+    as_group=False,
+    tokenizer=TOKENIZER,
+    **settings,
 ):
     """An episode for each script, whose turns it writes in order. Its prompt is its number."""
     given = {given_name("tools", tool.__name__): tool for tool in tools}
@@ -44,7 +52,7 @@ def play(
             return super().step()
 
     service = QueuedTurns(len(scripts), nullcontext(Scripted(lambda turns: None)))
-    batch = Batch(config, DialogueFormat(TOKENIZER, config.data, [], date.today()), service)
+    batch = Batch(config, DialogueFormat(tokenizer, config.data, [], date.today()), service)
     rows = [Prompt(at, [], Record(str(at)), own) for at, own in enumerate(columns or [{}] * len(scripts))]
     sessions = [Session(batch, at, rows[0 if as_group else at], [0]) for at in range(len(scripts))]
     with functions_given(given), closing(Driver(agent)) as driver:

@@ -46,7 +46,8 @@ def _gemma4(**text):
     tower = _VIT | {"num_key_value_heads": 2, "head_dim": 8, "patch_size": 2, "pooling_kernel_size": 2}
     config = {"text_config": text, "vision_config": tower | {"position_embedding_size": 64}, "audio_config": None}
     sizes = {"patch_size": 2, "pooling_kernel_size": 2, "max_soft_tokens": 70}
-    return config, _GEMMA, "<image_soft_token>", ("Gemma4", {}), ("Gemma4", sizes)
+    sound = {"audio_token": "<audio>", "boa_token": "<start_of_audio>", "eoa_token": "<end_of_audio>"}
+    return config, _GEMMA | sound, "<image_soft_token>", ("Gemma4", {}), ("Gemma4", sizes)
 
 
 # Each one's config, special tokens, what its template writes for an image, its processor and its image processor.

@@ -22,6 +22,7 @@ from tests.images.families import load, picture, plain_inputs, plain_log_probs, 
 from tests.pipeline.runs.test_restarts import assert_identical
 from tests.support import Result, configure, launch, write_rows
 from trainers.distributed.ranks import join_ranks
+from trainers.models.files import ModelFiles
 from trainers.sampling.engine import SamplingEngine
 
 slow = pytest.mark.slow
@@ -165,7 +166,11 @@ def test_a_reward_model_scores_with_the_images_that_it_was_trained_on(family, tr
     scored = train("task=score", "reward=model", f"reward.path={trained.folder / 'model'}", rows=rows).lines(
         "scores.jsonl"
     )
-    assert scored[0]["reward"] > scored[1]["reward"] + 0.1
+    saved = trained.folder / "model"
+    model = ModelFiles(str(saved), "reward.path").weights(torch.float32, "SequenceClassification")
+    states = [model.model(**plain_inputs(saved, messages(seed), "So")).last_hidden_state[0, -1] for seed in (0, 1)]
+    assert [line["reward"] for line in scored] == pytest.approx([model.score(s).item() for s in states], abs=1e-4)
+    assert scored[0]["reward"] > scored[1]["reward"] + 0.01
 
 
 @slow

@@ -153,7 +153,8 @@ class Vision:
         if self.trained_weights:
             self._fingerprint, found = None, self._encode(image)
         else:
-            self._fingerprint = self._fingerprint or digest_weights(self._weights, self.model.config.model_type)
+            copies = (weight.clone() for weight in self._weights)  # FSDP could not free a weight that NumPy has seen
+            self._fingerprint = self._fingerprint or digest_weights(copies, self.model.config.model_type)
             device = self.model.device.type
             precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
             if not (found := self.cache.get(key := (f"{self._fingerprint} {precision}", image))):  # type: ignore[assignment]
