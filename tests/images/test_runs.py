@@ -160,9 +160,9 @@ def test_every_mode_sees_the_images_alike_in_both_layouts(overrides, train, fold
 @slow
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "gemma3", "qwen3_5"])
 def test_a_reward_model_scores_with_the_images_that_it_was_trained_on(family, train, folder_of):
-    rows = [{"prompt": "Why?", "chosen": "So", "rejected": "So", "image": "0.png", "rejected_image": "1.png"}] * 4
+    rows = [{"prompt": ROWS[0]["prompt"], "chosen": "So", "rejected": "So", "image": "0.png", "rejected_image": "1.png"}] * 4
     trained = train("mode=reward", f"model.path={folder_of(family)}", "train.epochs=4", "train.lr=1e-2", rows=rows)
-    rows = [{"prompt": "Why?", "completion": "So", "image": f"{seed}.png"} for seed in (0, 1)]
+    rows = [{"prompt": ROWS[0]["prompt"], "completion": "So", "image": f"{seed}.png"} for seed in (0, 1)]
     scored = train("task=score", "reward=model", f"reward.path={trained.folder / 'model'}", rows=rows).lines(
         "scores.jsonl"
     )
