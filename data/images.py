@@ -11,7 +11,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 MARK = re.compile(r"<image:([0-9a-f]{32})>")
+IMAGE_SUFFIXES = ("png", "jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "avif", "heic")
 SLOT = "<image>"  # in a row's text, where the next of its images goes
+UNEVEN = "the images and their places differ in number"
 # On a completion's first message: the images that replace the prompt's, if the two sides of a pair differ in them.
 OWN_IMAGES = "own_images"
 
@@ -33,6 +35,14 @@ def replace_marks(content: Any, texts: Iterable[str], pattern: re.Pattern[str] =
     if isinstance(content, str):
         return pattern.sub(lambda found: next(remaining, found[0]), content)
     return [message | {"content": replace_marks(message["content"], remaining, pattern)} for message in content]
+
+
+def with_own_images(prompt: Any, completion: Any) -> tuple[Any, Any]:
+    """The prompt as this completion's side of a pair has it, and the completion without `OWN_IMAGES`."""
+    if isinstance(completion, str) or not completion or OWN_IMAGES not in completion[0]:
+        return prompt, completion
+    first = completion[0].copy()
+    return replace_marks(prompt, map(mark_of, first.pop(OWN_IMAGES))), [first, *completion[1:]]
 
 
 class Image(NamedTuple):

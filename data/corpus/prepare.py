@@ -244,7 +244,7 @@ class _Preparation:
             return chain(first, rows)
         passes = chain([chain(first, rows)], iter(lambda: self.reader.scan(self.split.rows()), None))
         share = spec.fraction if spec.held_out else 1 - spec.fraction
-        return in_random_order(lambda: next(passes), spec.seed, spec.limit, share)
+        return in_random_order(lambda: next(passes), spec.seed, spec.limit, share, self.reader.with_marks)
 
     def _records(self) -> Iterator[_Item]:
         stats, grouped = self.stats, []

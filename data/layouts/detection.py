@@ -145,6 +145,7 @@ class RowReader:
             self.has_images = True
             record, read = images.placed(record), self.found.setdefault(file.schema.layout, [])
             read += [column for column in images.columns if column not in read]
+        images.check_blank(record)
         if not isinstance(record.prompt, str):
             turns = len(record.prompt) + max(map(len, record.completions), default=0)
             if turns > MAX_TURNS:
@@ -157,13 +158,13 @@ class RowReader:
         names = self._columns.names(tuple(values))
         read = prompt_columns({standard: values[actual] for standard, actual in names.items()})[0]
         prompt = names.get(read[0] if read else "text")
-        row = self.with_marks(row)
+        row = self.with_marks(row) if self.has_images else row
         others = {name: row.with_nulls.get(name, value) for name, value in row.values.items() if name != prompt}
         return others | {name: None for name, value in others.items() if isinstance(value, UnreadableCell)}
 
     def with_marks(self, row: Row) -> Row:
         """The row with a mark for each image that it holds itself, so that it takes little memory."""
-        if not (self.has_images and (marked := self._rewritten(row, mark_of, only=is_inline))):
+        if not (marked := self._rewritten(row, mark_of, only=is_inline)):
             return row
         with_nulls = {name: cell for name, cell in row.with_nulls.items() if name not in marked}
         return row._replace(values=row.values | marked, with_nulls=with_nulls)
@@ -179,7 +180,7 @@ class RowReader:
                     return name(self.images.digest(source, row.origin))
             return source if isinstance(source, str) else ""
 
-        return self._image_columns.rewritten(row.values, convert)
+        return self._image_columns.rewritten(row.values, convert) if self.images else {}
 
     def _without_images(self, row: Row, *, reads: bool = False) -> RowImages:
         values = self._columns.flattened(row.values)

@@ -8,42 +8,51 @@ from typing import Any
 
 from data.errors import BadValue, Drop, excerpt
 from data.image_store import MISSING
-from data.images import MARK, OWN_IMAGES, SLOT, digests_in, mark_of, replace_marks
+from data.images import IMAGE_SUFFIXES, MARK, OWN_IMAGES, SLOT, UNEVEN, digests_in, mark_of, replace_marks
 from data.layouts.columns import ABSENT, column_override
 from data.layouts.prompts import Cells
 from data.layouts.turns import as_messages
 from data.layouts.values import CARRIED, as_structure, is_empty, may_name_media
 from data.reading.images import is_address, is_inline, source_in
-from data.reading.rows import column_name
+from data.reading.rows import column_name, is_message
 from data.records import Record
 
-UNEVEN = "the images and their places differ in number"
+Convert = Callable[[dict[str, Any]], dict[str, Any]]  # from an image part
 Digest = Callable[[Any], str]  # stores an image's source, and gives its hash
 
 _NAME = re.compile(
     r"(?:decoded_)?(?P<stem>(?:(?:input|prompt|question|chosen|rejected)_)?(?:image|img|picture|photo|screenshot))s?"
     r"(?:_?(?:url|uri|path|file|filename|byte|data|base64|b64|list)s?|_?(?P<number>\d+))?"
 )
-_IMAGE_FILE = re.compile(r"\Adata:image/|\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic)(\?\S*)?\Z", re.IGNORECASE)
+_IMAGE_FILE = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})(\?\S*)?\Z", re.IGNORECASE)
+_CONTENT = ("content", "toolResult")
+_ANOTHER = re.compile(r"(image|img|picture|photo|screenshot)s?(_?(url|path|file)s?)?\Z")
 _PART_TYPES = ("image", "image_url", "input_image")
 _PART_IN_JSON = re.compile(r"""["'](image|image_url|input_image)["']""")
 _CHOSEN, _REJECTED = {"chosen", "chosen_messages", "messages"}, {"rejected", "rejected_messages"}
 _SLOTS = re.compile(SLOT)
 
 
-def with_image_parts(value: Any, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
-    """A cell with each content part that is an image converted. A cell without any is returned as it is."""
+def with_image_parts(value: Any, convert: Convert, *, is_content: bool = False) -> Any:
+    """A cell with each image among its messages' content parts converted. A cell without any is returned as it is."""
     if isinstance(value, list):
-        items = [convert(item) if _is_image_part(item) else with_image_parts(item, convert) for item in value]
+        items = [
+            convert(item)
+            if is_content and is_image_part(item)
+            else with_image_parts(item, convert, is_content=is_content)
+            for item in value
+        ]
         return value if all(new is old for new, old in zip(items, value, strict=True)) else items
     if isinstance(value, dict):
-        inner = ((key, item) for key, item in value.items() if isinstance(item, list | dict))
-        changed = {key: new for key, item in inner if (new := with_image_parts(item, convert)) is not item}
+        is_content = is_content or is_message(value)  # a call's arguments are no content, whatever they look like
+        keys = (key for key in (_CONTENT if is_content else value) if isinstance(value.get(key), list | dict))
+        inner = ((key, with_image_parts(value[key], convert, is_content=is_content)) for key in keys)
+        changed = {key: new for key, new in inner if new is not value[key]}
         return value | changed if changed else value
     return value
 
 
-def _is_image_part(item: object) -> bool:
+def is_image_part(item: object) -> bool:
     """Bedrock's and Qwen's parts have no type."""
     if not isinstance(item, dict):
         return False
@@ -60,9 +69,9 @@ def _parsed(cell: object) -> object:
     return as_structure(cell) if is_json else cell
 
 
-def _with_parts(values: Cells, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Cells:
+def _with_parts(values: Cells, convert: Convert) -> Cells:
     """The cells that have image parts, converted."""
-    cells = ((name, _parsed(cell)) for name, cell in values.items())
+    cells = ((name, _parsed(cell)) for name, cell in values.items() if not name.startswith(CARRIED))
     return {name: new for name, cell in cells if (new := with_image_parts(cell, convert)) is not cell}
 
 
@@ -86,7 +95,8 @@ def holds_images(column: str, cell: object) -> bool:
         return first.keys() <= {"bytes", "path"} and is_inline(first.get("bytes"))
     if not isinstance(first, str):
         return False
-    return first.startswith("data:image/") or bool(may_name_media(column) and _IMAGE_FILE.search(first))
+    is_named = may_name_media(column) and _IMAGE_FILE.search(first)
+    return first.startswith("data:image/") or bool(is_named or MARK.fullmatch(first))
 
 
 @dataclass
@@ -98,9 +108,15 @@ class RowImages:
     listed: list[str] = field(default_factory=list)  # the images that have yet to be placed
     rejected: list[str] | None = None  # those of a pair's rejected side, if it has its own
     has_parts: bool = False
+    is_blank: bool = False  # whether it has a column for images, and none in it
 
     def __bool__(self) -> bool:
         return bool(self.listed or self.rejected or self.has_parts)
+
+    def check_blank(self, record: Record) -> None:
+        """Raise Drop if a row without images has a place for one."""
+        if self.is_blank and _slots(record.prompt):
+            raise Drop(MISSING) from ValueError(f"{SLOT} in a row without an image")
 
     def placed(self, record: Record) -> Record:
         """The record of `values` with every image's mark. Raises Drop."""
@@ -135,6 +151,7 @@ class ImageColumns:
         changed = _with_parts(rest, as_text)
         found = RowImages(rest | changed if changed else rest, has_parts=bool(changed) and not self._ignores)
         if not digest or not (held or found.has_parts):
+            found.is_blank = not self._ignores and any(_name_of(name) and is_empty(values[name]) for name in values)
             return found
         rejected = [name for name in held if column_name(name).startswith("rejected_")]
         used = [_in_order(values, [name for name in held if name not in rejected]), _in_order(values, rejected)]
@@ -172,14 +189,16 @@ def _in_order(values: Cells, names: list[str]) -> list[str]:
 
     def remoteness(name: str) -> int:
         source = _sources(values[name])[0]
-        return 0 if is_inline(source) else 2 if is_address(source) else 1
+        return 0 if is_inline(source) or MARK.fullmatch(source) else 2 if is_address(source) else 1
 
     named = {name: found for name in names if (found := _name_of(name))}
-    kinds = {found["stem"] for found in named.values()} if named else set(names)
-    if len(kinds) > 1:
+    others = [
+        n for n in names if n not in named and (not named or not remoteness(n) or _ANOTHER.search(column_name(n)))
+    ]
+    if len({found["stem"] for found in named.values()}) + len(others) > 1:
         first = next(iter(named or names))
         raise BadValue(
-            f"the columns {excerpt(list(named or names), 200)} hold images. Join them in one list, or name the one to "
+            f"the columns {excerpt([*named, *others], 200)} hold images. Join them in one list, or name the one to "
             f"read, as in {column_override('images', first)}."
         )
     by_number: dict[int, str] = {}

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import cache
 
 from data.errors import BadValue, excerpt
+from data.images import IMAGE_SUFFIXES
 from data.layouts.columns import ALIASES, column_override
 from data.layouts.layouts import TEXT_KEYS, dicts_in, score_key, unread_list_keys
 from data.layouts.messages import exchanges_as_messages, unread_keys
@@ -32,7 +33,7 @@ _PROSE = re.compile(r"[^\W\d_]\S*\s+\S|[?=]\s*$|[^\x00-\u024f]")
 _NUMBERS = re.compile(r"\s*\[(?=.*\d)([-+.,eE\s\d]|None|null|nan|NaN)*\]\s*", re.DOTALL)
 _NO_SCORE = re.compile(r"(^|_)(id|index)$|^(tool_calls?|function_call|content|value)$")
 _MEDIA_FILE = re.compile(
-    r"\Adata:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a)(\?\S*)?\Z",
+    rf"\Adata:(image|video|audio)/|\.({'|'.join(IMAGE_SUFFIXES)}|mp4|mov|avi|mkv|webm|wav|mp3|flac|ogg|m4a)(\?\S*)?\Z",
     re.IGNORECASE,
 )
 _CONTEXT_NAMES = ("context", "contexts", "passage", "choices", "options")  # columns that a question may refer to

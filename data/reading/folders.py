@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from data.errors import UserError
+from data.images import IMAGE_SUFFIXES
 from data.reading.files import FORMATS, WORKBOOK, file_format
 
 log = logging.getLogger("preftune")
@@ -16,7 +17,6 @@ _SPLIT_WORDS = {"train": "train", "test": "test"} | dict.fromkeys(
 _EVAL_WORD = re.compile(rf"(?<![a-z])({'|'.join(word for word in _SPLIT_WORDS if word != 'train')})(?![a-z])")
 _SHARD = r"([-_.]?\d+(-of-\d+(-[0-9a-f]+)?)?)?"
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json", "state.json", "dataset_dict.json"}
-_IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 
 
 def is_lock_file(file: Path) -> bool:
@@ -31,7 +31,7 @@ def _contents(folder: Path) -> list[Path]:
         for file in sorted(folder.rglob("*"))
         if file.is_file()
         and file.name not in _NOT_DATA
-        and file.suffix.lower() not in ("", ".md", *_IMAGES)
+        and file.suffix.lower()[1:] not in ("", "md", *IMAGE_SUFFIXES)
         and not is_lock_file(file)
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
     ]

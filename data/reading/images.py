@@ -14,10 +14,10 @@ from data import image_store, pictures
 from data.errors import Drop, UserError, excerpt
 from data.image_store import MISSING
 from data.images import MARK
+from data.reading.rows import DATA_URL
 from data.storage import digest_of, make_folder, user_path, write_text
 
 NOT_FETCHED, UNREACHABLE = "an image's address", "an image that cannot be fetched"
-DATA_URL = re.compile(r"data:[\w/+.*-]*;base64,([\w+/=\s-]*)")
 _BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s-]{32,}")  # PNG, JPEG, GIF and WebP
 _SOURCE_KEYS = ("bytes", "data", "base64", "image", "image_url", "url", "path", "source", "value")
 _TIMEOUT = 30

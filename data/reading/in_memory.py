@@ -26,8 +26,7 @@ from data import pictures
 from data.errors import UserError, excerpt
 from data.migrate import shared_rows_folder
 from data.reading.columnar import batches_of, read_batches
-from data.reading.images import DATA_URL
-from data.reading.rows import MAX_DEPTH, MAX_ROW_CHARS, FormattedNumber, Row, check_text, is_message
+from data.reading.rows import MAX_DEPTH, FormattedNumber, Row, check_text, is_message
 from data.storage import atomic_write, file_digest, is_disk_full, make_folder
 
 log = logging.getLogger("preftune")
@@ -212,7 +211,7 @@ def _line(row: Any, where: str) -> str:
     if not isinstance(row, Mapping):
         raise UserError(f'{where} is {excerpt(row)}. Make each row a dict of its columns, such as {{"prompt": ...}}.')
     line = json.dumps({str(name): _jsonable(cell, f"{where}, column {name!r}", 2) for name, cell in row.items()})
-    check_text(DATA_URL.sub("", line) if len(line) > MAX_ROW_CHARS else line, where)
+    check_text(line, where)
     return line + "\n"
 
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from data.errors import UserError, excerpt
 
 MAX_ROW_CHARS = 16_000_000
+MAX_WITH_IMAGES = 128_000_000  # counting data URLs
+DATA_URL = re.compile(r"data:[\w/+.*-]*;base64,([\w+/=\s-]*)")
 GOOD_VOTES = "1 true yes 👍 up thumbsup thumbup upvote good like liked positive desirable"
 MAX_DEPTH = 64
 CONTENT_KEYS = {"content", "value", "tool_calls", "function_call"}  # a message has one of these keys
@@ -52,7 +54,7 @@ def is_message(value: object) -> bool:
 
 def check_text(text: str, where: str) -> None:
     """Raise UserError if a row is too long, or contains undecodable bytes."""
-    if len(text) > MAX_ROW_CHARS:
+    if len(text) > MAX_ROW_CHARS and (len(text) > MAX_WITH_IMAGES or len(DATA_URL.sub("", text)) > MAX_ROW_CHARS):
         raise UserError(f"{where}: the row is over {MAX_ROW_CHARS:,} characters. Shorten or remove it.")
     if text.isascii():
         return

@@ -14,7 +14,7 @@ from data.errors import BadValue, UserError, excerpt
 from data.reading.rows import (
     CONTENT_KEYS,
     MAX_DEPTH,
-    MAX_ROW_CHARS,
+    MAX_WITH_IMAGES,
     MESSAGE_ROLES,
     Row,
     check_text,
@@ -97,11 +97,11 @@ def read_csv(stream: IO[str], origin: str, known: Collection[str], default_delim
     """Yield the rows of a delimited text file. `default_delimiter` is the one that its extension suggests."""
 
     def lines() -> Iterator[str]:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_ROW_CHARS + 1), ""), 1):
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_WITH_IMAGES + 1), ""), 1):
             check_text(line, f"{origin}, line {number}")
             yield line
 
-    csv.field_size_limit(MAX_ROW_CHARS)
+    csv.field_size_limit(MAX_WITH_IMAGES)
     rest = lines()
     if not (top := list(islice(rest, TITLE_LINES))):
         return

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
-from data.images import OWN_IMAGES, mark_of, replace_marks
+from data.images import MARK, OWN_IMAGES, UNEVEN, mark_of, replace_marks
 from data.layouts.prompts import contains_all
 from data.layouts.tools import calls_as_text, tools_as_text, uses_tools, without_unknown_null_arguments
 from data.layouts.turns import ASSISTANT, as_messages, is_trained, merge_record, reasoning_of, transcript, turn
@@ -204,7 +204,12 @@ class Drafter:
 
     def _as_rendered(self, record: Record) -> Draft:
         """Keep a prompt that is already in the template's format, and end the completions as the template does."""
-        prompt, closing = self._rendered.with_bos(str(record.prompt)), self.chats.endings.closing
+        prompt, images = str(record.prompt), image_format(self.tokenizer)
+        if images:
+            images.check(prompt := images.in_place(prompt))
+            if MARK.match(prompt):
+                raise Drop(UNEVEN) from ValueError("the rendered prompt has no place for its image")
+        prompt, closing = self._rendered.with_bos(prompt), self.chats.endings.closing
         stop = self.chats.endings.answer.stop
         texts = [text.rpartition(stop)[0] if text.rstrip().endswith(stop) else text for text in record.completions]
         completions = [text.removesuffix(self._eos) for text in texts]

@@ -9,10 +9,11 @@ from datetime import date
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
 from data.examples import Example, Response
-from data.images import digests_in
+from data.images import MARK, digests_in
 from data.layouts.turns import is_question, is_trained
 from data.records import Record
 from data.tokens.drafts import Draft, Drafter, PathText
+from data.tokens.images import image_format
 from data.tokens.tokenizer import Tokenizer, adds_bos, shared_length, tokenize, tokenize_continuations
 from data.tokens.truncation import cut_head, cut_prompt, cut_responses, first_turns, windows, without_equal_pairs
 
@@ -65,7 +66,7 @@ class Encoder:
         rendered = iter(tokenize_continuations(self.tokenizer, completions(chat=True)))
         examples = []
         for draft, prompt in zip(drafts, prompts, strict=True):
-            prompt, ids = (prompt, rendered) if draft.chat else (self.bos + prompt, plain)
+            prompt, ids = self._with_bos(draft, prompt), rendered if draft.chat else plain
             responses = []
             for paths in draft.responses:
                 *branches, last = (self._path(draft, path, prompt, ids, contexts) for path in paths)
@@ -101,6 +102,11 @@ class Encoder:
             notes["pairs left out of a list for having the same tokens"] += len(example.pairs) - len(fitted.pairs)
         return fitted
 
+    def _with_bos(self, draft: Draft, ids: list[int]) -> list[int]:
+        """A template writes its own BOS. If it writes none, as LLaVA's, a processor adds it to a chat with images."""
+        lacks = self.bos and ids[:1] != self.bos and image_format(self.tokenizer) and MARK.search(repr(draft.record))
+        return self.bos + ids if lacks or not draft.chat else ids
+
     def _path(
         self, draft: Draft, path: PathText, prompt: list[int], ids: Iterator[list[int]], contexts: Iterator[list[int]]
     ) -> Response:
@@ -109,7 +115,7 @@ class Encoder:
         if not draft.chat:
             parts[-1] = [*parts[-1][0], self.eos], parts[-1][1]
         if path.context:
-            context = next(contexts) if draft.chat else self.bos + next(contexts)
+            context = self._with_bos(draft, next(contexts))
             shared = shared_length(prompt, context)
             parts, back = [(context[shared:], False), *parts], len(prompt) - shared
         if len(parts) == 1 and parts[0][1]:
@@ -186,5 +192,5 @@ class Encoder:
             return len(self.bos), 0
         prompt, (before, after) = example.prompt, tokenize(self.tokenizer, self.drafter.frame(draft))
         back = max((path.back for path in example.paths), default=0)
-        head = min(shared_length(before if draft.chat else self.bos + before, prompt), len(prompt) - back)
+        head = min(shared_length(self._with_bos(draft, before), prompt), len(prompt) - back)
         return head, max(shared_length(after[::-1], prompt[head:][::-1]), back)

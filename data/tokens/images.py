@@ -1,6 +1,7 @@
 """A model's own processor, as the source of an image's tokens and of the tensors that its vision tower reads."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -8,10 +9,11 @@ from typing import Any, NamedTuple
 
 from data import image_store, pictures
 from data.errors import Drop, UserError, first_line
-from data.images import MARK, Image, tokens_of
+from data.images import MARK, UNEVEN, Image, replace_marks, tokens_of
 from data.storage import digest_of
 
 REFUSED = "an image that the processor refuses"
+_MARKS = re.compile(f"({MARK.pattern})+")
 Json = dict[str, Any]
 
 
@@ -79,6 +81,16 @@ class ImageFormat:
             edges = tokenizer.decode(ids[:start]), tokenizer.decode(ids[stop:])
             self._by_size[size] = Expansion(edges[0], tuple(ids[start:stop]), edges[1])
         return self._by_size[size]
+
+    def in_place(self, prompt: str) -> str:
+        """A prompt that the template has rendered already, with the marks that open it at its placeholders."""
+        opening = _MARKS.match(prompt)
+        if not opening or self.placeholder not in prompt:
+            return prompt
+        marks, rest = [found[0] for found in MARK.finditer(opening[0])], prompt[opening.end() :]
+        if len(marks) != rest.count(self.placeholder):
+            raise Drop(UNEVEN)
+        return replace_marks(rest, marks, re.compile(re.escape(self.placeholder)))
 
     def check(self, text: str) -> None:
         """Raise Drop if a text's images cannot be used."""

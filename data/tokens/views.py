@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from data.errors import BadValue, Drop, Filtered
-from data.images import OWN_IMAGES, mark_of, replace_marks
+from data.images import with_own_images
 from data.layouts.turns import is_trained
 from data.records import Content, Record, renumbered
 
@@ -48,10 +48,7 @@ def _usable_pairs(record: Record, notes: Counter[str]) -> np.ndarray:
 def _single(record: Record, at: int, label: bool | None = None) -> Record:
     if not record.completions or _blank(record.completions[at]):
         raise Drop(EMPTY)
-    prompt, completion = record.prompt, record.completions[at]
-    if not isinstance(completion, str) and OWN_IMAGES in completion[0]:
-        first = completion[0].copy()
-        prompt, completion = replace_marks(prompt, map(mark_of, first.pop(OWN_IMAGES))), [first, *completion[1:]]
+    prompt, completion = with_own_images(record.prompt, record.completions[at])
     return replace(record, prompt=prompt, completions=[completion], pairs=[], scores=None, label=label, whole=False)
 
 

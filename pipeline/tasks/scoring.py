@@ -13,6 +13,7 @@ from data.batching.batches import flatten
 from data.corpus.prepare import row_reader, without_warnings
 from data.episodes import Episode, ModelInput, Prompt, Trace, Turn
 from data.errors import Drop, UserError
+from data.images import with_own_images
 from data.layouts.detection import COLUMN_HELP, known_columns
 from data.layouts.tools import calls_as_text
 from data.layouts.turns import reasoning_of
@@ -104,9 +105,11 @@ def _rows(config: Config, splits: dict[str, DatasetSplit]) -> Iterator[_Scored]:
 
 def _episodes(item: _Scored, tokenizer: Tokenizer) -> list[Episode]:
     """As if each completion had been sampled. It ends with a stop token, unless its row's `finished` is false."""
-    prompt, is_finished = item.prompt, item.row.values.get("finished") is not False
+    is_finished = item.row.values.get("finished") is not False
 
     def episode(completion: Content) -> Episode:
+        own, completion = with_own_images(item.record.prompt, completion)
+        prompt = replace(item.prompt, record=replace(item.prompt.record, prompt=own))
         texts = [completion] if isinstance(completion, str) else _texts(completion)
         writable = [text.encode(errors="replace").decode() for text in texts or [""]]
         ids = flatten(tokenize(tokenizer, writable)) + [tokenizer.eos_token_id] * is_finished

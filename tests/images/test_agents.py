@@ -69,7 +69,7 @@ def test_an_image_that_cannot_be_shown_costs_only_its_episode(tokenizer):
     by_path, spelled = play(
         *([call("look", form=form), "So."] for form in ("path", "mark")), tools=[look], tokenizer=tokenizer
     )
-    assert "as a PIL image" in results(by_path)[0] and not shown(by_path.turns[1])
+    assert results(by_path)[0] == str(look("path")) and not shown(by_path.turns[1])
     assert len(spelled.turns) == 1 and not spelled.finished
     (to_text_model,) = play([call("look", form="pil"), "So."], tools=[look])
     assert "takes only text" in results(to_text_model)[0]

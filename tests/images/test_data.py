@@ -14,6 +14,7 @@ import datasets
 import numpy as np
 import pytest
 from PIL import Image
+from transformers import AutoProcessor, AutoTokenizer
 
 from conf.schema import Columns, Data, Source
 from data import pictures
@@ -243,11 +244,56 @@ def test_a_text_model_refuses_images_unless_they_are_set_aside(corpus):
     assert examples == corpus([ROW] * 2, tokenizer=TOKENIZER).examples()
 
 
-def test_two_columns_of_images_need_a_choice(corpus):
-    rows = [ROW | {"photo": "0.png", "screenshot": "1.png"}]
+def test_what_only_looks_like_an_image_part_stays_text(corpus):
+    blocks = [{"type": "image", "image_url": "https://example.invalid/a.png", "content": ""}]
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "post", "arguments": {"content": blocks}}}]}
+    rows = [{"messages": [{"role": "user", "content": "Post it."}, call], "extras": blocks}]
+    for columns in (Columns(), Columns(images="none")):
+        for given in (rows, [{"prompt": "Describe the page.", "completion": json.dumps(blocks)}]):
+            (example,) = corpus(given, "targets", tokenizer=TOKENIZER, columns=columns).examples()
+            assert "example.invalid/a.png" in TOKENIZER.decode(example.responses[0].ids)
+
+
+def test_a_rendered_prompt_gets_its_image_at_its_placeholder(corpus, tokenizer):
+    render = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
+    rows = [
+        {"prompt": prompt, "image": "1.png"} for prompt in (render(parts({"type": "image"})), parts({"type": "image"}))
+    ]
+    (rendered,), (plain,) = (corpus([row], "prompts").examples() for row in rows)
+    assert rendered.prompt == plain.prompt and seeds(plain.prompt) == [1]
+    with pytest.raises(UserError, match="no place for its image"):
+        corpus([{"prompt": render(parts()), "image": "1.png"}], "prompts")
+
+
+def test_a_place_without_an_image_is_counted(corpus):
+    rows = [ROW | {"prompt": "<image>Why?", "image": image} for image in ("0.png", None)]
+    assert corpus(rows, max_dropped=1).summary()["dropped"] == {"missing image": 1}
+
+
+def test_bos_is_added_as_the_processor_adds_it(corpus, folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("llava"), tmp_path / "llava")
+    (template := folder / "chat_template.jinja").write_text(template.read_text().replace("{{ bos_token }}", ""))
+    own = AutoTokenizer.from_pretrained(folder, add_bos_token=True)
+    own.save_pretrained(folder)
+    asked = {"add_generation_prompt": True, "tokenize": True}
+    (expected,) = AutoProcessor.from_pretrained(folder).apply_chat_template([user(picture(1), "Why?")], **asked)
+    tokenizer = ModelFiles(str(folder), "model.path").tokenizer()
+    (example,) = corpus([ROW | {"prompt": parts({"type": "image"}), "image": "1.png"}], tokenizer=tokenizer).examples()
+    assert list(map(int, example.prompt)) == expected and expected[0] == own.bos_token_id
+
+
+def test_a_subset_holds_marks_and_base64_does_not_count_as_text(corpus, monkeypatch):
+    monkeypatch.setattr("data.reading.rows.MAX_ROW_CHARS", 200)
+    examples = corpus([ROW | {"prompt": f"Why {at}?", "figure": URL} for at in range(5)], max_examples=2).examples()
+    assert [seeds(example.prompt) for example in examples] == [[1], [1]]
+
+
+@pytest.mark.parametrize("other", ["screenshot", "reference_image"])
+def test_two_columns_of_images_need_a_choice(other, corpus):
+    rows = [ROW | {"photo": "0.png", other: "1.png"}]
     with pytest.raises(UserError, match=r"data\.columns\.images=photo"):
         corpus(rows)
-    assert seeds(corpus(rows, columns=Columns(images="screenshot")).examples()[0].prompt) == [1]
+    assert seeds(corpus(rows, columns=Columns(images=other)).examples()[0].prompt) == [1]
 
 
 def test_a_template_that_only_the_processor_has_is_taken(corpus, folder_of, tmp_path):

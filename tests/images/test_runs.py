@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import shutil
 import signal
@@ -120,6 +121,21 @@ def test_processor_options_change_the_tokens_and_are_saved(run, folder_of):
         run("+data.processor_options.do_image_splitting=false")
 
 
+def test_a_size_wins_over_the_pixel_limits_in_qwens_files(run, folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "qwen") / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"min_pixels": 70, "max_pixels": 300}))
+    saved = run(f"model.path={file.parent}", "mode=sft", "+data.processor_options.size.longest_edge=100", rows=ROWS[:2])
+    size = processor_of(saved.folder / "model").image_processor.size
+    assert (size["shortest_edge"], size["longest_edge"]) == (70, 100)
+
+
+def test_a_reference_must_prepare_images_as_the_policy_does(train, folder, tmp_path):
+    file = shutil.copytree(folder, tmp_path / "other") / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [0.1] * 3}))
+    with pytest.raises(UserError, match="prepares images differently"):
+        train(f"model.reference={file.parent}")
+
+
 def test_grpo_trains_on_what_it_drew_for_each_image(train, folder, encoded):
     result = train("mode=grpo", *REWARD, *SAMPLING, "mode.beta=0.1", "train.max_steps=1")
     assert len(encoded) == 3 + 1
@@ -160,7 +176,9 @@ def test_every_mode_sees_the_images_alike_in_both_layouts(overrides, train, fold
 @slow
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3", "gemma3", "qwen3_5"])
 def test_a_reward_model_scores_with_the_images_that_it_was_trained_on(family, train, folder_of):
-    rows = [{"prompt": ROWS[0]["prompt"], "chosen": "So", "rejected": "So", "image": "0.png", "rejected_image": "1.png"}] * 4
+    rows = [
+        {"prompt": ROWS[0]["prompt"], "chosen": "So", "rejected": "So", "image": "0.png", "rejected_image": "1.png"}
+    ] * 4
     trained = train("mode=reward", f"model.path={folder_of(family)}", "train.epochs=4", "train.lr=1e-2", rows=rows)
     rows = [{"prompt": ROWS[0]["prompt"], "completion": "So", "image": f"{seed}.png"} for seed in (0, 1)]
     scored = train("task=score", "reward=model", f"reward.path={trained.folder / 'model'}", rows=rows).lines(
@@ -171,6 +189,11 @@ def test_a_reward_model_scores_with_the_images_that_it_was_trained_on(family, tr
     states = [model.model(**plain_inputs(saved, messages(seed), "So")).last_hidden_state[0, -1] for seed in (0, 1)]
     assert [line["reward"] for line in scored] == pytest.approx([model.score(s).item() for s in states], abs=1e-4)
     assert scored[0]["reward"] > scored[1]["reward"] + 0.01
+    pair = [
+        {"prompt": ROWS[0]["prompt"], "chosen": "So", "rejected": "So", "image": "0.png", "rejected_image": "1.png"}
+    ]
+    (both,) = train("task=score", "reward=model", f"reward.path={saved}", rows=pair).lines("scores.jsonl")
+    assert [both["chosen_reward"], both["rejected_reward"]] == pytest.approx([s["reward"] for s in scored], abs=1e-4)
 
 
 @slow

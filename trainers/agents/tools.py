@@ -8,7 +8,7 @@ from transformers.utils import get_json_schema
 from data import image_store
 from data.errors import Drop, UserError, first_line
 from data.images import mark_of
-from data.layouts.images import text_part, with_image_parts
+from data.layouts.images import is_image_part, text_part, with_image_parts
 from data.layouts.tools import Tool
 from data.pictures import Picture
 from data.reading.images import content_of, is_inline, source_in
@@ -32,16 +32,23 @@ def result_text(result: Any, tokenizer: Tokenizer) -> str:
     parts = result if isinstance(result, list | tuple) else [result]
     if any(isinstance(part, Picture) for part in parts):
         return "".join(image_mark(part, tokenizer) if isinstance(part, Picture) else str(part) for part in parts)
-    if isinstance(result, list) and result:
-        parts = with_image_marks(result, tokenizer)
-        if all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
-            return "".join(str(part.get("text", "")) for part in parts)
+    if isinstance(result, list) and result and all(_is_text(part) or _is_image(part) for part in parts):
+        return "".join(str(p.get("text", "")) if _is_text(p) else image_mark(source_in(p), tokenizer) for p in parts)
     return str(result)
 
 
-def with_image_marks(content: Any, tokenizer: Tokenizer) -> Any:
-    """Content parts or messages, with text for each part that is an image."""
-    return with_image_parts(content, lambda part: text_part(image_mark(source_in(part), tokenizer)))
+def _is_text(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text"
+
+
+def _is_image(part: object) -> bool:
+    """A result that only names an image, as a search's does, is text."""
+    return is_image_part(part) and is_inline(source_in(part))
+
+
+def with_image_marks(messages: Any, tokenizer: Tokenizer) -> Any:
+    """Messages, with text for each part that is an image."""
+    return with_image_parts(messages, lambda part: text_part(image_mark(source_in(part), tokenizer)))
 
 
 def image_mark(source: Any, tokenizer: Tokenizer) -> str:

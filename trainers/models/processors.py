@@ -5,18 +5,22 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
+from PIL import Image
 
 from data.errors import UserError, first_line
-from data.tokens.images import ImageFormat, Json
+from data.tokens.images import ImageFormat, Json, image_format
 from data.tokens.tokenizer import Tokenizer
 
 IMAGE_SETTINGS, SETTINGS = "preprocessor_config.json", "processor_config.json"
+_SIZE_OVERRIDES = {"min_pixels", "max_pixels"}  # in Qwen's files, they win over `size`
 _PIXTRAL = "transformers.models.pixtral"
 
 
@@ -25,6 +29,20 @@ def image_format_of(files: Any, config: Any, tokenizer: Tokenizer) -> ImageForma
     ends = [getattr(config, f"vision_{end}_token_id", None) for end in ("start", "end")]
     opening, closing = (token.content if (token := tokenizer.added_tokens_decoder.get(end)) else "" for end in ends)  # type: ignore[arg-type]
     return ImageFormat(partial(_settings, files), partial(_load, files, config.model_type), (opening, closing))
+
+
+def check_same_images(files: Any, images: ImageFormat) -> None:
+    """A teacher or a reference is given what the policy's processor makes, so its own must make the same."""
+    if not (own := image_format(files.tokenizer())):
+        return  # it is refused once it is loaded
+    own.options = deepcopy(images.options)
+    probe = [[Image.radial_gradient("L").convert("RGB").resize((96, 24))]]
+    ours, theirs = images.inputs(probe), own.inputs(probe)
+    if ours.keys() != theirs.keys() or not all(np.array_equal(ours[name], theirs[name]) for name in ours):
+        raise UserError(
+            f"{files.setting}={files.path} prepares images differently from the policy, so its scores would be of "
+            "other pictures. Name a model with the same processor."
+        )
 
 
 def save_options(folder: Path, options: Json) -> None:
@@ -47,6 +65,9 @@ def _settings(files: Any, options: Json) -> dict[str, Json]:
 def _with_options(stored: dict[str, Path], options: Json) -> dict[str, Json]:
     found = {name: json.loads(file.read_bytes()) for name, file in stored.items()}
     for settings in filter(None, (found.get(IMAGE_SETTINGS), found.get(SETTINGS, {}).get("image_processor"))):
+        if "size" in options and settings.keys() & _SIZE_OVERRIDES:
+            for name in ("size", *_SIZE_OVERRIDES):
+                settings.pop(name, None)
         settings |= _merged(settings, options)
     return found
 

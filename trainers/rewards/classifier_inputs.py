@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 from conf.schema import Data
 from data import migrate
 from data.corpus.rendering import Rendering
-from data.images import replace_marks
+from data.images import MARK, digests_in, replace_marks
 from data.layouts.turns import ASSISTANT, transcript, turn
 from data.records import Record
 from data.storage import user_path
@@ -56,6 +56,8 @@ class ClassifierInputs:
 
     def encode(self, record: Record, completion: str, *, is_causal: bool) -> Encoded:
         prompt, completion = record.prompt, self._reasoning.continuation(record.prompt, completion)
+        if self.reads_images and digests_in(prompt) and (images := image_format(self.tokenizer)):
+            completion = MARK.sub("", completion).replace(images.placeholder, "")  # a policy may spell them
         if not self.reads_images:
             record = replace(record, prompt=(prompt := replace_marks(prompt, repeat(""))))
         if not isinstance(prompt, str) and prompt and prompt[-1]["role"] == "assistant":

@@ -29,6 +29,7 @@ from trainers.models.builder import (
 from trainers.models.files import ModelFiles, policy_files
 from trainers.models.host import HostParts
 from trainers.models.leftovers import copy_stored_names
+from trainers.models.processors import check_same_images
 from trainers.models.quantization import is_third_party
 from trainers.models.quantized_linear import make_plain
 from trainers.models.saving import save_model
@@ -66,6 +67,8 @@ class LoadedModel:
         lora, is_policy = config.model.lora, files == policy_files(config)
         if not is_policy:
             lora, vocabulary = Lora(), _vocabulary_of(files, vocabulary)
+            if vocabulary.has_images and (images := image_format(vocabulary.tokenizer)):
+                check_same_images(files, images)
         precision = compute_precision(config, ranks.device, files, pinned)
         precision = precision if len(set(ranks.gather(precision))) == 1 else torch.float32  # their devices may differ
         self.builder = ModelBuilder(config, files, vocabulary, lora, precision, version)
