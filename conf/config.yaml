@@ -51,4 +51,4 @@ hydra:
       Presets, as group=name:
       $APP_CONFIG_GROUPS
       Set any key as key=value. --cfg job prints them all. The manual is in docs/ of the repository:
-      docs/config.md explains each key, and docs/recipes.md stages, the experiments and recipe files.
+      docs/config.md explains each key, and docs/runs.md stages, the experiments and recipe files.

@@ -226,7 +226,7 @@ class Model:
 class Mode:
     # Set by `mode=...`.
     name: str = key("dpo", choices=tuple(MODES))
-    # A loss of docs/losses.md, or your own as file.py:name or package.module:name. Null: the mode's default.
+    # A loss of docs/methods.md, or your own as file.py:name or package.module:name. Null: the mode's default.
     loss: str | None = None
     # Your own subclass of the mode's algorithm, as file.py:Class; see docs/architecture.md. Null: the mode's.
     algorithm: str | None = None

@@ -75,7 +75,7 @@ def _task_problems(config: Config) -> Iterator[str]:
     if config.task == "compare" and not config.runs:
         yield "task=compare needs runs. Name their folders or a sweep's root, as in 'runs=[outputs/a,outputs/b]'."
     if config.task == "score" and not config.reward.terms:
-        yield "task=score needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
+        yield "task=score needs a reward. Set reward=model reward.path=..., or see docs/online-rl.md."
     if config.task in ("generate", "score"):
         yield from _row_task_problems(config)
     if unknown := set(config.trackers or ()) - set(_TRACKERS):
@@ -182,7 +182,7 @@ def _judge_problems(term: Term, prefix: str) -> Iterator[str]:
 def _sampling_problems(config: Config) -> Iterator[str]:
     mode, sampling = config.mode, config.sampling
     if config.learns_from_reward and not config.has_reward and config.task != "inspect":
-        yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/rewards.md."
+        yield f"mode={mode.name} needs a reward. Set reward=model reward.path=..., or see docs/online-rl.md."
     if sampling.min_first_tokens > sampling.max_first_tokens:
         yield "sampling.min_first_tokens is above sampling.max_first_tokens. Lower it."
     if mode.has_rounds:

@@ -1,4 +1,4 @@
-"""Reading a recipe, which is a user's YAML file of settings, as a list of overrides. See docs/recipes.md."""
+"""Reading a recipe, which is a user's YAML file of settings, as a list of overrides. See docs/runs.md."""
 
 import re
 from collections.abc import Iterator

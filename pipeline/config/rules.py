@@ -1,4 +1,4 @@
-"""The rules by which a run chooses the `auto` keys. docs/choosing.md gives their sources."""
+"""The rules by which a run chooses the `auto` keys. docs/methods.md states them."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Common ways in which training goes wrong, detected from a run's folder. docs/report.md gives each rule.
+"""Common ways in which training goes wrong, detected from a run's folder. docs/evaluating.md lists them.
 
 An online run trains on its own samples, so the rules that read the dataset's held-out completions skip it.
 """

@@ -1,4 +1,4 @@
-"""summary.json: what a run has done and found. docs/training.md describes it for users.
+"""summary.json: what a run has done and found. docs/runs.md describes it for users.
 
 A field that is None is not known yet, or does not apply, and is left out of the file.
 """

@@ -22,7 +22,7 @@ NOT_RUN = {
     r" hub\.id=": "it uploads to the hub",
     r"^sbatch |=submitit_slurm": "it needs Slurm",
     r" --machine_rank ": "it needs a second machine",
-    r"^(vllm|llama-server|tensorboard|mlflow|wandb|jupyter) |^python llama\.cpp/": "it is another project's program",
+    r"^(vllm|llama-server|ollama|tensorboard|mlflow|wandb|jupyter) |^python llama\.cpp/": "it is not ours",
     r"https?://": "it needs a server at that address",
     r" sampling\.command=": "it needs vLLM",
 }
@@ -42,10 +42,7 @@ _DPO = "preftune data=hh run_dir=outputs/dpo\n"
 # Shell commands that run before a page's own.
 BEFORE = {
     "install.md": "mkdir models; ln -s ../HuggingFaceTB/SmolLM2-135M-Instruct models/smollm2; ln -s hub datasets",
-    "iterative.md": _SFT + _DPO + "preftune experiment=imdb_sentiment run_dir=outputs/imdb",
-    "report.md": _DPO,
-    "serving.md": "preftune run_dir=outputs/short",
-    "using.md": _SFT + _DPO,
+    "evaluating.md": _SFT + _DPO,
 }
 
 # Each run's settings are checked as the page gives them, and then lowered to these.

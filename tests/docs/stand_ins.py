@@ -6,11 +6,13 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests.data.samples import HH, SE, SHP, assistant, hh_row, se_row, shp_row, user, write_jsonl
+from tests.images.families import picture, write_family
 from tests.support import ROOT, pair_rows
 from trainers.models.tiny import tiny_config, tiny_model, tiny_tokenizer
 
 PRESETS = [yaml.safe_load(path.read_text())["path"] for path in (ROOT / "conf" / "model").glob("*.yaml")]
 MODELS = {*(name for name in PRESETS if name.count("/") == 1), "Qwen/Qwen3-0.6B", "HuggingFaceTB/SmolLM2-360M-Instruct"}
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CLASSIFIERS = {"distilbert/distilbert-base-uncased-finetuned-sst-2-english": {0: "NEGATIVE", 1: "POSITIVE"}}
 
 PAIRS = pair_rows(40)
@@ -35,6 +37,7 @@ FILES = {
     ),
     "pairs.csv": PAIRS,
     "pairs.jsonl": PAIRS,
+    "pictures.jsonl": [row | {"image": "photos/cat.jpg"} for row in PAIRS],
     "prompts.jsonl": [{"prompt": row["prompt"]} for row in PAIRS[:4]],
     "questions.jsonl": QUESTIONS,
     "stars.csv": [row | {"label": 1 + at % 5} for at, row in enumerate(VOTES)],
@@ -66,7 +69,8 @@ def save_models(folder):
     _save(folder / "tiny", AutoModelForCausalLM)
     for name, labels in CLASSIFIERS.items():
         _save(folder / "hub" / name, AutoModelForSequenceClassification, id2label=labels)
-    for name in MODELS:
+    write_family("idefics3", folder / "hub" / VISION_MODEL)
+    for name in MODELS - {VISION_MODEL}:
         (folder / "hub" / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / "hub" / name).symlink_to(folder / "tiny")
     return folder / "hub"
@@ -83,6 +87,8 @@ def furnish(folder, models):
     """Put the stand-ins into a page's folder. The datasets go into hub/, for PREFTUNE_DATA_ROOT."""
     for owner in models.iterdir():
         (folder / owner.name).symlink_to(owner)
+    (folder / "photos").mkdir()
+    picture(0).save(folder / "photos" / "cat.jpg")
     for name, content in FILES.items():
         _write(folder / name, content)
     for name, (rows, files) in DATASETS.items():

@@ -1,4 +1,4 @@
-"""What the docs point to and quote: links, messages, settings and the Slurm script."""
+"""What the docs point to and quote: links, messages and settings."""
 
 import ast
 import re
@@ -8,9 +8,10 @@ import pytest
 
 from conf.schema import Config
 from pipeline.config.keys import find_key
-from tests.docs.pages import PAGES, blocks, tokens
+from tests.docs.pages import PAGES, tokens
 from tests.support import ROOT
 
+OTHERS = [ROOT / name for name in ("CHANGELOG.md", "CONTRIBUTING.md", "benchmarks/README.md")]
 SOURCES = [
     path for name in ("conf", "data", "pipeline", "preftune", "trainers") for path in ROOT.glob(f"{name}/**/*.py")
 ]
@@ -28,14 +29,14 @@ def links(path):
     return [target for target in targets if target and "://" not in target]
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES.values(), *OTHERS], ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_to_a_file_and_a_heading(page):
     def is_broken(link):
         file, _, anchor = link.partition("#")
-        target = PAGES[page].parent / file if file else PAGES[page]
+        target = page.parent / file if file else page
         return not target.exists() or (anchor and anchor not in anchors(target))
 
-    assert list(filter(is_broken, links(PAGES[page]))) == []
+    assert list(filter(is_broken, links(page))) == []
 
 
 def test_the_readme_lists_every_page():
@@ -71,8 +72,3 @@ def test_each_message_under_troubleshooting_is_in_the_source():
     cells = re.findall(r"^\| (`.*?) \|", PAGES["troubleshooting.md"].read_text(), re.MULTILINE)
     quoted = [message for cell in cells for message in re.findall(r"`(.+?)`", cell)]
     assert quoted and [message for message in quoted if message not in source] == []
-
-
-def test_the_slurm_script_is_shown_as_it_is():
-    (shown,) = [block.text for block in blocks(PAGES["install.md"]) if block.file == "slurm.sbatch"]
-    assert shown == (ROOT / "launch" / "slurm.sbatch").read_text()

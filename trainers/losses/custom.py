@@ -91,7 +91,7 @@ def import_loss(mode: Mode) -> CustomLoss:
         return UserError(
             f"mode.loss={mode.loss} {problem}. It must take ({parameters}) and return a tensor with one value for "
             f"each {unit}, from that {unit} alone, or a tuple of that and a dict of metrics. "
-            "docs/losses.md has examples."
+            "docs/methods.md has an example."
         )
 
     everything = torch.arange(_TRIAL_SIZE)

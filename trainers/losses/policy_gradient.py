@@ -1,6 +1,6 @@
 """The policy-gradient losses of `mode=grpo`, which learn from differences in reward within a prompt's group.
 
-docs/grpo.md defines each loss. Each is a sum over tokens, so it splits into micro-batches of whole completions.
+docs/online-rl.md defines each loss. Each is a sum over tokens, so it splits into micro-batches of whole completions.
 """
 
 from dataclasses import dataclass, fields, replace

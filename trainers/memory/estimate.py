@@ -1,4 +1,4 @@
-"""The peak memory of a run, by phase and by part. docs/memory.md gives the terms, and how near they come."""
+"""The peak memory of a run, by phase and by part. benchmarks/README.md gives the terms and the errors."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The time of a run on a kind of GPU, estimated from counts. docs/memory.md gives the terms, and how near they come."""
+"""The time of a run on a kind of GPU, estimated from counts. benchmarks/README.md gives the terms and the errors."""
 
 import math
 from dataclasses import dataclass, replace

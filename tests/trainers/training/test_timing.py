@@ -38,7 +38,7 @@ def test_a_token_is_multiplied_by_the_experts_that_it_reaches():
 
 
 def test_it_is_near_what_an_h100_took_for_qwen3():
-    """The figures of docs/memory.md, to which the constants were fitted."""
+    """The figures of benchmarks/README.md, to which the constants were fitted."""
     pairs = {"family": "qwen3", "lengths": Lengths.alike(72, 34, 2, 8)}
     assert timing(**pairs).step_seconds == pytest.approx(0.029, rel=0.25)
     assert 0.163 < timing(**pairs, capturable=False).step_seconds < 0.219
