@@ -12,7 +12,7 @@ WHEELS ?= wheels
 GPU_PYTHON ?= 3.12
 GPU_CUDA ?= 13.0
 
-.PHONY: install demo test test-all test-oldest lint bench wheels gpu gpu-rehearsal
+.PHONY: install demo test test-all test-oldest lint docs bench wheels gpu gpu-rehearsal
 
 install: .venv/installed
 
@@ -53,6 +53,12 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The manual as a searchable site. Open SITE/index.html.
+SITE ?= outputs/site
+docs: install
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . $(SITE)
+	cp $(SITE)/README.html $(SITE)/index.html
 
 # preftune against TRL. Options go in ARGS, as in: make bench ARGS="--model FOLDER --data pairs.jsonl --work dpo"
 bench: install
