@@ -278,7 +278,8 @@ class Bench:
             tuning = self.search(workload("images-trial", own[: self.args.trial_rows]))
         for name, table in (("an image each", own), ("an image for four", shared)):
             say(f"{count} pairs, with {name}.")
-            ours, theirs = self.duel(name, *[workload(name.replace(" ", "-"), table)] * 2, tuning)
+            whole = workload(name.replace(" ", "-"), table)
+            ours, theirs = self.duel(name, whole, whole, tuning)
             found[name] = speed(ours, theirs), middle("peak_gb", ours) / middle("peak_gb", theirs)
         return found
 

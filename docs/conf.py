@@ -1,4 +1,4 @@
-"""Sphinx's settings for `make docs`. The README is the site's first page, and its links give the order of the others."""
+"""Sphinx's settings for `make docs`. The README is the site's first page, and its links order the others."""
 
 import re
 from typing import Any
@@ -12,6 +12,8 @@ html_show_copyright = html_show_sourcelink = html_copy_source = False
 myst_heading_anchors = 3
 default_role = "code"  # docstrings quote with single backticks
 autodoc_member_order = "bysource"
+autodoc_typehints = "none"
+smartquotes = False
 
 
 def _add_contents(app: Any, name: str, source: list[str]) -> None:

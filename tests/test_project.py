@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 import sysconfig
+from dataclasses import is_dataclass
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
+from conf import schema
 from docs import make_config
 from pipeline.config.command import Command
 from pipeline.config.stage_configs import stages_of
@@ -85,6 +87,8 @@ def test_a_published_recipe_runs_when_shrunk(recipe, tmp_path):
 
 def test_the_config_reference_is_the_schemas_and_every_key_has_a_comment():
     assert make_config.PAGE.read_text() == make_config.render(), "run: python -m docs.make_config"
+    sections = {kind for kind in vars(schema).values() if is_dataclass(kind) and kind.__module__ == schema.__name__}
+    assert sections == set(make_config._SECTIONS.values())
 
 
 @pytest.mark.parametrize("name", ["one_node", "many_nodes"])

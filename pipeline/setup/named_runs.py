@@ -15,7 +15,7 @@ from pipeline.runs.stored import BEST, StoredRun, is_run, job_folders, read_summ
 def resolve_run_paths(config: Config) -> Config:
     """The config with each run's folder that it names as a model replaced by that run's model.
 
-    A task that uses a run's model also takes the options that the run gave its template.
+    A task that uses a run's model also takes the options that the run gave its template and its processor.
     """
     config = deepcopy(config)
     model, scores, uses = config.model, config.mode.trains_reward_model, config.task in ("chat", "eval", "generate")
@@ -24,6 +24,7 @@ def resolve_run_paths(config: Config) -> Config:
     model.path = model_of(model.path, "model.path", reward=scores, as_trained=uses)
     if uses and (trained := run_that_saved(model.path)):
         config.data.template_options = trained.config.data.template_options | config.data.template_options
+        config.data.processor_options = trained.config.data.processor_options | config.data.processor_options
     if model.reference:
         model.reference = model_of(model.reference, "model.reference", reward=scores, as_trained=uses)
     if config.teacher.path:

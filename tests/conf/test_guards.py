@@ -16,7 +16,7 @@ def test_every_key_of_the_schema_is_in_the_table_of_guards():
     config = schema.Config(
         stage={"NAME": 0},
         mode=schema.Mode(options={"NAME": 0.0}),
-        data=schema.Data({"NAME": schema.Source()}, template_options={"NAME": 0}),
+        data=schema.Data({"NAME": schema.Source()}, template_options={"NAME": 0}, processor_options={"NAME": 0}),
         reward=schema.Reward({"NAME": schema.Term()}),
     )
     assert {name for name, _, _ in settings(config)} == GUARDS.keys(), "See tests/conf/guards.yaml."

@@ -31,6 +31,7 @@ from tests.images.families import picture, plain_inputs, user
 from tests.support import write_rows
 from tests.tiny import TOKENIZER
 from trainers.models.files import ModelFiles
+from trainers.models.tiny import tiny_tokenizer
 from trainers.scoring.reference import sequence_key
 
 SIDES = {"chosen": "Yes", "rejected": "No"}
@@ -250,7 +251,7 @@ def test_what_only_looks_like_an_image_part_stays_text(corpus):
     rows = [{"messages": [{"role": "user", "content": "Post it."}, call], "extras": blocks}]
     for columns in (Columns(), Columns(images="none")):
         for given in (rows, [{"prompt": "Describe the page.", "completion": json.dumps(blocks)}]):
-            (example,) = corpus(given, "targets", tokenizer=TOKENIZER, columns=columns).examples()
+            (example,) = corpus(given, "targets", tokenizer=tiny_tokenizer(), columns=columns).examples()
             assert "example.invalid/a.png" in TOKENIZER.decode(example.responses[0].ids)
 
 

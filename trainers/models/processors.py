@@ -41,7 +41,7 @@ def check_same_images(files: Any, images: ImageFormat) -> None:
     if ours.keys() != theirs.keys() or not all(np.array_equal(ours[name], theirs[name]) for name in ours):
         raise UserError(
             f"{files.setting}={files.path} prepares images differently from the policy, so its scores would be of "
-            "other pictures. Name a model with the same processor."
+            "other pictures. Name a model with the same processor, or give data.processor_options that make them equal."
         )
 
 

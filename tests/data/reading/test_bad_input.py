@@ -68,7 +68,7 @@ def test_a_fault_names_the_file_the_place_the_finding_and_the_remedy(name, load,
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
 def test_a_row_over_the_size_limit_is_refused(name, load, tmp_path, monkeypatch):
-    for module in ("rows", "tables", "columnar"):
+    for module in ("rows", "columnar"):
         monkeypatch.setattr(f"data.reading.{module}.MAX_ROW_CHARS", 1000)
     rows = Dataset.from_list([pair(), pair("q" * 1001)])
     {"a.jsonl": rows.to_json, "a.csv": rows.to_csv, "a.parquet": rows.to_parquet}[name](tmp_path / name)

@@ -1,0 +1,1 @@
+"""The tools that write parts of the manual."""
