@@ -24,7 +24,7 @@ from data.corpus.stats import SplitStats
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt
 from data.examples import SCHEMA, Example
 from data.images import digests_in
-from data.layouts.detection import COLUMN_HELP, RowReader
+from data.layouts.detection import RowReader
 from data.layouts.turns import as_messages
 from data.locks import exclusive
 from data.reading.files import TABLES, file_format
@@ -323,7 +323,12 @@ class _Preparation:
             viewed = apply_view(self.spec.view, record, notes, self.encoder.config.max_pairs)
         except BadValue as error:
             columns = excerpt(list(row.values), 200)
-            remedy = self.reader.advice(row) or f"Choose another mode. Or: {COLUMN_HELP}"
+            offered = supported_views(record)
+            mode = "kto" if "labels" in offered else "sft" if "targets" in offered else "grpo, with a reward"
+            remedy = (
+                self.reader.advice(row)
+                or f"Choose another mode, such as mode={mode}, or map its columns; see docs/data.md."
+            )
             raise UserError(f"{row.where}: the row, with the columns {columns}, {error}. {remedy}") from None
         encoder = self.encoder
         if self.spec.tools is not None:  # rewards get a plain prompt as it is

@@ -150,7 +150,8 @@ def _load(config: Config, ranks: Ranks, driver: Driver | None) -> list[ChatModel
 def _suggest_agent(trained: Agent) -> None:
     """A tool may act on the world, so a chat takes none from a run."""
     keys = {name: value for name in ("tools", "environment", "mcp", "function") if (value := getattr(trained, name))}
-    given = shlex.join(as_override(f"agent.{name}", value).lstrip("+") for name, value in keys.items())
+    overrides = (as_override(f"agent.{name}", value).lstrip("+") for name, value in keys.items())
+    given = shlex.join(re.sub(r"'([\w./-]+[.:]\w+)'", r"\1", text) for text in overrides)  # names need no quotes
     say(f"The model was trained as an agent. To let it use its tools here, add: {given}")
 
 

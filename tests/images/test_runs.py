@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 
 from data.errors import UserError
+from data.images import has_images
 from data.storage import file_digest
 from pipeline.reporting.report import report_page
 from pipeline.tasks.chat import chat
@@ -270,3 +271,15 @@ def test_a_chat_answers_as_generate_does_with_a_picture_and_after_it(folder, tmp
         inputs, unused = plain_inputs(folder, [asked]), list(range(len(processor_of(folder).tokenizer), 300))
         expected = load(folder).generate(**inputs, do_sample=False, max_new_tokens=6, suppress_tokens=unused)
         assert [*map(int, turn.input.ids), *turn.ids] == expected[0].tolist()
+
+
+def test_a_chat_in_16_bits_is_shown_its_picture(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("/image 2.png\nWhy?\n"))
+    monkeypatch.chdir(tmp_path)
+    replies, stream = [], SamplingEngine.stream
+    monkeypatch.setattr(
+        SamplingEngine, "stream", lambda self, turn, *rest: replies.append(turn) or stream(self, turn, *rest)
+    )
+    given = ("train.precision=bf16", "sampling.max_new_tokens=2", "cache_dir=cache")
+    chat(configure("task=chat", f"model.path={folder_of('idefics3')}", *given), join_ranks())
+    assert replies[0].ids and has_images(replies[0].input.ids)

@@ -6,7 +6,7 @@ backward pass upcasts a weight again instead of saving the copy. Embeddings upca
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -35,7 +35,8 @@ def upcast_layers(model: PreTrainedModel) -> None:
     # Each unit maps to the submodules that it skips, because they upcast their own weights.
     units = dict.fromkeys([*below, *parts, *ends, language_model(model)], below) | {model: {body(model)}}
     for unit, others in units.items():
-        unit.forward = partial(_forward, list(_layers(unit, others)), unit.forward)
+        upcasting = partial(_forward, list(_layers(unit, others)), unit.forward)
+        unit.forward = update_wrapper(upcasting, unit.forward, (), ())  # `generate` reads the signature
 
 
 def _layers(unit: nn.Module, others: Collection[nn.Module]) -> Iterator[nn.Module]:

@@ -415,7 +415,7 @@ def test_a_refusal_of_unknown_columns_gives_the_map_that_works(row, view, advise
 
 @pytest.mark.parametrize("columns", [("answer", "solution"), ("response_a", "response_b")])
 def test_no_map_is_made_up_for_columns_that_do_not_say_which_completion_is_better(columns, load):
-    with pytest.raises(UserError, match="Choose another mode"):
+    with pytest.raises(UserError, match="Choose another mode, such as mode="):
         load([{"prompt": "Q"} | dict(zip(columns, ("one", "two"), strict=True))])
 
 
