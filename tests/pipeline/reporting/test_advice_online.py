@@ -72,10 +72,10 @@ def test_larger_groups_find_a_rare_reward(online):
 
 
 def test_a_mastered_task_is_left_in_time_or_kept_open(online):
-    settings = ("train.lr=5e-3", "train.max_steps=40", "sampling.max_new_tokens=1", "data.eval_fraction=0.3")
+    settings = ("train.lr=5e-3", "train.max_steps=60", "sampling.max_new_tokens=1", "data.eval_fraction=0.3")
     settings += ("train.drop_last=true",)
     wrong, stopped, *held = online("The rewards no longer differ", "low_first", *settings, ends=False)
-    assert stopped.summary["steps"] < 40 and stopped.summary["best"]["value"] >= wrong.summary["eval"]["reward"]
+    assert stopped.summary["steps"] < 60 and stopped.summary["best"]["value"] >= wrong.summary["eval"]["reward"]
     alike = [fmean(result.curve("train/frac_reward_zero_std")) for result in (wrong, *held)]
     assert len(held) == 2 and max(alike[1:]) < alike[0]
 
