@@ -16,10 +16,13 @@ from tests.harness import warm
 _READ_AT_IMPORT = ("CUDA_", "HF_", "OMP_", "PYTHONPATH", "TRANSFORMERS_")
 # The project sets this before it imports the library.
 _PRESET = {"HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+# Importing lm-eval sets these. Forks are offline.
+_FOR_DOWNLOADS = ("HF_XET_HIGH_PERFORMANCE", "HF_HUB_ENABLE_HF_TRANSFER")
 
 
 def _import_settings(env):
-    return {name: value for name, value in (_PRESET | env).items() if name.startswith(_READ_AT_IMPORT)}
+    names = (name for name in _PRESET | env if name.startswith(_READ_AT_IMPORT) and name not in _FOR_DOWNLOADS)
+    return {name: (_PRESET | env)[name] for name in names}
 
 
 @cache
