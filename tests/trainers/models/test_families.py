@@ -43,8 +43,8 @@ def test_a_family_trains_packed_on_the_padded_curve_and_is_saved_whole(number, r
         f"model.lora.rank={rank}",
         "train.batch_size=3",
         "train.max_steps=3",
-        # Adapters need the higher rate to move a score. At that, rounding alone parts two full runs of Gemma 4.
-        f"train.lr={5e-3 if rank else 3e-4}",
+        # Adapters need the higher rate to move a score. At 1e-3, rounding alone parts two full runs of Gemma 4.
+        f"train.lr={5e-3 if rank else 3e-4 if source.name == 'gemma4_text' else 1e-3}",
         *held_out(pairs),
     )
     packed = run(*usual, "train.show_replies=1", "sampling.max_new_tokens=4")
