@@ -130,13 +130,19 @@ def _pixtral_without_torchvision() -> Iterator[None]:
 
 def _for_images(kind: Any, path: str, source: Json) -> Any:
     """The processor without its parts for video and audio, which would need torchvision."""
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
-
     stored, _ = kind.get_processor_dict(path, revision=source["revision"])
     accepted = inspect.signature(kind.__init__).parameters
     parts = dict.fromkeys(kind.get_attributes()) | {
         "tokenizer": transformers.AutoTokenizer.from_pretrained(path, **source),
-        "image_processor": AutoImageProcessor.from_pretrained(path, **source),
+        "image_processor": _image_loader(kind.__name__.removesuffix("Processor")).from_pretrained(path, **source),
     }
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     return lenient(**{name: value for name, value in stored.items() if name in accepted} | parts)
+
+
+def _image_loader(family: str) -> Any:
+    """transformers 5.17 takes two families' PIL forms to need torchvision, unless they come from their own modules."""
+    if family in ("Idefics3", "SmolVLM") and not transformers.utils.is_torchvision_available():
+        module = import_module(f"transformers.models.{family.lower()}.image_processing_pil_{family.lower()}")
+        return getattr(module, f"{family}ImageProcessorPil")
+    return import_module("transformers.models.auto.image_processing_auto").AutoImageProcessor
