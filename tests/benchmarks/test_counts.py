@@ -59,6 +59,7 @@ def needed_waits(case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_all_stays_on_the_gpu_and_the_host_waits_only_where_it_must(case, seen):
     assert seen(case)["clean"]["waits"] == needed_waits(case)
 
