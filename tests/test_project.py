@@ -117,6 +117,7 @@ def test_the_slurm_script_gives_each_node_its_cores_its_rank_and_the_overrides(t
     assert launched.endswith(f"{tools}/preftune run_dir=outputs/slurm-7 mode=kto")
 
 
+@pytest.mark.slow
 def test_the_installed_wheel_trains_in_a_folder_with_its_own_data_and_conf(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     scripts, wheel = tmp_path / "env" / "bin", build_wheel(tmp_path)

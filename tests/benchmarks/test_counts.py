@@ -65,12 +65,14 @@ def test_all_stays_on_the_gpu_and_the_host_waits_only_where_it_must(case, seen):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_planted_wrong_device_and_a_planted_read_are_found(case, seen):
     assert "device" in seen(case)["wrong device"]["error"].lower()
     assert seen(case)["host read"]["waits"].keys() == {PLANTED, *needed_waits(case)}
 
 
 @pytest.mark.parametrize("case", ["dpo", "reward", "lora", "nf4", "sampling"])
+@pytest.mark.slow
 def test_the_gpus_own_kernels_are_what_runs(case, seen):
     operations = seen(case)["clean"]["operations"]
     assert {"compiled _norm", "compiled _gate", "compiled _rotated", "_flash_attention_forward"} <= operations.keys()
@@ -78,6 +80,7 @@ def test_the_gpus_own_kernels_are_what_runs(case, seen):
     assert not {"silu", "pow", "_fused_rms_norm"} & operations.keys()
 
 
+@pytest.mark.slow
 def test_each_card_refuses_and_waits_as_pytorch_does(seen):
     assert set(seen("mistakes")) == {
         *(f"T4 refuses {name}" for name in ("out_dtype", "bf16", "flash in fp16", "grouped in bf16")),
@@ -88,6 +91,7 @@ def test_each_card_refuses_and_waits_as_pytorch_does(seen):
 
 
 @pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in ON_CARDS])
+@pytest.mark.slow
 def test_a_card_is_given_only_what_it_supports_and_waits_only_where_it_must(case, seen):
     clean = seen(case)["clean"]
     assert ("_flash_attention_forward" in clean["operations"]) != case.endswith("T4")
@@ -105,6 +109,7 @@ def test_soft_caps_and_the_delta_rule_take_no_operations_for_each_segment(seen):
     assert max(added["gemma2"], added["qwen3_5_text"]) < 14 < added["gemma2 without FlexAttention"]  # for 14 more pairs
 
 
+@pytest.mark.slow
 def test_the_count_of_a_few_operations_is_the_one_worked_out_by_hand(seen):
     wide, thin, square = 4 * 100 * 200, 4 * 200 * 8, 4 * 100 * 100
     assert seen("by hand") == {

@@ -57,6 +57,7 @@ def stop_in_dpo(monkeypatch, start):
     return stopped.value
 
 
+@pytest.mark.slow
 def test_stages_equal_their_commands_through_a_stop_a_move_and_another_spelling(here, monkeypatch, capsys):
     here("mode=sft", "train.lr=1e-2", "run_dir=a")
     by_hand = here("mode=dpo", "mode.beta=0.2", "model.path=a/model", "run_dir=b")

@@ -67,6 +67,7 @@ def test_optuna_is_given_the_chosen_metric(tmp_path):
         pytest.param(["train.lr=choice(1e-4,1e-3)", "hydra.sweeper.direction=maximize"], "loss", max, marks=SLOW),
     ],
 )
+@pytest.mark.slow
 def test_optuna_goes_the_way_of_a_metric_that_compares_its_jobs(given, name, pick, tmp_path):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
     sweeper = ("hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.n_jobs=1")

@@ -53,6 +53,7 @@ def test_all_prompts_are_answered_with_a_reward(tmp_path):
         pytest.param("model.lora.rank=2 model.quantization=int8", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_an_evaluation_of_a_run_repeats_its_metrics(settings):
     own = trained("data.eval_path=test.jsonl", *settings.split())
     assert own["eval"]["loss"] != pytest.approx(own["eval_before"]["loss"], rel=1e-3)
@@ -69,6 +70,7 @@ def test_rows_that_the_run_trained_on_are_not_measured_and_a_given_key_wins():
     assert evaluated("mode.beta=0.2")["eval"] == doubled  # it is finished
 
 
+@pytest.mark.slow
 def test_the_runs_rows_are_known_by_their_place_and_content_from_any_folder(tmp_path, monkeypatch):
     own = trained()["data"]["eval"]["examples"]
     (tmp_path / "other").mkdir()

@@ -96,6 +96,7 @@ def test_sigterm_to_the_launcher_makes_two_sharded_ranks_save(tmp_path):
 
 
 @pytest.mark.parametrize("file", ["__0_0.distcp", ".metadata", "state.json", "manifest.json"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(run, stop_at, file, caplog, capsys):
     path = stop_at(8, *SAVING).folder / "checkpoints" / "step-6" / file
     content = bytearray(path.read_bytes())

@@ -138,6 +138,7 @@ def test_keeping_the_best_of_nothing_is_refused(run, overfit, tmp_path):
 
 
 @pytest.mark.parametrize("parallel", ["fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_two_ranks_stop_together_and_keep_the_best_of_one(run, overfit, pairs, tmp_path, parallel):
     settings = (*overfit, "train.patience=2", "train.eps=1e-4")
     alone = run(*settings)

@@ -62,6 +62,7 @@ def test_one_epoch_and_then_a_second_equal_two(run, pairs):
         slow(("model.quantization=nf4", "model.lora.rank=2", "model.save_dtype=bf16"), EPOCHS),
     ],
 )
+@pytest.mark.slow
 def test_every_mode_continues_as_if_it_had_never_ended(run, settings, lengths):
     first, both = run(*USUAL, *settings, lengths[0]), run(*USUAL, *settings, lengths[2])
     second = run(*USUAL, *settings, lengths[1], f"continue_from={first.folder}")

@@ -230,6 +230,7 @@ def test_machines_with_different_settings_are_refused(bench, tmp_path):
 
 
 @pytest.mark.parametrize("parallel", ["fsdp", pytest.param("hsdp", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_two_launches_joined_as_two_machines_train_together_in_one_folder(bench, tmp_path, parallel):
     arguments = bench.overrides("dpo", "machines", parallel)
     codes, errors = two_machines(tmp_path, arguments, arguments)

@@ -34,6 +34,7 @@ def test_a_reward_model_trains_its_head_beside_its_adapters(run):
 
 @pytest.mark.parametrize("second", [LORA, "model.lora.rank=0"])
 @pytest.mark.parametrize("tokens", [(), ("data.chat=true", "data.template=chatml")])
+@pytest.mark.slow
 def test_dpo_from_a_trained_adapter_takes_the_adapted_model_as_its_reference(run, tokens, second):
     sft = run("mode=sft", LORA, "train.lr=1e-2", *tokens)
     dpo, from_merged = (run(f"model.path={sft.folder / part}", second, *tokens) for part in ("adapter", "model"))

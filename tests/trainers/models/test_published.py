@@ -108,6 +108,7 @@ def test_experts_that_are_published_in_mxfp4_train_and_are_saved_plain(run, pair
 
 
 @pytest.mark.parametrize(("family", "rank"), [("mistral3", 2), ("lfm2", 0), ("qwen3_5", 0)])
+@pytest.mark.slow
 def test_a_reward_model_of_any_family_trains_loads_again_and_serves_as_a_reward(family, rank, run, pairs, tmp_path):
     source = saved(build(family), tmp_path / "source")
     result = run("mode=reward", f"model.path={source}", f"model.lora.rank={rank}", *QUICK, *held_out(pairs))

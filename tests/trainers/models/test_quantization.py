@@ -104,6 +104,7 @@ def test_other_families_keep_their_names_their_towers_and_their_routers(family, 
 
 
 @pytest.mark.parametrize("mode", ["sft", "kto", "reward", "iterative", "grpo"])
+@pytest.mark.slow
 def test_every_mode_trains_as_on_the_dequantized_weights(mode, source, run, tmp_path):
     usual = [f"mode={mode}", LORA, "train.max_steps=2", "train.batch_size=2"]
     if mode in ("iterative", "grpo"):
@@ -185,6 +186,7 @@ def published(source, folder, **settings):
         {"load_in_8bit": True},
     ],
 )
+@pytest.mark.slow
 def test_a_checkpoint_that_bitsandbytes_published_trains_and_is_saved_plain(
     settings, rank, source, run, pairs, tmp_path
 ):

@@ -35,6 +35,7 @@ def changed(before, after):
         ("mistral3", ("model.lora.targets=[v_proj]",), {"self_attn.v_proj"}),
     ],
 )
+@pytest.mark.slow
 def test_lora_changes_what_it_says_and_its_adapter_loads_again(family, targets, expected, run, pairs, tmp_path, capsys):
     source = saved(model := build(family), tmp_path / "source")
     usual = ("model.lora.rank=2", *targets, *QUICK, *held_out(pairs))
