@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from data.images import cut_point, images_in, with_images
+from data.images import Image, cut_point, images_in, with_images
 
 _IMAGES = "image_tokens"  # the first key of a row's context, if it has images
 
@@ -89,6 +89,12 @@ class Example:
     @property
     def packed_tokens(self) -> int:
         return len(self.prompt) + sum(len(path.ids) for path in self.paths)
+
+    @property
+    def images(self) -> list[Image]:
+        """Each of its images once, in order."""
+        sequences = (self.prompt, *(path.ids for path in self.paths))
+        return list(dict.fromkeys(image for ids in sequences for _, image in images_in(ids)))
 
     def to_row(self, context: dict[str, Any] | None = None) -> dict[str, Any]:
         responses = [response.flat() for response in self.responses]

@@ -9,8 +9,7 @@ from conf.schema import Data
 from data.errors import Drop, Filtered, UserError, excerpt, first_line
 from data.examples import Example
 from data.image_store import MISSING
-from data.images import images_in
-from data.layouts.images import UNEVEN
+from data.images import UNEVEN
 from data.pictures import BROKEN, MAX_PIXELS, OVERSIZED
 from data.reading.images import NOT_FETCHED, UNREACHABLE
 from data.reading.sources import DatasetSplit
@@ -84,9 +83,7 @@ class SplitStats:
         self.first_dropped.setdefault(str(reason), where + detail)
 
     def count_images(self, example: Example) -> None:
-        found = {
-            image for ids in (example.prompt, *(path.ids for path in example.paths)) for _, image in images_in(ids)
-        }
+        found = example.images
         self.images += len(found)
         self.image_tokens += sum(image.length for image in found)
 

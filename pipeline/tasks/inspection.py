@@ -13,7 +13,6 @@ from data.corpus.corpus import Corpus
 from data.corpus.prepare import ExampleSpec
 from data.examples import Example
 from data.image_store import find, picture_of
-from data.images import images_in
 from data.reading.folders import abbreviated_list
 from data.tokens.tokenizer import Tokenizer, decode_with_marks
 from pipeline.process.console import console, printable, say, show_table
@@ -183,8 +182,7 @@ def _show_example(example: Example, tokenizer: Tokenizer) -> None:
 
 def _show_images(example: Example) -> None:
     """Each image's file and, where the terminal has colours, its picture in half blocks."""
-    sequences = (example.prompt, *(path.ids for path in example.paths))
-    for image in dict.fromkeys(image for ids in sequences for _, image in images_in(ids)):
+    for image in example.images:
         picture = picture_of(image.digest)
         size = f"{picture.width} x {picture.height} pixels, {image.length:,} tokens"
         say(f"image {image.digest[:8]}: {find(image.digest)[0]} ({size})", "bold")
