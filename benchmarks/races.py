@@ -71,11 +71,12 @@ class Bench:
         return self.scratch / name
 
     def agree(self, ours: Workload, theirs: Workload) -> None:
-        """In fp32, where a difference cannot hide in rounding, and then in bf16 if that is what is timed."""
+        """In fp32, and then with our side in bf16 if that is timed. TRL's bf16 passes miss its smallest updates."""
         # KTO's estimate of the KL is TRL's only when TRL has the whole step in one micro-batch.
         tuning = Tuning(theirs.batch_size if theirs.mode == "kto" else 1)
         for precision in ("fp32", "bf16") if self.bf16 else ("fp32",):
-            ours, theirs = (replace(workload, shuffle=False, bf16=precision == "bf16") for workload in (ours, theirs))
+            ours = replace(ours, shuffle=False, bf16=precision == "bf16")
+            theirs = replace(theirs, shuffle=False, bf16=False)
             a, b = run_preftune(ours, self.cache("ours")), run_trl(theirs, tuning, self.cache("trl"))
             gap = curves_gap(ours.mode, vars(a), vars(b))
             say(f"Over {len(a.losses)} steps in {precision}, losses and gradient norms differ by at most {gap:.3%}.")

@@ -152,6 +152,8 @@ class Loop:
         self._restore(steps, first, last)
         if run.summary.ended_early:
             return
+        if dithering := self.models.policy.dithering:
+            dithering.spread()
         every = config.save_every
         run.require_space(self.model, last // every - self.state.step // every if every else 0, with_optimizer=True)
         with progress("Step", last, self.state.step) as bar, self._saved_if_halted(trainer.optimizer):

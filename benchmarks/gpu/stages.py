@@ -159,7 +159,8 @@ class Stages:
             settings: Figures = {"batch_size": 2, "lr": _CHECKED_LR, "shuffle": False, "bf16": precision == "bf16"}
             settings |= {"same_samples": str(self.scratch / "samples.jsonl"), "new_tokens": 16} if replays else {}
             workload = self.workload(race, "check", **settings)
-            their_job = (f"{_THEIRS}:run", workload, asdict(Tuning(8 if replays else 1, liger=liger)))
+            exact = workload | {"bf16": False}  # TRL's bf16 passes miss its smallest updates
+            their_job = (f"{_THEIRS}:run", exact, asdict(Tuning(8 if replays else 1, liger=liger)))
             if side_by_side:
                 self.theirs.start(*their_job)
             ours = self.run_ours(until, "run", workload)

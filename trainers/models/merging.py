@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from trainers.models.blockwise import separate_blocks
 from trainers.models.quantized_linear import make_plain
+from trainers.models.structure import weights_kept_in_fp32
 from trainers.models.token_rows import delta_of, merge_rows
 
 if TYPE_CHECKING:
@@ -45,15 +46,9 @@ class Rounding:
         weight.data = rounded
 
 
-def _stays_fp32(model: PreTrainedModel) -> set[Tensor]:
-    """The weights that transformers keeps in fp32 whatever the model's type, such as those of some routers."""
-    marks = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
-    return {weight for name, weight in model.named_parameters() if any(mark in name for mark in marks)}
-
-
 def round_weights(model: PreTrainedModel, rounding: Rounding, start: PreTrainedModel | None) -> None:
     """Round a model that has no adapters. To measure what rounding loses, pass the untrained model as `start`."""
-    exact = _stays_fp32(model)
+    exact = weights_kept_in_fp32(model)
     for name, weight in model.named_parameters():
         if weight not in exact:
             rounding.apply(weight, start.get_parameter(name).data if start and weight.requires_grad else None)
@@ -74,7 +69,7 @@ def merged_parts(
     Merging is in fp32. A quantized matrix is first dequantized, to exactly the values that training saw.
     """
     model = adapted.get_base_model()
-    exact = _stays_fp32(model)
+    exact = weights_kept_in_fp32(model)
     for block in separate_blocks(model):
         fetch(block)
         _merge(block, rounding, exact)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 _EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -88,3 +88,9 @@ def blocks(model: PreTrainedModel) -> list[nn.Module]:
     """The repeated layers: the units of checkpointing and of sharding."""
     lists = [module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def weights_kept_in_fp32(model: PreTrainedModel) -> set[Tensor]:
+    """The weights that transformers keeps in fp32 whatever the model's type, such as those of some routers."""
+    marks = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    return {weight for name, weight in model.named_parameters() if any(mark in name for mark in marks)}

@@ -26,6 +26,7 @@ from trainers.models.builder import (
     saved_dtype,
     trained_dtype,
 )
+from trainers.models.dithering import Dithering
 from trainers.models.files import ModelFiles, policy_files
 from trainers.models.host import HostParts
 from trainers.models.leftovers import copy_stored_names
@@ -89,6 +90,8 @@ class LoadedModel:
         if trains and lora.dropout:
             self.scorer.dropouts = [layer for name, layer in self.scorer.named_modules() if ".lora_dropout." in name]
         self._install("kernels")
+        dithers = trains and not lora.rank and self.scorer.precision != torch.float32 and version > 2
+        self.dithering = Dithering(self.scorer.model, self.scorer.precision) if dithers else None
         self.executor = fitted_executor(self.scorer, config, ranks, trains=trains)
 
     def _load(self) -> None:
@@ -212,6 +215,8 @@ class LoadedModel:
     def save(self, folder: Path, card: str, *, merge: bool = True) -> float | None:
         """Save the model with `save_model`, and return its result. The model cannot be used afterwards."""
         built, model, generation = self._built, self.scorer.model, None
+        if self.dithering:
+            self.dithering.settle()
         if is_sharded(self.scorer):
             built = self.empty_twin() if self.ranks.main else None
             gather_into(built and adapters.unwrap_peft(built), model, torch.device("cpu"))
