@@ -77,10 +77,15 @@ def _lent(scorer: Scorer) -> Iterator[nn.Module]:
     modes = {module: module.training for module in scorer.modules()}
     if isinstance(scorer, FSDPModule):  # the blocks gather their own weights, but only the scorer gathers the rest
         scorer.unshard()
+    trained = {weight: weight.requires_grad for weight in scorer.parameters()}
     try:
         with scorer.plain() as model, scorer.autocast():
             yield model
+        if any(weight.requires_grad != was for weight, was in trained.items()):
+            raise ValueError("it changed requires_grad, but checkpoints and the optimizer hold a fixed set of weights")
     finally:
+        for weight, was in trained.items():
+            weight.requires_grad = was
         reshard(scorer)
         for module, training in modes.items():
             module.training = training

@@ -28,7 +28,7 @@ def test_cuda_graphs_give_a_plain_passs_scores_and_gradients_as_the_weights_chan
     assert body and our_warnings(caplog) == []
     for _ in range(2):
         scorer.zero_grad(), plain.zero_grad()
-        body.start_step()
+        body.gradients.attach()
         for rows in varied_batches():
             (expected := plain_scores(plain, rows)).mean().backward()
             with torch.no_grad():
@@ -55,7 +55,7 @@ def test_cuda_graphs_of_delta_nets_give_a_plain_passs_scores_and_gradients(caplo
     scorer, plain = fast("qwen3_5_text", torch.float16), build("qwen3_5_text")
     body = captured.captured_body(scorer)
     assert body and our_warnings(caplog) == []
-    body.start_step()
+    body.gradients.attach()
     for rows in 2 * varied_batches():
         scores, expected = scorer(body.with_states(packed_batch(rows).to(GPU))), plain_scores(plain, rows)
         scores.mean().backward(), expected.mean().backward()

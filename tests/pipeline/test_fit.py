@@ -85,6 +85,7 @@ def test_a_failing_callback_saves_its_step_and_is_called_for_it_again_once_fixed
     [
         ("def f(step): pass", r"plain function of \(step, metrics, model\)"),
         ("async def f(step, metrics, model): pass", "plain function"),
+        ("def f(step, metrics, model): model.model.norm.requires_grad_(False)", "it changed requires_grad"),
         ("def f(step, metrics, model): return 0.5", "None or a dict of numbers, not 0.5"),
         ("def f(step, metrics, model): return {'a': 'high'}", "None or a dict of numbers"),
     ],

@@ -125,11 +125,8 @@ class CapturedBody:
 
     @property
     def is_stale(self) -> bool:
-        """Whether the model has changed in a way that a graph would miss, as when a callback freezes a layer."""
+        """Whether the model has changed in a way that a graph would miss, as when a callback adds a hook."""
         return self._state() != self._captured_as or _has_hooks(self._hooks, self._weights)
-
-    def start_step(self) -> None:
-        self.gradients.attach()
 
     def with_states(self, batch: PackedBatch) -> PackedBatch:
         tokens, cpu = padded_length(batch.forest.size), torch.device("cpu")
@@ -188,7 +185,7 @@ def _compare(scorer: Scorer) -> Results:
     def results(capture: Capture) -> list[Tensor]:
         scorer.zero_grad()
         body = CapturedBody(scorer, capture)
-        body.start_step()
+        body.gradients.attach()
         scores = torch.cat([_trained(scorer, body.with_states(batch)) for batch in batches])
         return [scores, torch.stack([weight.grad.norm() for weight in scorer.parameters() if weight.grad is not None])]
 

@@ -62,7 +62,7 @@ def test_padded_passes_give_a_plain_passs_scores_and_gradients(family, monkeypat
     body = captured.CapturedBody(scorer, lambda work: captures.append(work) or work)
     for batches in (varied_batches(), varied_batches()[-2:]):
         scorer.zero_grad(), plain.zero_grad(), captures.clear()
-        body.start_step()
+        body.gradients.attach()
         for rows in batches:
             scores, expected = scorer(body.with_states(packed_batch(rows))), plain_scores(plain, rows)
             torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-4)
