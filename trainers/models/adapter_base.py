@@ -28,7 +28,7 @@ def record_base(home: Path, path: str) -> None:
 def find_base(adapter: Path, named: str | None) -> str:
     """The hub id or the folder of an adapter's base. `named` is what the adapter's own settings give."""
     place = adapter.resolve().parent
-    home = place.parent if place.name == "best" else place
+    home = place.parent if place.name == "best" and not (place / RECORD).exists() else place
     if named:
         stage = home.parent.joinpath(*Path(named).parts[-2:])
         has_moved = Path(named).is_absolute() and not Path(named).exists() and (home.parent / "stages.json").exists()

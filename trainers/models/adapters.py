@@ -221,7 +221,8 @@ def _fit_to_whole_model(
 def holds_embeddings(folder: Path) -> bool:
     """Whether an adapter was saved with whole embeddings."""
     saved = json.loads((folder / SETTINGS).read_text()).get("modules_to_save") or ()
-    others = ["lora_|score|trainable_tokens", *(rf"\.{re.escape(n)}\." for n in saved if not _END_LAYER.search(n))]
+    others = [r"lora_|score|trainable_tokens|\.bias$"]
+    others += [rf"\.{re.escape(name)}\." for name in saved if not _END_LAYER.search(name)]
     with safe_open(folder / _WEIGHTS, "pt") as weights:
         return any(not re.search("|".join(others), name) for name in weights.keys())  # noqa: SIM118
 

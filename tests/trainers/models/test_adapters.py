@@ -2,11 +2,15 @@ import math
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from data.errors import UserError
-from tests.tiny import tiny_model
+from tests.tiny import saved, tiny_model
+from tests.trainers.architectures import build
+from trainers.models.adapters import holds_embeddings
+from trainers.models.files import ModelFiles
 
 LORA = "model.lora.rank=4"
 IDS = torch.arange(10, 40)[None]
@@ -68,3 +72,15 @@ def test_a_trained_adapter_on_the_embeddings_does_not_take_its_bases_reference_s
     settings = (LORA, "model.lora.targets=[embed_tokens]", "train.lr=1e-2")
     adapter = run(*settings).folder / "adapter"
     assert run(*settings, f"model.path={adapter}").curve()[0] == pytest.approx(math.log(2), abs=1e-5)
+
+
+def test_a_run_that_is_named_best_finds_its_local_base(run, tmp_path):
+    source = saved(tiny_model(), tmp_path / "source")
+    folder = run(f"model.path={source}", LORA, "train.max_steps=1", folder="best").folder
+    assert ModelFiles(str(folder / "adapter"), "model.path").base().path == str(source)
+
+
+def test_trained_biases_are_not_taken_for_whole_embeddings(tmp_path):
+    get_peft_model(build("qwen2"), LoraConfig(target_modules=["q_proj"], bias="lora_only")).save_pretrained(tmp_path)
+    assert any(name.endswith(".bias") for name in load_file(tmp_path / "adapter_model.safetensors"))
+    assert not holds_embeddings(tmp_path)
