@@ -33,7 +33,7 @@ class AttentionSpec:
 
     @property
     def is_plain(self) -> bool:
-        """Whether this is a plain softmax of scaled dot products, which is all that fused kernels support."""
+        """Whether this is a plain softmax of scaled dot products, as SDPA and the variable-length kernels need."""
         return self.softcap is None and self.sinks is None
 
 

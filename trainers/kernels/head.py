@@ -1,6 +1,6 @@
 """The output head and its log-softmax, a tile of the vocabulary at a time.
 
-The full tokens x vocabulary logits are never materialized. Up to a memory limit, tiles of logits are saved for the
+The tokens x vocabulary logits are never held as one tensor. Up to a memory limit, tiles of logits are saved for the
 backward pass, and the rest are recomputed. Logits are fp32 in any precision, because some models' logits are near
 1,000, where bf16 has steps of 4.
 """

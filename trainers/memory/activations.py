@@ -7,10 +7,11 @@ compares the sums with what a real pass saves.
 from dataclasses import dataclass
 
 from trainers.kernels.chunked import MAX_KEYS
+from trainers.kernels.delta import CHUNK as DELTA_CHUNK
 from trainers.kernels.head import KEPT, tile_width
 from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.lengths import PassSize
-from trainers.memory.shapes import DELTA_CHUNK, Block, ModelShape
+from trainers.memory.shapes import Block, ModelShape
 
 _FP32 = 4
 

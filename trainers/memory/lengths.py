@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from conf.schema import Data
-from trainers.memory.shapes import DELTA_CHUNK
+from trainers.kernels.delta import CHUNK as DELTA_CHUNK
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.initialization import no_init_weights
 
+from trainers.kernels.delta import CHUNK as DELTA_CHUNK
 from trainers.kernels.mixers import owns_convolution
 from trainers.models.adapters import unwrap_peft
 from trainers.models.blockwise import merges_by_block
@@ -25,7 +26,6 @@ from trainers.patches.fusing import fused_forward
 
 log = logging.getLogger("preftune")
 
-DELTA_CHUNK = 64
 _USUAL_HEAD = 64
 _EXPERTS_PER_TOKEN = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
 
@@ -68,7 +68,7 @@ class ModelShape:
     trained_embedding_weights: int
     largest_matrix: int
     quantized: bool
-    eager_attention: bool  # whether attention has a soft cap or sinks, which no fused kernel supports
+    eager_attention: bool  # whether attention has a soft cap or sinks, counted as if without FlexAttention
     tiled_head: bool
     packed: bool = True
     stored: int | None = None  # bytes per element in the model's files, if its config says

@@ -22,6 +22,7 @@ from trainers.kernels.packing import CannotPack, Packing
 from trainers.models.structure import is_reward_model, language_model, routers
 from trainers.patches.fast_path import TOLERANCE, Results, errors_of, proves
 from trainers.patches.upcasting import upcast_layers
+from trainers.runtime.memory import is_out_of_memory
 from trainers.scoring.scorer import Scorer
 
 log = logging.getLogger("preftune")
@@ -124,9 +125,9 @@ def _probing(scorer: Scorer) -> Iterator[None]:
     try:
         with torch.no_grad(), _computing_in(torch.float32 if exact else scorer.precision, scorer):
             yield
-    except torch.OutOfMemoryError:
-        raise
     except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise CannotPack(f"the probe failed with {type(error).__name__}: {first_line(error)}") from error
 
 

@@ -13,6 +13,7 @@ from data.tokens.teacher_context import ContextFormat
 from trainers.distributed.sharding import full_tensor
 from trainers.kernels.divergence import REVERSE_KL
 from trainers.kernels.head import OtherHead
+from trainers.models.token_rows import delta_of
 from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.scorer import Scorer
@@ -56,7 +57,7 @@ class ModelTeacher:
             return full_tensor(weight.detach().clone() if is_swapped else weight.detach())
 
         weight, bias = fixed(head.weight), None if head.bias is None else fixed(head.bias)
-        if (delta := getattr(head, "rows_lora_delta", None)) is not None:
+        if (delta := delta_of(head)) is not None:
             weight = weight.index_add(0, head.rows_lora_ids, fixed(delta).to(weight.dtype))
         rest = (weight[: self.tokens], bias, teacher.logits.at(self.temperature), mix)
         states = executor.read_each(
