@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from data.errors import UserError, excerpt, first_line, located
 from data.reading.rows import FormattedNumber, Row, UnreadableCell, check_text
-from data.reading.tables import TITLE_LINES, check_header, header_score, read_cell
+from data.reading.tables import TITLE_LINES, check_header, header_score, is_header_of, read_cell
 
 log = logging.getLogger("preftune")
 
@@ -92,13 +92,18 @@ class _Workbook:
             yield row
 
     def _header(self, name: str) -> tuple[int, list[str]]:
-        """The header's row number and names. It is the row with the most known names, or else the first with text."""
+        """The header's row number and names.
+
+        It is the row with the most known names, unless that is a row of a table above it, or else the first with text.
+        """
         filled = ((number, cells) for number, cells in enumerate(self._lines(name), 1) if any(cells))
         top = {
             number: [cell.strip() if isinstance(cell, str) else "" for cell in cells]
             for number, cells in islice(filled, TITLE_LINES)
         }
-        return max(top.items(), key=lambda line: header_score(line[1], self.known), default=(1, []))
+        best = max(top.items(), key=lambda line: header_score(line[1], self.known), default=(1, []))
+        above = (line for line in top.items() if line[0] < best[0] and is_header_of(line[1], best[1], self.known))
+        return next(above, best)
 
     def _lines(self, name: str) -> Iterator[list[Any]]:
         """The values of each row of a sheet. Formula results are parsed only up to the last row that has a formula."""

@@ -40,6 +40,17 @@ def header_score(cells: Iterable[str], known: Collection[str]) -> tuple[int, boo
     return len(named.intersection(known)), bool(named)
 
 
+def is_header_of(cells: list[str], row: list[str], known: Collection[str]) -> bool:
+    """Whether a line has a known name and names every column of a later row, which is then data whatever it says.
+
+    A single cell may be a title. The first columns need no name, because pandas gives its index none.
+    """
+    named = {at for at, cell in enumerate(cells) if cell.strip()}
+    if len(named) < 2 or not header_score(cells, known)[0]:
+        return False
+    return all(at in named or at < min(named) for at, cell in enumerate(row) if cell.strip())
+
+
 def check_header(header: list[str], where: str) -> None:
     names = [column_name(name) for name in header if name.strip()]
     if duplicates := [name for name in names if names.count(name) > 1]:
@@ -82,15 +93,38 @@ def read_cell(text: str) -> Content:
     return text
 
 
+def _records(lines: list[str], delimiter: str) -> dict[range, list[str]]:
+    """The cells of each row, by the lines that it spans."""
+    reader, records, start = csv.reader(lines, delimiter=delimiter), {}, 0
+    with suppress(csv.Error):  # the error is reported when the row is read
+        for cells in reader:
+            records[range(start, reader.line_num)], start = cells, reader.line_num
+    return records
+
+
 def _find_header(lines: list[str], known: Collection[str], default_delimiter: str) -> tuple[int, str]:
-    """The line and the delimiter that give the most known column names, or else the most columns."""
+    """The line and the delimiter that give the most known column names, or else the most columns.
+
+    A line inside a quoted cell is no header, and neither is a row of a table that starts above it.
+    """
+    parsed = {delimiter: _records(lines, delimiter) for delimiter in (default_delimiter, ",", ";", "\t", "|")}
+    quoted = {number for records in parsed.values() for span in records for number in span[1:]}
+    rows = {
+        (span.start, delimiter): cells
+        for delimiter, records in parsed.items()
+        for span, cells in records.items()
+        if span.start not in quoted
+    }
 
     def score(choice: tuple[int, str]) -> tuple[int, bool, int, int]:
-        number, delimiter = choice
-        cells = next(csv.reader([lines[number]], delimiter=delimiter), [])
-        return *header_score(cells, known), -number, len(cells)
+        return *header_score(rows[choice], known), -choice[0], len(rows[choice])
 
-    return max(((n, d) for n in range(len(lines)) for d in (default_delimiter, ",", ";", "\t", "|")), key=score)
+    best = max(rows, key=score, default=(0, default_delimiter))
+    for (number, delimiter), cells in sorted(rows.items()):
+        row = rows.get((best[0], delimiter), [])
+        if number < best[0] and not any(cells[len(row) :]) and is_header_of(cells, row, known):
+            return number, delimiter
+    return best
 
 
 def read_csv(stream: IO[str], origin: str, known: Collection[str], default_delimiter: str) -> Iterator[Row]:

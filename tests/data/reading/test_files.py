@@ -12,8 +12,9 @@ from pyarrow import parquet
 
 from conf.schema import Columns, Source
 from data.errors import UserError
+from data.layouts.detection import known_columns
 from data.reading.files import read_file
-from tests.data.samples import BEGIN, END, assistant, numbered_pairs, pair, user, write_jsonl
+from tests.data.samples import BEGIN, END, assistant, numbered_pairs, pair, user, write_jsonl, write_workbook
 
 ROWS = [pair("Café, “€5”?", 'Say "oui";\nthen go', "NA"), pair("007", "null", "2024-01-02")]
 EXPECTED = [[BEGIN + row["prompt"], row["chosen"] + END, row["rejected"] + END] for row in ROWS]
@@ -265,3 +266,28 @@ def test_the_encoding_is_found_past_ascii_rows_and_in_a_line_longer_than_a_block
 def test_a_utf8_file_is_read_without_a_word(prompt, load, tmp_path, caplog):
     (tmp_path / "a.csv").write_text(table(rows=[pair(prompt)]), "utf-8")
     assert (len(load(tmp_path / "a.csv", chat=True)), caplog.text) == (1, "")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["prompt", "completion"], ["Q", "A table:\n| Question | Answer | Score |\n| 1 | 2 | 3 |"]],
+        [["prompt", "completion"], ["Q", "| Question | Answer | Score |"]],
+        [["text"], ["A table:\nprompt,chosen,rejected\n" + "a,b,c\n" * 30]],
+        [["question", "gold"], ["Q", "A"], ["prompt", "answer"], ["R", "B"]],
+        [["", "question", "gold"], ["0", "Q", "A"], ["1", "prompt", "answer"]],
+    ],
+)
+@pytest.mark.parametrize("title", [[], [["Feedback"], ["Prompt, and more"]]])
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_known_names_in_a_row_do_not_make_it_the_header(rows, title, name, tmp_path):
+    path, (header, *body) = tmp_path / name, rows
+    title = title if len(header) > 1 else []
+    if name == "a.xlsx":
+        write_workbook(path, Rows=title + rows)
+    else:
+        with path.open("w", newline="") as file:
+            csv.writer(file, lineterminator="\n").writerows(title + rows)
+    read = [row.values for row in read_file(path, known_columns(Columns()), None, None)]
+    for at, column in enumerate(header):
+        assert not column or [row[column] for row in read] == [cells[at] for cells in body]
