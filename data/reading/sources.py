@@ -83,7 +83,7 @@ def _open_both(source: Source, known: Collection[str]) -> tuple[DatasetSplit, Da
     train = _pick(splits, source.split, source)
     if source.eval_path is not None:
         other = replace(source, path=source.eval_path)
-        splits = _find(other, source.eval_split or "test", known)
+        splits = _find_held_out(other, other.path == source.path, known)
         names = [name for name in (*EVAL_SPLITS, *splits) if name in splits]
         held_out = _pick(splits, source.eval_split or names[0], other)
         taken = {file.resolve() for file in held_out.files}
@@ -97,6 +97,17 @@ def _open_both(source: Source, known: Collection[str]) -> tuple[DatasetSplit, Da
         return train, _pick(splits, source.eval_split, source)
     names = [name for name in EVAL_SPLITS if name in splits and name != source.split]
     return train, splits[names[0]]() if names else None
+
+
+def _find_held_out(source: Source, is_same_place: bool, known: Collection[str]) -> Splits:
+    """The splits of `eval_path`. Another place does not share the revision, and shares the subset only if it has it."""
+    wanted = source.eval_split or "test"
+    if is_same_place:
+        return _find(source, wanted, known)
+    if source.subset:
+        with suppress(UserError):
+            return _find(replace(source, revision=None), wanted, known)
+    return _find(replace(source, revision=None, subset=None), wanted, known)
 
 
 def _local(name: str) -> Path:

@@ -13,6 +13,7 @@ from pyarrow import parquet
 from conf.schema import Columns, Source
 from data.errors import UserError
 from data.layouts.detection import known_columns
+from data.reading import sources
 from data.reading.files import read_file
 from tests.data.samples import BEGIN, END, assistant, numbered_pairs, pair, user, write_jsonl, write_workbook
 
@@ -291,3 +292,24 @@ def test_known_names_in_a_row_do_not_make_it_the_header(rows, title, name, tmp_p
     read = [row.values for row in read_file(path, known_columns(Columns()), None, None)]
     for at, column in enumerate(header):
         assert not column or [row[column] for row in read] == [cells[at] for cells in body]
+
+
+@pytest.mark.parametrize("folder", ["held", "held/part"])
+def test_a_subset_applies_to_eval_path_only_if_it_has_one(folder, tmp_path):
+    write_jsonl(tmp_path / "rows/part/train.jsonl", [pair("Q")])
+    write_jsonl(tmp_path / folder / "test.jsonl", [pair("R")])
+    if folder == "held/part":
+        write_jsonl(tmp_path / "held/other/test.jsonl", [pair("S")])
+    source = Source(path=str(tmp_path / "rows"), eval_path=str(tmp_path / "held"), subset="part")
+    assert [row.values for row in sources.open_source(source)[1].rows()] == [pair("R")]
+
+
+@pytest.mark.parametrize(("eval_path", "revision"), [("a/train", "v1"), ("b/other", None)])
+def test_a_revision_applies_only_to_the_dataset_in_path(eval_path, revision, monkeypatch):
+    monkeypatch.setattr(sources, "_hub", lambda source, *_: {"train": lambda: split(source)})
+
+    def split(source):
+        return sources.DatasetSplit(source.path, "", list, revision=source.revision)
+
+    train, held_out = sources.open_source(Source(path="a/train", eval_path=eval_path, revision="v1"))
+    assert (train.revision, held_out.revision) == ("v1", revision)
