@@ -68,7 +68,7 @@ def dicts_in(value: object) -> list[dict[str, Any]]:
 
 
 def _completion_list(value: object) -> list[Any]:
-    completions = as_structure(value) if dicts_in(value) else as_list(value)
+    completions = as_list(value)
     if len(completions) > MAX_COMPLETIONS:
         raise BadValue(f"the row lists {len(completions):,} completions. Keep at most {MAX_COMPLETIONS:,}.")
     return completions

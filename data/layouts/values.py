@@ -123,11 +123,10 @@ def as_scores(value: object) -> list[float]:
 
 
 def as_list(value: object) -> list[Any]:
-    """A cell as a list, parsed from JSON if it is text, as a table's cells are."""
+    """A cell as a list, parsed if it is text, as a table's cells are: JSON, or as pandas writes a list."""
     if is_blank(value):
         return []
-    found = parse_json(value)
-    if isinstance(found, list):
+    if isinstance(found := parse_json(value), list) or isinstance(found := as_structure(value), list):
         return found
     raise BadValue(f"expected a list, found {excerpt(value)}. Write it as a JSON array.")
 

@@ -30,8 +30,8 @@ TITLE_LINES = 20
 _OBJECTS = re.compile(r"""\s*(\[\s*)?\{\s*["']((role|content|from|value)["'])?""")
 _CONTENT_KEY = re.compile(rf"""["']({"|".join(sorted(CONTENT_KEYS))})["']\s*:""")
 _ROLE_ENTRY = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(MESSAGE_ROLES)})["']""")
-# A quoted string, or else a place where NumPy prints no comma between two objects.
-_STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|\}\s+(?=\{)""")
+# A quoted string, or else a closing brace. NumPy prints no comma between two strings or two objects.
+_STRING_OR_GAP = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\})(\s+(?=["'{]))?""")
 
 
 def header_score(cells: Iterable[str], known: Collection[str]) -> tuple[int, bool]:
@@ -59,7 +59,7 @@ def check_header(header: list[str], where: str) -> None:
 
 def _from_python(text: str) -> Any:
     """Parse a list or a dict as Python or NumPy prints it."""
-    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "},", text.strip()))
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] + "," * bool(found[2]), text.strip()))
 
 
 def parse_structure(text: str) -> Any:

@@ -89,3 +89,8 @@ def test_a_row_needs_no_column_of_scores_that_would_not_be_read(load):
     single = {"prompt": "Q", "completion": "A", "score": 1}
     assert len(load([inside, listed, listed])) == len(load([without(single, "score"), single, single], "targets")) == 3
     assert len(load([without(listed, "scores"), listed, listed], "prompts")) == 3
+
+
+@pytest.mark.parametrize("cell", ["['a', 'b']", "['a' 'b']", "['a'\n \"b\"]"])
+def test_a_ranked_list_may_be_written_as_pandas_or_numpy_prints_it(cell, texts):
+    assert texts([{"prompt": "Q", "responses": cell}]) == texts([{"prompt": "Q", "responses": ["a", "b"]}])
