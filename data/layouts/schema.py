@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from data.errors import BadValue
+from data.errors import BadValue, Drop
 from data.layouts.columns import ColumnMap
 from data.layouts.layouts import LAYOUTS, score_key
 from data.layouts.messages import as_conversation
@@ -23,7 +23,7 @@ class FileSchema:
 def best_layout(cells: Cells, columns: ColumnMap, view: str) -> str | None:
     """Among the layouts that fit a row, the one that reads most of the user's column map and suits the mode."""
     needs_pair = view == "pairs" or (view == "labels" and "label" not in cells)
-    needs_pair |= view == "targets" and _lacks_completion(cells)
+    needs_pair |= view == "targets" and (_lacks_completion(cells) or _is_rated(cells))
 
     def fits(name: str) -> bool:
         with suppress(BadValue):  # the error is reported when the row is read
@@ -57,4 +57,13 @@ def _lacks_completion(cells: Cells) -> bool:
     with suppress(BadValue):
         turns = as_conversation(cells.get("messages"))
         return "completion" not in cells and bool(turns) and turns[-1]["role"] != "assistant"
+    return False
+
+
+def _is_rated(cells: Cells) -> bool:
+    """Whether the row is one of a prompt's rated completions, of which SFT takes only the best."""
+    if "label" in cells or LAYOUTS["rated"].missing_columns(cells):
+        return False
+    with suppress(BadValue, Drop):
+        return bool(LAYOUTS["rated"].read(cells))
     return False

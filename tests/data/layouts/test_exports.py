@@ -149,6 +149,8 @@ def test_helpsteers_rated_completions_form_pairs_by_prompt(load, texts):
     rows = [dict(zip(("prompt", "response", "helpfulness"), row, strict=True)) for row in rated]
     assert texts(rows) == texts([SINGLE])
     assert load(rows).summary()["dropped"] == {"no reply is better than another": 2}
+    best = [{"messages": [user(question), assistant(answer)]} for question, answer in (("Q", "good"), ("R", "x"))]
+    assert texts(rows, "targets") == texts(best, "targets")
 
 
 def test_xtuners_exchanges_are_a_conversation_and_a_lone_output_is_a_document(texts):
