@@ -21,7 +21,7 @@ def held_out_count(prompts: int) -> int:
 
 
 @without_warnings()
-def held_out_fraction(config: Data, view: str) -> float:
+def held_out_fraction(config: Data, view: str, hidden: str | None = None) -> float:
     """The value of `data.eval_fraction=auto`: a threshold on the prompts' hashes that holds out a useful number."""
     default, rows = Data.eval_fraction, Counter[int]()
     for source in config.sources.values():
@@ -29,7 +29,7 @@ def held_out_fraction(config: Data, view: str) -> float:
             continue
         split, eval_split = open_source(source, known_columns(source.columns))
         if eval_split is None:
-            if (hashes := _prompt_hashes(split, source, config, view)) is None:
+            if (hashes := _prompt_hashes(split, source, config, view, hidden)) is None:
                 return default
             rows.update(hashes)
     if not rows or len(rows) * default >= held_out_count(len(rows)) > 0:
@@ -46,15 +46,18 @@ def held_out_fraction(config: Data, view: str) -> float:
     return next(fraction for fraction in fractions if fraction * 2**64 <= following)
 
 
-def _prompt_hashes(split: DatasetSplit, source: Source, config: Data, view: str) -> list[int] | None:
+def _prompt_hashes(
+    split: DatasetSplit, source: Source, config: Data, view: str, hidden: str | None
+) -> list[int] | None:
     """The hash of each usable row's prompt, or None if there are too many rows or they cannot be read.
 
     Rows are read as pairs where possible, so that every mode gets the same threshold.
     """
     for tried in dict.fromkeys(("pairs", view)):
-        reader, hashes = row_reader(source, config, tried), []
+        reader, hashes = row_reader(source, config, tried, hidden), []
         with suppress(UserError):  # the error is reported when the rows are prepared
-            if sum(1 for _ in islice(reader.scan(split.rows()), _MOST_ROWS)) == _MOST_ROWS:  # rows may hold images
+            # Counting is a pass of its own, so that a large source's images are neither held nor fetched.
+            if sum(1 for _ in islice(reader.scan(split.rows()), _MOST_ROWS)) == _MOST_ROWS:
                 return None
             for row in reader.scan(split.rows()):
                 with suppress(Drop):

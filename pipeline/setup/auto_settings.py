@@ -79,9 +79,9 @@ def hold_nothing_out(config: Config) -> None:
     apply_choices(config, {"data.eval_fraction": Choice(0.0, "every row is used")})
 
 
-def choose_held_out(run: Run, view: str) -> None:
+def choose_held_out(run: Run, view: str, hidden: str | None = None) -> None:
     if "data.eval_fraction" in run.config.auto:
-        share = held_out_fraction(run.config.data, view)
+        share = held_out_fraction(run.config.data, view, hidden)
         reason = "of a source with no evaluation split" if share else "too few prompts to hold any out"
         reason = "to hold out enough of a small file" if share > Data.eval_fraction else reason
         _choose(run, {"data.eval_fraction": Choice(share, reason)})

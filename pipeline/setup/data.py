@@ -51,7 +51,7 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     spec = replace(spec, tools=run.agent.listed) if run.agent else spec
     # An evaluation takes nothing from the training rows but the ratio of their labels.
     training = config.task != "eval" or (config.mode.balance and spec.view == "labels")
-    choose_held_out(run, spec.view)
+    choose_held_out(run, spec.view, spec.hidden)
     digests = migrate.data_digests(run.summary, list(config.data.sources))
     train, held_out = _load_splits(config, rendering, spec, training=training, digests=digests)
     if shorten_to_fit(run, vocabulary, train):

@@ -4,6 +4,7 @@ import pytest
 
 from conf.schema import Data, Source
 from data.corpus.held_out import held_out_fraction
+from data.corpus.prepare import ExampleSpec
 from tests.data.samples import assistant, numbered_pairs, pair, system, user, write_jsonl
 
 
@@ -65,3 +66,11 @@ def test_every_mode_holds_out_the_same_share(tmp_path):
         for at in range(60)
     ]
     assert len({fraction_of(votes, tmp_path, view) for view in ("pairs", "labels", "targets", "prompts")}) == 1
+
+
+def test_the_teachers_column_is_no_part_of_the_prompts_that_set_the_share(corpora, tmp_path):
+    rows = [{"instruction": f"Q{at}", "input": f"hint {at}"} for at in range(60)]
+    config = Data(sources={"mine": Source(path=str(write_jsonl(tmp_path / "rows.jsonl", rows)))})
+    fraction = held_out_fraction(config, "prompts", hidden="input")
+    assert fraction == fraction_of([{"instruction": row["instruction"]} for row in rows], tmp_path, "prompts")
+    assert len(corpora(rows, ExampleSpec("prompts", hidden="input"), eval_fraction=fraction)[1]) == 10
