@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -247,7 +246,8 @@ class _Preparation:
         return in_random_order(lambda: next(passes), spec.seed, spec.limit, share, self.reader.with_marks)
 
     def _records(self) -> Iterator[_Item]:
-        stats, grouped = self.stats, []
+        """The usable rows as records. From the first grouped file on, they wait until every group is complete."""
+        stats, waiting = self.stats, dict[object, tuple[Row, list[Record]]]()
         for row in self._rows():
             try:
                 record = self.reader.read(row)
@@ -263,18 +263,20 @@ class _Preparation:
             stats.rows += 1
             if self.spec.view != "prompts" and _looks_like_list(row, record):
                 stats.notes[_LIST_AS_TEXT] += 1
+            row = self.reader.with_marks(row) if digests_in(record.prompt) else row
             if self.reader.grouped:
-                grouped.append((row._replace(values={}), record))
+                layout = self.reader.layout_of(row)
+                key = (layout, repr(record.prompt)) if layout.grouped else len(waiting)
+                waiting.setdefault(key, (row, []))[1].append(record)
             else:
-                yield self.reader.with_marks(row) if digests_in(record.prompt) else row, 1, record
-        first_rows = {repr(record.prompt): row for row, record in reversed(grouped)}
-        counts = Counter(repr(record.prompt) for _, record in grouped)
-        groups = group_by_prompt(record for _, record in grouped)
+                yield row, 1, record
+        groups = list(waiting.values())
         if self.spec.seed is not None and self.spec.limit is not None:
             groups = list(in_random_order(groups.copy, self.spec.seed, self.spec.limit))
-        for record in groups:
-            record.pairs = record.pairs or pairs_by_score(record.scores or [])
-            yield first_rows[repr(record.prompt)], counts[repr(record.prompt)], record
+        for row, records in groups:
+            (record,) = group_by_prompt(records) if len(records) > 1 else records
+            record.pairs = record.pairs or pairs_by_score(record.scores or []) or []
+            yield row, len(records), record
 
     def _encode(self, chunk: list[_Item]) -> list[dict[str, Any]]:
         stats, clipper = self.stats, self.encoder.drafter.clipper

@@ -27,7 +27,7 @@ from data.layouts.columns import (
     column_paths,
 )
 from data.layouts.images import ImageColumns, RowImages
-from data.layouts.layouts import BLANK_SCORE, LAYOUTS, lists_completions, prompt_only, score_key
+from data.layouts.layouts import BLANK_SCORE, LAYOUTS, Layout, lists_completions, prompt_only, score_key
 from data.layouts.prompts import PROMPT_COLUMNS, Cells, prompt_columns
 from data.layouts.schema import FileSchema, best_layout, infer_schema
 from data.layouts.tasks import with_placeholder
@@ -151,6 +151,10 @@ class RowReader:
             if turns > MAX_TURNS:
                 raise UserError(f"{row.where}: the conversation has {turns:,} turns. Keep at most {MAX_TURNS:,}.")
         return record
+
+    def layout_of(self, row: Row) -> Layout:
+        """The layout of a row that has been read."""
+        return LAYOUTS[self._files[row.origin].schema.layout]
 
     def other_columns(self, row: Row) -> Cells:
         """The row's columns other than its prompt, with their original names and values. Inline images are marks."""
