@@ -3,7 +3,7 @@
 from typing import Any
 
 from data.errors import BadValue, excerpt
-from data.layouts.parts import TEXT_KEYS, TOOL_PARTS, check_no_media, read_parts, typed
+from data.layouts.parts import TEXT_KEYS, TOOL_PARTS, check_no_media, read_parts, serialized, typed
 from data.layouts.tools import as_call, bare_calls, listed
 from data.layouts.turns import REASONING_KEYS, join_distinct, turn
 from data.layouts.values import as_list, as_structure, as_text, is_blank
@@ -157,6 +157,8 @@ def _as_messages(item: object) -> Turns:
         calls = [item["function_call"]]
     if raw_role in _CALL_ROLES and not is_blank(content):
         calls, content = listed(content), ""
+    if _ROLES[raw_role] == "tool":
+        content = serialized(content)
     if isinstance(content, list):
         content, reasoning, more, results = read_parts(content)
         calls = [*calls, *more]

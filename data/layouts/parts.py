@@ -35,7 +35,7 @@ def read_parts(parts: list[Any]) -> tuple[str, str, list[Any], Turns]:
             calls.append({"id": part.get("id"), "function": {"name": part.get("name"), "arguments": part.get("input")}})
         elif kind == "tool_result":
             answers = {"tool_call_id": as_text(part["tool_use_id"])} if part.get("tool_use_id") else {}
-            results.append(turn("tool", text_of(value)) | answers)
+            results.append(turn("tool", text_of(serialized(value))) | answers)
         else:
             (texts if kind in _TEXT_TYPES else reasonings).append(as_text(value))
     return "".join(texts), "".join(reasonings), calls, results
@@ -46,6 +46,16 @@ def text_of(content: object) -> str:
     if not isinstance(content, list):
         return to_json(content) if isinstance(content, dict) else as_text(content)
     return "\n\n".join(filter(None, (read_parts([part])[0] for part in content)))
+
+
+def serialized(result: Any) -> Any:
+    """A tool's result as JSON if it is an object, or a list of values. Text and content parts are returned unchanged."""
+
+    def is_part(item: object) -> bool:
+        return isinstance(item, dict) and ("type" in typed(item) or any(map(is_media, item)))
+
+    is_data = isinstance(result, list) and not any(map(is_part, result)) and not all(isinstance(x, str) for x in result)
+    return to_json(result) if is_data or isinstance(result, dict) else result
 
 
 def check_no_media(item: dict[str, Any]) -> None:

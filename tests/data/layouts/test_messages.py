@@ -229,3 +229,9 @@ def test_a_part_that_is_text_is_read_without_a_type():
 def test_a_text_in_an_unknown_form_is_not_said_to_be_untrainable():
     with pytest.raises(BadValue, match="Join its texts"):
         as_turns([assistant(["Q"])])
+
+
+@pytest.mark.parametrize(("result", "text"), [({"a": "é"}, '{"a": "é"}'), ([{"a": 1}, 2], '[{"a": 1}, 2]')])
+def test_a_tools_result_may_be_json(result, text):
+    as_part = {"role": "user", "content": [{"type": "tool_result", "content": result}]}
+    assert as_turns([{"role": "tool", "content": result}, as_part]) == [{"role": "tool", "content": text}] * 2
