@@ -76,12 +76,8 @@ class JudgeClient:
         self._credentials = _openai_headers() if is_openai else {}
         if self._key:
             self._credentials["Authorization"] = f"Bearer {self._key}"
-        self._http = httpx.AsyncClient(
-            timeout=None,
-            follow_redirects=True,
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # servers close idle connections after 5 s
-            event_hooks={"request": [self._add_credentials]},
-        )
+        self._http = self._new_http()
+        self._loop: asyncio.AbstractEventLoop | None = None  # that of its open connections
         # The server's capabilities, as learned from its answers.
         self._supports_temperature = True
         self._supports_system: bool | None = None
@@ -150,7 +146,18 @@ class JudgeClient:
             raise self._failure(response, "an empty answer: ")
         return Answer(text)
 
+    def _new_http(self) -> httpx.AsyncClient:
+        return httpx.AsyncClient(
+            timeout=None,
+            follow_redirects=True,
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=2),  # servers close idle connections after 5 s
+            event_hooks={"request": [self._add_credentials]},
+        )
+
     async def _request(self, method: str, route: str, body: Any, timeout: float) -> httpx.Response:
+        earlier, self._loop = self._loop, asyncio.get_running_loop()
+        if earlier and earlier is not self._loop:  # a tool has blocked the earlier loop, and its connections with it
+            self._http = self._new_http()
         try:
             async with asyncio.timeout(timeout):
                 response = await self._http.request(method, f"{self.url}/{route}", json=body)

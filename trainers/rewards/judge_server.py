@@ -52,7 +52,7 @@ class JudgeServer:
         self._title = f"The judge {self.setting}model={self.model}"
         self.addresses = [self.url]  # every address that the run has used for this judge; all share the cache
         self.warnings: dict[str, str] = {}  # the first warning of each kind, keyed by its opening words
-        self._semaphore = asyncio.Semaphore(config.concurrency)
+        self._concurrency = config.concurrency
         self._has_verdict = False  # whether any question but the trial question has had a readable verdict
         self._unreadable: Answer | None = None  # the last answer without a readable verdict
 
@@ -70,7 +70,7 @@ class JudgeServer:
         Raises ServerLost if the judge fails on `trial` too, or if no real question has had a readable verdict yet.
         """
         probe: asyncio.Task[None] | None = None
-        lost = False
+        slots, lost = asyncio.Semaphore(self._concurrency), False  # a later call may be on another event loop
 
         async def until_healthy() -> None:
             """Wait for a successful trial question. All questions that fail meanwhile share that one request."""
@@ -81,7 +81,7 @@ class JudgeServer:
 
         async def with_slot(question: Question) -> Verdict:
             nonlocal lost
-            async with self._semaphore:
+            async with slots:
                 try:
                     return FAILED if lost else await self._verdict(question, until_healthy)
                 except ServerLost:

@@ -18,6 +18,7 @@ from tests.trainers.rewards.samples import CHAT, make_episode, rewards_of, total
 from tests.trainers.rewards.stand_in import MODEL, by_marks, completion, error, mark, serving
 from trainers.rewards import judge_server
 from trainers.rewards.judge import as_case, read_score, read_winner
+from trainers.runtime.event_loop import replace_user_loop, user_loop
 
 KEY = "sk-made-up-0123456789abcdef"
 SPELLINGS = [
@@ -85,6 +86,20 @@ def test_a_winner_is_read_likewise():
     said = ["B is rude.\nWinner: A", "**Winner: b**", "Winner: Tie.", "Winner: A or B", "I prefer A"]
     said += ["The winner is Reply B.", '{"winner": "A"}', "Verdict: [[B]]"]
     assert list(map(read_winner, said)) == [1, 0, 0.5, None, None, 0, 1, 0]
+
+
+def test_the_judge_outlives_an_event_loop_that_a_tool_has_blocked(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(server.RequestHandlerClass, "protocol_version", "HTTP/1.1")  # keeps connections open
+    term = Term(url=server.url, model=MODEL, rubric="Be kind.")
+    rewards, release = rewards_of(Reward({"judge": term}, concurrency=1, timeout=10), tmp_path), threading.Event()
+    assert totals(rewards, *map(make_episode, "ab")) == [mark(text) / 10 for text in "ab"]
+    user_loop().loop.call_soon_threadsafe(release.wait)
+    replace_user_loop(user_loop())
+    try:
+        assert totals(rewards, *map(make_episode, "cd")) == [mark(text) / 10 for text in "cd"]
+    finally:
+        release.set()
+    assert [case["reply"] for case in server.cases] == list("abcd")
 
 
 def test_a_completion_stays_inside_its_string_and_spells_no_control_token(server, judged):
