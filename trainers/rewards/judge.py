@@ -42,9 +42,10 @@ _VERDICT = r"""(?ix)
     (?:\ \((?![^)]*\b(?:of|or)\b)[^\d()\n]+\))? (?:</{name}>)? [*_`$.!\]}}\s]* \Z
 """
 _OF_TEN = r"(?:\ ?\(?(?:/|out\ of|of|(?<=\()0-)\ ?[*_]*10(?:\.0)?[*_]*\)?)"
-_SCORE = re.compile(_VERDICT.format(name="(?:score|rating|grade)", value=r"(\d+(?:[.,]\d+)?)", scale=_OF_TEN))
+_SCORE_NAMES, _WINNER_NAMES = ("score", "rating", "grade"), ("winner", "verdict")
+_SCORE = re.compile(_VERDICT.format(name=f"(?:{'|'.join(_SCORE_NAMES)})", value=r"(\d+(?:[.,]\d+)?)", scale=_OF_TEN))
 _WINNER = re.compile(
-    _VERDICT.format(name="(?:winner|verdict)", value=r"(?:re(?:ply|sponse)\ )?(a|b|tie)", scale="(?:)")
+    _VERDICT.format(name=f"(?:{'|'.join(_WINNER_NAMES)})", value=r"(?:re(?:ply|sponse)\ )?(a|b|tie)", scale="(?:)")
 )
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 # Matches line breaks, and the first character of anything like a control token, such as <|im_end|> or [/INST].
@@ -97,23 +98,25 @@ def as_case(prompt: Content, **completions: str) -> str:
 
 def read_score(answer: str) -> float | None:
     """The score at the end of the judge's answer, divided by 10."""
-    found = _SCORE.search(_conclusion(answer))
+    found = _SCORE.search(_conclusion(answer, _SCORE_NAMES))
     return score / 10 if found and (score := float(found[1].replace(",", "."))) <= 10 else None
 
 
 def read_winner(answer: str) -> float | None:
     """A's result, from the end of the judge's answer."""
-    found = _WINNER.search(_conclusion(answer))
+    found = _WINNER.search(_conclusion(answer, _WINNER_NAMES))
     return {"a": 1.0, "b": 0.0, "tie": 0.5}[found[1].lower()] if found else None
 
 
-def _conclusion(answer: str) -> str:
-    """The end of the answer after any reasoning. An answer that is a JSON object is rewritten as a verdict line."""
+def _conclusion(answer: str, names: Sequence[str]) -> str:
+    """The end of the answer after any reasoning. A JSON object becomes a line for the first of `names` that it has."""
     after = Reasoning().after(answer)  # also None if the judge only mentions an opening marker
     answer = (answer if after is None else after).strip()
     with suppress(ValueError, AttributeError, RecursionError):
-        fields = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(answer)) else answer).items()
-        answer = "\n".join(f"{name}: {value}" for name, value in fields if name.lower() in ("score", "winner"))
+        given = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(answer)) else answer)
+        fields = {key.lower().replace("_", " "): value for key, value in given.items()}
+        keys = (prefix + name for prefix in ("", "final ", "overall ", "total ") for name in names)
+        answer = next((f"{key}: {fields[key]}" for key in keys if key in fields), "")
     # The patterns take quadratic time on a long run of blank lines.
     return answer if len(answer) <= 200 else f"?{answer[-200:]}"
 

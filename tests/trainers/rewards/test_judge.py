@@ -88,6 +88,13 @@ def test_a_winner_is_read_likewise():
     assert list(map(read_winner, said)) == [1, 0, 0.5, None, None, 0, 1, 0]
 
 
+def test_a_json_verdict_may_have_any_name_that_a_line_may():
+    scores = [{"rating": 8}, {"Grade": "8/10"}, {"final_score": 8}, {"score": 8, "rating": "good", "verdict": "A"}]
+    winners = [{"verdict": "A"}, {"Overall winner": "A"}, {"winner": "A", "verdict": "B is rude.", "score": 8}]
+    assert [read_score(json.dumps(fields)) for fields in (*scores, {"clarity_score": 8})] == [0.8] * 4 + [None]
+    assert [read_winner(json.dumps(fields)) for fields in winners] == [1] * 3
+
+
 def test_the_judge_outlives_an_event_loop_that_a_tool_has_blocked(server, tmp_path, monkeypatch):
     monkeypatch.setattr(server.RequestHandlerClass, "protocol_version", "HTTP/1.1")  # keeps connections open
     term = Term(url=server.url, model=MODEL, rubric="Be kind.")
