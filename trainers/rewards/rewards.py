@@ -26,6 +26,7 @@ from trainers.rewards.judge_server import JudgeServer
 from trainers.rewards.reasoning import reasoning_of
 from trainers.rewards.terms import Grade, RewardTerm, Skipped
 from trainers.rewards.waiting import wait_for
+from trainers.runtime.memory import is_out_of_memory
 from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import preserve_process_state
 
@@ -187,7 +188,7 @@ def _errors_named(name: str, term: RewardTerm) -> Iterator[None]:
     except (UserError, Drop) as error:
         raise UserError(f"The reward {name} failed: {error}") from None
     except BaseException as error:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) and not isinstance(term, FunctionTerm):
+        if not isinstance(term, FunctionTerm) and is_out_of_memory(error):
             raise
         place = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{type(error).__name__} ({place.filename}, line {place.lineno}): {first_line(error)}."

@@ -102,6 +102,17 @@ def test_a_text_too_long_for_an_encoder_loses_its_start_and_keeps_the_completion
     assert "1 samples are truncated to the 8 tokens" in caplog.text
 
 
+def test_a_reward_model_that_exhausts_the_cpus_memory_is_not_reported_as_a_bug(tmp_path, monkeypatch):
+    def allocate(*_):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 8589934592 bytes.")
+
+    BertConfig(num_labels=1).save_pretrained(tmp_path)
+    tiny.tiny_tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(Classifier, "__call__", allocate)
+    with pytest.raises(RuntimeError, match=r"^DefaultCPUAllocator"):
+        rewards(path=str(tmp_path))(prompted("Say", " hello"))
+
+
 def test_a_language_model_is_refused_as_a_reward(tmp_path):
     config = tiny.tiny_config()
     config.architectures = ["LlamaForCausalLM"]
