@@ -104,28 +104,33 @@ class Classifier:
     def _upcast(self, weight: Tensor) -> Tensor:
         return weight.float() if weight.dtype == self._storage_dtype else weight
 
+    @cached_property
+    def _host_weights(self) -> dict[Tensor, Tensor]:
+        """Each weight's tensor as it was loaded. A machine's ranks share those that are memory-mapped."""
+        return {weight: weight.data for weight in self._model.parameters()}
+
     def keep_on_device(self, keep: bool) -> None:
         self.stays_on_device = keep
         if not keep:
-            self._model.to("cpu")
+            self._move_to_host()
+
+    def _move_to_host(self) -> None:
+        for weight, data in self._host_weights.items():
+            weight.data = data
+        self._model.to("cpu")  # moves the buffers, which hold a quantized model's matrices
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
-        """Move the model to the device for the block only, since training needs that memory, unless it is to stay.
-
-        The original tensors are restored afterwards, so that a machine's ranks keep sharing the memory-mapped ones.
-        """
-        originals = {weight: weight.data for weight in self._model.parameters()}
+        """Move the model to the device for the block only, since training needs that memory, unless it is to stay."""
+        weights = self._host_weights  # recorded before the first move
         try:
             self._model.to(self.device)
-            for weight in originals:
+            for weight in weights:
                 weight.data = self._upcast(weight.data)
             yield
         finally:
             if not self.stays_on_device:
-                for weight, data in originals.items():
-                    weight.data = data
-                self._model.to("cpu")  # moves the buffers, which hold a quantized model's matrices
+                self._move_to_host()
 
     @torch.no_grad()
     def __call__(self, episodes: Sequence[Episode]) -> list[float]:

@@ -30,8 +30,12 @@ def test_a_model_in_16_bits_has_no_fp32_copy_between_its_uses_unless_it_stays(fa
     assert {weight.dtype for weight in narrow._model.parameters()} == {stored}
     assert narrow.fingerprint() == wide.fingerprint()
 
+    on_host = [(weight.data_ptr(), stored) for weight in narrow._model.parameters()]
     narrow.stays_on_device, places = True, []
     for _ in range(2):
         assert narrow([prompted("Say", " hello")]) == pytest.approx(wide([prompted("Say", " hello")]), rel=1e-6)
         places.append([(weight.data_ptr(), weight.dtype) for weight in narrow._model.parameters()])
     assert places[0] == places[1] and {dtype for _, dtype in places[0]} == {torch.float32}
+
+    narrow.keep_on_device(False)
+    assert [(weight.data_ptr(), weight.dtype) for weight in narrow._model.parameters()] == on_host
