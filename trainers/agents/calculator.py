@@ -11,6 +11,7 @@ _OPERATIONS: dict[type, Callable[..., Any]] = {
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
+    ast.UAdd: operator.pos,
     ast.USub: operator.neg,
 }
 
