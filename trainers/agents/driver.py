@@ -4,6 +4,7 @@ Each episode is a task on one event loop, so none waits for another.
 """
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from copy import deepcopy
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from trainers.agents.endpoint import Endpoint
     from trainers.agents.mcp_server import McpServer
 
+log = logging.getLogger("preftune")
+
 TIMED_OUT = "agent.timeout"
 FUNCTION_REWARD = "agent"  # the name of the term that `agent.function` returns
 _CHARACTERS_PER_TOKEN = 32  # a result with more for each token of the context is not even tokenized
@@ -52,6 +55,7 @@ class Driver:
         self._mcp: McpServer | None = None
         self._endpoint: Endpoint | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._reported: set[tuple[str, str]] = set()  # a tool's name, and the type of an error that it has raised
         self._portal = start_portal("episodes")
         try:
             self._portal.start_task_soon(self._start).result()
@@ -232,12 +236,20 @@ class Driver:
             text = await self._text_of(await call_tool(name, arguments), session)
         except Raised as raised:
             text, trace.errors = error_text(raised.text), trace.errors + 1
+            if name in _names(trace.tools or ()):
+                self._warn_once(name, raised)
         except TimedOut:
             text = error_text(f"The tool did not answer within {self.settings.timeout:g} seconds.")
             trace.ending, trace.errors = TIMED_OUT, trace.errors + 1
         if len(text) > _CHARACTERS_PER_TOKEN * session.batch.config.data.max_length:
             trace.ending = trace.ending or TOO_LONG
         return {"role": "tool", "name": name, "content": text}
+
+    def _warn_once(self, name: str, raised: Raised) -> None:
+        """The model is shown only the error's message, as in TRL, but the user needs its type and place too."""
+        if (name, raised.kind) not in self._reported:
+            self._reported.add((name, raised.kind))
+            log.warning(f"The tool {name} raised {str(raised).rstrip('.')}. The model gets the message and continues.")
 
     async def _text_of(self, result: Any, session: Session) -> str:
         if type(result) is str:

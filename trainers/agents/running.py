@@ -28,15 +28,15 @@ _QUEUE_FACTOR = 10  # a coroutine may wait this many timeouts for others that bl
 
 
 class Raised(Exception):
-    """The user's code has raised an error, which may even be SystemExit. `text` is its message."""
+    """The user's code has raised an error, which may even be SystemExit. `text` is its message, and `kind` its type."""
 
     def __init__(self, error: BaseException) -> None:
         frames = traceback.extract_tb(error.__traceback__)
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else ""
-        self.text = type(error).__name__
+        self.text = self.kind = type(error).__name__
         with suppress(Exception):  # as for a number with too many digits
             self.text = str(error)
-        super().__init__(f"{type(error).__name__}{place}: {first_line(Exception(self.text or 'no message'))}")
+        super().__init__(f"{self.kind}{place}: {first_line(Exception(self.text or 'no message'))}")
 
 
 class TimedOut(Exception):
