@@ -13,7 +13,7 @@ from typing import Any
 import xxhash
 from dill.detect import freevars, nestedglobals
 
-# Starts the digest of a function in memory. Earlier releases computed those differently, and stored no prefix.
+# Starts the digest of a function in memory, and names the version of its algorithm. Runs store it with the digest.
 FUNCTION_PREFIX = "v2:"
 OUR_PACKAGES = ("conf", "data", "pipeline", "trainers")
 _PLAIN = (str, bytes, int, float, complex, type(None), PurePath, range)
