@@ -21,6 +21,7 @@ from data.tokens.tokenizer import Tokenizer, tokenize
 from trainers.distributed.ranks import Ranks
 from trainers.kernels.divergence import REVERSE_KL, over_top_tokens
 from trainers.kernels.head import token_log_probs_at
+from trainers.runtime.event_loop import gather_or_cancel
 from trainers.sampling.client import Client, Served, text_only
 from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.scorer import Scorer
@@ -82,13 +83,8 @@ class ServerTeacher:
             return [self._padded(top) for top, is_trained in trained if is_trained]
 
         shown = map(self.context.inserted, examples) if self.context else examples
-        tasks = [asyncio.create_task(of_path(example.prompt, path)) for example in shown for path in example.paths]
-        try:
-            rows = [row for path in await asyncio.gather(*tasks) for row in path]
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        paths = await gather_or_cancel(of_path(example.prompt, path) for example in shown for path in example.paths)
+        rows = [row for path in paths for row in path]
         table = torch.tensor(rows, dtype=torch.float64).view(-1, self.count, 2)
         return table[..., 0].long(), table[..., 1].float()
 

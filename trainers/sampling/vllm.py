@@ -15,9 +15,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import numpy as np
 import torch
 
 from conf.schema import Sampling
@@ -27,7 +26,8 @@ from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
 from trainers.runtime.memory import free_memory
 from trainers.sampling.agreement import Agreement, Probe
-from trainers.sampling.client import INITIAL_VERSION, Choice, Client, Served, ServerUnavailable, text_only
+from trainers.sampling.client import INITIAL_VERSION, Client, Served, ServerUnavailable
+from trainers.sampling.completions import Body, Completions, request_body
 from trainers.sampling.sampler import Pending, Play, SampleRequest, settings_for
 from trainers.sampling.server_process import ServerProcess
 from trainers.sampling.serving import Serving, version_fault
@@ -37,22 +37,10 @@ from trainers.scoring.executor import OnProgress
 from trainers.scoring.loaded import LoadedModel
 
 T = TypeVar("T")
-Body = dict[str, Any]  # of a request to /v1/completions
 
-_MAX_CONCURRENT = 256  # requests, each of which has its own connection
 _FIRST_PATIENCE = 5.0  # seconds to wait for a server that has never answered
-_POLL_SECONDS = 2.0  # without any answer for this long, the server is asked whether it is asleep
-_TOKEN_SECONDS = 1.0  # the time allowed for each token of a completion, in addition to the patience
 _PROBE_TOKENS, _PROBE_LENGTH = 64, 16  # tokens in the whole probe, and in each of its completions
 _HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-# The server would take any omitted setting from the model's generation config.
-_NEUTRAL = {
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "ignore_eos": True,  # ignores the server's own stop tokens. Those in the request still apply.
-    "watermarking": False,
-}
 
 
 class _ServedTurns(TurnService):
@@ -72,11 +60,11 @@ class VllmSampler:
         self._client = Client(serving.url, self.settings.patience, remedy)
         self._served, self._dtype = Served(id=""), ""  # as the server last reported them to rank 0
         self._probe, self._stop_ids = probe, list[int]()
-        self._token_ids = range(serving.model.get_text_config().vocab_size)
+        vocabulary_size = serving.model.get_text_config().vocab_size
+        self._completions = Completions(self._client, vocabulary_size, self.settings.max_new_tokens)
         self._agreement = Agreement(self.settings.temperature if serving.needs_log_probs else 1.0)
         self._in_flight: Callable[[], object] | None = None  # waits for the batch that is being sampled
         self._repairing, self._repairs = asyncio.Lock(), 0  # of a server that failed in the middle of episodes
-        self._has_versions = True  # whether every completion so far has named the weights that sampled it
         # What the server should hold. If `_weights` is None, that is the weights that it started with.
         self._weights: Path | None = None
         self._adapter: Path | None = None
@@ -248,9 +236,8 @@ class VllmSampler:
         length = min(_PROBE_LENGTH, self.settings.max_new_tokens)
         settings = Sampling(max_new_tokens=length, temperature=self._agreement.temperature)
         probe = SampleRequest(ModelInput(self._probe), math.ceil(_PROBE_TOKENS / length), [0])
-        request = self._body(probe, settings, stop_ids=[], log_probs=True)
-        (choices,) = await self._complete_all([request])
-        return [self._turn_of(choice, request) for choice in choices]
+        (turns,) = await self._sample([self._body(probe, settings, stop_ids=[], log_probs=True)])
+        return turns
 
     async def _sample_batch(
         self, submitted: list[SampleRequest], on_progress: OnProgress | None, is_retry: bool
@@ -261,10 +248,9 @@ class VllmSampler:
             self._body(each, settings_for(self.settings, each.greedy), self._stop_ids, self.serving.needs_log_probs)
             for each in submitted
         ]
-        answers = await self._complete_all(requests, on_progress)
+        turns = await self._sample(requests, on_progress)
         await self._check_unversioned()
-        pairs = zip(answers, requests, strict=True)
-        return [[self._turn_of(choice, request) for choice in choices] for choices, request in pairs]
+        return turns
 
     def _request_turn(
         self, settings: Sampling, prompt: list[int], seed: Sequence[int], max_tokens: int
@@ -280,8 +266,8 @@ class VllmSampler:
                     await self._make_ready(is_retry)
                     self._repairs += 1
                 repairs = self._repairs
-            ((choice,),) = await self._complete_all([body])
-            return self._turn_of(choice, body)
+            ((turn,),) = await self._sample([body])
+            return turn
 
         return self._client.submit(self._client.retry(attempt))
 
@@ -292,78 +278,15 @@ class VllmSampler:
 
     async def _check_unversioned(self) -> None:
         """A server that does not name its weights is probed again, in case it has restarted."""
-        if not self._has_versions and (mismatch := self._agreement.mismatch_on_repeat(await self._sample_probe())):
+        if self._completions.has_versions:
+            return
+        if mismatch := self._agreement.mismatch_on_repeat(await self._sample_probe()):
             raise ServerUnavailable(mismatch)
 
     def _body(self, request: SampleRequest, settings: Sampling, stop_ids: list[int], log_probs: bool) -> Body:
-        return _NEUTRAL | {
-            "model": self._adapter.name if self._adapter else self._served.id,
-            "prompt": text_only(request.input.ids, "Set sampling.engine=builtin."),
-            "n": request.count,
-            # A prompt's completions get this seed and the following ones, so the prompts' seeds must be far apart.
-            "seed": int(np.random.default_rng(request.seed).integers(2**62)),
-            "max_tokens": settings.max_new_tokens,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "top_k": settings.top_k,
-            "min_p": settings.min_p,
-            "stop_token_ids": stop_ids,
-            "logprobs": 0 if log_probs else None,
-            "return_token_ids": True,
-            "return_weight_versions": True,
-        }
+        model = self._adapter.name if self._adapter else self._served.id
+        return request_body(model, request, settings, stop_ids, log_probs)
 
-    async def _complete_all(self, requests: list[Body], on_progress: OnProgress | None = None) -> list[list[Choice]]:
-        """Send all requests, and wait for as long as answers keep arriving."""
-        client, semaphore = self._client, asyncio.Semaphore(_MAX_CONCURRENT)
-
-        async def answer(request: Body) -> list[Choice]:
-            async with semaphore:
-                choices = await client.complete(request)
-            self._check_choices(choices, request)
-            if on_progress:
-                on_progress(1)
-            return choices
-
-        tasks, silence = [asyncio.create_task(answer(request)) for request in requests], 0.0
-        limit = client.patience + _TOKEN_SECONDS * self.settings.max_new_tokens
-        try:
-            pending = set(tasks)
-            while pending:
-                done, pending = await asyncio.wait(pending, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
-                await asyncio.gather(*done)
-                silence = 0.0 if done else silence + _POLL_SECONDS
-                if silence and await client.is_asleep():
-                    raise ServerUnavailable("was put to sleep")
-                if silence > limit:
-                    raise client.lost(f"has finished no completion in {silence:g} s")
-            return [task.result() for task in tasks]
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    def _check_choices(self, choices: list[Choice], request: Body) -> None:
-        """Require that no completion was aborted, and that all were sampled from the weights that this run sent."""
-        if len(choices) != request["n"] or any(choice.finish_reason not in ("stop", "length") for choice in choices):
-            raise ServerUnavailable("aborted a completion")
-        self._has_versions &= all(choice.weight_versions for choice in choices)
-        versions = {span.version for choice in choices for span in choice.weight_versions or ()}
-        unexpected = versions - {self._weights.name if self._weights else INITIAL_VERSION}
-        if unexpected - {INITIAL_VERSION}:
-            raise self._client.lost("was given other weights by another client. Each run needs a server to itself")
-        if unexpected:
-            raise ServerUnavailable("has restarted")
-
-    def _turn_of(self, choice: Choice, request: Body) -> Turn:
-        ids, stops = choice.token_ids, set(request["stop_token_ids"])
-        if unexpected := [token for token in ids if token not in self._token_ids]:
-            size = len(self._token_ids)
-            raise self._client.lost(f"sampled the token id {unexpected[0]}, but the model has {size:,} tokens")
-        finished = bool(ids) and ids[-1] in stops
-        if not stops.isdisjoint(ids[:-1]) or not (finished or len(ids) == request["max_tokens"]):
-            raise self._client.lost("ends completions by rules of its own")
-        log_probs = choice.logprobs.token_logprobs if choice.logprobs and request["logprobs"] is not None else []
-        if request["logprobs"] is not None and (len(log_probs) != len(ids) or not all(map(math.isfinite, log_probs))):
-            raise self._client.lost("gave no finite log-probability for some token")
-        return Turn(ModelInput(request["prompt"]), ids, log_probs, "stop" if finished else "length")
+    async def _sample(self, bodies: list[Body], on_progress: OnProgress | None = None) -> list[list[Turn]]:
+        version = self._weights.name if self._weights else INITIAL_VERSION
+        return await self._completions.sample(bodies, version, on_progress)

@@ -10,7 +10,7 @@ import pytest
 from data.errors import ServerLost
 from tests.trainers.sampling.served import ASKED_TO_STOP, on, opened, opinionated_model, plain_model, saved
 from tests.trainers.sampling.stand_in import DROP
-from trainers.sampling import vllm
+from trainers.sampling import completions
 
 LORA = "model.lora.rank=4"
 SLOW = pytest.mark.slow
@@ -75,7 +75,7 @@ def test_a_token_that_the_model_lacks_halts_the_run_and_names_the_server(serve, 
     ("settings", "newer"), [((), True), pytest.param((LORA,), True, marks=SLOW), pytest.param((), False, marks=SLOW)]
 )
 def test_a_server_that_is_busy_sleeps_or_restarts_gives_the_same_samples(settings, newer, serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(completions, "_POLL_SECONDS", 0.05)
     server = serve(newer=newer)
 
     def sleep():
@@ -108,6 +108,30 @@ def test_a_batch_in_flight_is_of_the_weights_it_began_with_through_a_restart_and
         assert len(list((session.run.folder / ".vllm").iterdir())) == 1
 
 
+def test_the_turns_of_episodes_share_one_limit_on_requests(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr(completions, "_POLL_SECONDS", 0.02)
+    monkeypatch.setattr(completions, "_MAX_CONCURRENT", 2)
+    server, release, held, polls = serve(), threading.Event(), [], count(1)
+
+    def hold(route, body):
+        if route == "completions" and not release.is_set():
+            held.append(body)
+            release.wait(20)
+        elif route == "is_sleeping" and len(held) >= 2 and next(polls) == 5:
+            release.set()
+
+    def play(rows, make_service):
+        service = make_service(len(rows))
+        turns = [service.request(row, [5 + row], [row], 1) for row in rows]
+        return lambda: [turn.result() for turn in turns]
+
+    with opened(tmp_path, *on(server)) as session:
+        session.sample()
+        server.before = hold
+        turns = session.rollouts.server.play(4, play)()
+    assert len(held) == 2 and [(turn.input.ids, len(turn.ids)) for turn in turns] == [([5 + n], 1) for n in range(4)]
+
+
 def test_a_run_that_fails_with_a_batch_in_flight_leaves_nothing_behind(serve, tmp_path):
     server = serve()
     release = held_back(server)
@@ -122,8 +146,8 @@ def test_a_run_that_fails_with_a_batch_in_flight_leaves_nothing_behind(serve, tm
 
 
 def test_a_server_that_stays_busy_silent_or_dead_is_given_up_with_its_command(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm, "_POLL_SECONDS", 0.05)
-    monkeypatch.setattr(vllm, "_TOKEN_SECONDS", 0.0)
+    monkeypatch.setattr(completions, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(completions, "_TOKEN_SECONDS", 0.0)
     server = serve()
     with opened(tmp_path, *on(server)) as session:
         session.sample()
