@@ -42,6 +42,11 @@ def guess_map(values: Cells, names: dict[str, str], view: str) -> dict[str, str]
     return {standard: actual for standard, actual in guess.items() if names.get(standard) != actual}
 
 
+def has_several_answers(values: Cells) -> bool:
+    """Whether more than one column is named for a completion."""
+    return sum(bool(_named([column], _ANSWERS)) for column, cell in _flat(values).items() if _is_content(cell)) > 1
+
+
 def _completions(free: Cells, texts: list[str], view: str, has_prompt: bool) -> dict[str, str]:
     short = [column for column, cell in free.items() if len(str(cell)) < 16]
     if (winner := _named(short[::-1], _VOTES)) and (first := _named([c for c in texts if c != winner], _FIRST)):

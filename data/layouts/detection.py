@@ -16,7 +16,7 @@ from data.errors import BadValue, Drop, Filtered, UserError, excerpt, located
 from data.image_store import exported
 from data.images import mark_of
 from data.layouts import unread
-from data.layouts.advice import guess_map
+from data.layouts.advice import guess_map, has_several_answers
 from data.layouts.columns import (
     ABSENT,
     ALIASES,
@@ -193,21 +193,31 @@ class RowReader:
         return self._image_columns.taken_from(values, partial(self.images.digest, origin=row.origin) if reads else None)
 
     def advice(self, row: Row) -> str | None:
-        """Suggest a column map under which the row would support the view, if one can be guessed."""
-        guess = guess_map(row.values, self._columns.names(tuple(row.values)), self._view)
+        """Suggest a column map under which the row would support the view, or else SFT, if one can be guessed."""
+        if overrides := self._working_map(row, self._view):
+            return f"If this is what they hold, map them: {overrides}"
+        may_suit_sft = self._view in ("pairs", "labels") and not has_several_answers(row.values)
+        if may_suit_sft and (overrides := self._working_map(row, "targets")):
+            return f"If they hold only a completion to imitate, change the mode and map them: mode=sft {overrides}"
+        return None
+
+    def _working_map(self, row: Row, view: str) -> str | None:
+        """The end of a sentence that gives the overrides of a guessed column map, if the row can be read with it."""
+        guess = guess_map(row.values, self._columns.names(tuple(row.values)), view)
         if not (guess := {key: column for key, column in guess.items() if not getattr(self._given, key)}):
             return None
         try:
             with suppress(Filtered):
-                columns = replace(self._given, **guess)
-                record = RowReader(None, columns, self._votes, self._view, images=self.images).read(row)
+                record = RowReader(None, replace(self._given, **guess), self._votes, view, images=self.images).read(row)
                 is_judged = record.pairs or record.scores is not None or record.label is not None
-                if self._view in ("pairs", "labels") and not is_judged:
+                if view in ("pairs", "labels") and not is_judged:
+                    return None
+                if view != self._view and not record.completions:
                     return None
         except (Drop, UserError):
             return None
-        advice = f"If this is what they hold, map them: {' '.join(column_override(*named) for named in guess.items())}."
-        return f"{advice} {score_direction(guess['scores'])}" if "scores" in guess else advice
+        overrides = " ".join(column_override(*named) for named in guess.items())
+        return f"{overrides}. {score_direction(guess['scores'])}" if "scores" in guess else f"{overrides}."
 
     def _record(self, file: _File, values: Cells) -> Record:
         plan = file.plans.get(tuple(values)) or self._plan(file, values)
