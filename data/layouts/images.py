@@ -12,7 +12,7 @@ from data.images import IMAGE_SUFFIXES, MARK, OWN_IMAGES, SLOT, UNEVEN, digests_
 from data.layouts.columns import ABSENT, column_override
 from data.layouts.prompts import Cells
 from data.layouts.turns import as_messages
-from data.layouts.values import CARRIED, as_structure, is_empty, may_name_media
+from data.layouts.values import CARRIED, IMAGE_FORMS, IMAGE_NOUNS, IMAGE_ROLES, as_structure, is_empty, may_name_media
 from data.reading.images import is_address, is_inline, source_in
 from data.reading.rows import column_name, is_message
 from data.records import Record
@@ -21,12 +21,12 @@ Convert = Callable[[dict[str, Any]], dict[str, Any]]  # from an image part
 Digest = Callable[[Any], str]  # stores an image's source, and gives its hash
 
 _NAME = re.compile(
-    r"(?:decoded_)?(?P<stem>(?:(?:input|prompt|question|chosen|rejected)_)?(?:image|img|picture|photo|screenshot))s?"
-    r"(?:_?(?:url|uri|path|file|filename|byte|data|base64|b64|list)s?|_?(?P<number>\d+))?"
+    rf"(?:decoded_)?(?P<stem>(?:(?:{IMAGE_ROLES}|chosen|rejected)_)?(?:{IMAGE_NOUNS}))s?"
+    rf"(?:_?(?:{IMAGE_FORMS})s?|_?(?P<number>\d+))?"
 )
 _IMAGE_FILE = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})(\?\S*)?\Z", re.IGNORECASE)
 _CONTENT = ("content", "toolResult")
-_ANOTHER = re.compile(r"(image|img|picture|photo|screenshot)s?(_?(url|path|file)s?)?\Z")
+_ANOTHER = re.compile(rf"({IMAGE_NOUNS})s?(_?(url|path|file)s?)?\Z")
 _PART_TYPES = ("image", "image_url", "input_image")
 _PART_IN_JSON = re.compile(r"""["'](image|image_url|input_image)["']""")
 _CHOSEN, _REJECTED = {"chosen", "chosen_messages", "messages"}, {"rejected", "rejected_messages"}

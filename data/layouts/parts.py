@@ -49,7 +49,7 @@ def text_of(content: object) -> str:
 
 
 def serialized(result: Any) -> Any:
-    """A tool's result as JSON if it is an object, or a list of values. Text and content parts are returned unchanged."""
+    """A tool's result as JSON if it is an object, or a list of values. Text and content parts pass through."""
 
     def is_part(item: object) -> bool:
         return isinstance(item, dict) and ("type" in typed(item) or any(map(is_media, item)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from data.errors import BadValue, excerpt
 from data.layouts.turns import REASONING_KEYS, TOOL_RESULT, UNTRAINED, turn
-from data.layouts.values import as_list, as_structure, is_blank, parse_json
+from data.layouts.values import as_list, as_structure, is_blank, parameter_schemas, parse_json
 from data.records import Message, Record, to_json
 
 Tool = dict[str, Any]
@@ -23,6 +23,10 @@ def as_tools(value: object) -> list[Tool] | None:
         return [_without_nulls(_as_tool(tool)) for tool in as_list(tools) if tool is not None] or None
     except BadValue as error:
         raise BadValue(f"{error} If the column lists no tools, set data.columns.tools=none.") from None
+
+
+def function_call(name: str, arguments: Any) -> Tool:
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def as_call(item: object) -> Tool:
@@ -43,7 +47,7 @@ def bare_calls(value: object) -> list[Tool]:
     if not all(map(_is_call, functions)):
         return []
     called = [as_call(function)["function"] for function in functions]
-    return [{"type": "function", "function": {key: one[key] for key in ("name", "arguments")}} for one in called]
+    return [function_call(one["name"], one["arguments"]) for one in called]
 
 
 def listed(calls: object) -> list[Any]:
@@ -115,11 +119,8 @@ def map_calls(message: Message, change: Callable[[Tool], Tool]) -> Message:
 
 def without_unknown_null_arguments(record: Record) -> Record:
     """Remove the null arguments that a called tool does not take. A table adds these for other rows' arguments."""
-    parameters_of = {}
-    for tool in record.tools or ():
-        parameters = tool["function"].get("parameters")
-        if isinstance(parameters, dict) and isinstance(parameters.get("properties"), dict):
-            parameters_of[tool["function"]["name"]] = parameters["properties"]
+    schemas = ((tool["function"]["name"], parameter_schemas(tool)) for tool in record.tools or ())
+    parameters_of = {name: parameters for name, parameters in schemas if parameters is not None}
 
     def cleaned(call: Tool) -> Tool:
         function = call["function"]

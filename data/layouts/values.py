@@ -19,12 +19,13 @@ _NEVER_CALL = ("system", "user", "human")
 # Word separators, the colons of :thumbsup:, and an emoji's variation selector and skin tone.
 _NOISE = re.compile("[\\s_:\ufe0f\U0001f3fb-\U0001f3ff]|(?<=[a-z])-")
 _NO_SCORE = ("n/a", "na", "nan", "none", "null")
-_MEDIA = re.compile(
-    r"((input|decoded|prompt|question)_)?(image|img|picture|photo|screenshot|video|audio|pixel_value)s?"
-    r"(_?(url|uri|path|file|filename|byte|data|base64|b64|list|\d+)s?)?"
-)
+# The words of an image column's name, as in `input_image_url`.
+IMAGE_ROLES = "input|prompt|question"
+IMAGE_NOUNS = "image|img|picture|photo|screenshot"
+IMAGE_FORMS = "url|uri|path|file|filename|byte|data|base64|b64|list"
+_MEDIA = re.compile(rf"((decoded|{IMAGE_ROLES})_)?({IMAGE_NOUNS}|video|audio|pixel_value)s?(_?({IMAGE_FORMS}|\d+)s?)?")
 _MEDIA_HOLDER = re.compile(
-    r"(^|_)(image|img|picture|photo|screenshot|figure|frame|video|audio)|^(file_?)?(file|name|path|url|attachment|media)s?$"
+    rf"(^|_)({IMAGE_NOUNS}|figure|frame|video|audio)|^(file_?)?(file|name|path|url|attachment|media)s?$"
 )
 _RANKS = re.compile(r"(^|_)(rank|ranking|position|place|placement)s?(_|$)(?!.*(score|reward|rating))")
 
@@ -155,7 +156,7 @@ def without_padding(cells: dict[str, Any]) -> dict[str, Any]:
     Such a row is recognised by a null that nobody writes: a parameter's schema, or a user or system turn's tool calls.
     """
     tools = cells.get("tools")
-    is_padded = isinstance(tools, list) and any(None in _parameters(tool).values() for tool in tools)
+    is_padded = isinstance(tools, list) and any(None in (parameter_schemas(tool) or {}).values() for tool in tools)
     is_padded = is_padded or any(map(_opens_with_null_calls, cells.values()))
     return {name: _unpadded(cell) for name, cell in cells.items()} if is_padded else cells
 
@@ -172,12 +173,12 @@ def _opens_with_null_calls(cell: object) -> bool:
     return has_null_calls and first.get("role", first.get("from")) in _NEVER_CALL
 
 
-def _parameters(tool: Any) -> dict[str, Any]:
-    """The schemas of a tool's parameters by name, or nothing if the tool has another form."""
-    try:
-        return dict(tool.get("function", tool)["parameters"]["properties"])
-    except (AttributeError, KeyError, TypeError, ValueError):
-        return {}
+def parameter_schemas(tool: Any) -> dict[str, Any] | None:
+    """The schemas of a tool's parameters by name, or None if the tool has another form."""
+    with suppress(AttributeError, KeyError, TypeError):
+        if isinstance(schemas := tool.get("function", tool)["parameters"]["properties"], dict):
+            return schemas
+    return None
 
 
 def parse_json(value: object) -> Any:

@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from data.errors import excerpt
-from data.layouts.tools import Tool
+from data.layouts.tools import Tool, function_call
+from data.layouts.values import parameter_schemas
 from data.tokens import call_arguments
 from data.tokens.call_arguments import ReadArguments, read_json
 from data.tokens.reasoning import TAG
@@ -25,10 +26,6 @@ _PIECE = re.compile(r"SENTINEL\w|[^\W\d]+?(?=SENTINEL|\d|\b)|\d+|\S")
 _ANY_NAME = r"[\w.-]+"
 # gpt-oss writes the recipient after the channel, but its template writes it before.
 _HARMONY_CALL = re.compile(r"<\|channel\|>\w+( to=[\w.-]+)[^{]*?<\|message\|>")
-
-
-def function_call(name: str, arguments: Any) -> Tool:
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class CallFormat:
@@ -62,7 +59,7 @@ class CallFormat:
     def split(self, text: str, tools: Tools) -> tuple[str, list[Tool]]:
         """The text beside the calls, and the calls. Raises ValueError, with the reason, if one is malformed."""
         text = self.normalized(text)
-        schemas = {tool["function"]["name"]: _properties(tool) for tool in tools or ()}
+        schemas = {tool["function"]["name"]: parameter_schemas(tool) or {} for tool in tools or ()}
         texts, calls, at = [], [], 0
         while start := self.start.search(text, at):
             texts.append(text[at : start.start()])
@@ -162,12 +159,6 @@ def _expect(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
     if found := pattern.match(text, at):
         return found
     raise ValueError(f"{excerpt(text[at:], 40)} is out of place" if text[at:].strip() else "it is incomplete")
-
-
-def _properties(tool: Tool) -> Mapping[str, Any]:
-    parameters = tool["function"].get("parameters")
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    return properties if isinstance(properties, dict) else {}
 
 
 def _probe_tools() -> list[Tool]:

@@ -14,14 +14,18 @@ from typing import Any
 
 from conf.schema import Data
 from data.errors import Drop, UserError
-from data.images import MARK
 from data.layouts.turns import turn
 from data.records import Message, Record, Turns
 from data.tokens.drafts import Drafter
-from data.tokens.images import image_format
 from data.tokens.replies import ReplyParser
 from data.tokens.template import ANSWER, QUESTION, RESULT, TOOLS, Tools
-from data.tokens.tokenizer import Tokenizer, adds_bos, decode_continuation, tokenize, tokenize_continuations
+from data.tokens.tokenizer import (
+    Tokenizer,
+    decode_continuation,
+    tokenize,
+    tokenize_continuations,
+    with_processor_bos,
+)
 
 _BREAK = "\ufdd0"  # a noncharacter, at which text is split before it is tokenized
 _UNUSABLE = re.compile(f"[{_BREAK}\ud800-\udfff]")
@@ -63,9 +67,8 @@ class DialogueFormat:
     def encode(self, text: str, *, continues: bool) -> list[int]:
         first, *rest = text.split(_BREAK)
         parts = (tokenize_continuations if continues else tokenize)(self.tokenizer, [first])
-        lacks_bos = not continues and MARK.search(text) and parts[0][:1] != [self.tokenizer.bos_token_id]
-        if lacks_bos and image_format(self.tokenizer) and adds_bos(self.tokenizer):  # see `Encoder._with_bos`
-            parts.insert(0, [self.tokenizer.bos_token_id])
+        if not continues:
+            parts = [with_processor_bos(self.tokenizer, parts[0], text)]
         return [
             token for ids in parts + (tokenize_continuations(self.tokenizer, rest) if rest else []) for token in ids
         ]

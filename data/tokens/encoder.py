@@ -1,4 +1,4 @@
-"""Records to token ids: the one place where text meets the tokenizer."""
+"""Turns records into examples: token ids that fit the length limit."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -9,12 +9,18 @@ from datetime import date
 from conf.schema import Data
 from data.errors import Drop, Filtered, UserError
 from data.examples import Example, Response
-from data.images import MARK, digests_in
+from data.images import digests_in
 from data.layouts.turns import is_question, is_trained
 from data.records import Record
 from data.tokens.drafts import Draft, Drafter, PathText
-from data.tokens.images import image_format
-from data.tokens.tokenizer import Tokenizer, adds_bos, shared_length, tokenize, tokenize_continuations
+from data.tokens.tokenizer import (
+    Tokenizer,
+    adds_bos,
+    shared_length,
+    tokenize,
+    tokenize_continuations,
+    with_processor_bos,
+)
 from data.tokens.truncation import cut_head, cut_prompt, cut_responses, first_turns, windows, without_equal_pairs
 
 
@@ -103,9 +109,7 @@ class Encoder:
         return fitted
 
     def _with_bos(self, draft: Draft, ids: list[int]) -> list[int]:
-        """A template writes its own BOS. If it writes none, as LLaVA's, a processor adds it to a chat with images."""
-        lacks = self.bos and ids[:1] != self.bos and image_format(self.tokenizer) and MARK.search(repr(draft.record))
-        return self.bos + ids if lacks or not draft.chat else ids
+        return with_processor_bos(self.tokenizer, ids, draft.record) if draft.chat else self.bos + ids
 
     def _path(
         self, draft: Draft, path: PathText, prompt: list[int], ids: Iterator[list[int]], contexts: Iterator[list[int]]

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any
 
 from data.errors import Drop, UserError
-from data.layouts.tools import Tool, as_call
+from data.layouts.tools import Tool, as_call, function_call
 from data.layouts.turns import REASONING_KEYS, turn
 from data.records import Message, Record
-from data.tokens.calls import CallFormat, function_call
+from data.tokens.calls import CallFormat
 from data.tokens.drafts import Drafter
 from data.tokens.reasoning import REASONING
 from data.tokens.template import ANSWER, CALL, QUESTION, TOOLS, Tools

@@ -11,6 +11,7 @@ import jinja2
 
 from data.errors import Drop, UserError, excerpt, first_line
 from data.images import MARK, digests_in, mark_of, replace_marks
+from data.layouts.tools import function_call
 from data.layouts.turns import turn
 from data.records import Message, Turns
 from data.tokens.extensions import Extension
@@ -34,9 +35,7 @@ ANSWER, RESULT, ARGUMENT, _PURPOSE = "SENTINELxTEXT", "SENTINELxRESULT", "SENTIN
 QUESTION = [turn("user", "Why?")]
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": _PURPOSE, "parameters": _PARAMETERS}}]
-CALL: Message = turn("assistant", "") | {
-    "tool_calls": [{"type": "function", "function": {"name": "f", "arguments": {"a": ARGUMENT}}}]
-}
+CALL: Message = turn("assistant", "") | {"tool_calls": [function_call("f", {"a": ARGUMENT})]}
 
 
 @cache

@@ -108,3 +108,10 @@ def tokenizer_fingerprint(tokenizer: Tokenizer) -> str:
     rules = backend.to_str() if backend else sorted(tokenizer.get_vocab().items())
     parts = [rules, tokenizer.chat_template, tokenizer.special_tokens_map, adds_bos(tokenizer)]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=str).encode())
+
+
+def with_processor_bos(tokenizer: Tokenizer, ids: list[int], chat: object) -> list[int]:
+    """A template writes its own BOS. If it writes none, as LLaVA's, a processor adds it to a chat with images."""
+    bos = [tokenizer.bos_token_id]
+    lacks_bos = image_format(tokenizer) and ids[:1] != bos and MARK.search(str(chat)) and adds_bos(tokenizer)
+    return bos + ids if lacks_bos else ids
