@@ -134,7 +134,7 @@ class Data:
     eval_fraction: float = key(0.05, least=0, below=1, auto=True)
     # The most tokens in a prompt plus one completion. auto: what the data need, within the context and the memory.
     max_length: int = key(1024, least=2, auto=True)
-    # A too long example loses prompt tokens first, but never below this many. Null: half of `max_length`.
+    # A too long example's prompt is cut first, to this length, or less to leave room to sample. Null: `max_length` / 2.
     max_prompt_length: int | None = key(None, least=1)
     # Over `max_length`, auto splits documents and keeps an SFT conversation's start; truncate keeps its end.
     overlong: str = key("auto", choices=("auto", "truncate", "drop"))
