@@ -1,13 +1,11 @@
 """Tokenizes one split of one source into a cached Arrow file, and counts what happens to every row."""
 
 import gc
-import json
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
 from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,10 @@ import pyarrow as pa
 import xxhash
 
 from conf.schema import Data, Source
-from data import migrate
 from data.corpus.images import are_current, check_model, record_images
 from data.corpus.mixing import in_random_order
 from data.corpus.stats import SplitStats
+from data.corpus.token_cache import FOLDER, code_fingerprint, store_stats, stored_stats
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt
 from data.examples import SCHEMA, Example
 from data.images import digests_in
@@ -31,7 +29,7 @@ from data.reading.images import ImageSources
 from data.reading.rows import Row
 from data.reading.sources import DatasetSplit
 from data.records import Record, group_by_prompt, pairs_by_score
-from data.storage import atomic_write, digest_of, file_digest, make_folder, write_text
+from data.storage import atomic_write, digest_of, make_folder
 from data.tokens.conversation import PromptStyle
 from data.tokens.drafts import TRANSCRIPT, Draft
 from data.tokens.encoder import Encoder
@@ -39,8 +37,6 @@ from data.tokens.views import EMPTY, VIEWS, apply_view, supported_views
 
 log = logging.getLogger("preftune")
 
-FORMAT_VERSION = 1
-_DAMAGED = (OSError, ValueError, LookupError, TypeError, AttributeError)  # what reading a damaged entry raises
 _CHUNK = 1000
 _CHUNK_CHARACTERS = 8_000_000  # limits a chunk of documents, which are tokenized in full
 _LIST_OF_TEXTS = re.compile(r"""\[\s*["'].*["']\s*\]""", re.DOTALL)
@@ -74,56 +70,18 @@ def prepare(
     """The Arrow file of a split's examples. It comes from the cache unless an input or a setting has changed."""
     reading = [split.origin, split.fingerprint, source.layout, source.encoding, source.sheets, source.columns]
     encoding = [tokenizer_key, *encoder.key, encoder.config.max_pairs, encoder.config.votes, source.chat, spec]
-    key = [_code_fingerprint(), reading, encoder.config.ties, encoder.config.fetch_images, encoding]
-    folder = make_folder(cache_dir / f"tokens-v{FORMAT_VERSION}", "cache_dir")
+    key = [code_fingerprint(), reading, encoder.config.ties, encoder.config.fetch_images, encoding]
+    folder = make_folder(cache_dir / FOLDER, "cache_dir")
     table = folder / f"{digest_of(key)}.arrow"
 
     def current() -> SplitStats | None:
-        return stats if (stats := _cached(table)) and are_current(table, stats, encoder) else None
+        return stats if (stats := stored_stats(table)) and are_current(table, stats, encoder) else None
 
     if (stats := current()) is None:
         with exclusive(table.with_suffix(".lock"), f"preparing {split.origin}"):
             stats = current() or _write(_Preparation(split, source, spec, encoder), table)
     stats.files, stats.revision = list(map(str, split.files)), split.revision
     return table, stats
-
-
-def entry_with_digest(digest: str, cache_dir: Path) -> tuple[Path, SplitStats] | None:
-    """Find an intact cache entry whose examples have this digest, whichever release wrote it."""
-    for file in sorted((cache_dir / f"tokens-v{FORMAT_VERSION}").glob("*.json")):
-        table = file.with_suffix(".arrow")
-        with suppress(*_DAMAGED):
-            stored = json.loads(file.read_text())
-            if stored["digest"] != digest:
-                continue
-            if stats := _cached(table):
-                return table, stats
-            if migrate.is_intact_token_table(stored, table):
-                return table, SplitStats.from_stored(stored)
-    return None
-
-
-@cache
-def _code_fingerprint() -> str:
-    """A hash of the data layer's source code, so that a code change invalidates the cache."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
-
-
-def _cached(table: Path) -> SplitStats | None:
-    """The statistics stored beside a table, or None if either file is missing or damaged."""
-    try:
-        stored = json.loads(table.with_suffix(".json").read_text())
-        if stored.pop("checksum") != _checksum(table, stored):
-            return None
-    except _DAMAGED:
-        return None
-    return SplitStats.from_stored(stored)
-
-
-def _checksum(table: Path, stats: dict[str, Any]) -> str:
-    """A hash of a cache entry's table and statistics."""
-    return xxhash.xxh3_128_hexdigest((file_digest(table) + json.dumps(stats)).encode())
 
 
 @contextmanager
@@ -139,7 +97,7 @@ def _infrequent_gc() -> Iterator[None]:
 
 @_infrequent_gc()
 def _write(preparation: "_Preparation", table: Path) -> SplitStats:
-    if table.with_suffix(".json").exists() and not _cached(table):
+    if table.with_suffix(".json").exists() and not stored_stats(table):
         log.warning(f"The cached tokens of {preparation.split.origin} are damaged, and are prepared again: {table}")
     stats, digest = preparation.stats, xxhash.xxh3_128()
     with atomic_write(table) as scratch, pa.OSFile(str(scratch), "wb") as file:
@@ -153,7 +111,7 @@ def _write(preparation: "_Preparation", table: Path) -> SplitStats:
     record_images(table, stats, preparation.reader.images, preparation.encoder)
     stats.digest = digest.hexdigest()
     stats.notes = +stats.notes  # drops the notes whose count is 0
-    write_text(table.with_suffix(".json"), json.dumps(vars(stats) | {"checksum": _checksum(table, vars(stats))}))
+    store_stats(table, stats)
     return stats
 
 

@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from conf.schema import Source
 from data.corpus.held_out import held_out_count
-from data.corpus.prepare import ExampleSpec, entry_with_digest, prepare
+from data.corpus.prepare import ExampleSpec, prepare
 from data.corpus.rendering import Rendering
 from data.corpus.stats import SplitStats, check_dropped
+from data.corpus.token_cache import entry_with_digest
 from data.corpus.trials import TrialAdvisor
 from data.errors import UserError, excerpt
 from data.layouts.detection import known_columns

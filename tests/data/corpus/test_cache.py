@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from conf.schema import Columns, Source
-from data.corpus import prepare
+from data.corpus import prepare, token_cache
 from data.errors import UserError
 from data.reading import sources
 from data.reading.sources import preset
@@ -91,8 +91,8 @@ def test_a_rule_that_decides_what_is_kept_misses_the_cache(row, usual, change, l
 
 def test_an_edit_in_any_folder_of_the_data_layer_misses_the_cache(file, load, tmp_path, monkeypatch):
     copy = shutil.copytree(ROOT / "data", tmp_path / "data", ignore=shutil.ignore_patterns("__pycache__"))
-    monkeypatch.setattr(prepare, "__file__", str(copy / "corpus" / "prepare.py"))
-    monkeypatch.setattr(prepare, "_code_fingerprint", prepare._code_fingerprint.__wrapped__)  # as in a new process
+    monkeypatch.setattr(token_cache, "__file__", str(copy / "corpus" / "token_cache.py"))
+    monkeypatch.setattr(prepare, "code_fingerprint", token_cache.code_fingerprint.__wrapped__)  # as in a new process
     load(file)
     modules = {path.parent: path for path in sorted(copy.rglob("*.py"))}.values()
     assert len(modules) >= 7
