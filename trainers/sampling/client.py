@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +16,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, retry_if
 
 from data.errors import ServerLost, UserError, excerpt, first_line
 from data.images import has_images
+from trainers.distributed.ranks import Ranks
 from trainers.runtime.api_keys import read_key, redact_key
 from trainers.runtime.event_loop import start_portal
 from trainers.sampling.server_process import ServerProcess
@@ -23,8 +24,10 @@ from trainers.sampling.server_process import ServerProcess
 log = logging.getLogger("preftune")
 
 T = TypeVar("T")
+Attempt = Callable[[bool], Awaitable[T]]  # is told whether it is a retry
 INITIAL_VERSION = "default"  # the version of the weights that a server started with
 _CONNECT_SECONDS = 10
+_FIRST_PATIENCE = 5.0  # seconds to wait for a server that has never answered
 _READY_POLL_SECONDS = 0.2
 _BACKOFF = wait_exponential(0.1, max=5)  # seconds
 _LOAD_FACTOR = 5  # the timeout for starting or for loading weights, as a multiple of the patience
@@ -102,8 +105,14 @@ class Client:
         self._loading: asyncio.Task[Any] | None = None
         self._portal = start_portal("vllm")
 
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return self._portal.start_task_soon(lambda: work)
+    def submit(self, attempt: Attempt[T], patience: float | None = None) -> Future[T]:
+        """Call `attempt(is_retry)` in the background, and retry transient errors for up to `patience` seconds."""
+        return self._portal.start_task_soon(self._retry, attempt, self.patience if patience is None else patience)
+
+    def on_main(self, ranks: Ranks, attempt: Attempt[T], *, is_first: bool = False) -> T:
+        """`submit` on rank 0, and return the result on all ranks. A run's first request gives up sooner."""
+        patience = min(self.patience, _FIRST_PATIENCE) if is_first else None
+        return ranks.on_main(lambda: self.submit(attempt, patience).result())
 
     def close(self, adapter: str | None) -> None:
         """Cancel all requests and unload the adapter. A weight load in progress finishes first, as it reads files."""
@@ -125,10 +134,7 @@ class Client:
             output = f"Its output in {self.process.log} ends:\n{redact_key(self.process.last_output(), self._key)}\n"
         return ServerLost(f"The vLLM server at {self.url} {how}.\n{output}{self.remedy}")
 
-    async def retry(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
-        """Call `attempt(is_retry)`, and retry transient errors for up to `patience` seconds."""
-        budget = self.patience if patience is None else patience
-
+    async def _retry(self, attempt: Attempt[T], budget: float) -> T:
         def warn_once(state: RetryCallState) -> None:
             if state.attempt_number == 1 and state.outcome:
                 log.warning(f"The vLLM server {state.outcome.exception()}. Trying again for up to {budget:g} s.")

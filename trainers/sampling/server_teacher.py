@@ -2,10 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -27,9 +26,7 @@ from trainers.scoring.executor import Executor, Shard
 from trainers.scoring.scorer import Scorer
 from trainers.scoring.tokens import predicting_states
 
-T = TypeVar("T")
 _MAX_CONCURRENT = 32  # requests. The server computes logits over the whole vocabulary for each of their tokens.
-_FIRST_PATIENCE = 5.0  # seconds to wait for a server that has never answered
 _COMPARED_TOKENS = 256
 
 
@@ -47,28 +44,28 @@ class ServerTeacher:
     def connect(self, tokenizer: Tokenizer) -> list[int]:
         """Refuse a server with another tokenizer. Returns the token that ends its chat turns, if it has one."""
         client, self._tokens = self._client, len(tokenizer)
-        self.served = self._ask(client.served, min(client.patience, _FIRST_PATIENCE))
+        self.served = client.on_main(self.ranks, lambda is_retry: client.served(), is_first=True)
         spread = np.linspace(0, len(tokenizer) - 1, _COMPARED_TOKENS).astype(int).tolist()
         text = " ".join(tokenizer.batch_decode([[token] for token in spread]))
-        if self._ask(partial(client.tokenize, self.served.id, prompt=text)) != tokenize(tokenizer, [text])[0]:
+        if self._tokenize(prompt=text) != tokenize(tokenizer, [text])[0]:
             raise other_tokenizer(f"The model at teacher.url, {self.served.id},")
         exchange = [turn("user", "A"), turn("assistant", "B")]
-        chat = self._ask(partial(client.tokenize, self.served.id, messages=exchange, add_generation_prompt=False))
+        chat = self._tokenize(messages=exchange, add_generation_prompt=False)
         self.has_template = bool(chat)
         ending = [token for token in chat[-3:] if token in tokenizer.added_tokens_decoder]
         return [token for token in ending if tokenizer.added_tokens_decoder[token].special][-1:]
 
     def attach(self, shard: Shard, executor: Executor, examples: Sequence[Example], mix: float = REVERSE_KL) -> Shard:
-        ids, log_probs = (to_device(part, self.ranks.device) for part in self._ask(partial(self._top, examples)))
+        top = self._client.on_main(self.ranks, lambda is_retry: self._top(examples))
+        ids, log_probs = (to_device(part, self.ranks.device) for part in top)
         reads = [(m, partial(_scores, ids[m.places], log_probs[m.places], mix)) for m in shard.micro_batches]
         return replace(shard, micro_batches=[replace(m, read=read) if m.examples else m for m, read in reads])
 
     def close(self) -> None:
         self._client.close(None)
 
-    def _ask(self, request: Callable[[], Awaitable[T]], patience: float | None = None) -> T:
-        client = self._client
-        return self.ranks.on_main(lambda: client.submit(client.retry(lambda _: request(), patience)).result())
+    def _tokenize(self, **content: object) -> list[int]:
+        return self._client.on_main(self.ranks, lambda is_retry: self._client.tokenize(self.served.id, **content))
 
     async def _top(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         """[trained tokens, K] the teacher's likeliest tokens, and their log-probabilities."""

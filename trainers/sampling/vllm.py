@@ -10,7 +10,7 @@ import asyncio
 import math
 import shutil
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
@@ -38,7 +38,6 @@ from trainers.scoring.loaded import LoadedModel
 
 T = TypeVar("T")
 
-_FIRST_PATIENCE = 5.0  # seconds to wait for a server that has never answered
 _PROBE_TOKENS, _PROBE_LENGTH = 64, 16  # tokens in the whole probe, and in each of its completions
 _HALF_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -82,37 +81,36 @@ class VllmSampler:
     def start(self) -> None:
         """Reject a server that is unreachable, or that was not started with the settings that the run needs."""
         if self.settings.command:
-            self._retry_on_main(lambda is_retry: self._client.wait_until_ready())
-        patience = min(self.settings.patience, _FIRST_PATIENCE)
-        self._retry_on_main(lambda is_retry: self._inspect(), patience)
+            self._client.on_main(self.ranks, lambda is_retry: self._client.wait_until_ready())
+        self._client.on_main(self.ranks, lambda is_retry: self._inspect(), is_first=True)
         self.ranks.on_main(self._remove_old_files)  # a killed attempt may have left some
         if self.settings.colocate:
-            self._retry_on_main(self._sleep)
+            self._client.on_main(self.ranks, self._sleep)
 
     def sync(self, policy: LoadedModel) -> None:
         self.ranks.on_main(self._wait_for_batch)
         self._write(policy)
         self._stop_ids = policy.stop_ids()
         self._make_room()
-        probe = Probe.of(self._retry_on_main(self._update), policy, self._agreement.temperature)
+        probe = Probe.of(self._client.on_main(self.ranks, self._update), policy, self._agreement.temperature)
         self.ranks.on_main(partial(self._check_probe, probe, own_fp32=policy.scorer.precision == torch.float32))
 
     def submit(self, requests: Sequence[SampleRequest], on_progress: OnProgress | None = None) -> Pending:
         """The server samples in the background, so the model may train meanwhile. A colocated one finishes first."""
         attempt = partial(self._sample_batch, list(requests), on_progress)
-        return self._in_background(lambda: self._client.submit(self._client.retry(attempt)).result)
+        return self._in_background(lambda: self._client.submit(attempt).result)
 
     def play(self, rows: int, play: Play[T], *, greedy: bool = False) -> Callable[[], list[T]]:
         """Rank 0 runs all the episodes. The server's prefix cache holds their earlier turns."""
 
         def start() -> Callable[[], list[T]]:
-            self._client.submit(self._client.retry(self._make_ready)).result()
+            self._client.submit(self._make_ready).result()
             send = partial(self._request_turn, settings_for(self.settings, greedy))
             finish = play(range(rows), lambda count: _ServedTurns(count, send))
 
             def finish_and_check() -> list[T]:
                 results = finish()
-                self._client.submit(self._client.retry(lambda is_retry: self._check_unversioned(), 0)).result()
+                self._client.submit(lambda is_retry: self._check_unversioned(), 0).result()
                 return results
 
             return finish_and_check
@@ -134,7 +132,7 @@ class VllmSampler:
         if not self.settings.colocate:
             return wait
         results = wait()
-        self._retry_on_main(self._sleep)
+        self._client.on_main(self.ranks, self._sleep)
         return lambda: results
 
     def close(self) -> None:
@@ -142,9 +140,6 @@ class VllmSampler:
         self._client.close(self._loaded_adapter)
         if self.ranks.main:
             shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _retry_on_main(self, attempt: Callable[[bool], Awaitable[T]], patience: float | None = None) -> T:
-        return self.ranks.on_main(lambda: self._client.submit(self._client.retry(attempt, patience)).result())
 
     def _make_room(self) -> None:
         """Before a colocated server wakes, every rank gives back the GPU memory that PyTorch has cached."""
@@ -184,7 +179,7 @@ class VllmSampler:
         """Whether the adapter's base must be sent, because it is quantized or the server has loaded other weights."""
         if self._weights or model.builder.quantized != NONE:
             return True
-        return self._retry_on_main(lambda is_retry: self._client.weight_version()) != INITIAL_VERSION
+        return self._client.on_main(self.ranks, lambda is_retry: self._client.weight_version()) != INITIAL_VERSION
 
     def _remove_old_files(self) -> None:
         for path in set(self.folder.glob("preftune-*")) - {self._weights, self._adapter}:
@@ -269,7 +264,7 @@ class VllmSampler:
             ((turn,),) = await self._sample([body])
             return turn
 
-        return self._client.submit(self._client.retry(attempt))
+        return self._client.submit(attempt)
 
     async def _make_ready(self, is_retry: bool) -> None:
         needs_update = is_retry or self._is_put_to_sleep
