@@ -15,6 +15,7 @@ from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
 from trainers.agents.driver import FUNCTION_REWARD
+from trainers.distributed.ranks import interleave
 from trainers.models.builder import compute_precision
 from trainers.rewards.classifier import Classifier
 from trainers.rewards.judge import Judge
@@ -113,7 +114,7 @@ class Grader:
             if not a.trace or (a.turns and b.turns and a.prompt == b.prompt):  # an environment may set another task
                 pairs[at] = b.prompt, a.text, b.text
         by_rank = self._from_every_rank(lambda: judge.compare(list(pairs.values())[ranks.rank :: ranks.size]))
-        results = {at: by_rank[number % ranks.size][number // ranks.size] for number, at in enumerate(pairs)}
+        results = dict(zip(pairs, interleave(by_rank), strict=True))
         return list(map(results.get, range(len(ours))))
 
     def why_unscored(self) -> str:

@@ -62,8 +62,7 @@ class Ranks:
 
     def interleaved(self, own: list[T]) -> list[T]:
         """The whole list of which each rank has the items [rank::size], on every rank."""
-        by_rank = self.gather(own)
-        return [by_rank[at % self.size][at // self.size] for at in range(sum(map(len, by_rank)))]
+        return interleave(self.gather(own))
 
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 while the other ranks wait. Every rank gets its result or raises its UserError."""
@@ -78,6 +77,12 @@ class Ranks:
         if isinstance(outcome[0], UserError):
             raise outcome[0]
         return outcome[0]
+
+
+def interleave(by_rank: list[list[T]]) -> list[T]:
+    """The list that was divided between the ranks as [rank::size]."""
+    size = len(by_rank)
+    return [by_rank[at % size][at // size] for at in range(sum(map(len, by_rank)))]
 
 
 @cache
