@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from data.errors import first_line
-from trainers.runtime.event_loop import UserLoop, replace_user_loop, user_loop
+from trainers.runtime.event_loop import UserLoop, replace_user_loop, settle, user_loop
 
 Job = Callable[[], Any]
 SecondsLeft = Callable[[], float]
@@ -78,7 +78,7 @@ class Runner:
         """
         if name in self._need_main_thread and self.on_main_thread:
             outcome = Future[Any]()
-            self.on_main_thread(partial(_do, job, outcome, (Exception, SystemExit)))
+            self.on_main_thread(partial(settle, outcome, job, Raised, (Exception, SystemExit)))
             result = await asyncio.wrap_future(outcome)
         else:
             try:
@@ -92,7 +92,7 @@ class Runner:
 
     async def _in_thread(self, job: Job, worker: Worker | None, left: SecondsLeft) -> Any:
         own, outcome = worker or Worker(), Future[Any]()
-        own.submit(partial(_do, job, outcome, (BaseException,)))
+        own.submit(partial(settle, outcome, job, Raised))
         if not worker:
             own.close()
         try:
@@ -154,14 +154,6 @@ class Runner:
 def seconds_left(seconds: float) -> SecondsLeft:
     deadline = time.monotonic() + seconds
     return lambda: deadline - time.monotonic()
-
-
-def _do(job: Job, outcome: Future[Any], caught: tuple[type[BaseException], ...]) -> None:
-    if outcome.set_running_or_notify_cancel():
-        try:
-            outcome.set_result(job())
-        except caught as error:
-            outcome.set_exception(Raised(error))
 
 
 async def _within(outcome: Future[Any], left: SecondsLeft) -> Any:

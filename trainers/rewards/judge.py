@@ -16,7 +16,7 @@ from data.records import Content
 from trainers.rewards.judge_server import JudgeServer, Question, Verdict
 from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Skipped
-from trainers.rewards.waiting import wait_for
+from trainers.runtime.event_loop import wait_for
 
 # These instructions and the keys of `as_case` are part of the verdict cache's key. A change discards cached verdicts.
 _INSTRUCTIONS = """\

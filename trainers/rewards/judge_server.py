@@ -20,7 +20,7 @@ from data.errors import ServerLost, UserError
 from data.storage import make_folder, write_text
 from trainers.rewards.judge_client import Answer, Failure, JudgeClient, quote_ending
 from trainers.rewards.terms import Skipped
-from trainers.rewards.waiting import gather_all
+from trainers.runtime.event_loop import gather_all
 
 FOLDER = "verdicts-v1"
 ATTEMPTS = 4  # for a question

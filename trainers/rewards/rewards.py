@@ -25,7 +25,7 @@ from trainers.rewards.judge import Judge
 from trainers.rewards.judge_server import JudgeServer
 from trainers.rewards.reasoning import reasoning_of
 from trainers.rewards.terms import Grade, RewardTerm, Skipped
-from trainers.rewards.waiting import wait_for
+from trainers.runtime.event_loop import wait_for
 from trainers.runtime.memory import is_out_of_memory
 from trainers.runtime.plugins import import_function
 from trainers.runtime.process_state import preserve_process_state

@@ -1,4 +1,4 @@
-"""An event loop in a background thread, which synchronous code reaches through an anyio portal."""
+"""An event loop in a background thread, which synchronous code reaches through an anyio portal, and ways to await."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -40,20 +40,26 @@ def start_portal(name: str) -> BlockingPortal:
     return started.result()
 
 
+def settle(
+    future: Future[T],
+    job: Callable[[], T],
+    wrap: Callable[[BaseException], BaseException] = lambda error: error,
+    caught: tuple[type[BaseException], ...] = (BaseException,),
+) -> None:
+    """Unless the future is cancelled, run the job, and give the future its result or its wrapped error."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(job())
+        except caught as error:
+            future.set_exception(wrap(error))
+
+
 class _DaemonThreads(ThreadPoolExecutor):
     """For `asyncio.to_thread`. The process would wait for the usual executor's threads before it exits."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future = Future[Any]()
-
-        def work() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*args, **kwargs))
-                except BaseException as error:
-                    future.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=settle, args=(future, partial(function, *args, **kwargs)), daemon=True).start()
         return future
 
 
@@ -95,3 +101,30 @@ async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def gather_all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Await all concurrently. The first error is raised only after all have ended, so no paid request is wasted."""
+    return _results(await _outcomes(awaitables))
+
+
+def wait_for(*awaitables: Awaitable[T]) -> list[T]:
+    """Run the awaitables concurrently and return their results. A signal that interrupts the wait cancels them."""
+    if not awaitables:
+        return []
+    future = user_loop().portal.start_task_soon(_outcomes, awaitables)
+    try:
+        return _results(future.result())  # raised here, since a SystemExit in the portal would close it
+    finally:
+        future.cancel()
+
+
+async def _outcomes(awaitables: Iterable[Awaitable[T]]) -> list[T | BaseException]:
+    return await asyncio.gather(*awaitables, return_exceptions=True)
+
+
+def _results(outcomes: list[Any]) -> list[Any]:
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
