@@ -201,7 +201,7 @@ class _Preparation:
             return chain(first, rows)
         passes = chain([chain(first, rows)], iter(lambda: self.reader.scan(self.split.rows()), None))
         share = spec.fraction if spec.held_out else 1 - spec.fraction
-        return in_random_order(lambda: next(passes), spec.seed, spec.limit, share, self.reader.with_marks)
+        return in_random_order(lambda: next(passes), spec.seed, spec.limit, share, self.reader.rewriter.with_marks)
 
     def _records(self) -> Iterator[_Item]:
         """The usable rows as records. From the first grouped file on, they wait until every group is complete."""
@@ -221,7 +221,7 @@ class _Preparation:
             stats.rows += 1
             if self.spec.view != "prompts" and _looks_like_list(row, record):
                 stats.notes[_LIST_AS_TEXT] += 1
-            row = self.reader.with_marks(row) if digests_in(record.prompt) else row
+            row = self.reader.rewriter.with_marks(row) if digests_in(record.prompt) else row
             if self.reader.grouped:
                 layout = self.reader.layout_of(row)
                 key = (layout, repr(record.prompt)) if layout.grouped else len(waiting)

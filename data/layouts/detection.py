@@ -2,19 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from conf.schema import TASK_LAYOUT, Columns, Votes
 from data.errors import BadValue, Drop, Filtered, UserError, excerpt, located
-from data.image_store import exported
-from data.images import mark_of
 from data.layouts import unread
 from data.layouts.advice import guess_map, has_several_answers
 from data.layouts.columns import (
@@ -26,6 +23,7 @@ from data.layouts.columns import (
     column_override,
     column_paths,
 )
+from data.layouts.image_rewriter import ImageRewriter
 from data.layouts.images import ImageColumns, RowImages
 from data.layouts.layouts import BLANK_SCORE, LAYOUTS, Layout, lists_completions, prompt_only, score_key
 from data.layouts.prompts import PROMPT_COLUMNS, Cells, prompt_columns
@@ -36,7 +34,7 @@ from data.layouts.values import as_options, as_scores, is_blank, is_rank, score_
 from data.layouts.vote_columns import VoteColumns
 from data.layouts.votes import VoteReader, is_tie, score_columns
 from data.reading.files import WORKBOOK, file_format
-from data.reading.images import ImageSources, is_inline
+from data.reading.images import ImageSources
 from data.reading.rows import Row, UnreadableCell, column_name
 from data.records import Record, pairs_by_score
 
@@ -107,6 +105,7 @@ class RowReader:
         self._given = columns or Columns()
         self._columns = ColumnMap(self._given, needs_label=view == "labels", hidden=hidden)
         self.images, self._image_columns = images, ImageColumns(self._given.images)
+        self.rewriter = ImageRewriter(self._image_columns, images)
         self._files: dict[str, _File] = {}
         self.found: dict[str, list[str]] = {}  # each layout seen, with the columns that it read
         self.unread: set[str] = set()
@@ -162,29 +161,12 @@ class RowReader:
         names = self._columns.names(tuple(values))
         read = prompt_columns({standard: values[actual] for standard, actual in names.items()})[0]
         prompt = names.get(read[0] if read else "text")
-        row = self.with_marks(row) if self.has_images else row
+        row = self.rewriter.with_marks(row) if self.has_images else row
         others = {name: row.with_nulls.get(name, value) for name, value in row.values.items() if name != prompt}
         return others | {name: None for name, value in others.items() if isinstance(value, UnreadableCell)}
 
-    def with_marks(self, row: Row) -> Row:
-        """The row with a mark for each image that it holds itself, so that it takes little memory."""
-        if not (marked := self._rewritten(row, mark_of, only=is_inline)):
-            return row
-        with_nulls = {name: cell for name, cell in row.with_nulls.items() if name not in marked}
-        return row._replace(values=row.values | marked, with_nulls=with_nulls)
-
     def exported_images(self, row: Row, run: Path) -> Cells:
-        """The row's cells that hold images, as they are in a file of this run folder, which gets a copy of each."""
-        return self._rewritten(row, partial(exported, run=run))
-
-    def _rewritten(self, row: Row, name: Callable[[str], str], only: Callable[[Any], bool] = bool) -> Cells:
-        def convert(source: Any) -> str:
-            with suppress(Drop):
-                if self.images and only(source):
-                    return name(self.images.digest(source, row.origin))
-            return source if isinstance(source, str) else ""
-
-        return self._image_columns.rewritten(row.values, convert) if self.images else {}
+        return self.rewriter.exported(row, run)
 
     def _without_images(self, row: Row, *, reads: bool = False) -> RowImages:
         values = self._columns.flattened(row.values)
