@@ -18,7 +18,12 @@ def config_or_stages(raw: DictConfig, command: Command) -> Config | list[Stage]:
     try:
         if raw.get("stages") is not None:
             stages = stages_of(raw, command)
-            return stages[-1].config if stages[0].config.task in ("export", "report", "compare") else stages
+            if raw.task not in ("export", "report", "compare"):
+                return stages
+            if trained := [stage.config for stage in stages if not stage.generates]:  # the others have task=generate
+                return trained[-1]
+            first = stages[0].config
+            return finalize(Config(task=raw.task, run_dir=raw.run_dir, runs=first.runs, data=first.data))
     except OmegaConfBaseException as error:
         raise explain(error) from None
     config = resolved(raw, command.overrides)

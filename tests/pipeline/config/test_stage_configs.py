@@ -9,6 +9,7 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 
 from data.errors import UserError
+from pipeline.composing import config_or_stages
 from pipeline.config.arguments import for_hydra
 from pipeline.config.command import Command
 from pipeline.config.stage_configs import stages_of
@@ -197,3 +198,10 @@ def test_an_experiments_settings_for_a_stage_are_overridden_by_the_command(tmp_p
         by_hand(f"mode=dpo mode.beta=0.3 train.epochs=2 train.lr=0.1 {AFTER_SFT}"),
     ]
     assert mine("stages=[sft]") == {"sft": by_hand("mode=sft data=se train.epochs=3 train.lr=0.5")}
+
+
+@pytest.mark.parametrize("stages", ["sft,generate", "generate,sft", "generate"])
+@pytest.mark.parametrize("task", ["export", "report"])
+def test_a_generate_stage_does_not_replace_the_task_of_the_whole_run(stages, task):
+    command = QuickCommand.of(for_hydra([f"stages=[{stages}]", f"task={task}", "run_dir=R", "generate.samples=2"]))
+    assert config_or_stages(command.compose(), command).task == task
