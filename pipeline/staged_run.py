@@ -18,6 +18,7 @@ from pipeline.algorithms.base import make_algorithm
 from pipeline.callbacks import Callbacks
 from pipeline.config.keys import GENERATE
 from pipeline.config.stage_configs import Stage
+from pipeline.evaluation.benchmarks import BenchmarkEvaluator
 from pipeline.process.console import say
 from pipeline.rollouts.grader import Grader
 from pipeline.runs.attempts import Attempt, has_saved_work
@@ -72,33 +73,36 @@ class StagedRun:
                 config.model.path, config.model.revision = source.model.path, source.model.revision
                 config.data.template = config.data.template or source.data.template
             with _naming_stage(stage), _only_trial_advice():
-                checked[stage.name] = self._dry_run(stage, config, [(self.root / name).resolve() for name in checked])
+                checked[stage.name] = self._dry_run(stage, config, checked)
 
-    def _dry_run(self, stage: Stage, config: Config, unwritten: Sequence[Path]) -> Config:
-        """Prepare a stage as `fit` would, except for its inputs in the `unwritten` folders of earlier stages.
+    def _dry_run(self, stage: Stage, config: Config, earlier: dict[str, Config]) -> Config:
+        """Prepare a stage as `fit` would, except for the inputs that the `earlier` stages have yet to write.
 
         Returns the config, with any template that the stage's data give the tokenizer.
         """
 
-        def is_unwritten(path: str | None) -> bool:
-            return any(map(user_path(path or "").resolve().is_relative_to, unwritten))
+        def writer_of(path: str | None) -> Config | None:
+            place = user_path(path or "").resolve()
+            return next((earlier[name] for name in earlier if place.is_relative_to((self.root / name).resolve())), None)
 
         if not stage.generates:
             make_algorithm(config)  # this checks the settings while they still name the reference
         Callbacks(config.callbacks or [], self.ranks)
         require_optimizer(config.train, self.ranks.device)
-        if is_unwritten(config.model.reference):
+        if writer_of(config.model.reference):
             config.model.reference = None
-        config.reward.terms = {name: term for name, term in config.reward.terms.items() if not is_unwritten(term.path)}
+        if writer := writer_of(config.teacher.path):  # its starting model has the teacher's tokenizer
+            config.teacher.path, config.teacher.revision = writer.model.path, writer.model.revision
+        config.reward.terms = {name: term for name, term in config.reward.terms.items() if not writer_of(term.path)}
         config.sampling.engine = "builtin"  # no server can have the stage's model yet
         config = resolve_run_paths(config)
         run = Run(Attempt(config), Checkpoints(self.root / stage.name / "checkpoints", self.ranks, keep=1))
         run.is_dry_run = True
         with run.on_exit:  # such as an agent's MCP server
             choose_for_model(run)
-            if any(
-                is_unwritten(source.path) or is_unwritten(source.eval_path) for source in config.data.sources.values()
-            ):
+            if config.benchmarks:
+                BenchmarkEvaluator(run)
+            if any(writer_of(source.path) or writer_of(source.eval_path) for source in config.data.sources.values()):
                 Grader(run, rendering_of(run, load_vocabulary(config)))  # the rewards can still be checked
                 return config
             if stage.generates:

@@ -120,6 +120,7 @@ def test_a_root_takes_a_further_stage_and_no_other_change(here):
         ("stages=[sft,dpo] stage.dpo.train.batch_size=64 train.drop_last=true", "fewer than one batch"),
         ("stages=[sft,dpo] stage.dpo.train.keep_best=true", "held-out examples, and there are none"),
         ("stages=[sft,grpo] reward=function reward.function=nowhere.py:score", "nowhere.py"),
+        pytest.param("stages=[sft,dpo] stage.dpo.benchmarks=[no.yaml]", "not a file", marks=pytest.mark.slow),
     ],
 )
 def test_a_later_stages_mistake_is_found_before_the_first_trains(arguments, said, here):
@@ -263,3 +264,9 @@ def test_two_ranks_run_the_stages_as_they_run_the_commands(tmp_path, pairs):
     again = launch(tmp_path, *SMALL, *TWO, "stages=[sft,dpo,kto]", "run_dir=copy", ranks=2)
     assert again.stdout.count("is finished, and is left as it is") == 2
     assert Result(tmp_path / "copy" / "kto").summary["world_size"] == 2
+
+
+@pytest.mark.slow
+def test_an_earlier_stages_model_can_be_the_teacher(here):
+    here("stages=[sft,distill]", "stage.distill.teacher.path=run/sft/model", "sampling.max_new_tokens=4", "run_dir=run")
+    assert Result(Path("run/distill")).summary["places"]["teacher.path"]["path"] == str(Path("run/sft/model").resolve())
