@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from conf.conditions import SAMPLING, SCORING
+from conf.schema import Config
 from data.corpus.prepare import ExampleSpec
 from data.corpus.prompt_only import has_only_prompts
 from data.errors import UserError
@@ -43,9 +44,7 @@ log = logging.getLogger("preftune")
 def inherit_run_settings(run: Run) -> None:
     """Measure a run's model as the run did. Of any other data, all rows are measured by default."""
     config = run.config
-    trained = run_that_saved(config.model.path)
-    if config.benchmarks and names_no_data(config):  # then the benchmarks are all that is measured
-        trained = None
+    trained = None if _measures_only_benchmarks(config) else run_that_saved(config.model.path)
     if trained and run.last_attempt.status != "finished":  # a finished evaluation has stored the inherited settings
         run.config = config = with_run_settings(trained, config)
         run.summary.mode = config.mode.name
@@ -58,7 +57,7 @@ def inherit_run_settings(run: Run) -> None:
 def evaluate(run: Run) -> None:
     config, objective = run.config, None
     benchmarks = [BenchmarkEvaluator(run)] if config.benchmarks else []
-    if benchmarks and names_no_data(config) and not config.has_reward:
+    if _measures_only_benchmarks(config):
         run.start()
         policy, _ = load_model(run, load_vocabulary(config), policy_files(config))
         _measure(run, benchmarks, Models(policy, Reference(run, policy)))
@@ -95,6 +94,10 @@ def evaluate(run: Run) -> None:
                 f"{truncated:.0%} of the policy's completions are truncated at "
                 f"sampling.max_new_tokens={config.sampling.max_new_tokens}. Raise it, in another run_dir."
             )
+
+
+def _measures_only_benchmarks(config: Config) -> bool:
+    return bool(config.benchmarks) and names_no_data(config) and not config.has_reward
 
 
 def _measure(run: Run, evaluators: Sequence[Evaluator], models: Models) -> Metrics:

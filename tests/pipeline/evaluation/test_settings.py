@@ -6,6 +6,7 @@ import pytest
 
 import preftune
 from data.errors import UserError
+from pipeline.evaluation.evaluator import Evaluator
 from tests.support import Result, pair_rows, write_rows
 
 ROWS = pair_rows(70)
@@ -108,3 +109,10 @@ def test_an_online_run_is_measured_by_its_reward_against_its_start():
     again = evaluated()
     assert again["mode"] == "grpo" and again["eval"]["kl"] != 0 and again["eval"]["length"] <= 6
     assert again["eval"]["reference_reward"] == pytest.approx(own["eval"]["reference_reward"])
+
+
+def test_a_reward_beside_benchmarks_is_measured_on_the_runs_rows(monkeypatch):
+    monkeypatch.setattr("pipeline.tasks.evaluation.BenchmarkEvaluator", Evaluator)
+    held_out = trained()["data"]["eval"]["examples"]
+    sources = evaluated("benchmarks=[any]", "reward=brevity", "sampling.max_new_tokens=2")["data"]["eval"]["sources"]
+    assert {name: source["examples"] for name, source in sources.items()} == {"local": held_out}
