@@ -46,7 +46,9 @@ def main_metrics(run: StoredRun) -> tuple[str, ...]:
 def results_of(run: StoredRun) -> Metrics:
     """Each metric's last value. If the run kept its best weights, the held-out values are those of these weights."""
     kept = run.summary.best.eval if run.summary.best else {}
-    return run.last_metrics | {f"eval/{name}": value for name, value in kept.items()}
+    stale = "eval/" if run.summary.best_is_earlier else ()
+    last = {name: value for name, value in run.last_metrics.items() if not name.startswith(stale)}
+    return last | {f"eval/{name}": value for name, value in kept.items()}
 
 
 def ranking_metric(runs: Sequence[StoredRun], swept: Collection[str]) -> str | None:
@@ -108,9 +110,10 @@ def held_out_table(summary: Summary) -> Table | None:
 
 
 def benchmarks_table(summary: Summary) -> Table | None:
-    sides = {"before": summary.benchmarks_before, "after" if summary.task == "train" else "value": summary.benchmarks}
+    after = "value" if summary.task != "train" else "last step" if summary.best_is_earlier else "after"
+    sides = {"before": summary.benchmarks_before, after: summary.benchmarks}
     if summary.benchmarks_before == summary.benchmarks and not summary.is_finished:
-        sides.pop("after", None)
+        del sides[after]
     shown = {heading: results for heading, results in sides.items() if results}
 
     def cells(result: Benchmark | None) -> list[Any]:

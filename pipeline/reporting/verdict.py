@@ -30,16 +30,17 @@ def _benchmarks_verdict(summary: Summary) -> str | None:
         for name, (was, now) in judged.items()
         if (was.value - now.value) * (1 if now.higher_is_better else -1) > margin_of([was.stderr, now.stderr])
     ]
+    whose = " That is its last step, not the weights in best/." * summary.best_is_earlier
     if worse:
-        return f"It got worse on benchmarks: {'; '.join(worse[:3])}{f', and {len(worse) - 3} more' * (len(worse) > 3)}."
-    return "No benchmark got clearly worse." if judged else None
+        more = f", and {len(worse) - 3} more" * (len(worse) > 3)
+        return f"It got worse on benchmarks: {'; '.join(worse[:3])}{more}.{whose}"
+    return f"No benchmark got clearly worse.{whose}" if judged else None
 
 
 def _drift_verdict(run: StoredRun) -> str | None:
     if (drift := run.summary.drift) is None:
         return None
-    best = run.summary.best
-    subject = "its last step has" if best and best.step != run.summary.steps else "it has"
+    subject = "its last step has" if run.summary.best_is_earlier else "it has"
     start = "its reference" if run.config.model.reference or run.summary.continued else "where it began"
     advice = " That is a lot: 'benchmarks=[...]' shows what else changed." * (
         drift > _HIGH_DRIFT and not run.config.benchmarks

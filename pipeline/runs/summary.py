@@ -265,6 +265,11 @@ class Summary:
         """The step of the evaluation before training."""
         return self.continued.step if self.continued else 0
 
+    @property
+    def best_is_earlier(self) -> bool:
+        """Whether the best weights are not the last step's, which the benchmarks and the drift describe."""
+        return bool(self.best and self.best.step != self.steps)
+
     def updated_by(self, later: "Summary") -> "Summary":
         """This summary, with every field that a later attempt at the same run has recorded so far."""
         return replace(self, **{name: value for name, value in vars(later).items() if value is not None})

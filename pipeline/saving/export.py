@@ -26,6 +26,8 @@ def write_export(weights: Weights, destination: Path, request: Config, ranks: Ra
     state = TrainState.parse(checkpoint.state) if checkpoint else None
     summary, config = state.summary if state else read_summary(run_folder), stored_configs(run_folder, state)[-1]
     if not checkpoint and summary.best and weights.export_folder.name == BEST:
+        if summary.best_is_earlier:
+            summary.benchmarks = summary.drift = None
         summary = replace(summary, steps=summary.best.step, eval=summary.best.eval, eval_step=summary.best.step)
     config.parallel, config.model.save_dtype = request.parallel, request.model.save_dtype
     config.model.revision = (summary.revisions or {}).get("model.path", config.model.revision)

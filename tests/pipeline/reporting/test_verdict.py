@@ -5,10 +5,10 @@ import pytest
 
 from conf.schema import Config, Mode
 from pipeline.reporting.report import report_page
-from pipeline.reporting.results import show_summary
+from pipeline.reporting.results import benchmarks_table, results_of, show_summary
 from pipeline.reporting.verdict import verdict
 from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import AccuracyCount, Best, Likelier, Summary
+from pipeline.runs.summary import AccuracyCount, Benchmark, Best, Likelier, Summary
 from tests.support import pair_rows
 
 
@@ -103,3 +103,12 @@ def test_a_run_ends_with_its_verdict_which_the_report_repeats(run, capsys, setti
     assert verdict(stored).startswith(opening)
     assert " ".join(capsys.readouterr().out.split()).endswith(verdict(stored))
     assert verdict(stored) in html.unescape(report_page(result.folder))
+
+
+@pytest.mark.parametrize(("best", "heading", "credited"), [(2, "last step", None), (4, "after", 0.2)])
+def test_the_last_steps_benchmarks_are_not_credited_to_earlier_weights(best, heading, credited):
+    summary = Summary(status="finished", steps=4, best=Best(best, "eval/loss", 1.0, {"loss": 1.0}))
+    summary.benchmarks_before, summary.benchmarks = ({"quiz/acc": Benchmark(v, 0.01, True)} for v in (0.8, 0.2))
+    stored = StoredRun(Path("run"), Config(), summary, [{"step": 4, "eval/loss": 1.0, "eval/quiz/acc": 0.2}])
+    assert results_of(stored).get("eval/quiz/acc") == credited and heading in benchmarks_table(summary).header
+    assert ("not the weights in best/" in verdict(stored)) == (credited is None)
