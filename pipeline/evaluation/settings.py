@@ -3,7 +3,6 @@
 from copy import deepcopy
 from dataclasses import asdict, replace
 from itertools import islice
-from pathlib import Path
 
 from conf.schema import Config, Source
 from data.corpus.prepare import without_warnings
@@ -14,7 +13,7 @@ from data.reading.sources import open_source
 from data.storage import user_path
 from pipeline.config.layers import merge_stored_run
 from pipeline.process.console import say
-from pipeline.runs.inputs import local_input
+from pipeline.runs.inputs import local_input, resolve_path
 from pipeline.runs.migrate import has_first_defaults
 from pipeline.runs.stored import StoredRun
 from trainers.models import tiny
@@ -47,12 +46,6 @@ def _was_trained_on(source: Source, run: StoredRun) -> bool:
         if not place and source.path == trained.path:  # a hub id, a glob, or rows that were given in Python
             return True
     return False
-
-
-def _resolve_path(run: StoredRun, key: str, path: str) -> str:
-    """A path of the run's config, which may be relative to another working folder."""
-    was, here = (run.summary.places or {}).get(key), user_path(path).resolve()
-    return was.path if was and was.path != str(here) and Path(was.path).exists() else path
 
 
 def _inherit_reading(config: Config, trained: Config) -> None:
@@ -92,9 +85,9 @@ def with_run_settings(run: StoredRun, config: Config) -> Config:
         config.seed, inherited = merged.seed, ["data"]
         for name, source in merged.data.sources.items():
             if names_no_data(config):
-                source.path = source.path and _resolve_path(run, f"data.sources.{name}.path", source.path)
-            source.eval_path = source.eval_path and _resolve_path(
-                run, f"data.sources.{name}.eval_path", source.eval_path
+                source.path = source.path and resolve_path(run.summary, f"data.sources.{name}.path", source.path)
+            source.eval_path = source.eval_path and resolve_path(
+                run.summary, f"data.sources.{name}.eval_path", source.eval_path
             )
     else:
         truncated = (data := run.summary.data) and data.train.truncated + data.eval.truncated
@@ -108,7 +101,7 @@ def with_run_settings(run: StoredRun, config: Config) -> Config:
     if merged.mode.name == trained.mode.name and can_score and not _is_python_argument(merged.mode.loss):
         inherited += ["mode", *(["reward", "sampling", "teacher"] if trained.mode.is_online else [])]
         if merged.teacher.path and "teacher.path" not in config.overridden:
-            merged.teacher.path = _resolve_path(run, "teacher.path", merged.teacher.path)
+            merged.teacher.path = resolve_path(run.summary, "teacher.path", merged.teacher.path)
         _inherit_derived(run, merged, config, own_rows="data" in inherited)
     for key in inherited:
         section, _, name = key.partition(".")
@@ -151,7 +144,7 @@ def _inherit_reference(run: StoredRun, merged: Config, config: Config) -> None:
     key, path, revision = ("model.reference", was.reference, was.reference_revision)
     if path is None:
         key, path, revision = "model.path", was.path, was.revision
-    path = _resolve_path(run, key, path)
+    path = resolve_path(run.summary, key, path)
     commit = (run.summary.revisions or {}).get(key)
     if not (commit or path == tiny.NAME or user_path(path).exists() or has_first_defaults(run.summary)):
         raise UserError(

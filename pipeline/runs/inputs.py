@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from conf.schema import Config, Teacher
 from data.storage import digest_of, file_digest, user_path
@@ -29,6 +30,12 @@ def local_inputs(config: Config) -> dict[str, LocalInput]:
     """The local data and models, by key, so that a later job can find and recognise them from any working folder."""
     is_input = re.compile(r"model\.(path|reference)|teacher\.path|data\.sources\..+\.(eval_)?path").fullmatch
     return {key: found for key, path, _ in settings(config) if is_input(key) and path and (found := local_input(path))}
+
+
+def resolve_path(summary: Summary, key: str, path: str) -> str:
+    """A path of a run's config, which may be relative to another working folder."""
+    was, here = (summary.places or {}).get(key), user_path(path).resolve()
+    return was.path if was and was.path != str(here) and Path(was.path).exists() else path
 
 
 def code_digests(config: Config) -> dict[str, str]:

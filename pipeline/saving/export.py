@@ -8,7 +8,7 @@ from data.errors import UserError
 from pipeline.process.console import say
 from pipeline.reporting.card import model_card
 from pipeline.runs.attempts import stored_configs
-from pipeline.runs.inputs import rebuild_model
+from pipeline.runs.inputs import rebuild_model, resolve_path
 from pipeline.runs.ref import Weights
 from pipeline.runs.state import TrainState
 from pipeline.runs.stored import BEST, read_summary, require_known_format
@@ -30,6 +30,8 @@ def write_export(weights: Weights, destination: Path, request: Config, ranks: Ra
             summary.benchmarks = summary.drift = None
         summary = replace(summary, steps=summary.best.step, eval=summary.best.eval, eval_step=summary.best.step)
     config.parallel, config.model.save_dtype = request.parallel, request.model.save_dtype
+    config.model.path = resolve_path(summary, "model.path", config.model.path)
+    config.model.reference = config.model.reference and resolve_path(summary, "model.reference", config.model.reference)
     config.model.revision = (summary.revisions or {}).get("model.path", config.model.revision)
     model = rebuild_model(config, summary, files := policy_files(config), ranks)
     if config.model.lora.rank and model.fingerprint() != summary.inputs["model.path"]:

@@ -307,3 +307,14 @@ def test_the_command_follows_hf_endpoint_and_leaves_the_token_nowhere(hub, folde
     assert_holds(hub.repos["me/mine"], folder / "exports" / "step-2" / "model")
     assert hub.repos["me/mine"].commits == 1 and f"{hub.url}/me/mine, which is private" in done.stdout
     assert TOKEN.encode() not in b"".join([*snapshot(tmp_path).values(), (done.stdout + done.stderr).encode()])
+
+
+def test_a_run_with_relative_paths_is_exported_from_another_folder(run, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(trained)
+    given = ("model.path=model", "model.reference=./model", "model.lora.rank=2", "model.save_merged=false")
+    folder = run(*given, "train.max_steps=1").folder
+    monkeypatch.chdir(tmp_path)
+    task.export(configure("task=export", f"run_dir={folder}"), join_ranks())
+    merged, base = (load_file(home / "model/model.safetensors") for home in (folder / "exports/final", trained))
+    assert torch.equal(merged["model.embed_tokens.weight"], base["model.embed_tokens.weight"])
+    assert str(trained) not in (folder / "exports/final/model/README.md").read_text()
