@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
+from pipeline.config.overrides import is_within
 from pipeline.config.settings import settings
 from pipeline.process.console import cell_text
 from pipeline.reporting.intervals import Z_95, accuracy_interval, margin_of
@@ -13,7 +14,10 @@ from pipeline.runs.stored import StoredRun
 
 BEST_MARK = "best"
 _PLACES = ("run_dir", "cache_dir")
-_OF_A_LOSS = {"mode.name", "mode.loss", "mode.beta", "mode.mix", "mode.sft_weight"}
+_OF_A_LOSS = {f"mode.{name}" for name in ("name", "loss", "processor", "options", "beta", "gamma", "tau", "mix")}
+_OF_A_LOSS |= {"mode.label_smoothing", "mode.sft_weight", "mode.desirable_weight", "mode.undesirable_weight"}
+_OF_A_LOSS |= {"mode.balance"}
+_OF_A_REFERENCE = {"model.reference", "model.reference_revision"}
 _OF_A_DIVERGENCE = {f"teacher.{name}" for name in ("path", "revision", "quantization", "url", "top_tokens", "context")}
 _OF_A_DIVERGENCE |= {"sampling.temperature", "mode.on_policy"}
 
@@ -135,12 +139,15 @@ def _why_incomparable(runs: Sequence[StoredRun], name: str, swept: Collection[st
         terms = [{key: asdict(term) | {"url": None} for key, term in run.config.reward.terms.items()} for run in runs]
         if any(own != terms[0] for own in terms) and "stages" not in swept and not runs[0].config.stages:
             return "the runs have different rewards"
-    keys = _OF_A_DIVERGENCE | (_OF_A_LOSS if name == "eval/loss" else set())
-    is_divergence = "teacher" in name or (name == "eval/loss" and runs[0].config.mode.has_teacher)
-    if differing := sorted(set(swept) & (keys if is_divergence else keys - _OF_A_DIVERGENCE)):
+    config, is_loss = runs[0].config, name.endswith("/loss")
+    is_divergence = "teacher" in name or (is_loss and config.mode.has_teacher)
+    keys = {*(_OF_A_LOSS if is_loss else ()), *(_OF_A_DIVERGENCE if is_divergence else ())}
+    if (is_loss and config.mode.has_implicit_reward) or (is_divergence and config.teaches_itself):
+        keys |= _OF_A_REFERENCE
+    if differing := sorted(key for key in swept if any(is_within(key, other) for other in keys)):
         return f"{differing[0]} changes what it measures"
     tokens = {tuple(value for key, value in run.summary.inputs.items() if key.endswith(".eval")) for run in runs}
-    if len(tokens) > 1 and (name.endswith("/loss") or len(set(map(_held_out_rows, runs))) > 1):
+    if len(tokens) > 1 and (is_loss or len(set(map(_held_out_rows, runs))) > 1):
         return "the runs were measured on different examples"
     return None
 

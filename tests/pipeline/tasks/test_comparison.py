@@ -7,7 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import preftune
+from conf.schema import Config, Mode
 from data.errors import UserError
+from pipeline.reporting.comparison import clear_winner
+from pipeline.runs.stored import StoredRun
+from pipeline.runs.summary import Summary
 from tests.staged import perform_quickly
 from tests.support import launch, pair_rows, plain_log_prob, snapshot, write_rows
 from trainers.models import tiny
@@ -77,3 +81,14 @@ def test_a_folder_without_a_run_is_named(tmp_path):
     with pytest.raises(UserError, match="nothing, which holds no run"):
         perform_quickly("task=compare", f"runs=[{tmp_path}/nothing]", f"run_dir={tmp_path / 'out'}")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_setting_that_changes_the_loss_leaves_no_winner_by_it(tmp_path):
+    def has_winner(key, mode="dpo"):
+        config, summary = Config(mode=Mode(mode)), Summary(loss_stderr=0.01)
+        runs = [StoredRun(tmp_path, config, summary, [{"step": 1, "eval/loss": loss}]) for loss in (0.2, 0.6)]
+        return clear_winner(runs, "eval/loss", [key])[0] is runs[0]
+
+    names = ("label_smoothing", "gamma", "tau", "balance", "desirable_weight", "undesirable_weight", "options.a")
+    assert not any(map(has_winner, ["model.reference", *(f"mode.{name}" for name in names)]))
+    assert has_winner("train.lr") and has_winner("model.reference", "sft")
