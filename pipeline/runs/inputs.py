@@ -91,6 +91,7 @@ def rebuild_model(config: Config, summary: Summary, files: ModelFiles, ranks: Ra
         config = replace(config, teacher=Teacher())  # its files may be gone
     vocabulary = load_vocabulary(config)
     vocabulary.stops += tuple(summary.added_stops or ())
+    vocabulary.has_images = bool((data := summary.data) and (data.train.images or data.eval.images))
     if template := summary.added_template:
         use_template(vocabulary.tokenizer, template)
     return LoadedModel(config, files, vocabulary, ranks, summary.build_version)

@@ -10,9 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from data.errors import UserError
 from pipeline.runs.run import AlreadyFinished
+from tests.images.families import write_family, write_pictures
 from tests.pipeline.runs.test_restarts import ITERATIVE, SAVING, assert_identical
 from tests.released.test_stored import COMMANDS, V1
-from tests.support import run_in_process, snapshot
+from tests.support import run_in_process, snapshot, write_rows
 from trainers.models.files import ModelFiles
 from trainers.runtime.plugins import code_digest, import_function
 
@@ -111,3 +112,14 @@ def test_a_loss_that_changes_its_arguments_changes_nothing_else(run, tmp_path):
     for name, extra in (("plain", ""), ("meddling", meddling)):
         (tmp_path / f"{name}.py").write_text(f"def loss(chosen, rejected, mode):\n{body}{extra}    return value\n")
     assert_identical(run(f"mode.loss={tmp_path}/meddling.py:loss"), run(f"mode.loss={tmp_path}/plain.py:loss"))
+
+
+@pytest.mark.slow
+def test_the_best_adapter_of_an_image_run_has_the_files_of_the_last(run, tmp_path, tmp_path_factory):
+    write_pictures(tmp_path, 2)
+    rows = [{"prompt": [{"role": "user", "content": "Why?"}], "completion": "So", "image": f"{n}.png"} for n in (0, 1)]
+    model, held_out = write_family("qwen3_vl", tmp_path_factory.mktemp("vision"), 0), tmp_path / "held-out.jsonl"
+    given = ("mode=sft", f"model.path={model}", "model.lora.rank=2", "train.keep_best=true", "train.batch_size=1")
+    folder = run(*given, f"data.eval_path={write_rows(held_out, rows[1:])}", rows=rows[:1]).folder
+    best, last = ({path.name for path in (folder / name).iterdir()} for name in ("best/adapter", "adapter"))
+    assert best == last and any("processor" in name for name in best)
