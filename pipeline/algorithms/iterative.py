@@ -39,6 +39,7 @@ from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models, reference_counts
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import Schedule, checked_objective, weigh_classes
+from trainers.rewards.reasoning import reasoning_of
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.reference import ReferenceScores, is_intact, score_reference
 from trainers.training.checkpoints import Checkpoint
@@ -119,7 +120,7 @@ class Iterative(Online):
             loader.exclude_index(index)
         reward = fmean(episode.reward for episode in episodes if episode.reward is not None)
         episodes, tag = self.tagger.tag_with_rewards(prompts, episodes) if self.tagger else (episodes, None)
-        made = make_examples(episodes, self.config)
+        made = make_examples(episodes, self.config, reasoning_of(self.data.vocabulary.tokenizer))
         run.write_lines(f"rounds/{number}/pairs.jsonl", made.lines)
         nothing_to_learn = not made.examples and len(mastered) == len(prompts)
         steps = None if nothing_to_learn else self._steps(state, made, resumed=resumed)

@@ -12,8 +12,9 @@ from conf.schema import Config
 from data.episodes import Episode, group_example
 from data.errors import Drop
 from data.examples import Example
-from data.records import Content, Record, pairs_by_score
+from data.records import Record, pairs_by_score
 from data.tokens import views
+from pipeline.rollouts.rows import row_completion, row_prompt
 from trainers.rewards.reasoning import Reasoning
 
 _by_score = attrgetter("score")
@@ -21,6 +22,7 @@ _by_score = attrgetter("score")
 
 @dataclass
 class RoundExamples:
+    reasoning: Reasoning = field(default_factory=Reasoning)  # the policy's markers
     examples: list[Example] = field(default_factory=list)
     lines: list[dict[str, Any]] = field(default_factory=list)  # the same as text, for pairs.jsonl
     dropped: Counter[str] = field(default_factory=Counter)  # prompts that gave no example, by reason
@@ -29,25 +31,19 @@ class RoundExamples:
     def add_pairs(self, group: list[Episode], pairs: Sequence[tuple[int, int]]) -> None:
         self.examples.append(group_example(group, pairs))
         for chosen, rejected in ((group[a], group[b]) for a, b in pairs):
-            line = _prompt(chosen) | {"chosen": _completion(chosen), "chosen_reward": chosen.reward}
-            self.lines.append(line | {"rejected": _completion(rejected), "rejected_reward": rejected.reward})
+            line = _prompt(chosen)
+            for side, episode in (("chosen", chosen), ("rejected", rejected)):
+                line |= {side: row_completion(episode, self.reasoning), f"{side}_reward": episode.reward}
+            self.lines.append(line)
 
     def add_single(self, episode: Episode, label: bool | None = None) -> None:
         self.examples.append(episode.to_example(label))
-        line = _prompt(episode) | {"completion": _completion(episode), "reward": episode.reward}
+        line = _prompt(episode) | {"completion": row_completion(episode, self.reasoning), "reward": episode.reward}
         self.lines.append(line if label is None else line | {"label": label})
 
 
 def _prompt(episode: Episode) -> dict[str, Any]:
-    if trace := episode.trace:
-        return {"prompt": trace.messages[: trace.start], "tools": trace.tools}
-    return {"prompt": episode.prompt}
-
-
-def _completion(episode: Episode) -> Content:
-    if trace := episode.trace:
-        return trace.completion
-    return Reasoning().continuation(episode.row.record.prompt, episode.text)
+    return {"prompt": row_prompt(episode)} | ({"tools": episode.trace.tools} if episode.trace else {})
 
 
 def _best_and_worst_of(group: list[Episode], gap: float) -> list[Episode]:
@@ -108,9 +104,9 @@ _PROCESSORS: dict[str, Callable[[list[Episode], Config, RoundExamples], None]] =
 }
 
 
-def make_examples(episodes: Sequence[Episode], config: Config) -> RoundExamples:
+def make_examples(episodes: Sequence[Episode], config: Config, reasoning: Reasoning) -> RoundExamples:
     """Episodes are grouped by row, since two rows with one prompt may have different answers."""
-    made = RoundExamples()
+    made = RoundExamples(reasoning)
     made.notes["samples without a reward"] = sum(episode.reward is None for episode in episodes)
     for _, group in groupby(episodes, key=lambda episode: episode.row.index):
         try:

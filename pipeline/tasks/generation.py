@@ -20,6 +20,7 @@ from data.tokens.tokenizer import Tokenizer
 from pipeline.evaluation.prompt_style import choose_style
 from pipeline.rollouts.grader import Grader
 from pipeline.rollouts.rollouts import TRAINING, Rollouts, prepare_rollouts
+from pipeline.rollouts.rows import row_completion, row_prompt
 from pipeline.runs.ref import run_that_saved
 from pipeline.runs.row_file import RowFile
 from pipeline.runs.run import Run
@@ -81,7 +82,7 @@ def _lines(run: Run, group: Sequence[Episode], tokenizer: Tokenizer) -> list[Lin
     ranked = sorted((e for e in group if e.reward is not None), key=lambda e: (e.score, e.finished), reverse=True)
     if keep == "pairs":
         ranked = [e for e in ranked if e.text.strip()]  # a pair with an empty side cannot be trained on
-        worse = [e for e in ranked if e.score < ranked[0].score and _prompt(e) == _prompt(ranked[0])]
+        worse = [e for e in ranked if e.score < ranked[0].score and row_prompt(e) == row_prompt(ranked[0])]
         if not (worse := [e for e in worse if completion(e) != completion(ranked[0])]):
             return []
         sides = {"chosen": ranked[0], "rejected": worse[-1]}
@@ -99,7 +100,7 @@ def _lines(run: Run, group: Sequence[Episode], tokenizer: Tokenizer) -> list[Lin
 def _line(episode: Episode, own: Line, tokenizer: Tokenizer) -> Line:
     record = episode.row.record
     context = {"tools": episode.trace.tools if episode.trace else record.tools, OPTIONS: record.options}
-    prompt = transcript(record.turns) + ASSISTANT if _is_transcript(episode, tokenizer) else _prompt(episode)
+    prompt = transcript(record.turns) + ASSISTANT if _is_transcript(episode, tokenizer) else row_prompt(episode)
     line = {"prompt": prompt} | own | {name: value for name, value in context.items() if value}
     return as_json(line | carried(episode.row.columns, _OWN_COLUMNS))
 
@@ -137,16 +138,9 @@ def _is_transcript(episode: Episode, tokenizer: Tokenizer) -> bool:
     return not (tokenizer.chat_template or isinstance(record.prompt, str) or uses_tools(record))
 
 
-def _prompt(episode: Episode) -> Content:
-    return episode.trace.messages[: episode.trace.start] if episode.trace else episode.prompt
-
-
 def _completion(episode: Episode, tokenizer: Tokenizer) -> Content:
-    """An agent's messages end with its last turn, since nothing is trained after that."""
-    if trace := episode.trace:
-        turns = [at for at, message in enumerate(trace.completion) if message["role"] == "assistant"]
-        return trace.completion[: max(turns, default=-1) + 1]
-    text = reasoning_of(tokenizer).continuation(episode.prompt, episode.text)
+    if not isinstance(text := row_completion(episode, reasoning_of(tokenizer)), str):
+        return text
     if _is_transcript(episode, tokenizer):
         return " " + text.removeprefix(" ")
     return text if isinstance(episode.prompt, str) else [turn("assistant", text)]
