@@ -18,7 +18,7 @@ from pipeline.evaluation.evaluator import Evaluator, completions_file, per_sourc
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
-from pipeline.evaluation.settings import SAMPLED_PROMPTS
+from pipeline.evaluation.settings import sampled_prompts
 from pipeline.process.console import progress, say
 from pipeline.rollouts.files import read_samples, unless_outdated, write_samples
 from pipeline.rollouts.grader import Grader
@@ -62,9 +62,7 @@ def evaluators_with_reward(run: Run, data: RunData, rollouts: Rollouts, grader: 
 
 
 def prompt_limit(run: Run) -> int | None:
-    config = run.config
-    takes_all = config.task == "eval" or migrate.samples_all_prompts(run.summary)
-    return config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
+    return sampled_prompts(run.config, takes_all=run.config.task == "eval" or migrate.samples_all_prompts(run.summary))
 
 
 def choose_prompts(corpus: Corpus, limit: int | None) -> list[Prompt]:

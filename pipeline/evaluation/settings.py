@@ -32,6 +32,11 @@ _TOKENIZATION_KEYS = (
 )
 
 
+def sampled_prompts(config: Config, *, takes_all: bool) -> int | None:
+    """How many held-out prompts are sampled from at most. `takes_all` lifts the default limit."""
+    return config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
+
+
 def names_no_data(config: Config) -> bool:
     return "data" not in config.overridden and list(config.data.sources) == ["demo"]
 
@@ -129,7 +134,7 @@ def _inherit_derived(run: StoredRun, merged: Config, config: Config, *, own_rows
         merged.mode.importance_cap = config.mode.importance_cap
     server_keys = ("engine", "url", "colocate", "folder", "patience", "merge_lora", "ahead")
     merged.sampling = replace(merged.sampling, **{name: getattr(config.sampling, name) for name in server_keys})
-    in_training = merged.sampling.eval_prompts or merged.data.max_eval_examples or SAMPLED_PROMPTS
+    in_training = sampled_prompts(merged, takes_all=False)
     merged.sampling.eval_prompts = in_training if own_rows else config.sampling.eval_prompts
 
 

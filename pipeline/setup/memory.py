@@ -10,6 +10,7 @@ import torch
 
 from conf.schema import Config, Hardware, Lora
 from data.errors import UserError
+from pipeline.evaluation.settings import sampled_prompts
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Memory
@@ -79,7 +80,8 @@ class DataProfile:
     def of_prompts(cls, config: Config, data: RunData) -> Self:
         lengths = lengths_of(data.train.table)
         profile = cls.of_samples(config, data.vocabulary, lengths.prompts, int(lengths.longest.max()))
-        if count := min(len(data.held_out), config.sampling.eval_prompts or len(data.held_out)):
+        limit = sampled_prompts(config, takes_all=config.task == "eval")
+        if count := min(len(data.held_out), limit or len(data.held_out)):
             longest = int(lengths_of(data.held_out.table).prompts.max())
             profile.sampling.append(SamplingBatch(count, config.sampling.eval_samples, longest))
         return profile
