@@ -33,6 +33,7 @@ from pipeline.rollouts.rollouts import TRAINING
 from pipeline.runs import migrate
 from pipeline.runs.run import Run
 from pipeline.runs.state import RoundState, TrainState
+from pipeline.runs.stored import ROUNDS, SAMPLES, round_folder
 from pipeline.runs.summary import RoundSummary
 from pipeline.setup.fork import Fork
 from pipeline.setup.memory import DataProfile
@@ -82,7 +83,7 @@ class Iterative(Online):
             return f"its {_samples_file(number)} is incomplete"
         scored_by_lost_weights = self.config.mode.reference == "previous" and number > 1
         if scored_by_lost_weights and not self.run.ranks.on_main(lambda: is_intact(self._scores_folder(number))):
-            return f"its scores in rounds/{number}/reference are incomplete"
+            return f"its scores in {round_folder(number)}/reference are incomplete"
         return None
 
     def first_state(self, fork: Fork) -> TrainState:
@@ -121,7 +122,7 @@ class Iterative(Online):
         reward = fmean(episode.reward for episode in episodes if episode.reward is not None)
         episodes, tag = self.tagger.tag_with_rewards(prompts, episodes) if self.tagger else (episodes, None)
         made = make_examples(episodes, self.config, reasoning_of(self.data.vocabulary.tokenizer))
-        run.write_lines(f"rounds/{number}/pairs.jsonl", made.lines)
+        run.write_lines(f"{round_folder(number)}/pairs.jsonl", made.lines)
         nothing_to_learn = not made.examples and len(mastered) == len(prompts)
         steps = None if nothing_to_learn else self._steps(state, made, resumed=resumed)
         summary = RoundSummary(number, len(prompts), len(episodes), len(mastered), reward, len(made.examples))
@@ -241,14 +242,14 @@ class Iterative(Online):
         return read_samples(self.run, _samples_file(number), asked, count, tokenizer)
 
     def _scores_folder(self, number: int) -> Path:
-        return self.run.folder / "rounds" / str(number) / "reference"
+        return self.run.folder / round_folder(number) / "reference"
 
     def _discard_rounds_after(self, number: int) -> None:
         """Later rounds' files came from weights that the run has rolled back."""
-        for folder in self.run.folder.glob("rounds/*"):
+        for folder in self.run.folder.glob(f"{ROUNDS}/*"):
             if folder.name.isdecimal() and int(folder.name) > number:
                 shutil.rmtree(folder)
 
 
 def _samples_file(number: int) -> str:
-    return f"rounds/{number}/samples.jsonl"
+    return f"{round_folder(number)}/{SAMPLES}"

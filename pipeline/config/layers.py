@@ -24,7 +24,7 @@ from data.errors import UserError
 from pipeline.config.command import Command
 from pipeline.config.conversion import config_from_values, resolved, with_derived
 from pipeline.config.keys import split_stage
-from pipeline.config.overrides import as_override, is_within, key_of, leaves
+from pipeline.config.overrides import as_override, is_within, key_of, leaves, set_leaf
 from pipeline.config.usage import CONDITIONS
 
 # These keys describe one invocation and not the training, so they are never taken from a stored run.
@@ -87,17 +87,17 @@ def merge_stored_run(stored: Config, config: Config, reset: Collection[str] = ()
     ours, merged = asdict(config), asdict(stored)
     for group in groups:  # the command decides which entries there are, but an entry keeps its other stored values
         stored_entries, entries = _get(merged, ENTRIES[group]), _get(ours, ENTRIES[group])
-        _set(merged, ENTRIES[group], {name: stored_entries.get(name, entry) for name, entry in entries.items()})
+        set_leaf(merged, ENTRIES[group], {name: stored_entries.get(name, entry) for name, entry in entries.items()})
     stored_values = dict(leaves("", merged))
     for key, value in given.items():
         group, entry, full_key = _entry_of(key)
         if value != stored_values.get(key, ...):
-            _set(merged, key, value)
+            set_leaf(merged, key, value)
         # A stored config has lost the interpolations through which an entry reads its shorthands.
         if full_key != key and group not in groups and entry in _get(merged, ENTRIES[group]):
-            _set(merged, full_key, value)
+            set_leaf(merged, full_key, value)
     for key in (*_PER_COMMAND, *reset):
-        _set(merged, key, _get(ours, key))
+        set_leaf(merged, key, _get(ours, key))
     return replace(config_from_values(merged), auto=config.auto.intersection(reset), overridden=config.overridden)
 
 
@@ -193,12 +193,3 @@ def _names(value: str) -> list[str]:
 
 def _get(tree: dict[str, Any], key: str) -> Any:
     return reduce(getitem, key.split("."), tree)
-
-
-def _set(tree: dict[str, Any], key: str, value: Any) -> None:
-    *sections, name = key.split(".")
-    for section in sections:
-        if not isinstance(tree.get(section), dict):
-            tree[section] = {}
-        tree = tree[section]
-    tree[name] = value

@@ -54,6 +54,15 @@ def leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from leaves(f"{key}.{name}".lstrip("."), part)
 
 
+def set_leaf(tree: dict[str, Any], key: str, value: Any) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        if not isinstance(tree.get(section), dict):
+            tree[section] = {}
+        tree = tree[section]
+    tree[name] = value
+
+
 def overrides_between(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> Iterator[str]:
     """The overrides that turn the old tree into the new one."""
     yield from (f"~{prefix}{name}" for name in old if name not in new)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
+from pipeline.runs.stored import round_folder
 from pipeline.runs.summary import Metrics
 from pipeline.setup.models import Models
 from trainers.scoring.loaded import LoadedModel
@@ -35,7 +36,7 @@ class Evaluator:
 
 
 def completions_file(state: TrainState) -> str:
-    return f"rounds/{state.number}/replies.jsonl" if state.progress else "replies.jsonl"
+    return f"{round_folder(state.number)}/replies.jsonl" if state.progress else "replies.jsonl"
 
 
 def per_source(sources: Sequence[str], measure: Callable[[list[bool]], dict[str, T]]) -> dict[str, T]:

@@ -21,7 +21,7 @@ from pipeline.reporting.evaluations import evaluations
 from pipeline.reporting.pages import template
 from pipeline.reporting.transcripts import best_and_worst
 from pipeline.reporting.verdict import verdict
-from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, stage_folders
+from pipeline.runs.stored import HELD_OUT, LOCK, StoredRun, read_lines, read_sweep, round_folder, stage_folders
 
 log = logging.getLogger("preftune")
 
@@ -128,7 +128,7 @@ def _thumbnails(runs: Sequence[StoredRun]) -> Callable[[object], list[str]]:
 def _completions(run: StoredRun) -> list[dict[str, str]]:
     """The completions to show: those in the closing summary, or some of the last evaluation's samples."""
     shown = run.summary.replies or []
-    folder = run.folder / "rounds" / str(run.rounds[-1].round) if run.rounds else run.folder
+    folder = run.folder / round_folder(run.rounds[-1].round) if run.rounds else run.folder
     if evaluations(run) and (lines := read_lines(folder / "replies.jsonl")):
         picked = lines[:: run.config.sampling.eval_samples][: max(len(shown), _SHOWN_COMPLETIONS)]
         shown = [line | {"prompt": _prompt_text(line["prompt"])} for line in picked]

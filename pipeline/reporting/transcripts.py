@@ -8,7 +8,7 @@ from typing import Any
 
 from data.layouts.turns import reasoning_of, turn
 from data.records import Content, Message, Turns, to_json
-from pipeline.runs.stored import SAMPLES, StoredRun
+from pipeline.runs.stored import SAMPLES, StoredRun, round_folder
 
 _SHOWN = 3  # at each end
 _TAIL_BYTES = 8_000_000  # of a file of samples, which may hold gigabytes
@@ -46,7 +46,7 @@ def best_and_worst(run: StoredRun) -> dict[str, list[dict[str, Any]]]:
 
 
 def _latest(run: StoredRun) -> list[dict[str, Any]]:
-    name, lines = f"rounds/{run.rounds[-1].round}/{SAMPLES}" if run.rounds else SAMPLES, []
+    name, lines = f"{round_folder(run.rounds[-1].round)}/{SAMPLES}" if run.rounds else SAMPLES, []
     if (run.rounds or run.config.writes_samples) and (run.folder / name).exists():
         with (run.folder / name).open("rb") as stream:
             stream.seek(max(0, stream.seek(0, os.SEEK_END) - _TAIL_BYTES))

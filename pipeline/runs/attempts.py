@@ -25,7 +25,7 @@ START_DATE = ".began"  # this file holds the run's date until summary.json does
 _RECORDS = ("config.yaml", "summary.json")
 _MODELS = ("model", "adapter")
 _TABLES = ("examples.jsonl", "replies.jsonl", "reference_replies.jsonl", stored.HELD_OUT)
-_RESULTS = ("metrics.jsonl", "checkpoints", "rounds", *_MODELS, *_TABLES)
+_RESULTS = ("metrics.jsonl", "checkpoints", stored.ROUNDS, *_MODELS, *_TABLES)
 
 
 @dataclass

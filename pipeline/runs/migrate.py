@@ -17,7 +17,7 @@ from conf.schema import Config
 from data.layouts.turns import ASSISTANT
 from data.tokens.drafts import TEMPLATE, TEXT, TRANSCRIPT
 from pipeline.config.conversion import config_from_values
-from pipeline.config.overrides import leaves
+from pipeline.config.overrides import leaves, set_leaf
 from pipeline.config.settings import settings
 from pipeline.process.console import printable
 from pipeline.runs.summary import Summary
@@ -171,11 +171,7 @@ def _implicit_settings(values: Stored) -> Stored:
 def _updated(values: Stored, changes: Stored) -> Stored:
     values = deepcopy(values)
     for key, value in changes.items():
-        *sections, name = key.split(".")
-        parent = values
-        for section in sections:
-            parent = parent[section]
-        parent[name] = value
+        set_leaf(values, key, value)
     return values
 
 

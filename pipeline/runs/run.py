@@ -192,7 +192,7 @@ class Run:
 
     def _remove_scratch(self) -> None:
         own = (self.checkpoints.folder, self.final.folder, self.best.folder, self.folder / ROWS)
-        for folder in (self.folder, *own, *self.folder.glob("rounds/*")):
+        for folder in (self.folder, *own, *self.folder.glob(f"{stored.ROUNDS}/*")):
             remove_scratch(folder)
 
     def _edited_since(self, before: Summary) -> list[str]:

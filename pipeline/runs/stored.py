@@ -31,7 +31,13 @@ COMPARISON = "comparison.json"
 ROW_FILES = {"generate": GENERATIONS, "score": "scores.jsonl"}  # by task
 STAGES, STAGES_VERSION = "stages.json", 1
 LOCK = ".lock"
+ROUNDS = "rounds"
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, yaml.YAMLError, OmegaConfBaseException)
+
+
+def round_folder(number: int) -> str:
+    """Where a round's files are, within the run's folder."""
+    return f"{ROUNDS}/{number}"
 
 
 @contextmanager
