@@ -1,4 +1,4 @@
-"""What an algorithm gives to `pipeline.fit`. Its methods are listed in the order in which they are called."""
+"""What an algorithm gives to `pipeline.fit`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable

@@ -48,7 +48,8 @@ def connect(run: Run, data: RunData) -> VllmSampler:
     )
     devices, share = ranks.on_main(lambda: ((found := placed(unplaced, run, data)).devices, found.share))
     serving = replace(unplaced, devices=devices, share=share)
-    say(f"Sampling on the vLLM server at {serving.url}, which this command starts:\n  {serving.command}")
+    how = "which this run starts with" if config.sampling.command else "which you can start with"
+    say(f"Sampling on the vLLM server at {serving.url}, {how}:\n  {serving.command}")
     if serving.merged_because:
         say(f"It is sent whole weights, with the adapter merged in, as {serving.merged_because}.")
     scratch = ranks.on_main(lambda: _shared_memory_folder(run, serving))
