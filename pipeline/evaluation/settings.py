@@ -9,6 +9,7 @@ from data.corpus.prepare import without_warnings
 from data.errors import UserError
 from data.layouts.columns import ABSENT
 from data.layouts.detection import FIRST_ROWS, known_columns
+from data.reading.in_memory import is_in_memory
 from data.reading.sources import open_source
 from data.storage import user_path
 from pipeline.config.layers import merge_stored_run
@@ -16,6 +17,7 @@ from pipeline.process.console import say
 from pipeline.runs.inputs import local_input, resolve_path
 from pipeline.runs.migrate import has_first_defaults
 from pipeline.runs.stored import StoredRun
+from pipeline.runs.summary import LocalInput
 from trainers.models import tiny
 
 SAMPLED_PROMPTS = 256  # the default limit on the held-out prompts that training samples from
@@ -51,6 +53,19 @@ def _was_trained_on(source: Source, run: StoredRun) -> bool:
         if not place and source.path == trained.path:  # a hub id, a glob, or rows that were given in Python
             return True
     return False
+
+
+def names_training_rows(config: Config, run: StoredRun) -> bool:
+    """Whether an `eval_path` has the content of a file, or of rows given in Python, that the run trained on."""
+
+    def digest(path: str | None, place: LocalInput | None = None) -> str | None:
+        if path and is_in_memory(path):
+            return path.partition(":")[2]
+        return found.digest if path and (found := place or local_input(path)) else None
+
+    places, sources = run.summary.places or {}, run.config.data.sources
+    trained = {digest(source.path, places.get(f"data.sources.{name}.path")) for name, source in sources.items()}
+    return any(digest(source.eval_path) in trained - {None} for source in config.data.sources.values())
 
 
 def _inherit_reading(config: Config, trained: Config) -> None:

@@ -33,7 +33,8 @@ def describe_intervals(summary: Summary) -> str:
     """A sentence that says which cases the intervals are based on."""
     if not (count := (summary.accuracy_counts or {}).get(ACCURACY)):
         return ""
-    cases = f"Intervals are Wilson's, on {count.cases:,} held-out {count.unit}"
+    split = "training" if summary.on_training_rows else "held-out"
+    cases = f"Intervals are Wilson's, on {count.cases:,} {split} {count.unit}"
     if count.cases == count.prompts:
         return f"{cases}, each with its own prompt."
     return f"{cases} that count as {count.independent:,.0f}, since cases with the same prompt are not independent."

@@ -105,7 +105,7 @@ def held_out_table(summary: Summary) -> Table | None:
         intervals = [None if value is None else accuracy_interval(summary, name, value) for value in values]
         if any(intervals):
             rows.append(["95% interval", *(found and f"{found[0]:.2f} to {found[1]:.2f}" for found in intervals)])
-    title = "Completions" if summary.written else "Held out"
+    title = "Completions" if summary.written else "Training rows" if summary.on_training_rows else "Held out"
     return Table(title, ["", *evaluations], rows, describe_intervals(summary)) if rows else None
 
 

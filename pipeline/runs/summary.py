@@ -232,6 +232,7 @@ class Summary:
     eval_before: Metrics | None = None
     eval: Metrics | None = None
     eval_step: int | None = None
+    on_training_rows: bool | None = None  # whether task=eval was given the rows that its model trained on
     loss_stderr: float | None = None  # of the held-out loss on a fixed dataset
     benchmarks_before: dict[str, Benchmark] | None = None  # by TASK/METRIC
     benchmarks: dict[str, Benchmark] | None = None

@@ -18,7 +18,7 @@ from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.prompt_style import choose_style
 from pipeline.evaluation.sampled import SampleEvaluator, choose_prompts, evaluators_with_reward
-from pipeline.evaluation.settings import names_no_data, with_run_settings
+from pipeline.evaluation.settings import names_no_data, names_training_rows, with_run_settings
 from pipeline.process.console import say
 from pipeline.reporting.diagnoses import truncated_share
 from pipeline.rollouts.rollouts import Rollouts, prepare_rollouts
@@ -46,6 +46,12 @@ def inherit_run_settings(run: Run) -> None:
     config = run.config
     trained = None if _measures_only_benchmarks(config) else run_that_saved(config.model.path)
     if trained and run.last_attempt.status != "finished":  # a finished evaluation has stored the inherited settings
+        if names_training_rows(config, trained):
+            run.summary.on_training_rows = True
+            run.warn(
+                f"The run in {trained.folder} trained on these rows, so the results do not show how it does on new "
+                "ones. Give other rows, or none to measure those that it held out."
+            )
         run.config = config = with_run_settings(trained, config)
         run.summary.mode = config.mode.name
     if "data.eval_fraction" in config.auto and config.data.max_eval_examples is None:

@@ -116,3 +116,18 @@ def test_a_reward_beside_benchmarks_is_measured_on_the_runs_rows(monkeypatch):
     held_out = trained()["data"]["eval"]["examples"]
     sources = evaluated("benchmarks=[any]", "reward=brevity", "sampling.max_new_tokens=2")["data"]["eval"]["sources"]
     assert {name: source["examples"] for name, source in sources.items()} == {"local": held_out}
+
+
+@pytest.mark.slow
+def test_rows_that_the_run_trained_on_are_not_called_held_out(capsys):
+    quick = ("cache_dir=cache", "train.show_replies=0")
+    preftune.train("model=tiny", "train.max_steps=1", *quick, data=ROWS[:8], run_dir="run")
+    for keyword, rows, is_seen in (
+        ("data", ROWS[:8], True),
+        ("eval_data", ROWS[:8], True),
+        ("data", ROWS[8:12], False),
+    ):
+        capsys.readouterr()
+        summary = preftune.evaluate("model.path=run", *quick, **{keyword: rows}).summary
+        assert ("trained on these rows" in str(summary.get("warnings"))) == is_seen
+        assert ("Held out" not in capsys.readouterr().out) == is_seen
