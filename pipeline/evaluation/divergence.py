@@ -13,6 +13,7 @@ from pipeline.evaluation.evaluator import Evaluator, completions_file, per_sourc
 from pipeline.evaluation.metrics import length_metrics, per_token
 from pipeline.evaluation.sampled import SampleEvaluator, choose_rows, prompt_limit
 from pipeline.process.console import progress
+from pipeline.reporting.transcripts import completion_to_show
 from pipeline.rollouts.grader import Grader
 from pipeline.rollouts.outcomes import agent_metrics
 from pipeline.rollouts.rollouts import HELD_OUT, Rollouts
@@ -79,7 +80,7 @@ class TeacherEvaluator(Evaluator):
         earlier = run.summary.replies or [
             {"prompt": decode_with_marks(tokenizer, episode.prompt_ids)} for episode in shown
         ]
-        run.summary.replies = [entry | {side: episode.text} for entry, episode in zip(earlier, shown, strict=False)]
+        run.summary.replies = [entry | {side: completion_to_show(e)} for entry, e in zip(earlier, shown, strict=False)]
         run.tracker.table(state.step, "replies", run.summary.replies)
         return episodes
 

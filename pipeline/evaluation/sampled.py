@@ -20,6 +20,7 @@ from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
 from pipeline.evaluation.settings import sampled_prompts
 from pipeline.process.console import progress, say
+from pipeline.reporting.transcripts import completion_to_show
 from pipeline.rollouts.files import read_samples, unless_outdated, write_samples
 from pipeline.rollouts.grader import Grader
 from pipeline.rollouts.outcomes import agent_metrics
@@ -141,7 +142,8 @@ class SampleEvaluator(Evaluator):
             write_samples(run, SAMPLES, episodes)
         pairs = zip(episodes, self.baseline, strict=True)
         texts = [
-            {"prompt": decode_with_marks(tokenizer, b.prompt_ids), "reference": b.text, "policy": a.text}
+            {"prompt": decode_with_marks(tokenizer, b.prompt_ids)}
+            | {"reference": completion_to_show(b), "policy": completion_to_show(a)}
             for a, b in pairs
         ]
         run.summary.replies = texts[:: run.config.sampling.eval_samples][: run.config.train.show_replies]

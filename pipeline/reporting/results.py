@@ -167,14 +167,22 @@ def data_table(summary: Summary) -> Table | None:
     return Table("Data", ["source", "use", "rows read", "examples", "rows left out"], rows)
 
 
+def _show_completions(run: StoredRun) -> None:
+    config = run.config
+    are_random = (config.samples or "length" in (run.summary.eval or {})) and config.sampling.temperature > 0
+    for entry in run.summary.replies or []:
+        for name, text in entry.items():
+            is_completion = name != "prompt"
+            limit = 3000 if is_completion and config.agent else 600  # an agent's has several messages
+            say(f"\n{name.capitalize()}{' (one random sample)' * (is_completion and are_random)}:", "bold")
+            say(text if len(text) <= limit else "..." + text[-limit:])
+
+
 def show_summary(run: StoredRun) -> None:
     summary = run.summary
     for table in filter(None, (held_out_table(summary), benchmarks_table(summary))):
         table.show()
-    for entry in summary.replies or []:
-        for name, text in entry.items():
-            say(f"\n{name.capitalize()}:", "bold")
-            say(text if len(text) <= 600 else "..." + text[-600:])
+    _show_completions(run)
     diagnoses = diagnose(run)
     for diagnosis in diagnoses:
         say(f"\n{diagnosis.title}", "bold yellow")

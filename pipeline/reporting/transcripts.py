@@ -4,11 +4,14 @@ import json
 import os
 from contextlib import suppress
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from data.layouts.turns import reasoning_of, turn
 from data.records import Content, Message, Turns, to_json
 from pipeline.runs.stored import SAMPLES, StoredRun, round_folder
+
+if TYPE_CHECKING:
+    from data.episodes import Episode
 
 _SHOWN = 3  # at each end
 _TAIL_BYTES = 8_000_000  # of a file of samples, which may hold gigabytes
@@ -20,6 +23,13 @@ def transcript(prompt: Content, reply: str, messages: Turns | None) -> list[tupl
     if messages is None:
         messages = [*([turn("prompt", prompt)] if isinstance(prompt, str) else prompt), turn("assistant", reply)]
     return [(message["role"], _text(message)) for message in messages]
+
+
+def completion_to_show(episode: "Episode") -> str:
+    """An agent's includes its tool calls and their results."""
+    if not episode.trace:
+        return episode.text
+    return "\n".join(f"{message['role']}: {_text(message)}" for message in episode.trace.completion)
 
 
 def _text(message: Message) -> str:
