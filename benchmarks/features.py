@@ -29,8 +29,8 @@ from benchmarks import rows, synthetic
 from benchmarks.rows import Row
 from benchmarks.sides import ROOT, Tuning, Workload, ask_trl, checksum, overrides
 from conf.schema import Config, Lora, Model
-from trainers.models.builder import compute_precision
 from trainers.models.files import ModelFiles
+from trainers.models.precision import compute_precision
 
 _LONG_ROW, _QUESTION = 8000, "what is the time of day\n"
 _LAST_STEP = "PREFTUNE_BENCH_LAST_STEP"

@@ -33,8 +33,9 @@ from benchmarks.sides import (
 )
 from conf.schema import Config
 from pipeline.runs.folders import new_folder
-from trainers.models.builder import compute_precision
-from trainers.models.files import ModelFiles, context_length
+from trainers.models.context import context_length
+from trainers.models.files import ModelFiles
+from trainers.models.precision import compute_precision
 
 _PAIRS_IN_A_LIST = math.comb(rows.RANKED_REPLIES, 2)
 _TRL_SEED = 42  # its default

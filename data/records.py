@@ -112,3 +112,12 @@ def group_by_prompt(records: Iterable[Record]) -> list[Record]:
         if group.scores is not None:
             group.scores += record.scores or []
     return list(groups.values())
+
+
+def jsonable(value: Any) -> Any:
+    """A JSON-compatible copy of a value, with None for NaN and the infinities."""
+
+    def plain(item: Any) -> Any:
+        return item.tolist() if hasattr(item, "tolist") else str(item)
+
+    return json.loads(json.dumps(value, default=plain, skipkeys=True), parse_constant=lambda name: None)

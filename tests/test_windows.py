@@ -11,13 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from data import storage
+from data.tokens.completion_text import Reasoning
 from data.tokens.template import _dated
 from tests.support import REWARDS, ROOT, Result, launch, pair_rows, write_rows
 from tests.trainers.models.test_token_rows import LORA, base_model
 from tests.trainers.rewards.samples import make_episode
 from trainers.rewards import equality
 from trainers.rewards.answers import KnownAnswer
-from trainers.rewards.reasoning import Reasoning
 
 WINDOWS = ROOT / "tests" / "harness" / "windows.py"
 TINY = ("model=tiny", "data.path=rows.jsonl", "train.batch_size=2", "train.show_replies=0", "train.lr=1e-3")

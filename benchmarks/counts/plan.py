@@ -18,7 +18,7 @@ from trainers.memory.devices import named_gpus
 from trainers.memory.estimate import MemorySetting, Workload
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
-from trainers.models.builder import trained_dtype
+from trainers.models.precision import trained_dtype
 
 _SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "head_dim", "vocab_size", "tie_word_embeddings")
 MODELS = {

@@ -24,10 +24,10 @@ from data.corpus.stats import SplitStats
 from data.corpus.trials import TrialAdvisor
 from data.examples import Example
 from data.image_store import images_of
-from data.tokens.chat import extend_template, install_template
 from data.tokens.drafts import NeedsProcessorTemplate, NeedsTemplate
 from data.tokens.extensions import Extension
 from data.tokens.images import image_format
+from data.tokens.installing import extend_template, install_template
 from data.tokens.tokenizer import Tokenizer
 
 log = logging.getLogger("preftune")

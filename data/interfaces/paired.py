@@ -11,7 +11,8 @@ from data.interfaces import report_skips
 from data.layouts.prompts import join_input
 from data.layouts.turns import turn
 from data.layouts.values import as_text
-from data.tokens.chat import CHATML, Chat
+from data.tokens.chat import Chat
+from data.tokens.installing import CHATML
 from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer, pad_token_id, tokenize, tokenize_continuations
 

@@ -21,6 +21,7 @@ from data.batching.loader import GlobalLoader
 from data.episodes import Episode, Prompt
 from data.errors import StopTraining, UserError
 from data.examples import SCHEMA
+from data.tokens.completion_text import markers_of
 from pipeline.algorithms.base import Phase, Round, Steps
 from pipeline.algorithms.online import Online
 from pipeline.algorithms.processors import RoundExamples, make_examples
@@ -38,9 +39,9 @@ from pipeline.runs.summary import RoundSummary
 from pipeline.setup.fork import Fork
 from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models, reference_counts
+from pipeline.setup.objective import checked_objective, weigh_classes
 from pipeline.setup.run_data import RunData
-from pipeline.setup.schedule import Schedule, checked_objective, weigh_classes
-from trainers.rewards.reasoning import reasoning_of
+from pipeline.setup.schedule import Schedule
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.reference import ReferenceScores, is_intact, score_reference
 from trainers.training.checkpoints import Checkpoint
@@ -121,7 +122,7 @@ class Iterative(Online):
             loader.exclude_index(index)
         reward = fmean(episode.reward for episode in episodes if episode.reward is not None)
         episodes, tag = self.tagger.tag_with_rewards(prompts, episodes) if self.tagger else (episodes, None)
-        made = make_examples(episodes, self.config, reasoning_of(self.data.vocabulary.tokenizer))
+        made = make_examples(episodes, self.config, markers_of(self.data.vocabulary.tokenizer))
         run.write_lines(f"{round_folder(number)}/pairs.jsonl", made.lines)
         nothing_to_learn = not made.examples and len(mastered) == len(prompts)
         steps = None if nothing_to_learn else self._steps(state, made, resumed=resumed)

@@ -13,8 +13,9 @@ from pipeline.setup.data import prepare_data
 from pipeline.setup.fork import Fork
 from pipeline.setup.memory import DataProfile
 from pipeline.setup.models import Models
+from pipeline.setup.objective import checked_objective, weigh_classes
 from pipeline.setup.run_data import RunData
-from pipeline.setup.schedule import Schedule, checked_objective, weigh_classes
+from pipeline.setup.schedule import Schedule
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.sequence_trainer import SequenceTrainer
 

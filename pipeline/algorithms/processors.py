@@ -14,8 +14,8 @@ from data.errors import Drop
 from data.examples import Example
 from data.records import Record, pairs_by_score
 from data.tokens import views
+from data.tokens.completion_text import Reasoning
 from pipeline.rollouts.rows import row_completion, row_prompt
-from trainers.rewards.reasoning import Reasoning
 
 _by_score = attrgetter("score")
 

@@ -50,7 +50,7 @@ def isolated_libraries() -> Iterator[None]:
     import transformers
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
-    from trainers.losses.custom import forget_user_code
+    from trainers.runtime.plugins import forget_user_code
 
     with ExitStack() as stack:
         stack.callback(forget_user_code)  # a closure may hold a lot of memory

@@ -9,7 +9,7 @@ from torch import Tensor
 from data.batching.batches import flatten
 from data.episodes import Episode, Prompt, group_example, in_groups
 from data.tokens.tokenizer import decode_with_marks
-from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source
+from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source, require_finite
 from pipeline.evaluation.metrics import length_metrics, per_token
 from pipeline.evaluation.sampled import SampleEvaluator, choose_rows, prompt_limit
 from pipeline.process.console import progress
@@ -26,7 +26,6 @@ from pipeline.setup.run_data import RunData
 from trainers.kernels.divergence import REVERSE_KL
 from trainers.losses.distillation import mix_of
 from trainers.scoring.tokens import token_shard
-from trainers.training.loop import require_finite
 
 
 def evaluators_with_teacher(

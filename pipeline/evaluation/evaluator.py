@@ -1,9 +1,11 @@
 """The base class of evaluators. Training and `task=eval` both run a list of evaluators."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from data.errors import UserError
 from pipeline.runs.run import Run
 from pipeline.runs.state import TrainState
 from pipeline.runs.stored import round_folder
@@ -43,3 +45,11 @@ def per_source(sources: Sequence[str], measure: Callable[[list[bool]], dict[str,
     """In a mix, each source's metrics under its name. `measure` gets a mask that selects the source's examples."""
     masks = {name: [source == name for source in sources] for name in dict.fromkeys(sources) if len(set(sources)) > 1}
     return {f"{name}/{key}": value for name, mask in masks.items() for key, value in measure(mask).items()}
+
+
+def require_finite(values: Iterable[float]) -> None:
+    if not all(map(math.isfinite, values)):
+        raise UserError(
+            "The evaluation gave numbers that are not finite, so the model is broken. "
+            "If training broke it, lower train.lr; if not, check its weights."
+        )

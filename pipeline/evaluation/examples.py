@@ -14,7 +14,7 @@ from data.batching.collators import Step
 from data.corpus.corpus import Corpus
 from data.examples import Example
 from data.tokens.tokenizer import Tokenizer, decode_with_marks
-from pipeline.evaluation.evaluator import Evaluator, per_source
+from pipeline.evaluation.evaluator import Evaluator, per_source, require_finite
 from pipeline.process.console import progress
 from pipeline.reporting.intervals import ACCURACY
 from pipeline.runs.run import Run
@@ -25,7 +25,6 @@ from pipeline.setup.models import Models, reference_counts
 from trainers.losses.objectives import Metrics, Objective, accuracy, chosen_and_rejected
 from trainers.scoring.loaded import LoadedModel
 from trainers.scoring.reference import ReferenceScores, cache_folder, score_reference
-from trainers.training.loop import require_finite
 from trainers.training.sequence_trainer import StepScores
 
 _WORST_CASES = 10

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from data.examples import Example
+from data.tokens.completion_text import markers_of
 from data.tokens.tokenizer import decode_with_marks
 from pipeline.evaluation.evaluator import Evaluator, completions_file
 from pipeline.runs.run import Run
@@ -10,7 +11,6 @@ from pipeline.runs.state import TrainState
 from pipeline.runs.summary import Metrics
 from pipeline.setup.models import Models
 from trainers.distributed.sharding import is_sharded
-from trainers.rewards.reasoning import reasoning_of
 from trainers.sampling.sampler import engine_for
 from trainers.scoring.loaded import LoadedModel
 
@@ -29,7 +29,7 @@ def greedy_completions(run: Run, model: LoadedModel, examples: list[Example]) ->
     settings = replace(config.sampling, temperature=0, max_new_tokens=limit)
     turns = engine_for(model, settings).sample(prompts, 1, [[0]] * len(prompts))
     return [
-        (decode_with_marks(tokenizer, turn.input.ids), reasoning_of(tokenizer).decode(turn, tokenizer))
+        (decode_with_marks(tokenizer, turn.input.ids), markers_of(tokenizer).decode(turn, tokenizer))
         for (turn,) in turns
     ]
 

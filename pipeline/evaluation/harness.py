@@ -26,7 +26,7 @@ from data.storage import user_path
 from pipeline.config.keys import nearest
 from pipeline.process.console import progress
 from pipeline.runs.summary import Benchmark
-from trainers.models.files import usable_context
+from trainers.models.context import usable_context
 from trainers.runtime.memory import is_out_of_memory
 from trainers.sampling.sampler import BuiltinSampler, SampleRequest
 from trainers.scoring.loaded import LoadedModel

@@ -14,7 +14,7 @@ from data.corpus.corpus import Corpus
 from data.episodes import Episode, Prompt
 from data.errors import UserError
 from data.tokens.tokenizer import decode_with_marks
-from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source
+from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source, require_finite
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
@@ -35,7 +35,6 @@ from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from trainers.losses.objectives import Metrics, make_objective
 from trainers.scoring.loaded import LoadedModel
-from trainers.training.loop import require_finite
 
 log = logging.getLogger("preftune")
 

@@ -19,6 +19,7 @@ from pipeline.runs.migrate import has_first_defaults
 from pipeline.runs.stored import StoredRun
 from pipeline.runs.summary import LocalInput
 from trainers.models import tiny
+from trainers.models.adapter_base import SETTINGS
 
 SAMPLED_PROMPTS = 256  # the default limit on the held-out prompts that training samples from
 # These keys of `data` control how a row becomes tokens. Its other keys select the rows.
@@ -172,5 +173,5 @@ def _inherit_reference(run: StoredRun, merged: Config, config: Config) -> None:
             "that model is now, or to null to compare the model with itself."
         )
     model.reference, model.reference_revision = path, commit or revision
-    if (user_path(model.path) / "adapter_config.json").exists():
+    if (user_path(model.path) / SETTINGS).exists():
         model.quantization = merged.model.quantization

@@ -12,13 +12,13 @@ import xxhash
 from data.episodes import Episode, ModelInput, Prompt, Trace, Turn
 from data.images import has_images, images_in, with_images
 from data.locks import require_held
+from data.records import jsonable
+from data.tokens.completion_text import Reasoning
 from data.tokens.tokenizer import Tokenizer
 from pipeline.rollouts.rollouts import episode_of
 from pipeline.runs import migrate
 from pipeline.runs.run import Run
 from pipeline.runs.stored import SAMPLES
-from trainers.rewards.functions import as_json
-from trainers.rewards.reasoning import Reasoning
 
 log = logging.getLogger("preftune")
 
@@ -85,7 +85,7 @@ def _lines(episodes: Sequence[Episode]) -> list[dict[str, Any]]:
 def _line(episode: Episode) -> dict[str, Any]:
     line = {
         "index": episode.row.index,
-        "prompt": as_json(episode.prompt),
+        "prompt": jsonable(episode.prompt),
         "reply": episode.text,
         "prompt_ids": episode.prompt_ids,
         "reply_ids": episode.completion_ids,
@@ -95,7 +95,7 @@ def _line(episode: Episode) -> dict[str, Any]:
     } | ({"extra": episode.extra} if episode.extra else {})
     if not episode.trace:
         return line
-    trace = as_json({name: getattr(episode.trace, name) for name in _TRACE_FIELDS})
+    trace = jsonable({name: getattr(episode.trace, name) for name in _TRACE_FIELDS})
     return line | {"turns": list(map(_turn_line, episode.turns))} | trace
 
 

@@ -16,7 +16,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.summary import Metrics, TermCounts
 from trainers.agents.driver import FUNCTION_REWARD
 from trainers.distributed.ranks import interleave
-from trainers.models.builder import compute_precision
+from trainers.models.precision import compute_precision
 from trainers.rewards.classifier import Classifier
 from trainers.rewards.judge import Judge
 from trainers.rewards.rewards import Rewards

@@ -10,6 +10,7 @@ from itertools import chain, product
 from data.batching.batches import flatten
 from data.corpus.prepare import ExampleSpec
 from data.episodes import Episode, ModelInput, Prompt, Turn
+from data.tokens.completion_text import completion_text
 from data.tokens.dialogue import DialogueFormat
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import progress
@@ -21,9 +22,8 @@ from pipeline.setup.data import prepare_data, prompt_spec, rendering_of, vocabul
 from pipeline.setup.memory import reward_bytes
 from pipeline.setup.run_data import RunData
 from trainers.agents.session import Batch, Session
-from trainers.models.builder import compute_precision
-from trainers.models.files import policy_files
-from trainers.rewards.reasoning import completion_text
+from trainers.models.precision import compute_precision
+from trainers.models.roles import policy_files
 from trainers.sampling.sampler import BuiltinSampler, Sampler, SampleRequest
 from trainers.sampling.turn_queue import TurnService
 from trainers.scoring.executor import OnProgress

@@ -2,7 +2,7 @@
 
 from data.episodes import Episode
 from data.records import Content
-from trainers.rewards.reasoning import Reasoning
+from data.tokens.completion_text import Reasoning
 
 
 def row_prompt(episode: Episode) -> Content:

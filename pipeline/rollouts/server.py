@@ -19,8 +19,9 @@ from pipeline.runs.run import Run
 from pipeline.runs.stored import SERVER_LOG
 from pipeline.setup.run_data import RunData
 from trainers.memory.devices import this_device
-from trainers.models.builder import ModelBuilder, compute_precision
-from trainers.models.files import policy_files
+from trainers.models.builder import ModelBuilder
+from trainers.models.precision import compute_precision
+from trainers.models.roles import policy_files
 from trainers.sampling.server_process import ServerProcess
 from trainers.sampling.serving import ANOTHER_GPU, Serving
 from trainers.sampling.supervisor import GRACE_SECONDS

@@ -11,6 +11,7 @@ from data.corpus.corpus import Corpus
 from data.episodes import Episode, Prompt, turns_of
 from data.errors import UserError, excerpt
 from data.examples import Example
+from data.tokens.completion_text import completion_text
 from data.tokens.endings import stop_token_ids
 from data.tokens.teacher_context import ContextFormat
 from pipeline.runs.run import Run
@@ -18,8 +19,8 @@ from pipeline.setup.models import Models
 from pipeline.setup.run_data import RunData
 from pipeline.setup.schedule import lengths_of
 from pipeline.setup.teacher import load_teacher, release_teacher
-from trainers.models.files import policy_files, teacher_files, usable_context
-from trainers.rewards.reasoning import completion_text
+from trainers.models.context import usable_context
+from trainers.models.roles import policy_files, teacher_files
 from trainers.scoring.teacher import Teacher
 
 Row = dict[str, Any]  # of a corpus

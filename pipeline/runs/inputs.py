@@ -6,14 +6,15 @@ from pathlib import Path
 
 from conf.schema import Config, Teacher
 from data.storage import digest_of, file_digest, user_path
-from data.tokens.chat import use_template
+from data.tokens.installing import use_template
 from pipeline.config.settings import settings
 from pipeline.runs.migrate import rewards_on_plain_base
 from pipeline.runs.summary import LocalInput, Summary
 from trainers.distributed.ranks import Ranks
 from trainers.models import tiny
-from trainers.models.builder import compute_precision
-from trainers.models.files import ModelFiles, policy_files, reference_files, teacher_files
+from trainers.models.files import ModelFiles
+from trainers.models.precision import compute_precision
+from trainers.models.roles import policy_files, reference_files, teacher_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.rewards.classifier import Classifier
 from trainers.runtime.plugins import code_digest

@@ -26,7 +26,7 @@ from data.storage import finite, make_folder, remove_scratch, user_path, write_t
 from pipeline.config.settings import keys_that_may_change, settings
 from pipeline.process.console import cell_text, copied_to, say
 from pipeline.process.launch import Interrupted, cause_of, forbid_exit
-from pipeline.runs import inputs, migrate, outputs, stored
+from pipeline.runs import inputs, migrate, outputs, space, stored
 from pipeline.runs.attempts import START_DATE, Attempt, archive_attempt, next_attempt
 from pipeline.runs.folders import lock_folder, new_folder, remove_folder, require_shared, resume_hint
 from pipeline.runs.log_file import LogFile
@@ -37,7 +37,7 @@ from pipeline.runs.summary import DEFAULTS_VERSION, Summary, as_json
 from pipeline.runs.tracking import Trackers, require_trackers
 from trainers.agents.driver import Driver
 from trainers.distributed.ranks import Ranks
-from trainers.losses.custom import forget_user_code
+from trainers.runtime.plugins import forget_user_code
 from trainers.sampling.server_teacher import ServerTeacher
 from trainers.training.checkpoints import Checkpoint, Checkpoints, FindMissing
 from trainers.training.writing import BackgroundWrite
@@ -282,7 +282,7 @@ class Run:
     def require_space(self, model: nn.Module, saves: int, *, with_optimizer: bool) -> None:
         """Refuse to train if the disk cannot hold the result and `saves` more checkpoints."""
         self.writing.wait()
-        outputs.require_space(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
+        space.require_space(self.config, self.checkpoints, model, saves, with_optimizer=with_optimizer)
 
     def save(
         self,

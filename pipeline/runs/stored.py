@@ -15,8 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from conf.schema import FALLBACK_TEMPLATE, Config
 from data.errors import UserError, first_line
 from data.storage import user_path
-from data.tokens.chat import CHATML
 from data.tokens.extensions import without_extension
+from data.tokens.installing import CHATML
 from pipeline.config.conversion import config_from_values
 from pipeline.config.keys import GENERATIONS
 from pipeline.config.settings import settings

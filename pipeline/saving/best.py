@@ -21,7 +21,7 @@ from pipeline.runs.state import TrainState
 from pipeline.runs.stored import BEST
 from pipeline.runs.summary import Best
 from trainers.losses.objectives import Metrics
-from trainers.models.files import policy_files
+from trainers.models.roles import policy_files
 
 
 def selection_metric(config: Config) -> tuple[str, int]:

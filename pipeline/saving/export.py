@@ -14,7 +14,7 @@ from pipeline.runs.state import TrainState
 from pipeline.runs.stored import BEST, read_summary, require_known_format
 from trainers.distributed.ranks import Ranks
 from trainers.models.adapter_base import record_base
-from trainers.models.files import policy_files
+from trainers.models.roles import policy_files
 from trainers.training.checkpoints import Checkpoint
 
 

@@ -4,8 +4,8 @@ from torch.optim import Optimizer
 
 from pipeline.process.console import activity, say
 from pipeline.reporting.card import model_card
-from pipeline.runs.outputs import why_no_final_state, why_unmerged
 from pipeline.runs.run import Run
+from pipeline.runs.space import why_no_final_state, why_unmerged
 from pipeline.runs.state import TrainState
 from pipeline.saving.best import save_best
 from trainers.models.adapter_base import record_base

@@ -20,7 +20,8 @@ from pipeline.runs.run import Run
 from pipeline.setup.memory import DataProfile, WorkloadBuilder, workload_builder
 from pipeline.setup.schedule import lengths_of, steps_per_epoch, total_steps
 from trainers.memory.choice import decide
-from trainers.models.files import policy_files, run_context
+from trainers.models.context import run_context
+from trainers.models.roles import policy_files
 from trainers.models.structure import has_experts, width_of
 from trainers.models.vocabulary import Vocabulary
 

@@ -9,8 +9,8 @@ from data.corpus.prepare import ExampleSpec, without_warnings
 from data.corpus.rendering import Rendering
 from data.corpus.trials import TrialAdvisor
 from data.errors import UserError
-from data.tokens.chat import allow_tools, extend_template
 from data.tokens.extensions import Extension
+from data.tokens.installing import allow_tools, extend_template
 from pipeline.process.console import activity, say
 from pipeline.runs import migrate
 from pipeline.runs.inputs import local_inputs
@@ -81,7 +81,8 @@ def prepare_data(run: Run, spec: ExampleSpec, vocabulary: Vocabulary | None = No
     run.summary.added_template = template if is_added else None
     run.summary.data = parse_data({"train": train.summary(), "eval": held_out.summary()})
     trained = f"{len(train):,} training and " if training else ""
-    counts = f"{len(train):,} prompts" if config.task == "generate" else f"{trained}{len(held_out):,} held-out examples"
+    measured = f"{len(held_out):,} {'examples' if run.summary.on_training_rows else 'held-out examples'}"
+    counts = f"{len(train):,} prompts" if config.task == "generate" else trained + measured
     counts += f" with {train.images + held_out.images:,} images" * vocabulary.has_images
     say(f"Data: {counts} from {', '.join(config.data.sources)}.")
     if config.task in ("train", "eval"):

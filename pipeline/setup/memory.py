@@ -24,8 +24,10 @@ from trainers.memory.gpus import named_gpu
 from trainers.memory.lengths import Lengths
 from trainers.memory.shapes import ModelShape
 from trainers.memory.teacher import teacher_shape
-from trainers.models.builder import BUILD_VERSION, ModelBuilder, compute_precision, trained_dtype
-from trainers.models.files import ModelFiles, policy_files, reference_files
+from trainers.models.builder import BUILD_VERSION, ModelBuilder
+from trainers.models.files import ModelFiles
+from trainers.models.precision import compute_precision, trained_dtype
+from trainers.models.roles import policy_files, reference_files
 from trainers.models.structure import is_reward_model
 from trainers.models.vocabulary import Vocabulary
 from trainers.rewards.rewards import Rewards

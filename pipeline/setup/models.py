@@ -9,8 +9,9 @@ from pipeline.process.console import activity, say
 from pipeline.runs.inputs import precision_key
 from pipeline.runs.run import Run
 from pipeline.runs.summary import ReferenceCounts
-from trainers.models.builder import precision_name
-from trainers.models.files import ModelFiles, policy_files, reference_files, teacher_files
+from trainers.models.files import ModelFiles
+from trainers.models.precision import precision_name
+from trainers.models.roles import policy_files, reference_files, teacher_files
 from trainers.models.targets import adapted_counts
 from trainers.models.vocabulary import Vocabulary
 from trainers.runtime.memory import free_memory

@@ -1,9 +1,9 @@
-"""What will be trained: the objective, and the steps that a table of examples gives."""
+"""The steps that a table of examples gives."""
 
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,28 +15,10 @@ from data.batching.collators import Step
 from data.batching.loader import GlobalLoader, read_column
 from data.errors import UserError
 from data.examples import Example
-from pipeline.runs.run import Run
-from pipeline.runs.summary import Labels
-from trainers.losses.objectives import Objective, make_objective
+from trainers.losses.objectives import Objective
 from trainers.memory.lengths import Lengths
 
 log = logging.getLogger("preftune")
-
-
-def checked_objective(config: Config) -> Objective:
-    """The mode's objective, after the checks of the settings that depend on its loss."""
-    mode, objective = config.mode, make_objective(config.mode)
-    if config.train.batch_size < objective.min_batch_size:
-        raise UserError("KTO estimates its KL term from the batch's other examples. Set train.batch_size to 2 or more.")
-    # Rounds are measured against model.reference whatever their loss.
-    if mode.has_rounds:
-        key, given = "mode.reference", mode.reference != "start"
-    else:
-        key, given = "model.reference", bool(config.model.reference)
-    if given and not objective.uses_reference:
-        chosen = f"mode.loss={mode.loss}" if mode.loss else f"mode={mode.name}"
-        raise UserError(f"{chosen} uses no reference. Leave {key} out.")
-    return objective
 
 
 def warn_if_warmup_too_long(config: Config, steps: int) -> None:
@@ -139,19 +121,3 @@ def lengths_of(table: Dataset, positions: np.ndarray | slice = slice(None)) -> L
     np.add.at(totals, owners, sizes.astype(np.int64))
     np.maximum.at(longest, owners, sizes.astype(np.int64))
     return Lengths(*(column[rows].astype(np.int64) for column in (prompts, totals, longest, counts)))
-
-
-def weigh_classes(run: Run, table: Dataset) -> Objective:
-    """The objective for these training examples. KTO's class counts and weights go into the summary."""
-    mode = run.config.mode
-    if mode.loss_input == "labels":
-        labels = read_column(table, "label").to_pylist()
-        desirable, undesirable = labels.count(True), labels.count(False)
-        if not desirable or not undesirable:
-            log.warning("Every training example has the same label. KTO learns best from both kinds.")
-        elif mode.balance:
-            mode = replace(mode, desirable_weight=mode.desirable_weight * max(1, undesirable / desirable))
-            mode = replace(mode, undesirable_weight=mode.undesirable_weight * max(1, desirable / undesirable))
-        run.summary.labels = Labels(desirable, undesirable, mode.desirable_weight, mode.undesirable_weight)
-        run.write_summary()
-    return make_objective(mode)

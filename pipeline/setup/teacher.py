@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from data.errors import UserError
-from data.tokens.chat import install_template, use_template
 from data.tokens.endings import stop_token_ids
+from data.tokens.installing import install_template, use_template
 from data.tokens.teacher_context import ContextFormat
 from data.tokens.tokenizer import Tokenizer
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.setup.models import Models, load_model
-from trainers.models.files import teacher_files
+from trainers.models.roles import teacher_files
 from trainers.models.vocabulary import Vocabulary, has_tokens_of
 from trainers.sampling.server_teacher import other_tokenizer
 from trainers.scoring.loaded import LoadedModel

@@ -21,11 +21,11 @@ from data.image_store import images_of
 from data.images import mark_of
 from data.reading.images import ImageSources
 from data.storage import user_path
-from data.tokens.chat import install_template
 from data.tokens.conversation import Conversation
 from data.tokens.dialogue import DialogueFormat
 from data.tokens.drafts import TEMPLATE, TEXT
 from data.tokens.images import image_format
+from data.tokens.installing import install_template
 from pipeline.config.overrides import as_override
 from pipeline.config.rules import max_new_tokens
 from pipeline.evaluation.prompt_style import choose_style
@@ -36,7 +36,9 @@ from pipeline.setup.named_runs import resolve_run_paths
 from pipeline.tasks.chat_models import AgentChatModel, ChatModel, until_ctrl_c
 from trainers.agents.driver import Driver
 from trainers.distributed.ranks import Ranks
-from trainers.models.files import ModelFiles, policy_files, reference_files, require_language_model, run_context
+from trainers.models.context import run_context
+from trainers.models.files import ModelFiles, require_language_model
+from trainers.models.roles import policy_files, reference_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.sampling.generation import model_sampling_defaults
 from trainers.sampling.prompt_cache import PromptCache

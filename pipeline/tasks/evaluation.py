@@ -31,10 +31,11 @@ from pipeline.runs.summary import Metrics
 from pipeline.setup.auto_settings import apply_choices, choose_max_new_tokens
 from pipeline.setup.data import prepare_data, prompt_spec
 from pipeline.setup.models import Models, Reference, load_model, load_models
+from pipeline.setup.objective import weigh_classes
 from pipeline.setup.run_data import RunData
-from pipeline.setup.schedule import weigh_classes
 from trainers.losses.objectives import Objective, make_objective
-from trainers.models.files import policy_files, reference_files, require_language_model
+from trainers.models.files import require_language_model
+from trainers.models.roles import policy_files, reference_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.scoring.loaded import LoadedModel
 

@@ -22,6 +22,7 @@ from pipeline.runs.stored import enclosing_run, is_run, read_config, read_summar
 from pipeline.saving.export import write_export
 from pipeline.tasks.upload import CARD, prepare_repository, upload
 from trainers.distributed.ranks import Ranks
+from trainers.models.adapter_base import SETTINGS, WEIGHTS
 from trainers.training.checkpoints import Checkpoint, Checkpoints
 
 log = logging.getLogger("preftune")
@@ -116,11 +117,11 @@ def _is_in_bf16(model: Path) -> bool:
 
 def _require_uploadable(model: Path, config: Config) -> None:
     """Refuse a saved model that is incomplete, lacks the requested dtype, or would not load from the hub."""
-    is_adapter = (model / "adapter_config.json").exists()
+    is_adapter = (model / SETTINGS).exists()
     index = model / "model.safetensors.index.json"
     try:
-        saved = json.loads((model / ("adapter_config.json" if is_adapter else "config.json")).read_bytes())
-        single = "adapter_model.safetensors" if is_adapter else "model.safetensors"
+        saved = json.loads((model / (SETTINGS if is_adapter else "config.json")).read_bytes())
+        single = WEIGHTS if is_adapter else "model.safetensors"
         for name in set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else [single]:
             with safe_open(model / name, "pt"):  # which compares the file's size with its header
                 pass

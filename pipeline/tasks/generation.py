@@ -14,7 +14,8 @@ from data.layouts.detection import OPTIONS
 from data.layouts.images import text_part
 from data.layouts.tools import uses_tools
 from data.layouts.turns import ASSISTANT, transcript, turn
-from data.records import Content
+from data.records import Content, jsonable
+from data.tokens.completion_text import markers_of
 from data.tokens.drafts import TEMPLATE
 from data.tokens.tokenizer import Tokenizer
 from pipeline.evaluation.prompt_style import choose_style
@@ -28,9 +29,8 @@ from pipeline.setup.auto_settings import hold_nothing_out
 from pipeline.setup.data import prompt_spec
 from pipeline.setup.models import load_model
 from pipeline.setup.run_data import RunData
-from trainers.models.files import policy_files, require_language_model
-from trainers.rewards.functions import as_json
-from trainers.rewards.reasoning import reasoning_of
+from trainers.models.files import require_language_model
+from trainers.models.roles import policy_files
 
 Line = dict[str, Any]
 # Completions between two writes. A batch must be large to keep a GPU busy, and a kill loses one batch.
@@ -102,7 +102,7 @@ def _line(episode: Episode, own: Line, tokenizer: Tokenizer) -> Line:
     context = {"tools": episode.trace.tools if episode.trace else record.tools, OPTIONS: record.options}
     prompt = transcript(record.turns) + ASSISTANT if _is_transcript(episode, tokenizer) else row_prompt(episode)
     line = {"prompt": prompt} | own | {name: value for name, value in context.items() if value}
-    return as_json(line | carried(episode.row.columns, _OWN_COLUMNS))
+    return jsonable(line | carried(episode.row.columns, _OWN_COLUMNS))
 
 
 def _with_image_files(line: Line, run: Run) -> Line:
@@ -139,7 +139,7 @@ def _is_transcript(episode: Episode, tokenizer: Tokenizer) -> bool:
 
 
 def _completion(episode: Episode, tokenizer: Tokenizer) -> Content:
-    if not isinstance(text := row_completion(episode, reasoning_of(tokenizer)), str):
+    if not isinstance(text := row_completion(episode, markers_of(tokenizer)), str):
         return text
     if _is_transcript(episode, tokenizer):
         return " " + text.removeprefix(" ")

@@ -23,8 +23,9 @@ from trainers.memory.devices import gigabytes
 from trainers.memory.estimate import OVERHEAD, Decisions, Estimate, Workload
 from trainers.memory.gpus import Gpu, installed_gpu, named_gpu
 from trainers.memory.lengths import Lengths
-from trainers.models.builder import precision_name
-from trainers.models.files import check_context, policy_files
+from trainers.models.context import check_context
+from trainers.models.precision import precision_name
+from trainers.models.roles import policy_files
 from trainers.models.tiny import tiny_tokenizer
 from trainers.models.vocabulary import Vocabulary
 from trainers.training.timing import Timing, estimate_time

@@ -19,7 +19,7 @@ from data.layouts.tools import calls_as_text
 from data.layouts.turns import reasoning_of
 from data.reading.rows import Row, UnreadableCell
 from data.reading.sources import DatasetSplit, open_source
-from data.records import Content, Record, Turns
+from data.records import Content, Record, Turns, jsonable
 from data.tokens.reasoning import THINK
 from data.tokens.tokenizer import Tokenizer, tokenize
 from pipeline.process.console import activity
@@ -28,7 +28,6 @@ from pipeline.runs.row_file import RowFile
 from pipeline.runs.run import Run
 from pipeline.setup.data import rendering_of
 from trainers.models.vocabulary import load_vocabulary
-from trainers.rewards.functions import as_json
 
 _AT_ONCE = 256  # rows for each rank between two writes
 
@@ -141,4 +140,4 @@ def _line(folder: Path, item: _Scored, episodes: list[Episode]) -> dict[str, Any
         )
     elif len(rewards) > 1:
         added["rewards"] = rewards
-    return as_json({**cells, **row.with_nulls, **item.images(folder), **added})
+    return jsonable({**cells, **row.with_nulls, **item.images(folder), **added})

@@ -28,7 +28,7 @@ from tests.trainers.fast_paths import install
 from trainers.losses.policy_gradient import PolicyLoss
 from trainers.memory.checkpointing import Checkpointing, checkpoint_blocks
 from trainers.memory.estimate import MemorySetting
-from trainers.models.builder import compute_precision
+from trainers.models.precision import compute_precision
 from trainers.models.structure import blocks
 from trainers.sampling.engine import SamplingEngine
 from trainers.training.token_trainer import EpisodeBatch, TokenTrainer
@@ -101,7 +101,7 @@ def grpo(kl):
 
 def sampling(continuous=True, **model):
     def work(gpu, scorer):
-        scorer.continuous = continuous  # its proof compares numbers on the host
+        scorer.sampling.continuous = continuous  # its proof compares numbers on the host
         settings = Sampling(max_new_tokens=NEW_TOKENS, top_p=0.9)
         sampler = SamplingEngine(scorer, settings, [2], VOCABULARY)
         gpu.restart()

@@ -28,9 +28,6 @@ QUESTIONS = [{"prompt": f"What is {at} less {at - 7}?", "answer": "7"} for at in
 
 FILES = {
     "chats.jsonl": [{"messages": row["chosen"]} for row in CHATS],
-    "instructions.jsonl": [{"instruction": prompt, "chosen": good, "rejected": bad} for prompt, good, bad in TRIPLES],
-    "may.jsonl": [{"input": row["prompt"], "output": row["completion"], "label": row["label"]} for row in VOTES[:20]],
-    "june.csv": [{"input": row["prompt"], "output": row["completion"], "label": row["label"]} for row in VOTES[20:]],
     "my_task.yaml": yaml.safe_dump(
         {"task": "mine", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "test.jsonl"}}}
         | {"test_split": "test", "output_type": "loglikelihood", "doc_to_text": "prompt", "doc_to_target": "chosen"}

@@ -61,7 +61,7 @@ def test_before_ampere_samples_have_a_plain_passs_log_probabilities_though_atten
     sampler = SamplingEngine(scorer, Sampling(max_new_tokens=20), [2], VOCABULARY)
     for turn in sampler.sample([[5, 6, 7]], 4, [[0]])[0]:
         assert sum(turn.logprobs) == pytest.approx(plain_log_prob(model, [5, 6, 7], turn.ids).item(), abs=0.2)
-    assert scorer.continuous and scorer.captures_decoding
+    assert scorer.sampling.continuous and scorer.captures_decoding
 
 
 def test_greedy_completions_in_bf16_are_likely_ones(caplog):

@@ -14,7 +14,7 @@ from data import pictures
 from data.image_store import images_of, picture_of
 from data.images import MARK, images_in
 from data.reading.images import content_of
-from data.tokens.chat import allow_tools
+from data.tokens.installing import allow_tools
 from data.tokens.tokenizer import decode_with_marks
 from pipeline.rollouts import files
 from tests.agents.scripted import call, play, results

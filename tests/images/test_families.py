@@ -17,7 +17,7 @@ from tests.images.families import FAMILIES, load, plain_inputs, plain_log_probs,
 from tests.support import configure
 from trainers.distributed.ranks import join_ranks
 from trainers.kernels.graphs import dry_run
-from trainers.models.files import policy_files
+from trainers.models.roles import policy_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.sampling.decoding import OpenTurn, force
 from trainers.sampling.engine import SamplingEngine
@@ -109,7 +109,7 @@ def test_each_sampler_gives_a_plain_passs_log_probabilities(family, folder_of, p
     monkeypatch.setattr(engine, "_capture", lambda: dry_run(torch.device("cpu")))
     check([turn for (turn,) in engine.sample(ids, 1, seeds)])
     assert len(encoded) == 3
-    model.scorer.continuous = False
+    model.scorer.sampling.continuous = False
     check([turn for (turn,) in engine.sample(ids, 1, seeds)])
 
 

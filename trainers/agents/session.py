@@ -11,9 +11,9 @@ from data.episodes import Episode, Prompt, Trace, Turn
 from data.errors import Drop, UserError, first_line
 from data.layouts.tasks import completed
 from data.records import Message, Turns
+from data.tokens.completion_text import completion_text
 from data.tokens.dialogue import Dialogue, DialogueFormat
 from data.tokens.template import Tools
-from trainers.rewards.reasoning import completion_text
 from trainers.sampling.turn_queue import TurnService
 
 TOO_MANY_TURNS, TOO_LONG, REJECTED = "agent.max_turns", "data.max_length", "the chat template"

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,9 +11,8 @@ from torch import Tensor
 from conf.schema import Mode
 from data.errors import UserError, first_line
 from trainers.losses.preference import Scores
-from trainers.runtime.plugins import import_function
+from trainers.runtime.plugins import import_once
 from trainers.runtime.process_state import preserve_process_state
-from trainers.runtime.user_files import unload_user_files
 
 _TRIAL_SIZE = 3
 # For each `Mode.loss_input`: the unit that a custom loss returns one value for, and the loss's parameters.
@@ -63,26 +61,14 @@ def loss_metrics(loss: object, *arguments: Any) -> dict[str, float]:
     return {name: mean.item() for name, mean in means.items() if mean.isfinite()}
 
 
-@cache
-def _imported(name: str) -> Callable[..., Any]:
-    """Import a loss only once, so that editing its file cannot change the loss between two rounds."""
-    return import_function(name, "mode.loss")
-
-
 def _copy(argument: Any) -> Any:
     if isinstance(argument, Scores | TokenScores):
         return replace(argument, **{item.name: getattr(argument, item.name).clone() for item in fields(argument)})
     return argument.clone() if isinstance(argument, Tensor) else deepcopy(argument)
 
 
-def forget_user_code() -> None:
-    """Make the next run in this process import its loss and its rewards again."""
-    _imported.cache_clear()
-    unload_user_files()
-
-
 def import_loss(mode: Mode) -> CustomLoss:
-    function = _imported(str(mode.loss))
+    function = import_once(str(mode.loss), "mode.loss")
     reference_free = getattr(function, "reference_free", not mode.has_implicit_reward)
     loss = CustomLoss(function, bool(reference_free) or mode.trains_reward_model)
     unit, parameters = _SIGNATURES[mode.loss_input]

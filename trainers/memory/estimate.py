@@ -10,7 +10,7 @@ from trainers.memory.checkpointing import Checkpointing
 from trainers.memory.devices import Device
 from trainers.memory.lengths import Lengths, PassSize
 from trainers.memory.shapes import ModelShape
-from trainers.models.builder import saved_dtype
+from trainers.models.precision import saved_dtype
 from trainers.runtime.memory import is_low_memory
 from trainers.runtime.moments import moment_bytes
 from trainers.runtime.rounding import PIECE

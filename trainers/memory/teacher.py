@@ -5,7 +5,7 @@ import torch
 from conf.schema import Config, Lora
 from trainers.memory.shapes import ModelShape
 from trainers.models.builder import ModelBuilder
-from trainers.models.files import teacher_files
+from trainers.models.roles import teacher_files
 from trainers.models.tiny import tiny_tokenizer
 from trainers.models.vocabulary import Vocabulary
 

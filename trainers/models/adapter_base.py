@@ -13,7 +13,7 @@ import xxhash
 from data.errors import UserError
 from data.storage import user_path, write_text
 
-SETTINGS = "adapter_config.json"
+SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 RECORD, _VERSION = "adapter_base.json", 1
 _SAMPLES, _SAMPLE_BYTES = 256, 1024
 

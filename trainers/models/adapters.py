@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from conf.schema import Lora
 from data.errors import UserError, first_line
 from data.storage import atomic_write
-from trainers.models.adapter_base import SETTINGS
+from trainers.models.adapter_base import SETTINGS, WEIGHTS
 from trainers.models.merging import merged
 from trainers.models.quantization import BITSANDBYTES, NONE
 from trainers.models.quantized_experts import dequantize_in_calls, stacks_of, with_placeholders
@@ -27,7 +27,6 @@ from trainers.models.token_rows import layers_with_rows, rows_for_peft, set_rows
 if TYPE_CHECKING:
     from peft import PeftConfig, PeftModel
 
-_WEIGHTS = "adapter_model.safetensors"
 _END_LAYER = re.compile(r"(embed(?!_vision)\w*|\w*embeddings?|wte|lm_head|output)$")
 _BASE = "base_quantization.json"
 _WITHOUT_EXPERTS, _WITH_EXPERTS = 1, 2  # its format versions, by whether the base has quantized stacks of experts
@@ -174,10 +173,10 @@ def _read_adapter(
     """A saved adapter's settings, its tensors and its trained rows, under the names that they have in this model."""
     import peft
 
-    if not (folder / _WEIGHTS).exists():
-        raise UserError(f"{folder} holds no {_WEIGHTS}, and pickled weights are not loaded. Save it as safetensors.")
+    if not (folder / WEIGHTS).exists():
+        raise UserError(f"{folder} holds no {WEIGHTS}, and pickled weights are not loaded. Save it as safetensors.")
     settings = peft.PeftConfig.from_pretrained(str(folder))
-    tensors = _fit_to_whole_model(model, settings, load_file(folder / _WEIGHTS))
+    tensors = _fit_to_whole_model(model, settings, load_file(folder / WEIGHTS))
     # With `save_embedding_layers`, peft stores a wholly trained layer a second time under its wrapper's names.
     tensors = {name: tensor for name, tensor in tensors.items() if ".modules_to_save." not in name}
     return settings, tensors, take_stored_rows(model, getattr(settings, "trainable_token_indices", None), tensors)
@@ -223,7 +222,7 @@ def holds_embeddings(folder: Path) -> bool:
     saved = json.loads((folder / SETTINGS).read_text()).get("modules_to_save") or ()
     others = [r"lora_|score|trainable_tokens|\.bias$"]
     others += [rf"\.{re.escape(name)}\." for name in saved if not _END_LAYER.search(name)]
-    with safe_open(folder / _WEIGHTS, "pt") as weights:
+    with safe_open(folder / WEIGHTS, "pt") as weights:
         return any(not re.search("|".join(others), name) for name in weights.keys())  # noqa: SIM118
 
 
@@ -247,9 +246,9 @@ def save_adapter(adapted: "PeftModel", folder: Path, base_id: str | None, revisi
     stored = json.loads((folder / SETTINGS).read_text())
     stored["base_model_name_or_path"] = base_id
     if any(layers_with_rows(unwrap_peft(adapted))):
-        indices, tensors = rows_for_peft(unwrap_peft(adapted), load_file(folder / _WEIGHTS, backend="pread"))
+        indices, tensors = rows_for_peft(unwrap_peft(adapted), load_file(folder / WEIGHTS, backend="pread"))
         stored["trainable_token_indices"] = indices or None
-        with atomic_write(folder / _WEIGHTS) as scratch:
+        with atomic_write(folder / WEIGHTS) as scratch:
             save_file(tensors, scratch, {"format": "pt"})
     (folder / SETTINGS).write_text(json.dumps(stored, indent=2))
     if quantized != NONE:

@@ -19,7 +19,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from conf.schema import Config, Lora
+from conf.schema import Lora
 from data.errors import UserError, first_line
 from data.hub import is_hub_id, is_model_folder, listed_files
 from data.storage import user_path
@@ -327,55 +327,3 @@ def _published_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
         return None
     found = getattr(transformers, config.architectures[0], None)
     return found if found and found.can_generate() and isinstance(config, found.config_class) else None
-
-
-def context_length(config: PreTrainedConfig) -> int | None:
-    text = config.get_text_config()
-    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-
-
-def usable_context(config: PreTrainedConfig) -> int | None:
-    """The maximum sequence length, if there is one. For LongRoPE, it is the length up to which RoPE is not scaled."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    unscaled = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-    context = unscaled or context_length(config)
-    return context if context and context > 0 else None
-
-
-def check_context(files: ModelFiles, config: PreTrainedConfig, max_length: int) -> None:
-    context, why = usable_context(config), "its context"
-    if context != context_length(config):
-        why = "beyond which its positions depend on the longest sequence in the batch"
-    if context and context < max_length:
-        raise UserError(
-            f"data.max_length={max_length} is over the {context} tokens that {files.path} allows ({why}). "
-            f"Set data.max_length={context} or less."
-        )
-
-
-def policy_files(config: Config) -> ModelFiles:
-    model = config.model
-    return ModelFiles(model.path, "model.path", model.revision, model.trust_remote_code)
-
-
-def reference_files(config: Config) -> ModelFiles:
-    model = config.model
-    if model.reference is None:
-        return policy_files(config)
-    return ModelFiles(model.reference, "model.reference", model.reference_revision, model.trust_remote_code)
-
-
-def teacher_files(config: Config) -> ModelFiles | None:
-    teacher, trust = config.teacher, config.model.trust_remote_code
-    return ModelFiles(teacher.path, "teacher.path", teacher.revision, trust) if teacher.path else None
-
-
-def run_context(config: Config) -> int | None:
-    """The maximum sequence length of the policy, the reference and a teacher, if any has one. No weights are loaded."""
-    models = dict.fromkeys(filter(None, [policy_files(config), reference_files(config), teacher_files(config)]))
-    return min(filter(None, (usable_context(files.config()) for files in models)), default=None)
-
-
-def trains_policy(config: Config) -> bool:
-    """Whether the task trains, or plans to."""
-    return config.task in ("train", "plan")

@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 from data.errors import UserError
 from trainers.models import tiny
 from trainers.models.blockwise import merges_by_block, separate_blocks, tensors_of
-from trainers.models.builder import ModelBuilder, saved_dtype
+from trainers.models.builder import ModelBuilder
+from trainers.models.precision import saved_dtype
 from trainers.models.quantization import NONE, published_kind
 from trainers.models.quantized_linear import weight_count
 from trainers.models.stored_parts import StoredParts

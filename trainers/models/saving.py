@@ -17,10 +17,11 @@ from data.storage import atomic_write, is_write_failure
 from data.tokens.images import image_format
 from trainers.models import adapters, tiny
 from trainers.models.blockwise import release
-from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING, ModelBuilder, saved_dtype
+from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING, ModelBuilder
 from trainers.models.host import HostParts
 from trainers.models.leftovers import add_unloaded_tensors, copy_processor
 from trainers.models.merging import Rounding, merged, merged_parts, round_weights
+from trainers.models.precision import saved_dtype
 from trainers.models.processors import IMAGE_SETTINGS, SETTINGS, save_options
 from trainers.models.shards import save_shards
 from trainers.models.source_files import copy_notices, keep_config, keep_tokenizer, remove_local_paths

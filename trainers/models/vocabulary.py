@@ -15,8 +15,10 @@ from data.tokens.images import image_format
 from data.tokens.template import Template
 from data.tokens.tokenizer import Tokenizer
 from trainers.models import tiny
-from trainers.models.files import ModelFiles, check_context, policy_files, reference_files, trains_policy
+from trainers.models.context import check_context
+from trainers.models.files import ModelFiles
 from trainers.models.image_cache import ImageCache
+from trainers.models.roles import policy_files, reference_files, trains_policy
 from trainers.models.structure import name_of
 from trainers.models.token_rows import untrained
 

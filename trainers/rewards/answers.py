@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from data.episodes import Episode
 from data.errors import UserError, excerpt
 from data.layouts.values import as_structure
+from data.tokens.completion_text import Reasoning
 from trainers.rewards.quantities import AMOUNT, CURRENCY, first_sentence, has_words, is_value, sentences, stated_number
-from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Skipped
 
 BOX, TAG, HASHES, LABEL = "\\boxed", "<answer>", "####", "Answer:"

@@ -18,13 +18,14 @@ from data.images import MARK, digests_in, replace_marks
 from data.layouts.turns import ASSISTANT, transcript, turn
 from data.records import Record
 from data.storage import user_path
+from data.tokens.completion_text import Reasoning, markers_of
 from data.tokens.encoder import Encoder
 from data.tokens.images import image_format
 from data.tokens.template import MARKER, Template
 from trainers.models import tiny
 from trainers.models.builder import CHAT_SETTING, QUESTIONS_SETTING
-from trainers.models.files import ModelFiles, context_length, has_score_head
-from trainers.rewards.reasoning import Reasoning, reasoning_of
+from trainers.models.context import context_length
+from trainers.models.files import ModelFiles, has_score_head
 
 _CROSS_ENCODER_KEYS = ("sentence_transformers", "sbert_ce_default_activation_function")
 
@@ -47,7 +48,7 @@ class ClassifierInputs:
         # Models from earlier releases do not have this setting, and were trained on plain prompts without a template.
         self._questions_as_chat = getattr(config, QUESTIONS_SETTING, not self._is_ours)
         chat = getattr(config, CHAT_SETTING, "auto") if self.tokenizer.chat_template else False
-        self._reasoning = reasoning_of(rendering.tokenizer) if rendering else Reasoning()  # the policy's markers
+        self._reasoning = markers_of(rendering.tokenizer) if rendering else Reasoning()  # the policy's markers
         rendering = rendering or Rendering(self.tokenizer, Data())
         self._rendering = rendering.for_model(self.tokenizer, files.stop_ids()).with_settings(
             max_length=self.context, max_prompt_length=None, overlong="truncate", chat=chat, control_tokens="keep"

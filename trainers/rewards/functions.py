@@ -1,7 +1,6 @@
 """Reward terms that are Python functions, with preftune's signature or TRL's, and the bundled `brevity` reward."""
 
 import inspect
-import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
@@ -12,7 +11,7 @@ from data.episodes import Episode, Trace
 from data.errors import UserError, excerpt
 from data.image_store import opened
 from data.layouts.turns import turn
-from data.records import Content
+from data.records import Content, jsonable
 
 _RUN_KEYWORDS = ("trainer_state", "log_metric", "log_extra")
 _TRL_KEYWORDS = ("prompts", "completions", "completion_ids", *_RUN_KEYWORDS)
@@ -56,16 +55,7 @@ class Hooks:
         self.metrics[str(name)].append(float(value))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self.extra[str(column)].extend(as_json(list(values)))
-
-
-def as_json(value: Any) -> Any:
-    """A JSON-compatible copy of a value, with None for NaN and the infinities."""
-
-    def plain(item: Any) -> Any:
-        return item.tolist() if hasattr(item, "tolist") else str(item)
-
-    return json.loads(json.dumps(value, default=plain, skipkeys=True), parse_constant=lambda name: None)
+        self.extra[str(column)].extend(jsonable(list(values)))
 
 
 class FunctionTerm:

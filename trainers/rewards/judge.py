@@ -13,8 +13,8 @@ from data.episodes import Episode
 from data.errors import UserError, first_line
 from data.images import digests_in
 from data.records import Content
+from data.tokens.completion_text import Reasoning
 from trainers.rewards.judge_server import JudgeServer, Question, Verdict
-from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Skipped
 from trainers.runtime.event_loop import wait_for
 

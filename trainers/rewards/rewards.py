@@ -15,6 +15,7 @@ from conf.schema import Reward, Term
 from data.corpus.rendering import Rendering
 from data.episodes import Episode, Trace
 from data.errors import Drop, Halted, UserError, excerpt, first_line
+from data.tokens.completion_text import markers_of
 from trainers.models.files import ModelFiles
 from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.classifier import Classifier
@@ -23,7 +24,6 @@ from trainers.rewards.exact import is_exact
 from trainers.rewards.functions import FunctionTerm, Hooks, TrainerState
 from trainers.rewards.judge import Judge
 from trainers.rewards.judge_server import JudgeServer
-from trainers.rewards.reasoning import reasoning_of
 from trainers.rewards.terms import Grade, RewardTerm, Skipped
 from trainers.runtime.event_loop import wait_for
 from trainers.runtime.memory import is_out_of_memory
@@ -60,7 +60,7 @@ class Rewards:
             if term.url:
                 return Judge(JudgeServer(config, name, cache), str(term.rubric))
             is_equal = MathEquality() if term.equality == "math" else is_exact
-            return KnownAnswer(str(term.column), is_equal, reasoning_of(rendering.tokenizer))
+            return KnownAnswer(str(term.column), is_equal, markers_of(rendering.tokenizer))
 
         self.config, self._hooks = config, Hooks()
         self._hooks.environment_of = environment_of

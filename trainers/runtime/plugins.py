@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from data.errors import UserError, first_line
 from data.storage import user_path
 from trainers.runtime.digests import function_digest, module_digest
 from trainers.runtime.process_state import preserve_process_state
-from trainers.runtime.user_files import load_file
+from trainers.runtime.user_files import load_file, unload_user_files
 
 _GIVEN = re.compile(r"<(reward|loss|callbacks|tools|environment|agent)>:(\w+)")
 _given: dict[str, Callable[..., Any]] = {}  # the functions of the Python call that is running
@@ -91,3 +92,15 @@ def _given_function(name: str, setting: str, keyword: str, word: str) -> Callabl
 def code_digest(name: str) -> str | None:
     """The digest of a function at its last import, or None if it has not been imported."""
     return _digests.get(name)
+
+
+@cache
+def import_once(name: str, setting: str) -> Callable[..., Any]:
+    """The function as this run first imported it, so that editing its file cannot change it between two rounds."""
+    return import_function(name, setting)
+
+
+def forget_user_code() -> None:
+    """Make the next run in this process import its loss and its rewards again."""
+    import_once.cache_clear()
+    unload_user_files()

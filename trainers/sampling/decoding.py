@@ -218,9 +218,9 @@ def batches_continuously(scorer: Scorer) -> bool:
     """Whether the scorer can sample through a `Decoder`, which needs the replaced token mixers of a packed scorer."""
     if not scorer.packed:
         return False
-    if scorer.continuous is None:
-        scorer.continuous = proves_scores("Continuous batching", scorer, partial(_compare_decoding, scorer))
-    return scorer.continuous
+    if scorer.sampling.continuous is None:
+        scorer.sampling.continuous = proves_scores("Continuous batching", scorer, partial(_compare_decoding, scorer))
+    return scorer.sampling.continuous
 
 
 def decoding_graphs(scorer: Scorer) -> Capture | None:

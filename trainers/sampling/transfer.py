@@ -22,6 +22,7 @@ from data.errors import Halted, first_line
 from data.storage import is_write_failure
 from trainers.distributed.sharding import full_tensor, gather_state, is_sharded
 from trainers.models import adapters
+from trainers.models.adapter_base import WEIGHTS
 from trainers.models.leftovers import copy_stored_names
 from trainers.models.merging import Rounding, merged
 from trainers.models.quantized_experts import QuantizedStack, dequantized_stacks
@@ -61,7 +62,7 @@ def write_adapter(model: LoadedModel, folder: Path) -> None:
 
     def write() -> None:
         bare.peft_config["default"].save_pretrained(str(folder))
-        _save(tensors, folder / "adapter_model.safetensors")
+        _save(tensors, folder / WEIGHTS)
 
     _write_on_main(model, folder, write)
 

@@ -175,11 +175,11 @@ def _copy(prefix: Prefix, start: int, table: Table, row: int, offset: int) -> No
 
 def continues_turns(scorer: Scorer, state_tokens: int) -> bool:
     """Whether a scorer that batches continuously may also use a `TurnDecoder`."""
-    if scorer.continues is None:
+    if scorer.sampling.continues is None:
         compare = partial(_compare_continuing, scorer, state_tokens)
         is_possible = not continues_one_token_at_a_time(scorer.body)
-        scorer.continues = is_possible and proves_scores("The cache of earlier turns", scorer, compare)
-    return scorer.continues
+        scorer.sampling.continues = is_possible and proves_scores("The cache of earlier turns", scorer, compare)
+    return scorer.sampling.continues
 
 
 @torch.no_grad()

@@ -22,8 +22,8 @@ import torch
 from conf.schema import Sampling
 from data.episodes import ModelInput, Turn
 from trainers.distributed.ranks import Ranks
-from trainers.models.files import policy_files
 from trainers.models.quantization import NONE
+from trainers.models.roles import policy_files
 from trainers.runtime.memory import free_memory
 from trainers.sampling.agreement import Agreement, Probe
 from trainers.sampling.client import INITIAL_VERSION, Client, Served, ServerUnavailable

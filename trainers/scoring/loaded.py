@@ -18,21 +18,16 @@ from trainers.distributed.ranks import Ranks
 from trainers.distributed.sharding import gather_into, is_sharded, scatter_into, shard
 from trainers.models import adapters
 from trainers.models.blockwise import release
-from trainers.models.builder import (
-    BUILD_VERSION,
-    ModelBuilder,
-    compute_precision,
-    precision_name,
-    saved_dtype,
-    trained_dtype,
-)
+from trainers.models.builder import BUILD_VERSION, ModelBuilder
 from trainers.models.dithering import Dithering
-from trainers.models.files import ModelFiles, policy_files
+from trainers.models.files import ModelFiles
 from trainers.models.host import HostParts
 from trainers.models.leftovers import copy_stored_names
+from trainers.models.precision import compute_precision, precision_name, saved_dtype, trained_dtype
 from trainers.models.processors import check_same_images
 from trainers.models.quantization import is_third_party
 from trainers.models.quantized_linear import make_plain
+from trainers.models.roles import policy_files
 from trainers.models.saving import save_model
 from trainers.models.structure import blocks, is_reward_model, vision_parts
 from trainers.models.vocabulary import Vocabulary

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -27,6 +28,14 @@ from trainers.scoring.vision import Vision
 Reading = Callable[["Scorer", Batch], Tensor]
 
 
+@dataclass
+class SamplingProofs:
+    """Whether each of the sampler's fast paths works, or None before it is tried. Copies of a model share them."""
+
+    continuous: bool | None = None  # continuous batching
+    continues: bool | None = None  # the cache of earlier turns
+
+
 class Scorer(nn.Module):
     """Scores each response of a batch: by its trained tokens' log-probability, or by a reward model's head at its end.
 
@@ -45,9 +54,8 @@ class Scorer(nn.Module):
         self.attention, self.kernels = SegmentAttention, Kernels()
         self.trims = False  # whether the last feed-forward layer skips the tokens that are not scored
         self.fused_mixers: set[MixerCall] = set()  # all the calls of convolutions and delta rules, if they are fused
-        self.continuous: bool | None = None  # whether continuous batching works, or None before it is tried
-        self.continues: bool | None = None  # the same for the sampler's cache of earlier turns
-        self.captures: bool | None = None  # the same for CUDA graphs of training passes
+        self.sampling = SamplingProofs()
+        self.captures: bool | None = None  # whether CUDA graphs of training passes work, or None before they are tried
         self.captures_decoding: bool | None = None
         self.decoding_graphs: GraphPool | None = None
         self.dropouts: list[nn.Module] = []  # those of `model.lora.dropout`
@@ -64,7 +72,7 @@ class Scorer(nn.Module):
         """A scorer for another copy of this model, which reuses this one's probe results."""
         twin = Scorer(model, self.precision)
         twin.set_packed(self.packed)
-        twin.logits, twin.attention = self.logits, self.attention
+        twin.logits, twin.attention, twin.sampling = self.logits, self.attention, self.sampling
         twin.vision = self.vision and self.vision.for_copy(model)
         return twin
 

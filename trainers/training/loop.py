@@ -10,7 +10,7 @@ step that runs out of memory before its update is retried with smaller micro-bat
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
@@ -32,14 +32,6 @@ StepT = TypeVar("StepT")  # one step's data
 PreparedT = TypeVar("PreparedT")  # a step's micro-batches and other tensors, on the device
 QueuedT = TypeVar("QueuedT")  # a step's results, which the device may not have computed yet
 StepT_co = TypeVar("StepT_co", covariant=True)
-
-
-def require_finite(values: Iterable[float]) -> None:
-    if not all(map(math.isfinite, values)):
-        raise UserError(
-            "The evaluation gave numbers that are not finite, so the model is broken. "
-            "If training broke it, lower train.lr; if not, check its weights."
-        )
 
 
 @dataclass

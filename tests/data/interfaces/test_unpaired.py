@@ -4,7 +4,7 @@ import pytest
 from datasets import Dataset, DatasetDict
 
 from data import UnpairedPreferenceDataset, blending_datasets, preprocess_data
-from data.tokens.chat import CHATML
+from data.tokens.installing import CHATML
 from tests.data.samples import BEGIN, END, assistant, byte_tokenizer, family_tokenizer, user, write_jsonl
 
 KEYS = {"input_key": "q", "output_key": "a", "label_key": "ok"}

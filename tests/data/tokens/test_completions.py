@@ -11,8 +11,8 @@ import pytest
 from conf.schema import Data
 from data.errors import Drop, UserError
 from data.records import Record
-from data.tokens.chat import CHATML, install_template
 from data.tokens.encoder import Encoder
+from data.tokens.installing import CHATML, install_template
 from tests.data.samples import assistant, byte_tokenizer, pair, user
 from tests.data.tokens.shipped import FOLDER, TOOLS, call, encoded, shipped_encoder, shipped_tokenizer, stretches
 from tests.support import ROOT, pair_rows

@@ -8,9 +8,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from data.records import Record
-from data.tokens.chat import extend_template, install_template
 from data.tokens.endings import stop_token_ids
 from data.tokens.extensions import Extension, without_extension
+from data.tokens.installing import extend_template, install_template
 from data.tokens.message_formats import as_content_parts
 from data.tokens.template import Template
 from tests.data.samples import BEGIN, END, SMOL, assistant, byte_tokenizer, system, user

@@ -2,8 +2,8 @@
 
 import pytest
 
-from data.tokens.chat import CHATML
 from data.tokens.endings import stop_token_ids
+from data.tokens.installing import CHATML
 from tests.data.samples import (
     FAMILIES,
     GPT2,

@@ -2,9 +2,9 @@
 
 from data.episodes import Trace
 from data.layouts.turns import turn
+from data.tokens.completion_text import Reasoning
 from pipeline.algorithms.processors import RoundExamples
 from tests.episodes import episode
-from trainers.rewards.reasoning import Reasoning
 
 
 def test_a_line_does_not_repeat_the_opening_marker_that_its_prompt_ends_in():

@@ -9,7 +9,7 @@ from tests.episodes import turn_of
 from tests.support import configure
 from tests.tiny import TOKENIZER
 from trainers.distributed.ranks import join_ranks
-from trainers.models.files import policy_files
+from trainers.models.roles import policy_files
 from trainers.models.vocabulary import load_vocabulary
 from trainers.sampling.engine import SamplingEngine
 from trainers.scoring.loaded import LoadedModel

@@ -135,7 +135,7 @@ def test_an_adapter_is_saved_alone_where_the_merged_model_does_not_fit(lacks, ru
         with pytest.raises(UserError, match=r"model\.save_merged=false"):
             run("model.lora.rank=2", "model.save_merged=true")
     else:
-        monkeypatch.setattr("pipeline.runs.outputs.cgroup_limits", lambda: [200_000])
+        monkeypatch.setattr("pipeline.runs.space.cgroup_limits", lambda: [200_000])
     folder = run("model.lora.rank=2", "train.max_steps=1").folder
     assert (folder / "adapter").exists() and not (folder / "model").exists()
     assert re.search(f"{lacks}.*adapter/ will be saved alone", capsys.readouterr().out)

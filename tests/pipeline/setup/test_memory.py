@@ -14,8 +14,8 @@ from tests.trainers.architectures import build
 from tests.trainers.memory.shapes import write_config
 from trainers.distributed.ranks import join_ranks
 from trainers.memory.devices import Device
-from trainers.models.builder import PRECISIONS
 from trainers.models.files import ModelFiles
+from trainers.models.precision import PRECISIONS
 from trainers.models.tiny import tiny_tokenizer
 from trainers.rewards.classifier import Classifier
 from trainers.scoring.budget import sampling_budget

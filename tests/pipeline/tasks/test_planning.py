@@ -4,8 +4,8 @@ import torch
 from data.errors import UserError
 from tests.support import configure, launch, pair_rows, snapshot
 from tests.trainers.memory.shapes import WEIGHTS_8B, write_config
-from trainers.models import builder
-from trainers.models.files import policy_files
+from trainers.models import precision as precisions
+from trainers.models.roles import policy_files
 from trainers.models.tiny import tiny_tokenizer
 
 QLORA = ("model.lora.rank=16", "model.quantization=nf4")
@@ -53,9 +53,11 @@ def test_a_kind_of_gpu_gives_the_memory_and_an_estimate_of_the_time(run, capsys)
 )
 def test_a_plan_for_an_old_gpu_has_the_precision_that_a_run_on_it_takes(setting, run, monkeypatch):
     found = run("task=plan", "train.precision=auto", "plan.gpu=v100", setting).summary["plan"]["precision"]
-    monkeypatch.setattr(builder, "is_ampere", lambda device: False)
+    monkeypatch.setattr(precisions, "is_ampere", lambda device: False)
     config = configure("train.precision=auto", setting)
-    assert builder.PRECISIONS[found] == builder.compute_precision(config, torch.device("cuda"), policy_files(config))
+    assert precisions.PRECISIONS[found] == precisions.compute_precision(
+        config, torch.device("cuda"), policy_files(config)
+    )
 
 
 @pytest.mark.parametrize(

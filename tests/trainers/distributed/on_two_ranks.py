@@ -23,7 +23,7 @@ from trainers.distributed.sharding import full_tensor, scatter_into, shard
 from trainers.kernels import compiling
 from trainers.memory.checkpointing import checkpoint_blocks
 from trainers.models.builder import BUILD_VERSION
-from trainers.models.files import policy_files
+from trainers.models.roles import policy_files
 from trainers.models.structure import blocks
 from trainers.models.vocabulary import Vocabulary
 from trainers.sampling.engine import SamplingEngine

@@ -11,7 +11,7 @@ from tests.trainers.architectures import build
 from trainers.kernels import linear
 from trainers.kernels.attention import AttentionSpec, SegmentAttention, by_token
 from trainers.kernels.casts import cast_weight, keeping_casts
-from trainers.models import builder
+from trainers.models import precision as precisions
 from trainers.models.files import ModelFiles
 from trainers.patches.fast_path import random_tensors, trial_forest, with_gradients
 from trainers.scoring.fast_paths import speed_up_layers
@@ -84,13 +84,13 @@ def test_a_weight_is_cast_once_for_a_step_and_again_for_the_next():
     ],
 )
 def test_auto_takes_bf16_on_a_cpu_only_where_it_gains(family, width, has_bf16, wanted, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "has_bf16", lambda: has_bf16)
+    monkeypatch.setattr(precisions, "has_bf16", lambda: has_bf16)
     files = ModelFiles(str(saved(build(family, hidden_size=width), tmp_path / "model")), "model.path")
-    assert builder.compute_precision(Config(train=Train(precision=wanted)), CPU, files) == expected
+    assert precisions.compute_precision(Config(train=Train(precision=wanted)), CPU, files) == expected
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
 def test_auto_never_rounds_a_base_for_lora_on_a_cpu(stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(builder, "has_bf16", lambda: True)
+    monkeypatch.setattr(precisions, "has_bf16", lambda: True)
     files = ModelFiles(str(saved(build("llama", hidden_size=256).to(stored), tmp_path / "model")), "model.path")
-    assert builder.compute_precision(Config(model=Model(lora=Lora(rank=2))), CPU, files) == stored
+    assert precisions.compute_precision(Config(model=Model(lora=Lora(rank=2))), CPU, files) == stored

@@ -232,5 +232,5 @@ def test_an_adapter_trains_on_from_its_head_and_embeddings_and_not_their_rounded
 @pytest.mark.parametrize(("share", "merges"), [(0.7, True), (0.2, False)])
 def test_auto_merges_where_a_few_blocks_fit_the_memory(share, merges, run, tmp_path, monkeypatch):
     source = saved(model := build("llama", num_hidden_layers=8, intermediate_size=512), tmp_path / "source")
-    monkeypatch.setattr("pipeline.runs.outputs.cgroup_limits", lambda: [share * 4 * model.num_parameters()])
+    monkeypatch.setattr("pipeline.runs.space.cgroup_limits", lambda: [share * 4 * model.num_parameters()])
     assert (run(f"model.path={source}", *LORA).folder / "model").exists() == merges

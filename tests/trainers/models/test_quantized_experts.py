@@ -20,8 +20,8 @@ from trainers.memory.shapes import ModelShape
 from trainers.models import quantized_experts
 from trainers.models.adapters import unwrap_peft
 from trainers.models.builder import ModelBuilder
-from trainers.models.files import policy_files
 from trainers.models.quantization import bytes_per_weight, quantized_layers
+from trainers.models.roles import policy_files
 from trainers.models.vocabulary import load_vocabulary
 
 slow = pytest.mark.slow

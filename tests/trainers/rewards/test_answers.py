@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 
 from data.errors import UserError
+from data.tokens.completion_text import Reasoning
 from tests.episodes import turn_of
 from tests.trainers.rewards.samples import make_episode
 from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.equality import MathEquality
 from trainers.rewards.equality_worker import is_equal
 from trainers.rewards.exact import is_exact
-from trainers.rewards.reasoning import Reasoning
 from trainers.rewards.terms import Skipped
 
 WORKED = "She sold 48/2 = <<48/2=24>>24 clips, so the answer is not 24, and $5 or $6 is no price.\n#### 72"

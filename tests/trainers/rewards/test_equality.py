@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from data.errors import UserError
+from data.tokens.completion_text import Reasoning
 from tests.trainers.rewards.samples import make_episode
 from trainers.rewards import equality
 from trainers.rewards.answers import KnownAnswer
 from trainers.rewards.equality import MathEquality
-from trainers.rewards.reasoning import Reasoning
 
 
 @pytest.mark.slow

@@ -8,10 +8,10 @@ import trl
 from data.episodes import Prompt
 from data.layouts.turns import turn
 from data.records import Record
+from data.tokens.completion_text import markers_of
 from pipeline.rollouts.rollouts import episode_of
 from tests.episodes import turn_of
 from trainers.models import tiny
-from trainers.rewards.reasoning import reasoning_of
 
 ASKED = [turn("user", "Think in <think> tags.")]
 OWN = (
@@ -36,7 +36,7 @@ def seen(tokenizer, written, prefill=""):
     text = episode_of(
         Prompt(0, asked, record, {}, ""), turn_of([*sampled, tokenizer.eos_token_id], True, asked), tokenizer
     ).text
-    return text, reasoning_of(tokenizer).after(text)
+    return text, markers_of(tokenizer).after(text)
 
 
 @pytest.mark.parametrize(
@@ -85,4 +85,4 @@ def test_a_prompt_and_its_continuation_hold_the_opening_marker_once(prompt, rend
     tokenizer = tiny.tiny_tokenizer()
     asked, sampled = tokenizer([rendered, " see</think>4"], add_special_tokens=False).input_ids
     text = episode_of(Prompt(0, asked, Record(prompt), {}, ""), turn_of(sampled, False, asked), tokenizer).text
-    assert text.startswith("<think>") and reasoning_of(tokenizer).continuation(prompt, text) == continuation
+    assert text.startswith("<think>") and markers_of(tokenizer).continuation(prompt, text) == continuation

@@ -19,7 +19,7 @@ from pipeline.setup.models import load_model
 from tests.support import configure, free_port, write_rows
 from trainers.distributed.ranks import join_ranks
 from trainers.models import tiny
-from trainers.models.files import policy_files
+from trainers.models.roles import policy_files
 from trainers.scoring.loaded import LoadedModel
 from trainers.training.token_trainer import TokenTrainer
 

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaTokenizer
 
 from conf.schema import Sampling
+from data.tokens.completion_text import Reasoning
 from tests.episodes import turn_of
 from tests.trainers.architectures import VOCABULARY, build
-from trainers.rewards.reasoning import Reasoning
 from trainers.sampling import decoding, kv_cache
 from trainers.sampling.decoding import OpenTurn
 from trainers.sampling.engine import SamplingEngine

@@ -11,7 +11,7 @@ from tests.support import plain_log_prob
 from tests.tiny import saved, tiny_model
 from tests.trainers.architectures import VOCABULARY, build
 from tests.trainers.models.test_published import held_out
-from trainers.models import builder
+from trainers.models import precision as precisions
 from trainers.sampling.engine import SamplingEngine
 from trainers.scoring import loaded
 from trainers.scoring.probe import choose_packing, proves_scores
@@ -68,10 +68,10 @@ def test_a_reward_model_that_bf16_distorts_runs_in_fp32_too(fragile, run, monkey
 
 @pytest.mark.parametrize(("began", "now"), [(torch.float32, torch.bfloat16), (torch.bfloat16, torch.float32)])
 def test_a_run_goes_on_in_its_precision_on_a_processor_that_would_choose_the_other(began, now, run, monkeypatch):
-    monkeypatch.setattr(builder, "_MIN_WIDTH_FOR_BF16", 1)
-    monkeypatch.setattr(builder, "has_bf16", lambda: began == torch.bfloat16)
+    monkeypatch.setattr(precisions, "_MIN_WIDTH_FOR_BF16", 1)
+    monkeypatch.setattr(precisions, "has_bf16", lambda: began == torch.bfloat16)
     first = run("train.precision=auto", "train.max_steps=1")
-    monkeypatch.setattr(builder, "has_bf16", lambda: now == torch.bfloat16)
+    monkeypatch.setattr(precisions, "has_bf16", lambda: now == torch.bfloat16)
     later = run("train.precision=auto", "train.max_steps=1", f"continue_from={first.folder}")
     expected = "fp32" if began == torch.float32 else "bf16"
     assert first.summary["inputs"]["train.precision"] == later.summary["inputs"]["train.precision"] == expected

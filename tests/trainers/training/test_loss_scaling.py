@@ -7,7 +7,7 @@ from conf.schema import Config, Train
 from data.errors import UserError
 from tests.tiny import saved
 from tests.trainers.architectures import build
-from trainers.models import builder
+from trainers.models import precision as precisions
 from trainers.scoring import loaded
 from trainers.scoring.probe import probe_batch
 from trainers.scoring.scorer import Scorer
@@ -79,11 +79,11 @@ def test_a_base_in_fp16_is_scored_in_fp32_for_the_check_of_the_saved_model():
     ],
 )
 def test_an_older_gpu_takes_fp16_only_for_a_model_that_is_checked(settings, is_checked, expected, monkeypatch):
-    monkeypatch.setattr(builder, "is_ampere", lambda device: False)
+    monkeypatch.setattr(precisions, "is_ampere", lambda device: False)
     files, gpu = object() if is_checked else None, torch.device("cuda")
-    assert builder.compute_precision(Config(train=Train(**settings)), gpu, files) == expected
+    assert precisions.compute_precision(Config(train=Train(**settings)), gpu, files) == expected
     with pytest.raises(UserError, match=r"no bf16.*train\.precision=auto"):
-        builder.compute_precision(Config(train=Train(precision="bf16")), gpu, files)
+        precisions.compute_precision(Config(train=Train(precision="bf16")), gpu, files)
 
 
 def test_bf16_weights_are_refused(run):

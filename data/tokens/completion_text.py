@@ -78,12 +78,12 @@ def prefill_of(prompt: Content) -> str:
 
 def completion_text(sampled: Turn, prompt: Content, tokenizer: Tokenizer) -> str:
     """A turn as rewards read it: with its reasoning markers, also an opening one that the prompt ends with."""
-    reasoning, begun = reasoning_of(tokenizer), prefill_of(prompt)
+    reasoning, begun = markers_of(tokenizer), prefill_of(prompt)
     opening = reasoning.opened_by(sampled.input.ids, tokenizer, begun)
     return opening + reasoning.decode(sampled, tokenizer, after_input=bool(isinstance(prompt, str) or begun or opening))
 
 
-def reasoning_of(tokenizer: Tokenizer) -> Reasoning:
+def markers_of(tokenizer: Tokenizer) -> Reasoning:
     return _find_reasoning(tokenizer, str(tokenizer.chat_template), len(tokenizer))  # type: ignore[arg-type]
 
 
