@@ -119,7 +119,7 @@ def test_a_loss_names_no_best_among_runs_that_define_it_differently(key):
 
 def test_a_job_counts_by_the_weights_that_it_kept_and_only_if_it_finished():
     runs = swept("mode.beta", (0.2, 0.6), (0.5, 0.7), (0.7, 0.9))
-    runs[0].summary.best = Best(0, "eval/loss", 0.1, {"loss": 0.1, "rewards/accuracies": 0.8})
+    runs[0].summary.best = Best(0, "eval/loss", 0.1, {"rewards/accuracies": 0.8, "rewards/accuracies_stderr": 0.01})
     runs[2].summary.status = "failed"
     assert marks(runs) == [True, False, False] and result_metric(runs[0], None, ["mode.beta"]) == 0.8
     for run in runs:
