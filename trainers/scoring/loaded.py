@@ -85,8 +85,9 @@ class LoadedModel:
         if trains and lora.dropout:
             self.scorer.dropouts = [layer for name, layer in self.scorer.named_modules() if ".lora_dropout." in name]
         self._install("kernels")
-        dithers = trains and not lora.rank and self.scorer.precision != torch.float32 and version > 2
-        self.dithering = Dithering(self.scorer.model, self.scorer.precision) if dithers else None
+        self.dithering: Dithering | None = None
+        if trains and not lora.rank and self.scorer.precision != torch.float32 and version > 2:
+            self.dithering = Dithering(self.scorer.model, self.scorer.precision, casts_head=bool(self.scorer.logits))
         self.executor = fitted_executor(self.scorer, config, ranks, trains=trains)
 
     def _load(self) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import signal
+from copy import deepcopy
 
 import pytest
 import torch
@@ -10,10 +11,16 @@ from transformers import AutoModelForCausalLM
 from tests.pipeline.tasks.test_export import export
 from tests.support import Result, launch
 from tests.tiny import saved, tiny_model
-from tests.trainers.models.test_published import held_out
+from tests.trainers.architectures import build
 from trainers.models.dithering import Dithering
+from trainers.scoring.probe import choose_packing, probe_batch
+from trainers.scoring.scorer import Scorer
 
 MATRIX = "model.layers.0.mlp.up_proj.weight"
+
+
+def held_out(pairs):
+    return f"data.eval_path={pairs}", "data.chat=false"
 
 
 @pytest.fixture
@@ -39,6 +46,33 @@ def test_a_tenth_of_a_rounding_step_moves_a_tenth_of_the_weights_and_no_update_m
     dithering.settle()
     assert set(weight[1:].flatten().tolist()) == {1.5, 1.5 + step}
     assert (weight[1:] > 1.5).float().mean().item() == pytest.approx(0.1, abs=0.015)
+
+
+def test_each_column_of_a_wide_matrix_follows_the_update_and_a_second_run_moves_other_weights():
+    model = tiny_model()
+    model.model.layers[0].mlp.up_proj.weight = weight = torch.nn.Parameter(torch.full((512, 4096), 1.5))
+    step = torch.finfo(torch.bfloat16).eps
+    for _ in range(2):
+        dithering = Dithering(model, torch.bfloat16)
+        dithering.spread()
+        weight.data += step / 10
+        dithering.settle()
+    steps = (weight.data - 1.5) / step
+    assert steps.mean(0).std().item() == pytest.approx(math.sqrt(2 * 0.1 * 0.9 / 512), rel=0.2)
+    assert (steps == 2).float().mean().item() == pytest.approx(0.01, rel=0.2)
+
+
+@pytest.mark.parametrize("layout", ["padded", "with the model's own head"])
+@pytest.mark.parametrize("family", ["gpt2", "phi", "mixtral", "qwen3_next"])
+def test_dithering_changes_no_score(family, layout):
+    scorer = Scorer(build(family).bfloat16().float(), torch.bfloat16)
+    if layout == "padded":
+        choose_packing(scorer, layout, 64)
+    batch, weights = probe_batch(scorer), deepcopy(scorer.model.state_dict())
+    before = scorer(batch)
+    Dithering(scorer.model, torch.bfloat16, casts_head=bool(scorer.logits)).spread()
+    assert torch.equal(scorer(batch), before)
+    assert not all(torch.equal(weights[name], now) for name, now in scorer.model.state_dict().items())
 
 
 def test_weights_that_hold_more_than_16_bits_are_left_exact():
