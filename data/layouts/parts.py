@@ -52,9 +52,13 @@ def serialized(result: Any) -> Any:
     """A tool's result as JSON if it is an object, or a list of values. Text and content parts pass through."""
 
     def is_part(item: object) -> bool:
-        return isinstance(item, dict) and ("type" in typed(item) or any(map(is_media, item)))
+        if not isinstance(item, dict):
+            return False
+        if (kind := typed(item).get("type")) in _TEXT_TYPES and item.get("type") is None and "text" in item:
+            return not any(value is not None for key, value in item.items() if key != "text")  # or else a record
+        return kind in (*_TEXT_TYPES, *_REASONING_TYPES, *TOOL_PARTS) or any(map(is_media, [*item, str(kind)]))
 
-    is_data = isinstance(result, list) and not any(map(is_part, result)) and not all(isinstance(x, str) for x in result)
+    is_data = isinstance(result, list) and bool(result) and not any(map(is_part, result))
     return to_json(result) if is_data or isinstance(result, dict) else result
 
 

@@ -231,7 +231,17 @@ def test_a_text_in_an_unknown_form_is_not_said_to_be_untrainable():
         as_turns([assistant(["Q"])])
 
 
-@pytest.mark.parametrize(("result", "text"), [({"a": "é"}, '{"a": "é"}'), ([{"a": 1}, 2], '[{"a": 1}, 2]')])
+@pytest.mark.parametrize(
+    ("result", "text"),
+    [
+        ({"a": "é"}, '{"a": "é"}'),
+        ([{"a": 1}, 2], '[{"a": 1}, 2]'),
+        ([{"id": 1, "text": "hi"}], '[{"id": 1, "text": "hi"}]'),
+        ([{"type": "flight"}], '[{"type": "flight"}]'),
+        (["a", "b"], '["a", "b"]'),
+        ([{"text": "hi"}], "hi"),
+    ],
+)
 def test_a_tools_result_may_be_json(result, text):
     as_part = {"role": "user", "content": [{"type": "tool_result", "content": result}]}
     assert as_turns([{"role": "tool", "content": result}, as_part]) == [{"role": "tool", "content": text}] * 2
