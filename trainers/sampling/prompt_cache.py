@@ -6,6 +6,7 @@ snapshot is kept from where the last prompt diverged. The next prompt will most 
 """
 
 import inspect
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -17,7 +18,8 @@ import torch
 from transformers import DynamicCache, DynamicLayer
 
 from trainers.kernels.mixers import continues_one_token_at_a_time
-from trainers.patches.fast_path import Results, proves
+from trainers.patches.fast_path import Results
+from trainers.scoring.probe import proves_scores
 from trainers.scoring.scorer import Scorer
 
 _CHUNK = 1024  # tokens in one forward pass, which bounds the attention mask of [new tokens, all tokens]
@@ -39,7 +41,8 @@ class PromptCache:
         cache = cls(scorer)
         if cache._keyword not in cache._parameters:  # given an older Mamba's `cache_params`, `generate` reads all again
             return None
-        return cache if proves("A chat's cache", scorer.precision, partial(_compare, scorer)) else None
+        # It has no kernel of its own, so nothing but rounding depends on the precision.
+        return cache if proves_scores("A chat's cache", scorer, partial(_compare, scorer), near=math.inf) else None
 
     @contextmanager
     def prefilled(self, prompt: list[int], sampled: list[int]) -> Iterator[dict[str, Any]]:

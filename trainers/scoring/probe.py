@@ -141,15 +141,15 @@ def _computing_in(precision: torch.dtype, scorer: Scorer) -> Iterator[None]:
         reshard(scorer)
 
 
-def proves_scores(name: str, scorer: Scorer, compare: Callable[[], Results]) -> bool:
-    """Like `proves`, for whole passes. Rounding adds up over many layers, so fp32 decides a near miss in 16 bits."""
+def proves_scores(name: str, scorer: Scorer, compare: Callable[[], Results], *, near: float = 5) -> bool:
+    """Like `proves`, for whole passes. Rounding adds up in 16 bits, so fp32 decides a miss within `near` tolerances."""
 
     def within(results: Results, tolerance: float) -> bool:
         return all(error <= tolerance for error in errors_of(results))
 
     def decisive() -> Results:
         results, tolerance = compare(), TOLERANCE[scorer.precision]
-        if scorer.precision == torch.float32 or within(results, tolerance) or not within(results, 5 * tolerance):
+        if scorer.precision == torch.float32 or within(results, tolerance) or not within(results, near * tolerance):
             return results
         upcast_layers(scorer.model)
         with _computing_in(torch.float32, scorer):

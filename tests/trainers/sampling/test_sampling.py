@@ -13,7 +13,7 @@ from conf.schema import Sampling
 from data.tokens.completion_text import Reasoning
 from tests.episodes import turn_of
 from tests.trainers.architectures import VOCABULARY, build
-from trainers.sampling import decoding, kv_cache
+from trainers.sampling import decoding, kv_cache, prompt_cache
 from trainers.sampling.decoding import OpenTurn
 from trainers.sampling.engine import SamplingEngine
 from trainers.sampling.prompt_cache import PromptCache
@@ -226,3 +226,12 @@ def test_the_cache_and_the_cast_weights_are_freed_as_sampling_ends_without_a_col
         assert made and not any(storage() is not None for storage in made)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(("in_fp32", "is_used"), [(0, True), (0.01, False)])
+def test_fp32_decides_on_a_chats_cache_however_far_off_bf16_is(in_fp32, is_used, monkeypatch):
+    def compare(scorer):
+        return [(torch.tensor(1.0 + (in_fp32 if scorer.precision == torch.float32 else 0.5)), torch.tensor(1.0))]
+
+    monkeypatch.setattr(prompt_cache, "_compare", compare)
+    assert (PromptCache.of(Scorer(build("llama"), torch.bfloat16)) is not None) == is_used
