@@ -6,6 +6,7 @@ Python. A block whose first line is `# NAME.EXT`, or whose fence has `title="NAM
 | The block needs | Add it to |
 |---|---|
 | a data file, a hub model or a hub dataset | stand_ins.py |
+| a judge, a vLLM server or an upload | servers.py |
 | a run or a file that the page does not make | BEFORE |
 | a smaller number to end soon | LIMITS, or REPLACED if it is no key of the config |
 | a program or a machine that the tests lack | NOT_RUN. The arguments of preftune are checked all the same |
@@ -19,12 +20,10 @@ NOT_RUN = {
     r"^(pip|source|python3? -m venv) ": "it installs, or chooses an environment",
     r"^make |^python -m (benchmarks|docs)\.": "it is a checkout's tool, which has tests of its own",
     r"^hf ": "it needs the hub",
-    r" hub\.id=": "it uploads to the hub",
     r"^sbatch |=submitit_slurm": "it needs Slurm",
     r" --machine_rank ": "it needs a second machine",
     r"^(vllm|llama-server|ollama|tensorboard|mlflow|wandb|jupyter) |^python llama\.cpp/": "it is not ours",
-    r"https?://": "it needs a server at that address",
-    r" sampling\.command=": "it needs vLLM",
+    r"https?://(?!127\.0\.0\.1:8000/v1)": "it needs a server at that address",
 }
 
 # The pages that are for a checkout. Only they may say `python train.py`.
@@ -61,6 +60,5 @@ LIMITS = {
 REPLACED = {
     "checkpoints/step-500": "checkpoints/step-1",
     "hydra/sweeper=optuna": "hydra/sweeper=optuna hydra.sweeper.n_trials=2",
-    " mode.router_weight=0.001": "",  # the stand-in is no mixture
     "wandb.mode=online": "wandb.mode=offline",
 }

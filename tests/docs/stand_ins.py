@@ -37,6 +37,7 @@ FILES = {
     "pictures.jsonl": [row | {"image": "photos/cat.jpg"} for row in PAIRS],
     "prompts.jsonl": [{"prompt": row["prompt"]} for row in PAIRS[:4]],
     "questions.jsonl": QUESTIONS,
+    "rubric.md": "Be kind.",
     "stars.csv": [row | {"label": 1 + at % 5} for at, row in enumerate(VOTES)],
     "test.jsonl": PAIRS[:4],
     "votes.csv": VOTES,

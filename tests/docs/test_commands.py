@@ -18,6 +18,7 @@ from pipeline.config.conversion import finalize, resolved
 from pipeline.config.stage_configs import stages_of
 from tests.docs.pages import PAGES, blocks
 from tests.docs.rules import OF_A_CHECKOUT, PYTHON_NOT_RUN, REPLACED
+from tests.docs.servers import serving
 from tests.docs.shell import follow, script
 from tests.docs.stand_ins import furnish, save_models
 from tests.harness.configs import compose_quickly
@@ -79,7 +80,7 @@ def python_blocks(page):
     return [block for block in blocks(PAGES[page]) if block.language == "python"]
 
 
-def run_page(page, folder, models, packages, program):
+def run_page(page, folder, models, packages, program, servers=None):
     """Follow a page to its end. Returns what each of its commands printed."""
     furnish(folder, models)
     printed = []
@@ -89,6 +90,10 @@ def run_page(page, folder, models, packages, program):
         usual = {"PREFTUNE_DATA_ROOT": str(folder / "hub"), "DOCS_INPUT": str(folder / ".input")}
         usual["MLFLOW_DISABLE_TELEMETRY"] = "true"
         own = {name: value for name, value in variables.items() if name not in environment()}
+        if servers:
+            words = [servers.replaced.get(word, word) for word in words]
+            own |= servers.uploading | {"fresh": True} if any("hub.id=" in str(word) for word in words) else {}
+        assert not re.search("https?://127.0.0.1:8000|~/", " ".join(map(str, words))), f"{place}: add it to servers.py."
         done = launch(folder, str(packages), *map(str, words), ranks=ranks, script=SHRUNK, check=False, **usual | own)
         assert done.returncode == 0, f"{place}\n{done.stdout[-2000:]}{done.stderr[-4000:]}"
         printed.append(done.stdout)
@@ -174,5 +179,6 @@ def test_the_tutorial_goes_from_its_spreadsheet_to_a_chat(tmp_path, models):
 @pytest.mark.slow
 @pytest.mark.xdist_group("docs")
 @pytest.mark.parametrize("page", PAGES)
-def test_every_page_can_be_followed_with_the_installed_wheel(page, tmp_path, models, installed):
-    run_page(page, tmp_path, models, installed, installed / "bin" / "preftune")
+def test_every_page_can_be_followed_with_the_installed_wheel(page, tmp_path, models, installed, monkeypatch):
+    with serving(models / "HuggingFaceTB" / "SmolLM2-135M-Instruct", tmp_path / "hf", monkeypatch) as servers:
+        run_page(page, tmp_path, models, installed, installed / "bin" / "preftune", servers)
