@@ -271,7 +271,8 @@ def rewards_alike(run: StoredRun) -> Iterator[Diagnosis]:
             "The rewards hardly ever differ",
             seen,
             f"Read some completions in samples.jsonl. If better ones are only rare, try mode.samples="
-            f"{4 * config.mode.samples}. If none is better, give partial credit in the reward, or run SFT first.",
+            f"{4 * config.mode.samples}. If all are right, use harder prompts. "
+            "If none is, give partial credit in the reward, or run SFT first.",
         )
         return
     stop = f", or stop in time with {_keep_best_keys(run, 'eval/reward')}" if run.curve("eval/reward")[1:] else ""

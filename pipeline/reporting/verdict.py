@@ -11,6 +11,7 @@ _MIN_LOSS_CHANGE = 0.01  # relative change in the SFT loss
 _MIN_KL = 0.1  # nats per sampled completion
 _HIGH_DRIFT = 0.5  # nats per token
 _HIGH_NLL = 1.6  # nats per token. A model's own samples, and text in a style that it has learned, cost less.
+_RECITING_NLL, _SMALL_FILE = 0.5, 500  # nats per token in training, and examples
 
 
 def verdict(run: StoredRun) -> str | None:
@@ -141,7 +142,19 @@ def _sft_verdict(run: StoredRun, before: Metrics, after: Metrics) -> str:
         low, high = wilson_interval(counts.likelier / counts.examples, counts.examples)
     if now > was:
         return _failed(run, "got worse" if high < 0.5 else "did not improve", finding)
-    return f"The model improved: {finding}, which is more than chance." if low > 0.5 else _unclear(finding)
+    found = f"The model improved: {finding}, which is more than chance." if low > 0.5 else _unclear(finding)
+    return found + _recital_advice(run)
+
+
+def _recital_advice(run: StoredRun) -> str:
+    """A small file is often a list of facts, and the settings that are best on held-out rows do not teach those."""
+    data, train, losses = run.summary.data, run.config.train, run.curve("train/loss")
+    if not (data and losses) or data.train.examples > _SMALL_FILE or run.last_metrics["train/loss"] < _RECITING_NLL:
+        return ""
+    return (
+        " It cannot yet recite the completions that it trained on. If it should, as for an FAQ, train on all rows with "
+        f"data.eval_fraction=0 train.epochs=10 train.lr={3 * train.lr:.2g}."
+    )
 
 
 def _change(name: str, subject: str, before: Metrics, after: Metrics) -> tuple[float, float, str]:

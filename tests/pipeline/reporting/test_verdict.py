@@ -8,7 +8,7 @@ from pipeline.reporting.report import report_page
 from pipeline.reporting.results import benchmarks_table, results_of, show_summary
 from pipeline.reporting.verdict import verdict
 from pipeline.runs.stored import StoredRun
-from pipeline.runs.summary import AccuracyCount, Benchmark, Best, Likelier, Summary
+from pipeline.runs.summary import AccuracyCount, Benchmark, Best, DataSummary, Likelier, SplitSummary, Summary
 from tests.support import pair_rows
 
 
@@ -112,3 +112,11 @@ def test_the_last_steps_benchmarks_are_not_credited_to_earlier_weights(best, hea
     stored = StoredRun(Path("run"), Config(), summary, [{"step": 4, "eval/loss": 1.0, "eval/quiz/acc": 0.2}])
     assert results_of(stored).get("eval/quiz/acc") == credited and heading in benchmarks_table(summary).header
     assert ("not the weights in best/" in verdict(stored)) == (credited is None)
+
+
+@pytest.mark.parametrize(("examples", "loss", "advises"), [(32, 1.8, True), (32, 0.1, False), (5000, 1.8, False)])
+def test_a_small_file_that_is_not_learned_by_heart_gets_the_settings_for_that(examples, loss, advises):
+    facts = {"eval_before": {"loss": 3.0}, "eval": {"loss": 2.0}, "data": DataSummary(SplitSummary(examples=examples))}
+    lines = [{"step": 1, "train/loss": loss}]
+    text = verdict(StoredRun(Path("run"), Config(mode=Mode("sft")), Summary(status="finished", **facts), lines))
+    assert ("data.eval_fraction=0 train.epochs=10 train.lr=3e-05" in text) == advises
