@@ -22,11 +22,11 @@ sampling:
 mode:
   loss: dr_grpo  # sees how much better a completion is, and makes beta the price of a nat
   kl: exact  # no noise from the penalty
-  beta: 0.026  # reward for each nat of KL
+  beta: 0.021  # reward for each nat of KL
   samples: 8  # for each prompt
 train:
   lr: 1.3e-3  # for adapters
   betas: [0.7, 0.999]  # with more momentum, the KL overshoots and swings back
   schedule: linear  # the last steps average the noise away
-  batch_size: 6  # prompts in a step
-  max_steps: 80  # of 48 samples
+  batch_size: 12  # prompts in a step
+  max_steps: 190  # of 96 samples
