@@ -18,6 +18,7 @@ class Choice(NamedTuple):
 
 Choices = dict[str, Choice]  # by the config's dotted keys
 
+SAMPLED_PROMPTS = 256  # the default limit on the held-out prompts that training samples from
 _FEW_STEPS, _MANY_STEPS = 30, 500
 _MAX_AUTO_EPOCHS = 5
 _NARROW, _WIDE = 1024, 3584  # the hidden sizes of models of about 0.5B and 7B
@@ -96,3 +97,8 @@ def learning_rate(config: Config, width: int, steps: int, variety: float = 1.0) 
     loss = (mode.loss or mode.trains_as) + (" on repetitive completions" if variety < 0.7 else "")
     weights = "LoRA" if lora.rank else "all weights"
     return Choice(float(f"{rate:.2g}"), f"for {loss}, {weights}, a width of {width:,} and {steps:,} steps")
+
+
+def sampled_prompts(config: Config, *, takes_all: bool) -> int | None:
+    """How many held-out prompts are sampled from at most. `takes_all` lifts the default limit."""
+    return config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)

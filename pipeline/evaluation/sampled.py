@@ -14,11 +14,11 @@ from data.corpus.corpus import Corpus
 from data.episodes import Episode, Prompt
 from data.errors import UserError
 from data.tokens.tokenizer import decode_with_marks
+from pipeline.config.rules import sampled_prompts
 from pipeline.evaluation.evaluator import Evaluator, completions_file, per_source, require_finite
 from pipeline.evaluation.examples import LossEvaluator
 from pipeline.evaluation.greedy import ReferenceComparison
 from pipeline.evaluation.metrics import comparison_metrics, sample_metrics, unrewarded_metrics
-from pipeline.evaluation.settings import sampled_prompts
 from pipeline.process.console import progress, say
 from pipeline.reporting.transcripts import completion_to_show
 from pipeline.rollouts.files import read_samples, unless_outdated, write_samples

@@ -13,6 +13,7 @@ from data.reading.in_memory import is_in_memory
 from data.reading.sources import open_source
 from data.storage import user_path
 from pipeline.config.layers import merge_stored_run
+from pipeline.config.rules import sampled_prompts
 from pipeline.process.console import say
 from pipeline.runs.inputs import local_input, resolve_path
 from pipeline.runs.migrate import has_first_defaults
@@ -21,7 +22,6 @@ from pipeline.runs.summary import LocalInput
 from trainers.models import tiny
 from trainers.models.adapter_base import SETTINGS
 
-SAMPLED_PROMPTS = 256  # the default limit on the held-out prompts that training samples from
 # These keys of `data` control how a row becomes tokens. Its other keys select the rows.
 _LENGTH_KEYS = ("max_length", "max_prompt_length", "overlong")
 _TOKENIZATION_KEYS = (
@@ -33,11 +33,6 @@ _TOKENIZATION_KEYS = (
     "control_tokens",
     "votes",
 )
-
-
-def sampled_prompts(config: Config, *, takes_all: bool) -> int | None:
-    """How many held-out prompts are sampled from at most. `takes_all` lifts the default limit."""
-    return config.sampling.eval_prompts or config.data.max_eval_examples or (None if takes_all else SAMPLED_PROMPTS)
 
 
 def names_no_data(config: Config) -> bool:

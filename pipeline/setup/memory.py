@@ -10,7 +10,7 @@ import torch
 
 from conf.schema import Config, Hardware, Lora
 from data.errors import UserError
-from pipeline.evaluation.settings import sampled_prompts
+from pipeline.config.rules import sampled_prompts
 from pipeline.process.console import say
 from pipeline.runs.run import Run
 from pipeline.runs.summary import Memory

@@ -61,7 +61,7 @@ def test_rounds_tokenize_no_training_completion(run, eval_file, drafted):
     ("settings", "count"), [((), 5), (("sampling.eval_prompts=7",), 7), (("data.max_eval_examples=9",), 9)]
 )
 def test_only_so_many_held_out_prompts_are_sampled(run, eval_file, monkeypatch, capsys, settings, count):
-    monkeypatch.setattr("pipeline.evaluation.settings.SAMPLED_PROMPTS", 5)
+    monkeypatch.setattr("pipeline.config.rules.SAMPLED_PROMPTS", 5)
     result = run(*SMALL, *reward(), "mode.rounds=1", f"data.eval_path={eval_file}", *settings)
     asked = [[line["prompt"] for line in result.lines(f"rounds/{number}/replies.jsonl")] for number in (0, 1)]
     assert asked[0] == asked[1]
@@ -90,7 +90,7 @@ def test_a_run_of_the_first_release_resumes_with_all_its_held_out_prompts(run, s
     stored = yaml.safe_load(file.read_text())
     del stored["sampling"]["eval_prompts"]
     file.write_text(yaml.safe_dump(stored))
-    monkeypatch.setattr("pipeline.evaluation.settings.SAMPLED_PROMPTS", 5)
+    monkeypatch.setattr("pipeline.config.rules.SAMPLED_PROMPTS", 5)
     assert len(run(*settings, folder="stopped").lines("rounds/2/replies.jsonl")) == 12
 
 
