@@ -50,6 +50,10 @@ class Turn:
         """Whether the model ended the turn itself."""
         return self.finish_reason == "stop"
 
+    @property
+    def without_stop(self) -> list[int]:
+        return self.ids[:-1] if self.finished else self.ids
+
 
 @dataclass
 class Trace:

@@ -165,9 +165,6 @@ class RowReader:
         others = {name: row.with_nulls.get(name, value) for name, value in row.values.items() if name != prompt}
         return others | {name: None for name, value in others.items() if isinstance(value, UnreadableCell)}
 
-    def exported_images(self, row: Row, run: Path) -> Cells:
-        return self.rewriter.exported(row, run)
-
     def _without_images(self, row: Row, *, reads: bool = False) -> RowImages:
         values = self._columns.flattened(row.values)
         if not self.images:

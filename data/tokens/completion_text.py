@@ -46,7 +46,7 @@ class Reasoning:
 
         Decoding `after_input` keeps a leading space, which some tokenizers drop at the start of a text.
         """
-        ids, context = sampled.ids[:-1] if sampled.finished else sampled.ids, sampled.input.ids if after_input else ()
+        ids, context = sampled.without_stop, sampled.input.ids if after_input else ()
         if self.markers.isdisjoint(ids):
             return decode_continuation(tokenizer, context, ids, skip_special_tokens=True)
         kept = [token for token in ids if token in self.markers or token not in self.special]

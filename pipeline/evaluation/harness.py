@@ -162,9 +162,7 @@ class _Model(TemplateLM):
                     sampler.sync(self.model)
                     asked = [SampleRequest(ModelInput(ids[limit - self.context :]), 1, [at]) for at, ids in prompts]
                     for (turn,) in sampler.submit(asked, bar)():
-                        text = self.tokenizer.decode(
-                            turn.ids[: len(turn.ids) - turn.finished], skip_special_tokens=True
-                        )
+                        text = self.tokenizer.decode(turn.without_stop, skip_special_tokens=True)
                         texts.append(postprocess_generated_text(text, options["until"], None))
         return texts
 

@@ -14,9 +14,10 @@ from pipeline.runs.stored import StoredRun
 
 BEST_MARK = "best"
 _PLACES = ("run_dir", "cache_dir")
-_OF_A_LOSS = {f"mode.{name}" for name in ("name", "loss", "processor", "options", "beta", "gamma", "tau", "mix")}
-_OF_A_LOSS |= {"mode.label_smoothing", "mode.sft_weight", "mode.desirable_weight", "mode.undesirable_weight"}
-_OF_A_LOSS |= {"mode.balance"}
+_OF_A_LOSS = {
+    *("mode.name", "mode.loss", "mode.processor", "mode.options", "mode.beta", "mode.gamma", "mode.tau", "mode.mix"),
+    *("mode.label_smoothing", "mode.sft_weight", "mode.desirable_weight", "mode.undesirable_weight", "mode.balance"),
+}
 _OF_A_REFERENCE = {"model.reference", "model.reference_revision"}
 _OF_A_DIVERGENCE = {f"teacher.{name}" for name in ("path", "revision", "quantization", "url", "top_tokens", "context")}
 _OF_A_DIVERGENCE |= {"sampling.temperature", "mode.on_policy"}

@@ -96,7 +96,7 @@ def _rows(config: Config, splits: dict[str, DatasetSplit]) -> Iterator[_Scored]:
                 if record.whole and isinstance(record.prompt, str):  # a document
                     record = Record("", [record.prompt])
                 prompt = Prompt(index, [], replace(record, completions=[], pairs=[]), reader.other_columns(row), name)
-                yield _Scored(row, prompt, record, partial(reader.exported_images, row), why_none)
+                yield _Scored(row, prompt, record, partial(reader.rewriter.exported, row), why_none)
                 index += 1
 
     return islice(read(), config.data.max_examples)

@@ -77,7 +77,7 @@ class Session:
         self.note(messages)
         limit = min(room, max_tokens or room, config.sampling.max_new_tokens)
         turn = await self._sample(prompt.ids, [*self.seed, call], limit)
-        ids = turn.ids[:-1] if turn.finished else turn.ids
+        ids = turn.without_stop
         if stopped := self._stopped(ids, stop):
             turn = replace(turn, ids=(ids := ids[:stopped]), logprobs=turn.logprobs[:stopped], finish_reason="stop")
         message, problem = form.parser.parse(ids, tools, finished=turn.finished)

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from trainers.distributed.sharding import full_tensor
-from trainers.models.structure import is_reward_model, routers, weights_kept_in_fp32
+from trainers.models.structure import fp32_expert_stacks, is_reward_model, routers, weights_kept_in_fp32
 from trainers.runtime.rounding import REMAINDERS, chunk_size, pieces
 
 _INTERVAL = {torch.bfloat16: REMAINDERS, torch.float16: REMAINDERS >> 3}  # fp32 values that round to one value
@@ -35,8 +35,8 @@ class Dithering:
     def spread(self) -> None:
         """Move the weights within their intervals, the same way on any ranks. A restored checkpoint stays as it is."""
         for name in self._names:
-            if self._is_round(weight := self.model.get_parameter(name)):
-                whole = full_tensor(weight).contiguous()
+            weight = self.model.get_parameter(name)
+            if self._is_round(whole := full_tensor(weight).contiguous()):
                 offsets = self._offsets(name, whole.view(-1))
                 for piece in whole.view(-1).split(len(offsets)):
                     piece.view(torch.int32).add_(offsets[: len(piece)] * (piece != 0))
@@ -64,10 +64,9 @@ class Dithering:
 
 def _cast_matrices(model: PreTrainedModel, casts_head: bool) -> set[Tensor]:
     """The trained fp32 weights that passes read only in 16 bits: linear layers' and, on a GPU, stacked experts'."""
-    found: set[Tensor] = set()
-    for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear | Conv1D) or (name.endswith("experts") and model.device.type == "cuda"):
-            found.update(weight for weight in layer.parameters(recurse=False) if weight.ndim > 1)
+    layers: list[nn.Module] = [layer for layer in model.modules() if isinstance(layer, nn.Linear | Conv1D)]
+    layers += fp32_expert_stacks(model) if model.device.type == "cuda" else []
+    found: set[Tensor] = {weight for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1}
     exact = [model.get_input_embeddings(), *routers(model)]
     if is_reward_model(model) or not casts_head:
         exact.append(model.score if is_reward_model(model) else model.get_output_embeddings())

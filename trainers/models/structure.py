@@ -79,6 +79,12 @@ def routers(model: PreTrainedModel) -> list[nn.Module]:
     ]
 
 
+def fp32_expert_stacks(model: PreTrainedModel) -> list[nn.Module]:
+    """The MoE layers that hold all their experts' matrices in stacks of fp32."""
+    layers = (layer for name, layer in language_model(model).named_modules() if name.endswith("experts"))
+    return [layer for layer in layers if any(w.ndim == 3 and w.itemsize == 4 for w in layer.parameters(recurse=False))]
+
+
 def feed_forward(block: nn.Module, names: Sequence[str] = ("mlp", "feed_forward", "block_sparse_moe")) -> Any:
     children = dict(block.named_children())
     return next((children[name] for name in names if name in children), None)

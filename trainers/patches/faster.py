@@ -14,7 +14,7 @@ from trainers.kernels import eager, rotary
 from trainers.kernels.casts import cast_input, cast_weight, compute_dtype
 from trainers.kernels.compiling import without_autocast
 from trainers.kernels.packing import when_packed
-from trainers.models.structure import language_model, vision_parts
+from trainers.models.structure import fp32_expert_stacks, language_model, vision_parts
 from trainers.models.swapping import swapped_parameters
 from trainers.patches.fast_path import (
     LayerPatch,
@@ -130,10 +130,8 @@ def leave_casts_to_autocast(setup: ModelSetup) -> None:
 
 def stacked_experts(setup: ModelSetup) -> list[nn.Module]:
     """The MoE layers whose experts are stacked in fp32, if the run computes in 16 bits on a GPU."""
-    if setup.device.type != "cuda" or setup.precision == torch.float32:
-        return []
-    layers = (layer for name, layer in language_model(setup.model).named_modules() if name.endswith("experts"))
-    return [layer for layer in layers if any(w.ndim == 3 and w.itemsize == 4 for w in layer.parameters(recurse=False))]
+    is_cast = setup.device.type == "cuda" and setup.precision != torch.float32
+    return fp32_expert_stacks(setup.model) if is_cast else []
 
 
 def cast_experts(layer: nn.Module) -> None:
