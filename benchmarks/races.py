@@ -75,14 +75,15 @@ class Bench:
         """In fp32, and then with our side in bf16 if that is timed. TRL's bf16 passes miss its smallest updates."""
         # KTO's estimate of the KL is TRL's only when TRL has the whole step in one micro-batch.
         tuning = Tuning(theirs.batch_size if theirs.mode == "kto" else 1)
+        peer = None
         for precision in ("fp32", "bf16") if self.bf16 else ("fp32",):
-            ours = replace(ours, shuffle=False, bf16=precision == "bf16")
-            theirs = replace(theirs, shuffle=False, bf16=False)
-            a, b = run_preftune(ours, self.cache("ours")), run_trl(theirs, tuning, self.cache("trl"))
-            gap = curves_gap(ours.mode, vars(a), vars(b))
-            say(f"Over {len(a.losses)} steps in {precision}, losses and gradient norms differ by at most {gap:.3%}.")
+            own = run_preftune(replace(ours, shuffle=False, bf16=precision == "bf16"), self.cache("ours"))
+            if peer is None or ours.same_samples:  # which differ with our precision
+                peer = run_trl(replace(theirs, shuffle=False, bf16=False), tuning, self.cache("trl"))
+            gap = curves_gap(ours.mode, vars(own), vars(peer))
+            say(f"Over {len(own.losses)} steps in {precision}, losses and gradient norms differ by at most {gap:.3%}.")
             if not gap < AGREEMENT[precision]:
-                sys.exit(f"The sides do not compute the same, so nothing is timed:\n{a}\n{b}")
+                sys.exit(f"The sides do not compute the same, so nothing is timed:\n{own}\n{peer}")
 
     def tune(self, mode: str, name: str, table: Sequence[rows.Row]) -> Tuning:
         if self.args.trl_micro_batch:
@@ -145,7 +146,7 @@ class Bench:
 
         runs: dict[str, Callable[[], Measured]] = {"preftune": lambda: ours(workload, self.cache("ours"))}
         # A short trial does not predict which of these two is faster in a whole run.
-        tunings = [stored, live] if caches and not self.args.trl_micro_batch else [live]
+        tunings = [stored, live] if (caches or best.precomputed) and not self.args.trl_micro_batch else [live]
         runs |= {f"TRL ({tuning})": partial(theirs, tuning) for tuning in tunings}
         if caches:
             runs["preftune, later job"] = lambda: ours(later, self.scratch / "ours")
