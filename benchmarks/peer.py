@@ -223,13 +223,14 @@ def search(workload: Workload, start: Tuning, rows: Any, folder: Path) -> list[t
             if trials[larger] > 1.1 * trials[best]:  # more than noise
                 break
             best = min(trials, key=trials.__getitem__)
-    others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True), "grpo": replace(best, continuous=True)}
+    others = {"sft": Tuning(max(1, best.micro_batch // 2), packed=True)}
+    others["grpo"] = replace(best, continuous=True, fp32=workload.bf16)  # in bf16, its continuous batching raises
     others["reward"] = others["distill"] = best
     other = best if workload.images else others.get(workload.mode, replace(best, precomputed=True))  # it refuses those
     trials[other] = trials.get(other) or seconds(other)
     if workload.bf16 and not torch.cuda.is_available():
         in_fp32 = replace(min(trials, key=trials.__getitem__), fp32=True)
-        trials[in_fp32] = seconds(in_fp32)
+        trials[in_fp32] = trials.get(in_fp32) or seconds(in_fp32)
     return [(asdict(tuning), trials[tuning]) for tuning in sorted(trials, key=trials.__getitem__)]
 
 

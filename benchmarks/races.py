@@ -304,7 +304,7 @@ class Bench:
         args, same = self.args, str(self.folder / f"{work}-check-samples.jsonl")
         check = workload("grpo-check", 2, 1)
         self.agree(*[replace(check, samples=min(2, check.samples), same_samples=same)] * 2)
-        tuning = Tuning(args.trl_micro_batch, continuous=args.trl_continuous)
+        tuning = Tuning(args.trl_micro_batch, continuous=args.trl_continuous, fp32=args.trl_continuous and self.bf16)
         if not args.trl_micro_batch:
             tuning = self.search(workload("grpo-trial", *[2 if whole.samples > 1 else whole.batch_size] * 2))
         tuning = replace(tuning, micro_batch=fitting(tuning.micro_batch, whole.sequences))
